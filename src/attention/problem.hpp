@@ -1,0 +1,97 @@
+// A validated attention call, as the engines receive it.
+#pragma once
+
+#include <instride/core.hpp>
+
+#include "attention/mask.hpp"
+#include "core/portable.hpp"
+
+namespace instride::attention {
+
+/// Where a sequence lies in the tensors of one side (queries or keys).
+struct Sequence {
+  int outer;   ///< Its batch index when dense, its first row when packed.
+  int length;  ///< Used rows.
+  int span;    ///< Rows that it owns, used or not.
+};
+
+/// q, k, v, out or lse, with strides in elements. In a packed batch `outer` equals `row`, so one
+/// formula addresses both forms. The stride of a size-1 axis is 0.
+struct Operand {
+  void* data = nullptr;
+  std::int64_t outer = 0, row = 0, head = 0, column = 0;
+
+  template <class T>
+  INSTRIDE_PORTABLE T* at(int outer_index, int row_index, int head_index) const {
+    return static_cast<T*>(data) + outer_index * outer + row_index * row + head_index * head;
+  }
+
+  /// Whether each row of 16-bit elements is contiguous and starts on a 16-byte boundary.
+  INSTRIDE_PORTABLE bool has_aligned_rows() const {
+    return (column == 0 || column == 1) && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
+           (outer | row | head) % 8 == 0;
+  }
+};
+
+/// A vector of int32 or int64 on the device.
+struct Integers {
+  const void* data = nullptr;
+  std::int64_t stride = 0;
+  bool wide = false;
+
+  INSTRIDE_PORTABLE int read_clamped(int index, int low, int high) const {
+    const std::int64_t value = wide ? static_cast<const std::int64_t*>(data)[index * stride]
+                                    : static_cast<const std::int32_t*>(data)[index * stride];
+    return static_cast<int>(clamped<std::int64_t>(value, low, high));
+  }
+};
+
+/// How the queries or the keys divide into sequences. Whatever the device-side values hold, every
+/// sequence lies inside the tensor.
+struct Side {
+  Integers offsets;  ///< Null when dense.
+  Integers lengths;  ///< Null when every row is used.
+  int rows = 0;      ///< S when dense, T when packed.
+
+  INSTRIDE_PORTABLE bool packed() const { return offsets.data != nullptr; }
+
+  INSTRIDE_PORTABLE int offset(int index) const { return offsets.read_clamped(index, 0, rows); }
+
+  INSTRIDE_PORTABLE Sequence sequence(int index) const {
+    const int outer = packed() ? offset(index) : index;
+    const int span = packed() ? offsets.read_clamped(index + 1, outer, rows) - outer : rows;
+    return {outer, lengths.data != nullptr ? lengths.read_clamped(index, 0, span) : span, span};
+  }
+};
+
+/// One number for each sequence and query head: float32 or the problem's type. Null when absent.
+struct HeadValues {
+  const void* data = nullptr;
+  std::int64_t batch = 0, head = 0;
+  bool is_float32 = true;
+};
+
+/// Null when absent. Positions are clamped to `last_query` and `last_key`.
+struct Bias {
+  const void* data = nullptr;
+  std::int64_t batch = 0, head = 0, query = 0, key = 0;
+  int last_query = 0, last_key = 0;
+  DType dtype = DType::float32;
+};
+
+/// `out` has at least one element. `batch` may be 0 when packed; `keys.rows` may be 0, and then
+/// `k.data` and `v.data` may be null.
+struct Problem {
+  DType dtype = DType::bfloat16;
+  int batch = 0, heads = 0, kv_heads = 0, head_size = 0, value_size = 0;
+  Side queries, keys;
+  Operand q, k, v, out;
+  Operand lse;  ///< Null when not wanted.
+  Window window;
+  float scale = 1;
+  float softcap = 0;  ///< 0 when off.
+  HeadValues sinks, alibi_slopes;
+  Bias bias;
+};
+
+}  // namespace instride::attention

@@ -1,0 +1,22 @@
+// What an engine is told about where to run.
+#pragma once
+
+#include <instride/core.hpp>
+
+namespace instride {
+
+struct DeviceFacts {
+  int index = 0;
+  int compute_capability = 0;  ///< 90 for 9.0.
+  int multiprocessors = 0;
+  int l2_bytes = 0;
+};
+
+/// For a GPU engine `device` is already the current device.
+struct Launch {
+  DeviceFacts device;
+  void* workspace = nullptr;
+  Stream stream = nullptr;
+};
+
+}  // namespace instride
