@@ -1,0 +1,2 @@
+// The kernel for whatever the compiler targets by default, such as SSE2 or NEON.
+#include "attention/cpu/kernel.hpp"

@@ -1,0 +1,56 @@
+// The `cpu` engine's unit of work, and the memory that a thread does it in.
+#pragma once
+
+#include "attention/problem.hpp"
+
+namespace instride::attention::cpu {
+
+/// A task starts at a multiple of `kMinTaskRows`, which holds whole panels on every instruction
+/// set. So how the rows are cut into tasks changes no bit of the result.
+inline constexpr int kMinTaskRows = 32;
+inline constexpr int kMaxTaskRows = 256;
+inline constexpr int kTileKeys = 96;
+/// q·k is summed in chunks of this many columns, which rounds less than one long sum.
+inline constexpr int kChunkColumns = 32;
+
+/// Some rows of one sequence and one KV head. The G query heads that share it are stacked: row r
+/// is query r / G of the group's head r % G. Rows past the used length are only cleared.
+struct Task {
+  int sequence;
+  Sequence queries, keys;
+  int kv_head;
+  std::int64_t first_row;
+  int rows;
+};
+
+/// One thread's float32 buffers, as offsets from a base that is aligned to `kAlignment` bytes.
+struct Scratch {
+  static constexpr int kAlignment = 64;
+  static constexpr int kLine = kAlignment / sizeof(float);
+
+  int v_pitch;  ///< An odd number of cache lines, so that a column spreads over all cache sets.
+  std::ptrdiff_t out, k, v, scores, size;  ///< The queries come first.
+
+  constexpr Scratch(int head_size, int value_size)
+      : v_pitch((ceil_div(value_size, kLine) | 1) * kLine),
+        out(std::ptrdiff_t{kMaxTaskRows} * head_size),
+        k(out + std::ptrdiff_t{kMaxTaskRows} * value_size),
+        v(k + std::ptrdiff_t{kTileKeys} * kChunkColumns * ceil_div(head_size, kChunkColumns)),
+        scores(v + std::ptrdiff_t{kTileKeys} * v_pitch),
+        size(scores + std::ptrdiff_t{kTileKeys} * kMinTaskRows) {}
+};
+
+using Kernel = void(const Problem& problem, const Task& task, float* scratch);
+
+// kernel.hpp, compiled for each instruction set. The last two exist on x86-64 only.
+namespace baseline {
+Kernel attend;
+}
+namespace avx2 {
+Kernel attend;
+}
+namespace avx512 {
+Kernel attend;
+}
+
+}  // namespace instride::attention::cpu
