@@ -2,6 +2,6 @@
 #ifdef __x86_64__
 #define INSTRIDE_ISA avx2
 #define INSTRIDE_ISA_TARGET [[gnu::target("avx2,fma")]]
-#define INSTRIDE_ISA_LANES 8
+#define INSTRIDE_ISA_BYTES 32
 #include "attention/cpu/kernel.hpp"
 #endif

@@ -26,6 +26,11 @@ Kernel* widest_kernel() {
   return baseline::attend;
 }
 
+std::size_t bytes_per_thread(int head_size, int value_size) {
+  return greater(Scratch<float>(head_size, value_size).bytes,
+                 Scratch<double>(head_size, value_size).bytes);
+}
+
 /// Query rows of all sequences and heads.
 double total_rows(const Problem& problem) {
   const double entries = problem.queries.packed() ? 1 : problem.batch;
@@ -108,15 +113,15 @@ class TaskCursor {
 }  // namespace
 
 std::size_t workspace_bytes(int head_size, int value_size) {
-  return Scratch::kAlignment + sizeof(float) * Scratch(head_size, value_size).size * thread_count();
+  return kCacheLine + bytes_per_thread(head_size, value_size) * thread_count();
 }
 
 Status forward(const Problem& problem, const Launch& launch) {
   static Kernel* const attend = widest_kernel();
   void* workspace = launch.workspace;
-  std::size_t room = Scratch::kAlignment;
-  auto* scratch = static_cast<float*>(std::align(Scratch::kAlignment, 0, workspace, room));
-  const std::ptrdiff_t scratch_size = Scratch(problem.head_size, problem.value_size).size;
+  std::size_t room = kCacheLine;
+  auto* scratch = static_cast<std::byte*>(std::align(kCacheLine, 0, workspace, room));
+  const std::size_t scratch_bytes = bytes_per_thread(problem.head_size, problem.value_size);
 
   const int threads = useful_threads(problem);
   const int task_rows = rows_per_task(problem, threads);
@@ -124,7 +129,7 @@ Status forward(const Problem& problem, const Launch& launch) {
   share_work(threads, [&](int worker) {
     TaskCursor cursor(problem, task_rows);
     while (const std::optional<Task> task = cursor.seek(next++)) {
-      attend(problem, *task, scratch + worker * scratch_size);
+      attend(problem, *task, scratch + worker * scratch_bytes);
     }
   });
   return {};

@@ -6,7 +6,7 @@
 //
 //   scores[key] = Σ K[key][column] · q[column]        out[column] += Σ V[key][column] · P[key]
 //
-// Each tile of keys is converted to float32 once and used by all the task's panels. Only rows of q,
+// Each tile of keys is converted once and used by all the task's panels. Only rows of q,
 // k and v that take part are read.
 #pragma once
 
@@ -21,31 +21,10 @@
 namespace instride::attention::cpu::INSTRIDE_ISA {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
-inline constexpr int kPanelVectors = 2;
-inline constexpr int kPanelRows = kPanelVectors * kLanes;
-static_assert(kMinTaskRows % kPanelRows == 0);
 
-/// The state of one vector of rows. Lanes past the last row see no key.
-struct RowVector {
-  Floats peak;      ///< The largest logit so far.
-  Floats total;     ///< The sum of e^(logit - peak).
-  Floats slope;     ///< ALiBi's.
-  Ints facing;      ///< The key on the diagonal.
-  Ints begin, end;  ///< The keys seen.
-};
-
-struct Panel {
-  RowVector vectors[kPanelVectors];
-  int first, rows;  ///< Among the task's rows.
-  int width;        ///< In vectors.
-  Range seen_by_any, seen_by_all;
-  Floats* q;    ///< [head_size][width]
-  Floats* out;  ///< [value_size][width], not yet divided by `total`.
-};
-
-template <class T>
+template <class T, class Real>
 INSTRIDE_SIMD void convert(const T* __restrict from, std::int64_t stride, int count,
-                           float* __restrict to) {
+                           Real* __restrict to) {
   if (stride != 1) {
     for (int i = 0; i < count; ++i) to[i] = static_cast<float>(from[i * stride]);
     return;
@@ -57,17 +36,44 @@ INSTRIDE_SIMD void convert(const T* __restrict from, std::int64_t stride, int co
   for (int i = 0; i < count; ++i) to[i] = static_cast<float>(from[i]);
 }
 
-/// `T` is the type of q, k, v and out.
-template <class T>
+/// `T` is the type of q, k, v and out, and `Real` that of the arithmetic.
+template <class T, class Real>
 class TaskRunner {
+  using Math = Simd<Real>;
+  using Vector = typename Math::Vector;
+  using Ints = typename Math::Ints;
+
+  static constexpr int kLanes = Math::kLanes;
+  static constexpr int kPanelVectors = 2;
+  static constexpr int kPanelRows = kPanelVectors * kLanes;
+  static_assert(kMinTaskRows % kPanelRows == 0);
+
+  /// The state of one vector of rows. Lanes past the last row see no key.
+  struct RowVector {
+    Vector peak;      ///< The largest logit so far.
+    Vector total;     ///< The sum of e^(logit - peak).
+    Vector slope;     ///< ALiBi's.
+    Ints facing;      ///< The key on the diagonal.
+    Ints begin, end;  ///< The keys seen.
+  };
+
+  struct Panel {
+    RowVector vectors[kPanelVectors];
+    int first, rows;  ///< Among the task's rows.
+    int width;        ///< In vectors.
+    Range seen_by_any, seen_by_all;
+    Vector* q;    ///< [head_size][width]
+    Vector* out;  ///< [value_size][width], not yet divided by `total`.
+  };
+
  public:
-  INSTRIDE_SIMD TaskRunner(const Problem& problem, const Task& task, float* scratch)
+  INSTRIDE_SIMD TaskRunner(const Problem& problem, const Task& task, void* scratch)
       : problem_(problem),
         task_(task),
         mask_(Mask::of(problem.window, task.queries.length, task.keys.length)),
         group_(problem.heads / problem.kv_heads),
         layout_(problem.head_size, problem.value_size),
-        scratch_(scratch) {
+        scratch_(static_cast<Real*>(scratch)) {
     // The scale's power of two goes into q, which is exact, so that q·k overflows only where the
     // logit does.
     if (problem.scale == 0) {
@@ -84,7 +90,7 @@ class TaskRunner {
     for (int row = used; row < task_.rows; ++row) clear(place(row), -kInfinity);
     if (used == 0) return;
 
-    Panel panels[kMaxTaskRows / kPanelRows];
+    Panel panels[Scratch<Real>::kRows / kPanelRows];
     const int count = ceil_div(used, kPanelRows);
     for (int i = 0; i < count; ++i) {
       start(panels[i], i * kPanelRows, lesser(kPanelRows, used - i * kPanelRows));
@@ -134,12 +140,12 @@ class TaskRunner {
   }
 
   /// The chunk of a loaded key that starts at `column`. The tile is [chunk][key][kChunkColumns].
-  float* loaded_k(int key, std::ptrdiff_t column) const {
+  Real* loaded_k(int key, std::ptrdiff_t column) const {
     return scratch_ + layout_.k + column * kTileKeys +
            std::ptrdiff_t{key % kTileKeys} * kChunkColumns;
   }
 
-  float* loaded_v(int key) const {
+  Real* loaded_v(int key) const {
     return scratch_ + layout_.v + std::ptrdiff_t{key % kTileKeys} * layout_.v_pitch;
   }
 
@@ -152,13 +158,13 @@ class TaskRunner {
         .width = ceil_div(rows, kLanes),
         .seen_by_any = mask_.seen_by_any(problem_.window, queries),
         .seen_by_all = mask_.seen_by_all(problem_.window, queries),
-        .q = reinterpret_cast<Floats*>(scratch_ + std::ptrdiff_t{first} * problem_.head_size),
-        .out = reinterpret_cast<Floats*>(scratch_ + layout_.out +
+        .q = reinterpret_cast<Vector*>(scratch_ + std::ptrdiff_t{first} * problem_.head_size),
+        .out = reinterpret_cast<Vector*>(scratch_ + layout_.out +
                                          std::ptrdiff_t{first} * problem_.value_size),
     };
-    for (RowVector& vector : panel.vectors) vector.peak = splat(-kInfinity);
-    for (int i = 0; i < problem_.head_size * panel.width; ++i) panel.q[i] = Floats{};
-    for (int i = 0; i < problem_.value_size * panel.width; ++i) panel.out[i] = Floats{};
+    for (RowVector& vector : panel.vectors) vector.peak = Math::splat(-kInfinity);
+    for (int i = 0; i < problem_.head_size * panel.width; ++i) panel.q[i] = Vector{};
+    for (int i = 0; i < problem_.value_size * panel.width; ++i) panel.out[i] = Vector{};
 
     const std::ptrdiff_t pitch = std::ptrdiff_t{panel.width} * kLanes;
     for (int row = 0; row < rows; ++row) {
@@ -171,7 +177,7 @@ class TaskRunner {
       vector.begin[lane] = seen.begin;
       vector.end[lane] = seen.end;
       const T* from = row_of<const T>(problem_.q, at);
-      float* to = reinterpret_cast<float*>(panel.q) + row;
+      Real* to = reinterpret_cast<Real*>(panel.q) + row;
       for (int column = 0; column < problem_.head_size; ++column) {
         to[column * pitch] = static_cast<float>(from[column * problem_.q.column]) * q_scale_;
       }
@@ -183,7 +189,7 @@ class TaskRunner {
     constexpr int kAhead = 8;
     const T* row = operand.at<const T>(task_.keys.outer, key, task_.kv_head);
     if (operand.column == 1 && key + kAhead < task_.keys.length) {
-      for (int column = 0; column < columns; column += Scratch::kAlignment / sizeof(T)) {
+      for (int column = 0; column < columns; column += kCacheLine / sizeof(T)) {
         __builtin_prefetch(row + kAhead * operand.row + column);
       }
     }
@@ -205,11 +211,11 @@ class TaskRunner {
   /// Adds loaded keys to a panel's sums.
   template <int kWidth>
   INSTRIDE_ISA_TARGET void absorb(Panel& panel, Range keys) const {
-    auto* scores = reinterpret_cast<Floats*>(scratch_ + layout_.scores);  // [key][kWidth]
-    Floats carry[kWidth];
-    for (Floats& factor : carry) factor = splat(1);
+    auto* scores = reinterpret_cast<Vector*>(scratch_ + layout_.scores);  // [key][kWidth]
+    Vector carry[kWidth];
+    for (Vector& factor : carry) factor = Math::splat(1);
     for (int column = 0; column < problem_.head_size; column += kChunkColumns) {
-      multiply<kWidth, kChunkColumns>({
+      Math::template multiply<kWidth, kChunkColumns>({
           .a = loaded_k(keys.begin, column),
           .a_step = 1,
           .b = panel.q + std::ptrdiff_t{column} * kWidth,
@@ -221,7 +227,7 @@ class TaskRunner {
     }
     make_logits<kWidth>(panel, keys, scores);
     make_weights<kWidth>(panel, keys.size(), scores, carry);
-    multiply<kWidth, 1>({
+    Math::template multiply<kWidth, 1>({
         .a = loaded_v(keys.begin),
         .a_step = layout_.v_pitch,
         .b = scores,
@@ -233,23 +239,23 @@ class TaskRunner {
   }
 
   template <int kWidth>
-  INSTRIDE_SIMD void make_logits(const Panel& panel, Range keys, Floats* scores) const {
+  INSTRIDE_SIMD void make_logits(const Panel& panel, Range keys, Vector* scores) const {
     const int count = keys.size() * kWidth;
-    if (const float scale = score_scale_; scale != 1) {
+    if (const Real scale = score_scale_; scale != 1) {
       for (int i = 0; i < count; ++i) scores[i] *= scale;
     }
-    if (const float cap = problem_.softcap; cap != 0) {
-      for (int i = 0; i < count; ++i) scores[i] = cap * hyperbolic_tangent(scores[i] / cap);
+    if (const Real cap = problem_.softcap; cap != 0) {
+      for (int i = 0; i < count; ++i) scores[i] = cap * Math::hyperbolic_tangent(scores[i] / cap);
     }
     if (problem_.alibi_slopes.data != nullptr) {
       for (int i = 0; i < count; ++i) {
         const RowVector& vector = panel.vectors[i % kWidth];
         const Ints distance = vector.facing - (keys.begin + i / kWidth);
-        scores[i] -= vector.slope * magnitude(__builtin_convertvector(distance, Floats));
+        scores[i] -= vector.slope * Math::magnitude(__builtin_convertvector(distance, Vector));
       }
     }
     if (problem_.bias.data != nullptr) {
-      auto* logits = reinterpret_cast<float*>(scores);
+      auto* logits = reinterpret_cast<Real*>(scores);
       if (problem_.bias.dtype == DType::boolean) {
         apply_bias<std::uint8_t>(panel, keys, logits);
       } else if (problem_.bias.dtype == DType::float32) {
@@ -262,13 +268,14 @@ class TaskRunner {
       for (int i = 0; i < count; ++i) {
         const RowVector& vector = panel.vectors[i % kWidth];
         const int key = keys.begin + i / kWidth;
-        scores[i] = (vector.begin <= key) & (vector.end > key) ? scores[i] : splat(-kInfinity);
+        scores[i] =
+            (vector.begin <= key) & (vector.end > key) ? scores[i] : Math::splat(-kInfinity);
       }
     }
   }
 
   template <class Element>
-  INSTRIDE_ISA_TARGET void apply_bias(const Panel& panel, Range keys, float* logits) const {
+  INSTRIDE_ISA_TARGET void apply_bias(const Panel& panel, Range keys, Real* logits) const {
     const Bias bias = problem_.bias;
     const std::ptrdiff_t pitch = std::ptrdiff_t{panel.width} * kLanes;
     for (int row = 0; row < panel.rows; ++row) {
@@ -277,9 +284,9 @@ class TaskRunner {
                               at.head * bias.head + lesser(at.query, bias.last_query) * bias.query;
       for (int key = keys.begin; key < keys.end; ++key) {
         const Element value = values[lesser(key, bias.last_key) * bias.key];
-        float& logit = logits[(key - keys.begin) * pitch + row];
+        Real& logit = logits[(key - keys.begin) * pitch + row];
         if constexpr (std::is_same_v<Element, std::uint8_t>) {
-          const float choices[] = {-kInfinity, logit};  // A branch would be mispredicted.
+          const Real choices[] = {-kInfinity, logit};  // A branch would be mispredicted.
           logit = choices[value != 0];
         } else {
           logit += static_cast<float>(value);
@@ -290,27 +297,27 @@ class TaskRunner {
 
   /// Turns logits into e^(logit - peak). `carry` receives what earlier sums must shrink by.
   template <int kWidth>
-  INSTRIDE_SIMD static void make_weights(Panel& panel, std::ptrdiff_t keys, Floats* scores,
-                                         Floats* carry) {
-    Floats peak[kWidth], base[kWidth], total[kWidth];
+  INSTRIDE_SIMD static void make_weights(Panel& panel, std::ptrdiff_t keys, Vector* scores,
+                                         Vector* carry) {
+    Vector peak[kWidth], base[kWidth], total[kWidth];
     for (int w = 0; w < kWidth; ++w) peak[w] = panel.vectors[w].peak;
     for (std::ptrdiff_t key = 0; key < keys; ++key) {
-      for (int w = 0; w < kWidth; ++w) peak[w] = maximum(scores[key * kWidth + w], peak[w]);
+      for (int w = 0; w < kWidth; ++w) peak[w] = Math::maximum(scores[key * kWidth + w], peak[w]);
     }
     for (int w = 0; w < kWidth; ++w) {
-      base[w] = peak[w] == -kInfinity ? Floats{} : peak[w];
-      total[w] = Floats{};
+      base[w] = peak[w] == -kInfinity ? Vector{} : peak[w];
+      total[w] = Vector{};
     }
     for (std::ptrdiff_t key = 0; key < keys; ++key) {
       for (int w = 0; w < kWidth; ++w) {
-        const Floats weight = exponential(scores[key * kWidth + w] - base[w]);
+        const Vector weight = Math::exponential(scores[key * kWidth + w] - base[w]);
         scores[key * kWidth + w] = weight;
         total[w] += weight;
       }
     }
     for (int w = 0; w < kWidth; ++w) {
       RowVector& vector = panel.vectors[w];
-      carry[w] = exponential(vector.peak - base[w]);
+      carry[w] = Math::exponential(vector.peak - base[w]);
       vector.total = vector.total * carry[w] + total[w];
       vector.peak = peak[w];
     }
@@ -334,7 +341,7 @@ class TaskRunner {
         total = total * factor + std::exp(sink - top);
       }
       factor /= total;
-      const float* from = reinterpret_cast<const float*>(panel.out) + row;
+      const Real* from = reinterpret_cast<const Real*>(panel.out) + row;
       T* to = row_of<T>(problem_.out, at);
       for (int column = 0; column < problem_.value_size; ++column) {
         to[column * problem_.out.column] = T(static_cast<float>(from[column * pitch] * factor));
@@ -358,24 +365,39 @@ class TaskRunner {
   const Task& task_;
   Mask mask_;
   int group_;
-  Scratch layout_;
-  float* scratch_;
-  float q_scale_ = 1, score_scale_ = 1;
+  Scratch<Real> layout_;
+  Real* scratch_;
+  Real q_scale_ = 1, score_scale_ = 1;
 };
 
-template <class T>
-INSTRIDE_ISA_TARGET void run_task(const Problem& problem, const Task& task, float* scratch) {
-  TaskRunner<T>(problem, task, scratch).run();
+template <class T, class Real>
+INSTRIDE_ISA_TARGET void run_task(const Problem& problem, Task task, void* scratch) {
+  for (int remaining = task.rows; remaining > 0; remaining -= task.rows) {
+    task.rows = lesser(remaining, Scratch<Real>::kRows);
+    TaskRunner<T, Real>(problem, task, scratch).run();
+    task.first_row += task.rows;
+  }
+}
+
+/// With few scores that matter, chance decides the largest rounding error, and float32 arithmetic
+/// on float32 inputs sometimes exceeds twice that of the plain formula. Such sequences use double.
+inline bool is_small(const Problem& problem, const Task& task) {
+  constexpr int kKeysThatMatter = 256;
+  constexpr std::int64_t kFewScores = 1 << 13;
+  const std::int64_t rows = std::int64_t{task.queries.length} * problem.heads;
+  return rows < kFewScores && rows * lesser(task.keys.length, kKeysThatMatter) < kFewScores;
 }
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): each namespace is compiled by one source file.
-void attend(const Problem& problem, const Task& task, float* scratch) {
-  if (problem.dtype == DType::float32) {
-    run_task<float>(problem, task, scratch);
-  } else if (problem.dtype == DType::bfloat16) {
-    run_task<BFloat16>(problem, task, scratch);
+void attend(const Problem& problem, const Task& task, void* scratch) {
+  if (problem.dtype == DType::bfloat16) {
+    run_task<BFloat16, float>(problem, task, scratch);
+  } else if (problem.dtype == DType::float16) {
+    run_task<Float16, float>(problem, task, scratch);
+  } else if (is_small(problem, task)) {
+    run_task<float, double>(problem, task, scratch);
   } else {
-    run_task<Float16>(problem, task, scratch);
+    run_task<float, float>(problem, task, scratch);
   }
 }
 

@@ -1,6 +1,8 @@
 // The `cpu` engine's unit of work, and the memory that a thread does it in.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/problem.hpp"
 
 namespace instride::attention::cpu {
@@ -23,24 +25,29 @@ struct Task {
   int rows;
 };
 
-/// One thread's float32 buffers, as offsets from a base that is aligned to `kAlignment` bytes.
+inline constexpr int kCacheLine = 64;
+
+/// One thread's buffers of float or double, as offsets from the start of a cache line.
+template <class Real>
 struct Scratch {
-  static constexpr int kAlignment = 64;
-  static constexpr int kLine = kAlignment / sizeof(float);
+  /// Query rows held at once.
+  static constexpr int kRows = std::is_same_v<Real, float> ? kMaxTaskRows : kMinTaskRows;
+  static constexpr int kLine = kCacheLine / sizeof(Real);
 
   int v_pitch;  ///< An odd number of cache lines, so that a column spreads over all cache sets.
-  std::ptrdiff_t out, k, v, scores, size;  ///< The queries come first.
+  std::ptrdiff_t out, k, v, scores;  ///< The queries come first.
+  std::size_t bytes;
 
   constexpr Scratch(int head_size, int value_size)
       : v_pitch((ceil_div(value_size, kLine) | 1) * kLine),
-        out(std::ptrdiff_t{kMaxTaskRows} * head_size),
-        k(out + std::ptrdiff_t{kMaxTaskRows} * value_size),
+        out(std::ptrdiff_t{kRows} * head_size),
+        k(out + std::ptrdiff_t{kRows} * value_size),
         v(k + std::ptrdiff_t{kTileKeys} * kChunkColumns * ceil_div(head_size, kChunkColumns)),
         scores(v + std::ptrdiff_t{kTileKeys} * v_pitch),
-        size(scores + std::ptrdiff_t{kTileKeys} * kMinTaskRows) {}
+        bytes(sizeof(Real) * (scores + std::ptrdiff_t{kTileKeys} * kMinTaskRows)) {}
 };
 
-using Kernel = void(const Problem& problem, const Task& task, float* scratch);
+using Kernel = void(const Problem& problem, const Task& task, void* scratch);
 
 // kernel.hpp, compiled for each instruction set. The last two exist on x86-64 only.
 namespace baseline {
