@@ -1,0 +1,50 @@
+file(GLOB host_sources CONFIGURE_DEPENDS *.cpp */*.cpp */cpu/*.cpp)
+file(GLOB python_sources CONFIGURE_DEPENDS python/*.cpp)
+list(REMOVE_ITEM host_sources ${python_sources})
+
+add_library(instride STATIC ${host_sources})
+add_library(instride::instride ALIAS instride)
+instride_configure_target(instride)
+target_compile_features(instride PUBLIC cxx_std_20)
+target_include_directories(instride
+  PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+         "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
+  PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
+find_package(Threads REQUIRED)
+target_link_libraries(instride PRIVATE Threads::Threads)
+
+set(INSTRIDE_WITH_CUDA OFF)
+set(INSTRIDE_WITH_SM90 OFF)
+if(instride_sass)
+  set(INSTRIDE_WITH_CUDA ON)
+  target_link_libraries(instride PRIVATE CUDA::cudart_static)
+  if(INSTRIDE_BOUNDED_WAITS)
+    target_compile_definitions(instride PRIVATE INSTRIDE_BOUNDED_WAITS)
+  endif()
+
+  set(gencode "")
+  foreach(arch IN LISTS instride_sass)
+    list(APPEND gencode -gencode=arch=compute_${arch},code=sm_${arch})
+  endforeach()
+  foreach(arch IN LISTS instride_ptx)
+    list(APPEND gencode -gencode=arch=compute_${arch},code=compute_${arch})
+  endforeach()
+  file(GLOB portable_kernels CONFIGURE_DEPENDS */sm80/*.cu */gpu/*.cu)
+  set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${gencode}")
+  target_sources(instride PRIVATE ${portable_kernels})
+endif()
+if(90 IN_LIST instride_sass)
+  set(INSTRIDE_WITH_SM90 ON)
+  file(GLOB hopper_kernels CONFIGURE_DEPENDS */sm90/*.cu)
+  set_source_files_properties(${hopper_kernels} PROPERTIES
+                              COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  target_sources(instride PRIVATE ${hopper_kernels})
+endif()
+
+list(JOIN instride_sass ", " sass_targets)
+list(JOIN instride_ptx ", " ptx_targets)
+configure_file("${PROJECT_SOURCE_DIR}/cmake/build_config.hpp.in" generated/build_config.hpp @ONLY)
+
+if(INSTRIDE_PYTHON)
+  include("${PROJECT_SOURCE_DIR}/cmake/python.cmake")
+endif()
