@@ -3,6 +3,8 @@
 
 #include <instride/core.hpp>
 
+#include "core/try.hpp"
+
 namespace instride {
 
 struct DeviceFacts {

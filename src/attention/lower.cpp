@@ -1,0 +1,97 @@
+#include "attention/lower.hpp"
+
+#include <cmath>
+
+#include "attention/validate.hpp"
+#include "core/tensor.hpp"
+
+namespace instride::attention {
+namespace {
+
+/// Stands in for offsets that have no buffer yet, so that the batch still counts as packed.
+constexpr std::int64_t kNoOffsets = 0;
+
+Operand operand_of(const Tensor& tensor, bool packed) {
+  if (is_empty(tensor)) return {.column = 1};
+  return {.data = tensor.data,
+          .outer = stride_at(tensor, packed ? -3 : -4),
+          .row = stride_at(tensor, -3),
+          .head = stride_at(tensor, -2),
+          .column = size_at(tensor, -1) == 1 ? 1 : stride_at(tensor, -1)};
+}
+
+Operand statistic_of(const std::optional<Tensor>& tensor, bool packed) {
+  if (!tensor) return {};
+  return {.data = tensor->data,
+          .outer = stride_at(*tensor, packed ? -1 : -3),
+          .row = stride_at(*tensor, -1),
+          .head = stride_at(*tensor, -2),
+          .column = 1};
+}
+
+Integers integers_of(const std::optional<Tensor>& tensor) {
+  if (!tensor) return {};
+  return {tensor->data, stride_at(*tensor, -1), tensor->dtype == DType::int64};
+}
+
+Side side_of(const Tensor& rows, const std::optional<Tensor>& offsets,
+             const std::optional<Tensor>& lengths) {
+  Side side{integers_of(offsets), integers_of(lengths), static_cast<int>(size_at(rows, -3))};
+  if (offsets && offsets->data == nullptr) side.offsets.data = &kNoOffsets;
+  return side;
+}
+
+HeadValues head_values_of(const std::optional<Tensor>& tensor) {
+  if (!tensor || is_empty(*tensor)) return {};
+  return {tensor->data, stride_at(*tensor, -2), stride_at(*tensor, -1),
+          tensor->dtype == DType::float32};
+}
+
+int capped(std::int64_t rows) { return static_cast<int>(std::min<std::int64_t>(rows, kMaxRows)); }
+
+Bias bias_of(const std::optional<Tensor>& tensor) {
+  if (!tensor || is_empty(*tensor)) return {};
+  return {.data = tensor->data,
+          .batch = stride_at(*tensor, -4),
+          .head = stride_at(*tensor, -3),
+          .query = stride_at(*tensor, -2),
+          .key = stride_at(*tensor, -1),
+          .last_query = capped(size_at(*tensor, -2) - 1),
+          .last_key = capped(size_at(*tensor, -1) - 1),
+          .dtype = tensor->dtype};
+}
+
+Window window_of(const AttentionDescription& description) {
+  return {.left = capped(description.window_left.value_or(kMaxRows)),
+          .right = description.causal ? 0 : capped(description.window_right.value_or(kMaxRows)),
+          .top_left = description.align == Align::top_left};
+}
+
+}  // namespace
+
+Problem lower(const AttentionDescription& description, const AttentionTensors& tensors) {
+  const bool packed = tensors.cu_seqlens_q.has_value();
+  const auto& key_offsets = tensors.cu_seqlens_k ? tensors.cu_seqlens_k : tensors.cu_seqlens_q;
+  const double default_scale = 1 / std::sqrt(static_cast<double>(description.head_size));
+  return {.dtype = description.dtype,
+          .batch = static_cast<int>(batch_of(tensors)),
+          .heads = static_cast<int>(description.heads),
+          .kv_heads = static_cast<int>(description.kv_heads),
+          .head_size = static_cast<int>(description.head_size),
+          .value_size = static_cast<int>(value_size_of(description)),
+          .queries = side_of(tensors.q, tensors.cu_seqlens_q, tensors.seqlens_q),
+          .keys = side_of(tensors.k, key_offsets, tensors.seqlens_k),
+          .q = operand_of(tensors.q, packed),
+          .k = operand_of(tensors.k, packed),
+          .v = operand_of(tensors.v, packed),
+          .out = operand_of(tensors.out, packed),
+          .lse = statistic_of(tensors.lse, packed),
+          .window = window_of(description),
+          .scale = description.scale.value_or(static_cast<float>(default_scale)),
+          .softcap = description.softcap.value_or(0.0F),
+          .sinks = head_values_of(tensors.sinks),
+          .alibi_slopes = head_values_of(tensors.alibi_slopes),
+          .bias = bias_of(tensors.bias)};
+}
+
+}  // namespace instride::attention

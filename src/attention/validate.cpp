@@ -1,0 +1,201 @@
+#include "attention/validate.hpp"
+
+#include <cmath>
+
+#include "attention/mask.hpp"
+#include "core/overlap.hpp"
+#include "core/tensor.hpp"
+
+namespace instride::attention {
+namespace {
+
+/// Every tensor of a call: the inputs, then the outputs.
+struct Arguments {
+  explicit Arguments(const AttentionTensors& t)
+      : all{{{"q", t.q},
+             {"k", t.k},
+             {"v", t.v},
+             {"cu_seqlens_q", t.cu_seqlens_q},
+             {"cu_seqlens_k", t.cu_seqlens_k},
+             {"seqlens_q", t.seqlens_q},
+             {"seqlens_k", t.seqlens_k},
+             {"sinks", t.sinks},
+             {"alibi_slopes", t.alibi_slopes},
+             {"bias", t.bias},
+             {"out", t.out},
+             {"lse", t.lse}}} {}
+
+  std::span<const Argument> inputs() const { return std::span(all).first(all.size() - kOutputs); }
+  std::span<const Argument> outputs() const { return std::span(all).last(kOutputs); }
+
+  static constexpr std::size_t kOutputs = 2;
+  std::array<Argument, 12> all;
+};
+
+Status check_heads(const AttentionDescription& d) {
+  if (d.heads < 1) return invalid_value("q has ", d.heads, " heads; it needs at least 1");
+  if (d.kv_heads < 1) return invalid_value("k has ", d.kv_heads, " heads; it needs at least 1");
+  if (d.heads % d.kv_heads != 0) {
+    return invalid_value("q has ", d.heads, " heads and k has ", d.kv_heads,
+                         "; k's heads must divide q's");
+  }
+  if (d.heads > kMaxHeads)
+    return unsupported("q has ", d.heads, " heads; the limit is ", kMaxHeads);
+  if (d.head_size < 1) return invalid_value("q has head size ", d.head_size, "; the least is 1");
+  if (value_size_of(d) < 1) {
+    return invalid_value("v has head size ", value_size_of(d), "; the least is 1");
+  }
+  return {};
+}
+
+Status check_window_side(const char* side, std::optional<std::int64_t> keys) {
+  if (!keys || *keys >= 0) return {};
+  return invalid_value("window has ", side, " side ", *keys,
+                       "; a side is 0 or more. For no bound use None (std::nullopt in C++)");
+}
+
+Status check_options(const AttentionDescription& d) {
+  if (d.scale && !std::isfinite(*d.scale)) {
+    return invalid_value("scale is ", *d.scale, "; it must be finite in float32");
+  }
+  if (d.softcap && !(std::isfinite(*d.softcap) && *d.softcap > 0)) {
+    return invalid_value("softcap is ", *d.softcap, "; it must be above 0 and finite in float32. ",
+                         "For no cap use None (std::nullopt in C++)");
+  }
+  INSTRIDE_TRY(check_window_side("left", d.window_left));
+  INSTRIDE_TRY(check_window_side("right", d.window_right));
+  if (d.align != Align::bottom_right && d.align != Align::top_left) {
+    return invalid_value("align is ", static_cast<int>(d.align),
+                         "; it must be bottom_right or top_left");
+  }
+  if (d.engine > Engine::cpu) {
+    return invalid_value("engine is ", static_cast<int>(*d.engine),
+                         "; it must be sm90, sm80 or cpu");
+  }
+  return {};
+}
+
+Status check_dtypes(DType dtype, const AttentionTensors& t) {
+  INSTRIDE_TRY(check_dtype({"q", t.q}, {dtype}));
+  INSTRIDE_TRY(check_dtype({"k", t.k}, {dtype}));
+  INSTRIDE_TRY(check_dtype({"v", t.v}, {dtype}));
+  INSTRIDE_TRY(check_dtype({"out", t.out}, {dtype}));
+  INSTRIDE_TRY(check_dtype({"lse", t.lse}, {DType::float32}));
+  for (const Argument integers :
+       {Argument{"cu_seqlens_q", t.cu_seqlens_q}, Argument{"cu_seqlens_k", t.cu_seqlens_k},
+        Argument{"seqlens_q", t.seqlens_q}, Argument{"seqlens_k", t.seqlens_k}}) {
+    INSTRIDE_TRY(check_dtype(integers, {DType::int32, DType::int64}));
+  }
+  INSTRIDE_TRY(check_dtype({"sinks", t.sinks}, {DType::float32, dtype}));
+  INSTRIDE_TRY(check_dtype({"alibi_slopes", t.alibi_slopes}, {DType::float32, dtype}));
+  return check_dtype({"bias", t.bias}, {DType::float32, dtype, DType::boolean});
+}
+
+/// That the tensors agree on whether the batch is dense or packed.
+Status check_form(const AttentionTensors& t) {
+  if (t.cu_seqlens_k && !t.cu_seqlens_q) {
+    return invalid_value(
+        "cu_seqlens_k is given without cu_seqlens_q; a packed batch needs that too");
+  }
+  const bool packed = t.cu_seqlens_q.has_value();
+  for (const Argument argument : {Argument{"q", t.q}, Argument{"k", t.k}, Argument{"v", t.v}}) {
+    if (argument.tensor->rank != (packed ? 3 : 4)) {
+      return invalid_value(argument.name, " has shape ", shape_of(*argument.tensor),
+                           packed ? "; with cu_seqlens_q it must have rank 3, (tokens, heads, head "
+                                    "size)"
+                                  : "; without cu_seqlens_q it must have rank 4, (batch, rows, "
+                                    "heads, head size)");
+    }
+  }
+  if (packed && (t.cu_seqlens_q->rank != 1 || is_empty(*t.cu_seqlens_q))) {
+    return invalid_value("cu_seqlens_q has shape ", shape_of(*t.cu_seqlens_q),
+                         "; it must be (batch + 1,)");
+  }
+  return {};
+}
+
+Status check_count(const char* name, std::int64_t count, const char* things) {
+  if (count <= kMaxRows) return {};
+  return unsupported(name, " has ", count, " ", things, "; the limit is ", kMaxRows);
+}
+
+/// In a packed batch the last two axes may have any size, as long as there is an entry to read.
+Status check_packed_bias(const Tensor& bias, Sizes scores) {
+  const std::array target{scores[0], scores[1], size_at(bias, -2), size_at(bias, -1)};
+  INSTRIDE_TRY(check_broadcast({"bias", bias}, target, "(batch, heads, any, any)"));
+  if (is_empty(bias) && std::find(scores.begin(), scores.end(), 0) == scores.end()) {
+    return invalid_value("bias has shape ", shape_of(bias), "; it needs at least one entry");
+  }
+  return {};
+}
+
+Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
+  const bool packed = t.cu_seqlens_q.has_value();
+  const std::int64_t batch = batch_of(t);
+  const std::int64_t queries = size_at(t.q, -3);
+  const std::int64_t keys = size_at(t.k, -3);
+
+  const auto check_operand = [&](Argument argument, std::int64_t rows, std::int64_t heads,
+                                 std::int64_t columns) {
+    return packed ? check_shape(argument, {rows, heads, columns}, "(tokens, heads, head size)")
+                  : check_shape(argument, {batch, rows, heads, columns},
+                                "(batch, rows, heads, head size)");
+  };
+  INSTRIDE_TRY(check_operand({"q", t.q}, queries, d.heads, d.head_size));
+  INSTRIDE_TRY(check_operand({"k", t.k}, keys, d.kv_heads, d.head_size));
+  INSTRIDE_TRY(check_operand({"v", t.v}, keys, d.kv_heads, value_size_of(d)));
+  INSTRIDE_TRY(check_operand({"out", t.out}, queries, d.heads, value_size_of(d)));
+  INSTRIDE_TRY(
+      packed ? check_shape({"lse", t.lse}, {d.heads, queries}, "(heads, tokens)")
+             : check_shape({"lse", t.lse}, {batch, d.heads, queries}, "(batch, heads, rows)"));
+
+  INSTRIDE_TRY(check_shape({"cu_seqlens_k", t.cu_seqlens_k}, {batch + 1}, "(batch + 1,)"));
+  INSTRIDE_TRY(check_shape({"seqlens_q", t.seqlens_q}, {batch}, "(batch,)"));
+  INSTRIDE_TRY(check_shape({"seqlens_k", t.seqlens_k}, {batch}, "(batch,)"));
+  INSTRIDE_TRY(check_shape({"sinks", t.sinks}, {d.heads}, "(heads,)"));
+  const Argument slopes{"alibi_slopes", t.alibi_slopes};
+  INSTRIDE_TRY(t.alibi_slopes && t.alibi_slopes->rank == 1
+                   ? check_shape(slopes, {d.heads}, "(batch, heads) or (heads,)")
+                   : check_shape(slopes, {batch, d.heads}, "(heads,) or (batch, heads)"));
+  if (!t.bias) return {};
+  const std::array scores{batch, d.heads, queries, keys};
+  return packed ? check_packed_bias(*t.bias, scores)
+                : check_broadcast({"bias", t.bias}, scores, "(batch, heads, queries, keys)");
+}
+
+}  // namespace
+
+Status check_description(const AttentionDescription& description) {
+  const DType dtype = description.dtype;
+  if (dtype != DType::bfloat16 && dtype != DType::float16 && dtype != DType::float32) {
+    return invalid_type("q has dtype ", dtype, "; it must be bfloat16, float16 or float32");
+  }
+  INSTRIDE_TRY(check_heads(description));
+  return check_options(description);
+}
+
+Status check_tensors(const AttentionDescription& description, const AttentionTensors& tensors) {
+  const Arguments arguments(tensors);
+  for (const Argument argument : arguments.all) {
+    INSTRIDE_TRY(check_view(argument, description.device));
+  }
+  INSTRIDE_TRY(check_dtypes(description.dtype, tensors));
+  INSTRIDE_TRY(check_form(tensors));
+  INSTRIDE_TRY(
+      check_count(tensors.cu_seqlens_q ? "cu_seqlens_q" : "q", batch_of(tensors), "sequences"));
+  INSTRIDE_TRY(check_count("q", size_at(tensors.q, -3), "rows"));
+  INSTRIDE_TRY(check_count("k", size_at(tensors.k, -3), "rows"));
+  INSTRIDE_TRY(check_shapes(description, tensors));
+  return check_disjoint(arguments.outputs(), arguments.inputs());
+}
+
+Status check_buffers(const AttentionTensors& tensors, Workspace workspace,
+                     std::size_t needed_bytes) {
+  const Arguments arguments(tensors);
+  for (const Argument argument : arguments.all) INSTRIDE_TRY(check_has_data(argument));
+  INSTRIDE_TRY(check_workspace(workspace, needed_bytes));
+  const Tensor bytes = view_of(workspace);
+  return check_disjoint(std::array{Argument{"workspace", bytes}}, arguments.all);
+}
+
+}  // namespace instride::attention

@@ -1,0 +1,86 @@
+#include "core/engine_choice.hpp"
+
+#include <algorithm>
+
+#include "build_config.hpp"
+#include "core/device.hpp"
+
+namespace instride {
+namespace {
+
+constexpr int kAmpere = 80;
+constexpr int kHopper = 90;
+
+constexpr std::initializer_list<int> kSassTargets = {INSTRIDE_SASS_TARGETS};
+constexpr std::initializer_list<int> kPtxTargets = {INSTRIDE_PTX_TARGETS};
+
+bool holds(std::span<const int> targets, int target) {
+  return std::find(targets.begin(), targets.end(), target) != targets.end();
+}
+
+/// Machine code runs on later cards of its own major version; PTX runs on every later card.
+bool has_code_for(int card, const CudaTargets& targets) {
+  return std::any_of(targets.sass.begin(), targets.sass.end(), [&](int target) {
+    return target <= card && (target / 10 == card / 10 || holds(targets.ptx, target));
+  });
+}
+
+bool suits(Engine engine, Device device) {
+  return (engine == Engine::cpu) == (device.kind == Device::Kind::cpu);
+}
+
+}  // namespace
+
+CudaTargets built_targets() { return {kSassTargets, kPtxTargets}; }
+
+void append(std::string& message, const CudaTargets& targets) {
+  std::vector<std::string> names;
+  names.reserve(targets.sass.size());
+  for (const int target : targets.sass) {
+    names.push_back(text(target, holds(targets.ptx, target) ? "+PTX" : ""));
+  }
+  message += listed(names);
+}
+
+Result<Site> site_of(Device device) {
+  const Result<DeviceFacts> facts = facts_of(device);
+  if (!facts.ok()) return facts.status();
+  return Site{device, *facts, built_targets()};
+}
+
+bool is_built(Engine engine, const CudaTargets& targets) {
+  if (engine == Engine::sm90) return holds(targets.sass, kHopper);
+  return engine == Engine::cpu || !targets.sass.empty();
+}
+
+bool is_available(Engine engine, const Site& site, std::optional<Engine> forced, Decline decline) {
+  if (!suits(engine, site.device)) return decline("the tensors are on ", site.device);
+  if (forced && forced != engine) return decline("engine is set to ", *forced);
+  if (engine == Engine::cpu) return true;
+
+  const int card = site.facts.compute_capability;
+  const bool hopper_only = engine == Engine::sm90;
+  if (hopper_only ? card != kHopper : card < kAmpere) {
+    return decline(site.device, " has compute capability ", card / 10, ".", card % 10,
+                   "; the engine needs ", hopper_only ? "9.0" : "8.0 or later");
+  }
+  if (!is_built(engine, site.targets) || !has_code_for(card, site.targets)) {
+    return decline("this build's CUDA targets are [", site.targets,
+                   "]; build with INSTRIDE_CUDA_ARCHS=", card, " for ", site.device);
+  }
+  return true;
+}
+
+Status unserved(Device device, std::optional<Engine> forced,
+                const std::vector<Choice::Declined>& declined) {
+  std::string reasons;
+  for (const Choice::Declined& entry : declined) {
+    if (forced ? entry.engine == forced : suits(entry.engine, device)) {
+      reasons += text(" ", entry.engine, ": ", entry.reason, ".");
+    }
+  }
+  if (!forced) return unsupported("no engine serves this call.", reasons);
+  return unsupported("engine is set to ", *forced, ", which does not serve this call.", reasons);
+}
+
+}  // namespace instride
