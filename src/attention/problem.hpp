@@ -16,19 +16,21 @@ struct Sequence {
 };
 
 /// q, k, v, out or lse, with strides in elements. In a packed batch `outer` equals `row`, so one
-/// formula addresses both forms. The stride of a size-1 axis is 0.
+/// formula addresses both forms. The stride of a size-1 axis is 0, or 1 for `column`.
 struct Operand {
   void* data = nullptr;
   std::int64_t outer = 0, row = 0, head = 0, column = 0;
 
   template <class T>
   INSTRIDE_PORTABLE T* at(int outer_index, int row_index, int head_index) const {
-    return static_cast<T*>(data) + outer_index * outer + row_index * row + head_index * head;
+    // No index that is used is negative, and unsigned ones multiply faster on a GPU.
+    return static_cast<T*>(data) + static_cast<unsigned>(outer_index) * outer +
+           static_cast<unsigned>(row_index) * row + static_cast<unsigned>(head_index) * head;
   }
 
   /// Whether each row of 16-bit elements is contiguous and starts on a 16-byte boundary.
   INSTRIDE_PORTABLE bool has_aligned_rows() const {
-    return (column == 0 || column == 1) && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
+    return column == 1 && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
            (outer | row | head) % 8 == 0;
   }
 };
