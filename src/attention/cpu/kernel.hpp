@@ -268,8 +268,8 @@ class TaskRunner {
       for (int i = 0; i < count; ++i) {
         const RowVector& vector = panel.vectors[i % kWidth];
         const int key = keys.begin + i / kWidth;
-        scores[i] =
-            (vector.begin <= key) & (vector.end > key) ? scores[i] : Math::splat(-kInfinity);
+        const auto seen = (vector.begin <= key) & (vector.end > key);
+        scores[i] = seen ? scores[i] : Math::splat(-kInfinity);
       }
     }
   }

@@ -1,0 +1,5 @@
+"""`python -m instride`."""
+
+from ._cli import main
+
+raise SystemExit(main())

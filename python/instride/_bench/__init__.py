@@ -1,0 +1,1 @@
+"""`instride bench`. Its modules need PyTorch, so nothing else in the package imports them."""

@@ -1,0 +1,108 @@
+"""The shapes of the attention workloads, and tensors for them."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A dense batch has `batch` and `seq`, a packed one `lengths`."""
+
+    what: str
+    heads: int
+    kv_heads: int
+    d: int
+    causal: bool
+    batch: int = 0
+    seq: int = 0
+    lengths: Sequence[int] = ()
+    queries: int | None = None  # Of a dense batch with no mask. Default: `seq`.
+    dv: int | None = None
+    window_left: int | None = None  # Of a causal mask.
+
+    @property
+    def key_lengths(self) -> Sequence[int]:
+        return self.lengths or [self.seq] * self.batch
+
+    @property
+    def starts(self) -> list[int]:
+        """Of a packed batch: each sequence's first row, then the end."""
+        return [0, *itertools.accumulate(self.lengths)]
+
+    @property
+    def mask(self) -> dict[str, Any]:
+        """As options of `instride.attention`."""
+        window = {} if self.window_left is None else {"window": (self.window_left, None)}
+        return {"causal": self.causal, **window}
+
+    @property
+    def operations(self) -> int:
+        """A multiplication and an addition for each column of each pair that the mask keeps."""
+        pairs = 0
+        for keys in self.key_lengths:
+            reach = keys if self.window_left is None else min(keys, self.window_left + 1)
+            hidden = reach * (reach - 1) // 2 if self.causal else 0
+            pairs += (self.queries or keys) * reach - hidden
+        return 2 * pairs * self.heads * (self.d + (self.dv or self.d))
+
+
+def shapes(device: str) -> dict[str, Shape]:
+    table = json.loads((resources.files(__package__) / "attention.json").read_text())
+    return {name: Shape(**fields) for name, fields in table[device].items()}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    shape: Shape
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cu_seqlens: Tensor | None
+
+    @classmethod
+    def random(cls, shape: Shape, device: torch.device, dtype: torch.dtype) -> "Inputs":
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(seq: int, heads: int, size: int) -> Tensor:
+            rows = (sum(shape.lengths),) if shape.lengths else (shape.batch, seq)
+            return torch.randn(*rows, heads, size, generator=generator, device=device, dtype=dtype)
+
+        return cls(
+            shape,
+            normal(shape.queries or shape.seq, shape.heads, shape.d),
+            normal(shape.seq, shape.kv_heads, shape.d),
+            normal(shape.seq, shape.kv_heads, shape.dv or shape.d),
+            torch.tensor(shape.starts, dtype=torch.int32, device=device) if shape.lengths else None,
+        )
+
+    def stored(self, layout: str) -> "Inputs":
+        """The same values, as views of "compact", "fused" or "head-major" storage."""
+        q, k, v = self.q, self.k, self.v
+        if layout == "head-major":
+            q, k, v = (x.transpose(-2, -3).contiguous().transpose(-2, -3) for x in (q, k, v))
+        elif layout == "fused" and self.shape.queries is None:
+            q, k, v = _fused(q, k, v)
+        elif layout == "fused":
+            k, v = _fused(k, v)
+        return replace(self, q=q, k=k, v=v)
+
+    def sequence(self, x: Tensor, index: int) -> Tensor:
+        """One sequence of a tensor like q, k or v, as a dense batch of one."""
+        if self.cu_seqlens is None:
+            return x[index : index + 1]
+        begin, end = self.shape.starts[index : index + 2]
+        return x[None, begin:end]
+
+
+def _fused(*tensors: Tensor) -> list[Tensor]:
+    """Views of one buffer with each token's rows side by side, as a projection writes them."""
+    flat = [x.flatten(-2) for x in tensors]
+    parts = torch.cat(flat, dim=-1).split_with_sizes([x.shape[-1] for x in flat], dim=-1)
+    return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]

@@ -1,0 +1,126 @@
+"""The `instride` command."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import _core
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 1 if a result of instride's is wrong or missing, 2 on bad usage."""
+    options = _parser().parse_args(arguments)
+    return _info() if options.command == "info" else _bench(options)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="instride", description="Transformer kernels.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the devices, the engines built and what they serve")
+    bench = commands.add_parser(
+        "bench",
+        help="check and time the workloads beside the installed peers",
+        description="Checks each result against float64, then times it beside the installed peers.",
+    )
+    bench.add_argument(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="names from --list; 'host' is the time of the Python call (default: all)",
+    )
+    bench.add_argument("--list", action="store_true", help="list the device's workloads and exit")
+    bench.add_argument(
+        "--device", choices=["cuda", "cpu"], help="default: cuda if instride and PyTorch can use it"
+    )
+    bench.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="default: bfloat16 on cuda, float32 on cpu",
+    )
+    bench.add_argument(
+        "--engine",
+        action="append",
+        choices=["sm90", "sm80", "cpu"],
+        help="repeatable (default: the fastest that serves each workload)",
+    )
+    bench.add_argument(
+        "--layout",
+        action="append",
+        choices=["compact", "fused", "head-major"],
+        help="how the inputs are stored; repeatable (default: compact)",
+    )
+    bench.add_argument(
+        "--peer",
+        action="append",
+        metavar="NAME",
+        help="cudnn, fa2 or fa3 on cuda, pytorch on cpu, or none; repeatable "
+        "(default: all that are installed)",
+    )
+    bench.add_argument("--json", type=_new_file, metavar="FILE", help="also write the results")
+    bench.add_argument("--plot", type=_new_file, metavar="FILE", help="a .png, .svg or .pdf chart")
+    return parser
+
+
+def _new_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return path
+
+
+def _info() -> int:
+    build = _core.build_info()
+    print(f"instride {build['version']}")
+    print(f"CUDA targets: {build['cuda_targets'] or 'none'}")
+    print("Devices:")
+    for device in _core.devices():
+        major, minor = divmod(device["compute_capability"], 10)
+        count = device["processors"]
+        facts = f"{count} thread{'s' * (count != 1)}"
+        if major:
+            facts = f"compute capability {major}.{minor}, {count} multiprocessors"
+        print(f"  {device['device']:<7} {device['name']}, {facts}")
+    print("Engines, fastest first:")
+    for engine, serves in build["engines"].items():
+        print(f"  {engine:<7} {serves}")
+    return 0
+
+
+def _refuse(message: str) -> int:
+    print(f"instride bench: error: {message}", file=sys.stderr)
+    return 2
+
+
+def _bench(options: argparse.Namespace) -> int:
+    if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
+        return _refuse(f"--plot is {options.plot}, but must end in .png, .svg or .pdf")
+    for package in ("torch", "matplotlib") if options.plot else ("torch",):
+        if importlib.util.find_spec(package) is None:
+            return _refuse(f"{package} is not installed; run: pip install {package}")
+    from ._bench import harness, report, suite
+
+    try:
+        settings = suite.settings_for(
+            options.device, options.dtype, options.engine, options.layout, options.peer
+        )
+        workloads = suite.workloads_for(settings, options.workloads)
+    except harness.UsageError as error:
+        return _refuse(str(error))
+    if options.list:
+        for workload in workloads:
+            print(f"{workload.name:<5} {workload.what}")
+        return 0
+
+    results = suite.run(workloads, settings)
+    setup = suite.describe(settings)
+    print(report.table(results, setup))
+    try:
+        if options.json:
+            report.write_json(results, setup, options.json)
+        if options.plot:
+            report.write_plot(results, setup, options.plot)
+    except OSError as error:
+        return _refuse(str(error))
+    return 0 if all(result.status == "ok" for result in results if not result.peer) else 1

@@ -1,0 +1,182 @@
+"""The `instride` command, and the accuracy rule that it applies before timing."""
+
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import instride
+from instride import _core, _reference
+from instride._bench import attention as family
+from instride._bench import attention_inputs, attention_peers, suite, timing
+from instride._bench.attention_inputs import Inputs, Shape
+from instride._cli import main
+
+SMALL = {
+    "dense": Shape("causal", heads=4, kv_heads=2, d=16, causal=True, batch=2, seq=200),
+    "packed": Shape("turns", heads=2, kv_heads=1, d=16, causal=True, lengths=[70, 1, 190]),
+    "window": Shape("local", 2, 2, d=24, dv=8, causal=True, batch=1, seq=300, window_left=9),
+    "decode": Shape("one row", 4, 1, d=16, causal=False, batch=2, seq=90, queries=1),
+}
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys, tmp_path):
+    """Runs the command on small workloads. Gives its status, its output and its JSON results."""
+    monkeypatch.setattr(family, "shapes", lambda device: SMALL)
+    monkeypatch.setattr(family, "_HOST_CALLS", 6)
+    monkeypatch.setattr(timing, "_PAUSE_MS", 0)
+    monkeypatch.setattr(suite, "match_cpu_threads", lambda: None)
+
+    def run(*arguments):
+        path = tmp_path / "results.json"
+        status = main(["bench", "--device", "cpu", "--json", str(path), *arguments])
+        results = json.loads(path.read_text())["results"] if path.exists() else None
+        return status, capsys.readouterr(), results
+
+    return run
+
+
+def test_info_lists_devices_and_engines_without_a_framework():
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "instride", "info"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert instride.__version__ in run.stdout
+    assert all(device["name"] in run.stdout for device in _core.devices())
+    assert all(serves in run.stdout for serves in _core.build_info()["engines"].values())
+    assert not {"torch", "numpy"} & set(run.stderr.split())
+
+
+def test_bench_reports_a_table_json_and_a_plot(bench, tmp_path):
+    status, printed, results = bench("--plot", str(tmp_path / "plot.png"))
+    assert status == 0
+    assert "[5/5] host" in printed.err
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    ours, theirs = (result for result in results if result["workload"] == "dense")
+    assert (ours["contender"], theirs["contender"]) == ("cpu", "pytorch")
+    assert 0 < ours["error"] < 1e-5
+    assert ours["speedup"] == pytest.approx(theirs["microseconds"] / ours["microseconds"])
+    assert ours["tflops"] == pytest.approx(SMALL["dense"].operations / ours["microseconds"] / 1e6)
+    assert f"{ours['microseconds']:.1f}" in printed.out
+    assert "window: pytorch unsupported" in printed.out
+    host = [result for result in results if result["workload"] == "host"]
+    assert len(host) == 8
+    assert all(result["microseconds"] > 0 for result in host)
+
+
+def test_bench_takes_a_type_layouts_and_no_peer(bench):
+    layouts = ["--layout", "fused", "--layout", "head-major"]
+    status, printed, results = bench("packed", "--dtype", "float16", "--peer", "none", *layouts)
+    assert status == 0
+    assert [(r["layout"], r["speedup"]) for r in results] == [("fused", None), ("head-major", None)]
+    assert all(result["error"] > 1e-5 for result in results)
+    assert "float16" in printed.out
+
+
+def test_a_wrong_result_is_not_timed(bench, monkeypatch):
+    def spoiled(*tensors, **options):
+        out = instride.attention(*tensors, **options)
+        out[-1, -1, -1, -1] += 0.01
+        return out
+
+    monkeypatch.setattr(family, "attention", spoiled)
+    status, printed, (ours, theirs) = bench("dense", "--engine", "cpu")
+    assert status == 1
+    assert (ours["status"], ours["microseconds"], theirs["status"]) == ("wrong", None, "ok")
+    assert "cpu wrong: in sequence 1" in printed.out
+
+
+def test_a_failing_peer_is_reported_and_not_fatal(bench, monkeypatch):
+    def broken(inputs):
+        raise RuntimeError("no kernel")
+
+    monkeypatch.setitem(attention_peers.PEERS, "pytorch", broken)
+    status, printed, (ours, theirs) = bench("dense")
+    assert (status, ours["status"], theirs["status"]) == (0, "ok", "failed")
+    assert "pytorch failed: no kernel" in printed.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["A99"], "WORKLOAD is A99; on cpu choose from dense"),
+        (["--peer", "cudnn"], "--peer is cudnn; on cpu choose from pytorch"),
+        (["--engine", "sm90"], "--engine sm90 does not run"),
+        (["--plot", "chart.txt"], "must end in .png"),
+    ],
+)
+def test_bad_usage_is_refused_before_anything_runs(bench, arguments, message):
+    status, printed, results = bench(*arguments)
+    assert (status, results) == (2, None)
+    assert message in printed.err
+
+
+@pytest.mark.parametrize("package", ["torch", "matplotlib"])
+def test_a_missing_package_is_named(bench, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    status, printed, _ = bench("--plot", "chart.png")
+    assert status == 2
+    assert f"pip install {package}" in printed.err
+
+
+def test_list_names_the_built_in_workloads(capsys):
+    assert main(["bench", "--device", "cpu", "--list"]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert names == [*attention_inputs.shapes("cpu"), "host"]
+    assert attention_inputs.shapes("cuda")["A2"].operations == 4 * 16 * 16384**2 * 128
+
+
+@pytest.mark.parametrize("shape", SMALL.values(), ids=SMALL)
+def test_operations_count_the_pairs_that_the_mask_keeps(shape):
+    x = Inputs.random(shape, torch.device("cpu"), torch.float32)
+    _, lse = _reference.attention(
+        x.q, x.k, x.v, dtype=torch.float64, scale=0, cu_seqlens_q=x.cu_seqlens, **shape.mask
+    )
+    assert shape.operations == 2 * round(lse.exp().sum().item()) * (x.q.shape[-1] + x.v.shape[-1])
+
+
+def test_layouts_change_strides_and_no_value():
+    x = Inputs.random(SMALL["dense"], torch.device("cpu"), torch.float32)
+    for layout, strides in (("fused", (25600, 128, 16, 1)), ("head-major", (6400, 16, 3200, 1))):
+        stored = x.stored(layout)
+        assert stored.k.stride() == strides
+        assert all(map(torch.equal, (stored.q, stored.k, stored.v), (x.q, x.k, x.v)))
+
+
+def test_the_reference_agrees_with_pytorch_in_chunks(monkeypatch):
+    monkeypatch.setattr(_reference, "_CPU_SCORES", 5000)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, *size).double() for size in ((50, 6, 16), (70, 2, 16), (70, 2, 8)))
+    bias = torch.randn(6, 50, 70).double()
+    kept = torch.ones(50, 70).tril(20).triu(11).bool()
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), bias.where(kept, -math.inf), enable_gqa=True
+    )
+    out, _ = _reference.attention(q, k, v, dtype=q.dtype, causal=True, window=(9, None), bias=bias)
+    torch.testing.assert_close(out, expected.transpose(1, 2), rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("scale", [None, 1e30], ids=["usual", "overflowing baseline"])
+def test_the_rule_accepts_a_right_result_and_no_spoiled_one(scale):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 60, 4, 16).half()
+    options = {"scale": scale, "seqlens_q": torch.tensor([60, 50])}
+    out, lse = _reference.attention(q, k, v, dtype=torch.float64, **options)
+    out, lse = out.half(), lse.float()
+    _reference.check_attention(out, lse, q, k, v, **options)
+
+    used, unused = (0, 3, 3), (1, 55, 3)
+    for at, change in ((used, 0.05), (used, math.nan), (unused, 1e-6)):
+        spoiled = out.clone()
+        spoiled[at] += change
+        with pytest.raises(AssertionError, match="out has error"):
+            _reference.check_attention(spoiled, lse, q, k, v, **options)
+    for spoiled in (lse * 1.01, lse.clamp(min=-1e38)):
+        with pytest.raises(AssertionError, match="lse has error"):
+            _reference.check_attention(out, spoiled, q, k, v, **options)

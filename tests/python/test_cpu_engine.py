@@ -1,0 +1,103 @@
+"""What only the `cpu` engine has: threads, instruction sets and conversions in software."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import instride
+from instride._reference import check_attention
+
+# The thread count and the instruction set are fixed for a process, so each needs its own.
+ATTEND = """
+import pickle, sys
+import instride
+
+q, k, v, options = pickle.load(sys.stdin.buffer)
+attend = lambda: instride.attention(q, k, v, return_lse=True, **options)
+pickle.dump(attend(), sys.stdout.buffer)
+"""
+
+FORK_WHILE_BUSY = """
+import os, signal, threading
+
+signal.alarm(60)
+expected = attend()[0].tobytes()
+agreed = []
+callers = [
+    threading.Thread(target=lambda: agreed.extend(attend()[0].tobytes() == expected for _ in "abc"))
+    for _ in range(3)
+]
+for caller in callers:
+    caller.start()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(attend()[0].tobytes() != expected)
+for caller in callers:
+    caller.join()
+assert os.wait()[1] == 0
+assert agreed == [True] * 9
+"""
+
+
+@pytest.fixture(scope="module")
+def call():
+    """A packed batch with every option, and with sequences for both precisions of arithmetic."""
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return random.standard_normal(shape, dtype=np.float32)
+
+    options = {
+        "cu_seqlens_q": np.array([3, 420, 420, 431, 690]),
+        "window": (150, 20),
+        "softcap": 5.0,
+        "sinks": normal(6),
+        "alibi_slopes": np.abs(normal(6)) / 50,
+        "bias": normal(417, 417),
+    }
+    return normal(700, 6, 72), normal(700, 2, 72), normal(700, 2, 41), options
+
+
+def attend_in_new_process(call, then="", **environment):
+    run = subprocess.run(
+        [sys.executable, "-c", ATTEND + then],
+        input=pickle.dumps(call),
+        stdout=subprocess.PIPE,
+        env=os.environ | environment,
+        check=True,
+    )
+    return pickle.loads(run.stdout)
+
+
+@pytest.mark.parametrize("ceiling", ["baseline", "avx2", ""])
+def test_each_instruction_set_is_accurate_with_the_same_bits_on_any_threads(call, ceiling):
+    alone, shared = (
+        attend_in_new_process(call, INSTRIDE_CPU_ISA=ceiling, INSTRIDE_NUM_THREADS=threads)
+        for threads in ("1", "7")
+    )
+    assert [x.tobytes() for x in alone] == [x.tobytes() for x in shared]
+    *tensors, options = call
+    options = {n: torch.tensor(x) if isinstance(x, np.ndarray) else x for n, x in options.items()}
+    check_attention(*map(torch.tensor, (*alone, *tensors)), **options)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_threads_serve_concurrent_callers_and_a_forked_child(call):
+    attend_in_new_process(call, FORK_WHILE_BUSY, INSTRIDE_NUM_THREADS="4")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_is_read_exactly_and_ties_round_to_even(dtype):
+    bits = torch.arange(-(2**15), 2**15).to(torch.int16)
+    for step in (0, 1):
+        # Under equal logits the result is the mean: the value, or halfway to its neighbour.
+        v = torch.stack([bits, bits + step]).view(dtype).view(2, 1, 128, 512).transpose(0, 1)
+        k = torch.zeros(1, 2, 128, 1, dtype=dtype)
+        expected = (v.float().sum(1, keepdim=True) / 2).to(dtype)
+        out = instride.attention(k[:, :1], k, v)
+        torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
