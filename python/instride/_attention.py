@@ -1,0 +1,92 @@
+"""Scaled dot-product attention."""
+
+from typing import Any, Literal
+
+from . import _core
+from ._adapters import adapter_for
+from ._errors import warn_of_layouts
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] = (None, None),
+    align: Literal["bottom_right", "top_left"] = "bottom_right",
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    seqlens_q: Any = None,
+    seqlens_k: Any = None,
+    page_table: Any = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Any = None,
+    engine: str | None = None,
+) -> Any:
+    """Computes softmax(scale * q @ k.T) @ v, reading every tensor in place through its strides.
+
+    All tensors come from one framework (PyTorch or NumPy) and lie on one device. GPU work is
+    queued on the framework's current stream.
+
+    Args:
+        q: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`. bfloat16 or float16; on the CPU also
+            float32.
+        k: (B, Sk, Hk, D) or (Tk, Hk, D), where Hk divides H.
+        v: As `k`, with its own head size Dv.
+        causal: Hides the keys after the diagonal.
+        scale: Multiplies the logits. The default is D ** -0.5.
+        window: How many keys each query sees before and after the diagonal. None is all.
+        align: The corner of the score matrix that the diagonal passes through.
+        cu_seqlens_q: (B + 1,) int32 or int64: each sequence's first row, then the last one's end.
+        cu_seqlens_k: The same for `k` and `v`. The default is `cu_seqlens_q`.
+        seqlens_q: (B,) int32 or int64: how many query rows of each sequence are used.
+        seqlens_k: The same for `k` and `v`. The default is every row.
+        page_table: Not served; must be None.
+        softcap: Replaces each logit x by softcap * tanh(x / softcap).
+        sinks: (H,) logits that join each softmax and have no value.
+        bias: Broadcasts to (B, H, Sq, Sk). Added to the logits or, if boolean, True keeps a key.
+        alibi_slopes: (H,) or (B, H): subtracts slope * distance from the diagonal.
+        dropout: Not served; must be 0.
+        seed: Has no effect without dropout.
+        deterministic: Has no effect: the same call always gives the same bits.
+        return_lse: Also returns the log of each softmax's sum: float32, (B, H, Sq) or (H, T).
+        out: Receives the result, in any layout that overlaps neither itself nor an input.
+        engine: Forces "sm90", "sm80" or "cpu". The default is the fastest that serves the call.
+
+    Returns:
+        `out`, shaped as `q` with head size Dv and compact if it is new; or `(out, lse)`.
+
+    Raises:
+        TypeError, ValueError: An argument is bad. The message names it.
+        Unsupported: The request is valid, but no engine serves it.
+        RuntimeError: CUDA reported an error.
+    """
+    # fmt: off
+    out, lse, fallback = adapter_for(q, "q").run(
+        _core.attention,
+        _core.ATTENTION_TENSORS,
+        (out, q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, sinks, bias, alibi_slopes,
+         None, None),
+        (causal, scale, window, align, page_table, softcap, dropout, seed, deterministic,
+         return_lse, engine),
+    )
+    # fmt: on
+    if fallback is not None:
+        warn_of_layouts(fallback[0], fallback[2])
+    return out if lse is None else (out, lse)
+
+
+def pack(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The tensors and options that the extension takes, from `attention`'s arguments by name."""
+    named = {**(attention.__kwdefaults__ or {}), **arguments}
+    tensors = tuple(named.get(name) for name in _core.ATTENTION_TENSORS)
+    return tensors, tuple(named[name] for name in _core.ATTENTION_OPTIONS)

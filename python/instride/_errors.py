@@ -1,0 +1,31 @@
+"""The package's exception and its warning."""
+
+import re
+import warnings
+from collections.abc import Iterable
+
+
+class Unsupported(NotImplementedError):  # noqa: N818
+    """A valid request that no engine serves."""
+
+    __module__ = "instride"
+
+
+class LayoutWarning(UserWarning):
+    """A slower engine ran because a faster one cannot address an operand's layout."""
+
+    __module__ = "instride"
+
+
+_warned: set[tuple[str, str]] = set()
+
+
+def warn_of_layouts(engine: str, declined: Iterable[tuple[str, str, str]]) -> None:
+    """Warns the caller of a public function, once for each operand and kind of reason."""
+    for faster, operand, reason in declined:
+        # Reasons of one kind differ only in their figures.
+        kind = (operand, re.sub(r"-?\d+(, -?\d+)*", "", reason))
+        if operand and kind not in _warned:
+            _warned.add(kind)
+            message = f"{engine} runs this call because {faster} cannot address {operand}: {reason}"
+            warnings.warn(message, LayoutWarning, stacklevel=3)

@@ -1,0 +1,10 @@
+// Attention's entry points in the extension.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace instride::python {
+
+void bind_attention(nanobind::module_& module);
+
+}  // namespace instride::python

@@ -1,0 +1,38 @@
+#include "errors.hpp"
+
+namespace instride::python {
+namespace {
+
+nb::object exception_type(Status::Code code) {
+  switch (code) {
+    case Status::Code::invalid_value:
+      return nb::borrow(PyExc_ValueError);
+    case Status::Code::invalid_type:
+      return nb::borrow(PyExc_TypeError);
+    case Status::Code::unsupported:
+      return nb::module_::import_("instride._errors").attr("Unsupported");
+    default:
+      return nb::borrow(PyExc_RuntimeError);
+  }
+}
+
+}  // namespace
+
+void raise_status(const Status& status) {
+  PyErr_SetString(exception_type(status.code()).ptr(), status.message().c_str());
+  throw nb::python_error();
+}
+
+void raise_wrong_type(const char* name, const std::string& expected, nb::handle value) {
+  raise_status({Status::Code::invalid_type, std::string(name) + " must be " + expected + ", not " +
+                                                name_of_type(value.type())});
+}
+
+std::string repr_of(nb::handle value) { return nb::repr(value).c_str(); }
+
+std::string name_of_type(nb::handle type) {
+  const std::string module = nb::str(nb::getattr(type, "__module__", nb::str("builtins"))).c_str();
+  return (module == "builtins" ? "" : module + ".") + nb::str(type.attr("__name__")).c_str();
+}
+
+}  // namespace instride::python

@@ -1,0 +1,23 @@
+// Raises statuses as Python exceptions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <instride/core.hpp>
+
+namespace instride::python {
+
+namespace nb = nanobind;
+
+/// `status` is not ok.
+[[noreturn]] void raise_status(const Status& status);
+
+/// Raises a TypeError: "`name` must be `expected`, not (the type of `value`)".
+[[noreturn]] void raise_wrong_type(const char* name, const std::string& expected, nb::handle value);
+
+std::string repr_of(nb::handle value);
+
+/// With its module, unless it is built in.
+std::string name_of_type(nb::handle type);
+
+}  // namespace instride::python

@@ -1,0 +1,47 @@
+// The extension module `instride._core`.
+#include "attention.hpp"
+#include "framework.hpp"
+
+namespace instride::python {
+namespace {
+
+nb::dict describe_build() {
+  const BuildInfo info = build_info();
+  nb::dict engines;
+  for (const BuildInfo::BuiltEngine& built : info.engines) {
+    engines[name(built.engine)] = built.serves.c_str();
+  }
+  nb::dict result;
+  result["version"] = info.version.c_str();
+  result["cuda_targets"] = info.cuda_targets.c_str();
+  result["engines"] = engines;
+  return result;
+}
+
+nb::list describe_devices() {
+  nb::list result;
+  for (const DeviceInfo& info : devices()) {
+    const std::string device =
+        info.device.kind == Device::Kind::cpu ? "cpu" : "cuda:" + std::to_string(info.device.index);
+    nb::dict entry;
+    entry["device"] = device.c_str();
+    entry["name"] = info.name.c_str();
+    entry["compute_capability"] = info.compute_capability;
+    entry["processors"] = info.processors;
+    result.append(entry);
+  }
+  return result;
+}
+
+}  // namespace
+}  // namespace instride::python
+
+NB_MODULE(_core, module) {
+  using namespace instride::python;
+  // Frameworks keep the adapters alive past the interpreter's end, which is no leak to print.
+  nb::set_leak_warnings(false);
+  module.def("build_info", &describe_build);
+  module.def("devices", &describe_devices);
+  bind_framework(module);
+  bind_attention(module);
+}

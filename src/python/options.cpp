@@ -1,0 +1,82 @@
+#include "options.hpp"
+
+#include <limits>
+
+namespace instride::python {
+namespace {
+
+/// NumPy's scalars register with the classes of the `numbers` module; tensors do not.
+bool is_number(nb::handle value, const char* kind) {
+  const nb::object type = nb::module_::import_("numbers").attr(kind);
+  const int found = PyObject_IsInstance(value.ptr(), type.ptr());
+  if (found < 0) throw nb::python_error();
+  return found == 1;
+}
+
+bool is_integer(nb::handle value) {
+  return PyLong_CheckExact(value.ptr()) || is_number(value, "Integral");
+}
+
+bool is_numpy_bool(nb::handle value) {
+  return name_of_type(value.type()).starts_with("numpy.bool");
+}
+
+}  // namespace
+
+bool to_flag(nb::handle value, const char* name) {
+  if (!PyBool_Check(value.ptr()) && !is_integer(value) && !is_numpy_bool(value)) {
+    raise_wrong_type(name, "a bool", value);
+  }
+  return PyObject_IsTrue(value.ptr()) == 1;
+}
+
+double to_real(nb::handle value, const char* name) {
+  if (!PyFloat_Check(value.ptr()) && !PyLong_CheckExact(value.ptr()) && !is_number(value, "Real")) {
+    raise_wrong_type(name, "a real number", value);
+  }
+  const double real = PyFloat_AsDouble(value.ptr());
+  if (real == -1 && PyErr_Occurred() != nullptr) {
+    nb::python_error cause;
+    nb::raise_from(cause, PyExc_ValueError, "%s does not fit a float", name);
+  }
+  return real;
+}
+
+std::optional<float> to_optional_float(nb::handle value, const char* name) {
+  if (value.is_none()) return std::nullopt;
+  return static_cast<float>(to_real(value, name));
+}
+
+std::optional<std::int64_t> to_optional_integer(nb::handle value, const char* name) {
+  if (value.is_none()) return std::nullopt;
+  if (PyBool_Check(value.ptr()) || !is_integer(value)) {
+    raise_wrong_type(name, "an integer or None", value);
+  }
+  int overflow = 0;
+  const std::int64_t integer = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  if (overflow > 0) return std::numeric_limits<std::int64_t>::max();
+  if (overflow < 0) return std::numeric_limits<std::int64_t>::min();
+  if (integer == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return integer;
+}
+
+int to_choice(nb::handle value, const char* name, std::initializer_list<const char*> words) {
+  if (!nb::isinstance<nb::str>(value)) raise_wrong_type(name, "a string", value);
+  int position = 0;
+  for (const char* word : words) {
+    if (PyUnicode_CompareWithASCIIString(value.ptr(), word) == 0) return position;
+    ++position;
+  }
+  std::string listed;
+  for (const char* word : words) listed += std::string(listed.empty() ? "'" : ", '") + word + "'";
+  raise_status({Status::Code::invalid_value,
+                std::string(name) + " is " + repr_of(value) + "; it must be one of " + listed});
+}
+
+std::optional<Engine> to_engine(nb::handle value) {
+  if (value.is_none()) return std::nullopt;
+  return static_cast<Engine>(
+      to_choice(value, "engine", {name(Engine::sm90), name(Engine::sm80), name(Engine::cpu)}));
+}
+
+}  // namespace instride::python

@@ -1,0 +1,25 @@
+// Converts Python scalars to C++ ones. Each function raises an error that names the option.
+//
+// Tensors are refused even where they could stand for a number: reading one would wait for its
+// device.
+#pragma once
+
+#include "errors.hpp"
+
+namespace instride::python {
+
+bool to_flag(nb::handle value, const char* name);
+
+double to_real(nb::handle value, const char* name);
+
+std::optional<float> to_optional_float(nb::handle value, const char* name);
+
+/// An integer beyond int64 becomes the nearest int64.
+std::optional<std::int64_t> to_optional_integer(nb::handle value, const char* name);
+
+/// The position of the string `value` among `words`.
+int to_choice(nb::handle value, const char* name, std::initializer_list<const char*> words);
+
+std::optional<Engine> to_engine(nb::handle value);
+
+}  // namespace instride::python
