@@ -35,7 +35,8 @@ if(instride_sass)
 endif()
 
 function(instride_configure_target target)
-  target_include_directories(${target} PRIVATE "${instride_SOURCE_DIR}/src")
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src"
+                                               "${PROJECT_BINARY_DIR}/src/generated")
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${instride_cxx_flags}>"
                                            "$<$<COMPILE_LANGUAGE:CUDA>:${instride_cuda_flags}>")
 endfunction()

@@ -11,7 +11,7 @@ instride_configure_target(_core)
 target_link_libraries(_core PRIVATE instride::instride)
 # Frameworks load a CUDA runtime of their own. Neither copy may bind to the other's symbols.
 if(LINUX)
-  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map")
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION instride COMPONENT python EXCLUDE_FROM_ALL)

@@ -8,8 +8,7 @@ instride_configure_target(instride)
 target_compile_features(instride PUBLIC cxx_std_20)
 target_include_directories(instride
   PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
-         "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
-  PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
+         "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 find_package(Threads REQUIRED)
 target_link_libraries(instride PRIVATE Threads::Threads)
 

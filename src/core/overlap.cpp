@@ -48,6 +48,13 @@ class Sum {
       reach_[i] = reach_[i + 1] + terms_[i].step * terms_[i].last;
       divisor_[i] = std::gcd(divisor_[i + 1], terms_[i].step);
     }
+    // The leading terms add up to a multiple of their common divisor, so the others must supply
+    // the remainder. This settles most slices, however long their axes.
+    std::int64_t period = 0;
+    for (int i = 0; i < size_; ++i) {
+      period = std::gcd(period, terms_[i].step);
+      if (target % period > reach_[i + 1]) return Overlap::no;
+    }
     return search(0, target);
   }
 

@@ -1,0 +1,75 @@
+// Counts this program's calls of operator new, on every thread.
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "attention/lower.hpp"
+#include "attention/support.hpp"
+#include "call.hpp"
+
+namespace {
+
+std::atomic<int> allocations = 0;
+
+void* counted(std::size_t bytes, std::size_t alignment) {
+  ++allocations;
+  void* memory = std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+
+}  // namespace
+
+// The array and nothrow forms call these. Were they inlined, GCC would warn of mismatches.
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  return counted(bytes, alignof(std::max_align_t));
+}
+[[gnu::noinline]] void* operator new(std::size_t bytes, std::align_val_t alignment) {
+  return counted(bytes, static_cast<std::size_t>(alignment));
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
+
+namespace instride::test {
+namespace {
+
+template <class Work>
+int allocations_in(const Work& work) {
+  const int before = allocations;
+  work();
+  return allocations - before;
+}
+
+TEST(Allocation, NoneInPlanningAndRunningOnceTheThreadsExist) {
+  Call warm_up(4, 256, 256);
+  ASSERT_GT(allocations_in([&] { ASSERT_TRUE(succeeded(warm_up.run())); }), 0);
+
+  Call call = Call::packed({0, 100, 700});
+  call.tensors.sinks = call.random({4});
+  call.tensors.bias = call.random({600, 600});
+  const Workspace workspace = call.workspace(*AttentionPlan::create(call.description));
+  Status status;
+  const auto plan_and_run = [&] {
+    const Result<AttentionPlan> plan = AttentionPlan::create(call.description);
+    status = plan->run(call.tensors, {workspace.data, plan->workspace_bytes(call.tensors)});
+  };
+  EXPECT_EQ(allocations_in(plan_and_run), 0);
+  EXPECT_TRUE(succeeded(status));
+}
+
+TEST(Allocation, NoneInChoosingSm90EvenWhenTheChoiceIsRecorded) {
+  const std::array targets{90};
+  const Site site{Device::cuda(), {.compute_capability = 90}, {targets, {}}};
+  const AttentionDescription description{
+      .device = site.device, .heads = 8, .kv_heads = 8, .head_size = 64};
+  const Tensor all = Tensor::compact(nullptr, DType::bfloat16, site.device, {2, 9, 8, 64});
+  std::vector<Choice::Declined> declined;
+  const auto choose = [&] {
+    const attention::Problem problem = attention::lower(description, {all, all, all, all});
+    EXPECT_TRUE(attention::choose(site, description, &problem, &declined).ok());
+  };
+  EXPECT_EQ(allocations_in(choose), 0);
+}
+
+}  // namespace
+}  // namespace instride::test

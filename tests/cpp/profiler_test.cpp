@@ -1,0 +1,51 @@
+// Plays the profiler: NVTX hands its calls to a tool that is linked into the program.
+#include "build_config.hpp"
+#include "call.hpp"
+
+#if INSTRIDE_WITH_CUDA
+
+#define NVTX_NO_IMPL
+#include <nvtx3/nvToolsExt.h>
+
+namespace {
+
+/// Only the test below listens, so other tests neither allocate here nor race.
+thread_local std::vector<std::string>* events = nullptr;
+
+int push(const char* name) {
+  if (events != nullptr) events->emplace_back(name);
+  return 0;
+}
+
+int pop() { return push("end"); }
+
+int attach(NvtxGetExportTableFunc_t export_table) {
+  const auto* callbacks =
+      static_cast<const NvtxExportTableCallbacks*>(export_table(NVTX_ETID_CALLBACKS));
+  NvtxFunctionTable table = nullptr;
+  unsigned size = 0;
+  callbacks->GetModuleFunctionTable(NVTX_CB_MODULE_CORE, &table, &size);
+  *table[NVTX_CBID_CORE_RangePushA] = reinterpret_cast<NvtxFunctionPointer>(push);
+  *table[NVTX_CBID_CORE_RangePop] = reinterpret_cast<NvtxFunctionPointer>(pop);
+  return 1;
+}
+
+}  // namespace
+
+extern "C" {
+NvtxInitializeInjectionNvtxFunc_t InitializeInjectionNvtx2_fnptr = attach;
+}
+
+TEST(Profiler, SeesOneRangeForACall) {
+  std::vector<std::string> seen;
+  events = &seen;
+  EXPECT_TRUE(instride::test::Call().run().ok());
+  events = nullptr;
+  EXPECT_EQ(seen, (std::vector<std::string>{"instride::attention", "end"}));
+}
+
+#else
+
+TEST(Profiler, SeesOneRangeForACall) { GTEST_SKIP() << "NVTX comes with the CUDA toolkit"; }
+
+#endif
