@@ -1,0 +1,72 @@
+# make demo    sets up, builds, and runs the main job
+# make test    sets up, builds, and runs the C++ tests, the C++ example and the Python tests
+# make lint    clang-format, clang-tidy, ruff and mypy
+# make wheel   writes a wheel to dist/
+# All of them share one build folder, so each kernel is compiled once.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/dev
+DIST ?= dist
+WERROR ?= OFF
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# The version that the published figures were measured against.
+TORCH ?= torch==2.11.*
+
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.instride-ready
+export PATH := $(BIN):$(PATH)
+export SKBUILD_BUILD_DIR := $(abspath $(BUILD))
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+BUILD_REQUIRES = $(shell sed -n 's/", "/" "/g; s/^requires = \[\(.*\)\]$$/\1/p' pyproject.toml)
+SOURCES = $(shell find include src tests examples -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
+
+# $(call pip_build,ARGUMENTS,whether to build the C++ tests)
+pip_build = $(BIN)/python -m pip $(1) --quiet --no-build-isolation \
+	--config-settings=cmake.define.INSTRIDE_TESTS=$(2) \
+	--config-settings=cmake.define.INSTRIDE_WERROR=$(WERROR)
+NOTICE = @echo "Building instride in $(BUILD). The first build with CUDA takes minutes."
+
+.PHONY: demo test lint wheel build test-cpp test-example test-python
+
+demo: $(READY)
+	$(NOTICE)
+	$(call pip_build,install --editable '.[bench]',OFF)
+	$(BIN)/python examples/demo.py
+
+test: test-cpp test-example test-python
+
+test-cpp: build
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+test-example: build
+	rm -rf $(BUILD)/installed $(BUILD)/example
+	cmake --install $(BUILD) --prefix $(BUILD)/installed
+	cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
+	cmake --build $(BUILD)/example
+	$(BUILD)/example/attention
+
+test-python: build
+	$(BIN)/python -m pytest
+
+# clang-format and clang-tidy come from the system. Version 14 is the one that CI uses.
+lint: build
+	clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/python -m ruff format --check
+	$(BIN)/python -m ruff check
+	$(BIN)/python -m mypy
+	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+
+wheel: $(READY)
+	$(NOTICE)
+	$(call pip_build,wheel . --no-deps --wheel-dir $(DIST),OFF)
+
+build: $(READY)
+	$(NOTICE)
+	$(call pip_build,install --editable '.[dev]',ON)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install $(BUILD_REQUIRES) cmake ninja '$(TORCH)'
+	touch $@
