@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 
 
-class Unsupported(NotImplementedError):  # noqa: N818
+class Unsupported(NotImplementedError):
     """A valid request that no engine serves."""
 
     __module__ = "instride"

@@ -1,0 +1,149 @@
+"""Random shapes, strides and options.
+
+INSTRIDE_TEST_SEED is the first case's seed, and INSTRIDE_TEST_CASES how many run on each engine.
+"""
+
+import itertools
+import os
+import random
+
+import pytest
+import torch
+from harness import NAN, Engine, embed, lse_shape, surroundings_hold
+
+from instride._reference import check_attention
+
+FIRST_SEED = int(os.environ.get("INSTRIDE_TEST_SEED", "0"))
+CASES = int(os.environ.get("INSTRIDE_TEST_CASES", "150"))
+GUARD = 7
+
+
+class Case:
+    """Draws one call. `inputs` and `options` suit the reference too; `outputs` do not."""
+
+    def __init__(self, engine_name, seed):
+        self.random = rng = random.Random(seed)
+        self.engine = Engine(engine_name, seed)
+        self.dtype = rng.choice([torch.bfloat16, torch.float16])
+        self.options = {}
+        self.packed, self.batch = rng.random() < 0.5, rng.randint(1, 5)
+        kv_heads = rng.choice([1, 1, 2, 3])
+        self.heads = kv_heads * rng.choice([1, 1, 2, 3, 4, 5, 8])
+        d = self.head_size()
+        dv = self.head_size() if rng.random() < 0.3 else d
+
+        (queries, longest_q), (keys, longest_k) = self.side("q"), self.side("k")
+        batch = None if self.packed else self.batch
+        tensors = self.engine.qkv(batch, queries, keys, self.heads, kv_heads, d, dv, self.dtype)
+        aligned = engine_name == "sm90" or rng.random() < 0.5
+        self.inputs = [self.broadcast(self.lay_out(x, aligned=aligned)) for x in tensors]
+        self.draw_mask()
+        self.draw_logit_options(longest_q, longest_k)
+
+        q = self.inputs[0]
+        out = q.new_full((*q.shape[:-1], dv), NAN)
+        lse = q.new_full(lse_shape(q), NAN, dtype=torch.float32)
+        self.outputs = {
+            "out": self.lay_out(out, aligned=rng.random() < 0.6, fill=GUARD),
+            "lse": self.lay_out(lse, fill=GUARD),
+        }
+
+    def head_size(self):
+        limit = 512 if self.engine.name != "sm90" and self.random.random() < 0.1 else 256
+        return self.random.choice([32, 64, 64, 96, 128, 192, 256, self.random.randint(1, limit)])
+
+    def length(self):
+        rng, longest = self.random, 140 if self.engine.name == "cpu" else 600
+        near_edge = 64 * rng.randint(1, longest // 64) + rng.randint(-1, 1)
+        anywhere = rng.randint(1, longest)
+        return rng.choices([0, 1, rng.randint(2, 20), near_edge, anywhere], [1, 2, 4, 5, 8])[0]
+
+    def lay_out(self, tensor, *, aligned=False, fill=NAN):
+        rng, rank = self.random, tensor.dim()
+        if aligned:
+            order = [*rng.sample(range(rank - 1), rank - 1), rank - 1]
+            layout = {"align": 8, "shift": 8 * rng.randint(0, 3)}
+        else:
+            order = rng.sample(range(rank), rank) if rng.random() < 0.5 else None
+            layout = {"step": rng.choice([1, 1, 2]), "shift": rng.randint(0, 7)}
+        return embed(tensor, order=order, pad=rng.choice([0, 0, 1, 3]), fill=fill, **layout)
+
+    def broadcast(self, tensor):
+        axis = self.random.randrange(tensor.dim() - 1)
+        if self.random.random() < 0.9 or tensor.numel() == 0:
+            return tensor
+        return tensor.narrow(axis, 0, 1).expand_as(tensor)
+
+    def integers(self, values):
+        dtype = self.random.choice([torch.int32, torch.int64])
+        return self.lay_out(self.engine.ints(values, dtype), fill=-1)
+
+    def side(self, name):
+        """Draws the queries' or the keys' sequences. Returns their rows, and the longest span."""
+        rng = self.random
+        if self.packed:
+            spans = [self.length() for _ in range(self.batch)]
+            offsets = list(itertools.accumulate(spans, initial=rng.choice([0, 0, 5])))
+            self.options[f"cu_seqlens_{name}"] = self.integers(offsets)
+            rows = offsets[-1] + rng.choice([0, 0, 3, 150])
+        else:
+            rows = self.length()
+            spans = [rows] * self.batch
+        if rng.random() < 0.3:
+            self.options[f"seqlens_{name}"] = self.integers([rng.randint(0, n) for n in spans])
+        return rows, max(spans)
+
+    def draw_mask(self):
+        rng = self.random
+        self.options["causal"] = rng.random() < 0.5
+        self.options["align"] = rng.choice(["bottom_right", "bottom_right", "top_left"])
+        if rng.random() < 0.35:
+            self.options["window"] = tuple(rng.choice([None, self.length()]) for _ in range(2))
+
+    def draw_logit_options(self, queries, keys):
+        rng, engine = self.random, self.engine
+
+        def values(*shape):
+            return engine.randn(*shape, dtype=rng.choice([torch.float32, self.dtype]))
+
+        if rng.random() < 0.3:
+            self.options["scale"] = rng.choice([0.0, -0.1, 0.02, 0.5])
+        if rng.random() < 0.15:
+            self.options["softcap"] = rng.choice([1.0, 30.0])
+        if rng.random() < 0.25:
+            self.options["sinks"] = self.lay_out(3 * values(self.heads))
+        if rng.random() < 0.15:
+            shape = rng.choice([(self.heads,), (self.batch, self.heads)])
+            self.options["alibi_slopes"] = self.lay_out(values(*shape).abs() / 16)
+        if rng.random() < 0.2:
+            full = (self.batch, self.heads, queries or 1, keys or 1)
+            shape = [rng.choice([size, 1]) for size in full][rng.randint(0, 3) :]
+            if rng.random() < 0.4:
+                self.options["bias"] = self.lay_out(engine.keep_mask(*shape), fill=False)
+            else:
+                self.options["bias"] = self.lay_out(values(*shape))
+
+    def __str__(self):
+        def show(x):
+            if not torch.is_tensor(x):
+                return repr(x)
+            layout = f"{x.dtype} {tuple(x.shape)}, strides {x.stride()}, at {x.storage_offset()}"
+            is_index = x.dtype in (torch.int32, torch.int64)
+            return f"{layout}: {x.tolist()}" if is_index else layout
+
+        named = dict(zip("qkv", self.inputs, strict=True)) | self.outputs | self.options
+        return "\n".join(f"  {name} = {show(x)}" for name, x in named.items())
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + CASES))
+def test_random_call(engine, seed):
+    case = Case(engine.name, seed)
+    # pytest shows this on failure. It comes first because a faulted device cannot be read.
+    print(
+        f"Replay: INSTRIDE_TEST_SEED={seed} INSTRIDE_TEST_CASES=1 "
+        f"pytest tests/python/test_random.py -k {engine.name}\n{case}"
+    )
+    out, lse = engine.run_into(*case.inputs, **case.outputs, **case.options)
+    check_attention(out, lse, *case.inputs, **case.options)
+    assert surroundings_hold(out, GUARD)
+    assert surroundings_hold(lse, GUARD)
