@@ -29,8 +29,10 @@ endif()
 if(instride_sass)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # CUDA::cudart_static is linked by name, for consumers.
-  if(NOT CMAKE_CUDA20_EXTENSION_COMPILE_OPTION)  # CMake learned this option in 3.25.2.
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's CMake does not know that nvcc has C++20.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+    list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
   endif()
 endif()
 
