@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help="names from --list; 'host' is the time of the Python call (default: all)",
+        help="names from --list (default: all), or 'host' for the time of the Python call",
     )
     bench.add_argument("--list", action="store_true", help="list the device's workloads and exit")
     bench.add_argument(

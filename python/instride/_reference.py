@@ -48,9 +48,19 @@ def attention(
 
 
 def check_attention(
-    out: Tensor, lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    out: Tensor,
+    lse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    slack: float = 1,
+    **options: Any,
 ) -> Errors:
-    """Raises AssertionError unless `out`, and `lse` if given, meet the accuracy rule."""
+    """Raises AssertionError unless `out`, and `lse` if given, meet the accuracy rule.
+
+    `slack` multiplies the limits, for other libraries, which do not promise the rule.
+    """
     exact_out, exact_lse = attention(q, k, v, dtype=torch.float64, **options)
     plain_out, plain_lse = attention(q, k, v, dtype=q.dtype, **options)
     out_baseline, lse_baseline = _distance(plain_out, exact_out), _distance(plain_lse, exact_lse)
@@ -68,13 +78,14 @@ def check_attention(
         out_baseline = out_baseline.masked_fill(rows, 0)
         lse_baseline = lse_baseline.masked_fill(overflowed, 0)
 
-    no_weight = _by_row(exact_lse.isinf())
-    out_error = _judge("out", out, q.dtype, exact_out, out_baseline, out_excuse, no_weight)
+    infinite = exact_lse.isinf()
+    no_weight = _by_row(infinite)
+    out_error = _judge("out", out, q.dtype, exact_out, out_baseline, out_excuse, no_weight, slack)
     if lse is None:
         return Errors(out_error, None)
     return Errors(
         out_error,
-        _judge("lse", lse, torch.float32, exact_lse, lse_baseline, lse_excuse, exact_lse.isinf()),
+        _judge("lse", lse, torch.float32, exact_lse, lse_baseline, lse_excuse, infinite, slack),
     )
 
 
@@ -108,6 +119,7 @@ def _judge(
     baseline: Tensor,
     excuse: Tensor | None,
     must_match: Tensor,
+    slack: float,
 ) -> Error:
     if result.shape != exact.shape or result.dtype != dtype:
         raise AssertionError(
@@ -119,7 +131,7 @@ def _judge(
     info = torch.finfo(dtype)
     rounding = info.eps * exact.nan_to_num(0, 0, 0).abs().max().clamp(min=info.tiny)
     worst_baseline = baseline.max() if excuse is None else excuse.maximum(baseline.max())
-    limit = (2 * worst_baseline + rounding).expand(exact.shape).masked_fill(must_match, 0)
+    limit = slack * (2 * worst_baseline + rounding).expand(exact.shape).masked_fill(must_match, 0)
     error = _distance(result, exact)
     wrong = (error > limit) | error.isinf()
     largest, plain, allowed, failures = torch.stack(

@@ -54,7 +54,7 @@ def test_info_lists_devices_and_engines_without_a_framework():
 
 
 def test_bench_reports_a_table_json_and_a_plot(bench, tmp_path):
-    status, printed, results = bench("--plot", str(tmp_path / "plot.png"))
+    status, printed, results = bench(*SMALL, "host", "--plot", str(tmp_path / "plot.png"))
     assert status == 0
     assert "[5/5] host" in printed.err
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
@@ -128,7 +128,7 @@ def test_a_missing_package_is_named(bench, monkeypatch, package):
 def test_list_names_the_built_in_workloads(capsys):
     assert main(["bench", "--device", "cpu", "--list"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert names == [*attention_inputs.shapes("cpu"), "host"]
+    assert names == list(attention_inputs.shapes("cpu"))
     assert attention_inputs.shapes("cuda")["A2"].operations == 4 * 16 * 16384**2 * 128
 
 

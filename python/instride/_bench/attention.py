@@ -27,7 +27,12 @@ def workloads(settings: Settings) -> list[Workload]:
             Workload(name, shape.what, partial(_speed, shape, settings))
             for name, shape in shapes(settings.device.type).items()
         ),
-        Workload("host", "time until a small call returns", partial(_host_time, settings)),
+        Workload(
+            "host",
+            "time until a small call returns",
+            partial(_host_time, settings),
+            by_default=settings.device.type == "cuda",  # On the CPU a call also does the work.
+        ),
     ]
 
 
@@ -57,7 +62,7 @@ def _contenders(x: Inputs, settings: Settings) -> Iterator[Contender]:
             yield Contender(name, name in PEERS, layout, partial(caller, stored))
 
 
-def _check(x: Inputs, out: Tensor) -> float:
+def _check(x: Inputs, out: Tensor, slack: float) -> float:
     """Applies the accuracy rule at the start, at the end and at two places between."""
     shape = x.shape
     if out.shape != (*x.q.shape[:-1], x.v.shape[-1]):
@@ -79,10 +84,11 @@ def _check(x: Inputs, out: Tensor) -> float:
         o, q = (tensor[:, queries, head * group : (head + 1) * group] for tensor in (o, q))
         k, v = (tensor[:, keys, head : head + 1] for tensor in (k, v))
         try:
-            largest = max(largest, check_attention(o, None, q, k, v, **shape.mask).out.largest)
+            errors = check_attention(o, None, q, k, v, slack=slack, **shape.mask)
         except AssertionError as error:
             where = f"sequence {index}, from row {first} and head {head * group}"
             raise AssertionError(f"in {where}, {error}") from None
+        largest = max(largest, errors.out.largest)
     return largest
 
 

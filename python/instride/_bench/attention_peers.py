@@ -27,7 +27,9 @@ def _sdpa(shape: Shape, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]
         raise Unsupported("scaled_dot_product_attention has no packed batches or windows")
     return partial(
         scaled_dot_product_attention,
-        *(x.transpose(1, 2) for x in (q, k, v)),
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
         is_causal=shape.causal,
         enable_gqa=shape.heads != shape.kv_heads,
     )

@@ -10,6 +10,9 @@ import torch
 from .._errors import Unsupported
 from .timing import Call, synchronize
 
+# A peer only has to compute the same thing. PyTorch's float32 can miss the accuracy rule a little.
+_PEER_SLACK = 8
+
 
 class UsageError(Exception):
     """The options ask for something that does not exist."""
@@ -39,7 +42,8 @@ class Case:
     what: str
     operations: float | None  # None where a rate would mean nothing.
     contenders: Sequence[Contender]
-    check: Callable[[torch.Tensor], float]  # Returns the largest error or raises AssertionError.
+    # Takes a result and a multiple of the limit. Gives the largest error or raises AssertionError.
+    check: Callable[[torch.Tensor, float], float]
     # The microseconds of the checked calls, which are keyed by their contenders' names and layouts.
     time: Callable[[dict[tuple[str, str], Call]], list[float]]
 
@@ -49,6 +53,7 @@ class Workload:
     name: str
     what: str
     cases: Callable[[], Iterable[Case]]  # Makes the tensors.
+    by_default: bool = True
 
 
 @dataclass
@@ -98,7 +103,7 @@ def _checked(contender: Contender, case: Case, result: Result, device: torch.dev
         result.reason = str(error).strip().partition("\n")[0] or type(error).__name__
         return None
     try:
-        result.error = case.check(out)
+        result.error = case.check(out, _PEER_SLACK if contender.peer else 1)
     except AssertionError as error:
         result.status, result.reason = "wrong", str(error)
     # The allocator hands this memory to the next contender, which must not inherit a right answer.

@@ -97,12 +97,15 @@ def write_plot(results: Sequence[Result], setup: dict[str, Any], path: Path) -> 
                 if name in row
             }
             drawn = axes.barh(list(bars), list(bars.values()), step, color=f"C{slot}")
-            labels = [f"{name} {value:.{0 if value >= 100 else 2}f}" for value in bars.values()]
+            labels = [
+                f"{name} {value:{'.0f' if value >= 100 else '.3g'}}" for value in bars.values()
+            ]
             axes.bar_label(drawn, labels, padding=3, fontsize="x-small")
         axes.set_yticks(
             range(len(rows)), [f"{name} {what}\n{layout}" for name, what, layout in rows]
         )
         axes.set(xlabel=label, xscale="log" if label.startswith("µs") else "linear")
-        axes.margins(x=0.15, y=0.02)
-        axes.invert_yaxis()
+        axes.margins(x=0.2)
+        axes.set_xlim(left=1 if label.startswith("µs") else 0)
+        axes.set_ylim(len(rows) - 0.5, -0.5)
     figure.savefig(path, dpi=150)

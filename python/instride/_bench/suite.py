@@ -55,14 +55,16 @@ def settings_for(
 
 
 def workloads_for(settings: Settings, names: Sequence[str]) -> list[Workload]:
-    """All of the device's workloads if `names` is empty."""
+    """The device's usual workloads if `names` is empty."""
     known = {workload.name: workload for family in _FAMILIES for workload in family(settings)}
     for name in names:
         if name not in known:
             raise UsageError(
                 f"WORKLOAD is {name}; on {settings.device} choose from {', '.join(known)}"
             )
-    return [known[name] for name in dict.fromkeys(names or known)]
+    if not names:
+        return [workload for workload in known.values() if workload.by_default]
+    return [known[name] for name in dict.fromkeys(names)]
 
 
 def match_cpu_threads() -> None:

@@ -38,14 +38,14 @@ def median_times(calls: Sequence[Call], device: torch.device) -> list[float]:
 
 def median_host_time(calls: Sequence[Call], device: torch.device) -> float:
     """How long the calls take to return. Gives up early on ones that compile for each shape."""
-    queue_depth, patience_us = 25, 300_000
+    queue_depth, compiling_us = 25, 10_000
     times: list[float] = []
     with calls[0].context():
         for call in calls:
             if len(times) % queue_depth == 0:
                 synchronize(device)  # A full launch queue would make the host wait for the GPU.
             times.append(_wall_time(call.run))
-            if len(times) >= 5 and sum(times) > patience_us:
+            if len(times) == 5 and statistics.median(times) > compiling_us:
                 break
     synchronize(device)
     return statistics.median(times)

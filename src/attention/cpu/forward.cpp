@@ -66,7 +66,7 @@ class TaskCursor {
 
   /// `number` must not fall from one call to the next. Empty past the last task.
   std::optional<Task> seek(std::int64_t number) {
-    while (number >= end_) {
+    while (tasks_per_head_ == 0 || number >= end_) {
       if (sequence_ + 1 == problem_.batch + (problem_.queries.packed() ? 2 : 0)) return {};
       enter_next_sequence();
     }
