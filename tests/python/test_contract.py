@@ -456,9 +456,11 @@ class TestNoFavouriteFramework:
         side.synchronize()
         assert same_bits(result, expected)
 
-    def test_threads_and_streams_run_at_once(self, engine):
+    @pytest.mark.parametrize(("length", "calls_each"), [(60, 400), (600, 10)])
+    def test_threads_and_streams_run_at_once(self, engine, length, calls_each):
+        """Small cpu calls run side by side on their callers' threads; large ones share a pool."""
         threads = 4
-        calls = [engine.packed([200, 7 * i, 90], [150, 260, i]) for i in range(threads)]
+        calls = [engine.packed([length, 7 * i, 9], [length, 30, i]) for i in range(threads)]
         expected = [engine.check(q, k, v, causal=True, **offsets) for q, k, v, offsets in calls]
         together = threading.Barrier(threads)
 
@@ -466,14 +468,15 @@ class TestNoFavouriteFramework:
             q, k, v, offsets = call
             together.wait()
             with torch.cuda.stream(torch.cuda.Stream()) if q.is_cuda else contextlib.nullcontext():
-                return [engine.run(q, k, v, causal=True, **offsets) for _ in range(20)]
+                return [engine.run(q, k, v, causal=True, **offsets) for _ in range(calls_each)]
 
         with ThreadPoolExecutor(threads) as pool:
             results = list(pool.map(work, calls))
         if engine.device.type == "cuda":
             torch.cuda.synchronize()
         for repeats, wanted in zip(results, expected, strict=True):
-            assert all(same_bits(result, wanted) for result in repeats)
+            for outputs, one in zip(zip(*repeats, strict=True), wanted, strict=True):
+                assert same_bits(torch.stack(outputs), one.expand(calls_each, *one.shape))
 
     def test_a_threads_first_cuda_work_may_be_attention(self, gpu_engine):
         q, k, v = gpu_engine.qkv(1, 100, 100)

@@ -15,7 +15,7 @@ class Adapter(Protocol):
     FRAMEWORK: _core.Framework
 
     def check(self, names: Sequence[str], tensors: tuple[Any, ...]) -> None:
-        """Refuses tensors whose values are not what DLPack shows of them."""
+        """Refuses tensors for reasons that DLPack does not show."""
 
     def run(
         self,

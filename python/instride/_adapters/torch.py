@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _core
 from .._errors import Unsupported
@@ -43,6 +43,8 @@ def check(names: Sequence[str], tensors: tuple[Any, ...]) -> None:
             )
         if tensor.is_neg():
             raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+    if isinstance(tensors[0], Tensor):
+        _refuse_leaf(tensors[0])
 
 
 def run(
@@ -61,14 +63,14 @@ def run(
             differentiated = True
 
     out = tensors[0]
-    if differentiated and isinstance(out, Tensor):
-        _refuse_leaf(out)
+    if differentiated and out is not None:
+        check(names, tensors)
     results = operation(FRAMEWORK, tensors, options)
     if differentiated:
         inputs = [tensor for tensor in tensors[1:] if tensor is not None]
         for output in results[:-1]:
             if output is not None:
-                _NoDerivative.apply(output, *inputs)
+                _NoDerivative.apply(output, *inputs)  # type: ignore[no-untyped-call]
     if out is not None:
         increment_version(out)
     return results
