@@ -14,7 +14,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 TORCH ?= torch==2.11.*
 
 BIN := $(abspath $(VENV))/bin
-READY := $(VENV)/.instride-ready
+TOOLS_READY := $(VENV)/.instride-tools
+READY := $(VENV)/.instride-torch
 export PATH := $(BIN):$(PATH)
 export SKBUILD_BUILD_DIR := $(abspath $(BUILD))
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -58,7 +59,7 @@ lint: build
 	$(BIN)/python -m mypy
 	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
 
-wheel: $(READY)
+wheel: $(TOOLS_READY)
 	$(NOTICE)
 	$(call pip_build,wheel . --no-deps --wheel-dir $(DIST),OFF)
 
@@ -66,7 +67,11 @@ build: $(READY)
 	$(NOTICE)
 	$(call pip_build,install --editable '.[dev]',ON)
 
-$(READY): pyproject.toml
+$(READY): | $(TOOLS_READY)
+	$(BIN)/python -m pip install '$(TORCH)'
+	touch $@
+
+$(TOOLS_READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install $(BUILD_REQUIRES) cmake ninja '$(TORCH)'
+	$(BIN)/python -m pip install --quiet $(BUILD_REQUIRES) cmake ninja
 	touch $@
