@@ -10,19 +10,29 @@ namespace instride::attention {
 /// most this.
 inline constexpr std::int64_t kMaxGpuRowHeads = std::int64_t{1} << 35;
 
+/// Each element type is a file of its own, so that they compile in parallel.
+template <auto ForBFloat16, auto ForFloat16>
+Status by_type(const Problem& problem, const Launch& launch) {
+  return (problem.dtype == DType::bfloat16 ? ForBFloat16 : ForFloat16)(problem, launch);
+}
+
 /// 16-bit types on compute capability 9.0. q, k and v have aligned rows, and their strides lie in
 /// [0, kMaxStride]. Every other tensor may have any layout.
 namespace sm90 {
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
 inline constexpr std::size_t kWorkspaceBytes = 16;
-Status forward(const Problem& problem, const Launch& launch);
+Status forward_bfloat16(const Problem& problem, const Launch& launch);
+Status forward_float16(const Problem& problem, const Launch& launch);
+inline constexpr auto forward = by_type<forward_bfloat16, forward_float16>;
 }  // namespace sm90
 
 /// 16-bit types on compute capability 8.0 and later, in any layout, with no workspace.
 namespace sm80 {
 inline constexpr int kMaxHeadSize = 512;
-Status forward(const Problem& problem, const Launch& launch);
+Status forward_bfloat16(const Problem& problem, const Launch& launch);
+Status forward_float16(const Problem& problem, const Launch& launch);
+inline constexpr auto forward = by_type<forward_bfloat16, forward_float16>;
 }  // namespace sm80
 
 /// 16-bit types and float32, in any layout.

@@ -17,41 +17,44 @@ struct QueryRow {
 /// sequence's end backwards and so are their key steps, so whatever a tile overhangs has a negative
 /// position: the short tile is the cheap one under a causal mask, and TMA reads the overhang as 0.
 struct alignas(16) Tile {
+  int steps;    ///< 0 for no tile. Queries that see no key take one step over negative positions.
+  int key_end;  ///< Step s covers the keys up to key_end - s * Schedule::step_keys.
+  Range unmasked;   ///< A step that stays inside these keys needs no mask.
   int first_query;  ///< May be negative.
   int first_head, head_end;
   int query_outer;
   Mask mask;
-  int key_end;  ///< Step s covers the keys up to key_end - s * Schedule::step_keys.
-  int steps;    ///< 0 for no tile. Queries that see no key take one step over negative positions.
-  int batch, key_outer, kv_head;
+  int key_outer, kv_head;
+  int batch;
 };
 
+/// A lane is a run of tiles down one sequence, for one set of heads. A block is a place in a lane.
 struct Schedule {
-  int tile_queries;  ///< A tile's rows are tile_queries positions times 2^pack_shift heads.
-  int pack_shift;
-  int step_keys;
-  int group;         ///< Query heads for each KV head.
-  int group_parts;   ///< Tiles side by side that cover a group.
-  int cached_keys;   ///< Keys whose K and V fit the share of L2 that we count on.
-  int tiles;         ///< Numbers below this are valid. Some stand for no tile.
-  bool out_in_chunks;  ///< Whether every output row is whole, aligned pieces of 16 bytes.
+  int pack_shift;  ///< A tile's rows are tile_queries positions times 2^pack_shift heads.
+  Divisor tile_queries;
+  Divisor step_keys;
+  int group;            ///< Query heads for each KV head.
+  Divisor group_lanes;  ///< Lanes for each KV head.
+  Divisor lanes;        ///< Lanes for each sequence.
+  int cached_keys;      ///< Keys whose K and V fit in half of L2, which may hold each line twice.
+  int tiles;            ///< Numbers below this are valid. Some stand for no tile.
 
   static constexpr int kMaxPackShift = 6;
 
   /// `tile_rows` is a multiple of 2^kMaxPackShift.
-  static Schedule make(const Problem& problem, int tile_rows, int step_keys, int cache_bytes) {
+  static Schedule make(const Problem& problem, int tile_rows, int step_keys, int l2_bytes) {
     Schedule s{};
-    s.step_keys = step_keys;
     s.group = problem.heads / problem.kv_heads;
     s.pack_shift = best_pack_shift(problem, s.group, tile_rows);
-    s.tile_queries = tile_rows >> s.pack_shift;
-    s.group_parts = ceil_div(s.group, 1 << s.pack_shift);
-    s.cached_keys = cache_bytes / (2 * (problem.head_size + problem.value_size));
-    const int rows = problem.queries.rows;
-    const int blocks = problem.queries.packed() ? rows / s.tile_queries + problem.batch
-                                                : ceil_div(rows, s.tile_queries) * problem.batch;
-    s.tiles = problem.batch == 0 ? 0 : blocks * problem.kv_heads * s.group_parts;
-    s.out_in_chunks = problem.out.has_aligned_rows() && problem.value_size % 8 == 0;
+    s.tile_queries = Divisor(tile_rows >> s.pack_shift);
+    s.step_keys = Divisor(step_keys);
+    s.group_lanes = Divisor(ceil_div(s.group, 1 << s.pack_shift));
+    s.lanes = Divisor(problem.kv_heads * s.group_lanes.value());
+    s.cached_keys = l2_bytes / 2 / (2 * (problem.head_size + problem.value_size));
+    const int blocks = problem.queries.packed()
+                           ? s.tile_queries.divide(problem.queries.rows) + problem.batch
+                           : s.dense_blocks(problem) * problem.batch;
+    s.tiles = problem.batch == 0 ? 0 : blocks * s.lanes.value();
     return s;
   }
 
@@ -61,30 +64,24 @@ struct Schedule {
     return {query, head, lesser(query, tile.head_end - 1 - head) >= 0};
   }
 
-  /// The query positions of some of a tile's rows.
-  INSTRIDE_PORTABLE Range queries(const Tile& tile, Range rows) const {
-    return {row(tile, rows.begin).query, row(tile, rows.end - 1).query + 1};
-  }
-
   INSTRIDE_PORTABLE Tile tile(const Problem& problem, int number) const {
-    // A lane is a run of tiles down one sequence, for one set of heads.
-    const int lanes = problem.kv_heads * group_parts;
     if (!problem.queries.packed()) {
-      const int blocks = ceil_div(problem.queries.rows, tile_queries);
-      const Place place = locate(number, problem.batch * lanes, blocks,
-                                 section_lanes(problem.window, problem.keys.rows));
-      const int batch = place.lane / lanes;
-      return tile_at(problem, batch, problem.keys.sequence(batch), place.lane - batch * lanes,
-                     place.block);
+      const Place place = locate(number, problem.batch * lanes.value(), dense_blocks(problem),
+                                 section_shift(problem.window, problem.keys.rows));
+      const int batch = lanes.divide(place.lane);
+      return tile_at(problem, batch, problem.queries.sequence(batch), problem.keys.sequence(batch),
+                     {place.lane - batch * lanes.value(), place.block});
     }
-    const int batch = sequence_of_block(problem, number / lanes);
-    const int first = first_block(problem, batch);
-    const int blocks = first_block(problem, batch + 1) - first;
-    const int local = number - first * lanes;
-    if (local < 0 || local >= blocks * lanes) return {};
+    const int batch = sequence_of_block(problem, lanes.divide(number));
+    const Sequence queries = problem.queries.sequence(batch);
     const Sequence keys = problem.keys.sequence(batch);
-    const Place place = locate(local, lanes, blocks, section_lanes(problem.window, keys.length));
-    return tile_at(problem, batch, keys, place.lane, place.block);
+    const int first = first_block(batch, queries.outer);
+    const int blocks = first_block(batch + 1, queries.outer + queries.span) - first;
+    const int local = number - first * lanes.value();
+    if (local < 0 || local >= blocks * lanes.value()) return {};
+    return tile_at(
+        problem, batch, queries, keys,
+        locate(local, lanes.value(), blocks, section_shift(problem.window, keys.length)));
   }
 
  private:
@@ -102,68 +99,73 @@ struct Schedule {
       return std::int64_t{ceil_div(group, 1 << shift)} * ceil_div(length, tile_rows >> shift);
     };
     int best = 0;
-    for (int shift = 1; shift <= kMaxPackShift && (1 << shift) < 2 * group; ++shift) {
+    for (int shift = 1; shift <= kMaxPackShift && (1 << (shift - 1)) < group; ++shift) {
       if (count(shift) <= count(best)) best = shift;
     }
     return best;
   }
 
-  /// Packed sequence b owns the blocks from first_block(b) to first_block(b + 1): as many as it
-  /// needs, or one more. Unlike an exact count this takes no prefix sum.
-  INSTRIDE_PORTABLE int first_block(const Problem& problem, int batch) const {
-    return problem.queries.offset(batch) / tile_queries + batch;
+  INSTRIDE_PORTABLE int dense_blocks(const Problem& problem) const {
+    return tile_queries.divide(problem.queries.rows + tile_queries.value() - 1);
   }
 
-  /// The last sequence with first_block(b) <= block, else 0.
+  /// A packed sequence owns the blocks from this number to the next sequence's: as many as it
+  /// needs, or one more. Unlike an exact count this takes no prefix sum.
+  INSTRIDE_PORTABLE int first_block(int batch, int offset) const {
+    return tile_queries.divide(offset) + batch;
+  }
+
+  /// The last sequence whose first block is at most `block`, else 0.
   INSTRIDE_PORTABLE int sequence_of_block(const Problem& problem, int block) const {
     int low = 0;
     int high = problem.batch - 1;
     while (low < high) {
-      const int middle = high - (high - low) / 2;
-      if (problem.queries.offset(middle) < std::int64_t{block - middle + 1} * tile_queries) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
+      const int middle = high - ((high - low) >> 1);
+      const bool reached = first_block(middle, problem.queries.offset(middle)) <= block;
+      low = reached ? middle : low;
+      high = reached ? high : middle - 1;
     }
     return low;
   }
 
-  /// How many lanes can run together with their K and V staying in L2.
-  INSTRIDE_PORTABLE int section_lanes(const Window& window, int keys) const {
-    const int live_keys = lesser(keys, window.left + window.right) + step_keys;
-    return greater(cached_keys / live_keys, 1) * group_parts;
+  /// About 2^this lanes can run together with their K and V staying in L2.
+  INSTRIDE_PORTABLE int section_shift(const Window& window, int keys) const {
+    const int live_keys = greater(lesser(keys, window.left + window.right), step_keys.value());
+    const int heads_shift = greater(floor_log2(cached_keys + 1) - floor_log2(live_keys - 1) - 1, 0);
+    return lesser(heads_shift + floor_log2(group_lanes.value()), 30);
   }
 
   /// Lanes go in sections, and a section takes its longest tiles first. Counting from the end puts
   /// the one narrow section first, so that the last has enough short tiles to level the finish.
-  static INSTRIDE_PORTABLE Place locate(int number, int lanes, int blocks, int section_lanes) {
-    const int full_width = lesser(section_lanes, lanes);
-    const int from_end = lanes * blocks - 1 - number;
-    const int lanes_after = from_end / (full_width * blocks) * full_width;
-    const int width = lesser(full_width, lanes - lanes_after);
+  static INSTRIDE_PORTABLE Place locate(int number, int lane_count, int blocks, int shift) {
+    const auto divide = [](unsigned a, unsigned b) { return static_cast<int>(a / b); };
+    const int from_end = lane_count * blocks - 1 - number;
+    const int lanes_after = divide(from_end, blocks) >> shift << shift;
+    const int width = lesser(1 << shift, lane_count - lanes_after);
     const int within = from_end - lanes_after * blocks;
-    return {lanes - 1 - lanes_after - within % width, blocks - 1 - within / width};
+    const int rounds = divide(within, width);
+    return {lane_count - 1 - lanes_after - (within - rounds * width), blocks - 1 - rounds};
   }
 
-  INSTRIDE_PORTABLE Tile tile_at(const Problem& problem, int batch, const Sequence& keys, int lane,
-                                 int block) const {
-    const Sequence queries = problem.queries.sequence(batch);
-    const int query_end = queries.length - block * tile_queries;
-    if (query_end <= 0) return {};
+  INSTRIDE_PORTABLE Tile tile_at(const Problem& problem, int batch, const Sequence& queries,
+                                 const Sequence& keys, Place place) const {
+    const int query_end = queries.length - place.block * tile_queries.value();
     Tile tile{};
     tile.batch = batch;
     tile.query_outer = queries.outer;
     tile.key_outer = keys.outer;
-    tile.first_query = query_end - tile_queries;
-    tile.kv_head = lane / group_parts;
-    tile.first_head = tile.kv_head * group + ((lane - tile.kv_head * group_parts) << pack_shift);
+    tile.first_query = query_end - tile_queries.value();
+    tile.kv_head = group_lanes.divide(place.lane);
+    const int lane_in_group = place.lane - tile.kv_head * group_lanes.value();
+    tile.first_head = tile.kv_head * group + (lane_in_group << pack_shift);
     tile.head_end = (tile.kv_head + 1) * group;
     tile.mask = Mask::of(problem.window, queries.length, keys.length);
-    const Range seen =
-        tile.mask.seen_by_any(problem.window, {greater(tile.first_query, 0), query_end});
-    tile.key_end = seen.size() > 0 ? seen.end : 0;
-    tile.steps = greater(ceil_div(seen.size(), step_keys), 1);
+    const Range used{greater(tile.first_query, 0), query_end};
+    const Range seen = tile.mask.seen_by_any(problem.window, used);
+    const int seen_keys = greater(seen.size(), 0);
+    tile.unmasked = tile.mask.seen_by_all(problem.window, used);
+    tile.key_end = seen_keys > 0 ? seen.end : 0;
+    tile.steps = query_end > 0 ? step_keys.divide(greater(seen_keys - 1, 0)) + 1 : 0;
     return tile;
   }
 };

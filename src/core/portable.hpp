@@ -1,6 +1,7 @@
 // Integer helpers for index arithmetic that runs on the host and on the device alike.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -29,6 +30,36 @@ INSTRIDE_PORTABLE constexpr T clamped(T value, T low, T high) {
 template <class T>
 INSTRIDE_PORTABLE constexpr T ceil_div(T value, T divisor) {
   return (value + divisor - 1) / divisor;
+}
+
+/// Divides numbers in [0, 2^31) by one multiplication. A GPU has no integer divider.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit constexpr Divisor(int value) : value_(value) {
+    while ((std::int64_t{1} << (shift_ - 31)) < value) ++shift_;
+    multiplier_ =
+        static_cast<std::uint32_t>(ceil_div<std::int64_t>(std::int64_t{1} << shift_, value));
+  }
+
+  INSTRIDE_PORTABLE constexpr int value() const { return value_; }
+  INSTRIDE_PORTABLE constexpr int divide(int number) const {
+    return static_cast<int>(std::uint64_t{multiplier_} * static_cast<unsigned>(number) >> shift_);
+  }
+
+ private:
+  int value_ = 1;
+  int shift_ = 31;
+  std::uint32_t multiplier_ = 1U << 31;
+};
+
+/// Of a positive number.
+INSTRIDE_PORTABLE int floor_log2(int value) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(value);
+#else
+  return std::bit_width(static_cast<unsigned>(value)) - 1;
+#endif
 }
 
 /// The integers from `begin` up to, but without, `end`.

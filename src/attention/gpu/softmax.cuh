@@ -1,0 +1,151 @@
+// The online softmax of a warp's 16 rows.
+#pragma once
+
+#include "device/tile.cuh"
+
+namespace instride::attention {
+
+/// A finished row.
+struct RowResult {
+  float factor;  ///< Turns the accumulated weights times V into the output.
+  float lse;
+};
+
+/// What the output accumulated so far must be multiplied by.
+struct Correction {
+  float factors[2] = {1.0f, 1.0f};
+  bool needed = false;  ///< The same across the warp.
+
+  template <int Columns>
+  INSTRIDE_DEVICE void apply(device::Accumulator<Columns>& out) const {
+    if (__builtin_expect(needed, 0)) out.scale_rows(factors);
+  }
+};
+
+/// A thread's sums of one step's weights.
+struct StepSums {
+  float rows[2] = {};
+};
+
+/// Weights are exp(scale * (score - reference)), for a positive scale. A row's reference is one of
+/// its scores, and moves only when a later one passes it by a wide margin.
+///
+/// A step is `survey`, `weigh`, `accept`. While `settled`, it may leave out `survey`, and with it
+/// the search for maxima, if it starts again should the sums turn out not `in_range`. A row's bits
+/// are the same either way, and do not depend on the warp's other rows.
+class OnlineSoftmax {
+ public:
+  /// Moves the references that `scores` outgrow. `First` starts new rows.
+  template <bool First, int Keys>
+  INSTRIDE_DEVICE Correction survey(device::Accumulator<Keys>& scores, float scale) {
+    using namespace device;
+    if (First) *this = {};
+    const float scale2 = scale * kLog2E;
+    const float peaks[2] = {own_max(scores, 0), own_max(scores, 1)};
+    Correction correction;
+    correction.needed =
+        !settled_ || warp_any(outgrows(0, peaks[0], scale2) || outgrows(1, peaks[1], scale2));
+    if (!correction.needed) return correction;
+
+    float subtracted[2];
+    bool settled = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float peak = quad_max(peaks[half]);
+      if (First) {
+        reference_[half] = peak;
+      } else if (outgrows(half, peak, scale2)) {
+        correction.factors[half] = fast_exp2((reference_[half] - peak) * scale2);
+        sum_[half] *= correction.factors[half];
+        reference_[half] = peak;
+      }
+      const bool fused = fabsf(reference_[half] * scale2) <= kMaxFusedShift;
+      shift_[half] = fused ? -reference_[half] * scale2 : 0.0f;
+      subtracted[half] = fused || reference_[half] == -kInfinity ? 0.0f : reference_[half];
+      settled &= fused;
+    }
+    settled_ = !warp_any(!settled);
+    if (__builtin_expect(!settled_ && warp_any(subtracted[0] != 0.0f || subtracted[1] != 0.0f),
+                         0)) {
+#pragma unroll
+      for (int i = 0; i < Keys / 2; ++i) scores.values[i] -= subtracted[i / 2 % 2];
+    }
+    return correction;
+  }
+
+  /// Computes the slices of `weights` from `Begin` up to `End`, and adds them to `sums`.
+  template <int Begin, int End, class T, int Keys>
+  INSTRIDE_DEVICE void weigh(device::Fragment<T, Keys>& weights, StepSums& sums,
+                             const device::Accumulator<Keys>& scores, float scale) const {
+    using namespace device;
+#pragma unroll
+    for (int word = 4 * Begin; word < 4 * End; ++word) {
+      const int half = word % 2;
+      const float low = fast_exp2(fmaf(scores.values[2 * word], scale * kLog2E, shift_[half]));
+      const float high = fast_exp2(fmaf(scores.values[2 * word + 1], scale * kLog2E, shift_[half]));
+      sums.rows[half] = word < 2 ? low + high : sums.rows[half] + low + high;
+      weights.slices[word / 4][word % 4] = pack<T>(low, high);
+    }
+  }
+
+  INSTRIDE_DEVICE void accept(const StepSums& sums) {
+    sum_[0] += sums.rows[0];
+    sum_[1] += sums.rows[1];
+  }
+
+  /// Whether every row of the warp has seen a key, and has a reference of moderate size.
+  INSTRIDE_DEVICE bool settled() const { return settled_; }
+
+  static INSTRIDE_DEVICE bool in_range(const StepSums& sums) {
+    return !device::warp_any(fmaxf(sums.rows[0], sums.rows[1]) > kMaxSum);
+  }
+
+  INSTRIDE_DEVICE RowResult finish(int half, float scale) const {
+    using namespace device;
+    const float total = quad_sum(sum_[half]);
+    return {total == 0.0f ? 0.0f : fast_reciprocal(total),
+            fmaf(fast_log2(total), kLn2, reference_[half] * scale)};
+  }
+
+  /// As above, with one more logit that has no value. It may be infinite.
+  INSTRIDE_DEVICE RowResult finish(int half, float scale, float sink) const {
+    using namespace device;
+    const float peak = reference_[half] * scale;
+    const float top = fmaxf(peak, sink);
+    const float share = peak == top ? 1.0f : fast_exp2((peak - top) * kLog2E);
+    const float sink_share = sink == top ? 1.0f : fast_exp2((sink - top) * kLog2E);
+    const float total = fmaf(quad_sum(sum_[half]), share, sink_share);
+    return {share * fast_reciprocal(total), fmaf(fast_log2(total), kLn2, top)};
+  }
+
+ private:
+  /// Weights stay below 2^kMargin, inside float16's range. One above that also passes kMaxSum.
+  static constexpr float kMargin = 15.5f;
+  static constexpr float kMaxSum = 32768.0f;
+  /// score * scale + shift is one instruction, but carries the shift's rounding error into the
+  /// exponent. Past this size the reference is subtracted first.
+  static constexpr float kMaxFusedShift = 4096.0f;
+
+  template <int Keys>
+  static INSTRIDE_DEVICE float own_max(const device::Accumulator<Keys>& scores, int half) {
+    float even = scores.at(half, 0);
+    float odd = scores.at(half, 1);
+#pragma unroll
+    for (int entry = 2; entry < scores.kPerRow; entry += 2) {
+      even = fmaxf(even, scores.at(half, entry));
+      odd = fmaxf(odd, scores.at(half, entry + 1));
+    }
+    return fmaxf(even, odd);
+  }
+
+  INSTRIDE_DEVICE bool outgrows(int half, float peak, float scale2) const {
+    return (peak - reference_[half]) * scale2 > kMargin;
+  }
+
+  float reference_[2] = {-device::kInfinity, -device::kInfinity};
+  float shift_[2] = {};  ///< Added to the scaled scores, in base 2.
+  float sum_[2] = {};    ///< Of this thread's weights alone.
+  bool settled_ = false;
+};
+
+}  // namespace instride::attention

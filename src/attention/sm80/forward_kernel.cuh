@@ -1,0 +1,126 @@
+// Attention forward on Ampere and later.
+//
+// Warp roles. One block a tile. Its four warps all load, and each owns kSlabs times 16 rows. A
+// value head wider than kValueSize is split across the grid's y, and each part recomputes the
+// scores.
+//
+// Tiles. Q stays in shared memory; a step takes kKeys rows of K and of V, with one buffer for each.
+// V loads under Q * K, and the next K under the softmax and weights * V.
+//
+// Barriers. Two block-wide ones a step, each after a wait for the copies in flight.
+#pragma once
+
+#include "attention/gpu/prepare.hpp"
+#include "attention/gpu/rows.cuh"
+#include "device/copy.cuh"
+#include "device/launch.cuh"
+#include "device/mma.cuh"
+
+namespace instride::attention::sm80 {
+
+using namespace device;
+
+inline constexpr int kThreads = 128;
+
+struct Params {
+  Problem problem;
+  Schedule schedule;
+  RowFormat q, k, v, out;
+};
+
+template <class Config>
+struct Storage {
+  using T = typename Config::Element;
+  SharedTile<T, 64 * Config::kSlabs, Config::kHeadSize> q;
+  SharedTile<T, Config::kKeys, Config::kHeadSize> k;
+  SharedTile<T, Config::kKeys, Config::kValueSize> v;
+  Tile tile;
+};
+
+template <class Config>
+__global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant__ Params params) {
+  using T = typename Config::Element;
+  constexpr int kSlabs = Config::kSlabs;
+  constexpr int kKeys = Config::kKeys;
+  const Problem& problem = params.problem;
+  auto& shared = shared_storage<Storage<Config>>();
+  if (threadIdx.x == 0) shared.tile = params.schedule.tile(problem, blockIdx.x);
+  __syncthreads();
+  const Tile& tile = shared.tile;
+  int steps_left = tile.steps;
+  if (steps_left == 0) return;
+
+  const int first_column = blockIdx.y * Config::kValueSize;
+  const int key_outer = tile.key_outer;
+  const int kv_head = tile.kv_head;
+  const T* keys = problem.k.at<T>(key_outer, 0, kv_head);
+  const T* values = problem.v.at<T>(key_outer, 0, kv_head) + first_column * problem.v.column;
+  RowFormat value_format = params.v;
+  value_format.columns -= first_column;
+  int first_key = tile.key_end - kKeys;
+
+  block_copy<kThreads>(shared.q, params.q, [&](int index) {
+    const QueryRow row = params.schedule.row(tile, index);
+    return GlobalRow<const T>{problem.q.at<T>(tile.query_outer, row.query, row.head), row.used};
+  });
+  block_copy<kThreads>(shared.k, params.k, keys, problem.k.row, first_key);
+
+  const int first_row = warp_index() * 16 * kSlabs;
+  const auto rows = [&](int slab) {
+    return WarpRows<T, Config::kGeneral>{problem, params.schedule, tile, first_row + 16 * slab};
+  };
+  const Range unmasked = tile.unmasked;
+  const float scale = rows(0).softmax_scale();
+  OnlineSoftmax softmax[kSlabs];
+  Accumulator<Config::kValueSize> out[kSlabs] = {};
+
+  for (; steps_left > 0; --steps_left, first_key -= kKeys) {
+    block_wait_for_copies();
+    block_copy<kThreads>(shared.v, value_format, values, problem.v.row, first_key);
+    Accumulator<kKeys> scores[kSlabs] = {};
+    warp_multiply_transposed(scores, shared.q, first_row, shared.k);
+
+    block_wait_for_copies();
+    if (steps_left > 1)
+      block_copy<kThreads>(shared.k, params.k, keys, problem.k.row, first_key - kKeys);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      rows(slab).prepare(scores[slab], first_key,
+                         rows(slab).template kept_entries<kKeys>(first_key, unmasked));
+      softmax[slab].template survey<false>(scores[slab], scale).apply(out[slab]);
+    }
+    // Apart from the branches above, so that the exponentials interleave with the product.
+    Fragment<T, kKeys> weights[kSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      StepSums sums;
+      softmax[slab].template weigh<0, kKeys / 16>(weights[slab], sums, scores[slab], scale);
+      softmax[slab].accept(sums);
+    }
+    warp_multiply(out, weights, shared.v);
+  }
+
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    rows(slab).write(out[slab], softmax[slab], params.out, ShuffleTranspose{}, first_column);
+  }
+}
+
+template <class Config>
+Status launch_forward(const Problem& problem, const Launch& launch) {
+  static_assert(sizeof(Storage<Config>) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
+  const Params params{
+      problem,
+      Schedule::make(problem, 64 * Config::kSlabs, Config::kKeys, launch.device.l2_bytes),
+      format_of(problem.q, problem.head_size),
+      format_of(problem.k, problem.head_size),
+      format_of(problem.v, problem.value_size),
+      format_of(problem.out, problem.value_size)};
+  if (needs_preparing(problem, nullptr)) INSTRIDE_TRY(prepare(problem, nullptr, launch));
+  if (params.schedule.tiles == 0) return {};
+  const dim3 blocks(params.schedule.tiles, ceil_div(problem.value_size, Config::kValueSize));
+  return launch_kernel<forward_kernel<Config>>({blocks, kThreads, sizeof(Storage<Config>)}, params,
+                                               launch);
+}
+
+}  // namespace instride::attention::sm80

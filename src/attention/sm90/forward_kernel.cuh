@@ -1,0 +1,224 @@
+// Attention forward on Hopper. docs/kernels.md gives the reasons for this design.
+//
+// Warp roles. One block a multiprocessor, which lives until the tiles run out. In warpgroup 0 one
+// thread claims tiles and another issues every load. Each other warpgroup owns 64 rows of the tile.
+//
+// Tiles. Q is 64 x kHeadSize a warpgroup; a step takes kKeys rows of K and of V. The steps of all a
+// block's tiles form one stream: a step starts Q * K for its own keys and weights * V for the step
+// before, even when that belongs to the previous tile, whose output it then writes.
+//
+// Barriers. A full and an empty barrier for the next tile's description and for each stage of Q (a
+// ring for each warpgroup), K and V. Named barriers make the warpgroups take turns at the products.
+#pragma once
+
+#include "attention/gpu/prepare.hpp"
+#include "attention/gpu/rows.cuh"
+#include "attention/sm90/pipeline.cuh"
+#include "device/wgmma.cuh"
+
+namespace instride::attention::sm90 {
+
+template <class Config>
+class Consumer {
+ public:
+  INSTRIDE_DEVICE Consumer(const Params& params, Storage<Config>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp), turns_(warp / 4) {}
+
+  INSTRIDE_DEVICE void run() {
+    for (bool has_previous = false; change_tile(has_previous); has_previous = true) {
+      while (steps_left_ > 0) step();
+      slot_.advance();
+    }
+  }
+
+ private:
+  using T = typename Config::Element;
+  using Scores = Accumulator<Config::kKeys>;
+  static constexpr int kSlices = Config::kKeys / 16;
+  /// The new weights of these slices are computed while the product still reads the other old ones.
+  static constexpr int kEarlySlices = Config::kEarlySlices;
+
+  /// Finishes one tile and takes the first step of the next. Returns false if there is no next.
+  /// With no tile on one side, the product on that side reads whatever its buffers hold and is
+  /// dropped, which costs less than more copies of this code.
+  INSTRIDE_DEVICE bool change_tile(bool has_previous) {
+    if (has_previous) shared_.v_ring.wait(v_cursor_);
+    turns_.wait();
+    warpgroup_multiply<0, kSlices>(out_, weights_, shared_.v[v_cursor_.stage()], out_started_);
+    out_started_ = false;
+
+    shared_.q_ring[warp_ / 4].wait(q_cursor_);
+    const Tile& tile = rows().tile;
+    steps_left_ = tile.steps;
+    first_key_ = tile.key_end;
+    unmasked_ = tile.unmasked;
+    const bool has_next = steps_left_ > 0;
+    if (has_next) shared_.k_ring.wait(k_cursor_);
+    Scores scores;
+    start_scores(scores);
+    turns_.pass();
+
+    warpgroup_wait<1>(out_);
+    if (has_previous) {
+      shared_.v_ring.warp_release(v_cursor_);
+      rows(kTileSlots - 1).write(out_, softmax_, params_.out, shared_.transposes[warp_]);
+    }
+    if (!has_next) {
+      warpgroup_wait<0>(scores);
+      return false;
+    }
+
+    take_scores<0>(scores);
+    StepSums sums;
+    softmax_.survey<true>(scores, rows().softmax_scale());
+    weigh<0, kSlices>(sums, scores);
+    softmax_.accept(sums);
+    return true;
+  }
+
+  INSTRIDE_DEVICE void step() {
+    shared_.k_ring.wait(k_cursor_);
+    turns_.wait();
+    Scores scores;
+    start_scores(scores);
+    shared_.v_ring.wait(v_cursor_);
+    const auto& values = shared_.v[v_cursor_.stage()];
+    warpgroup_multiply<0, kEarlySlices>(out_, weights_, values, out_started_);
+    if (kEarlySlices < kSlices)
+      warpgroup_multiply<kEarlySlices, kSlices>(out_, weights_, values, true);
+    turns_.pass();
+    out_started_ = true;
+
+    take_scores<(kEarlySlices < kSlices ? 1 : 0)>(scores);
+    StepSums sums;
+    bool done = softmax_.settled();
+    if (kEarlySlices == kSlices) shared_.v_ring.warp_release(v_cursor_);
+    if (done) weigh<0, kEarlySlices>(sums, scores);
+    warpgroup_wait<0>(out_);
+    if (kEarlySlices < kSlices) shared_.v_ring.warp_release(v_cursor_);
+    if (done) {
+      weigh<kEarlySlices, kSlices>(sums, scores);
+      done = softmax_.in_range(sums);
+    }
+    if (__builtin_expect(!done, 0)) {
+      softmax_.survey<false>(scores, rows().softmax_scale()).apply(out_);
+      weigh<0, kSlices>(sums, scores);
+    }
+    softmax_.accept(sums);
+    pin(out_);
+  }
+
+  INSTRIDE_DEVICE void start_scores(Scores& scores) {
+    --steps_left_;
+    first_key_ -= Config::kKeys;
+    warpgroup_multiply_transposed(scores, shared_.q[warp_ / 4][q_cursor_.stage()],
+                                  shared_.k[k_cursor_.stage()]);
+  }
+
+  /// Waits until `Pending` products are left, frees the scores' operands and masks them.
+  template <int Pending>
+  INSTRIDE_DEVICE void take_scores(Scores& scores) {
+    const auto kept = rows().template kept_entries<Config::kKeys>(first_key_, unmasked_);
+    warpgroup_wait<Pending>(scores);
+    shared_.k_ring.warp_release(k_cursor_);
+    if (steps_left_ == 0) shared_.q_ring[warp_ / 4].warp_release(q_cursor_);
+    rows().prepare(scores, first_key_, kept);
+  }
+
+  template <int Begin, int End>
+  INSTRIDE_DEVICE void weigh(StepSums& sums, const Scores& scores) {
+    softmax_.weigh<Begin, End>(weights_, sums, scores, rows().softmax_scale());
+  }
+
+  /// This warp's rows of the tile that is `ahead` slots after the current one.
+  INSTRIDE_DEVICE WarpRows<T, Config::kGeneral> rows(int ahead = 0) const {
+    return {params_.problem, params_.schedule, shared_.tiles[(slot_.stage() + ahead) % kTileSlots],
+            16 * warp_};
+  }
+
+  const Params& params_;
+  Storage<Config>& shared_;
+  const int warp_;
+  const Turns<Config::kWarpgroups> turns_;
+  Cursor<kTileSlots> slot_;
+  Cursor<Config::kQueryStages> q_cursor_;
+  Cursor<Config::kKeyStages> k_cursor_;
+  Cursor<Config::kValueStages> v_cursor_;
+
+  int steps_left_ = 0;
+  int first_key_ = 0;
+  Range unmasked_;
+  bool out_started_ = false;  ///< Whether out_ holds a part of the current tile.
+  OnlineSoftmax softmax_;
+  Fragment<T, Config::kKeys> weights_{};
+  Accumulator<Config::kValueSize> out_{};
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
+    forward_kernel(const __grid_constant__ Params params) {
+  auto& shared = shared_storage<Storage<Config>>();
+  const int warp = warp_index();
+  if (threadIdx.x == 0) {
+    prefetch_tensor_map(params.q);
+    prefetch_tensor_map(params.k);
+    prefetch_tensor_map(params.v);
+    shared.tile_ring.initialize(1);
+    for (auto& ring : shared.q_ring) ring.initialize(4);
+    shared.k_ring.initialize(4 * Config::kWarpgroups);
+    shared.v_ring.initialize(4 * Config::kWarpgroups);
+    publish_barriers();
+  }
+  __syncthreads();
+
+  if (warp < 4) {
+    Roles<Config::kWarpgroups>::become_producer();
+    if (warp == 0 && elect_one()) Loader<Config>(params, shared).run();
+    if (warp == 1 && elect_one()) run_scheduler(params, shared);
+  } else {
+    Roles<Config::kWarpgroups>::become_consumer();
+    Consumer<Config>(params, shared, warp - 4).run();
+  }
+}
+
+/// Sequence::outer is an axis of its own, also when packed, so that a sequence's negative rows fall
+/// outside the map instead of in the sequence before.
+inline Status map_operand(CUtensorMap& map, const Operand& operand, const Side& side, int batch,
+                          int heads, int columns, int box_heads, int box_rows) {
+  const int rows = greater(side.rows, 1);
+  return make_tensor_map(map, operand.data, columns,
+                         {{{heads, operand.head, box_heads},
+                           {rows, operand.row, box_rows},
+                           {side.packed() ? rows : batch, operand.outer, 1}}});
+}
+
+template <class Config>
+Status launch_forward(const Problem& problem, const Launch& launch) {
+  static_assert(sizeof(Storage<Config>) <= 227 * 1024);
+  Params params;
+  params.problem = problem;
+  params.out = format_of(problem.out, problem.value_size);
+  params.schedule =
+      Schedule::make(problem, 64 * Config::kWarpgroups, Config::kKeys, launch.device.l2_bytes);
+  const int blocks = lesser(params.schedule.tiles, launch.device.multiprocessors);
+  params.counter = params.schedule.tiles > blocks ? static_cast<int*>(launch.workspace) : nullptr;
+  const bool prepared = needs_preparing(problem, params.counter);
+  if (blocks == 0) return prepare(problem, nullptr, launch);
+
+  // With no keys nothing is read through the maps of K and V, but they need some valid address.
+  const Operand nowhere{problem.q.data};
+  const bool no_keys = problem.keys.rows == 0;
+  const int pack = 1 << params.schedule.pack_shift;
+  INSTRIDE_TRY(map_operand(params.q, problem.q, problem.queries, problem.batch, problem.heads,
+                           problem.head_size, pack, 64 / pack));
+  INSTRIDE_TRY(map_operand(params.k, no_keys ? nowhere : problem.k, problem.keys, problem.batch,
+                           problem.kv_heads, problem.head_size, 1, Config::kKeys));
+  INSTRIDE_TRY(map_operand(params.v, no_keys ? nowhere : problem.v, problem.keys, problem.batch,
+                           problem.kv_heads, problem.value_size, 1, Config::kKeys));
+  if (prepared) INSTRIDE_TRY(prepare(problem, params.counter, launch));
+  return launch_kernel<forward_kernel<Config>>(
+      {dim3(blocks), Roles<Config::kWarpgroups>::kThreads, sizeof(Storage<Config>), prepared},
+      params, launch);
+}
+
+}  // namespace instride::attention::sm90

@@ -1,0 +1,47 @@
+// The compiled variants of the Hopper forward kernel.
+#pragma once
+
+#include "attention/gpu/variant.cuh"
+#include "attention/sm90/forward_kernel.cuh"
+
+namespace instride::attention::sm90 {
+
+template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false>
+struct Config : Variant<T, HeadSize, ValueSize, General> {
+  /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
+  static constexpr int kWarpgroups = ValueSize <= 128 && !General ? 3 : 2;
+  static constexpr int kKeys = General            ? 64
+                               : ValueSize <= 80  ? 96
+                               : ValueSize <= 96  ? 80
+                               : ValueSize <= 128 ? 64
+                               : ValueSize <= 192 ? 96
+                                                  : 80;
+  static constexpr int kEarlySlices = kKeys / 32;
+  static constexpr int kQueryStages = HeadSize <= 128 ? 2 : 1;
+
+  static constexpr int kQueryBytes =
+      kWarpgroups * kQueryStages * sizeof(SharedTile<T, 64, HeadSize>);
+  static constexpr int kStepBytes =
+      sizeof(SharedTile<T, kKeys, HeadSize>) + sizeof(SharedTile<T, kKeys, ValueSize>);
+  static constexpr int kTileBudget = 224 * 1024;
+  static constexpr int kTransposeBytes = 4 * kWarpgroups * sizeof(SharedTranspose);
+  static constexpr bool kTransposeInShared =
+      kQueryBytes + 2 * kStepBytes + kTransposeBytes <= kTileBudget;
+  static constexpr int kKeyStages = lesser(
+      (kTileBudget - kQueryBytes - (kTransposeInShared ? kTransposeBytes : 0)) / kStepBytes, 4);
+  static constexpr int kValueStages = kKeyStages;
+
+  static Status launch(const Problem& problem, const Launch& launch) {
+    return launch_forward<Config>(problem, launch);
+  }
+};
+
+template <class T>
+Status forward_in(const Problem& problem, const Launch& launch) {
+  return launch_first_serving<Config<T, 64>, Config<T, 80>, Config<T, 96>, Config<T, 128>,
+                              Config<T, 192, 128>, Config<T, 192>, Config<T, 256>,
+                              Config<T, 64, 64, true>, Config<T, 128, 128, true>,
+                              Config<T, 256, 256, true>>(problem, launch);
+}
+
+}  // namespace instride::attention::sm90

@@ -1,0 +1,85 @@
+// Fills a SharedTile from any layout, by all of a block's threads, without TMA.
+#pragma once
+
+#include "device/tile.cuh"
+
+namespace instride::device {
+
+namespace detail {
+
+/// Copies `bytes`, at most 16, and fills the rest of the 16 with zeros.
+INSTRIDE_DEVICE void copy_async(std::uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+}  // namespace detail
+
+/// `source(row)` gives a GlobalRow. Absent rows and columns become 0. The tile is complete after
+/// `block_wait_for_copies`.
+template <int Threads, class T, int Rows, int Columns, class Source>
+INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFormat& format,
+                                Source source) {
+  const int own_chunk = static_cast<int>(threadIdx.x % 8);
+#pragma unroll 1
+  for (int index = static_cast<int>(threadIdx.x / 8); index < Rows; index += Threads / 8) {
+    const GlobalRow<const T> row = source(index);
+    const int columns = row.present ? format.columns : 0;
+    if (format.aligned) {
+#pragma unroll
+      for (int panel = 0; panel < tile.kPanels; ++panel) {
+        const int column = panel * kPanelColumns + own_chunk * 8;
+        detail::copy_async(
+            tile.address() + tile.offset(index, own_chunk) + panel * tile.kPanelBytes,
+            row.data + column, clamped(2 * (columns - column), 0, 16));
+      }
+      continue;
+    }
+#pragma unroll 1
+    for (int chunk = own_chunk; chunk < Columns / 8; chunk += 8) {
+      auto* target = reinterpret_cast<T*>(tile.bytes + tile.offset(index, chunk));
+      const T* element = row.data + 8 * chunk * format.column_stride;
+#pragma unroll
+      for (int i = 0; i < 8; ++i, element += format.column_stride) {
+        target[i] = 8 * chunk + i < columns ? __ldg(element) : T{};
+      }
+    }
+  }
+}
+
+/// The same for rows `row_stride` apart, from row `first_row` of `origin`. Negative rows are
+/// absent.
+template <int Threads, class T, int Rows, int Columns>
+INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFormat& format,
+                                const T* origin, std::int64_t row_stride, int first_row) {
+  if (first_row < 0 || !format.aligned || format.columns < Columns) {
+    block_copy<Threads>(tile, format, [&](int row) {
+      return GlobalRow<const T>{origin + (first_row + row) * row_stride, first_row + row >= 0};
+    });
+    return;
+  }
+  constexpr int kRowsAtOnce = Threads / 8;
+  static_assert(Rows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+  const int own_row = static_cast<int>(threadIdx.x / 8);
+  const int own_chunk = static_cast<int>(threadIdx.x % 8);
+  const std::uint32_t target = tile.address() + tile.offset(own_row, own_chunk);
+  const T* source =
+      origin + static_cast<unsigned>(first_row + own_row) * row_stride + own_chunk * 8;
+#pragma unroll
+  for (int row = 0; row < Rows; row += kRowsAtOnce, source += kRowsAtOnce * row_stride) {
+#pragma unroll
+    for (int column = 0; column < Columns; column += kPanelColumns) {
+      if (column + kPanelColumns <= Columns || column + own_chunk * 8 < Columns) {
+        detail::copy_async(target + tile.offset(row, column / 8), source + column, 16);
+      }
+    }
+  }
+}
+
+INSTRIDE_DEVICE void block_wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+}  // namespace instride::device

@@ -1,0 +1,67 @@
+// Launches kernels, and lets one overlap the kernel before it.
+#pragma once
+
+#include <atomic>
+
+#include "core/cuda_status.hpp"
+#include "core/launch.hpp"
+#include "core/try.hpp"
+#include "device/numeric.cuh"
+
+namespace instride::device {
+
+struct Grid {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+  /// Hopper and later: start once the previous kernel has called `release_next_kernel`. The kernel
+  /// must then call `wait_for_previous_kernel`, also if it needs none of that kernel's results.
+  bool overlap_previous = false;
+};
+
+/// `grid.shared_bytes` is the same on every launch of one kernel.
+template <auto Kernel, class Params>
+Status launch_kernel(const Grid& grid, const Params& params, const Launch& launch) {
+  static std::atomic<std::uint64_t> configured_devices{0};
+  const std::uint64_t bit = launch.device.index < 64 ? std::uint64_t{1} << launch.device.index : 0;
+  if (grid.shared_bytes > 0 && (configured_devices.load() & bit) == 0) {
+    INSTRIDE_TRY(
+        cuda_status(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         grid.shared_bytes),
+                    "reserve shared memory"));
+    configured_devices |= bit;
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid.blocks;
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = launch.stream;
+  config.attrs = &overlap;
+  config.numAttrs = grid.overlap_previous ? 1 : 0;
+  return cuda_status(cudaLaunchKernelEx(&config, Kernel, params), "launch a kernel");
+}
+
+INSTRIDE_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INSTRIDE_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// The block's dynamic shared memory. A kernel that uses it declares no static shared memory, which
+/// keeps it on the 1024-byte boundary that swizzled tiles need.
+template <class Storage>
+INSTRIDE_DEVICE Storage& shared_storage() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared[];
+  return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+}  // namespace instride::device

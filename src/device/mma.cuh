@@ -1,0 +1,74 @@
+// Products of whole tiles by one warp, with mma.sync. A warp holds `Slabs` times 16 rows.
+#pragma once
+
+#include "device/tile.cuh"
+
+namespace instride::device {
+namespace detail {
+
+/// Adds a 16 x 16 by 16 x 16 product to the columns of `d` from 16 * `block`.
+template <class T, int N>
+INSTRIDE_DEVICE void multiply_block(Accumulator<N>& d, int block, const std::uint32_t (&a)[4],
+                                    const std::uint32_t (&b)[4]) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    float* c = d.values + 8 * block + 4 * side;
+#define INSTRIDE_MMA(types)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32" types                          \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * side]), "r"(b[2 * side + 1]))
+    if constexpr (kIsBFloat16<T>) {
+      INSTRIDE_MMA(".bf16.bf16");
+    } else {
+      INSTRIDE_MMA(".f16.f16");
+    }
+#undef INSTRIDE_MMA
+  }
+}
+
+}  // namespace detail
+
+/// d += a * transpose(b), for the rows of `a` from `first_row`.
+template <int Slabs, class T, int M, int N, int K>
+INSTRIDE_DEVICE void warp_multiply_transposed(Accumulator<N> (&d)[Slabs],
+                                              const SharedTile<T, M, K>& a, int first_row,
+                                              const SharedTile<T, N, K>& b) {
+#pragma unroll
+  for (int slice = 0; slice < K / 16; ++slice) {
+    std::uint32_t left[Slabs][4];
+#pragma unroll
+    for (int slab = 0; slab < Slabs; ++slab) {
+      warp_load_block<Role::left>(left[slab], a, first_row + 16 * slab, slice);
+    }
+#pragma unroll
+    for (int block = 0; block < N / 16; ++block) {
+      std::uint32_t right[4];
+      warp_load_block<Role::right_stored_n_by_k>(right, b, 16 * block, slice);
+#pragma unroll
+      for (int slab = 0; slab < Slabs; ++slab) {
+        detail::multiply_block<T>(d[slab], block, left[slab], right);
+      }
+    }
+  }
+}
+
+/// d += a * b.
+template <int Slabs, class T, int N, int K>
+INSTRIDE_DEVICE void warp_multiply(Accumulator<N> (&d)[Slabs], const Fragment<T, K> (&a)[Slabs],
+                                   const SharedTile<T, K, N>& b) {
+#pragma unroll
+  for (int slice = 0; slice < K / 16; ++slice) {
+#pragma unroll
+    for (int block = 0; block < N / 16; ++block) {
+      std::uint32_t right[4];
+      warp_load_block<Role::right_stored_k_by_n>(right, b, 16 * slice, block);
+#pragma unroll
+      for (int slab = 0; slab < Slabs; ++slab) {
+        detail::multiply_block<T>(d[slab], block, a[slab].slices[slice], right);
+      }
+    }
+  }
+}
+
+}  // namespace instride::device

@@ -1,0 +1,78 @@
+// Conversions, fast transcendentals and exchanges inside a warp.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define INSTRIDE_DEVICE __device__ __forceinline__
+
+namespace instride::device {
+
+using BFloat16 = __nv_bfloat16;
+using Float16 = __half;
+
+template <class T>
+inline constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
+
+inline constexpr unsigned kWholeWarp = 0xffffffffu;
+inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kLog2E = 1.4426950408889634f;
+inline constexpr float kLn2 = 0.6931471805599453f;
+
+/// Rounds two floats into one register, `low` at the lower address.
+template <class T>
+INSTRIDE_DEVICE std::uint32_t pack(float low, float high) {
+  std::uint32_t pair;
+  if constexpr (kIsBFloat16<T>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+#define INSTRIDE_APPROXIMATE(name, instruction)         \
+  INSTRIDE_DEVICE float name(float x) {                 \
+    float y;                                            \
+    asm(instruction ".f32 %0, %1;" : "=f"(y) : "f"(x)); \
+    return y;                                           \
+  }
+INSTRIDE_APPROXIMATE(fast_exp2, "ex2.approx.ftz")
+INSTRIDE_APPROXIMATE(fast_log2, "lg2.approx.ftz")
+INSTRIDE_APPROXIMATE(fast_reciprocal, "rcp.approx.ftz")
+INSTRIDE_APPROXIMATE(fast_tanh, "tanh.approx")
+#undef INSTRIDE_APPROXIMATE
+
+/// Replaces `value` unless `bit` of `bits` is set. In this form ptxas moves seven bits to
+/// predicates with one instruction.
+INSTRIDE_DEVICE void keep_if_bit(float& value, unsigned bits, int bit, float otherwise) {
+  asm("{.reg .pred p; .reg .b32 t; and.b32 t, %1, %2; setp.ne.b32 p, t, 0; selp.f32 %0, %0, %3, p;}"
+      : "+f"(value)
+      : "r"(bits), "r"(1u << bit), "f"(otherwise));
+}
+
+INSTRIDE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+/// Tells the compiler that a value is the same across the warp, which lets it use the uniform
+/// registers that wgmma and TMA take their operands from.
+INSTRIDE_DEVICE int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+INSTRIDE_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
+
+INSTRIDE_DEVICE bool warp_any(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
+
+/// A quad is the four threads that share the rows of an accumulator.
+INSTRIDE_DEVICE float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kWholeWarp, value, 2));
+}
+
+INSTRIDE_DEVICE float quad_sum(float value) {
+  value += __shfl_xor_sync(kWholeWarp, value, 1);
+  return value + __shfl_xor_sync(kWholeWarp, value, 2);
+}
+
+}  // namespace instride::device

@@ -1,0 +1,124 @@
+// Tiles in shared memory and in registers. mma.sync and wgmma use the same ones.
+#pragma once
+
+#include "core/portable.hpp"
+#include "device/numeric.cuh"
+
+namespace instride::device {
+
+INSTRIDE_DEVICE std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// How the rows of a 16-bit matrix lie in global memory.
+struct RowFormat {
+  int columns;
+  std::int64_t column_stride;
+  bool aligned;  ///< Rows are contiguous and start on 16-byte boundaries.
+};
+
+/// One such row. The address of a row that is not `present` is never used.
+template <class T>
+struct GlobalRow {
+  T* data;
+  bool present;
+};
+
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kPanelRowBytes = 128;
+
+/// 16-bit elements in panels of 64 columns, with TMA's 128-byte swizzle: in each row of a panel the
+/// 16-byte chunks are permuted by the row's low three bits.
+template <class T, int Rows, int Columns>
+struct alignas(1024) SharedTile {
+  static_assert(sizeof(T) == 2 && Rows % 8 == 0 && Columns % 16 == 0);
+  using Element = T;
+  static constexpr int kRows = Rows;
+  static constexpr int kColumns = Columns;
+  static constexpr int kPanels = ceil_div(Columns, kPanelColumns);
+  static constexpr int kPanelBytes = Rows * kPanelRowBytes;
+
+  unsigned char bytes[kPanels * kPanelBytes];
+
+  INSTRIDE_DEVICE std::uint32_t address() const { return shared_address(bytes); }
+
+  /// The byte offset of the eight elements from column 8 * `chunk`.
+  static INSTRIDE_DEVICE int offset(int row, int chunk) {
+    return chunk / 8 * kPanelBytes + row * kPanelRowBytes + ((chunk ^ row) & 7) * 16;
+  }
+};
+
+/// A warp's 16 rows of float32 results. A thread holds rows `row(0)` and `row(1)`, and in each of
+/// them `kPerRow` entries, at rising columns.
+template <int Columns>
+struct Accumulator {
+  static constexpr int kPerRow = Columns / 4;
+
+  float values[2 * kPerRow];
+
+  static INSTRIDE_DEVICE int row(int half) { return lane_index() / 4 + 8 * half; }
+  static INSTRIDE_DEVICE int column(int entry) { return lane_index() % 4 * 2 + column_step(entry); }
+  /// How far an entry lies from the thread's first.
+  static INSTRIDE_DEVICE int column_step(int entry) { return entry / 2 * 8 + entry % 2; }
+
+  /// How many of this thread's entries lie left of `bound`, were the row endless both ways.
+  static INSTRIDE_DEVICE int entries_before(int bound) {
+    return ((bound - column(0) + 7) >> 3) + ((bound - column(0) + 6) >> 3);
+  }
+
+  INSTRIDE_DEVICE float& at(int half, int entry) { return values[index(half, entry)]; }
+  INSTRIDE_DEVICE float at(int half, int entry) const { return values[index(half, entry)]; }
+
+  INSTRIDE_DEVICE void clear() {
+#pragma unroll
+    for (int i = 0; i < 2 * kPerRow; ++i) values[i] = 0.0f;
+  }
+
+  INSTRIDE_DEVICE void scale_rows(const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kPerRow; ++i) values[i] *= factors[i / 2 % 2];
+  }
+
+ private:
+  static INSTRIDE_DEVICE int index(int half, int entry) {
+    return entry / 2 * 4 + half * 2 + entry % 2;
+  }
+};
+
+/// A warp's 16 rows of 16-bit elements as the left operand of a product, in slices of 16 columns.
+template <class T, int Columns>
+struct Fragment {
+  static constexpr int kSlices = Columns / 16;
+
+  std::uint32_t slices[kSlices][4];
+};
+
+/// The part that a block of a SharedTile plays in a product of M x K by K x N.
+enum class Role { left, right_stored_n_by_k, right_stored_k_by_n };
+
+/// Loads the 16 x 16 block at (`first_row`, 16 * `slice`): as a slice of a Fragment, or as two
+/// right operands of 8 columns in two words each.
+template <Role As, class Shared>
+INSTRIDE_DEVICE void warp_load_block(std::uint32_t (&words)[4], const Shared& tile, int first_row,
+                                     int slice) {
+  const int lane = lane_index();
+  const int own = As == Role::right_stored_n_by_k
+                      ? Shared::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2)
+                      : Shared::offset(lane % 16, lane / 16);
+  // A lane's own offset, an xor and a constant, so that few addresses stay in registers.
+  const std::uint32_t address = tile.address() + (own ^ (slice % 4 * 32)) +
+                                slice / 4 * Shared::kPanelBytes + first_row * kPanelRowBytes;
+#define INSTRIDE_LDMATRIX(form)                                                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(address)                                                             \
+               : "memory")
+  if constexpr (As == Role::right_stored_k_by_n) {
+    INSTRIDE_LDMATRIX(".trans");
+  } else {
+    INSTRIDE_LDMATRIX("");
+  }
+#undef INSTRIDE_LDMATRIX
+}
+
+}  // namespace instride::device

@@ -1,0 +1,70 @@
+// Hopper's copy engine: tensor maps on the host, tile loads on the device.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include <array>
+
+#include "core/cuda_status.hpp"
+#include "device/pipeline.cuh"
+
+namespace instride::device {
+
+/// One of the three outer axes of a tensor map.
+struct MapAxis {
+  std::int64_t size;
+  std::int64_t stride;  ///< In elements.
+  int box;              ///< Entries that one load takes.
+};
+
+/// Describes 16-bit rows of `columns` elements for loads into a SharedTile. Coordinates outside the
+/// sizes, negative ones too, read as zero and touch no memory.
+inline Status make_tensor_map(CUtensorMap& map, void* data, int columns,
+                              const std::array<MapAxis, 3>& axes) {
+  // Looked up on first use, so that the library loads where there is no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  if (encode == nullptr) {
+    return {Status::Code::device_error, "the CUDA driver has no cuTensorMapEncodeTiled"};
+  }
+  cuuint64_t sizes[4] = {static_cast<cuuint64_t>(columns)};
+  cuuint64_t byte_strides[3];
+  cuuint32_t box[4] = {kPanelColumns};
+  const cuuint32_t steps[4] = {1, 1, 1, 1};
+  for (int i = 0; i < 3; ++i) {
+    sizes[i + 1] = axes[i].size;
+    byte_strides[i] = 2 * axes[i].stride;
+    box[i + 1] = axes[i].box;
+  }
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, byte_strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_SUCCESS) return {};
+  return {Status::Code::device_error,
+          "CUDA failed to make a tensor map: driver error " + std::to_string(result)};
+}
+
+INSTRIDE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/// From one thread: arrives at `full` and fills `tile` from the box at the three outer coordinates.
+template <class Shared>
+INSTRIDE_DEVICE void load_tile(Shared& tile, const CUtensorMap& map, int3 at, Barrier& full) {
+  full.arrive_expecting(sizeof(Shared));
+#pragma unroll
+  for (int panel = 0; panel < Shared::kPanels; ++panel) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address() + panel * Shared::kPanelBytes),
+        "l"(&map), "r"(panel * kPanelColumns), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address())
+        : "memory");
+  }
+}
+
+}  // namespace instride::device

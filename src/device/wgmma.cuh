@@ -1,0 +1,77 @@
+// Asynchronous products of whole tiles by a warpgroup. Each warp holds 16 of the 64 rows.
+#pragma once
+
+#include "device/tile.cuh"
+#include "device/wgmma_instructions.cuh"
+
+namespace instride::device {
+
+/// Pins registers at this point, so that the compiler moves none of their uses across it.
+template <int Columns>
+INSTRIDE_DEVICE void pin(Accumulator<Columns>& accumulator) {
+#pragma unroll
+  for (int i = 0; i < Columns / 2; ++i) asm volatile("" : "+f"(accumulator.values[i])::"memory");
+}
+
+/// Waits until at most `Pending` of the warpgroup's products are unfinished. `result` is the
+/// accumulator that this makes readable.
+template <int Pending, int Columns>
+INSTRIDE_DEVICE void warpgroup_wait(Accumulator<Columns>& result) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  pin(result);
+}
+
+namespace detail {
+
+/// The low word of a descriptor: a tile's address and the distance between its panels.
+template <class Shared>
+INSTRIDE_DEVICE std::uint32_t describe(const Shared& tile, int byte_offset) {
+  return (tile.address() >> 4) + (byte_offset >> 4) + (Shared::kPanelBytes >> 4 << 16);
+}
+
+template <class T, int Rows, int Columns>
+INSTRIDE_DEVICE std::uint32_t column_slice(const SharedTile<T, Rows, Columns>& tile, int slice) {
+  return describe(tile, slice / 4 * tile.kPanelBytes + slice % 4 * 32);
+}
+
+template <class T, int Columns>
+INSTRIDE_DEVICE auto& column_slice(const Fragment<T, Columns>& fragment, int slice) {
+  return fragment.slices[slice];
+}
+
+INSTRIDE_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+INSTRIDE_DEVICE void end_product() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+}  // namespace detail
+
+/// Starts d = a * transpose(b). `a` is a Fragment or a SharedTile of 64 rows.
+template <class A, class T, int N, int K>
+INSTRIDE_DEVICE void warpgroup_multiply_transposed(Accumulator<N>& d, const A& a,
+                                                   const SharedTile<T, N, K>& b) {
+  detail::begin_product();
+#pragma unroll
+  for (int slice = 0; slice < K / 16; ++slice) {
+    WgmmaInstruction<N>::template run<T, false>(d.values, detail::column_slice(a, slice),
+                                                detail::column_slice(b, slice), slice > 0);
+  }
+  detail::end_product();
+}
+
+/// Starts d = a * b, or d += a * b, over the slices of K from `Begin` up to `End`.
+template <int Begin, int End, class A, class T, int N, int K>
+INSTRIDE_DEVICE void warpgroup_multiply(Accumulator<N>& d, const A& a, const SharedTile<T, K, N>& b,
+                                        bool add) {
+  if (Begin == 0) detail::begin_product();
+#pragma unroll
+  for (int slice = Begin; slice < End; ++slice) {
+    WgmmaInstruction<N>::template run<T, true>(d.values, detail::column_slice(a, slice),
+                                               detail::describe(b, slice * 16 * kPanelRowBytes),
+                                               add || slice > 0);
+  }
+  detail::end_product();
+}
+
+}  // namespace instride::device

@@ -1,0 +1,164 @@
+// The GPU engines' tile schedule, walked on the host.
+#include "attention/schedule.hpp"
+
+#include <gtest/gtest.h>
+
+#include <limits>
+#include <random>
+#include <vector>
+
+namespace instride::attention {
+namespace {
+
+/// A random problem that owns its offsets and lengths.
+class Case {
+ public:
+  Case(unsigned seed, bool corrupt) : random_(seed), corrupt_(corrupt) {
+    const bool packed = pick(0, 1) == 1;
+    problem.batch = pick(packed ? 0 : 1, 6);
+    problem.kv_heads = pick(1, 3);
+    problem.heads = problem.kv_heads * std::array{1, 2, 3, 4, 7, 8, 71}[pick(0, 6)];
+    problem.head_size = problem.value_size = 64;
+    problem.queries = side(packed, 1, values_[0], values_[1]);
+    problem.keys = side(packed, 0, values_[2], values_[3]);
+    problem.window = {pick(0, 1) == 1 ? kMaxRows : pick(0, 90),
+                      pick(0, 1) == 1 ? kMaxRows : pick(0, 1) * pick(0, 90), pick(0, 1) == 1};
+    tile_rows = 64 * pick(1, 3);
+    schedule = Schedule::make(problem, tile_rows, 16 * pick(1, 8), 1 << pick(14, 22));
+  }
+
+  Problem problem;
+  Schedule schedule{};
+  int tile_rows = 0;
+
+ private:
+  int pick(int low, int high) { return std::uniform_int_distribution<int>(low, high)(random_); }
+
+  Side side(bool packed, int least_rows, std::vector<int>& offsets, std::vector<int>& lengths) {
+    Side result;
+    result.rows = pick(least_rows, 200);
+    if (packed) {
+      offsets.push_back(pick(0, 1) * pick(0, 70));
+      for (int b = 0; b < problem.batch; ++b) {
+        offsets.push_back(offsets.back() + pick(0, 1) * pick(0, 150));
+      }
+      result.rows = greater(offsets.back() + pick(0, 1) * pick(0, 70), least_rows);
+      result.offsets = {offsets.data(), 1, false};
+    }
+    if (pick(0, 1) == 1 && problem.batch > 0) {
+      for (int b = 0; b < problem.batch; ++b) lengths.push_back(pick(0, 200));
+      result.lengths = {lengths.data(), 1, false};
+    }
+    if (corrupt_) {
+      const std::array wild{std::numeric_limits<int>::min(), -1, 0, 77, 300,
+                            std::numeric_limits<int>::max()};
+      for (int& value : offsets) value = pick(0, 1) == 1 ? value : wild[pick(0, 5)];
+      for (int& value : lengths) value = pick(0, 1) == 1 ? value : wild[pick(0, 5)];
+    }
+    return result;
+  }
+
+  std::mt19937 random_;
+  bool corrupt_;
+  std::array<std::vector<int>, 4> values_;
+};
+
+/// The row of the whole tensor, for dense and packed batches alike.
+int flat_row(const Side& side, int outer, int row) {
+  return (side.packed() ? outer : outer * side.rows) + row;
+}
+
+int total_rows(const Problem& problem, const Side& side) {
+  return side.packed() ? side.rows : side.rows * problem.batch;
+}
+
+void expect_keys_covered(const Case& c, const Tile& tile, int query) {
+  const Range seen = tile.mask.seen_by(c.problem.window, query);
+  if (seen.size() > 0) {
+    EXPECT_LE(seen.end, tile.key_end);
+    EXPECT_GE(seen.begin, tile.key_end - tile.steps * c.schedule.step_keys.value());
+  }
+  if (tile.unmasked.size() > 0) {
+    EXPECT_LE(seen.begin, tile.unmasked.begin);
+    EXPECT_GE(seen.end, tile.unmasked.end);
+  }
+}
+
+TEST(Schedule, TilesAndGapsWriteEveryRowOnceAndCoverItsKeys) {
+  for (unsigned seed = 0; seed < 600; ++seed) {
+    SCOPED_TRACE(seed);
+    const Case c(seed, false);
+    const Problem& p = c.problem;
+    std::vector<int> writes(static_cast<std::size_t>(total_rows(p, p.queries)) * p.heads);
+    const auto write = [&](int outer, int row, int head) {
+      ++writes.at(static_cast<std::size_t>(flat_row(p.queries, outer, row)) * p.heads + head);
+    };
+    for (int number = 0; number < c.schedule.tiles; ++number) {
+      const Tile tile = c.schedule.tile(p, number);
+      for (int index = 0; tile.steps > 0 && index < c.tile_rows; ++index) {
+        const QueryRow row = c.schedule.row(tile, index);
+        if (!row.used) continue;
+        write(tile.query_outer, row.query, row.head);
+        ASSERT_EQ(tile.kv_head, row.head / (p.heads / p.kv_heads));
+        ASSERT_EQ(tile.mask.keys, p.keys.sequence(tile.batch).length);
+        expect_keys_covered(c, tile, row.query);
+      }
+    }
+    for (int index = Gap::possible(p).begin; index < Gap::possible(p).end; ++index) {
+      const Gap gap = Gap::of(p, index);
+      for (int row = gap.rows.begin; row < gap.rows.end; ++row) {
+        for (int head = 0; head < p.heads; ++head) write(gap.outer, row, head);
+      }
+    }
+    ASSERT_EQ(writes, std::vector<int>(writes.size(), 1));
+  }
+}
+
+TEST(Schedule, CorruptOffsetsAndLengthsStayInsideTheTensors) {
+  for (unsigned seed = 0; seed < 600; ++seed) {
+    SCOPED_TRACE(seed);
+    const Case c(seed, true);
+    const Problem& p = c.problem;
+    for (int number = 0; number < c.schedule.tiles; ++number) {
+      const Tile tile = c.schedule.tile(p, number);
+      if (tile.steps == 0) continue;
+      ASSERT_GE(lesser(tile.query_outer, tile.key_outer), 0);
+      const int query_end = tile.first_query + c.schedule.tile_queries.value();
+      ASSERT_LE(flat_row(p.queries, tile.query_outer, query_end), total_rows(p, p.queries));
+      ASSERT_LE(flat_row(p.keys, tile.key_outer, tile.key_end), total_rows(p, p.keys));
+      ASSERT_LE(tile.steps, p.keys.rows / c.schedule.step_keys.value() + 1);
+    }
+  }
+}
+
+TEST(Schedule, CausalTilesComeLongestFirst) {
+  Problem p;
+  p.batch = 2;
+  p.heads = 8;
+  p.kv_heads = 2;
+  p.head_size = p.value_size = 128;
+  p.queries.rows = p.keys.rows = 1000;
+  p.window.right = 0;
+  const Schedule schedule = Schedule::make(p, 128, 64, 50 << 20);
+  ASSERT_EQ(schedule.tile_queries.value(), 32);
+  for (int number = 1; number < schedule.tiles; ++number) {
+    EXPECT_LE(schedule.tile(p, number).steps, schedule.tile(p, number - 1).steps);
+  }
+  EXPECT_EQ(schedule.tile(p, schedule.tiles - 1).first_query, -24);
+}
+
+TEST(Divisor, MatchesDivision) {
+  constexpr int kMost = std::numeric_limits<int>::max();
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the test is meant to repeat.
+  for (int trial = 0; trial < 20000; ++trial) {
+    const int value = trial < 300 ? trial + 1 : static_cast<int>(random() >> (2 + trial % 29)) + 1;
+    const Divisor divisor(value);
+    const int multiple = kMost / value * value;
+    for (const int number : {0, value - 1, value, multiple - 1, multiple, kMost}) {
+      ASSERT_EQ(divisor.divide(number), number / value) << number << " / " << value;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace instride::attention
