@@ -23,6 +23,9 @@ struct AttentionDescription {
   std::optional<std::int64_t> window_right = {};  ///< Keys kept after the diagonal. Default: all.
   Align align = Align::bottom_right;
   std::optional<float> softcap = {};
+  float dropout = 0;  ///< The probability, below 1, that a weight is dropped.
+  /// Backward gives the same bits on every run. Forward always does.
+  bool deterministic = false;
   std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
 };
 
@@ -41,6 +44,20 @@ struct AttentionTensors {
   /// batch the last two axes count from each sequence's start, and a position past an axis's end
   /// reads its last entry.
   std::optional<Tensor> bias = {};
+  /// Dropout's seed is `seed` plus, if given, `seed_offset`: one int64 on the device, which a
+  /// replayed graph reads again.
+  std::uint64_t seed = 0;
+  std::optional<Tensor> seed_offset = {};
+};
+
+/// The gradients of one backward call. Each has the shape and type of the tensor that it belongs
+/// to.
+struct AttentionGradients {
+  Tensor dout;                      ///< Input.
+  Tensor dq, dk, dv;                ///< Outputs, as are `dsinks` and `dbias`.
+  std::optional<Tensor> dlse = {};  ///< Input.
+  std::optional<Tensor> dsinks = {};
+  std::optional<Tensor> dbias = {};  ///< Summed over the axes on which it has size 1.
 };
 
 /// Immutable, cheap to make and to copy, and safe to share between threads and streams.
@@ -62,6 +79,28 @@ class AttentionPlan {
 
  private:
   explicit AttentionPlan(const AttentionDescription& description) : description_(description) {}
+
+  AttentionDescription description_;
+};
+
+/// As `AttentionPlan`, from the same description. `tensors` are those of the forward call, whose
+/// `out` and `lse` are now inputs.
+class AttentionBackwardPlan {
+ public:
+  static Result<AttentionBackwardPlan> create(const AttentionDescription& description);
+
+  std::size_t workspace_bytes(const AttentionTensors& tensors,
+                              const AttentionGradients& gradients) const;
+
+  Result<Choice> explain(const AttentionTensors& tensors,
+                         const AttentionGradients& gradients) const;
+
+  Status run(const AttentionTensors& tensors, const AttentionGradients& gradients,
+             Workspace workspace, Stream stream = nullptr, Choice* choice = nullptr) const;
+
+ private:
+  explicit AttentionBackwardPlan(const AttentionDescription& description)
+      : description_(description) {}
 
   AttentionDescription description_;
 };

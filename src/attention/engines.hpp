@@ -7,7 +7,7 @@
 namespace instride::attention {
 
 /// GPU engines number their tiles with an int: (query rows in all + 256 * batch) * heads is at
-/// most this.
+/// most this, and in backward so is the same of the keys.
 inline constexpr std::int64_t kMaxGpuRowHeads = std::int64_t{1} << 35;
 
 /// Each element type is a file of its own, so that they compile in parallel.
@@ -16,8 +16,8 @@ Status by_type(const Problem& problem, const Launch& launch) {
   return (problem.dtype == DType::bfloat16 ? ForBFloat16 : ForFloat16)(problem, launch);
 }
 
-/// 16-bit types on compute capability 9.0. q, k and v have aligned rows, and their strides lie in
-/// [0, kMaxStride]. Every other tensor may have any layout.
+/// 16-bit types on compute capability 9.0. q, k, v and dout have aligned rows, and their strides
+/// lie in [0, kMaxStride]. Every other tensor may have any layout.
 namespace sm90 {
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
@@ -25,14 +25,18 @@ inline constexpr std::size_t kWorkspaceBytes = 16;
 Status forward_bfloat16(const Problem& problem, const Launch& launch);
 Status forward_float16(const Problem& problem, const Launch& launch);
 inline constexpr auto forward = by_type<forward_bfloat16, forward_float16>;
+std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device);
+Status backward(const BackwardProblem& problem, const Launch& launch);
 }  // namespace sm90
 
-/// 16-bit types on compute capability 8.0 and later, in any layout, with no workspace.
+/// 16-bit types on compute capability 8.0 and later, in any layout. Forward needs no workspace.
 namespace sm80 {
 inline constexpr int kMaxHeadSize = 512;
 Status forward_bfloat16(const Problem& problem, const Launch& launch);
 Status forward_float16(const Problem& problem, const Launch& launch);
 inline constexpr auto forward = by_type<forward_bfloat16, forward_float16>;
+std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device);
+Status backward(const BackwardProblem& problem, const Launch& launch);
 }  // namespace sm80
 
 /// 16-bit types and float32, in any layout.
@@ -40,6 +44,8 @@ namespace cpu {
 inline constexpr int kMaxHeadSize = 512;
 std::size_t workspace_bytes(int head_size, int value_size);
 Status forward(const Problem& problem, const Launch& launch);
+std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device);
+Status backward(const BackwardProblem& problem, const Launch& launch);
 }  // namespace cpu
 
 }  // namespace instride::attention

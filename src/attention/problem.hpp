@@ -3,6 +3,7 @@
 
 #include <instride/core.hpp>
 
+#include "attention/dropout.hpp"
 #include "attention/mask.hpp"
 #include "core/portable.hpp"
 
@@ -94,6 +95,20 @@ struct Problem {
   float softcap = 0;  ///< 0 when off.
   HeadValues sinks, alibi_slopes;
   Bias bias;
+  Dropout dropout;
+};
+
+/// A backward call. `forward.out` and `forward.lse` are inputs. At least one output has an element,
+/// but `forward.batch` and the rows of either side may be 0, and empty tensors may be null.
+struct BackwardProblem {
+  Problem forward;
+  Operand dout, dq, dk, dv;
+  Operand dlse;       ///< Null when absent.
+  HeadValues dsinks;  ///< An output. Null when not wanted.
+  /// An output, null when not wanted. Entries that no kept score reads become 0. Its batch and head
+  /// strides are 0 exactly where it has size 1.
+  Bias dbias;
+  bool deterministic = false;
 };
 
 }  // namespace instride::attention

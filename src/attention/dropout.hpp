@@ -1,0 +1,60 @@
+// Which weights dropout keeps: a function of the seed and the position alone, so that every engine,
+// tiling and direction agrees.
+#pragma once
+
+#include "core/portable.hpp"
+
+namespace instride::attention {
+
+/// The decisions for one query head of one sequence.
+struct DropoutStream {
+  std::uint32_t query_salt, key_salt;
+  std::uint32_t threshold;
+
+  /// Seven rounds of Philox 2x32 under a fixed key. A block for each weight costs more than one for
+  /// several, but suits a tile of any alignment and its transpose alike.
+  INSTRIDE_PORTABLE bool keeps(int query, int key) const {
+    std::uint32_t left = query_salt + static_cast<std::uint32_t>(query);
+    std::uint32_t right = key_salt + static_cast<std::uint32_t>(key);
+    for (std::uint32_t round = 0; round < 7; ++round) {
+      const std::uint64_t product = std::uint64_t{0xD256D193U} * left;
+      left = static_cast<std::uint32_t>(product >> 32) ^ right ^ (round * 0x9E3779B9U);
+      right = static_cast<std::uint32_t>(product);
+    }
+    return left >= threshold;
+  }
+};
+
+struct Dropout {
+  std::uint32_t threshold = 0;  ///< The probability of dropping, times 2^32. 0 is off.
+  float gain = 1;               ///< Multiplies the kept weights.
+  std::uint64_t seed = 0;
+  const std::int64_t* seed_offset = nullptr;  ///< On the device. May be null.
+
+  static Dropout of(float probability, std::uint64_t seed, const std::int64_t* seed_offset) {
+    return {static_cast<std::uint32_t>(probability * 0x1p32), 1 / (1 - probability), seed,
+            seed_offset};
+  }
+
+  INSTRIDE_PORTABLE bool on() const { return threshold != 0; }
+
+  /// Positions count from the sequence's start.
+  INSTRIDE_PORTABLE DropoutStream stream(int batch, int head) const {
+    const std::uint64_t whole = seed + (seed_offset != nullptr ? *seed_offset : 0);
+    const std::uint64_t place =
+        static_cast<std::uint64_t>(batch) << 32 | static_cast<unsigned>(head);
+    const std::uint64_t salt = scramble(scramble(whole) + place);
+    return {static_cast<std::uint32_t>(salt), static_cast<std::uint32_t>(salt >> 32), threshold};
+  }
+
+ private:
+  /// One step of SplitMix64.
+  static INSTRIDE_PORTABLE std::uint64_t scramble(std::uint64_t x) {
+    x += 0x9E3779B97F4A7C15U;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9U;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBU;
+    return x ^ x >> 31;
+  }
+};
+
+}  // namespace instride::attention
