@@ -1,7 +1,6 @@
-"""The `instride` command, and the accuracy rule that it applies before timing."""
+"""The `instride` command, and the benchmarks behind it."""
 
 import json
-import math
 import subprocess
 import sys
 
@@ -147,36 +146,3 @@ def test_layouts_change_strides_and_no_value():
         stored = x.stored(layout)
         assert stored.k.stride() == strides
         assert all(map(torch.equal, (stored.q, stored.k, stored.v), (x.q, x.k, x.v)))
-
-
-def test_the_reference_agrees_with_pytorch_in_chunks(monkeypatch):
-    monkeypatch.setattr(_reference, "_CPU_SCORES", 5000)
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(2, *size).double() for size in ((50, 6, 16), (70, 2, 16), (70, 2, 8)))
-    bias = torch.randn(6, 50, 70).double()
-    kept = torch.ones(50, 70).tril(20).triu(11).bool()
-    expected = torch.nn.functional.scaled_dot_product_attention(
-        *(x.transpose(1, 2) for x in (q, k, v)), bias.where(kept, -math.inf), enable_gqa=True
-    )
-    out, _ = _reference.attention(q, k, v, dtype=q.dtype, causal=True, window=(9, None), bias=bias)
-    torch.testing.assert_close(out, expected.transpose(1, 2), rtol=0, atol=1e-13)
-
-
-@pytest.mark.parametrize("scale", [None, 1e30], ids=["usual", "overflowing baseline"])
-def test_the_rule_accepts_a_right_result_and_no_spoiled_one(scale):
-    torch.manual_seed(0)
-    q, k, v = torch.randn(3, 2, 60, 4, 16).half()
-    options = {"scale": scale, "seqlens_q": torch.tensor([60, 50])}
-    out, lse = _reference.attention(q, k, v, dtype=torch.float64, **options)
-    out, lse = out.half(), lse.float()
-    _reference.check_attention(out, lse, q, k, v, **options)
-
-    used, unused = (0, 3, 3), (1, 55, 3)
-    for at, change in ((used, 0.05), (used, math.nan), (unused, 1e-6)):
-        spoiled = out.clone()
-        spoiled[at] += change
-        with pytest.raises(AssertionError, match="out has error"):
-            _reference.check_attention(spoiled, lse, q, k, v, **options)
-    for spoiled in (lse * 1.01, lse.clamp(min=-1e38)):
-        with pytest.raises(AssertionError, match="lse has error"):
-            _reference.check_attention(out, spoiled, q, k, v, **options)

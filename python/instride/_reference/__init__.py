@@ -1,0 +1,7 @@
+"""The plain formulas in PyTorch, and the accuracy rule that judges results against them."""
+
+from .checks import check_attention, check_gradients
+from .dropout import keep_mask
+from .formulas import attention, attention_backward
+
+__all__ = ["attention", "attention_backward", "check_attention", "check_gradients", "keep_mask"]
