@@ -54,7 +54,7 @@ struct AttentionTensors {
 /// to.
 struct AttentionGradients {
   Tensor dout;                      ///< Input.
-  Tensor dq, dk, dv;                ///< Outputs, as are `dsinks` and `dbias`.
+  Tensor dq, dk, dv;                ///< Outputs, overwritten, as are `dsinks` and `dbias`.
   std::optional<Tensor> dlse = {};  ///< Input.
   std::optional<Tensor> dsinks = {};
   std::optional<Tensor> dbias = {};  ///< Summed over the axes on which it has size 1.
@@ -89,6 +89,7 @@ class AttentionBackwardPlan {
  public:
   static Result<AttentionBackwardPlan> create(const AttentionDescription& description);
 
+  /// Grows with the tokens. 0 for tensors whose types or shapes `run` would refuse.
   std::size_t workspace_bytes(const AttentionTensors& tensors,
                               const AttentionGradients& gradients) const;
 

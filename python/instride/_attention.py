@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from . import _core
 from ._adapters import adapter_for
+from ._adapters.arguments import Gradients, Options, Tensors
 from ._errors import warn_of_layouts
 
 
@@ -26,7 +26,7 @@ def attention(
     bias: Any = None,
     alibi_slopes: Any = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: Any = None,
     deterministic: bool = False,
     return_lse: bool = False,
     out: Any = None,
@@ -35,7 +35,8 @@ def attention(
     """Computes softmax(scale * q @ k.T) @ v, reading every tensor in place through its strides.
 
     All tensors come from one framework (PyTorch or NumPy) and lie on one device. GPU work is
-    queued on the framework's current stream.
+    queued on the framework's current stream. In PyTorch both results are differentiable with
+    respect to q, k, v, sinks and bias, and autocast and `torch.compile` work.
 
     Args:
         q: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`. bfloat16 or float16; on the CPU also
@@ -55,9 +56,11 @@ def attention(
         sinks: (H,) logits that join each softmax and have no value.
         bias: Broadcasts to (B, H, Sq, Sk). Added to the logits or, if boolean, True keeps a key.
         alibi_slopes: (H,) or (B, H): subtracts slope * distance from the diagonal.
-        dropout: Not served; must be 0.
-        seed: Has no effect without dropout.
-        deterministic: Has no effect: the same call always gives the same bits.
+        dropout: The probability, below 1, that a weight is dropped. The rest are scaled up.
+        seed: Decides which weights are dropped: an integer, or a one-element int64 tensor beside
+            `q`. The default comes from PyTorch's generator, or for NumPy from the system.
+        deterministic: Makes backward give the same bits on every run, as forward always does.
+            `torch.use_deterministic_algorithms` turns it on too.
         return_lse: Also returns the log of each softmax's sum: float32, (B, H, Sq) or (H, T).
         out: Receives the result, in any layout that overlaps neither itself nor an input.
         engine: Forces "sm90", "sm80" or "cpu". The default is the fastest that serves the call.
@@ -71,9 +74,7 @@ def attention(
         RuntimeError: CUDA reported an error.
     """
     # fmt: off
-    out, lse, fallback = adapter_for(q, "q").run(
-        _core.attention,
-        _core.ATTENTION_TENSORS,
+    out, lse, _, fallback = adapter_for(q, "q").attention(
         (out, q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, sinks, bias, alibi_slopes,
          None, None),
         (causal, scale, window, align, page_table, softcap, dropout, seed, deterministic,
@@ -85,8 +86,77 @@ def attention(
     return out if lse is None else (out, lse)
 
 
-def pack(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The tensors and options that the extension takes, from `attention`'s arguments by name."""
+def attention_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    *,
+    dlse: Any = None,
+    dq: Any = None,
+    dk: Any = None,
+    dv: Any = None,
+    dsinks: Any = None,
+    dbias: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] = (None, None),
+    align: Literal["bottom_right", "top_left"] = "bottom_right",
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    seqlens_q: Any = None,
+    seqlens_k: Any = None,
+    page_table: Any = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    deterministic: bool = False,
+    engine: str | None = None,
+) -> tuple[Any, Any, Any]:
+    """Computes the gradients of an `attention` call, with no autograd.
+
+    Each gradient has the shape and type of the tensor that it belongs to. Those that are written
+    may have any layout that overlaps nothing else in the call, such as slices of one dQKV buffer.
+    The options after `dbias` must be those of the forward call, and dropout needs its `seed`.
+
+    Args:
+        dout: The gradient of `out`.
+        q, k, v: The forward call's inputs.
+        out, lse: Its results.
+        dlse: The gradient of `lse`, if the loss used it.
+        dq, dk, dv: Overwritten. A new one has its input's layout if that is dense, else is compact.
+        dsinks, dbias: Overwritten if given, else not computed.
+
+    Returns:
+        `(dq, dk, dv)`.
+
+    Raises:
+        What `attention` does.
+    """
+    # fmt: off
+    dq, dk, dv, fallback = adapter_for(q, "q").attention_backward(
+        Tensors(out, q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, sinks, bias,
+                alibi_slopes, lse),
+        Gradients(dout, dlse, dq, dk, dv, dsinks, dbias),
+        Options(causal, scale, window, align, page_table, softcap, dropout, seed, deterministic,
+                True, engine),
+    )
+    # fmt: on
+    if fallback is not None:
+        warn_of_layouts(fallback[0], fallback[2])
+    return dq, dk, dv
+
+
+def pack(arguments: dict[str, Any]) -> tuple[Tensors, Gradients, Options]:
+    """The tuples that the extension takes, from either function's arguments by name."""
     named = {**(attention.__kwdefaults__ or {}), **arguments}
-    tensors = tuple(named.get(name) for name in _core.ATTENTION_TENSORS)
-    return tensors, tuple(named[name] for name in _core.ATTENTION_OPTIONS)
+    return (
+        Tensors(*map(named.get, Tensors._fields)),
+        Gradients(*map(named.get, Gradients._fields)),
+        Options(*map(named.get, Options._fields)),
+    )

@@ -5,9 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from . import _core
 from ._adapters import adapter_for
-from ._attention import attention, pack
+from ._attention import attention, attention_backward, pack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,15 +26,16 @@ class Explanation:
 def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
     """Says which engine would run `fn(*args, **options)`, or raises what that call would.
 
-    It reads no tensor's values, allocates no tensor and launches nothing.
+    It reads no tensor's values. Autocast's casts aside, it allocates and launches nothing.
     """
-    if fn is not attention:
-        raise TypeError(f"fn must be instride.attention, not {fn!r}")
+    if fn is not attention and fn is not attention_backward:
+        raise TypeError(f"fn must be instride.attention or instride.attention_backward, not {fn!r}")
     arguments = inspect.signature(fn).bind(*args, **options).arguments
     adapter = adapter_for(arguments["q"], "q")
-    tensors, settings = pack(arguments)
-    adapter.check(_core.ATTENTION_TENSORS, tensors)
-    engine, workspace_bytes, declined = _core.explain_attention(
-        adapter.FRAMEWORK, tensors, settings
+    tensors, gradients, settings = pack(arguments)
+    engine, workspace_bytes, declined = (
+        adapter.explain_attention(tensors, settings)
+        if fn is attention
+        else adapter.explain_attention_backward(tensors, gradients, settings)
     )
     return Explanation(engine, workspace_bytes, {name: reason for name, _, reason in declined})

@@ -8,8 +8,12 @@
 namespace instride::attention {
 namespace {
 
-/// Stands in for offsets that have no buffer yet, so that the batch still counts as packed.
-constexpr std::int64_t kNoOffsets = 0;
+/// Engines take null for absent. An optional tensor that has no buffer yet gets a stand-in, which
+/// is never touched, so that it counts in the choice of engine and in the workspace.
+void* data_of(const Tensor& tensor) {
+  alignas(16) static std::int64_t stand_in = 0;
+  return tensor.data != nullptr ? tensor.data : &stand_in;
+}
 
 Operand operand_of(const Tensor& tensor, bool packed) {
   if (is_empty(tensor)) return {.column = 1};
@@ -21,8 +25,8 @@ Operand operand_of(const Tensor& tensor, bool packed) {
 }
 
 Operand statistic_of(const std::optional<Tensor>& tensor, bool packed) {
-  if (!tensor) return {};
-  return {.data = tensor->data,
+  if (!tensor || is_empty(*tensor)) return {};
+  return {.data = data_of(*tensor),
           .outer = stride_at(*tensor, packed ? -1 : -3),
           .row = stride_at(*tensor, -1),
           .head = stride_at(*tensor, -2),
@@ -30,20 +34,18 @@ Operand statistic_of(const std::optional<Tensor>& tensor, bool packed) {
 }
 
 Integers integers_of(const std::optional<Tensor>& tensor) {
-  if (!tensor) return {};
-  return {tensor->data, stride_at(*tensor, -1), tensor->dtype == DType::int64};
+  if (!tensor || is_empty(*tensor)) return {};
+  return {data_of(*tensor), stride_at(*tensor, -1), tensor->dtype == DType::int64};
 }
 
 Side side_of(const Tensor& rows, const std::optional<Tensor>& offsets,
              const std::optional<Tensor>& lengths) {
-  Side side{integers_of(offsets), integers_of(lengths), static_cast<int>(size_at(rows, -3))};
-  if (offsets && offsets->data == nullptr) side.offsets.data = &kNoOffsets;
-  return side;
+  return {integers_of(offsets), integers_of(lengths), static_cast<int>(size_at(rows, -3))};
 }
 
 HeadValues head_values_of(const std::optional<Tensor>& tensor) {
   if (!tensor || is_empty(*tensor)) return {};
-  return {tensor->data, stride_at(*tensor, -2), stride_at(*tensor, -1),
+  return {data_of(*tensor), stride_at(*tensor, -2), stride_at(*tensor, -1),
           tensor->dtype == DType::float32};
 }
 
@@ -51,7 +53,7 @@ int capped(std::int64_t rows) { return static_cast<int>(std::min<std::int64_t>(r
 
 Bias bias_of(const std::optional<Tensor>& tensor) {
   if (!tensor || is_empty(*tensor)) return {};
-  return {.data = tensor->data,
+  return {.data = data_of(*tensor),
           .batch = stride_at(*tensor, -4),
           .head = stride_at(*tensor, -3),
           .query = stride_at(*tensor, -2),
@@ -65,6 +67,11 @@ Window window_of(const AttentionDescription& description) {
   return {.left = capped(description.window_left.value_or(kMaxRows)),
           .right = description.causal ? 0 : capped(description.window_right.value_or(kMaxRows)),
           .top_left = description.align == Align::top_left};
+}
+
+Dropout dropout_of(const AttentionDescription& description, const AttentionTensors& tensors) {
+  const void* offset = tensors.seed_offset ? data_of(*tensors.seed_offset) : nullptr;
+  return Dropout::of(description.dropout, tensors.seed, static_cast<const std::int64_t*>(offset));
 }
 
 }  // namespace
@@ -91,7 +98,22 @@ Problem lower(const AttentionDescription& description, const AttentionTensors& t
           .softcap = description.softcap.value_or(0.0F),
           .sinks = head_values_of(tensors.sinks),
           .alibi_slopes = head_values_of(tensors.alibi_slopes),
-          .bias = bias_of(tensors.bias)};
+          .bias = bias_of(tensors.bias),
+          .dropout = dropout_of(description, tensors)};
+}
+
+BackwardProblem lower(const AttentionDescription& description, const AttentionTensors& tensors,
+                      const AttentionGradients& gradients) {
+  const bool packed = tensors.cu_seqlens_q.has_value();
+  return {.forward = lower(description, tensors),
+          .dout = operand_of(gradients.dout, packed),
+          .dq = operand_of(gradients.dq, packed),
+          .dk = operand_of(gradients.dk, packed),
+          .dv = operand_of(gradients.dv, packed),
+          .dlse = statistic_of(gradients.dlse, packed),
+          .dsinks = head_values_of(gradients.dsinks),
+          .dbias = bias_of(gradients.dbias),
+          .deterministic = description.deterministic};
 }
 
 }  // namespace instride::attention

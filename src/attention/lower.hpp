@@ -7,7 +7,9 @@
 
 namespace instride::attention {
 
-/// The call has passed `check_tensors`, and an engine serves its description.
+/// The call has passed `check_views`, and an engine serves its description.
 Problem lower(const AttentionDescription& description, const AttentionTensors& tensors);
+BackwardProblem lower(const AttentionDescription& description, const AttentionTensors& tensors,
+                      const AttentionGradients& gradients);
 
 }  // namespace instride::attention

@@ -16,21 +16,27 @@ constexpr std::array<Support, 3> kTable{{
      .max_row_heads = kMaxGpuRowHeads,
      .max_aligned_stride = sm90::kMaxStride,
      .workspace_bytes = [](int, int) { return sm90::kWorkspaceBytes; },
-     .forward = INSTRIDE_WITH_SM90 ? sm90::forward : nullptr},
+     .forward = INSTRIDE_WITH_SM90 ? sm90::forward : nullptr,
+     .backward_workspace_bytes = INSTRIDE_WITH_SM90 ? sm90::backward_workspace_bytes : nullptr,
+     .backward = INSTRIDE_WITH_SM90 ? sm90::backward : nullptr},
     {.engine = Engine::sm80,
      .takes_float32 = false,
      .max_head_size = sm80::kMaxHeadSize,
      .max_row_heads = kMaxGpuRowHeads,
      .max_aligned_stride = std::nullopt,
      .workspace_bytes = [](int, int) { return std::size_t{0}; },
-     .forward = INSTRIDE_WITH_CUDA ? sm80::forward : nullptr},
+     .forward = INSTRIDE_WITH_CUDA ? sm80::forward : nullptr,
+     .backward_workspace_bytes = INSTRIDE_WITH_CUDA ? sm80::backward_workspace_bytes : nullptr,
+     .backward = INSTRIDE_WITH_CUDA ? sm80::backward : nullptr},
     {.engine = Engine::cpu,
      .takes_float32 = true,
      .max_head_size = cpu::kMaxHeadSize,
      .max_row_heads = std::nullopt,
      .max_aligned_stride = std::nullopt,
      .workspace_bytes = cpu::workspace_bytes,
-     .forward = cpu::forward},
+     .forward = cpu::forward,
+     .backward_workspace_bytes = cpu::backward_workspace_bytes,
+     .backward = cpu::backward},
 }};
 
 bool serves(const Support& support, const AttentionDescription& description, Decline decline) {
@@ -47,7 +53,9 @@ bool serves(const Support& support, const AttentionDescription& description, Dec
   return true;
 }
 
-bool addresses(const char* name, const Operand& operand, std::int64_t max_stride, Decline decline) {
+bool addresses(const Support& support, const char* name, const Operand& operand, Decline decline) {
+  if (!support.max_aligned_stride) return true;
+  const std::int64_t max_stride = *support.max_aligned_stride;
   if (operand.column != 1) {
     return decline.layout(name, name, " has stride ", operand.column,
                           " along its last axis; the engine needs 1");
@@ -73,20 +81,53 @@ bool addresses(const char* name, const Operand& operand, std::int64_t max_stride
   return true;
 }
 
+/// Whether the engine can number the tiles of one side, which `name` stands for.
+bool counts(const Support& support, const char* name, const Side& side, const Problem& problem,
+            Decline decline) {
+  const std::int64_t batch = problem.batch;
+  const std::int64_t rows = side.rows * (side.packed() ? 1 : batch);
+  if (!support.max_row_heads || rows + 256 * batch <= *support.max_row_heads / problem.heads) {
+    return true;
+  }
+  return decline(name, " has ", rows, " rows in ", batch, " sequences, for ", problem.heads,
+                 " query heads; (rows + 256 * sequences) * heads may be at most ",
+                 *support.max_row_heads);
+}
+
+bool counts_both_sides(const Support& support, const Problem& problem, Decline decline) {
+  return counts(support, "q", problem.queries, problem, decline) &&
+         counts(support, "k", problem.keys, problem, decline);
+}
+
+bool addresses_inputs(const Support& support, const Problem& problem, Decline decline) {
+  return addresses(support, "q", problem.q, decline) &&
+         addresses(support, "k", problem.k, decline) && addresses(support, "v", problem.v, decline);
+}
+
 bool serves(const Support& support, const Problem& problem, Decline decline) {
-  if (support.max_row_heads) {
-    const std::int64_t batch = problem.batch;
-    const std::int64_t rows = problem.queries.rows * (problem.queries.packed() ? 1 : batch);
-    if (rows + 256 * batch > *support.max_row_heads / problem.heads) {
-      return decline("q has ", rows, " rows in ", batch, " sequences and ", problem.heads,
-                     " heads; (rows + 256 * sequences) * heads may be at most ",
-                     *support.max_row_heads);
+  return counts(support, "q", problem.queries, problem, decline) &&
+         addresses_inputs(support, problem, decline);
+}
+
+bool serves(const Support& support, const BackwardProblem& problem, Decline decline) {
+  return counts_both_sides(support, problem.forward, decline) &&
+         addresses_inputs(support, problem.forward, decline) &&
+         addresses(support, "dout", problem.dout, decline);
+}
+
+/// The largest `bytes_of(support)` among the engines that serve the description.
+template <class BytesOf>
+std::size_t largest(const Site& site, const AttentionDescription& description,
+                    const BytesOf& bytes_of) {
+  std::size_t bytes = 0;
+  for (const Support& support : kTable) {
+    const Decline silently(support.engine, nullptr);
+    if (is_available(support.engine, site, description.engine, silently) &&
+        serves(support, description, silently)) {
+      bytes = std::max(bytes, bytes_of(support));
     }
   }
-  const auto max_stride = support.max_aligned_stride;
-  return !max_stride || (addresses("q", problem.q, *max_stride, decline) &&
-                         addresses("k", problem.k, *max_stride, decline) &&
-                         addresses("v", problem.v, *max_stride, decline));
+  return bytes;
 }
 
 }  // namespace
@@ -94,13 +135,15 @@ bool serves(const Support& support, const Problem& problem, Decline decline) {
 std::span<const Support> support_table() { return kTable; }
 
 std::string summary(const Support& support) {
-  return text("attention forward: bfloat16, float16", support.takes_float32 ? ", float32" : "",
-              "; head sizes 1 to ", support.max_head_size, "; ",
-              support.max_aligned_stride ? "q, k and v with 16-byte-aligned rows" : "any layout");
+  return text(
+      "attention forward and backward: bfloat16, float16", support.takes_float32 ? ", float32" : "",
+      "; head sizes 1 to ", support.max_head_size, "; ",
+      support.max_aligned_stride ? "q, k, v and dout with 16-byte-aligned rows" : "any layout");
 }
 
+template <class AnyProblem>
 Result<const Support*> choose(const Site& site, const AttentionDescription& description,
-                              const Problem* problem, std::vector<Choice::Declined>* declined) {
+                              const AnyProblem* problem, std::vector<Choice::Declined>* declined) {
   const auto serves_call = [&](const Support& support, Decline decline) {
     return serves(support, description, decline) &&
            (problem == nullptr || serves(support, *problem, decline));
@@ -108,18 +151,25 @@ Result<const Support*> choose(const Site& site, const AttentionDescription& desc
   return choose_engine(support_table(), site, description.engine, serves_call, declined);
 }
 
+template Result<const Support*> choose(const Site&, const AttentionDescription&, const Problem*,
+                                       std::vector<Choice::Declined>*);
+template Result<const Support*> choose(const Site&, const AttentionDescription&,
+                                       const BackwardProblem*, std::vector<Choice::Declined>*);
+
 std::size_t largest_workspace(const Site& site, const AttentionDescription& description) {
-  std::size_t bytes = 0;
-  for (const Support& support : kTable) {
-    const Decline silently(support.engine, nullptr);
-    if (is_available(support.engine, site, description.engine, silently) &&
-        serves(support, description, silently)) {
-      bytes =
-          std::max(bytes, support.workspace_bytes(static_cast<int>(description.head_size),
-                                                  static_cast<int>(value_size_of(description))));
-    }
-  }
-  return bytes;
+  return largest(site, description, [&](const Support& support) {
+    return support.workspace_bytes(static_cast<int>(description.head_size),
+                                   static_cast<int>(value_size_of(description)));
+  });
+}
+
+std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
+                              const BackwardProblem& problem) {
+  return largest(site, description, [&](const Support& support) {
+    return counts_both_sides(support, problem.forward, Decline(support.engine, nullptr))
+               ? support.backward_workspace_bytes(problem, site.facts)
+               : 0;
+  });
 }
 
 }  // namespace instride::attention

@@ -9,28 +9,33 @@
 namespace instride::attention {
 namespace {
 
-/// Every tensor of a call: the inputs, then the outputs.
-struct Arguments {
-  explicit Arguments(const AttentionTensors& t)
-      : all{{{"q", t.q},
-             {"k", t.k},
-             {"v", t.v},
-             {"cu_seqlens_q", t.cu_seqlens_q},
-             {"cu_seqlens_k", t.cu_seqlens_k},
-             {"seqlens_q", t.seqlens_q},
-             {"seqlens_k", t.seqlens_k},
-             {"sinks", t.sinks},
-             {"alibi_slopes", t.alibi_slopes},
-             {"bias", t.bias},
-             {"out", t.out},
-             {"lse", t.lse}}} {}
+/// Every tensor of a forward call, then `more`. Outputs come last.
+template <class... More>
+auto arguments_of(const AttentionTensors& t, More... more) {
+  return std::to_array<Argument>({{"q", t.q},
+                                  {"k", t.k},
+                                  {"v", t.v},
+                                  {"cu_seqlens_q", t.cu_seqlens_q},
+                                  {"cu_seqlens_k", t.cu_seqlens_k},
+                                  {"seqlens_q", t.seqlens_q},
+                                  {"seqlens_k", t.seqlens_k},
+                                  {"sinks", t.sinks},
+                                  {"alibi_slopes", t.alibi_slopes},
+                                  {"bias", t.bias},
+                                  {"seed_offset", t.seed_offset},
+                                  {"out", t.out},
+                                  {"lse", t.lse},
+                                  more...});
+}
 
-  std::span<const Argument> inputs() const { return std::span(all).first(all.size() - kOutputs); }
-  std::span<const Argument> outputs() const { return std::span(all).last(kOutputs); }
+auto backward_arguments_of(const AttentionTensors& t, const AttentionGradients& g) {
+  return arguments_of(t, Argument{"dout", g.dout}, Argument{"dlse", g.dlse}, Argument{"dq", g.dq},
+                      Argument{"dk", g.dk}, Argument{"dv", g.dv}, Argument{"dsinks", g.dsinks},
+                      Argument{"dbias", g.dbias});
+}
 
-  static constexpr std::size_t kOutputs = 2;
-  std::array<Argument, 12> all;
-};
+constexpr std::size_t kForwardOutputs = 2;
+constexpr std::size_t kBackwardOutputs = 5;
 
 Status check_heads(const AttentionDescription& d) {
   if (d.heads < 1) return invalid_value("q has ", d.heads, " heads; it needs at least 1");
@@ -62,6 +67,9 @@ Status check_options(const AttentionDescription& d) {
     return invalid_value("softcap is ", *d.softcap, "; it must be above 0 and finite in float32. ",
                          "For no cap use None (std::nullopt in C++)");
   }
+  if (!(d.dropout >= 0 && d.dropout < 1)) {
+    return invalid_value("dropout is ", d.dropout, "; it must be at least 0 and less than 1");
+  }
   INSTRIDE_TRY(check_window_side("left", d.window_left));
   INSTRIDE_TRY(check_window_side("right", d.window_right));
   if (d.align != Align::bottom_right && d.align != Align::top_left) {
@@ -86,6 +94,7 @@ Status check_dtypes(DType dtype, const AttentionTensors& t) {
         Argument{"seqlens_q", t.seqlens_q}, Argument{"seqlens_k", t.seqlens_k}}) {
     INSTRIDE_TRY(check_dtype(integers, {DType::int32, DType::int64}));
   }
+  INSTRIDE_TRY(check_dtype({"seed_offset", t.seed_offset}, {DType::int64}));
   INSTRIDE_TRY(check_dtype({"sinks", t.sinks}, {DType::float32, dtype}));
   INSTRIDE_TRY(check_dtype({"alibi_slopes", t.alibi_slopes}, {DType::float32, dtype}));
   return check_dtype({"bias", t.bias}, {DType::float32, dtype, DType::boolean});
@@ -129,6 +138,13 @@ Status check_packed_bias(const Tensor& bias, Sizes scores) {
   return {};
 }
 
+Status check_one_element(Argument argument) {
+  if (argument.tensor == nullptr) return {};
+  const Sizes shape = shape_of(*argument.tensor);
+  if (std::count(shape.begin(), shape.end(), 1) == std::ssize(shape)) return {};
+  return invalid_value(argument.name, " has shape ", shape, "; it must have one element");
+}
+
 Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
   const bool packed = t.cu_seqlens_q.has_value();
   const std::int64_t batch = batch_of(t);
@@ -153,6 +169,7 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
   INSTRIDE_TRY(check_shape({"seqlens_q", t.seqlens_q}, {batch}, "(batch,)"));
   INSTRIDE_TRY(check_shape({"seqlens_k", t.seqlens_k}, {batch}, "(batch,)"));
   INSTRIDE_TRY(check_shape({"sinks", t.sinks}, {d.heads}, "(heads,)"));
+  INSTRIDE_TRY(check_one_element({"seed_offset", t.seed_offset}));
   const Argument slopes{"alibi_slopes", t.alibi_slopes};
   INSTRIDE_TRY(t.alibi_slopes && t.alibi_slopes->rank == 1
                    ? check_shape(slopes, {d.heads}, "(batch, heads) or (heads,)")
@@ -161,6 +178,32 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
   const std::array scores{batch, d.heads, queries, keys};
   return packed ? check_packed_bias(*t.bias, scores)
                 : check_broadcast({"bias", t.bias}, scores, "(batch, heads, queries, keys)");
+}
+
+/// That `gradient`, if given, has the type and shape of `primal`, which is known to be valid.
+Status check_gradient(Argument gradient, Argument primal, const char* axes) {
+  if (gradient.tensor == nullptr) return {};
+  if (primal.tensor == nullptr) {
+    return invalid_value(gradient.name, " is given without ", primal.name);
+  }
+  if (primal.tensor->dtype == DType::boolean) {
+    return invalid_type(gradient.name, " is given, but ", primal.name,
+                        " has dtype bool; a mask has no gradient");
+  }
+  INSTRIDE_TRY(check_view(gradient, primal.tensor->device));
+  INSTRIDE_TRY(check_dtype(gradient, {primal.tensor->dtype}));
+  return check_shape(gradient, shape_of(*primal.tensor), axes);
+}
+
+Status check_outputs_apart(std::span<const Argument> all, std::size_t outputs) {
+  return check_disjoint(all.last(outputs), all.first(all.size() - outputs));
+}
+
+Status check_memory(std::span<const Argument> all, Workspace workspace, std::size_t needed_bytes) {
+  for (const Argument argument : all) INSTRIDE_TRY(check_has_data(argument));
+  INSTRIDE_TRY(check_workspace(workspace, needed_bytes));
+  const Tensor bytes = view_of(workspace);
+  return check_disjoint(std::array{Argument{"workspace", bytes}}, all);
 }
 
 }  // namespace
@@ -174,9 +217,8 @@ Status check_description(const AttentionDescription& description) {
   return check_options(description);
 }
 
-Status check_tensors(const AttentionDescription& description, const AttentionTensors& tensors) {
-  const Arguments arguments(tensors);
-  for (const Argument argument : arguments.all) {
+Status check_views(const AttentionDescription& description, const AttentionTensors& tensors) {
+  for (const Argument argument : arguments_of(tensors)) {
     INSTRIDE_TRY(check_view(argument, description.device));
   }
   INSTRIDE_TRY(check_dtypes(description.dtype, tensors));
@@ -185,17 +227,40 @@ Status check_tensors(const AttentionDescription& description, const AttentionTen
       check_count(tensors.cu_seqlens_q ? "cu_seqlens_q" : "q", batch_of(tensors), "sequences"));
   INSTRIDE_TRY(check_count("q", size_at(tensors.q, -3), "rows"));
   INSTRIDE_TRY(check_count("k", size_at(tensors.k, -3), "rows"));
-  INSTRIDE_TRY(check_shapes(description, tensors));
-  return check_disjoint(arguments.outputs(), arguments.inputs());
+  return check_shapes(description, tensors);
 }
 
-Status check_buffers(const AttentionTensors& tensors, Workspace workspace,
-                     std::size_t needed_bytes) {
-  const Arguments arguments(tensors);
-  for (const Argument argument : arguments.all) INSTRIDE_TRY(check_has_data(argument));
-  INSTRIDE_TRY(check_workspace(workspace, needed_bytes));
-  const Tensor bytes = view_of(workspace);
-  return check_disjoint(std::array{Argument{"workspace", bytes}}, arguments.all);
+Status check_views(const AttentionDescription& description, const AttentionTensors& tensors,
+                   const AttentionGradients& gradients) {
+  INSTRIDE_TRY(check_views(description, tensors));
+  if (!tensors.lse) return invalid_value("lse is absent; backward needs the forward call's");
+  const AttentionTensors& t = tensors;
+  const AttentionGradients& g = gradients;
+  INSTRIDE_TRY(check_gradient({"dout", g.dout}, {"out", t.out}, "out's"));
+  INSTRIDE_TRY(check_gradient({"dlse", g.dlse}, {"lse", t.lse}, "lse's"));
+  INSTRIDE_TRY(check_gradient({"dq", g.dq}, {"q", t.q}, "q's"));
+  INSTRIDE_TRY(check_gradient({"dk", g.dk}, {"k", t.k}, "k's"));
+  INSTRIDE_TRY(check_gradient({"dv", g.dv}, {"v", t.v}, "v's"));
+  INSTRIDE_TRY(check_gradient({"dsinks", g.dsinks}, {"sinks", t.sinks}, "sinks'"));
+  return check_gradient({"dbias", g.dbias}, {"bias", t.bias}, "bias's");
+}
+
+Status check_overlap(const AttentionTensors& tensors) {
+  return check_outputs_apart(arguments_of(tensors), kForwardOutputs);
+}
+
+Status check_overlap(const AttentionTensors& tensors, const AttentionGradients& gradients) {
+  return check_outputs_apart(backward_arguments_of(tensors, gradients), kBackwardOutputs);
+}
+
+Status check_buffers(Workspace workspace, std::size_t needed_bytes,
+                     const AttentionTensors& tensors) {
+  return check_memory(arguments_of(tensors), workspace, needed_bytes);
+}
+
+Status check_buffers(Workspace workspace, std::size_t needed_bytes, const AttentionTensors& tensors,
+                     const AttentionGradients& gradients) {
+  return check_memory(backward_arguments_of(tensors, gradients), workspace, needed_bytes);
 }
 
 }  // namespace instride::attention

@@ -18,11 +18,21 @@ inline std::int64_t batch_of(const AttentionTensors& tensors) {
 
 Status check_description(const AttentionDescription& description);
 
-/// All that can be checked before the buffers exist: any `data` may be null.
-Status check_tensors(const AttentionDescription& description, const AttentionTensors& tensors);
+// Each of the next three has a forward and a backward form.
 
-/// The rest, for tensors that have passed `check_tensors`.
-Status check_buffers(const AttentionTensors& tensors, Workspace workspace,
-                     std::size_t needed_bytes);
+/// Ranks, types, devices and shapes: all that lowering relies on.
+Status check_views(const AttentionDescription& description, const AttentionTensors& tensors);
+Status check_views(const AttentionDescription& description, const AttentionTensors& tensors,
+                   const AttentionGradients& gradients);
+
+/// For tensors that have passed `check_views`. Any `data` may still be null.
+Status check_overlap(const AttentionTensors& tensors);
+Status check_overlap(const AttentionTensors& tensors, const AttentionGradients& gradients);
+
+/// The rest, once the buffers exist.
+Status check_buffers(Workspace workspace, std::size_t needed_bytes,
+                     const AttentionTensors& tensors);
+Status check_buffers(Workspace workspace, std::size_t needed_bytes, const AttentionTensors& tensors,
+                     const AttentionGradients& gradients);
 
 }  // namespace instride::attention

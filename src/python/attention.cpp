@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <instride/attention.hpp>
+#include <string_view>
 #include <tuple>
 
 #include "framework.hpp"
@@ -10,9 +11,9 @@
 namespace instride::python {
 namespace {
 
-// Arguments arrive in two tuples, in these orders: keywords would cost a microsecond a call.
-// `lse` and `workspace` are not arguments of `instride.attention`. The tests pass them, to reach
-// what otherwise only C++ callers can.
+// Arguments arrive in tuples, in these orders: keywords would cost a microsecond a call.
+// `workspace`, and `lse` in forward, are not public arguments. The tests pass them, to reach what
+// otherwise only C++ callers can.
 // clang-format off
 enum TensorSlot : std::uint8_t {
   kOut, kQ, kK, kV, kCuSeqlensQ, kCuSeqlensK, kSeqlensQ, kSeqlensK, kSinks, kBias, kAlibiSlopes,
@@ -22,6 +23,8 @@ constexpr std::array kTensorNames{
   "out", "q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "sinks", "bias",
   "alibi_slopes", "lse", "workspace",
 };
+enum GradientSlot : std::uint8_t { kDout, kDlse, kDq, kDk, kDv, kDsinks, kDbias };
+constexpr std::array kGradientNames{"dout", "dlse", "dq", "dk", "dv", "dsinks", "dbias"};
 enum OptionSlot : std::uint8_t {
   kCausal, kScale, kWindow, kAlign, kPageTable, kSoftcap, kDropout, kSeed, kDeterministic,
   kReturnLse, kEngine,
@@ -44,22 +47,20 @@ std::array<nb::handle, N> unpack(const nb::tuple& values) {
 
 using Options = std::array<nb::handle, kOptionNames.size()>;
 
-void refuse_unserved(const Options& options) {
-  const double dropout = to_real(options[kDropout], "dropout");
-  if (!(dropout >= 0 && dropout < 1)) {
-    raise_status({Status::Code::invalid_value, "dropout is " + repr_of(options[kDropout]) +
-                                                   "; it must be at least 0 and less than 1"});
+[[noreturn]] void raise_refusal(const Status& status) {
+  // Python passes `seed_offset` as `seed`.
+  constexpr std::string_view kCppName = "seed_offset";
+  std::string message = status.message();
+  if (const auto at = message.find(kCppName); at != std::string::npos) {
+    message.replace(at, kCppName.size(), "seed");
   }
-  // Neither changes a forward call without dropout, so only their types matter.
-  to_optional_integer(options[kSeed], "seed");
-  to_flag(options[kDeterministic], "deterministic");
-  if (dropout > 0) {
-    raise_status({Status::Code::unsupported, "dropout is " + repr_of(options[kDropout]) +
-                                                 "; no engine serves a dropout other than 0"});
-  }
-  if (!options[kPageTable].is_none()) {
-    raise_status({Status::Code::unsupported, "page_table is given; no engine serves paged keys"});
-  }
+  raise_status({status.code(), message});
+}
+
+template <class T>
+T value_of(const Result<T>& result) {
+  if (!result.ok()) raise_refusal(result.status());
+  return *result;
 }
 
 void read_window(nb::handle window, AttentionDescription& description) {
@@ -85,8 +86,10 @@ HeadShape head_shape(const AttentionTensors& t) {
   return {t.q.shape[rank - 2], t.k.shape[rank - 2], t.q.shape[rank - 1], t.v.shape[rank - 1]};
 }
 
-AttentionPlan make_plan(const AttentionTensors& tensors, const Options& options) {
-  refuse_unserved(options);
+AttentionDescription describe(const AttentionTensors& tensors, const Options& options) {
+  if (!options[kPageTable].is_none()) {
+    raise_status({Status::Code::unsupported, "page_table is given; no engine serves paged keys"});
+  }
   const HeadShape shape = head_shape(tensors);
   AttentionDescription description;
   description.device = tensors.q.device;
@@ -101,17 +104,22 @@ AttentionPlan make_plan(const AttentionTensors& tensors, const Options& options)
   description.align =
       static_cast<Align>(to_choice(options[kAlign], "align", {"bottom_right", "top_left"}));
   description.softcap = to_optional_float(options[kSoftcap], "softcap");
+  description.dropout = static_cast<float>(to_real(options[kDropout], "dropout"));
+  description.deterministic = to_flag(options[kDeterministic], "deterministic");
   description.engine = to_engine(options[kEngine]);
-  const Result<AttentionPlan> plan = AttentionPlan::create(description);
-  if (!plan.ok()) raise_status(plan.status());
-  return *plan;
+  return description;
+}
+
+/// A compact tensor like `tensor`, with no memory.
+Tensor prototype_of(Tensor tensor) {
+  tensor.data = nullptr;
+  return row_major(tensor);
 }
 
 Tensor out_prototype(const AttentionTensors& tensors) {
   Tensor out = tensors.q;
-  out.data = nullptr;
   if (out.rank > 0) out.shape[out.rank - 1] = head_shape(tensors).value_size;
-  return row_major(out);
+  return prototype_of(out);
 }
 
 Tensor lse_prototype(const Tensor& q) {
@@ -134,34 +142,59 @@ nb::tuple to_python(const Choice& choice) {
   return nb::make_tuple(name(choice.engine), choice.workspace_bytes, list_declined(choice));
 }
 
-/// One call from Python. Until `run` allocates them, new outputs are prototypes with no memory.
+/// What a call from Python has in either direction. Until `run` allocates them, new outputs are
+/// prototypes with no memory.
 class AttentionCall {
- public:
-  AttentionCall(const Framework& framework, const nb::tuple& tensors, const nb::tuple& options)
-      : call_(framework),
-        objects_(unpack<kTensorNames.size()>(tensors)),
-        options_(unpack<kOptionNames.size()>(options)),
-        tensors_(read_tensors()),
-        plan_(make_plan(tensors_, options_)) {}
+ protected:
+  AttentionCall(const Framework& framework, const nb::tuple& packed_tensors,
+                const nb::tuple& packed_options)
+      : call(framework),
+        objects(unpack<kTensorNames.size()>(packed_tensors)),
+        options(unpack<kOptionNames.size()>(packed_options)),
+        tensors(read_inputs()),
+        description(describe(tensors, options)) {
+    if (!options[kSeed].is_none()) read_seed(options[kSeed]);
+  }
 
-  nb::tuple explain() const { return to_python(choose()); }
+  Tensor view(TensorSlot slot, Access access = Access::read) {
+    return call.view(objects[slot], kTensorNames[slot], access);
+  }
 
-  nb::tuple run() {
-    const nb::object out = output(kOut, tensors_.out);
-    const nb::object lse = tensors_.lse ? output(kLse, *tensors_.lse) : nb::none();
-    const Workspace scratch = workspace();
-    Stream stream = call_.stream(tensors_.q.device);
+  bool given(TensorSlot slot) const { return !objects[slot].is_none(); }
+
+  bool lacks_seed() const { return description.dropout > 0 && options[kSeed].is_none(); }
+
+  void read_seed(nb::handle seed) {
+    if (call.is_tensor(seed)) {
+      tensors.seed_offset = call.view(seed, "seed");
+      return;
+    }
+    const std::optional<std::uint64_t> bits = to_low_bits(seed);
+    if (!bits) raise_wrong_type("seed", "an integer, a one-element int64 tensor or None", seed);
+    tensors.seed = *bits;
+  }
+
+  /// Runs the plan, and returns the choice if an engine declined a layout, else None.
+  template <class Plan, class... Gradients>
+  nb::object launch(const Plan& plan, std::size_t workspace_bytes, const Gradients&... gradients) {
+    const Workspace scratch = workspace(workspace_bytes);
+    Stream stream = call.stream(tensors.q.device);
     Choice choice;
     Status status;
     {
       // The cpu engine works here, and a launch blocks while the device's queue is full.
       const nb::gil_scoped_release unlocked;
-      status = plan_.run(tensors_, scratch, stream, &choice);
+      status = plan.run(tensors, gradients..., scratch, stream, &choice);
     }
-    if (!status.ok()) raise_status(status);
-    return nb::make_tuple(out, lse,
-                          declined_a_layout(choice) ? nb::object(to_python(choice)) : nb::none());
+    if (!status.ok()) raise_refusal(status);
+    return declined_a_layout(choice) ? nb::object(to_python(choice)) : nb::none();
   }
+
+  Call call;
+  std::array<nb::handle, kTensorNames.size()> objects;
+  Options options;
+  AttentionTensors tensors;
+  AttentionDescription description;
 
  private:
   static bool declined_a_layout(const Choice& choice) {
@@ -169,67 +202,135 @@ class AttentionCall {
                        [](const Choice::Declined& entry) { return !entry.operand.empty(); });
   }
 
-  Tensor view(TensorSlot slot, Access access = Access::read) {
-    return call_.view(objects_[slot], kTensorNames[slot], access);
+  AttentionTensors read_inputs() {
+    AttentionTensors inputs{view(kQ), view(kK), view(kV), {}};
+    if (given(kCuSeqlensQ)) inputs.cu_seqlens_q = view(kCuSeqlensQ);
+    if (given(kCuSeqlensK)) inputs.cu_seqlens_k = view(kCuSeqlensK);
+    if (given(kSeqlensQ)) inputs.seqlens_q = view(kSeqlensQ);
+    if (given(kSeqlensK)) inputs.seqlens_k = view(kSeqlensK);
+    if (given(kSinks)) inputs.sinks = view(kSinks);
+    if (given(kBias)) inputs.bias = view(kBias);
+    if (given(kAlibiSlopes)) inputs.alibi_slopes = view(kAlibiSlopes);
+    return inputs;
   }
 
-  bool given(TensorSlot slot) const { return !objects_[slot].is_none(); }
-
-  AttentionTensors read_tensors() {
-    AttentionTensors tensors{view(kQ), view(kK), view(kV), {}};
-    if (given(kCuSeqlensQ)) tensors.cu_seqlens_q = view(kCuSeqlensQ);
-    if (given(kCuSeqlensK)) tensors.cu_seqlens_k = view(kCuSeqlensK);
-    if (given(kSeqlensQ)) tensors.seqlens_q = view(kSeqlensQ);
-    if (given(kSeqlensK)) tensors.seqlens_k = view(kSeqlensK);
-    if (given(kSinks)) tensors.sinks = view(kSinks);
-    if (given(kBias)) tensors.bias = view(kBias);
-    if (given(kAlibiSlopes)) tensors.alibi_slopes = view(kAlibiSlopes);
-    tensors.out = given(kOut) ? view(kOut, Access::write) : out_prototype(tensors);
-    if (to_flag(options_[kReturnLse], "return_lse")) {
-      tensors.lse = given(kLse) ? view(kLse, Access::write) : lse_prototype(tensors.q);
-    }
-    return tensors;
-  }
-
-  Choice choose() const {
-    const Result<Choice> choice = plan_.explain(tensors_);
-    if (!choice.ok()) raise_status(choice.status());
-    return *choice;
-  }
-
-  /// The caller's tensor, or a new one that takes the place of `tensor`, its prototype.
-  nb::object output(TensorSlot slot, Tensor& tensor) {
-    if (given(slot)) return nb::borrow(objects_[slot]);
-    nb::object object;
-    try {
-      object = call_.empty(objects_[kQ], tensor);
-    } catch (const nb::python_error&) {
-      choose();  // Bad shapes can ask for absurd sizes, and then they are the error to report.
-      throw;
-    }
-    tensor = call_.view(object, kTensorNames[slot], Access::write);
-    return object;
-  }
-
-  Workspace workspace() {
-    if (!given(kWorkspace)) {
-      return call_.workspace(objects_[kQ], tensors_.q.device, plan_.workspace_bytes(tensors_));
-    }
+  Workspace workspace(std::size_t bytes) {
+    if (!given(kWorkspace)) return call.workspace(objects[kQ], tensors.q.device, bytes);
     const Tensor buffer = view(kWorkspace, Access::write);
-    if (buffer.dtype != DType::float32 || buffer.device != tensors_.q.device || buffer.rank != 1 ||
+    if (buffer.dtype != DType::float32 || buffer.device != tensors.q.device || buffer.rank != 1 ||
         (buffer.shape[0] > 1 && buffer.strides[0] != 1)) {
       raise_status(
           {Status::Code::invalid_value, "workspace must be a compact float32 vector beside q"});
     }
     return {buffer.data, static_cast<std::size_t>(buffer.shape[0]) * sizeof(float)};
   }
+};
 
-  Call call_;
-  std::array<nb::handle, kTensorNames.size()> objects_;
-  Options options_;
-  AttentionTensors tensors_;
+class ForwardCall : AttentionCall {
+ public:
+  ForwardCall(const Framework& framework, const nb::tuple& packed_tensors,
+              const nb::tuple& packed_options)
+      : AttentionCall(framework, packed_tensors, packed_options),
+        plan_(value_of(AttentionPlan::create(description))) {
+    tensors.out = given(kOut) ? view(kOut, Access::write) : out_prototype(tensors);
+    if (to_flag(options[kReturnLse], "return_lse")) {
+      tensors.lse = given(kLse) ? view(kLse, Access::write) : lse_prototype(tensors.q);
+    }
+  }
+
+  Choice choose() const { return value_of(plan_.explain(tensors)); }
+
+  nb::tuple run() {
+    const nb::object out = output(kOut, tensors.out);
+    const nb::object lse = tensors.lse ? output(kLse, *tensors.lse) : nb::none();
+    nb::object seed = nb::borrow(options[kSeed]);
+    if (lacks_seed()) {
+      seed = call.framework().draw_seed(objects[kQ]);
+      read_seed(seed);
+    }
+    return nb::make_tuple(out, lse, seed, launch(plan_, plan_.workspace_bytes(tensors)));
+  }
+
+ private:
+  /// The caller's tensor, or a new one that takes the place of `tensor`, its prototype.
+  nb::object output(TensorSlot slot, Tensor& tensor) {
+    if (given(slot)) return nb::borrow(objects[slot]);
+    nb::object object;
+    try {
+      object = call.empty(objects[kQ], tensor);
+    } catch (const nb::python_error&) {
+      choose();  // Bad shapes can ask for absurd sizes, and then they are the error to report.
+      throw;
+    }
+    tensor = call.view(object, kTensorNames[slot], Access::write);
+    return object;
+  }
+
   AttentionPlan plan_;
 };
+
+class BackwardCall : AttentionCall {
+ public:
+  BackwardCall(const Framework& framework, const nb::tuple& packed_tensors,
+               const nb::tuple& packed_gradients, const nb::tuple& packed_options)
+      : AttentionCall(framework, packed_tensors, packed_options),
+        plan_(value_of(AttentionBackwardPlan::create(description))),
+        gradient_objects_(unpack<kGradientNames.size()>(packed_gradients)) {
+    if (lacks_seed()) {
+      raise_status({Status::Code::invalid_value,
+                    "seed is None; with dropout, backward needs the forward call's seed"});
+    }
+    tensors.out = view(kOut);
+    tensors.lse = view(kLse);
+    gradients_ = {call.view(gradient_objects_[kDout], kGradientNames[kDout]),
+                  gradient(kDq, Access::write).value_or(prototype_of(tensors.q)),
+                  gradient(kDk, Access::write).value_or(prototype_of(tensors.k)),
+                  gradient(kDv, Access::write).value_or(prototype_of(tensors.v)),
+                  gradient(kDlse, Access::read),
+                  gradient(kDsinks, Access::write),
+                  gradient(kDbias, Access::write)};
+  }
+
+  Choice choose() const { return value_of(plan_.explain(tensors, gradients_)); }
+
+  nb::tuple run() {
+    // Engines differ widely in their workspace, so only the chosen one's is allocated.
+    const std::size_t workspace_bytes = choose().workspace_bytes;
+    const nb::object dq = output(kDq, kQ, gradients_.dq);
+    const nb::object dk = output(kDk, kK, gradients_.dk);
+    const nb::object dv = output(kDv, kV, gradients_.dv);
+    return nb::make_tuple(dq, dk, dv, launch(plan_, workspace_bytes, gradients_));
+  }
+
+ private:
+  std::optional<Tensor> gradient(GradientSlot slot, Access access) {
+    if (gradient_objects_[slot].is_none()) return std::nullopt;
+    return call.view(gradient_objects_[slot], kGradientNames[slot], access);
+  }
+
+  /// The caller's tensor, or a new one that takes the place of `tensor`, its prototype.
+  nb::object output(GradientSlot slot, TensorSlot primal, Tensor& tensor) {
+    if (!gradient_objects_[slot].is_none()) return nb::borrow(gradient_objects_[slot]);
+    nb::object object = call.framework().empty_like(objects[primal]);
+    tensor = call.view(object, kGradientNames[slot], Access::write);
+    return object;
+  }
+
+  AttentionBackwardPlan plan_;
+  std::array<nb::handle, kGradientNames.size()> gradient_objects_;
+  AttentionGradients gradients_;
+};
+
+/// Defines `name` and `explain_name`, which take the arguments of `Direction`'s constructor.
+template <class Direction, class... Tuples>
+void bind(nb::module_& module, const char* name, const char* explain_name) {
+  module.def(name, [](const Framework& framework, const Tuples&... tuples) {
+    return Direction(framework, tuples...).run();
+  });
+  module.def(explain_name, [](const Framework& framework, const Tuples&... tuples) {
+    return to_python(Direction(framework, tuples...).choose());
+  });
+}
 
 template <std::size_t N>
 nb::tuple to_python(const std::array<const char*, N>& names) {
@@ -241,14 +342,10 @@ nb::tuple to_python(const std::array<const char*, N>& names) {
 void bind_attention(nb::module_& module) {
   module.attr("ATTENTION_TENSORS") = to_python(kTensorNames);
   module.attr("ATTENTION_OPTIONS") = to_python(kOptionNames);
-  module.def("attention",
-             [](const Framework& framework, const nb::tuple& tensors, const nb::tuple& options) {
-               return AttentionCall(framework, tensors, options).run();
-             });
-  module.def("explain_attention",
-             [](const Framework& framework, const nb::tuple& tensors, const nb::tuple& options) {
-               return AttentionCall(framework, tensors, options).explain();
-             });
+  module.attr("ATTENTION_GRADIENTS") = to_python(kGradientNames);
+  bind<ForwardCall, nb::tuple, nb::tuple>(module, "attention", "explain_attention");
+  bind<BackwardCall, nb::tuple, nb::tuple, nb::tuple>(module, "attention_backward",
+                                                      "explain_attention_backward");
 }
 
 }  // namespace instride::python

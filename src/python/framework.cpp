@@ -81,11 +81,12 @@ std::string first_line(const nb::python_error& error) {
 }
 
 void construct(Framework* self, nb::type_object tensor_type, nb::callable empty,
-               nb::callable empty_float32, nb::callable export_tensor, nb::object current_stream,
-               nb::handle exchange) {
+               nb::callable empty_float32, nb::callable empty_like, nb::callable draw_seed,
+               nb::callable export_tensor, nb::object current_stream, nb::handle exchange) {
   new (self)
-      Framework{std::move(tensor_type),   std::move(empty),          std::move(empty_float32),
-                std::move(export_tensor), std::move(current_stream), usable_exchange(exchange)};
+      Framework{std::move(tensor_type),    std::move(empty),         std::move(empty_float32),
+                std::move(empty_like),     std::move(draw_seed),     std::move(export_tensor),
+                std::move(current_stream), usable_exchange(exchange)};
 }
 
 }  // namespace
@@ -93,8 +94,9 @@ void construct(Framework* self, nb::type_object tensor_type, nb::callable empty,
 void bind_framework(nb::module_& module) {
   nb::class_<Framework>(module, "Framework")
       .def("__init__", &construct, nb::arg("tensor_type"), nb::arg("empty"),
-           nb::arg("empty_float32"), nb::arg("export_tensor"),
-           nb::arg("current_stream") = nb::none(), nb::arg("exchange") = nb::none());
+           nb::arg("empty_float32"), nb::arg("empty_like"), nb::arg("draw_seed"),
+           nb::arg("export_tensor"), nb::arg("current_stream") = nb::none(),
+           nb::arg("exchange") = nb::none());
 }
 
 Tensor row_major(Tensor tensor) {
@@ -107,9 +109,13 @@ Tensor row_major(Tensor tensor) {
   return tensor;
 }
 
-Tensor Call::view(nb::handle object, const char* name, Access access) {
+bool Call::is_tensor(nb::handle object) const {
   auto* type = reinterpret_cast<PyTypeObject*>(framework_.tensor_type.ptr());
-  if (PyObject_TypeCheck(object.ptr(), type) == 0) {
+  return PyObject_TypeCheck(object.ptr(), type) != 0;
+}
+
+Tensor Call::view(nb::handle object, const char* name, Access access) {
+  if (!is_tensor(object)) {
     raise_wrong_type(name, "a " + name_of_type(framework_.tensor_type) + " in this call", object);
   }
   dlpack::Tensor source{};

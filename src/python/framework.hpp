@@ -11,7 +11,7 @@ namespace instride::python {
 /// What an adapter tells the extension. `_core.pyi` describes each callable.
 struct Framework {
   nb::object tensor_type;
-  nb::object empty, empty_float32;
+  nb::object empty, empty_float32, empty_like, draw_seed;
   nb::object export_tensor, current_stream;  ///< Used only where `exchange` is null.
   const dlpack::Exchange* exchange = nullptr;
 };
@@ -27,6 +27,10 @@ enum class Access : std::uint8_t { read, write };
 class Call {
  public:
   explicit Call(const Framework& framework) : framework_(framework) {}
+
+  const Framework& framework() const { return framework_; }
+
+  bool is_tensor(nb::handle object) const;
 
   /// Errors call the tensor `name`.
   Tensor view(nb::handle object, const char* name, Access access = Access::read);

@@ -60,6 +60,13 @@ std::optional<std::int64_t> to_optional_integer(nb::handle value, const char* na
   return integer;
 }
 
+std::optional<std::uint64_t> to_low_bits(nb::handle value) {
+  if (PyBool_Check(value.ptr()) || !is_integer(value)) return std::nullopt;
+  const std::uint64_t bits = PyLong_AsUnsignedLongLongMask(value.ptr());
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return bits;
+}
+
 int to_choice(nb::handle value, const char* name, std::initializer_list<const char*> words) {
   if (!nb::isinstance<nb::str>(value)) raise_wrong_type(name, "a string", value);
   int position = 0;

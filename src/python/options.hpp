@@ -17,6 +17,9 @@ std::optional<float> to_optional_float(nb::handle value, const char* name);
 /// An integer beyond int64 becomes the nearest int64.
 std::optional<std::int64_t> to_optional_integer(nb::handle value, const char* name);
 
+/// An integer modulo 2^64, or nothing for a value of another type.
+std::optional<std::uint64_t> to_low_bits(nb::handle value);
+
 /// The position of the string `value` among `words`.
 int to_choice(nb::handle value, const char* name, std::initializer_list<const char*> words);
 

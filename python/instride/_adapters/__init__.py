@@ -1,34 +1,30 @@
 """Finds the adapter for a tensor's framework, and imports it on first use."""
 
 import importlib
-from collections.abc import Callable, Sequence
+import sys
 from typing import Any, Protocol
 
-from .. import _core
-
-Operation = Callable[[_core.Framework, tuple[Any, ...], tuple[Any, ...]], tuple[Any, ...]]
+from .arguments import Gradients, Options, Tensors
 
 
 class Adapter(Protocol):
-    """What each module of this package holds."""
+    """What each framework's module holds.
 
-    FRAMEWORK: _core.Framework
+    Each function checks the tensors, calls the extension, keeps the framework's own records, and
+    returns what the extension's function of the same name does. Absent tensors are None.
+    """
 
-    def check(self, names: Sequence[str], tensors: tuple[Any, ...]) -> None:
-        """Refuses tensors for reasons that DLPack does not show."""
+    def attention(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, ...]: ...
 
-    def run(
-        self,
-        operation: Operation,
-        names: Sequence[str],
-        tensors: tuple[Any, ...],
-        options: tuple[Any, ...],
-    ) -> tuple[Any, ...]:
-        """Checks the tensors, calls the extension and keeps the framework's own records.
+    def attention_backward(
+        self, tensors: Tensors, gradients: Gradients, options: Options
+    ) -> tuple[Any, ...]: ...
 
-        `tensors` starts with `out`, and holds None for each that is absent. The result holds the
-        operation's outputs, then the choice of engine.
-        """
+    def explain_attention(self, tensors: Tensors, options: Options) -> tuple[Any, ...]: ...
+
+    def explain_attention_backward(
+        self, tensors: Tensors, gradients: Gradients, options: Options
+    ) -> tuple[Any, ...]: ...
 
 
 # Classes are known by name, since importing a framework to compare them would load it.
@@ -38,6 +34,12 @@ _by_type: dict[type, Adapter] = {}
 
 
 def adapter_for(tensor: object, name: str) -> Adapter:
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        # The tracer can follow an import statement but not importlib, and it would compile again
+        # whenever the cache below grew.
+        from . import torch_traced
+
+        return torch_traced
     kind = type(tensor)
     adapter = _by_type.get(kind)
     if adapter is None:

@@ -1,13 +1,13 @@
 """The adapter for NumPy."""
 
+import os
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import _core
-from . import Operation
+from .arguments import Gradients, Options, Tensors, is_dense
 
 # Older versions have only the first DLPack, which cannot carry a read-only array.
 _DLPACK_OPTIONS: dict[str, Any] = (
@@ -23,6 +23,15 @@ def _empty_float32(_like: Any, *shape: int) -> Any:
     return np.empty(shape, np.float32)
 
 
+def _empty_like(array: Any) -> Any:
+    dense = is_dense(array.shape, array.strides, array.itemsize)
+    return np.empty_like(array, order="K" if dense else "C", subok=False)
+
+
+def _draw_seed(_like: Any) -> int:
+    return int.from_bytes(os.urandom(8), "little")
+
+
 def _export(array: Any) -> tuple[object, bool]:
     # Most versions of NumPy cannot export the bfloat16 of ml_dtypes, so its bits go as integers.
     is_bfloat16 = array.dtype.type.__name__ == "bfloat16" and array.dtype.isnative
@@ -30,20 +39,35 @@ def _export(array: Any) -> tuple[object, bool]:
     return shared.__dlpack__(**_DLPACK_OPTIONS), is_bfloat16
 
 
-FRAMEWORK = _core.Framework(np.ndarray, _empty, _empty_float32, _export)
+FRAMEWORK = _core.Framework(np.ndarray, _empty, _empty_float32, _empty_like, _draw_seed, _export)
 
 
-def check(names: Sequence[str], tensors: tuple[Any, ...]) -> None:
+def _check(tensors: tuple[Any, ...], gradients: tuple[Any, ...] = ()) -> None:
     masked = sys.modules.get("numpy.ma")
     if masked is None:
         return
-    for name, tensor in zip(names, tensors, strict=True):
+    for name, tensor in zip(Tensors._fields + Gradients._fields, tensors + gradients, strict=False):
         if isinstance(tensor, masked.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored")
 
 
-def run(
-    operation: Operation, names: Sequence[str], tensors: tuple[Any, ...], options: tuple[Any, ...]
+def attention(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, ...]:
+    _check(tensors)
+    return _core.attention(FRAMEWORK, tensors, options)
+
+
+def attention_backward(tensors: Tensors, gradients: Gradients, options: Options) -> tuple[Any, ...]:
+    _check(tensors, gradients)
+    return _core.attention_backward(FRAMEWORK, tensors, gradients, options)
+
+
+def explain_attention(tensors: Tensors, options: Options) -> tuple[Any, ...]:
+    _check(tensors)
+    return _core.explain_attention(FRAMEWORK, tensors, options)
+
+
+def explain_attention_backward(
+    tensors: Tensors, gradients: Gradients, options: Options
 ) -> tuple[Any, ...]:
-    check(names, tensors)
-    return operation(FRAMEWORK, tensors, options)
+    _check(tensors, gradients)
+    return _core.explain_attention_backward(FRAMEWORK, tensors, gradients, options)
