@@ -1,7 +1,7 @@
-// The kernel for AVX-512.
+// The kernels for AVX-512.
 #ifdef __x86_64__
 #define INSTRIDE_ISA avx512
 #define INSTRIDE_ISA_TARGET [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma")]]
 #define INSTRIDE_ISA_BYTES 64
-#include "attention/cpu/kernel.hpp"
+#include "attention/cpu/kernels.hpp"
 #endif

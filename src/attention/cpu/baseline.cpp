@@ -1,2 +1,2 @@
-// The kernel for whatever the compiler targets by default, such as SSE2 or NEON.
-#include "attention/cpu/kernel.hpp"
+// The kernels for whatever the compiler targets by default, such as SSE2 or NEON.
+#include "attention/cpu/kernels.hpp"

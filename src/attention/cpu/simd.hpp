@@ -42,10 +42,18 @@ struct Simd {
 
   INSTRIDE_SIMD static Vector splat(Real value) { return value - Vector{}; }
 
+  /// As the `carry` of a product of at most two vectors' width, this adds to c.
+  static constexpr Vector kOnes[] = {Vector{} + 1, Vector{} + 1};
+
   /// `b` where either is NaN.
   INSTRIDE_SIMD static Vector maximum(Vector a, Vector b) { return a > b ? a : b; }
 
   INSTRIDE_SIMD static Vector magnitude(Vector x) { return Vector(Bits(x) & (~Unsigned{0} >> 1)); }
+
+  INSTRIDE_SIMD static Vector as_float32(Vector x) {
+    using Narrow [[gnu::vector_size(kLanes * sizeof(float))]] = float;
+    return __builtin_convertvector(__builtin_convertvector(x, Narrow), Vector);
+  }
 
   /// Below this, e^x is no normal float32.
   static constexpr Real kLeastExponent = -87.0F;

@@ -1,63 +1,81 @@
-// The `cpu` engine's unit of work, and the memory that a thread does it in.
+// The `cpu` engine's units of work, and the kernels that do them.
 #pragma once
-
-#include <type_traits>
 
 #include "attention/problem.hpp"
 
 namespace instride::attention::cpu {
 
-/// A task starts at a multiple of `kMinTaskRows`, which holds whole panels on every instruction
-/// set. So how the rows are cut into tasks changes no bit of the result.
+/// A task of queries starts at a multiple of `kMinTaskRows`, which holds whole panels on every
+/// instruction set, and a task of keys at a multiple of `kTileKeys`. So how a call is cut into
+/// tasks changes no bit of the result.
 inline constexpr int kMinTaskRows = 32;
 inline constexpr int kMaxTaskRows = 256;
 inline constexpr int kTileKeys = 96;
-/// q·k is summed in chunks of this many columns, which rounds less than one long sum.
-inline constexpr int kChunkColumns = 32;
+inline constexpr int kMaxTaskKeys = 4 * kTileKeys;
 
-/// Some rows of one sequence and one KV head. The G query heads that share it are stacked: row r
-/// is query r / G of the group's head r % G. Rows past the used length are only cleared.
-struct Task {
+struct Place {
+  int query, head;
+};
+
+/// One sequence's queries for some heads that share a KV head. They are stacked: row r is query
+/// r / `heads` of head `first_head` + r % `heads`.
+struct Stack {
   int sequence;
   Sequence queries, keys;
   int kv_head;
-  std::int64_t first_row;
-  int rows;
+  int first_head, heads;
+
+  std::int64_t used_rows() const { return std::int64_t{queries.length} * heads; }
+
+  Place place(std::int64_t row) const {
+    return {static_cast<int>(row / heads), first_head + static_cast<int>(row % heads)};
+  }
+
+  /// One query head of a sequence.
+  static Stack of_head(const Problem& problem, int sequence, int head) {
+    return {.sequence = sequence,
+            .queries = problem.queries.sequence(sequence),
+            .keys = problem.keys.sequence(sequence),
+            .kv_head = head / (problem.heads / problem.kv_heads),
+            .first_head = head,
+            .heads = 1};
+  }
 };
 
-inline constexpr int kCacheLine = 64;
-
-/// One thread's buffers of float or double, as offsets from the start of a cache line.
-template <class Real>
-struct Scratch {
-  /// Query rows held at once.
-  static constexpr int kRows = std::is_same_v<Real, float> ? kMaxTaskRows : kMinTaskRows;
-  static constexpr int kLine = kCacheLine / sizeof(Real);
-
-  int v_pitch;  ///< An odd number of cache lines, so that a column spreads over all cache sets.
-  std::ptrdiff_t out, k, v, scores;  ///< The queries come first.
-  std::size_t bytes;
-
-  constexpr Scratch(int head_size, int value_size)
-      : v_pitch((ceil_div(value_size, kLine) | 1) * kLine),
-        out(std::ptrdiff_t{kRows} * head_size),
-        k(out + std::ptrdiff_t{kRows} * value_size),
-        v(k + std::ptrdiff_t{kTileKeys} * kChunkColumns * ceil_div(head_size, kChunkColumns)),
-        scores(v + std::ptrdiff_t{kTileKeys} * v_pitch),
-        bytes(sizeof(Real) * (scores + std::ptrdiff_t{kTileKeys} * kMinTaskRows)) {}
+/// Some rows of a stack, or some of its keys. Those past the used length are only cleared.
+struct Task {
+  Stack stack;
+  std::int64_t first;
+  int count;
 };
 
-using Kernel = void(const Problem& problem, const Task& task, void* scratch);
+inline constexpr int kBiasTaskQueries = 2 * kMinTaskRows;
+inline constexpr int kBiasTaskKeys = 2 * kTileKeys;
 
-// kernel.hpp, compiled for each instruction set. The last two exist on x86-64 only.
+/// Some entries of dbias, and the sequences and heads whose scores read them.
+struct BiasTask {
+  Range sequences, heads;
+  Range queries, keys;
+};
+
+/// Each task has its outputs to itself, and `scratch` starts a cache line.
+struct Kernels {
+  void (*out)(const Problem& problem, const Task& task, void* scratch);
+  void (*dq)(const BackwardProblem& problem, const Task& task, void* scratch);
+  void (*dk_and_dv)(const BackwardProblem& problem, const Task& task, void* scratch);
+  void (*dbias)(const BackwardProblem& problem, const BiasTask& task, void* scratch);
+  void (*dsink)(const BackwardProblem& problem, int head);
+};
+
+// kernels.hpp, compiled for each instruction set. The last two exist on x86-64 only.
 namespace baseline {
-Kernel attend;
+extern const Kernels kKernels;
 }
 namespace avx2 {
-Kernel attend;
+extern const Kernels kKernels;
 }
 namespace avx512 {
-Kernel attend;
+extern const Kernels kKernels;
 }
 
 }  // namespace instride::attention::cpu

@@ -1,0 +1,405 @@
+// The backward kernels.
+//
+// Each gradient has a pass of its own, in which a task owns some of its elements and recomputes the
+// scores that add to them, in a fixed order. dq, dk and dv then cost seven products instead of
+// five, but no thread waits for another, the bits do not depend on the threads, and the memory does
+// not depend on the lengths.
+//
+//   dP[key] = Σ V[key][column] · dO[column]          lanes are rows, as for the scores
+//   dq[column] += Σ K[key][column] · dx[key]         lanes are rows
+//   dk[key] += Σ dx[key][row] · q[row]               lanes are columns; dv likewise
+#pragma once
+
+#include "attention/cpu/scores.hpp"
+#include "attention/engines.hpp"
+
+namespace instride::attention::cpu::INSTRIDE_ISA {
+
+template <class T, class Real>
+class Backward {
+  using Math = Simd<Real>;
+  using Vector = typename Math::Vector;
+  using Scores = Scorer<T, Real>;
+  static constexpr int kLanes = Math::kLanes;
+  static constexpr int kPanelRows = Scores::kPanelRows;
+  static constexpr int kRows = Scratch<Real>::kRows;
+  static constexpr int kKeys = Scratch<Real>::kKeys;
+  /// Where lanes are columns, rows are cut into strips as wide as a panel is tall.
+  static constexpr int kStrip = kPanelRows;
+
+  /// A row that gives no key any weight has an `lse` of +inf, and 0 for q, dout and `delta`.
+  struct Panel : Scores::Panel {
+    Vector lse[kPanelVectors], delta[kPanelVectors];
+    Vector* dout;  ///< [value_size][width]
+    Vector* dq;    ///< [head_size][width]
+  };
+
+  /// A row of q, dout or out, followed by zeros up to a whole strip.
+  struct Row {
+    Vector vectors[kMaxHeadSize / kLanes];
+    int count;
+
+    Real operator[](int column) const { return reinterpret_cast<const Real*>(vectors)[column]; }
+  };
+
+ public:
+  Backward(const BackwardProblem& problem, const Stack& stack, void* scratch)
+      : problem_(problem),
+        forward_(problem.forward),
+        stack_(stack),
+        scores_(forward_, stack),
+        layout_(forward_.head_size, forward_.value_size),
+        scratch_(static_cast<Real*>(scratch)) {}
+
+  /// For the rows from `first` up to `end`.
+  INSTRIDE_ISA_TARGET void write_dq(std::int64_t first, std::int64_t end) const {
+    const std::int64_t used_end = clamped(stack_.used_rows(), first, end);
+    for (std::int64_t row = used_end; row < end; ++row) {
+      Scores::clear(scores_.template row_of<T>(problem_.dq, stack_.place(row)), problem_.dq.column,
+                    forward_.head_size);
+    }
+    for (; first < used_end; first += kRows) {
+      Panel panels[kRows / kPanelRows];
+      const int count = start_all(panels, first, used_end);
+      sweep_keys(panels, count, {0, kMaxRows}, nullptr);
+      for (int i = 0; i < count; ++i) {
+        for (int row = 0; row < panels[i].rows; ++row) {
+          scores_.store(panels[i], row, panels[i].dq, forward_.scale, problem_.dq,
+                        forward_.head_size);
+        }
+      }
+    }
+  }
+
+  /// `keys` starts a tile.
+  INSTRIDE_ISA_TARGET void write_dk_and_dv(Range keys) const {
+    const std::int64_t rows = stack_.used_rows();
+    const Range seen = rows == 0 ? Range{} : scores_.seen_by_any(0, rows);
+    for (int first = keys.begin; first < keys.end; first += kKeys) {
+      const Range held{first, lesser(first + kKeys, keys.end)};
+      const Range used = common(held, seen);
+      if (used.size() > 0) sweep_rows(used);
+      for (int key = held.begin; key < held.end; ++key) {
+        const bool is_used = used.begin <= key && key < used.end;
+        store_key(key, is_used, layout_.dk, forward_.scale, problem_.dk, forward_.head_size);
+        store_key(key, is_used, layout_.dv, 1, problem_.dv, forward_.value_size);
+      }
+    }
+  }
+
+  /// The gradients of a `BiasTask`'s entries, as [key][kBiasTaskQueries].
+  struct BiasSums {
+    const BiasTask& task;
+    double* data;
+  };
+
+  /// The stack has one head.
+  INSTRIDE_ISA_TARGET void add_dbias(const BiasSums& sums) const {
+    const auto readers = [](Range entries, int last, int length) {
+      return Range{entries.begin, entries.end > last ? length : lesser(entries.end, length)};
+    };
+    const Range rows = readers(sums.task.queries, problem_.dbias.last_query, stack_.queries.length);
+    const Range keys = readers(sums.task.keys, problem_.dbias.last_key, stack_.keys.length);
+    for (int first = rows.begin; first < rows.end; first += kRows) {
+      const Range seen = scores_.seen_by_any(first, lesser(kRows, rows.end - first));
+      if (common(seen, keys).size() <= 0) continue;
+      Panel panels[kRows / kPanelRows];
+      sweep_keys(panels, start_all(panels, first, rows.end), keys, &sums);
+    }
+  }
+
+  /// The stack has one head. No scratch is used.
+  INSTRIDE_ISA_TARGET double dsink() const {
+    const float sink = scores_.head_value(forward_.sinks, stack_.first_head, -kInfinity);
+    double sum = 0;
+    for (int query = 0; query < stack_.queries.length && sink != -kInfinity; ++query) {
+      const Place at{query, stack_.first_head};
+      if (is_idle(at)) {
+        sum += dlse_of(at);  // The sink has all the weight.
+      } else {
+        Row dout;
+        read(problem_.dout, at, forward_.value_size, dout);
+        sum -= std::exp(std::min(double{sink} - lse_of(at), 0.0)) * delta_of(at, dout);
+      }
+    }
+    return sum;
+  }
+
+ private:
+  float lse_of(Place at) const { return *scores_.template row_of<const float>(forward_.lse, at); }
+
+  float dlse_of(Place at) const {
+    if (problem_.dlse.data == nullptr) return 0;
+    return *scores_.template row_of<const float>(problem_.dlse, at);
+  }
+
+  bool is_idle(Place at) const {
+    return scores_.seen_by(at.query).size() <= 0 || std::isinf(lse_of(at));
+  }
+
+  INSTRIDE_SIMD void read(const Operand& operand, Place at, int columns, Row& row) const {
+    row.count = ceil_div(columns, kStrip) * kPanelVectors;
+    for (int i = row.count - kPanelVectors; i < row.count; ++i) row.vectors[i] = Vector{};
+    convert(scores_.template row_of<const T>(operand, at), operand.column, columns,
+            reinterpret_cast<Real*>(row.vectors));
+  }
+
+  /// dO·O - dlse.
+  INSTRIDE_SIMD double delta_of(Place at, const Row& dout) const {
+    Row out;
+    read(forward_.out, at, forward_.value_size, out);
+    Vector products{};
+    for (int i = 0; i < out.count; ++i) products += dout.vectors[i] * out.vectors[i];
+    double sum = -dlse_of(at);
+    for (int lane = 0; lane < kLanes; ++lane) sum += products[lane];
+    return sum;
+  }
+
+  Vector* vectors_at(std::ptrdiff_t offset) const {
+    return reinterpret_cast<Vector*>(scratch_ + offset);
+  }
+
+  /// Where the tile of `key` lies in a buffer that holds `kKeys` consecutive keys.
+  std::ptrdiff_t tile_in(std::ptrdiff_t buffer, int key, int columns) const {
+    return buffer + std::ptrdiff_t{tile_of(key) % kKeys} * whole_chunks(columns);
+  }
+
+  /// The strip that starts at `column`, in dk or dv. A tile is [strip][key][kPanelVectors].
+  Vector* strip_of(std::ptrdiff_t buffer, int key, int columns, std::ptrdiff_t column) const {
+    return vectors_at(tile_in(buffer, key, columns) + column * kTileKeys +
+                      key % kTileKeys * kStrip);
+  }
+
+  struct Tile {
+    ChunkedTile<Real> k, v;
+  };
+
+  Tile tile_for(int key) const {
+    return {{scratch_ + tile_in(layout_.k, key, forward_.head_size), forward_.head_size},
+            {scratch_ + tile_in(layout_.v, key, forward_.value_size), forward_.value_size}};
+  }
+
+  INSTRIDE_ISA_TARGET void load(const Tile& tile, Range keys) const {
+    for (int key = keys.begin; key < keys.end; ++key) {
+      scores_.load(forward_.k, key, tile.k);
+      scores_.load(forward_.v, key, tile.v);
+    }
+  }
+
+  /// `offset` rows of the scratch are in use.
+  INSTRIDE_ISA_TARGET void start(Panel& panel, std::int64_t first, int rows,
+                                 std::ptrdiff_t offset) const {
+    Real* q = scratch_ + layout_.q + offset * forward_.head_size;
+    Real* dout = scratch_ + layout_.dout + offset * forward_.value_size;
+    scores_.start(panel, first, rows, q);
+    panel.dout = Scores::zeroed(panel, dout, forward_.value_size);
+    for (Vector& lse : panel.lse) lse = Math::splat(kInfinity);
+    for (Vector& delta : panel.delta) delta = Vector{};
+
+    const std::ptrdiff_t pitch = panel.pitch();
+    for (int row = 0; row < rows; ++row) {
+      const Place at = stack_.place(first + row);
+      if (is_idle(at)) {
+        for (int column = 0; column < forward_.head_size; ++column) q[column * pitch + row] = 0;
+        continue;
+      }
+      Row values;
+      read(problem_.dout, at, forward_.value_size, values);
+      for (int column = 0; column < forward_.value_size; ++column) {
+        dout[column * pitch + row] = values[column];
+      }
+      panel.lse[row / kLanes][row % kLanes] = lse_of(at);
+      panel.delta[row / kLanes][row % kLanes] = delta_of(at, values);
+    }
+  }
+
+  /// Starts as many rows as the scratch holds. Returns the number of panels.
+  INSTRIDE_ISA_TARGET int start_all(Panel* panels, std::int64_t first, std::int64_t end) const {
+    const auto rows = static_cast<int>(lesser<std::int64_t>(end - first, kRows));
+    for (int offset = 0; offset < rows; offset += kPanelRows) {
+      Panel& panel = panels[offset / kPanelRows];
+      start(panel, first + offset, lesser(kPanelRows, rows - offset), offset);
+      panel.dq = Scores::zeroed(panel, scratch_ + layout_.dq + offset * forward_.head_size,
+                                forward_.head_size);
+    }
+    return ceil_div(rows, kPanelRows);
+  }
+
+  /// Fills the scratch's `weights`, after dropout, and `dx`. Both are [key][kWidth].
+  template <int kWidth>
+  INSTRIDE_ISA_TARGET void differentiate(const Panel& panel, const Tile& tile, Range keys) const {
+    Vector* weights = vectors_at(layout_.weights);
+    Vector* dx = vectors_at(layout_.dx);
+    Vector* gains = vectors_at(layout_.gains);
+    scores_.template make_logits<kWidth>(panel, tile.k, keys, weights,
+                                         vectors_at(layout_.softcap_slopes));
+    Scores::template dot<kWidth>(tile.v, keys, panel.dout, dx);
+    const bool drops = forward_.dropout.on();
+    if (drops) scores_.template make_gains<kWidth>(panel, keys, gains);
+
+    for (int i = 0; i < keys.size() * kWidth; i += kWidth) {
+      for (int w = 0; w < kWidth; ++w) {
+        // Rounded as lse was, the logit of a row's only key gives 1 however large it is.
+        const Vector excess = Math::as_float32(weights[i + w]) - panel.lse[w];
+        const Vector p = Math::exponential(excess > 0.0F ? Vector{} : excess);
+        const Vector gain = drops ? gains[i + w] : Math::splat(1);
+        weights[i + w] = p * gain;
+        dx[i + w] = p * (dx[i + w] * gain - panel.delta[w]);
+      }
+    }
+  }
+
+  INSTRIDE_SIMD void pass_through_softcap(int count) const {
+    if (forward_.softcap == 0) return;
+    Vector* dx = vectors_at(layout_.dx);
+    const Vector* slopes = vectors_at(layout_.softcap_slopes);
+    for (int i = 0; i < count; ++i) dx[i] *= slopes[i];
+  }
+
+  /// Adds the scores of `keys` to the panels' dq, or else to `dbias`.
+  INSTRIDE_ISA_TARGET void sweep_keys(const Panel* panels, int count, Range keys,
+                                      const BiasSums* dbias) const {
+    keys = common(keys, {panels[0].seen_by_any.begin, panels[count - 1].seen_by_any.end});
+    const Tile tile = tile_for(0);
+    for (int first = tile_of(keys.begin); first < keys.end; first += kTileKeys) {
+      load(tile, within(keys, first));
+      for (int i = 0; i < count; ++i) {
+        const Range seen = within(common(keys, panels[i].seen_by_any), first);
+        if (seen.size() <= 0) continue;
+        if (panels[i].width == 1) {
+          absorb_keys<1>(panels[i], tile, seen, dbias);
+        } else {
+          absorb_keys<kPanelVectors>(panels[i], tile, seen, dbias);
+        }
+      }
+    }
+  }
+
+  template <int kWidth>
+  INSTRIDE_ISA_TARGET void absorb_keys(const Panel& panel, const Tile& tile, Range keys,
+                                       const BiasSums* dbias) const {
+    differentiate<kWidth>(panel, tile, keys);
+    if (dbias != nullptr) return add_dx(panel, keys, *dbias);
+    pass_through_softcap(keys.size() * kWidth);
+    for (int column = 0; column < forward_.head_size; column += kChunkColumns) {
+      Math::template multiply<kWidth, 1>({
+          .a = tile.k.at(keys.begin, column),
+          .a_step = kChunkColumns,
+          .b = vectors_at(layout_.dx),
+          .c = panel.dq + std::ptrdiff_t{column} * kWidth,
+          .carry = Math::kOnes,
+          .rows = lesser(kChunkColumns, forward_.head_size - column),
+          .depth = keys.size(),
+      });
+    }
+  }
+
+  INSTRIDE_ISA_TARGET void add_dx(const Panel& panel, Range keys, const BiasSums& sums) const {
+    const auto first = static_cast<int>(panel.first);
+    const int last_query = problem_.dbias.last_query;
+    const int own_entries = clamped(last_query - first, 0, panel.rows);  // The others share one.
+    const Real* dx = scratch_ + layout_.dx;
+    for (int key = keys.begin; key < keys.end; ++key, dx += panel.pitch()) {
+      const std::ptrdiff_t entry = lesser(key, problem_.dbias.last_key) - sums.task.keys.begin;
+      double* to = sums.data + entry * kBiasTaskQueries;
+      const int skipped = sums.task.queries.begin;
+      for (int row = 0; row < own_entries; ++row) to[first + row - skipped] += dx[row];
+      for (int row = own_entries; row < panel.rows; ++row) to[last_query - skipped] += dx[row];
+    }
+  }
+
+  /// Leaves dk and dv of `keys` in the scratch.
+  INSTRIDE_ISA_TARGET void sweep_rows(Range keys) const {
+    for (int first = tile_of(keys.begin); first < keys.end; first += kTileKeys) {
+      load(tile_for(first), within(keys, first));
+      clear_sums(layout_.dk, within(keys, first), forward_.head_size);
+      clear_sums(layout_.dv, within(keys, first), forward_.value_size);
+    }
+    for (std::int64_t first = 0; first < stack_.used_rows(); first += kPanelRows) {
+      const auto rows =
+          static_cast<int>(lesser<std::int64_t>(stack_.used_rows() - first, kPanelRows));
+      const Range seen = common(keys, scores_.seen_by_any(first, rows));
+      if (seen.size() <= 0) continue;
+      Panel panel;
+      start(panel, first, rows, 0);
+      copy_rows(panel, forward_.q, forward_.head_size, vectors_at(layout_.q_rows));
+      copy_rows(panel, problem_.dout, forward_.value_size, vectors_at(layout_.dout_rows));
+      for (int tile = tile_of(seen.begin); tile < seen.end; tile += kTileKeys) {
+        if (panel.width == 1) {
+          absorb_rows<1>(panel, within(seen, tile));
+        } else {
+          absorb_rows<kPanelVectors>(panel, within(seen, tile));
+        }
+      }
+    }
+  }
+
+  INSTRIDE_SIMD void clear_sums(std::ptrdiff_t buffer, Range keys, int columns) const {
+    for (int column = 0; column < columns; column += kStrip) {
+      Vector* sums = strip_of(buffer, keys.begin, columns, column);
+      for (int i = 0; i < keys.size() * kPanelVectors; ++i) sums[i] = Vector{};
+    }
+  }
+
+  /// Fills `strips`, [strip][row][kPanelVectors].
+  INSTRIDE_ISA_TARGET void copy_rows(const Panel& panel, const Operand& operand, int columns,
+                                     Vector* strips) const {
+    for (int row = 0; row < panel.rows; ++row) {
+      Row values;
+      read(operand, stack_.place(panel.first + row), columns, values);
+      const bool idle = panel.lse[row / kLanes][row % kLanes] == kInfinity;
+      for (int i = 0; i < values.count; ++i) {
+        strips[(i / kPanelVectors * kPanelRows + row) * kPanelVectors + i % kPanelVectors] =
+            idle ? Vector{} : values.vectors[i];
+      }
+    }
+  }
+
+  template <int kWidth>
+  INSTRIDE_ISA_TARGET void absorb_rows(const Panel& panel, Range keys) const {
+    differentiate<kWidth>(panel, tile_for(keys.begin), keys);
+    pass_through_softcap(keys.size() * kWidth);
+    add_rows<kWidth>(panel, keys, layout_.dx, layout_.q_rows, layout_.dk, forward_.head_size);
+    add_rows<kWidth>(panel, keys, layout_.weights, layout_.dout_rows, layout_.dv,
+                     forward_.value_size);
+  }
+
+  /// sums[key] += Σ factors[key][row] · rows[row]. All three are places in the scratch.
+  template <int kWidth>
+  INSTRIDE_SIMD void add_rows(const Panel& panel, Range keys, std::ptrdiff_t factors,
+                              std::ptrdiff_t rows, std::ptrdiff_t sums, int columns) const {
+    for (int column = 0; column < columns; column += kStrip) {
+      Math::template multiply<kPanelVectors, kWidth * kLanes>({
+          .a = scratch_ + factors,
+          .a_step = 1,
+          .b = vectors_at(rows + column * kPanelRows),
+          .c = strip_of(sums, keys.begin, columns, column),
+          .carry = Math::kOnes,
+          .rows = keys.size(),
+          .depth = panel.rows,
+      });
+    }
+  }
+
+  INSTRIDE_ISA_TARGET void store_key(int key, bool is_used, std::ptrdiff_t buffer, Real factor,
+                                     const Operand& operand, int columns) const {
+    T* to = operand.at<T>(stack_.keys.outer, key, stack_.kv_head);
+    const std::int64_t stride = operand.column;
+    if (!is_used) return Scores::clear(to, stride, columns);
+    for (int column = 0; column < columns; column += kStrip) {
+      const auto* from = reinterpret_cast<const Real*>(strip_of(buffer, key, columns, column));
+      for (int i = 0; i < lesser(kStrip, columns - column); ++i) {
+        to[(column + i) * stride] = T(static_cast<float>(from[i] * factor));
+      }
+    }
+  }
+
+  const BackwardProblem& problem_;
+  const Problem& forward_;
+  Stack stack_;
+  Scores scores_;
+  BackwardScratch<Real> layout_;
+  Real* scratch_;
+};
+
+}  // namespace instride::attention::cpu::INSTRIDE_ISA

@@ -1,0 +1,178 @@
+// The forward kernel: online softmax over some rows of a stack.
+//
+// A panel's output is transposed like its queries: out[column] += Σ V[key][column] · P[key]. Each
+// tile of keys is converted once and used by all the panels.
+#pragma once
+
+#include "attention/cpu/scores.hpp"
+
+namespace instride::attention::cpu::INSTRIDE_ISA {
+
+template <class T, class Real>
+class Forward {
+  using Math = Simd<Real>;
+  using Vector = typename Math::Vector;
+  using Scores = Scorer<T, Real>;
+  static constexpr int kLanes = Math::kLanes;
+  static constexpr int kPanelRows = Scores::kPanelRows;
+  static constexpr int kRows = Scratch<Real>::kRows;
+
+  struct Panel : Scores::Panel {
+    Vector peak[kPanelVectors];   ///< The largest logit so far.
+    Vector total[kPanelVectors];  ///< The sum of e^(logit - peak).
+    Vector* out;                  ///< [value_size][width], not yet divided by `total`.
+  };
+
+ public:
+  Forward(const Problem& problem, const Stack& stack, void* scratch)
+      : problem_(problem),
+        stack_(stack),
+        scores_(problem, stack),
+        layout_(problem.head_size, problem.value_size),
+        scratch_(static_cast<Real*>(scratch)),
+        k_{scratch_ + layout_.k, problem.head_size} {}
+
+  /// Writes out and lse for the rows from `first` up to `end`.
+  INSTRIDE_ISA_TARGET void write(std::int64_t first, std::int64_t end) const {
+    const std::int64_t used_end = clamped(stack_.used_rows(), first, end);
+    for (std::int64_t row = used_end; row < end; ++row) clear(stack_.place(row), -kInfinity);
+    for (; first < used_end; first += kRows) {
+      attend(first, static_cast<int>(lesser<std::int64_t>(used_end - first, kRows)));
+    }
+  }
+
+ private:
+  INSTRIDE_ISA_TARGET void attend(std::int64_t first, int rows) const {
+    Panel panels[kRows / kPanelRows];
+    const int count = ceil_div(rows, kPanelRows);
+    for (int i = 0; i < count; ++i) {
+      start(panels[i], first, i * kPanelRows, lesser(kPanelRows, rows - i * kPanelRows));
+    }
+    const Range keys = scores_.seen_by_any(first, rows);
+    for (int tile = tile_of(keys.begin); tile < keys.end; tile += kTileKeys) {
+      load(within(keys, tile));
+      for (int i = 0; i < count; ++i) {
+        const Range seen = within(panels[i].seen_by_any, tile);
+        if (seen.size() <= 0) continue;
+        if (panels[i].width == 1) {
+          absorb<1>(panels[i], seen);
+        } else {
+          absorb<kPanelVectors>(panels[i], seen);
+        }
+      }
+    }
+    for (int i = 0; i < count; ++i) finish(panels[i]);
+  }
+
+  INSTRIDE_SIMD void start(Panel& panel, std::int64_t first, std::ptrdiff_t offset,
+                           int rows) const {
+    scores_.start(panel, first + offset, rows, scratch_ + layout_.q + offset * problem_.head_size);
+    panel.out = Scores::zeroed(panel, scratch_ + layout_.out + offset * problem_.value_size,
+                               problem_.value_size);
+    for (Vector& peak : panel.peak) peak = Math::splat(-kInfinity);
+    for (Vector& total : panel.total) total = Vector{};
+  }
+
+  Real* loaded_v(int key) const {
+    return scratch_ + layout_.v + std::ptrdiff_t{key % kTileKeys} * layout_.v_pitch;
+  }
+
+  INSTRIDE_ISA_TARGET void load(Range keys) const {
+    for (int key = keys.begin; key < keys.end; ++key) {
+      scores_.load(problem_.k, key, k_);
+      convert(scores_.key_row(problem_.v, key, problem_.value_size), problem_.v.column,
+              problem_.value_size, loaded_v(key));
+    }
+  }
+
+  /// Adds loaded keys to a panel's sums.
+  template <int kWidth>
+  INSTRIDE_ISA_TARGET void absorb(Panel& panel, Range keys) const {
+    auto* scores = reinterpret_cast<Vector*>(scratch_ + layout_.scores);  // [key][kWidth]
+    Vector carry[kWidth];
+    scores_.template make_logits<kWidth>(panel, k_, keys, scores);
+    make_weights<kWidth>(panel, keys.size(), scores, carry);
+    if (problem_.dropout.on()) {
+      auto* gains = reinterpret_cast<Vector*>(scratch_ + layout_.gains);
+      scores_.template make_gains<kWidth>(panel, keys, gains);
+      for (int i = 0; i < keys.size() * kWidth; ++i) scores[i] *= gains[i];
+    }
+    Math::template multiply<kWidth, 1>({
+        .a = loaded_v(keys.begin),
+        .a_step = layout_.v_pitch,
+        .b = scores,
+        .c = panel.out,
+        .carry = carry,
+        .rows = problem_.value_size,
+        .depth = keys.size(),
+    });
+  }
+
+  /// Turns logits into e^(logit - peak). `carry` receives what earlier sums must shrink by.
+  template <int kWidth>
+  INSTRIDE_SIMD static void make_weights(Panel& panel, std::ptrdiff_t keys, Vector* scores,
+                                         Vector* carry) {
+    Vector peak[kWidth], base[kWidth], total[kWidth];
+    for (int w = 0; w < kWidth; ++w) peak[w] = panel.peak[w];
+    for (std::ptrdiff_t key = 0; key < keys; ++key) {
+      for (int w = 0; w < kWidth; ++w) peak[w] = Math::maximum(scores[key * kWidth + w], peak[w]);
+    }
+    for (int w = 0; w < kWidth; ++w) {
+      base[w] = peak[w] == -kInfinity ? Vector{} : peak[w];
+      total[w] = Vector{};
+    }
+    for (std::ptrdiff_t key = 0; key < keys; ++key) {
+      for (int w = 0; w < kWidth; ++w) {
+        const Vector weight = Math::exponential(scores[key * kWidth + w] - base[w]);
+        scores[key * kWidth + w] = weight;
+        total[w] += weight;
+      }
+    }
+    for (int w = 0; w < kWidth; ++w) {
+      carry[w] = Math::exponential(panel.peak[w] - base[w]);
+      panel.total[w] = panel.total[w] * carry[w] + total[w];
+      panel.peak[w] = peak[w];
+    }
+  }
+
+  INSTRIDE_ISA_TARGET void finish(const Panel& panel) const {
+    for (int row = 0; row < panel.rows; ++row) {
+      const Place at = stack_.place(panel.first + row);
+      const float sink = scores_.head_value(problem_.sinks, at.head, -kInfinity);
+      const double peak = panel.peak[row / kLanes][row % kLanes];
+      double total = panel.total[row / kLanes][row % kLanes];
+      if (total == 0 || sink == kInfinity) {
+        clear(at, sink);
+        continue;
+      }
+      const double top = greater<double>(peak, sink);
+      double factor = 1;
+      if (sink != -kInfinity) {
+        factor = std::exp(peak - top);
+        total = total * factor + std::exp(sink - top);
+      }
+      scores_.store(panel, row, panel.out, factor / total, problem_.out, problem_.value_size);
+      store_lse(at, static_cast<float>(top + std::log(total)));
+    }
+  }
+
+  /// Writes a row that gives no key any weight.
+  void clear(Place at, float lse) const {
+    Scores::clear(scores_.template row_of<T>(problem_.out, at), problem_.out.column,
+                  problem_.value_size);
+    store_lse(at, lse);
+  }
+
+  void store_lse(Place at, float lse) const {
+    if (problem_.lse.data != nullptr) *scores_.template row_of<float>(problem_.lse, at) = lse;
+  }
+
+  const Problem& problem_;
+  Stack stack_;
+  Scores scores_;
+  ForwardScratch<Real> layout_;
+  Real* scratch_;
+  ChunkedTile<Real> k_;
+};
+
+}  // namespace instride::attention::cpu::INSTRIDE_ISA

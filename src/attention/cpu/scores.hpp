@@ -1,0 +1,308 @@
+// What forward and backward share: loading queries and keys, and the logits between them.
+//
+// Each lane of a vector is one query row. A panel is two vectors of rows (one, for a short last
+// panel) and holds its queries and scores transposed. So softmax needs no sum across lanes, and the
+// product multiplies scalars of K, untransposed, into vectors:
+//
+//   scores[key] = Σ K[key][column] · q[column]
+//
+// Only rows that take part are read.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+#include "attention/cpu/scratch.hpp"
+#include "attention/cpu/simd.hpp"
+#include "core/half.hpp"
+
+namespace instride::attention::cpu::INSTRIDE_ISA {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr int kPanelVectors = 2;
+
+template <class T, class Real>
+INSTRIDE_SIMD void convert(const T* __restrict from, std::int64_t stride, int count,
+                           Real* __restrict to) {
+  if (stride != 1) {
+    for (int i = 0; i < count; ++i) to[i] = static_cast<float>(from[i * stride]);
+    return;
+  }
+  // A fixed count becomes a few vector moves, where an open one would become a call to memcpy.
+  for (; count >= kChunkColumns; count -= kChunkColumns) {
+    for (int i = 0; i < kChunkColumns; ++i) *to++ = static_cast<float>(*from++);
+  }
+  for (int i = 0; i < count; ++i) to[i] = static_cast<float>(from[i]);
+}
+
+/// Tiles start at multiples of `kTileKeys`, so a panel meets the same ones in any task.
+inline int tile_of(int key) { return key - key % kTileKeys; }
+
+inline Range common(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
+
+inline Range within(Range keys, int tile) { return common(keys, {tile, tile + kTileKeys}); }
+
+/// A tile of k or v as [chunk][key][kChunkColumns].
+template <class Real>
+struct ChunkedTile {
+  Real* data;
+  int columns;
+
+  /// The chunk that starts at `column`.
+  Real* at(int key, std::ptrdiff_t column) const {
+    return data + column * kTileKeys + std::ptrdiff_t{key % kTileKeys} * kChunkColumns;
+  }
+};
+
+/// Works on one stack. `T` is the type of q, k and v, and `Real` that of the arithmetic.
+template <class T, class Real>
+class Scorer {
+  using Math = Simd<Real>;
+  using Vector = typename Math::Vector;
+  using Ints = typename Math::Ints;
+  static constexpr int kLanes = Math::kLanes;
+
+ public:
+  static constexpr int kPanelRows = kPanelVectors * kLanes;
+  static_assert(kMinTaskRows % kPanelRows == 0);
+
+  /// One vector of rows. Lanes past the last row see no key.
+  struct RowVector {
+    Vector slope;     ///< ALiBi's.
+    Ints facing;      ///< The key on the diagonal.
+    Ints begin, end;  ///< The keys seen.
+  };
+
+  struct Panel {
+    RowVector vectors[kPanelVectors];
+    /// Each row's `DropoutStream`, one array a field so that a loop over rows vectorises.
+    std::uint32_t query_salts[kPanelRows], key_salts[kPanelRows];
+    int queries[kPanelRows];
+    std::int64_t first;  ///< Among the stack's rows.
+    int rows;
+    int width;  ///< In vectors.
+    Range seen_by_any, seen_by_all;
+    Vector* q;  ///< [head_size][width]
+
+    /// Between the columns of a transposed row.
+    std::ptrdiff_t pitch() const { return std::ptrdiff_t{width} * kLanes; }
+  };
+
+  Scorer(const Problem& problem, const Stack& stack)
+      : problem_(problem),
+        stack_(stack),
+        mask_(Mask::of(problem.window, stack.queries.length, stack.keys.length)) {
+    // The scale's power of two goes into q, which is exact, so that q·k overflows only where the
+    // logit does.
+    if (problem.scale == 0) {
+      q_scale_ = 0;
+    } else if (std::abs(problem.scale) < 1) {
+      q_scale_ = std::ldexp(1.0F, std::ilogb(problem.scale));
+    }
+    score_scale_ = q_scale_ == 0 ? 1 : problem.scale / q_scale_;
+  }
+
+  template <class Element>
+  Element* row_of(const Operand& operand, Place at) const {
+    return operand.at<Element>(stack_.queries.outer, at.query, at.head);
+  }
+
+  float head_value(const HeadValues& values, int head, float absent) const {
+    if (values.data == nullptr) return absent;
+    const std::int64_t index = stack_.sequence * values.batch + head * values.head;
+    return values.is_float32 ? static_cast<const float*>(values.data)[index]
+                             : static_cast<float>(static_cast<const T*>(values.data)[index]);
+  }
+
+  Range seen_by(int query) const { return mask_.seen_by(problem_.window, query); }
+
+  /// The keys that at least one of these rows sees.
+  Range seen_by_any(std::int64_t first, std::int64_t rows) const {
+    return mask_.seen_by_any(problem_.window, queries_of(first, rows));
+  }
+
+  /// `q` has room for `kPanelRows` queries.
+  INSTRIDE_ISA_TARGET void start(Panel& panel, std::int64_t first, int rows, Real* q) const {
+    panel = {};
+    panel.first = first;
+    panel.rows = rows;
+    panel.width = ceil_div(rows, kLanes);
+    panel.seen_by_any = seen_by_any(first, rows);
+    panel.seen_by_all = mask_.seen_by_all(problem_.window, queries_of(first, rows));
+    panel.q = zeroed(panel, q, problem_.head_size);
+
+    for (int row = 0; row < rows; ++row) {
+      const Place at = stack_.place(first + row);
+      const Range seen = seen_by(at.query);
+      RowVector& vector = panel.vectors[row / kLanes];
+      const int lane = row % kLanes;
+      vector.slope[lane] = head_value(problem_.alibi_slopes, at.head, 0);
+      vector.facing[lane] = at.query + mask_.diagonal;
+      vector.begin[lane] = seen.begin;
+      vector.end[lane] = seen.end;
+      if (problem_.dropout.on()) {
+        const DropoutStream stream = problem_.dropout.stream(stack_.sequence, at.head);
+        panel.query_salts[row] = stream.query_salt;
+        panel.key_salts[row] = stream.key_salt;
+        panel.queries[row] = at.query;
+      }
+      const T* from = row_of<const T>(problem_.q, at);
+      for (int column = 0; column < problem_.head_size; ++column) {
+        q[column * panel.pitch() + row] =
+            static_cast<float>(from[column * problem_.q.column]) * q_scale_;
+      }
+    }
+  }
+
+  /// `memory` as [columns][width], all 0.
+  INSTRIDE_SIMD static Vector* zeroed(const Panel& panel, Real* memory, int columns) {
+    auto* vectors = reinterpret_cast<Vector*>(memory);
+    for (int i = 0; i < columns * panel.width; ++i) vectors[i] = Vector{};
+    return vectors;
+  }
+
+  /// Stores `factor` times one row of `sums`, which is [columns][width].
+  INSTRIDE_SIMD void store(const Panel& panel, int row, const Vector* sums, double factor,
+                           const Operand& operand, int columns) const {
+    const Real* from = reinterpret_cast<const Real*>(sums) + row;
+    T* to = row_of<T>(operand, stack_.place(panel.first + row));
+    for (int column = 0; column < columns; ++column) {
+      to[column * operand.column] = T(static_cast<float>(from[column * panel.pitch()] * factor));
+    }
+  }
+
+  static void clear(T* row, std::int64_t stride, int columns) {
+    for (int column = 0; column < columns; ++column) row[column * stride] = T(0.0F);
+  }
+
+  /// Rows of one head often lie pages apart, where the hardware does not fetch ahead.
+  INSTRIDE_SIMD const T* key_row(const Operand& operand, int key, int columns) const {
+    constexpr int kAhead = 8;
+    const T* row = operand.at<const T>(stack_.keys.outer, key, stack_.kv_head);
+    if (operand.column == 1 && key + kAhead < stack_.keys.length) {
+      for (int column = 0; column < columns; column += kCacheLine / sizeof(T)) {
+        __builtin_prefetch(row + kAhead * operand.row + column);
+      }
+    }
+    return row;
+  }
+
+  INSTRIDE_SIMD void load(const Operand& operand, int key, ChunkedTile<Real> tile) const {
+    const T* row = key_row(operand, key, tile.columns);
+    for (int column = 0; column < tile.columns; column += kChunkColumns) {
+      convert(row + column * operand.column, operand.column,
+              lesser(kChunkColumns, tile.columns - column), tile.at(key, column));
+    }
+  }
+
+  /// Fills `dots`, [key][kWidth], with the products of loaded keys and `rows`, [column][kWidth].
+  template <int kWidth>
+  INSTRIDE_SIMD static void dot(ChunkedTile<Real> tile, Range keys, const Vector* rows,
+                                Vector* dots) {
+    for (int column = 0; column < tile.columns; column += kChunkColumns) {
+      Math::template multiply<kWidth, kChunkColumns>({
+          .a = tile.at(keys.begin, column),
+          .a_step = 1,
+          .b = rows + std::ptrdiff_t{column} * kWidth,
+          .c = dots,
+          .carry = column == 0 ? nullptr : Math::kOnes,
+          .rows = keys.size(),
+          .depth = lesser(kChunkColumns, tile.columns - column),
+      });
+    }
+  }
+
+  /// Fills `logits`, [key][kWidth]; hidden ones are -inf. Under a softcap `softcap_slopes`, if
+  /// given, receives its derivatives.
+  template <int kWidth>
+  INSTRIDE_ISA_TARGET void make_logits(const Panel& panel, ChunkedTile<Real> k, Range keys,
+                                       Vector* logits, Vector* softcap_slopes = nullptr) const {
+    dot<kWidth>(k, keys, panel.q, logits);
+    const int count = keys.size() * kWidth;
+    if (const Real scale = score_scale_; scale != 1) {
+      for (int i = 0; i < count; ++i) logits[i] *= scale;
+    }
+    if (const Real cap = problem_.softcap; cap != 0) {
+      for (int i = 0; i < count; ++i) {
+        const Vector tangent = Math::hyperbolic_tangent(logits[i] / cap);
+        logits[i] = cap * tangent;
+        if (softcap_slopes != nullptr) softcap_slopes[i] = 1.0F - tangent * tangent;
+      }
+    }
+    if (problem_.alibi_slopes.data != nullptr) {
+      for (int i = 0; i < count; ++i) {
+        const RowVector& vector = panel.vectors[i % kWidth];
+        const Ints distance = vector.facing - (keys.begin + i / kWidth);
+        logits[i] -= vector.slope * Math::magnitude(__builtin_convertvector(distance, Vector));
+      }
+    }
+    if (problem_.bias.data != nullptr) {
+      auto* scalars = reinterpret_cast<Real*>(logits);
+      if (problem_.bias.dtype == DType::boolean) {
+        apply_bias<std::uint8_t>(panel, keys, scalars);
+      } else if (problem_.bias.dtype == DType::float32) {
+        apply_bias<float>(panel, keys, scalars);
+      } else {
+        apply_bias<T>(panel, keys, scalars);
+      }
+    }
+    if (keys.begin < panel.seen_by_all.begin || keys.end > panel.seen_by_all.end) {
+      for (int i = 0; i < count; ++i) {
+        const RowVector& vector = panel.vectors[i % kWidth];
+        const int key = keys.begin + i / kWidth;
+        const auto seen = (vector.begin <= key) & (vector.end > key);
+        logits[i] = seen ? logits[i] : Math::splat(-kInfinity);
+      }
+    }
+  }
+
+  /// Fills `gains`, [key][kWidth], with what dropout multiplies each weight by.
+  template <int kWidth>
+  INSTRIDE_ISA_TARGET void make_gains(const Panel& panel, Range keys, Vector* gains) const {
+    const std::uint32_t threshold = problem_.dropout.threshold;
+    const Real gain = problem_.dropout.gain;
+    auto* to = reinterpret_cast<Real*>(gains);
+    for (int key = keys.begin; key < keys.end; ++key) {
+#pragma GCC unroll 1
+      for (int row = 0; row < kWidth * kLanes; ++row) {
+        const DropoutStream stream{panel.query_salts[row], panel.key_salts[row], threshold};
+        *to++ = stream.keeps(panel.queries[row], key) ? gain : 0;
+      }
+    }
+  }
+
+ private:
+  Range queries_of(std::int64_t first, std::int64_t rows) const {
+    return {stack_.place(first).query, stack_.place(first + rows - 1).query + 1};
+  }
+
+  template <class Element>
+  INSTRIDE_ISA_TARGET void apply_bias(const Panel& panel, Range keys, Real* logits) const {
+    const Bias bias = problem_.bias;
+    const std::ptrdiff_t pitch = panel.pitch();
+    for (int row = 0; row < panel.rows; ++row) {
+      const Place at = stack_.place(panel.first + row);
+      const Element* values = static_cast<const Element*>(bias.data) +
+                              stack_.sequence * bias.batch + at.head * bias.head +
+                              lesser(at.query, bias.last_query) * bias.query;
+      for (int key = keys.begin; key < keys.end; ++key) {
+        const Element value = values[lesser(key, bias.last_key) * bias.key];
+        Real& logit = logits[(key - keys.begin) * pitch + row];
+        if constexpr (std::is_same_v<Element, std::uint8_t>) {
+          const Real choices[] = {-kInfinity, logit};  // A branch would be mispredicted.
+          logit = choices[value != 0];
+        } else {
+          logit += static_cast<float>(value);
+        }
+      }
+    }
+  }
+
+  const Problem& problem_;
+  Stack stack_;
+  Mask mask_;
+  Real q_scale_ = 1, score_scale_ = 1;
+};
+
+}  // namespace instride::attention::cpu::INSTRIDE_ISA
