@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import Engine, engines
+from harness import Engine, directed_engines, engines
 
 # The reference works on small tensors, where PyTorch's threads only wait for one another.
 torch.set_num_threads(1)
@@ -33,6 +33,22 @@ def sm90(request):
     return Engine(request.param)
 
 
+@pytest.fixture(params=directed_engines("cpu", "sm80", "sm90", forward=False))
+def backward(request):
+    """Each engine in turn, with calls that go backward."""
+    return Engine(*request.param)
+
+
+@pytest.fixture(params=directed_engines("sm80", "sm90", forward=False))
+def gpu_backward(request):
+    return Engine(*request.param)
+
+
+@pytest.fixture(params=directed_engines("cpu", "sm80", forward=False))
+def any_layout_backward(request):
+    return Engine(*request.param)
+
+
 @pytest.fixture
 def cpu():
     return Engine("cpu")
@@ -41,6 +57,13 @@ def cpu():
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def gives_memory_back():
+    """Other test processes may share the card."""
+    yield
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -2,15 +2,17 @@
 
 import itertools
 import math
+import mmap
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import instride
 from instride import _core
 from instride._adapters.torch import FRAMEWORK
 from instride._attention import pack
-from instride._reference import check_attention
+from instride._reference import check_attention, check_gradients
 
 NAN = math.nan
 INF = math.inf
@@ -38,6 +40,17 @@ def engines(*names):
             marks.append(pytest.mark.skip(reason=reason))
         params.append(pytest.param(name, marks=marks))
     return params
+
+
+def directed_engines(*names, forward=True):
+    """As `engines`, with a direction each. Only sm90 has a separate deterministic backward."""
+    return [
+        pytest.param(
+            (name, direction), marks=param.marks, id=f"{name}-{direction.__name__.lower()}"
+        )
+        for name, param in zip(names, engines(*names), strict=True)
+        for direction in [Forward] * forward + [Backward] + [Deterministic] * (name == "sm90")
+    ]
 
 
 def embed(tensor, *, order=None, pad=0, step=1, shift=0, align=1, fill=NAN):
@@ -75,11 +88,148 @@ def lse_shape(q):
     return (*q.shape[:-3], q.shape[-2], q.shape[-3])
 
 
+def blank_like(tensor):
+    """Outputs start as NaN, so what an earlier call left in freed memory cannot pass for them."""
+    return tensor.new_full(tensor.shape, NAN)
+
+
+class Operators(TorchDispatchMode):
+    """Records each operator that PyTorch runs, with the bytes that it returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.seen.append((operator.overloadpacket.__name__, getattr(result, "nbytes", 0)))
+        return result
+
+
+class Forward:
+    """One call, ready to run. Its results are a tuple in the order of `blank_outputs`."""
+
+    function = staticmethod(instride.attention)
+
+    def __init__(self, engine, q, k, v, *, use_lse=False, **options):
+        """`use_lse` gives backward a gradient of lse."""
+        self.engine, self.qkv, self.options = engine, (q, k, v), options
+        self.arguments = {"q": q, "k": k, "v": v, "engine": engine.name, **options}
+        self.arguments["return_lse"] = True
+
+    def refresh(self):
+        """Follows a change to the values of the inputs."""
+
+    def blank_outputs(self):
+        q, _, v = self.qkv
+        out = q.new_full((*q.shape[:-1], v.shape[-1]), NAN)
+        return {"out": out, "lse": q.new_full(lse_shape(q), NAN, dtype=torch.float32)}
+
+    def run(self, **changes):
+        return self.function(**self.arguments | changes)
+
+    def run_into(self, **changes):
+        """As `run`, but takes every output and a float32 `workspace`, as the C++ API does."""
+        tensors, _, options = pack(self.arguments | changes)
+        return _core.attention(FRAMEWORK, tensors, options)[:2]
+
+    def explain(self, **changes):
+        return instride.explain(self.function, **self.arguments | changes)
+
+    def judge(self, results):
+        check_attention(*results, *self.qkv, **self.options)
+
+    def check(self, **outputs):
+        """Runs the call, applies the accuracy rule and returns the results."""
+        results = self.run_into(**self.blank_outputs() | outputs)
+        self.judge(results)
+        return results
+
+    def agree(self, a, b):
+        """Whether two runs' results are as alike as is promised."""
+        return same_bits(a, b)
+
+
+class Backward(Forward):
+    """The backward of a call. What it is given holds NaN in the rows of no sequence."""
+
+    function = staticmethod(instride.attention_backward)
+
+    def __init__(self, engine, q, k, v, *, use_lse=False, dout=None, **options):
+        super().__init__(engine, q, k, v, **options)
+        self._forward = Forward(engine, q, k, v, **options)
+        self._results = self._forward.blank_outputs()
+        self._optional = {
+            "d" + name: options[name]
+            for name in ("sinks", "bias")
+            if options.get(name) is not None and options[name].is_floating_point()
+        }
+        out, lse = self._results.values()
+        same_for_every_call = Engine(engine.name, seed=1)
+        self._drawn = {}
+        if dout is None:
+            self._drawn["dout"] = same_for_every_call.randn(*out.shape, dtype=q.dtype)
+            dout = embed(out, align=8)
+        dlse = None
+        if use_lse:
+            self._drawn["dlse"] = same_for_every_call.randn(*lse.shape, dtype=torch.float32)
+            dlse = blank_like(lse)
+        del self.arguments["return_lse"]
+        self.arguments |= {**self._results, "dout": dout, "dlse": dlse}
+        self._stand_ins = {name: blank_like(x) for name, x in self._optional.items()}
+        self.refresh()
+
+    def refresh(self):
+        self._forward.run_into(**self._results)
+        for name, values in self._drawn.items():
+            self.arguments[name].copy_(values)
+        if self.options.keys() & {"cu_seqlens_q", "seqlens_q"}:
+            # With a sink, only the rows of no sequence have an lse of -inf.
+            q = self.qkv[0]
+            unused = self._forward.run(sinks=q.new_zeros(q.shape[-2]))[1] == -INF
+            for name in [*self._results, *self._drawn]:
+                rows = unused if name.endswith("lse") else unused.transpose(-1, -2)[..., None]
+                self.arguments[name].masked_fill_(rows, NAN)
+
+    def blank_outputs(self):
+        primals = dict(zip(["dq", "dk", "dv"], self.qkv, strict=True)) | self._optional
+        return {name: blank_like(x) for name, x in primals.items()}
+
+    def run(self, **changes):
+        optional = {name: x.new_empty(x.shape) for name, x in self._optional.items()}
+        return *self.function(**self.arguments | optional | changes), *optional.values()
+
+    def run_into(self, **changes):
+        gradients = _core.attention_backward(FRAMEWORK, *pack(self.arguments | changes))[:3]
+        return *gradients, *(changes[name] for name in self._optional)
+
+    def explain(self, **changes):
+        return super().explain(**self._stand_ins | changes)
+
+    def judge(self, results):
+        names = ["q", "k", "v", *(name[1:] for name in self._optional)]
+        dout, dlse = self.arguments["dout"], self.arguments["dlse"]
+        gradients = dict(zip(names, results, strict=True))
+        check_gradients(gradients, dout, *self.qkv, dlse=dlse, **self.options)
+
+    def agree(self, a, b):
+        if self.engine.name != "sm90" or self.arguments.get("deterministic") or not a[0].numel():
+            return same_bits(a, b)
+        # The order of dq's float32 sum may vary, which can tip its one rounding.
+        rounding = torch.finfo(a[0].dtype).eps * a[0].abs().max()
+        return same_bits(a[1:], b[1:]) and bool(((a[0] - b[0]).abs() <= rounding).all())
+
+
+class Deterministic(Backward):
+    def __init__(self, engine, q, k, v, **options):
+        super().__init__(engine, q, k, v, **options | {"deterministic": True})
+
+
 class Engine:
     """One engine with its own random numbers, which are the same for every engine."""
 
-    def __init__(self, name, seed=0):
-        self.name = name
+    def __init__(self, name, direction=Forward, *, seed=0):
+        self.name, self.direction = name, direction
         self.device = torch.device("cpu" if name == "cpu" else "cuda")
         self._generator = torch.Generator().manual_seed(seed)
 
@@ -111,25 +261,26 @@ class Engine:
         offsets = {"cu_seqlens_q": self.offsets(q_lengths), "cu_seqlens_k": self.offsets(k_lengths)}
         return q, k, v, offsets
 
+    def huge_buffer(self):
+        """4.4 GB. On the CPU only the pages that are used take memory."""
+        elements = 2**31 + 2**26
+        if self.device.type == "cuda":
+            return torch.empty(elements, dtype=torch.bfloat16, device=self.device)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        return torch.frombuffer(mmap.mmap(-1, 2 * elements, flags=flags), dtype=torch.bfloat16)
+
+    def call(self, q, k, v, **options):
+        """A `Forward` or a `Backward`, as this engine is directed."""
+        return self.direction(self, q, k, v, **options)
+
     def run(self, q, k, v, **options):
-        return instride.attention(q, k, v, engine=self.name, return_lse=True, **options)
+        return self.call(q, k, v, **options).run()
 
     def run_into(self, q, k, v, **options):
-        """As `run`, but also takes `lse` and a float32 `workspace`, as the C++ API does."""
-        arguments = {"q": q, "k": k, "v": v, "engine": self.name, "return_lse": True, **options}
-        return _core.attention(FRAMEWORK, *pack(arguments))[:2]
+        return self.call(q, k, v, **options).run_into()
 
     def explain(self, q, k, v, **options):
-        return instride.explain(instride.attention, q, k, v, engine=self.name, **options)
+        return self.call(q, k, v, **options).explain()
 
     def check(self, q, k, v, *, out=None, **options):
-        """Runs a call, applies the accuracy rule and returns (out, lse).
-
-        The outputs start as NaN, so what an earlier call left in freed memory cannot pass for them.
-        """
-        if out is None:
-            out = q.new_full((*q.shape[:-1], v.shape[-1]), NAN)
-        lse = q.new_full(lse_shape(q), NAN, dtype=torch.float32)
-        self.run_into(q, k, v, out=out, lse=lse, **options)
-        check_attention(out, lse, q, k, v, **options)
-        return out, lse
+        return self.call(q, k, v, **options).check(**{} if out is None else {"out": out})

@@ -96,9 +96,14 @@ CASES = [
     (ValueError, "engine is 'sm100'.*'sm90', 'sm80', 'cpu'", lambda e, a: {"engine": "sm100"}),
     (Unsupported, "engine is set to",
      lambda e, a: {"engine": "sm80" if e.name == "cpu" else "cpu"}),
-    (ValueError, "dropout is 1.0", lambda e, a: {"dropout": 1.0}),
+    (ValueError, "dropout is 1; it must be", lambda e, a: {"dropout": 1.0}),
     (ValueError, "dropout is nan", lambda e, a: {"dropout": NAN}),
-    (Unsupported, "dropout is 0.1", lambda e, a: {"dropout": 0.1}),
+    (ValueError, "dropout is -0.1", lambda e, a: {"dropout": -0.1}),
+    (TypeError, "dropout must be a real number", lambda e, a: {"dropout": e.floats([0.1, 0.2])}),
+    (TypeError, "seed has dtype int32; it must be int64", lambda e, a: {"seed": e.ints([1])}),
+    (ValueError, r"seed has shape \(2,\); it must have one",
+     lambda e, a: {"seed": e.ints([1, 2], torch.int64)}),
+    (TypeError, "seed must be an integer.*not float", lambda e, a: {"seed": 1.0}),
     (TypeError, "seed must be an integer", lambda e, a: {"seed": "1"}),
     (Unsupported, "page_table", lambda e, a: {"page_table": e.ints([[0], [1]])}),
     (Unsupported, "q has head size 520; the limit is",
@@ -126,11 +131,12 @@ def test_bad_argument(engine, error, pattern, change):
     assert same_bits(instride.attention(**good), expected)
 
 
-@pytest.mark.parametrize("name", ["k", "out", "seqlens_k", "sinks"])
+@pytest.mark.parametrize("name", ["k", "out", "seqlens_k", "sinks", "seed"])
 def test_a_tensor_on_another_device(gpu_engine, name):
     q, k, v = gpu_engine.qkv(B, SQ, SK, H, HK, D)
     good = {"k": k, "v": v, "out": torch.full_like(q, 7)}
     good |= {"seqlens_k": gpu_engine.ints([3, 4]), "sinks": gpu_engine.floats([0] * H)}
+    good["seed"] = gpu_engine.ints([1], torch.int64)
     with pytest.raises(ValueError, match=f"{name} is on cpu"):
         gpu_engine.run(q, **good | {name: good[name].cpu()})
     assert (good["out"] == 7).all()

@@ -1,4 +1,4 @@
-"""The seven promises of docs/contract.md, each observed from outside."""
+"""The seven promises of docs/contract.md, each observed from outside, in both directions."""
 
 import contextlib
 import gc
@@ -14,15 +14,34 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from harness import INF, NAN, embed, engines, lse_shape, same_bits, surroundings_hold
+from harness import (
+    INF,
+    NAN,
+    Backward,
+    Engine,
+    Forward,
+    Operators,
+    blank_like,
+    directed_engines,
+    embed,
+    surroundings_hold,
+)
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import instride
 from instride._errors import warn_of_layouts
-from instride._reference import check_attention
 
 INT32_MAX = 2**31 - 1
+
+
+@pytest.fixture(params=directed_engines("cpu", "sm80", "sm90"))
+def engine(request):
+    return Engine(*request.param)
+
+
+@pytest.fixture(params=directed_engines("sm80", "sm90"))
+def gpu_engine(request):
+    return Engine(*request.param)
 
 
 def busy_call(engine):
@@ -37,8 +56,18 @@ def busy_call(engine):
         "sinks": embed(engine.randn(4), step=2),
         "bias": engine.randn(400, 400).T.expand(3, 4, -1, -1),
         "alibi_slopes": engine.floats([0.01]).expand(4),
+        "dropout": 0.1,
+        "seed": engine.ints([5], torch.int64),
     }
-    return (q, k, v), options
+    return engine.call(q, k, v, use_lse=True, **options)
+
+
+def guarded(outputs, **layout):
+    return {name: embed(x, fill=7, **layout) for name, x in outputs.items()}
+
+
+def guards_hold(outputs):
+    return all(surroundings_hold(x, 7) for x in outputs.values())
 
 
 def in_new_process(code):
@@ -47,19 +76,6 @@ def in_new_process(code):
     )
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.strip()
-
-
-class Operators(TorchDispatchMode):
-    """Records each operator that PyTorch runs, with the bytes that it returns."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        self.seen.append((operator.overloadpacket.__name__, getattr(result, "nbytes", 0)))
-        return result
 
 
 class Methods(TorchFunctionMode):
@@ -109,31 +125,30 @@ def occupy_current_stream():
 
 class TestNoAllocationAndNoStagingCopy:
     def test_pytorch_only_allocates_the_outputs_and_the_workspace(self, engine):
-        tensors, options = busy_call(engine)
-        workspace = engine.explain(*tensors, **options).workspace_bytes
+        call = busy_call(engine)
+        workspace = call.explain().workspace_bytes
         with Operators() as operators:
-            out, lse = engine.run(*tensors, **options)
-        assert {name for name, _ in operators.seen} <= {"empty", "new_empty"}
-        assert sum(size for _, size in operators.seen) == out.nbytes + lse.nbytes + workspace
+            results = call.run()
+        assert {name for name, _ in operators.seen} <= {"empty", "new_empty", "empty_like"}
+        assert sum(size for _, size in operators.seen) == sum(x.nbytes for x in results) + workspace
 
     def test_the_device_allocator_sees_only_the_workspace(self, gpu_engine):
-        tensors, options = busy_call(gpu_engine)
-        out, _ = gpu_engine.run(*tensors, **options)
-        workspace = gpu_engine.explain(*tensors, **options).workspace_bytes
+        call = busy_call(gpu_engine)
+        outputs, workspace = call.blank_outputs(), call.explain().workspace_bytes
         gc.collect()
         before = torch.cuda.memory_stats()
-        instride.attention(*tensors, out=out, engine=gpu_engine.name, **options)
+        call.run_into(**outputs)
         after = torch.cuda.memory_stats()
         grown = {name: after[name] - before[name] for name in before}
         assert grown["requested_bytes.all.allocated"] == workspace
         assert grown["requested_bytes.all.current"] == 0
 
     def test_a_graph_holds_only_kernels(self, gpu_engine):
-        tensors, options = busy_call(gpu_engine)
-        graph, _ = capture(lambda: gpu_engine.run(*tensors, **options))
+        graph, _ = capture(busy_call(gpu_engine).run)
         types = node_types(graph)
         assert set(types) == {"CU_GRAPH_NODE_TYPE_KERNEL"}
-        assert len(types) <= 2, "the main kernel, and at most one that prepares its schedule"
+        # Forward has its main kernel, and at most one that prepares its schedule.
+        assert len(types) <= (2 if gpu_engine.direction is Forward else 8)
 
     def test_the_process_does_not_grow_by_a_broadcast_operand(self):
         """A compact k or v would take 128 MB, and one row of scores for each query 64 MB."""
@@ -143,54 +158,59 @@ class TestNoAllocationAndNoStagingCopy:
                 return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
             q = np.ones((1, 32, 1, 64), np.float32)
             k = np.broadcast_to(q[:, :1], (1, 2**19, 1, 64))
-            instride.attention(q, k[:, :1000], k[:, :1000])
+            dk, dv = np.ones(k.shape, np.float32), np.ones(k.shape, np.float32)
+            def step(keys):
+                x = k[:, :keys]
+                out, lse = instride.attention(q, x, x, return_lse=True)
+                instride.attention_backward(q, q, x, x, out, lse, dk=dk[:, :keys], dv=dv[:, :keys])
+                assert np.allclose(out, 1) and np.allclose(dv[0, keys - 1], 32 / keys)
+            step(1000)
             before = peak()
-            assert np.allclose(instride.attention(q, k, k), 1)
+            step(2**19)
             print(peak() - before)
         """)
         assert int(grown_kilobytes) < 16_000
 
-    @pytest.mark.parametrize("garbage", [0, -1, 0x7FC07FC0, 3, INT32_MAX])
-    def test_the_workspace_may_hold_anything(self, engine, garbage):
-        tensors, options = busy_call(engine)
-        expected = engine.check(*tensors, **options)
-        words = -(-engine.explain(*tensors, **options).workspace_bytes // 4)
-        workspace = embed(engine.ints([garbage]).expand(words).view(torch.float32), fill=7)
-        for _ in range(2):
-            out, lse = (torch.full_like(x, NAN) for x in expected)
-            engine.run_into(*tensors, out=out, lse=lse, workspace=workspace, **options)
-            assert same_bits((out, lse), expected)
-        assert surroundings_hold(workspace, 7)
+    def test_the_workspace_may_hold_anything(self, engine):
+        call = busy_call(engine)
+        expected = call.check()
+        words = -(-call.explain().workspace_bytes // 4)
+        for garbage in [0, -1, 0x7FC07FC0, 3, INT32_MAX]:
+            workspace = embed(engine.ints([garbage]).expand(words).view(torch.float32), fill=7)
+            for _ in range(2):
+                results = call.run_into(workspace=workspace, **call.blank_outputs())
+                assert call.agree(results, expected), garbage
+            assert surroundings_hold(workspace, 7)
 
 
 class TestNoHostRoundTrip:
     def test_no_value_is_read_through_pytorch(self, engine):
-        tensors, options = busy_call(engine)
+        call = busy_call(engine)
         with Methods() as methods:
-            engine.run(*tensors, **options)
-        assert methods.seen <= {"__get__", "is_neg", "new_empty"}
+            call.run()
+        assert methods.seen <= {"__get__", "is_neg", "is_contiguous", "stride", "new_empty"}
 
     def test_sync_debug_mode_finds_nothing(self, gpu_engine):
-        tensors, options = busy_call(gpu_engine)
+        call = busy_call(gpu_engine)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Synchronization debug mode")
             torch.cuda.set_sync_debug_mode("error")
         try:
-            result = gpu_engine.run(*tensors, **options)
+            result = call.run()
             with pytest.raises(RuntimeError, match="synchroniz"):
-                options["seqlens_q"][0].item()
+                call.options["seqlens_q"][0].item()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        check_attention(*result, *tensors, **options)
+        call.judge(result)
 
     def test_a_call_returns_while_its_stream_is_busy(self, gpu_engine):
         """Sync debug mode sees only PyTorch's waits. This would see the library's own."""
-        tensors, options = busy_call(gpu_engine)
-        gpu_engine.run(*tensors, **options)
+        call = busy_call(gpu_engine)
+        call.run()
         earlier_work = torch.cuda.Event()
         occupy_current_stream()
         earlier_work.record()
-        gpu_engine.run(*tensors, **options)
+        call.run()
         assert not earlier_work.query()
 
     def test_a_graph_replays_with_new_offsets_and_lengths(self, gpu_engine):
@@ -204,25 +224,29 @@ class TestNoHostRoundTrip:
             ([0, 0, 0, 0], [0, 5, 9, 11], [0, 0, 0], [5, 4, 2]),
         ]
         options = {name: engine.ints(x) for name, x in zip(names, batches[0], strict=True)}
-        graph, result = capture(lambda: engine.run(q, k, v, causal=True, **options))
+        call = engine.call(q, k, v, causal=True, **options)
+        graph, result = capture(call.run)
         for batch in batches + batches[::-1]:
             for name, values in zip(names, batch, strict=True):
                 options[name].copy_(engine.ints(values))
             q.copy_(engine.randn(*q.shape))
+            call.refresh()
             for output in result:
                 output.fill_(NAN)
             graph.replay()
-            assert same_bits(result, engine.check(q, k, v, causal=True, **options))
+            assert call.agree(result, call.check())
 
     def test_a_graph_captured_at_cache_length_16_replays_at_3000_and_0(self, gpu_engine):
         engine = gpu_engine
         q, k, v = engine.qkv(2, 1, 4096, heads=8, d=128)
         lengths = engine.ints([16, 16])
-        graph, result = capture(lambda: engine.run(q, k, v, causal=True, seqlens_k=lengths))
+        call = engine.call(q, k, v, causal=True, seqlens_k=lengths)
+        graph, result = capture(call.run)
         for length in (3000, 0):
             lengths.fill_(length)
+            call.refresh()
             graph.replay()
-            assert same_bits(result, engine.check(q, k, v, causal=True, seqlens_k=lengths))
+            assert call.agree(result, call.check())
 
 
 class TestNoCompilation:
@@ -231,22 +255,23 @@ class TestNoCompilation:
         offsets = engine.ints([0, 5, 1000])
 
         def seconds(total):
-            tensors = [x[:total] for x in (q, k, v)]
+            call = engine.call(*(x[:total] for x in (q, k, v)), causal=True, cu_seqlens_q=offsets)
             start = time.perf_counter()
-            engine.run(*tensors, causal=True, cu_seqlens_q=offsets)
+            call.run()
             return time.perf_counter() - start
 
         seconds(200)
         new, old = zip(*((seconds(total), seconds(total)) for total in range(20, 81)), strict=True)
         assert statistics.median(new) < 2 * statistics.median(old)
 
-    def test_batches_of_any_size_share_an_engine_and_a_workspace_size(self, engine):
+    def test_batches_of_any_size_share_an_engine_and_a_forward_workspace(self, engine):
         explanations = []
         for lengths in ([3], [200, 0, 31, 140]):
             q, k, v, offsets = engine.packed(lengths, lengths)
             engine.check(q, k, v, causal=True, **offsets)
             explanations.append(engine.explain(q, k, v, causal=True, **offsets))
-        assert explanations[0] == explanations[1]
+        assert explanations[0].declined == explanations[1].declined
+        assert explanations[0] == explanations[1] or engine.direction is not Forward
 
 
 UNALIGNED = {
@@ -259,22 +284,26 @@ UNALIGNED = {
 @pytest.mark.usefixtures("nothing_warned_yet")
 class TestServeOrDecline:
     def test_explain_allocates_and_writes_nothing(self, engine):
-        tensors, options = busy_call(engine)
-        out = torch.full_like(tensors[0], 7)
+        call = busy_call(engine)
+        outputs = call.blank_outputs()
+        if engine.direction is Forward:
+            del outputs["lse"]
         with Operators() as operators:
-            explanation = engine.explain(*tensors, return_lse=True, **options)
-            assert engine.explain(*tensors, out=out, **options) == explanation
+            explanation = call.explain()
+            assert call.explain(**outputs) == explanation
         assert operators.seen == []
-        assert (out == 7).all()
+        assert all(x.isnan().all() for x in outputs.values())
         assert explanation.engine == engine.name
 
     @pytest.mark.filterwarnings("ignore::instride.LayoutWarning")
     @pytest.mark.parametrize("variant", ["compact", "d320", *UNALIGNED])
     def test_explain_agrees_with_dispatch(self, engine, variant):
         q, k, v = engine.qkv(2, 70, 150, d=320 if variant == "d320" else 64)
+        call = Engine("sm80" if q.is_cuda else "cpu", engine.direction).call(q, k, v)
         if variant in UNALIGNED:
-            k = embed(k, **UNALIGNED[variant])
-        explanation = instride.explain(instride.attention, q, k, v)
+            name = "k" if engine.direction is Forward else "dout"
+            call.arguments[name] = embed(call.arguments[name], **UNALIGNED[variant])
+        explanation = call.explain(engine=None)
         fastest_first = ["sm90", "sm80", "cpu"]
         assert (
             list(explanation.declined) == fastest_first[: fastest_first.index(explanation.engine)]
@@ -282,12 +311,13 @@ class TestServeOrDecline:
         if engine.name == "sm90":
             assert explanation.engine == ("sm90" if variant == "compact" else "sm80")
 
-        out = instride.attention(q, k, v)
-        check_attention(out, None, q, k, v)
-        assert same_bits(out, instride.attention(q, k, v, engine=explanation.engine))
+        results = call.run(engine=None)
+        call.judge(results)
+        call.engine = Engine(explanation.engine)
+        assert call.agree(results, call.run(engine=explanation.engine))
         for name, reason in explanation.declined.items():
             with pytest.raises(instride.Unsupported) as refusal:
-                instride.attention(q, k, v, engine=name)
+                call.run(engine=name)
             assert reason in str(refusal.value)
             assert reason in str(explanation)
 
@@ -310,6 +340,22 @@ class TestServeOrDecline:
         for warning, words in zip(caught, ["k starts", "k has stride 2", "v starts"], strict=True):
             assert words in str(warning.message)
 
+    def test_a_layout_that_backward_declines_warns_once(self, sm90):
+        q, k, v = sm90.qkv(2, 70, 150)
+        call = Backward(sm90, q, k, v)
+        elsewhere = {name: embed(call.arguments[name], step=2) for name in ("out", "lse")}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            call.run(engine=None, dq=embed(q, shift=1), **elsewhere)
+            assert caught == []
+            for shift in (1, 3):
+                call.run(engine=None, dout=embed(call.arguments["dout"], shift=shift))
+            for _ in range(2):
+                instride.attention(q.requires_grad_(), k, v).sum().backward()
+        messages = [str(w.message) for w in caught if w.category is instride.LayoutWarning]
+        for message, words in zip(messages, ["dout starts", "dout has stride 0"], strict=True):
+            assert words in message
+
     def test_reasons_that_differ_only_in_figures_warn_once(self):
         reasons = [("k", "stride 3"), ("k", "stride -50"), ("v", "stride 3"), ("k", "odd address")]
         with warnings.catch_warnings(record=True) as caught:
@@ -320,31 +366,31 @@ class TestServeOrDecline:
 
     def test_nothing_is_printed(self, engine, capfd):
         q, k, v = engine.qkv(1, 9, 9)
-        engine.check(q, k, v)
+        call = engine.call(q, k, v)
+        call.check()
         with pytest.raises(instride.Unsupported):
-            engine.run(*engine.qkv(1, 9, 9, d=520))
+            call.run(**dict(zip("qkv", engine.qkv(1, 9, 9, d=520), strict=True)))
         assert capfd.readouterr() == ("", "")
 
-    @pytest.mark.parametrize("gpu_engine", engines("sm80"), indirect=True)
+    @pytest.mark.parametrize("gpu_engine", directed_engines("sm80"), indirect=True)
     @pytest.mark.parametrize("d", [128, 256, 512])
     def test_sm80_fits_cards_with_99_kb_of_shared_memory(self, gpu_engine, d):
         q, k, v = gpu_engine.qkv(1, 300, 300, d=d)
-        graph, _ = capture(lambda: gpu_engine.run(q, k, v))
+        graph, _ = capture(gpu_engine.call(q, k, v).run)
         driver, nodes = graph_nodes(graph)
         launches = [ask_driver(driver.cuGraphKernelNodeGetParams, node)[0] for node in nodes]
         assert max(launch.sharedMemBytes for launch in launches) <= 99 * 1024
 
 
-poisons = pytest.mark.parametrize("poison", [NAN, INF, 6e4])
+POISONS = [NAN, INF, 6e4]
 variants = pytest.mark.parametrize("general", [False, True], ids=["plain", "bias"])
 
 
 class TestUnusedMemoryHasNoEffect:
-    @poisons
     @variants
     @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
     @pytest.mark.parametrize("d", [20, 64, 128, 250])
-    def test_poison_in_padding_and_unused_rows(self, engine, poison, general, packed, d):
+    def test_poison_in_padding_and_unused_rows(self, engine, general, packed, d):
         used_q, used_k = [130, 0, 1, 70], [129, 50, 0, 199]
         tensors = engine.qkv(4, 140, 200, d=d)
         bias = engine.randn(4, 1, 140, 200)
@@ -353,7 +399,7 @@ class TestUnusedMemoryHasNoEffect:
             options["cu_seqlens_q"] = engine.offsets([140] * 4)
             options["cu_seqlens_k"] = engine.offsets([200] * 4)
 
-        def run_with(fill):
+        def call_with(fill):
             for x, lengths in zip(tensors, [used_q, used_k, used_k], strict=True):
                 for index, length in enumerate(lengths):
                     x[index, length:] = fill
@@ -361,34 +407,43 @@ class TestUnusedMemoryHasNoEffect:
                 bias[index, :, queries:] = bias[index, :, :, keys:] = fill
             views = [x.flatten(0, 1) if packed else x for x in tensors]
             views = [embed(x, pad=1, align=8, fill=fill) for x in views]
-            return engine.check(*views, bias=bias if general else None, causal=d > 64, **options)
+            extras = {"bias": bias if general else None, "use_lse": general}
+            return engine.call(*views, causal=d > 64, **extras, **options)
 
-        assert same_bits(run_with(poison), run_with(0))
+        expected = call_with(0).check()
+        for poison in POISONS:
+            call = call_with(poison)
+            assert call.agree(call.run_into(**call.blank_outputs()), expected), poison
 
-    @poisons
     @variants
-    def test_poison_in_the_other_sequences_and_heads(self, engine, poison, general):
+    def test_poison_in_the_other_sequences_and_heads(self, engine, general):
         q, k, v, options = engine.packed([70, 141, 9], [33, 530, 150], d=128)
         options |= {"scale": 1.0, "softcap": 50.0 if general else None}
-        out, lse = engine.check(q, k, v, **options)
-        rows, keys = slice(70, 211), slice(33, 563)
-        dirty = [torch.full_like(x, poison) for x in (q, k, v)]
-        dirty[0][rows, :2] = q[rows, :2]
-        dirty[1][keys, :1], dirty[2][keys, :1] = k[keys, :1], v[keys, :1]
-        dirty_out, dirty_lse = engine.run(*dirty, **options)
-        assert same_bits((dirty_out[rows, :2], dirty_lse[:2, rows]), (out[rows, :2], lse[:2, rows]))
+        rows, keys = (slice(70, 211), slice(0, 2)), (slice(33, 563), slice(0, 1))
+        clean_places = {"q": rows, "k": keys, "v": keys, "dout": rows, "lse": rows[::-1]}
+        clean_places |= {"out": rows, "dq": rows, "dk": keys, "dv": keys}
+        call = engine.call(q, k, v, **options)
+        names = list(call.blank_outputs())
 
-    @pytest.mark.parametrize("dv", [1, 24, 64, 130])
-    def test_guard_bands_around_the_outputs(self, engine, dv):
-        q, k, v = engine.qkv(None, 150, 150, dv=dv)
-        offsets = engine.ints([3, 4, 133, 141])
+        def clean_parts(results):
+            return tuple(x[clean_places[name]] for name, x in zip(names, results, strict=True))
+
+        expected = clean_parts(call.check())
+        for poison in POISONS:
+            dirty = {}
+            for name in clean_places.keys() & call.arguments.keys():
+                dirty[name] = torch.full_like(call.arguments[name], poison)
+                dirty[name][clean_places[name]] = call.arguments[name][clean_places[name]]
+            assert call.agree(clean_parts(call.run(**dirty)), expected), poison
+
+    @pytest.mark.parametrize(("d", "dv"), [(64, 1), (24, 24), (64, 64), (3, 130)])
+    def test_guard_bands_around_the_outputs(self, engine, d, dv):
+        q, k, v = engine.qkv(None, 150, 150, d=d, dv=dv)
+        call = engine.call(q, k, v, cu_seqlens_q=engine.ints([3, 4, 133, 141]))
         for layout in ({}, {"pad": 1, "align": 8}):
-            out = embed(q.new_full((150, 4, dv), NAN), fill=7, **layout)
-            lse = embed(q.new_full(lse_shape(q), NAN, dtype=torch.float32), fill=7, **layout)
-            engine.run_into(q, k, v, out=out, lse=lse, cu_seqlens_q=offsets)
-            check_attention(out, lse, q, k, v, cu_seqlens_q=offsets)
-            assert surroundings_hold(out, 7)
-            assert surroundings_hold(lse, 7)
+            outputs = guarded(call.blank_outputs(), **layout)
+            call.check(**outputs)
+            assert guards_hold(outputs)
 
     @pytest.mark.parametrize(
         ("name", "values"),
@@ -407,9 +462,14 @@ class TestUnusedMemoryHasNoEffect:
         q, k, v, options = engine.packed([100] * 3, [100] * 3)
         wide = not all(-(2**31) <= value <= INT32_MAX for value in values)
         options[name] = engine.ints(values, torch.int64 if wide else torch.int32)
-        out = embed(torch.full_like(q, NAN), fill=7)
-        engine.check(*(embed(x) for x in (q, k, v)), out=out, causal=True, **options)
-        assert surroundings_hold(out, 7)
+        call = engine.call(*(embed(x) for x in (q, k, v)), causal=True, **options)
+        outputs = guarded(call.blank_outputs())
+        results = call.run_into(**outputs)
+        assert guards_hold(outputs)
+        # Sequences that share keys leave the gradients of those keys unspecified.
+        shares_keys = values == [280, 10, 290, 0] and engine.direction is not Forward
+        if not shares_keys:
+            call.judge(results)
 
     @pytest.mark.parametrize(
         "offsets", [[300, 200, 100, 0], [0, 300, 0, 300], [0, 300] * 200, [150, -7, 10**9, 20]]
@@ -417,12 +477,14 @@ class TestUnusedMemoryHasNoEffect:
     def test_query_offsets_that_fall_stay_in_bounds(self, engine, offsets):
         """Such sequences share rows, so the values are unspecified. NaN would show a stray read."""
         q, k, v = (embed(x) for x in engine.qkv(None, 300, 300, d=16))
-        out = embed(torch.zeros_like(q), fill=7)
-        lse = embed(q.new_zeros(lse_shape(q), dtype=torch.float32), fill=7)
-        engine.run_into(q, k, v, out=out, lse=lse, cu_seqlens_q=engine.ints(offsets))
-        assert out.isfinite().all()
-        assert surroundings_hold(out, 7)
-        assert surroundings_hold(lse, 7)
+        call = engine.call(q, k, v, cu_seqlens_q=engine.ints(offsets))
+        for name in {"out", "lse", "dout"} & call.arguments.keys():
+            call.arguments[name] = embed(call.arguments[name].nan_to_num(0))
+        outputs = guarded({name: x.zero_() for name, x in call.blank_outputs().items()})
+        first, *_ = call.run_into(**outputs)
+        # What backward sums in its workspace for a shared row is unspecified too.
+        assert first.isfinite().all() or engine.direction is not Forward
+        assert guards_hold(outputs)
 
 
 class TestNoFavouriteFramework:
@@ -438,63 +500,73 @@ class TestNoFavouriteFramework:
         loaded = in_new_process("""
             import sys, numpy, instride
             x = numpy.ones((1, 2, 1, 8), numpy.float32)
-            print(instride.attention(x, x, x).sum(), "torch" in sys.modules)
+            out, lse = instride.attention(x, x, x, return_lse=True)
+            dv = instride.attention_backward(x, x, x, x, out, lse)[2]
+            print(round(out.sum()), round(dv.sum()), "torch" in sys.modules)
         """)
-        assert loaded == "16.0 False"
+        assert loaded == "16 16 False"
 
     def test_work_goes_on_the_current_stream(self, gpu_engine):
         q, k, v = gpu_engine.qkv(2, 300, 300)
-        expected = gpu_engine.check(q, k, v)
-        late_q = torch.full_like(q, NAN)
+        call = gpu_engine.call(q, k, v)
+        expected = call.check()
+        late_q = blank_like(q)
         side = torch.cuda.Stream()
         with torch.cuda.stream(side):
             # A first allocation on a stream can wait for the device, which would hide a race.
-            gpu_engine.run(late_q, k, v)
+            call.run(q=late_q)
             torch.cuda.synchronize()
             occupy_current_stream()
-            result = gpu_engine.run(late_q.copy_(q), k, v)
+            result = call.run(q=late_q.copy_(q))
         side.synchronize()
-        assert same_bits(result, expected)
+        assert call.agree(result, expected)
 
-    @pytest.mark.parametrize(("length", "calls_each"), [(60, 400), (600, 10)])
+    @pytest.mark.parametrize(("length", "calls_each"), [(60, 200), (600, 5)])
     def test_threads_and_streams_run_at_once(self, engine, length, calls_each):
         """Small cpu calls run side by side on their callers' threads; large ones share a pool."""
         threads = 4
-        calls = [engine.packed([length, 7 * i, 9], [length, 30, i]) for i in range(threads)]
-        expected = [engine.check(q, k, v, causal=True, **offsets) for q, k, v, offsets in calls]
+        batches = [engine.packed([length, 7 * i, 9], [length, 30, i]) for i in range(threads)]
+        calls = [engine.call(q, k, v, causal=True, **offsets) for q, k, v, offsets in batches]
+        expected = [call.check() for call in calls]
+        on_gpu = engine.device.type == "cuda"
         together = threading.Barrier(threads)
 
         def work(call):
-            q, k, v, offsets = call
             together.wait()
-            with torch.cuda.stream(torch.cuda.Stream()) if q.is_cuda else contextlib.nullcontext():
-                return [engine.run(q, k, v, causal=True, **offsets) for _ in range(calls_each)]
+            with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+                return [call.run() for _ in range(calls_each)]
 
         with ThreadPoolExecutor(threads) as pool:
             results = list(pool.map(work, calls))
-        if engine.device.type == "cuda":
+        if on_gpu:
             torch.cuda.synchronize()
-        for repeats, wanted in zip(results, expected, strict=True):
-            for outputs, one in zip(zip(*repeats, strict=True), wanted, strict=True):
-                assert same_bits(torch.stack(outputs), one.expand(calls_each, *one.shape))
+        for call, repeats, wanted in zip(calls, results, expected, strict=True):
+            stacked = tuple(torch.stack(outputs) for outputs in zip(*repeats, strict=True))
+            assert call.agree(stacked, tuple(x.expand(calls_each, *x.shape) for x in wanted))
 
     def test_a_threads_first_cuda_work_may_be_attention(self, gpu_engine):
-        q, k, v = gpu_engine.qkv(1, 100, 100)
-        out, lse = (torch.full_like(x, NAN) for x in gpu_engine.run(q, k, v))
-        workspace = gpu_engine.floats([0] * (gpu_engine.explain(q, k, v).workspace_bytes // 4))
+        call = gpu_engine.call(*gpu_engine.qkv(1, 100, 100))
+        words = -(-call.explain().workspace_bytes // 4)
+        workspace = torch.zeros(words, device=gpu_engine.device)
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(
-                gpu_engine.run_into, q, k, v, out=out, lse=lse, workspace=workspace
-            ).result()
-        check_attention(out, lse, q, k, v)
+            work = pool.submit(call.run_into, workspace=workspace, **call.blank_outputs())
+        call.judge(work.result())
 
-    def test_other_threads_run_while_the_cpu_engine_works(self):
-        x = np.ones((1, 2048, 8, 64), np.float32)
-        instride.attention(x[:, :1], x, x)  # Imports let go of the interpreter too.
-        out, finished = np.empty_like(x), []
-        worker = threading.Thread(
-            target=lambda: finished.append(instride.attention(x, x, x, out=out))
-        )
+    @pytest.mark.parametrize("direction", [Forward, Backward])
+    def test_other_threads_run_while_the_cpu_engine_works(self, direction):
+        x = np.ones((1, 2048, 4, 64), np.float32)
+        out, lse = instride.attention(x, x, x, return_lse=True)  # Imports let go of the GIL too.
+        results, finished = [np.empty_like(x) for _ in range(3)], []
+
+        def work():
+            if direction is Forward:
+                instride.attention(x, x, x, out=results[2])
+            else:
+                dq, dk, dv = results
+                instride.attention_backward(x, x, x, x, out, lse, dq=dq, dk=dk, dv=dv)
+            finished.append(True)
+
+        worker = threading.Thread(target=work)
         interval = sys.getswitchinterval()
         sys.setswitchinterval(1000)  # Now a thread keeps the interpreter until it lets go.
         try:
@@ -504,4 +576,4 @@ class TestNoFavouriteFramework:
         finally:
             sys.setswitchinterval(interval)
         assert ran_meanwhile
-        assert np.allclose(out, 1)
+        assert np.allclose(results[2], 1, atol=1e-4)

@@ -3,8 +3,6 @@
 The cache replayed through a CUDA graph is in test_contract.py.
 """
 
-import mmap
-
 import pytest
 import torch
 from harness import INF, NAN, same_bits
@@ -85,30 +83,13 @@ def test_a_large_batch_of_single_tokens(engine):
     assert torch.equal(instride.attention(q, k, v, engine=engine.name), v)
 
 
-def huge_buffer(engine):
-    """4.4 GB. On the CPU only the pages that are used take memory."""
-    elements = 2**31 + 2**26
-    if engine.device.type == "cuda":
-        return torch.empty(elements, dtype=torch.bfloat16, device=engine.device)
-    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
-    pages = mmap.mmap(-1, 2 * elements, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
-    return torch.frombuffer(pages, dtype=torch.bfloat16)
-
-
-@pytest.fixture
-def gives_memory_back():
-    """Other test processes may share the card."""
-    yield
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.usefixtures("gives_memory_back")
 @pytest.mark.parametrize("axis", range(3), ids=["batch", "row", "head"])
 def test_offsets_past_2_to_the_31_along_each_axis(engine, axis):
     tensors = engine.qkv(3, 3, 3, heads=3, kv_heads=3)
     strides = list(tensors[0].stride())
     strides[axis] = 2**30 + 2**20
-    buffer = huge_buffer(engine)
+    buffer = engine.huge_buffer()
     q, k, v, out = (
         buffer.as_strided(x.shape, strides, 4096 * index).copy_(x)
         for index, x in enumerate([*tensors, torch.full_like(tensors[0], NAN)])
@@ -119,7 +100,7 @@ def test_offsets_past_2_to_the_31_along_each_axis(engine, axis):
 @pytest.mark.usefixtures("gives_memory_back")
 def test_a_sequence_that_starts_past_2_to_the_31_elements(gpu_engine):
     engine, start, rows = gpu_engine, 225_304, 225_604
-    fused = huge_buffer(engine).as_strided((rows, 6, 96), (9728, 96, 1)).fill_(NAN)
+    fused = engine.huge_buffer().as_strided((rows, 6, 96), (9728, 96, 1)).fill_(NAN)
     fused[start:, :4] = engine.randn(rows - start, 4, 96)
     q, k, v, out = fused.split([2, 1, 1, 2], dim=1)
     offsets = engine.ints([start, start + 100, rows])

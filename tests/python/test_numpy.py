@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention
+from instride._adapters.arguments import Gradients, Options, Tensors
+from instride._reference import check_attention, check_gradients
 
 TYPES = {np.float32: torch.float32, np.float16: torch.float16, ml_dtypes.bfloat16: torch.bfloat16}
 
@@ -89,6 +90,40 @@ def test_nothing_is_copied(dtype):
     assert workspace <= peak < workspace + k.nbytes // 16
 
 
+@each_type
+def test_backward_writes_a_fused_buffer_through_negative_strides(dtype):
+    q, k, v = np.split(np.flip(randn(2, 70, 8, 24, dtype=dtype)), [4, 6], axis=2)
+    options = {"causal": True, "sinks": randn(4), "dropout": 0.25, "seed": np.uint64(2**63 + 1)}
+    out, lse = instride.attention(q, k, v, return_lse=True, **options)
+    dout, dsinks = np.flip(randn(*out.shape, dtype=dtype)), np.full(4, np.nan, np.float32)
+    dq, dk, dv = np.split(np.flip(np.full((2, 70, 8, 24), np.nan, dtype)), [4, 6], axis=2)
+    outputs = {"dq": dq, "dk": dk, "dv": dv, "dsinks": dsinks}
+    assert instride.attention_backward(dout, q, k, v, out, lse, **outputs, **options)[0] is dq
+    options |= {"sinks": to_torch(options["sinks"]), "seed": 2**63 + 1}
+    gradients = {name[1:]: to_torch(x) for name, x in outputs.items()}
+    check_gradients(gradients, *map(to_torch, (dout, q, k, v)), **options)
+
+    dk.flags.writeable = False
+    with pytest.raises(ValueError, match="dk is read-only"):
+        instride.attention_backward(dout, q, k, v, out, lse, dk=dk)
+    with pytest.raises(TypeError, match="dout is a masked array"):
+        instride.attention_backward(np.ma.array(dout), q, k, v, out, lse)
+
+
+def test_new_gradients_follow_dense_inputs_and_are_otherwise_compact():
+    q, k = randn(2, 4, 9, 8).transpose(0, 2, 1, 3), randn(2, 8, 9, 8).transpose(0, 2, 1, 3)
+    k, v = k[:, :, :4], k[:, :, 4:]
+    out, lse = instride.attention(q, k, v, return_lse=True)
+    dq, dk, _ = instride.attention_backward(out, q, k, v, out, lse)
+    assert dq.strides == q.strides
+    assert dk.flags.c_contiguous
+
+
+def test_dropout_without_a_seed_differs_from_call_to_call():
+    first, second = (instride.attention(*qkv(), dropout=0.5) for _ in range(2))
+    assert not np.array_equal(first, second)
+
+
 def test_no_reference_is_kept():
     q, k, v = qkv(ml_dtypes.bfloat16)
     before = sys.getrefcount(q)
@@ -149,8 +184,14 @@ def test_a_framework_without_an_adapter_is_named(module):
 
 
 def test_every_argument_reaches_the_extension():
-    packed = {*instride._core.ATTENTION_TENSORS, *instride._core.ATTENTION_OPTIONS}
-    assert set(inspect.signature(instride.attention).parameters) == packed - {"lse", "workspace"}
+    core = instride._core
+    assert Tensors._fields == core.ATTENTION_TENSORS
+    assert Gradients._fields == core.ATTENTION_GRADIENTS
+    assert Options._fields == core.ATTENTION_OPTIONS
+    shared = {*Tensors._fields, *Options._fields} - {"workspace"}
+    assert set(inspect.signature(instride.attention).parameters) == shared - {"lse"}
+    backward = inspect.signature(instride.attention_backward).parameters
+    assert set(backward) == {*shared, *Gradients._fields} - {"return_lse"}
 
 
 def test_version():

@@ -1,4 +1,4 @@
-"""What the PyTorch adapter adds: ordinary results, subclasses, autograd and version counters."""
+"""What the PyTorch adapter adds: ordinary results, subclasses and version counters."""
 
 import sys
 import weakref
@@ -90,31 +90,6 @@ def test_writing_out_invalidates_what_autograd_saved(engine):
     engine.run(q, k, v, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-@pytest.mark.parametrize("name", ["q", "k", "v", "sinks", "bias", "alibi_slopes"])
-def test_backward_raises_instead_of_losing_a_gradient(engine, name):
-    arguments = dict(zip("qkv", engine.qkv(1, 5, 5), strict=True))
-    arguments |= {option: engine.randn(4) for option in ("sinks", "alibi_slopes")}
-    arguments["bias"] = engine.randn(5, 5)
-    expected = engine.run(**arguments)
-    arguments[name].requires_grad_()
-    results = engine.run(**arguments)
-    assert same_bits(tuple(x.detach() for x in results), expected)
-    for result in results:
-        with pytest.raises(instride.Unsupported, match="no backward"):
-            (result.sum() + arguments[name].sum()).backward()
-    with torch.no_grad():
-        assert not any(x.requires_grad for x in engine.run(**arguments))
-
-
-def test_backward_raises_through_the_base_of_out(cpu):
-    q, k, v = cpu.qkv(1, 5, 5)
-    wide = q.new_zeros(1, 5, 4, 128)
-    for _ in range(2):
-        cpu.run(q.requires_grad_(), k, v, out=wide[..., :64])
-    with pytest.raises(instride.Unsupported, match="no backward"):
-        wide.sum().backward()
 
 
 def test_out_may_not_be_a_leaf_that_requires_grad(cpu):

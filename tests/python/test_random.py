@@ -1,6 +1,7 @@
 """Random shapes, strides and options.
 
-INSTRIDE_TEST_SEED is the first case's seed, and INSTRIDE_TEST_CASES how many run on each engine.
+INSTRIDE_TEST_SEED is the first case's seed, and INSTRIDE_TEST_CASES how many run on each engine
+and in each direction.
 """
 
 import itertools
@@ -9,9 +10,7 @@ import random
 
 import pytest
 import torch
-from harness import NAN, Engine, embed, lse_shape, surroundings_hold
-
-from instride._reference import check_attention
+from harness import NAN, Backward, Engine, Forward, embed, surroundings_hold
 
 FIRST_SEED = int(os.environ.get("INSTRIDE_TEST_SEED", "0"))
 CASES = int(os.environ.get("INSTRIDE_TEST_CASES", "150"))
@@ -19,11 +18,11 @@ GUARD = 7
 
 
 class Case:
-    """Draws one call. `inputs` and `options` suit the reference too; `outputs` do not."""
+    """Draws one call, and the outputs for it to write."""
 
-    def __init__(self, engine_name, seed):
+    def __init__(self, engine_name, direction, seed):
         self.random = rng = random.Random(seed)
-        self.engine = Engine(engine_name, seed)
+        self.engine = Engine(engine_name, direction, seed=seed)
         self.dtype = rng.choice([torch.bfloat16, torch.float16])
         self.options = {}
         self.packed, self.batch = rng.random() < 0.5, rng.randint(1, 5)
@@ -40,12 +39,20 @@ class Case:
         self.draw_mask()
         self.draw_logit_options(longest_q, longest_k)
 
-        q = self.inputs[0]
-        out = q.new_full((*q.shape[:-1], dv), NAN)
-        lse = q.new_full(lse_shape(q), NAN, dtype=torch.float32)
+        if rng.random() < 0.15:
+            self.options |= {"dropout": rng.choice([0.1, 0.5]), "seed": rng.getrandbits(64)}
+        self.options["deterministic"] = rng.random() < 0.4
+
+        self.call = self.engine.call(*self.inputs, use_lse=rng.random() < 0.3, **self.options)
+        given = self.call.arguments
+        if direction is Backward:
+            given["dout"] = self.lay_out(given["dout"], aligned=aligned)
+            for name in ("out", "lse", "dlse"):
+                if given[name] is not None:
+                    given[name] = self.lay_out(given[name], aligned=rng.random() < 0.6)
         self.outputs = {
-            "out": self.lay_out(out, aligned=rng.random() < 0.6, fill=GUARD),
-            "lse": self.lay_out(lse, fill=GUARD),
+            name: self.lay_out(x, aligned=x.dim() > 0 and rng.random() < 0.6, fill=GUARD)
+            for name, x in self.call.blank_outputs().items()
         }
 
     def head_size(self):
@@ -131,19 +138,18 @@ class Case:
             is_index = x.dtype in (torch.int32, torch.int64)
             return f"{layout}: {x.tolist()}" if is_index else layout
 
-        named = dict(zip("qkv", self.inputs, strict=True)) | self.outputs | self.options
+        named = self.call.arguments | self.outputs
         return "\n".join(f"  {name} = {show(x)}" for name, x in named.items())
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + CASES))
-def test_random_call(engine, seed):
-    case = Case(engine.name, seed)
+@pytest.mark.parametrize("direction", [Forward, Backward], ids=["forward", "backward"])
+def test_random_call(engine, direction, seed):
+    case = Case(engine.name, direction, seed)
     # pytest shows this on failure. It comes first because a faulted device cannot be read.
     print(
         f"Replay: INSTRIDE_TEST_SEED={seed} INSTRIDE_TEST_CASES=1 "
         f"pytest tests/python/test_random.py -k {engine.name}\n{case}"
     )
-    out, lse = engine.run_into(*case.inputs, **case.outputs, **case.options)
-    check_attention(out, lse, *case.inputs, **case.options)
-    assert surroundings_hold(out, GUARD)
-    assert surroundings_hold(lse, GUARD)
+    case.call.check(**case.outputs)
+    assert all(surroundings_hold(x, GUARD) for x in case.outputs.values())
