@@ -35,6 +35,17 @@ def _parser() -> argparse.ArgumentParser:
         "--device", choices=["cuda", "cpu"], help="default: cuda if instride and PyTorch can use it"
     )
     bench.add_argument(
+        "--direction",
+        choices=["forward", "backward", "both"],
+        default="both",
+        help="backward is the backward call alone (default: both)",
+    )
+    bench.add_argument(
+        "--deterministic",
+        action="store_true",
+        help="ask every backward for the same bits on each run",
+    )
+    bench.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
         help="default: bfloat16 on cuda, float32 on cpu",
@@ -103,7 +114,13 @@ def _bench(options: argparse.Namespace) -> int:
 
     try:
         settings = suite.settings_for(
-            options.device, options.dtype, options.engine, options.layout, options.peer
+            options.device,
+            options.dtype,
+            options.engine,
+            options.layout,
+            options.peer,
+            options.direction,
+            options.deterministic,
         )
         workloads = suite.workloads_for(settings, options.workloads)
     except harness.UsageError as error:

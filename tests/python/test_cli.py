@@ -30,9 +30,12 @@ def bench(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(timing, "_PAUSE_MS", 0)
     monkeypatch.setattr(suite, "match_cpu_threads", lambda: None)
 
-    def run(*arguments):
+    def run(*arguments, direction="forward"):
         path = tmp_path / "results.json"
-        status = main(["bench", "--device", "cpu", "--json", str(path), *arguments])
+        usual = ["--device", "cpu", "--json", str(path)]
+        status = main(
+            ["bench", *usual, *(["--direction", direction] if direction else []), *arguments]
+        )
         results = json.loads(path.read_text())["results"] if path.exists() else None
         return status, capsys.readouterr(), results
 
@@ -53,25 +56,34 @@ def test_info_lists_devices_and_engines_without_a_framework():
 
 
 def test_bench_reports_a_table_json_and_a_plot(bench, tmp_path):
-    status, printed, results = bench(*SMALL, "host", "--plot", str(tmp_path / "plot.png"))
+    plot = tmp_path / "plot.png"
+    status, printed, results = bench(*SMALL, "host", "--plot", str(plot), direction=None)
     assert status == 0
     assert "[5/5] host" in printed.err
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    ours, theirs = (result for result in results if result["workload"] == "dense")
-    assert (ours["contender"], theirs["contender"]) == ("cpu", "pytorch")
-    assert 0 < ours["error"] < 1e-5
-    assert ours["speedup"] == pytest.approx(theirs["microseconds"] / ours["microseconds"])
-    assert ours["tflops"] == pytest.approx(SMALL["dense"].operations / ours["microseconds"] / 1e6)
-    assert f"{ours['microseconds']:.1f}" in printed.out
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert all(r["status"] == "ok" for r in results if r["workload"] != "window")
+    for direction in ("forward", "backward"):
+        ours, theirs = (
+            r for r in results if (r["workload"], r["direction"]) == ("dense", direction)
+        )
+        assert (ours["contender"], theirs["contender"]) == ("cpu", "pytorch")
+        assert 0 < ours["error"] < 1e-5
+        assert ours["speedup"] == pytest.approx(theirs["microseconds"] / ours["microseconds"])
+        operations = SMALL["dense"].operations(direction)
+        assert ours["tflops"] == pytest.approx(operations / ours["microseconds"] / 1e6)
+        assert f"{ours['microseconds']:.1f}" in printed.out
     assert "window: pytorch unsupported" in printed.out
     host = [result for result in results if result["workload"] == "host"]
     assert len(host) == 8
     assert all(result["microseconds"] > 0 for result in host)
 
 
-def test_bench_takes_a_type_layouts_and_no_peer(bench):
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_bench_takes_a_type_layouts_and_no_peer(bench, direction):
     layouts = ["--layout", "fused", "--layout", "head-major"]
-    status, printed, results = bench("packed", "--dtype", "float16", "--peer", "none", *layouts)
+    status, printed, results = bench(
+        "packed", "--dtype", "float16", "--peer", "none", *layouts, direction=direction
+    )
     assert status == 0
     assert [(r["layout"], r["speedup"]) for r in results] == [("fused", None), ("head-major", None)]
     assert all(result["error"] > 1e-5 for result in results)
@@ -89,6 +101,33 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch):
     assert status == 1
     assert (ours["status"], ours["microseconds"], theirs["status"]) == ("wrong", None, "ok")
     assert "cpu wrong: in sequence 1" in printed.out
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_a_wrong_gradient_is_not_timed(bench, monkeypatch, name):
+    def spoiled(*tensors, **options):
+        tensors["qkv".index(name)].register_hook(lambda gradient: gradient * 1.001)
+        return instride.attention(*tensors, **options)
+
+    monkeypatch.setattr(family, "attention", spoiled)
+    status, printed, (ours, theirs) = bench("packed", direction="backward")
+    assert status == 1
+    assert (ours["status"], ours["microseconds"], theirs["status"]) == ("wrong", None, "ok")
+    assert f"d{name} has error" in printed.out
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_deterministic_holds_during_each_backward_call_and_no_longer(bench, monkeypatch, wanted):
+    seen = set()
+
+    def watched(*tensors, **options):
+        tensors[0].register_hook(lambda _: seen.add(torch.are_deterministic_algorithms_enabled()))
+        return instride.attention(*tensors, **options)
+
+    monkeypatch.setattr(family, "attention", watched)
+    status, printed, _ = bench("dense", *["--deterministic"] * wanted, direction="backward")
+    assert (status, seen, "deterministic" in printed.out) == (0, {wanted}, wanted)
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_a_failing_peer_is_reported_and_not_fatal(bench, monkeypatch):
@@ -128,7 +167,9 @@ def test_list_names_the_built_in_workloads(capsys):
     assert main(["bench", "--device", "cpu", "--list"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
     assert names == list(attention_inputs.shapes("cpu"))
-    assert attention_inputs.shapes("cuda")["A2"].operations == 4 * 16 * 16384**2 * 128
+    shape = attention_inputs.shapes("cuda")["A2"]
+    assert shape.operations("forward") == 4 * 16 * 16384**2 * 128
+    assert shape.operations("backward") == 2.5 * shape.operations("forward")
 
 
 @pytest.mark.parametrize("shape", SMALL.values(), ids=SMALL)
@@ -137,7 +178,8 @@ def test_operations_count_the_pairs_that_the_mask_keeps(shape):
     _, lse = _reference.attention(
         x.q, x.k, x.v, dtype=torch.float64, scale=0, cu_seqlens_q=x.cu_seqlens, **shape.mask
     )
-    assert shape.operations == 2 * round(lse.exp().sum().item()) * (x.q.shape[-1] + x.v.shape[-1])
+    pairs = round(lse.exp().sum().item())
+    assert shape.operations("forward") == 2 * pairs * (x.q.shape[-1] + x.v.shape[-1])
 
 
 def test_layouts_change_strides_and_no_value():

@@ -1,22 +1,22 @@
 """The attention workloads."""
 
-import random
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from torch import Tensor
+import torch
 
-from .._attention import attention
+from .._attention import attention, attention_backward
 from .._errors import Unsupported
 from .._explain import explain
-from .._reference import check_attention
+from .attention_checks import check_backward, check_forward
 from .attention_inputs import Inputs, Shape, shapes
 from .attention_peers import PEERS
 from .harness import Case, Contender, Settings, Workload
 from .timing import Call, median_host_time, median_times
 
-_SAMPLED_ROWS = 160  # More than a tile, so that each sample crosses an edge.
 _HOST_CALLS = 200
 _HOST_LENGTH = 128
 
@@ -31,7 +31,8 @@ def workloads(settings: Settings) -> list[Workload]:
             "host",
             "time until a small call returns",
             partial(_host_time, settings),
-            by_default=settings.device.type == "cuda",  # On the CPU a call also does the work.
+            # On the CPU a call also does the work.
+            by_default=settings.device.type == "cuda" and "forward" in settings.directions,
         ),
     ]
 
@@ -43,64 +44,74 @@ def _instride(engine: str | None, x: Inputs) -> Call:
     return Call(partial(attention, x.q, x.k, x.v, engine=engine, **options))
 
 
-def _callers(x: Inputs, settings: Settings) -> dict[str, Callable[[Inputs], Call]]:
+@contextmanager
+def _determinism(wanted: bool) -> Iterator[None]:
+    """PyTorch's switch, which instride follows too, without its filling of new tensors."""
+    filling: Any = torch.utils.deterministic
+    before = torch.get_deterministic_debug_mode(), filling.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("error" if wanted else "default")
+    filling.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before[0])
+        filling.fill_uninitialized_memory = before[1]
+
+
+def _backward(caller: Callable[[Inputs], Call], deterministic: bool, x: Inputs) -> Call:
+    """Runs forward once. Every contender's backward then goes through autograd, as in training."""
+    q, k, v = (tensor.detach().requires_grad_() for tensor in (x.q, x.k, x.v))
+    with _determinism(deterministic):
+        forward = caller(replace(x, q=q, k=k, v=v))
+        with forward.context():
+            out = forward.output(forward.run())
+    run = partial(torch.autograd.grad, out, (q, k, v), x.dout, retain_graph=True)
+    return Call(run, partial(_determinism, deterministic))
+
+
+def _fastest_engine(x: Inputs, direction: str) -> str:
+    try:
+        if direction == "forward":
+            return explain(attention, x.q, x.k, x.v, cu_seqlens_q=x.cu_seqlens).engine
+        lse = x.q.new_empty(x.q.shape[:-1], dtype=torch.float32).mT
+        tensors = x.dout, x.q, x.k, x.v, x.dout, lse
+        return explain(attention_backward, *tensors, cu_seqlens_q=x.cu_seqlens).engine
+    except Unsupported:
+        return "instride"  # The call itself will give the reason.
+
+
+def _callers(x: Inputs, settings: Settings, direction: str) -> dict[str, Callable[[Inputs], Call]]:
     """instride's engines, then the peers, by name."""
-    callers: dict[str, Callable[[Inputs], Call]] = {}
-    for engine in settings.engines:
-        try:
-            name = engine or explain(attention, x.q, x.k, x.v, cu_seqlens_q=x.cu_seqlens).engine
-        except Unsupported:
-            name = "instride"  # The call itself will give the reason.
-        callers[name] = partial(_instride, engine)
-    return callers | {peer: PEERS[peer] for peer in settings.peers}
+    callers: dict[str, Callable[[Inputs], Call]] = {
+        engine or _fastest_engine(x, direction): partial(_instride, engine)
+        for engine in settings.engines
+    }
+    callers |= {peer: PEERS[peer] for peer in settings.peers}
+    if direction == "forward":
+        return callers
+    return {
+        name: partial(_backward, call, settings.deterministic) for name, call in callers.items()
+    }
 
 
-def _contenders(x: Inputs, settings: Settings) -> Iterator[Contender]:
+def _contenders(x: Inputs, settings: Settings, direction: str) -> Iterator[Contender]:
     for layout in settings.layouts:
         stored = x.stored(layout)
-        for name, caller in _callers(stored, settings).items():
+        for name, caller in _callers(stored, settings, direction).items():
             yield Contender(name, name in PEERS, layout, partial(caller, stored))
-
-
-def _check(x: Inputs, out: Tensor, slack: float) -> float:
-    """Applies the accuracy rule at the start, at the end and at two places between."""
-    shape = x.shape
-    if out.shape != (*x.q.shape[:-1], x.v.shape[-1]):
-        raise AssertionError(f"out has shape {tuple(out.shape)}")
-    if not out.isfinite().all():
-        raise AssertionError("out is not finite")
-    chance = random.Random(0)
-    places = [(0.0,) * 3, (1.0,) * 3, *(tuple(chance.random() for _ in range(3)) for _ in range(2))]
-    group = shape.heads // shape.kv_heads
-    largest = 0.0
-    for along_batch, along_rows, along_heads in places:
-        index = round(along_batch * (len(shape.key_lengths) - 1))
-        o, q, k, v = (x.sequence(tensor, index) for tensor in (out, x.q, x.k, x.v))
-        first = round(along_rows * max(q.shape[1] - _SAMPLED_ROWS, 0))
-        head = round(along_heads * (shape.kv_heads - 1))
-        queries = slice(first, first + _SAMPLED_ROWS)
-        # Cutting the keys where the queries end leaves the diagonal in place.
-        keys = slice(queries.stop if shape.causal else None)
-        o, q = (tensor[:, queries, head * group : (head + 1) * group] for tensor in (o, q))
-        k, v = (tensor[:, keys, head : head + 1] for tensor in (k, v))
-        try:
-            errors = check_attention(o, None, q, k, v, slack=slack, **shape.mask)
-        except AssertionError as error:
-            where = f"sequence {index}, from row {first} and head {head * group}"
-            raise AssertionError(f"in {where}, {error}") from None
-        largest = max(largest, errors.out.largest)
-    return largest
 
 
 def _speed(shape: Shape, settings: Settings) -> Iterator[Case]:
     x = Inputs.random(shape, settings.device, settings.dtype)
-    yield Case(
-        shape.what,
-        shape.operations,
-        list(_contenders(x, settings)),
-        partial(_check, x),
-        lambda calls: median_times(list(calls.values()), settings.device),
-    )
+    for direction in settings.directions:
+        yield Case(
+            shape.what,
+            direction,
+            shape.operations(direction),
+            list(_contenders(x, settings, direction)),
+            partial(check_forward if direction == "forward" else check_backward, x),
+            lambda calls: median_times(list(calls.values()), settings.device),
+        )
 
 
 def _host_time(settings: Settings) -> Iterator[Case]:
@@ -114,7 +125,7 @@ def _host_time(settings: Settings) -> Iterator[Case]:
         return Inputs.random(shape, settings.device, settings.dtype)
 
     def time(series: list[Inputs], calls: dict[tuple[str, str], Call]) -> list[float]:
-        callers = _callers(series[0], settings)
+        callers = _callers(series[0], settings, "forward")
         return [
             median_host_time([callers[name](x) for x in series], settings.device)
             for name, _ in calls
@@ -126,8 +137,9 @@ def _host_time(settings: Settings) -> Iterator[Case]:
         for lengths, series in (("one length", [fixed] * _HOST_CALLS), ("new lengths", fresh)):
             yield Case(
                 f"{form}, {lengths}",
+                "forward",
                 None,
-                list(_contenders(fixed, settings)),
-                partial(_check, fixed),
+                list(_contenders(fixed, settings, "forward")),
+                partial(check_forward, fixed),
                 partial(time, series),
             )

@@ -42,15 +42,18 @@ class Shape:
         window = {} if self.window_left is None else {"window": (self.window_left, None)}
         return {"causal": self.causal, **window}
 
-    @property
-    def operations(self) -> int:
-        """A multiplication and an addition for each column of each pair that the mask keeps."""
+    def operations(self, direction: str) -> int:
+        """A multiplication and an addition for each column of each pair that the mask keeps.
+
+        Forward has two products. Backward counts five, however many a kernel does.
+        """
         pairs = 0
         for keys in self.key_lengths:
             reach = keys if self.window_left is None else min(keys, self.window_left + 1)
             hidden = reach * (reach - 1) // 2 if self.causal else 0
             pairs += (self.queries or keys) * reach - hidden
-        return 2 * pairs * self.heads * (self.d + (self.dv or self.d))
+        d, dv = self.d, self.dv or self.d
+        return 2 * pairs * self.heads * (d + dv if direction == "forward" else 3 * d + 2 * dv)
 
 
 def shapes(device: str) -> dict[str, Shape]:
@@ -64,6 +67,7 @@ class Inputs:
     q: Tensor
     k: Tensor
     v: Tensor
+    dout: Tensor
     cu_seqlens: Tensor | None
 
     @classmethod
@@ -79,19 +83,22 @@ class Inputs:
             normal(shape.queries or shape.seq, shape.heads, shape.d),
             normal(shape.seq, shape.kv_heads, shape.d),
             normal(shape.seq, shape.kv_heads, shape.dv or shape.d),
+            normal(shape.queries or shape.seq, shape.heads, shape.dv or shape.d),
             torch.tensor(shape.starts, dtype=torch.int32, device=device) if shape.lengths else None,
         )
 
     def stored(self, layout: str) -> "Inputs":
         """The same values, as views of "compact", "fused" or "head-major" storage."""
-        q, k, v = self.q, self.k, self.v
+        q, k, v, dout = self.q, self.k, self.v, self.dout
         if layout == "head-major":
-            q, k, v = (x.transpose(-2, -3).contiguous().transpose(-2, -3) for x in (q, k, v))
+            q, k, v, dout = (
+                x.transpose(-2, -3).contiguous().transpose(-2, -3) for x in (q, k, v, dout)
+            )
         elif layout == "fused" and self.shape.queries is None:
             q, k, v = _fused(q, k, v)
         elif layout == "fused":
             k, v = _fused(k, v)
-        return replace(self, q=q, k=k, v=v)
+        return replace(self, q=q, k=k, v=v, dout=dout)
 
     def sequence(self, x: Tensor, index: int) -> Tensor:
         """One sequence of a tensor like q, k or v, as a dense batch of one."""

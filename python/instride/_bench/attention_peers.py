@@ -46,13 +46,12 @@ def _sequence_major(out: Tensor) -> Tensor:
 def _pytorch(x: Inputs) -> Call:
     if x.cu_seqlens is None:
         return Call(_sdpa(x.shape, x.q, x.k, x.v), output=_sequence_major)
-    runs = [
-        _sdpa(x.shape, x.sequence(x.q, i), x.sequence(x.k, i), x.sequence(x.v, i))
-        for i in range(len(x.shape.lengths))
-    ]
+    # The backward of one split is one copy, where each slice's would fill a whole tensor.
+    sequences = (t[None].split_with_sizes(list(x.shape.lengths), dim=1) for t in (x.q, x.k, x.v))
+    runs = [_sdpa(x.shape, q, k, v) for q, k, v in zip(*sequences, strict=True)]
     return Call(
         lambda: [run() for run in runs],
-        output=lambda outs: torch.cat([_sequence_major(out)[0] for out in outs]),
+        output=lambda outs: torch.cat([_sequence_major(out).squeeze(0) for out in outs]),
     )
 
 
@@ -88,7 +87,13 @@ def _fa3(x: Inputs) -> Call:
         longest = max(x.shape.lengths)
         sequences = (x.cu_seqlens, x.cu_seqlens, longest, longest)
         run = partial(fa3.flash_attn_varlen_func, x.q, x.k, x.v, *sequences)
-    return Call(partial(run, causal=x.shape.causal, window_size=_window(x.shape)), output=_first)
+    run = partial(
+        run,
+        causal=x.shape.causal,
+        window_size=_window(x.shape),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return Call(run, output=_first)
 
 
 def _window(shape: Shape) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -25,6 +25,8 @@ class Settings:
     engines: tuple[str | None, ...]  # None is the fastest that serves.
     layouts: tuple[str, ...]
     peers: tuple[str, ...]
+    directions: tuple[str, ...]  # "forward", "backward" or both.
+    deterministic: bool  # Of backward.
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,11 @@ class Case:
     """One row of the table for each layout: contenders that compute the same thing."""
 
     what: str
+    direction: str
     operations: float | None  # None where a rate would mean nothing.
     contenders: Sequence[Contender]
     # Takes a result and a multiple of the limit. Gives the largest error or raises AssertionError.
-    check: Callable[[torch.Tensor, float], float]
+    check: Callable[[Any, float], float]
     # The microseconds of the checked calls, which are keyed by their contenders' names and layouts.
     time: Callable[[dict[tuple[str, str], Call]], list[float]]
 
@@ -60,6 +63,7 @@ class Workload:
 class Result:
     workload: str
     what: str
+    direction: str
     layout: str
     contender: str
     peer: bool
@@ -73,7 +77,10 @@ class Result:
 
 def measure(workload: str, case: Case, device: torch.device) -> list[Result]:
     """Times the contenders whose results are right, and says what became of the others."""
-    results = [Result(workload, case.what, c.layout, c.name, c.peer) for c in case.contenders]
+    results = [
+        Result(workload, case.what, case.direction, c.layout, c.name, c.peer)
+        for c in case.contenders
+    ]
     calls, timed = {}, []
     for contender, result in zip(case.contenders, results, strict=True):
         call = _checked(contender, case, result, device)
@@ -107,5 +114,6 @@ def _checked(contender: Contender, case: Case, result: Result, device: torch.dev
     except AssertionError as error:
         result.status, result.reason = "wrong", str(error)
     # The allocator hands this memory to the next contender, which must not inherit a right answer.
-    out.fill_(math.nan)
+    for tensor in out if isinstance(out, tuple) else (out,):
+        tensor.fill_(math.nan)
     return call if result.status == "ok" else None

@@ -8,15 +8,14 @@ from typing import Any
 
 from .harness import Result
 
-_Row = tuple[str, str, str]  # Workload, what, layout.
+_Row = tuple[str, str, str, str]  # Workload, what, direction, layout.
 
 
 def _rows(results: Sequence[Result]) -> dict[_Row, dict[str, Result]]:
     rows: dict[_Row, dict[str, Result]] = {}
     for result in results:
-        rows.setdefault((result.workload, result.what, result.layout), {})[result.contender] = (
-            result
-        )
+        row = (result.workload, result.what, result.direction, result.layout)
+        rows.setdefault(row, {})[result.contender] = result
     return rows
 
 
@@ -42,17 +41,19 @@ def _cells(result: Result | None) -> list[str]:
 
 def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
     contenders = _contenders(results)
-    lines = [["workload", "", "layout"]]
+    lines = [["workload", "", "direction", "layout"]]
     for name, peer in contenders.items():
         lines[0] += [f"{name} µs"] if peer else [f"{name} µs", "TFLOP/s", "speed-up"]
-    for row, by_name in _rows(results).items():
+    rows = _rows(results)
+    directions = list(dict.fromkeys(result.direction for result in results))
+    for row, by_name in sorted(rows.items(), key=lambda item: directions.index(item[0][2])):
         lines.append(list(row))
         for name, peer in contenders.items():
             lines[-1] += _cells(by_name.get(name))[: 1 if peer else 3]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     text = [
         "  ".join(
-            cell.ljust(widths[i]) if i < 3 else cell.rjust(widths[i]) for i, cell in enumerate(line)
+            cell.ljust(widths[i]) if i < 4 else cell.rjust(widths[i]) for i, cell in enumerate(line)
         ).rstrip()
         for line in lines
     ]
@@ -101,9 +102,7 @@ def write_plot(results: Sequence[Result], setup: dict[str, Any], path: Path) -> 
                 f"{name} {value:{'.0f' if value >= 100 else '.3g'}}" for value in bars.values()
             ]
             axes.bar_label(drawn, labels, padding=3, fontsize="x-small")
-        axes.set_yticks(
-            range(len(rows)), [f"{name} {what}\n{layout}" for name, what, layout in rows]
-        )
+        axes.set_yticks(range(len(rows)), ["{} {}\n{}, {}".format(*row) for row in rows])
         axes.set(xlabel=label, xscale="log" if label.startswith("µs") else "linear")
         axes.margins(x=0.2)
         axes.set_xlim(left=1 if label.startswith("µs") else 0)

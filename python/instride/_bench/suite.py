@@ -30,6 +30,8 @@ def settings_for(
     engines: Sequence[str] | None,
     layouts: Sequence[str] | None,
     peers: Sequence[str] | None,
+    direction: str,
+    deterministic: bool,
 ) -> Settings:
     """Fills in the defaults for each None."""
     if device is None:
@@ -51,6 +53,8 @@ def settings_for(
         tuple(dict.fromkeys(engines)) if engines else (None,),
         tuple(dict.fromkeys(layouts or ["compact"])),
         tuple(peer for peer in installed if not peers or peer in peers),
+        ("forward", "backward") if direction == "both" else (direction,),
+        deterministic,
     )
 
 
@@ -97,6 +101,7 @@ def describe(settings: Settings) -> dict[str, Any]:
         "device": device["name"],
         "multiprocessors" if on_gpu else "threads": device["processors"],
         "dtype": str(settings.dtype).removeprefix("torch."),
+        **({"backward": "deterministic"} if settings.deterministic else {}),
         "instride": _core.build_info()["version"],
         "torch": str(torch.__version__),
     }

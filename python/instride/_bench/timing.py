@@ -21,8 +21,8 @@ class Call:
     run: Callable[[], Any]
     # Entered outside the timed region, as a program would select a back end once.
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
-    # Turns what `run` returns into the tensor to check, also outside the timed region.
-    output: Callable[[Any], torch.Tensor] = lambda out: out
+    # Turns what `run` returns into the tensors to check, also outside the timed region.
+    output: Callable[[Any], Any] = lambda out: out
 
 
 def median_times(calls: Sequence[Call], device: torch.device) -> list[float]:
