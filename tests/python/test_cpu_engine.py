@@ -10,16 +10,19 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention
+from instride._reference import check_attention, check_gradients
 
 # The thread count and the instruction set are fixed for a process, so each needs its own.
 ATTEND = """
 import pickle, sys
 import instride
 
-q, k, v, options = pickle.load(sys.stdin.buffer)
+dout, dlse, q, k, v, options = pickle.load(sys.stdin.buffer)
 attend = lambda: instride.attention(q, k, v, return_lse=True, **options)
-pickle.dump(attend(), sys.stdout.buffer)
+results = attend()
+extra = {"dsinks": options["sinks"].copy(), "dbias": options["bias"].copy()}
+gradients = instride.attention_backward(dout, q, k, v, *results, dlse=dlse, **extra, **options)
+pickle.dump((*results, *gradients, *extra.values()), sys.stdout.buffer)
 """
 
 FORK_WHILE_BUSY = """
@@ -58,9 +61,12 @@ def call():
         "softcap": 5.0,
         "sinks": normal(6),
         "alibi_slopes": np.abs(normal(6)) / 50,
-        "bias": normal(417, 417),
+        "bias": normal(300, 250),  # Its last entries serve the later positions.
+        "dropout": 0.2,
+        "seed": 1,
     }
-    return normal(700, 6, 72), normal(700, 2, 72), normal(700, 2, 41), options
+    dout, dlse = normal(700, 6, 41), normal(6, 700)
+    return dout, dlse, normal(700, 6, 72), normal(700, 2, 72), normal(700, 2, 41), options
 
 
 def attend_in_new_process(call, then="", **environment):
@@ -83,7 +89,11 @@ def test_each_instruction_set_is_accurate_with_the_same_bits_on_any_threads(call
     assert [x.tobytes() for x in alone] == [x.tobytes() for x in shared]
     *tensors, options = call
     options = {n: torch.tensor(x) if isinstance(x, np.ndarray) else x for n, x in options.items()}
-    check_attention(*map(torch.tensor, (*alone, *tensors)), **options)
+    dout, dlse, *qkv = map(torch.tensor, tensors)
+    out, lse, *gradients = map(torch.tensor, alone)
+    check_attention(out, lse, *qkv, **options)
+    named = dict(zip(["q", "k", "v", "sinks", "bias"], gradients, strict=True))
+    check_gradients(named, dout, *qkv, dlse=dlse, **options)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
