@@ -47,6 +47,7 @@ TEST(Allocation, NoneInPlanningAndRunningOnceTheThreadsExist) {
   Call call = Call::packed({0, 100, 700});
   call.tensors.sinks = call.random({4});
   call.tensors.bias = call.random({600, 600});
+  call.description.dropout = 0.1F;
   const Workspace workspace = call.workspace(*AttentionPlan::create(call.description));
   Status status;
   const auto plan_and_run = [&] {
@@ -54,6 +55,16 @@ TEST(Allocation, NoneInPlanningAndRunningOnceTheThreadsExist) {
     status = plan->run(call.tensors, {workspace.data, plan->workspace_bytes(call.tensors)});
   };
   EXPECT_EQ(allocations_in(plan_and_run), 0);
+  EXPECT_TRUE(succeeded(status));
+
+  call.prepare_backward();
+  void* scratch = call.workspace(*AttentionBackwardPlan::create(call.description)).data;
+  const auto plan_and_run_backward = [&] {
+    const Result<AttentionBackwardPlan> plan = AttentionBackwardPlan::create(call.description);
+    status = plan->run(call.tensors, call.gradients,
+                       {scratch, plan->workspace_bytes(call.tensors, call.gradients)});
+  };
+  EXPECT_EQ(allocations_in(plan_and_run_backward), 0);
   EXPECT_TRUE(succeeded(status));
 }
 

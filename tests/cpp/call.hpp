@@ -67,8 +67,17 @@ class Call {
     return tensor;
   }
 
-  Tensor random(std::initializer_list<std::int64_t> shape) {
-    const Tensor tensor = zeros(shape);
+  Tensor random(std::initializer_list<std::int64_t> shape) { return random_like(zeros(shape)); }
+
+  /// `tensor` is compact and float32.
+  Tensor untouched_like(Tensor tensor) {
+    tensor.data = memory_.emplace_back(count(tensor) * sizeof(float)).data();
+    std::fill_n(static_cast<float*>(tensor.data), count(tensor), kUntouched);
+    return tensor;
+  }
+
+  Tensor random_like(const Tensor& like) {
+    const Tensor tensor = untouched_like(like);
     std::generate_n(static_cast<float*>(tensor.data), count(tensor),
                     [&] { return std::normal_distribution<float>()(generator_); });
     return tensor;
@@ -81,10 +90,26 @@ class Call {
   }
 
   /// Of the size that the plan asks for, and full of NaN.
-  Workspace workspace(const AttentionPlan& plan) {
-    std::vector<std::byte>& bytes =
-        memory_.emplace_back(plan.workspace_bytes(tensors), std::byte{0xff});
-    return {bytes.data(), bytes.size()};
+  Workspace workspace(const AttentionPlan& plan) { return garbage(plan.workspace_bytes(tensors)); }
+  Workspace workspace(const AttentionBackwardPlan& plan) {
+    return garbage(plan.workspace_bytes(tensors, gradients));
+  }
+
+  /// Runs forward, then makes every gradient that the call can have.
+  void prepare_backward() {
+    ASSERT_TRUE(succeeded(run()));
+    gradients = {.dout = random_like(tensors.out),
+                 .dq = untouched_like(tensors.q),
+                 .dk = untouched_like(tensors.k),
+                 .dv = untouched_like(tensors.v),
+                 .dlse = random_like(*tensors.lse)};
+    if (tensors.sinks) gradients.dsinks = untouched_like(*tensors.sinks);
+    if (tensors.bias) gradients.dbias = untouched_like(*tensors.bias);
+  }
+
+  Status run_backward() {
+    const Result<AttentionBackwardPlan> plan = AttentionBackwardPlan::create(description);
+    return plan.ok() ? plan->run(tensors, gradients, workspace(*plan)) : plan.status();
   }
 
   /// Plans and runs.
@@ -106,8 +131,13 @@ class Call {
   AttentionDescription description{
       .device = Device::cpu(), .dtype = DType::float32, .heads = 4, .kv_heads = 2, .head_size = 8};
   AttentionTensors tensors;
+  AttentionGradients gradients;
 
  private:
+  Workspace garbage(std::size_t bytes) {
+    return {memory_.emplace_back(bytes, std::byte{0xff}).data(), bytes};
+  }
+
   static std::size_t count(const Tensor& tensor) {
     std::size_t elements = 1;
     for (const std::int64_t size : shape_of(tensor)) elements *= size;

@@ -39,9 +39,12 @@ NvtxInitializeInjectionNvtxFunc_t InitializeInjectionNvtx2_fnptr = attach;
 TEST(Profiler, SeesOneRangeForACall) {
   std::vector<std::string> seen;
   events = &seen;
-  EXPECT_TRUE(instride::test::Call().run().ok());
+  instride::test::Call call;
+  call.prepare_backward();
+  EXPECT_TRUE(call.run_backward().ok());
   events = nullptr;
-  EXPECT_EQ(seen, (std::vector<std::string>{"instride::attention", "end"}));
+  EXPECT_EQ(seen, (std::vector<std::string>{"instride::attention", "end",
+                                            "instride::attention_backward", "end"}));
 }
 
 #else

@@ -168,6 +168,27 @@ TEST_F(Support, GpuEnginesHaveALimitOnRowsTimesHeads) {
   EXPECT_EQ(chosen(), "sm90");
 }
 
+TEST_F(Support, BackwardAlsoAsksSm90ForAnAlignedDoutAndCountsTheKeys) {
+  const auto choose_backward = [&](const AttentionGradients& gradients) {
+    declined.clear();
+    const attention::BackwardProblem problem = attention::lower(description, tensors, gradients);
+    return attention::choose(site, description, &problem, &declined);
+  };
+  Tensor strided = tensors.q;
+  strided.strides[3] = 2;
+  tensors.out = strided;
+  EXPECT_EQ((*choose_backward({tensors.q, strided, strided, strided}))->engine, Engine::sm90);
+  EXPECT_EQ((*choose_backward({strided, tensors.q, tensors.k, tensors.v}))->engine, Engine::sm80);
+  ASSERT_EQ(declined.size(), 1U);
+  EXPECT_EQ(declined[0].operand, "dout");
+
+  reshape(16, 100, 8);
+  tensors.k.shape[1] = tensors.v.shape[1] = attention::kMaxGpuRowHeads / 8 / 16;
+  EXPECT_EQ(chosen(), "sm90");
+  EXPECT_TRUE(refused(choose_backward({tensors.q, tensors.q, tensors.k, tensors.v}).status(),
+                      kUnsupported, {"k has 4294967296 rows"}));
+}
+
 TEST_F(Support, WorkspaceCoversEveryEngineThatMayServe) {
   EXPECT_GE(attention::largest_workspace(site, description), attention::sm90::kWorkspaceBytes);
   description.engine = Engine::sm80;
@@ -181,6 +202,7 @@ TEST(BuildInfo, ListsTheEnginesThatCanBeCalled) {
     const auto listed =
         std::count_if(info.engines.begin(), info.engines.end(),
                       [&](const auto& built) { return built.engine == support.engine; });
+    EXPECT_EQ(support.backward != nullptr, support.forward != nullptr);
     EXPECT_EQ(listed, support.forward != nullptr ? 1 : 0) << name(support.engine);
   }
   EXPECT_EQ(info.cuda_targets.empty(), info.engines.size() == 1);

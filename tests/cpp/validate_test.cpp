@@ -68,6 +68,9 @@ TEST(Validate, Description) {
           FAULT(kValue, "softcap is -1.5", d.softcap = -1.5F),
           FAULT(kValue, "softcap is inf", d.softcap = kInfinity),
           FAULT(kValue, "softcap is nan", d.softcap = kNan),
+          FAULT(kValue, "dropout is 1; it must", d.dropout = 1),
+          FAULT(kValue, "dropout is -0.5", d.dropout = -0.5F),
+          FAULT(kValue, "dropout is nan", d.dropout = kNan),
           FAULT(kValue, "window has left side -1", d.window_left = -1),
           FAULT(kValue, "use None", d.window_right = -1, d.causal = true),
           FAULT(kValue, "align is 2", d.align = Align{2}),
@@ -114,6 +117,7 @@ TEST(Validate, Types) {
           FAULT(kType, "seqlens_q has dtype float32; it must be int32 or int64",
                 t.seqlens_q = c.zeros({2})),
           FAULT(kType, "seqlens_k has dtype bool", t.seqlens_k = c.zeros({2}, DType::boolean)),
+          FAULT(kType, "seed_offset has dtype int32", t.seed_offset = c.integers({1})),
           FAULT(kType, "sinks has dtype float16", t.sinks = c.zeros({4}, DType::float16)),
           FAULT(kType, "alibi_slopes has dtype int64", t.alibi_slopes = c.zeros({4}, DType::int64)),
           FAULT(kType, "bias has dtype int32; it must be float32 or bool",
@@ -138,6 +142,7 @@ TEST(Validate, DenseShapes) {
           FAULT(kValue, "(batch, heads, rows) = (2, 4, 5)", t.lse = c.zeros({2, 5, 4})),
           FAULT(kValue, "seqlens_q has shape (3,)", t.seqlens_q = c.integers({1, 2, 3})),
           FAULT(kValue, "seqlens_k has shape (1,)", t.seqlens_k = c.integers({1})),
+          FAULT(kValue, "seed_offset has shape (0,)", t.seed_offset = c.zeros({0}, DType::int64)),
           FAULT(kValue, "sinks has shape (2,)", t.sinks = c.zeros({2})),
           FAULT(kValue, "alibi_slopes has shape (2,)", t.alibi_slopes = c.zeros({2})),
           FAULT(kValue, "alibi_slopes has shape (4, 2)", t.alibi_slopes = c.zeros({4, 2})),
@@ -174,6 +179,55 @@ TEST(Validate, Overlap) {
           FAULT(kValue, "overlaps bias",
                 t.bias = Tensor::compact(shifted(t.out.data, 1279), DType::boolean, {}, {1})),
       });
+}
+
+TEST(Validate, Gradients) {
+  for (const Fault& fault : {
+           FAULT(kValue, "lse is absent", t.lse.reset()),
+           FAULT(kValue, "dropout is 2", d.dropout = 2),
+           FAULT(kValue, "k has rank 9", t.k.rank = 9),
+           FAULT(kValue, "dq has rank 9", c.gradients.dq.rank = 9),
+           FAULT(kValue, "dout is on cuda:0", c.gradients.dout.device = Device::cuda()),
+           FAULT(kValue, "dv has shape (2, 7, 2, 8) and null", c.gradients.dv.data = nullptr),
+           FAULT(kValue, "dlse has shape (2, 4, 5) and null", c.gradients.dlse->data = nullptr),
+           FAULT(kValue, "dk is misaligned", c.gradients.dk.data = shifted(c.gradients.dk.data, 1)),
+           FAULT(kType, "dout has dtype float16", c.gradients.dout.dtype = DType::float16),
+           FAULT(kType, "dlse has dtype int32", c.gradients.dlse->dtype = DType::int32),
+           FAULT(kType, "a mask has no gradient", t.bias->dtype = DType::boolean),
+           FAULT(kValue, "dq has shape (2, 4, 4, 8); it must be q's", c.gradients.dq.shape[1] = 4),
+           FAULT(kValue, "dsinks has shape (2,)", c.gradients.dsinks->shape[0] = 2),
+           FAULT(kValue, "dbias has shape (1, 7)", c.gradients.dbias->shape[0] = 1),
+           FAULT(kValue, "dsinks is given without sinks", t.sinks.reset()),
+           FAULT(kValue, "dbias is given without bias", t.bias.reset()),
+           FAULT(kValue, "overlaps dout", c.gradients.dq = c.gradients.dout),
+           FAULT(kValue, "overlaps dk", c.gradients.dv = c.gradients.dk),
+           FAULT(kValue, "overlaps lse", c.gradients.dsinks->data = t.lse->data),
+           FAULT(kValue, "overlaps itself", c.gradients.dbias->strides[0] = 0),
+       }) {
+    SCOPED_TRACE(fault.message);
+    Call call;
+    call.tensors.sinks = call.random({4});
+    call.tensors.bias = call.random({5, 7});
+    call.prepare_backward();
+    const AttentionGradients good = call.gradients;
+    fault.apply(call, call.description, call.tensors);
+    EXPECT_TRUE(refused(call.run_backward(), fault.code, {fault.message}));
+    for (const Tensor& output : {good.dq, good.dk, good.dv, *good.dsinks, *good.dbias}) {
+      EXPECT_TRUE(Call::is_untouched(output));
+    }
+  }
+}
+
+TEST(Validate, BackwardWorkspace) {
+  Call call;
+  call.prepare_backward();
+  const AttentionBackwardPlan plan = *AttentionBackwardPlan::create(call.description);
+  const Workspace good = call.workspace(plan);
+  EXPECT_TRUE(refused(plan.run(call.tensors, call.gradients, {good.data, good.bytes - 1}), kValue,
+                      {"workspace has"}));
+  call.gradients.dq.data = good.data;
+  EXPECT_TRUE(
+      refused(plan.run(call.tensors, call.gradients, good), kValue, {"workspace", "overlaps dq"}));
 }
 
 TEST(Validate, Workspace) {
