@@ -77,8 +77,8 @@ class Layer(nn.Module):
         qkv = self.qkv(self.norm(x)).view(len(x), -1, HEAD_SIZE)
         q, k, v = qkv.split_with_sizes([HEADS, KV_HEADS, KV_HEADS], 1)  # Views: nothing is copied.
         x = x + self.mix(attention(q, k, v, batch).flatten(1))
-        update: Tensor = self.mlp(x)
-        return x + update
+        out: Tensor = x + self.mlp(x)
+        return out
 
 
 class Model(nn.Module):
