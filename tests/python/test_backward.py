@@ -316,6 +316,42 @@ def test_long_rows(gpu_backward, q_lengths, k_lengths, causal):
     gpu_backward.check(q, k, v, causal=causal, **offsets)
 
 
+# Engines may take another algorithm for long rows. Few queries keep these tests of it quick.
+@pytest.mark.parametrize(
+    ("d", "dv"), [(20, 20), (64, 64), (72, 72), (128, 64), (128, 128), (192, 128), (256, 256)]
+)
+def test_long_rows_of_few_queries(gpu_backward, d, dv):
+    e = gpu_backward
+    e.check(*e.qkv(2, 200, 4200, 2, 2, d, dv, torch.float16), causal=True)
+    q, k, v = e.qkv(None, 420, 25_000, 6, 2, d, dv)
+    options = {
+        "cu_seqlens_q": e.ints([3, 140, 140, 205, 270, 400]),
+        "cu_seqlens_k": e.ints([5, 9000, 9100, 9101, 9300, 24_000]),
+        "seqlens_q": e.ints([129, 0, 65, 64, 130]),
+        "seqlens_k": e.ints([8191, 100, 0, 30, 4097]),
+        "sinks": e.randn(6),
+    }
+    q[132:140] = k[8196:9101] = v[8196:9101] = k[13_397:] = v[13_397:] = NAN
+    call = e.call(q, k, v, causal=d != 128, use_lse=True, **options)
+    dq = embed(blank_like(q), step=2 if d == 72 else 1, fill=7)
+    call.check(dq=dq)
+    assert surroundings_hold(dq, 7)
+
+
+@large
+@pytest.mark.parametrize("d", [64, 128])
+def test_many_more_tiles_of_long_rows_than_multiprocessors(gpu_backward, d):
+    q, k, v = gpu_backward.qkv(2, 330, 4200, heads=16, kv_heads=8, d=d)
+    gpu_backward.check(q, k, v, causal=True)
+    gpu_backward.check(q, k, v, causal=True, align="top_left")
+
+
+def test_huge_logits_in_long_rows_give_finite_gradients(gpu_backward):
+    q, k, v = gpu_backward.qkv(1, 70, 4100, heads=2, d=128)
+    for keys, scale in [(k, 1e4), (k, 1e28), (torch.full_like(k, -4), 1.0)]:
+        assert all(x.isfinite().all() for x in gpu_backward.run(q.abs(), keys, v, scale=scale))
+
+
 def test_many_short_sequences(backward):
     pick = random.Random(0).choice
     count, heads = (20, 4) if backward.name == "cpu" else (100, 16)

@@ -35,6 +35,11 @@ def test_each_tile_shape(backward, d, dv):
     check_on_cpu(backward, q, k, v, use_lse=True, **options, **offsets)
 
 
+@pytest.mark.parametrize("d", [64, 128])
+def test_long_rows(backward, d):
+    check_on_cpu(backward, *backward.qkv(1, 70, 4100, 2, 1, d), causal=True)
+
+
 def test_unused_rows_corrupt_lengths_and_strided_gradients(backward):
     check_on_cpu(
         backward,

@@ -6,14 +6,13 @@ import sys
 import pytest
 import torch
 from harness import Engine, blank_like, engines, same_bits
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import instride
 from instride._adapters import torch_traced
 from instride._attention import pack
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +39,9 @@ def dense(q, k, v, sinks, bias):
 
 
 def dense_inputs(e, batch, length):
-    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in e.qkv(batch, length, 77))
-    return q, k, v, e.randn(4), e.randn(length, 77)
+    keys = length + 40
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in e.qkv(batch, length, keys))
+    return q, k, v, e.randn(4), e.randn(length, keys)
 
 
 def packed(qkv, offsets):
@@ -55,12 +55,12 @@ def packed_inputs(e, batch, length):
 
 
 def compiles_once(engine, function, make_inputs, backend):
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
-    for batch, length in [(5, 37), (3, 130), (7, 9)]:
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    for index, (batch, length) in enumerate([(5, 37), (3, 130), (7, 9)]):
         inputs = make_inputs(engine, batch, length)
-        assert same_bits(step(compiled, *inputs), step(function, *inputs))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            results = step(compiled, *inputs)
+        assert same_bits(results, step(function, *inputs))
 
 
 @pytest.mark.parametrize("engine", engines("cpu", "sm90"), indirect=True)

@@ -62,6 +62,15 @@ def busy_call(engine):
     return engine.call(q, k, v, use_lse=True, **options)
 
 
+def long_call(engine):
+    """Rows long and plain enough for any algorithm that an engine keeps for them."""
+    q, k, v, offsets = engine.packed([70, 9], [4500, 4000], heads=2, kv_heads=1)
+    return engine.call(q, k, v, causal=True, **offsets)
+
+
+both_calls = pytest.mark.parametrize("make_call", [busy_call, long_call], ids=["busy", "long"])
+
+
 def guarded(outputs, **layout):
     return {name: embed(x, fill=7, **layout) for name, x in outputs.items()}
 
@@ -143,8 +152,9 @@ class TestNoAllocationAndNoStagingCopy:
         assert grown["requested_bytes.all.allocated"] == workspace
         assert grown["requested_bytes.all.current"] == 0
 
-    def test_a_graph_holds_only_kernels(self, gpu_engine):
-        graph, _ = capture(busy_call(gpu_engine).run)
+    @both_calls
+    def test_a_graph_holds_only_kernels(self, gpu_engine, make_call):
+        graph, _ = capture(make_call(gpu_engine).run)
         types = node_types(graph)
         assert set(types) == {"CU_GRAPH_NODE_TYPE_KERNEL"}
         # Forward has its main kernel, and at most one that prepares its schedule.
@@ -171,8 +181,9 @@ class TestNoAllocationAndNoStagingCopy:
         """)
         assert int(grown_kilobytes) < 16_000
 
-    def test_the_workspace_may_hold_anything(self, engine):
-        call = busy_call(engine)
+    @both_calls
+    def test_the_workspace_may_hold_anything(self, engine, make_call):
+        call = make_call(engine)
         expected = call.check()
         words = -(-call.explain().workspace_bytes // 4)
         for garbage in [0, -1, 0x7FC07FC0, 3, INT32_MAX]:
@@ -474,14 +485,18 @@ class TestUnusedMemoryHasNoEffect:
     @pytest.mark.parametrize(
         "offsets", [[300, 200, 100, 0], [0, 300, 0, 300], [0, 300] * 200, [150, -7, 10**9, 20]]
     )
-    def test_query_offsets_that_fall_stay_in_bounds(self, engine, offsets):
+    @pytest.mark.parametrize("keys", [300, 13_000])
+    def test_query_offsets_that_fall_stay_in_bounds(self, engine, offsets, keys):
         """Such sequences share rows, so the values are unspecified. NaN would show a stray read."""
-        q, k, v = (embed(x) for x in engine.qkv(None, 300, 300, d=16))
+        q, k, v = (embed(x) for x in engine.qkv(None, 300, keys, d=16))
         call = engine.call(q, k, v, cu_seqlens_q=engine.ints(offsets))
         for name in {"out", "lse", "dout"} & call.arguments.keys():
             call.arguments[name] = embed(call.arguments[name].nan_to_num(0))
         outputs = guarded({name: x.zero_() for name, x in call.blank_outputs().items()})
-        first, *_ = call.run_into(**outputs)
+        words = -(-call.explain().workspace_bytes // 4)
+        workspace = embed(torch.zeros(words, device=engine.device), fill=7)
+        first, *_ = call.run_into(workspace=workspace, **outputs)
+        assert surroundings_hold(workspace, 7)
         # What backward sums in its workspace for a shared row is unspecified too.
         assert first.isfinite().all() or engine.direction is not Forward
         assert guards_hold(outputs)

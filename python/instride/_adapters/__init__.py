@@ -1,7 +1,7 @@
 """Finds the adapter for a tensor's framework, and imports it on first use."""
 
 import importlib
-import sys
+from sys import modules
 from typing import Any, Protocol
 
 from .arguments import Gradients, Options, Tensors
@@ -34,16 +34,17 @@ _by_type: dict[type, Adapter] = {}
 
 
 def adapter_for(tensor: object, name: str) -> Adapter:
-    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+    if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
         # The tracer can follow an import statement but not importlib, and it would compile again
         # whenever the cache below grew.
         from . import torch_traced
 
         return torch_traced
-    kind = type(tensor)
-    adapter = _by_type.get(kind)
-    if adapter is None:
-        adapter = _by_type[kind] = _load(kind, name)
+    try:
+        return _by_type[type(tensor)]
+    except KeyError:
+        pass
+    adapter = _by_type[type(tensor)] = _load(type(tensor), name)
     return adapter
 
 

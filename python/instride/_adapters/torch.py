@@ -44,6 +44,7 @@ def make_framework(exchange: object) -> _core.Framework:
 FRAMEWORK = make_framework(getattr(Tensor, "__dlpack_c_exchange_api__", None))
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_is_negated = Tensor.is_neg
 _WRITTEN_BY_BACKWARD = Gradients._fields[2:]
 
 
@@ -54,10 +55,12 @@ def attention(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, 
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
-            or tensor.is_neg()
+            or _is_negated(tensor)
             or (tensor.requires_grad and is_grad_enabled())
         ):
             return _attention_in_full(Tensors(*tensors), Options(*options))
+    if tensors[0] is None:
+        return _core.attention(FRAMEWORK, tensors, options)
     return run_attention(tensors, options)
 
 
