@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/problem.hpp"
+#include "core/launch.hpp"
 
 namespace instride::attention {
 
@@ -26,6 +27,19 @@ struct alignas(16) Tile {
   Mask mask;
   int key_outer, kv_head;
   int batch;
+  int first_used;  ///< Rows before this position are another tile's, or lie before the sequence.
+};
+
+/// What a kernel asks of a schedule.
+struct Tiling {
+  int rows;  ///< A multiple of 32.
+  int step_keys;
+  bool pack_heads = true;
+  /// For a transposed problem, whose longest tiles come first in a sequence: lays tiles from the
+  /// start. The last is still flush with the end, and overlaps the one before.
+  bool from_start = false;
+  /// Lays every tile's steps on one grid, from the end of the keys.
+  bool common_steps = false;
 };
 
 /// A lane is a run of tiles down one sequence, for one set of heads. A block is a place in a lane.
@@ -37,20 +51,22 @@ struct Schedule {
   Divisor group_lanes;  ///< Lanes for each KV head.
   Divisor lanes;        ///< Lanes for each sequence.
   int cached_keys;      ///< Keys whose K and V fit in half of L2, which may hold each line twice.
+  int level_tiles;      ///< A section has about this many tiles even if L2 cannot hold its keys.
+  bool from_start, common_steps;
   int tiles;            ///< Numbers below this are valid. Some stand for no tile.
 
-  static constexpr int kMaxPackShift = 6;
-
-  /// `tile_rows` is a multiple of 2^kMaxPackShift.
-  static Schedule make(const Problem& problem, int tile_rows, int step_keys, int l2_bytes) {
+  static Schedule make(const Problem& problem, const Tiling& tiling, const DeviceFacts& device) {
     Schedule s{};
+    s.from_start = tiling.from_start;
+    s.common_steps = tiling.common_steps;
     s.group = problem.heads / problem.kv_heads;
-    s.pack_shift = best_pack_shift(problem, s.group, tile_rows);
-    s.tile_queries = Divisor(tile_rows >> s.pack_shift);
-    s.step_keys = Divisor(step_keys);
+    s.pack_shift = tiling.pack_heads ? best_pack_shift(problem, s.group, tiling.rows) : 0;
+    s.tile_queries = Divisor(tiling.rows >> s.pack_shift);
+    s.step_keys = Divisor(tiling.step_keys);
     s.group_lanes = Divisor(ceil_div(s.group, 1 << s.pack_shift));
     s.lanes = Divisor(problem.kv_heads * s.group_lanes.value());
-    s.cached_keys = l2_bytes / 2 / (2 * (problem.head_size + problem.value_size));
+    s.level_tiles = tiling.from_start ? 2 * device.multiprocessors : 0;
+    s.cached_keys = device.l2_bytes / 2 / (2 * (problem.head_size + problem.value_size));
     const int blocks = problem.queries.packed()
                            ? s.tile_queries.divide(problem.queries.rows) + problem.batch
                            : s.dense_blocks(problem) * problem.batch;
@@ -61,7 +77,7 @@ struct Schedule {
   INSTRIDE_PORTABLE QueryRow row(const Tile& tile, int index) const {
     const int query = tile.first_query + (index >> pack_shift);
     const int head = tile.first_head + (index & ((1 << pack_shift) - 1));
-    return {query, head, lesser(query, tile.head_end - 1 - head) >= 0};
+    return {query, head, lesser(query - tile.first_used, tile.head_end - 1 - head) >= 0};
   }
 
   INSTRIDE_PORTABLE Tile tile(const Problem& problem, int number) const {
@@ -87,7 +103,7 @@ struct Schedule {
  private:
   struct Place {
     int lane;
-    int block;  ///< 0 is the sequence's last tile.
+    int block;  ///< 0 is the longest under a causal mask.
   };
 
   /// Packing heads narrows a tile's span of positions, so less of it hangs over a mask's edge or a
@@ -99,7 +115,7 @@ struct Schedule {
       return std::int64_t{ceil_div(group, 1 << shift)} * ceil_div(length, tile_rows >> shift);
     };
     int best = 0;
-    for (int shift = 1; shift <= kMaxPackShift && (1 << (shift - 1)) < group; ++shift) {
+    for (int shift = 1; (1 << shift) <= lesser(tile_rows, 64) && (1 << (shift - 1)) < group; ++shift) {
       if (count(shift) <= count(best)) best = shift;
     }
     return best;
@@ -137,7 +153,8 @@ struct Schedule {
 
   /// Lanes go in sections, and a section takes its longest tiles first. Counting from the end puts
   /// the one narrow section first, so that the last has enough short tiles to level the finish.
-  static INSTRIDE_PORTABLE Place locate(int number, int lane_count, int blocks, int shift) {
+  INSTRIDE_PORTABLE Place locate(int number, int lane_count, int blocks, int cached_shift) const {
+    const int shift = greater(cached_shift, floor_log2(level_tiles + 1) - floor_log2(blocks));
     const auto divide = [](unsigned a, unsigned b) { return static_cast<int>(a / b); };
     const int from_end = lane_count * blocks - 1 - number;
     const int lanes_after = divide(from_end, blocks) >> shift << shift;
@@ -149,8 +166,11 @@ struct Schedule {
 
   INSTRIDE_PORTABLE Tile tile_at(const Problem& problem, int batch, const Sequence& queries,
                                  const Sequence& keys, Place place) const {
-    const int query_end = queries.length - place.block * tile_queries.value();
+    const int skipped = place.block * tile_queries.value();
+    const int query_end = from_start ? lesser(skipped + tile_queries.value(), queries.length)
+                                     : queries.length - skipped;
     Tile tile{};
+    tile.first_used = from_start ? skipped : 0;
     tile.batch = batch;
     tile.query_outer = queries.outer;
     tile.key_outer = keys.outer;
@@ -160,35 +180,38 @@ struct Schedule {
     tile.first_head = tile.kv_head * group + (lane_in_group << pack_shift);
     tile.head_end = (tile.kv_head + 1) * group;
     tile.mask = Mask::of(problem.window, queries.length, keys.length);
-    const Range used{greater(tile.first_query, 0), query_end};
-    const Range seen = tile.mask.seen_by_any(problem.window, used);
-    const int seen_keys = greater(seen.size(), 0);
-    tile.unmasked = tile.mask.seen_by_all(problem.window, used);
-    tile.key_end = seen_keys > 0 ? seen.end : 0;
-    tile.steps = query_end > 0 ? step_keys.divide(greater(seen_keys - 1, 0)) + 1 : 0;
+    const Range used{greater(tile.first_query, tile.first_used), query_end};
+    Range seen = tile.mask.seen_by_any(problem.window, used);
+    if (seen.size() <= 0) {
+      seen = {};
+    } else if (common_steps) {
+      seen.end = keys.length - step_keys.divide(keys.length - seen.end) * step_keys.value();
+    }
+    const bool overlaps = from_start && used.begin > tile.first_query;
+    tile.unmasked = overlaps ? Range{} : tile.mask.seen_by_all(problem.window, used);
+    tile.key_end = seen.end;
+    tile.steps = used.size() > 0 ? step_keys.divide(greater(seen.size() - 1, 0)) + 1 : 0;
     return tile;
   }
 };
 
-/// The rows of the query side that follow sequence `batch` and belong to none, counted from
-/// `outer`. When packed, gap `problem.batch` is the rows before the first sequence and the next one
-/// is the rows after the last.
+/// The rows of one side that follow a sequence and belong to none, counted from `outer`. When
+/// packed, gap `batch` is the rows before the first sequence, and the next those after the last.
 struct Gap {
   int outer;
   Range rows;
 
-  static INSTRIDE_PORTABLE Gap of(const Problem& problem, int batch) {
-    const Side& side = problem.queries;
-    if (batch == problem.batch) return {0, {0, side.offset(0)}};
-    if (batch > problem.batch) return {0, {side.offset(problem.batch), side.rows}};
-    const Sequence sequence = side.sequence(batch);
+  static INSTRIDE_PORTABLE Gap of(const Side& side, int batch, int index) {
+    if (index == batch) return {0, {0, side.offset(0)}};
+    if (index > batch) return {0, {side.offset(batch), side.rows}};
+    const Sequence sequence = side.sequence(index);
     return {sequence.outer, {sequence.length, sequence.span}};
   }
 
   /// The gaps that may hold rows.
-  static INSTRIDE_PORTABLE Range possible(const Problem& problem) {
-    return {problem.queries.lengths.data != nullptr ? 0 : problem.batch,
-            problem.batch + (problem.queries.packed() ? 2 : 0)};
+  static INSTRIDE_PORTABLE Range possible(const Side& side, int batch) {
+    if (side.rows == 0) return {};
+    return {side.lengths.data != nullptr ? 0 : batch, batch + (side.packed() ? 2 : 0)};
   }
 };
 

@@ -16,6 +16,13 @@ INSTRIDE_DEVICE void copy_async(std::uint32_t target, const void* source, int by
 
 }  // namespace detail
 
+/// Copies four bytes, or writes zeros without reading if not `present`.
+INSTRIDE_DEVICE void copy_word_async(float& target, const float* source, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&target)),
+               "l"(source), "r"(present ? 4 : 0)
+               : "memory");
+}
+
 /// `source(row)` gives a GlobalRow. Absent rows and columns become 0. The tile is complete after
 /// `block_wait_for_copies`.
 template <int Threads, class T, int Rows, int Columns, class Source>
@@ -77,8 +84,10 @@ INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFor
   }
 }
 
+INSTRIDE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 INSTRIDE_DEVICE void block_wait_for_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
   __syncthreads();
 }
 

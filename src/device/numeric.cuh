@@ -46,6 +46,13 @@ INSTRIDE_APPROXIMATE(fast_reciprocal, "rcp.approx.ftz")
 INSTRIDE_APPROXIMATE(fast_tanh, "tanh.approx")
 #undef INSTRIDE_APPROXIMATE
 
+/// Adds to four aligned floats in global memory, each atomically. Hopper and later.
+INSTRIDE_DEVICE void add_atomically(float4* target, const float* values) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
 /// Replaces `value` unless `bit` of `bits` is set. In this form ptxas moves seven bits to
 /// predicates with one instruction.
 INSTRIDE_DEVICE void keep_if_bit(float& value, unsigned bits, int bit, float otherwise) {
@@ -73,6 +80,13 @@ INSTRIDE_DEVICE float quad_max(float value) {
 INSTRIDE_DEVICE float quad_sum(float value) {
   value += __shfl_xor_sync(kWholeWarp, value, 1);
   return value + __shfl_xor_sync(kWholeWarp, value, 2);
+}
+
+INSTRIDE_DEVICE float warp_sum(float value) {
+  value = quad_sum(value);
+#pragma unroll
+  for (int bit = 4; bit < 32; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
+  return value;
 }
 
 }  // namespace instride::device

@@ -25,6 +25,11 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  /// Arrives once this thread's earlier `copy_word_async` calls are complete.
+  INSTRIDE_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   /// Arrives, and keeps the phase open until copies have delivered `bytes`.
   INSTRIDE_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -44,6 +49,12 @@ class Barrier {
     while (!try_wait(parity)) {
     }
 #endif
+  }
+
+  /// For long waits beside working warps, whose issue slots a spin would take.
+  INSTRIDE_DEVICE void wait_idly(int parity) const {
+    constexpr unsigned kNapNanoseconds = 256;
+    while (!try_wait(parity)) __nanosleep(kNapNanoseconds);
   }
 
   INSTRIDE_DEVICE std::uint32_t address() const { return shared_address(&state_); }
@@ -68,12 +79,28 @@ INSTRIDE_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+/// Makes the warp's stores to shared memory visible to the wgmma and TMA work that it goes on to
+/// start or to signal.
+INSTRIDE_DEVICE void warp_publish_stores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
+
 /// A place in a ring of `Stages` buffers.
 template <int Stages>
 class Cursor {
  public:
+  Cursor() = default;
+  INSTRIDE_DEVICE explicit Cursor(unsigned count) : count_(count % (2 * Stages)) {}
+
   INSTRIDE_DEVICE int stage() const { return static_cast<int>(count_ % Stages); }
   INSTRIDE_DEVICE int parity() const { return static_cast<int>(count_ / Stages % 2); }
+
+  INSTRIDE_DEVICE Cursor next() const {
+    Cursor cursor = *this;
+    cursor.advance();
+    return cursor;
+  }
 
   INSTRIDE_DEVICE void advance() {
     ++count_;
@@ -84,13 +111,13 @@ class Cursor {
   unsigned count_ = 0;
 };
 
-/// The barriers of a ring of buffers that one thread fills and some warps read.
+/// The barriers of a ring of buffers that some threads fill and some warps read.
 template <int Stages>
 class Ring {
  public:
-  INSTRIDE_DEVICE void initialize(int reading_warps) {
+  INSTRIDE_DEVICE void initialize(int reading_warps, int writer_arrivals = 1) {
     for (int stage = 0; stage < Stages; ++stage) {
-      full_[stage].initialize(1);
+      full_[stage].initialize(writer_arrivals);
       empty_[stage].initialize(reading_warps);
     }
   }
@@ -101,10 +128,15 @@ class Ring {
     return full_[cursor.stage()];
   }
 
+  INSTRIDE_DEVICE void acquire_idly(Cursor<Stages> cursor) const {
+    empty_[cursor.stage()].wait_idly(cursor.parity() ^ 1);
+  }
+
   INSTRIDE_DEVICE void wait(Cursor<Stages> cursor) const {
     full_[cursor.stage()].wait(cursor.parity());
   }
 
+  INSTRIDE_DEVICE void announce(Cursor<Stages> cursor) { full_[cursor.stage()].arrive(); }
   INSTRIDE_DEVICE void release(Cursor<Stages> cursor) { empty_[cursor.stage()].arrive(); }
 
   /// Also advances the cursor.

@@ -5,6 +5,22 @@
 
 namespace instride::device {
 
+/// Hopper: stores four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+INSTRIDE_DEVICE void store_matrices(std::uint32_t address, const std::uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+/// Hopper: stores a fragment as the 16 rows of `tile` from `first_row`.
+template <class T, int Rows, int Columns>
+INSTRIDE_DEVICE void warp_store(SharedTile<T, Rows, Columns>& tile, int first_row,
+                                const Fragment<T, Columns>& fragment) {
+#pragma unroll
+  for (int slice = 0; slice < fragment.kSlices; ++slice) {
+    store_matrices(block_address<Role::left>(tile, first_row, slice), fragment.slices[slice]);
+  }
+}
+
 /// Exchanges word i of a quad's thread j with word j of its thread i, through shuffles.
 struct ShuffleTranspose {
   INSTRIDE_DEVICE void operator()(std::uint32_t (&words)[4]) const {
@@ -32,9 +48,7 @@ struct alignas(128) SharedTranspose {
       return shared_address(chunks) + row * 64 + (chunk ^ (row / 2)) * 16;
     };
     __syncwarp();
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     address(lane_index() % 8, lane_index() / 8)),
-                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    store_matrices(address(lane_index() % 8, lane_index() / 8), words);
     __syncwarp();
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

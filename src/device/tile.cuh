@@ -42,6 +42,13 @@ struct alignas(1024) SharedTile {
 
   INSTRIDE_DEVICE std::uint32_t address() const { return shared_address(bytes); }
 
+  /// The `index`-th run of `Width` columns, as a tile.
+  template <int Width>
+  INSTRIDE_DEVICE const SharedTile<T, Rows, Width>& part(int index) const {
+    static_assert(Width == Columns || Width % kPanelColumns == 0);
+    return reinterpret_cast<const SharedTile<T, Rows, Width>*>(bytes)[index];
+  }
+
   /// The byte offset of the eight elements from column 8 * `chunk`.
   static INSTRIDE_DEVICE int offset(int row, int chunk) {
     return chunk / 8 * kPanelBytes + row * kPanelRowBytes + ((chunk ^ row) & 7) * 16;
@@ -91,23 +98,36 @@ struct Fragment {
   static constexpr int kSlices = Columns / 16;
 
   std::uint32_t slices[kSlices][4];
+
+  INSTRIDE_DEVICE void round_from(const Accumulator<Columns>& source) {
+#pragma unroll
+    for (int i = 0; i < 4 * kSlices; ++i) {
+      slices[i / 4][i % 4] = pack<T>(source.values[2 * i], source.values[2 * i + 1]);
+    }
+  }
 };
 
 /// The part that a block of a SharedTile plays in a product of M x K by K x N.
 enum class Role { left, right_stored_n_by_k, right_stored_k_by_n };
 
-/// Loads the 16 x 16 block at (`first_row`, 16 * `slice`): as a slice of a Fragment, or as two
-/// right operands of 8 columns in two words each.
+/// This lane's address for ldmatrix or stmatrix on the 16 x 16 block at (`first_row`, 16 * `slice`).
 template <Role As, class Shared>
-INSTRIDE_DEVICE void warp_load_block(std::uint32_t (&words)[4], const Shared& tile, int first_row,
-                                     int slice) {
+INSTRIDE_DEVICE std::uint32_t block_address(const Shared& tile, int first_row, int slice) {
   const int lane = lane_index();
   const int own = As == Role::right_stored_n_by_k
                       ? Shared::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2)
                       : Shared::offset(lane % 16, lane / 16);
   // A lane's own offset, an xor and a constant, so that few addresses stay in registers.
-  const std::uint32_t address = tile.address() + (own ^ (slice % 4 * 32)) +
-                                slice / 4 * Shared::kPanelBytes + first_row * kPanelRowBytes;
+  return tile.address() + (own ^ (slice % 4 * 32)) + slice / 4 * Shared::kPanelBytes +
+         first_row * kPanelRowBytes;
+}
+
+/// Loads that block as a slice of a Fragment, or as two right operands of 8 columns in two words
+/// each.
+template <Role As, class Shared>
+INSTRIDE_DEVICE void warp_load_block(std::uint32_t (&words)[4], const Shared& tile, int first_row,
+                                     int slice) {
+  const std::uint32_t address = block_address<As>(tile, first_row, slice);
 #define INSTRIDE_LDMATRIX(form)                                                           \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \

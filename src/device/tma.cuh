@@ -67,4 +67,36 @@ INSTRIDE_DEVICE void load_tile(Shared& tile, const CUtensorMap& map, int3 at, Ba
   }
 }
 
+/// One warp's means of adding accumulators to float32 sums in global memory, each entry atomically.
+/// The sums lie as this does: thread after thread for each four of their registers.
+template <int Columns>
+struct alignas(128) SharedAdder {
+  float4 quads[Columns / 8][32];
+
+  INSTRIDE_DEVICE void warp_stage(const Accumulator<Columns>& source) {
+    warp_finish();
+#pragma unroll
+    for (int i = 0; i < Columns / 8; ++i) {
+      const float* four = source.values + 4 * i;
+      quads[i][lane_index()] = make_float4(four[0], four[1], four[2], four[3]);
+    }
+  }
+
+  /// After `warp_stage` and `warp_publish_stores`.
+  INSTRIDE_DEVICE void warp_add(float* sums) const {
+    if (!elect_one()) return;
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+        "cp.async.bulk.commit_group;" ::"l"(sums),
+        "r"(shared_address(quads)), "n"(sizeof(quads))
+        : "memory");
+  }
+
+  /// Waits until the buffer has been read. Must come before the block ends.
+  INSTRIDE_DEVICE void warp_finish() const {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    __syncwarp();
+  }
+};
+
 }  // namespace instride::device

@@ -13,12 +13,12 @@ INSTRIDE_DEVICE void pin(Accumulator<Columns>& accumulator) {
   for (int i = 0; i < Columns / 2; ++i) asm volatile("" : "+f"(accumulator.values[i])::"memory");
 }
 
-/// Waits until at most `Pending` of the warpgroup's products are unfinished. `result` is the
-/// accumulator that this makes readable.
-template <int Pending, int Columns>
-INSTRIDE_DEVICE void warpgroup_wait(Accumulator<Columns>& result) {
+/// Waits until at most `Pending` of the warpgroup's products are unfinished. `results` are the
+/// accumulators that this makes readable.
+template <int Pending, class... Results>
+INSTRIDE_DEVICE void warpgroup_wait(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-  pin(result);
+  (pin(results), ...);
 }
 
 namespace detail {
@@ -70,6 +70,21 @@ INSTRIDE_DEVICE void warpgroup_multiply(Accumulator<N>& d, const A& a, const Sha
     WgmmaInstruction<N>::template run<T, true>(d.values, detail::column_slice(a, slice),
                                                detail::describe(b, slice * 16 * kPanelRowBytes),
                                                add || slice > 0);
+  }
+  detail::end_product();
+}
+
+/// Starts d = the sum, over i below `Count`, of transpose(a(i)) * b(i). Both give tiles of one panel
+/// and `K` rows.
+template <class T, int K, int Count, class A, class B>
+INSTRIDE_DEVICE void warpgroup_transposed_multiply(Accumulator<kPanelColumns>& d, A a, B b) {
+  detail::begin_product();
+#pragma unroll
+  for (int slice = 0; slice < Count * K / 16; ++slice) {
+    const int i = slice * 16 / K;
+    const int offset = slice * 16 % K * kPanelRowBytes;
+    WgmmaInstruction<kPanelColumns>::run<T, true, true>(d.values, detail::describe(a(i), offset),
+                                                        detail::describe(b(i), offset), slice > 0);
   }
   detail::end_product();
 }

@@ -41,11 +41,11 @@ struct WgmmaInstruction;
 #define INSTRIDE_WGMMA(N, B, HIGH, ADD, MAJOR, A0, A1, A2, A3)                                    \
   template <>                                                                                     \
   struct WgmmaInstruction<N> {                                                                    \
-    template <class T, bool RowMajorB>                                                            \
+    template <class T, bool RowMajorB, bool ColumnMajorA = false>                                 \
     static INSTRIDE_DEVICE void run(float (&d)[N / 2], std::uint32_t a, std::uint32_t b,          \
                                     bool add) {                                                   \
       INSTRIDE_ISSUE(N, B, HIGH, ADD, "mov.b64 a, {%" #A0 ", %" #HIGH "};",                       \
-                     "a, b, add, 1, 1, 0, %" #MAJOR, "r"(a))                                      \
+                     "a, b, add, 1, 1, %" #A1 ", %" #MAJOR, "r"(a), "n"(int{ColumnMajorA}))       \
     }                                                                                             \
     template <class T, bool RowMajorB>                                                            \
     static INSTRIDE_DEVICE void run(float (&d)[N / 2], const std::uint32_t (&a)[4],               \

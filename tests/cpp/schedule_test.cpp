@@ -23,8 +23,9 @@ class Case {
     problem.keys = side(packed, 0, values_[2], values_[3]);
     problem.window = {pick(0, 1) == 1 ? kMaxRows : pick(0, 90),
                       pick(0, 1) == 1 ? kMaxRows : pick(0, 1) * pick(0, 90), pick(0, 1) == 1};
-    tile_rows = 64 * pick(1, 3);
-    schedule = Schedule::make(problem, tile_rows, 16 * pick(1, 8), 1 << pick(14, 22));
+    tile_rows = std::array{32, 64, 128, 192}[pick(0, 3)];
+    const Tiling tiling{tile_rows, 16 * pick(1, 8), pick(0, 3) > 0, pick(0, 1) == 1, pick(0, 1) == 1};
+    schedule = Schedule::make(problem, tiling, {0, 90, pick(1, 132), 1 << pick(14, 22)});
   }
 
   Problem problem;
@@ -76,6 +77,9 @@ void expect_keys_covered(const Case& c, const Tile& tile, int query) {
   const Range seen = tile.mask.seen_by(c.problem.window, query);
   if (seen.size() > 0) {
     EXPECT_LE(seen.end, tile.key_end);
+    if (c.schedule.common_steps) {
+      EXPECT_EQ((tile.mask.keys - tile.key_end) % c.schedule.step_keys.value(), 0);
+    }
     EXPECT_GE(seen.begin, tile.key_end - tile.steps * c.schedule.step_keys.value());
   }
   if (tile.unmasked.size() > 0) {
@@ -104,8 +108,8 @@ TEST(Schedule, TilesAndGapsWriteEveryRowOnceAndCoverItsKeys) {
         expect_keys_covered(c, tile, row.query);
       }
     }
-    for (int index = Gap::possible(p).begin; index < Gap::possible(p).end; ++index) {
-      const Gap gap = Gap::of(p, index);
+    for (int index = Gap::possible(p.queries, p.batch).begin; index < Gap::possible(p.queries, p.batch).end; ++index) {
+      const Gap gap = Gap::of(p.queries, p.batch, index);
       for (int row = gap.rows.begin; row < gap.rows.end; ++row) {
         for (int head = 0; head < p.heads; ++head) write(gap.outer, row, head);
       }
@@ -139,7 +143,7 @@ TEST(Schedule, CausalTilesComeLongestFirst) {
   p.head_size = p.value_size = 128;
   p.queries.rows = p.keys.rows = 1000;
   p.window.right = 0;
-  const Schedule schedule = Schedule::make(p, 128, 64, 50 << 20);
+  const Schedule schedule = Schedule::make(p, {128, 64}, {0, 90, 132, 50 << 20});
   ASSERT_EQ(schedule.tile_queries.value(), 32);
   for (int number = 1; number < schedule.tiles; ++number) {
     EXPECT_LE(schedule.tile(p, number).steps, schedule.tile(p, number - 1).steps);

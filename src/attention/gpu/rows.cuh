@@ -11,20 +11,59 @@ INSTRIDE_PORTABLE device::RowFormat format_of(const Operand& operand, int column
   return {columns, operand.column, operand.has_aligned_rows()};
 }
 
+template <class T>
+INSTRIDE_DEVICE float read_value(const HeadValues& values, int batch, int head) {
+  const std::int64_t index = batch * values.batch + head * values.head;
+  return values.is_float32 ? __ldg(static_cast<const float*>(values.data) + index)
+                           : static_cast<float>(static_cast<const T*>(values.data)[index]);
+}
+
+template <class T>
+INSTRIDE_DEVICE void write_value(const void* data, std::int64_t index, bool is_float32, float value) {
+  if (is_float32) {
+    static_cast<float*>(const_cast<void*>(data))[index] = value;
+  } else {
+    static_cast<T*>(const_cast<void*>(data))[index] = T(value);
+  }
+}
+
 /// The entries of a step that a thread keeps, one bit each.
 template <int Keys>
 struct KeptEntries {
   bool all;
   unsigned bits[2][ceil_div(Keys, 128)];
+
+  /// Sets the other entries to `value`.
+  INSTRIDE_DEVICE void fill_others(device::Accumulator<Keys>& entries, float value) const {
+    if (all) return;
+#pragma unroll
+    for (int i = 0; i < Keys / 2; ++i) {
+      const int half = i / entries.kPerRow;
+      const int entry = i % entries.kPerRow;
+      device::keep_if_bit(entries.at(half, entry), bits[half][entry / 32], entry % 32, value);
+    }
+  }
+
+  template <class T>
+  INSTRIDE_DEVICE void clear_others(device::Fragment<T, Keys>& fragment) const {
+    if (all) return;
+#pragma unroll
+    for (int word = 0; word < Keys / 4; ++word) {
+      const unsigned pair = bits[word % 2][word / 32] >> (word / 2 * 2 % 32);
+      fragment.slices[word / 4][word % 4] &= (pair & 1) * 0xffffu | (pair & 2) * 0x7fff8000u;
+    }
+  }
 };
 
-/// 16 rows of a tile, from `first_row`.
-template <class T, bool General>
+/// 16 rows of a tile, from `first_row`. In a `Transposed` problem the rows are the real keys, and a
+/// step's columns are the real queries of `step_head`.
+template <class T, bool General, bool Transposed = false>
 struct WarpRows {
   const Problem& problem;
   const Schedule& schedule;
   const Tile& tile;
   int first_row;
+  int step_head = 0;
 
   /// The general variant scales the scores itself.
   INSTRIDE_DEVICE float softmax_scale() const { return General ? 1.0f : problem.scale; }
@@ -38,7 +77,8 @@ struct WarpRows {
     const auto lowest_bits = [](int count) { return __funnelshift_lc(~0u, 0u, greater(count, 0)); };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Range seen = tile.mask.seen_by(problem.window, own_row(half).query);
+      const QueryRow row = own_row(half);
+      const Range seen = Transposed && !row.used ? Range{} : tile.mask.seen_by(problem.window, row.query);
       const int begin = device::Accumulator<Keys>::entries_before(seen.begin - first_key);
       const int end = device::Accumulator<Keys>::entries_before(seen.end - first_key);
 #pragma unroll
@@ -50,18 +90,51 @@ struct WarpRows {
   }
 
   /// Turns the products of these rows with the keys from `first_key` into the softmax's scores.
+  /// `slopes`, if given, is multiplied by softcap's derivative.
   template <int Keys>
   INSTRIDE_DEVICE void prepare(device::Accumulator<Keys>& scores, int first_key,
-                               const KeptEntries<Keys>& kept) const {
-    if constexpr (General) modify(scores, first_key);
-    if (kept.all) return;
+                               const KeptEntries<Keys>& kept,
+                               device::Accumulator<Keys>* slopes = nullptr) const {
+    if constexpr (General) modify(scores, first_key, slopes);
+    kept.fill_others(scores, -device::kInfinity);
+  }
+
+  /// Which entries dropout spares. `all` without dropout.
+  template <int Keys>
+  INSTRIDE_DEVICE KeptEntries<Keys> spared_entries(int first_key) const {
+    static_assert(!General || Keys <= 128);
+    KeptEntries<Keys> spared;
+    spared.all = !General || !problem.dropout.on();
+    if (spared.all) return spared;
 #pragma unroll
-    for (int i = 0; i < 2 * scores.kPerRow; ++i) {
-      const int half = i / scores.kPerRow;
-      const int entry = i % scores.kPerRow;
-      device::keep_if_bit(scores.at(half, entry), kept.bits[half][entry / 32], entry % 32,
-                          -device::kInfinity);
+    for (int half = 0; half < 2; ++half) {
+      const QueryRow row = own_row(half);
+      const DropoutStream stream = problem.dropout.stream(tile.batch, query_head(row));
+      unsigned bits = 0;
+#pragma unroll 4
+      for (int entry = 0; entry < Keys / 4; ++entry) {
+        const int key = first_key + device::Accumulator<Keys>::column(entry);
+        const bool keeps = Transposed ? stream.keeps(key, row.query) : stream.keeps(row.query, key);
+        bits |= keeps ? 1u << entry : 0u;
+      }
+      spared.bits[half][0] = bits;
     }
+    return spared;
+  }
+
+  /// Stores `values`, which hold the columns from `first_column`, times `factors`.
+  template <int Columns, class Transpose>
+  INSTRIDE_DEVICE void store(const device::Accumulator<Columns>& values, const float (&factors)[2],
+                             const Operand& operand, device::RowFormat format,
+                             Transpose&& transpose, int first_column = 0) const {
+    const QueryRow rows[2] = {own_row(0), own_row(1)};
+    const int outer = tile.query_outer;
+    format.columns -= first_column;
+    const auto target = [&](int half) {
+      T* row = operand.at<T>(outer, rows[half].query, rows[half].head);
+      return device::GlobalRow<T>{row + first_column * format.column_stride, rows[half].used};
+    };
+    device::warp_store<T>(values, factors, format, target, transpose);
   }
 
   /// Writes the LSE and, normalised, `out`, which holds the columns from `first_column`.
@@ -70,7 +143,6 @@ struct WarpRows {
                              device::RowFormat format, Transpose&& transpose,
                              int first_column = 0) const {
     const QueryRow rows[2] = {own_row(0), own_row(1)};
-    const int outer = tile.query_outer;
     RowResult results[2];
     if (problem.sinks.data == nullptr) {
       results[0] = softmax.finish(0, softmax_scale());
@@ -85,16 +157,13 @@ struct WarpRows {
       const int half = device::lane_index() % 4;
       const QueryRow row = half == 0 ? rows[0] : rows[1];
       if (half < 2 && row.used) {
-        *problem.lse.at<float>(outer, row.query, row.head) =
+        *problem.lse.at<float>(tile.query_outer, row.query, row.head) =
             half == 0 ? results[0].lse : results[1].lse;
       }
     }
-    format.columns -= first_column;
-    const auto target = [&](int half) {
-      T* row = problem.out.at<T>(outer, rows[half].query, rows[half].head);
-      return device::GlobalRow<T>{row + first_column * format.column_stride, rows[half].used};
-    };
-    device::warp_store<T>(out, {results[0].factor, results[1].factor}, format, target, transpose);
+    const float gain = General ? problem.dropout.gain : 1.0f;
+    store(out, {results[0].factor * gain, results[1].factor * gain}, problem.out, format, transpose,
+          first_column);
   }
 
  private:
@@ -102,20 +171,23 @@ struct WarpRows {
     return schedule.row(tile, first_row + device::Accumulator<16>::row(half));
   }
 
+  INSTRIDE_DEVICE int query_head(const QueryRow& row) const {
+    return Transposed ? step_head : lesser(row.head, tile.head_end - 1);
+  }
+
   INSTRIDE_DEVICE float head_value(const HeadValues& values, const QueryRow& row) const {
-    const std::int64_t index =
-        tile.batch * values.batch + lesser(row.head, tile.head_end - 1) * values.head;
-    return values.is_float32 ? __ldg(static_cast<const float*>(values.data) + index)
-                             : static_cast<float>(static_cast<const T*>(values.data)[index]);
+    return read_value<T>(values, tile.batch, query_head(row));
   }
 
   template <int Keys>
-  INSTRIDE_DEVICE void modify(device::Accumulator<Keys>& scores, int first_key) const {
+  INSTRIDE_DEVICE void modify(device::Accumulator<Keys>& scores, int first_key, device::Accumulator<Keys>* slopes) const {
     if (problem.softcap > 0.0f) {
       const float inner = __fdividef(problem.scale, problem.softcap);
 #pragma unroll
       for (int i = 0; i < Keys / 2; ++i) {
-        scores.values[i] = problem.softcap * device::fast_tanh(scores.values[i] * inner);
+        const float squashed = device::fast_tanh(scores.values[i] * inner);
+        scores.values[i] = problem.softcap * squashed;
+        if (slopes != nullptr) slopes->values[i] *= fmaf(-squashed, squashed, 1.0f);
       }
     } else {
       scores.scale_rows({problem.scale, problem.scale});
@@ -156,7 +228,7 @@ struct WarpRows {
     for (int half = 0; half < 2; ++half) {
       const QueryRow row = own_row(half);
       const Stored* line = static_cast<const Stored*>(bias.data) + tile.batch * bias.batch +
-                           lesser(row.head, tile.head_end - 1) * bias.head +
+                           query_head(row) * bias.head +
                            clamped(row.query, 0, bias.last_query) * bias.query;
       const auto apply = [&](auto offset_of_column) {
 #pragma unroll

@@ -7,29 +7,39 @@
 
 namespace instride::attention {
 
+/// Whether the weights are the softmax of the products under a positive scale, and no more.
+INSTRIDE_PORTABLE bool has_plain_scores(const Problem& problem) {
+  return problem.scale > 0.0f && problem.softcap == 0.0f && problem.bias.data == nullptr &&
+         problem.alibi_slopes.data == nullptr && !problem.dropout.on();
+}
+
+/// Calls `function<T>()` with the problem's element type.
+template <class Function>
+Status with_element_type(const Problem& problem, Function function) {
+  return problem.dtype == DType::bfloat16 ? function.template operator()<device::BFloat16>()
+                                          : function.template operator()<device::Float16>();
+}
+
 /// A variant serves heads up to its sizes, whose missing columns it loads as zeros.
 template <class T, int HeadSize, int ValueSize, bool General>
 struct Variant {
   using Element = T;
   static constexpr int kHeadSize = HeadSize;
   static constexpr int kValueSize = ValueSize;
-  /// Also serves what needs more than a positive scale on the scores.
-  static constexpr bool kGeneral = General;
+  static constexpr bool kGeneral = General;  ///< Also serves scores that are not plain.
 
   static bool serves(const Problem& problem) {
-    const bool plain = problem.scale > 0.0f && problem.softcap == 0.0f &&
-                       problem.bias.data == nullptr && problem.alibi_slopes.data == nullptr;
-    return (plain || General) && problem.head_size <= HeadSize && problem.value_size <= ValueSize;
+    return (General || has_plain_scores(problem)) && problem.head_size <= HeadSize && problem.value_size <= ValueSize;
   }
 };
 
 /// Launches the first that serves. The last must serve all that the support table lets through.
-template <class First, class... Rest>
-Status launch_first_serving(const Problem& problem, const Launch& launch) {
+template <class First, class... Rest, class... Arguments>
+Status launch_first_serving(const Problem& problem, const Arguments&... arguments) {
   if constexpr (sizeof...(Rest) > 0) {
-    if (!First::serves(problem)) return launch_first_serving<Rest...>(problem, launch);
+    if (!First::serves(problem)) return launch_first_serving<Rest...>(problem, arguments...);
   }
-  return First::launch(problem, launch);
+  return First::launch(problem, arguments...);
 }
 
 }  // namespace instride::attention

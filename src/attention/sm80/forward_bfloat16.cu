@@ -1,5 +1,5 @@
 #include "attention/engines.hpp"
-#include "attention/sm80/variants.cuh"
+#include "attention/sm80/forward_variants.cuh"
 
 namespace instride::attention::sm80 {
 

@@ -96,6 +96,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
       StepSums sums;
       softmax[slab].template weigh<0, kKeys / 16>(weights[slab], sums, scores[slab], scale);
       softmax[slab].accept(sums);
+      rows(slab).template spared_entries<kKeys>(first_key).clear_others(weights[slab]);
     }
     warp_multiply(out, weights, shared.v);
   }
@@ -111,12 +112,12 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   static_assert(sizeof(Storage<Config>) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
   const Params params{
       problem,
-      Schedule::make(problem, 64 * Config::kSlabs, Config::kKeys, launch.device.l2_bytes),
+      Schedule::make(problem, {64 * Config::kSlabs, Config::kKeys}, launch.device),
       format_of(problem.q, problem.head_size),
       format_of(problem.k, problem.head_size),
       format_of(problem.v, problem.value_size),
       format_of(problem.out, problem.value_size)};
-  if (needs_preparing(problem, nullptr)) INSTRIDE_TRY(prepare(problem, nullptr, launch));
+  INSTRIDE_TRY(prepare(Preparation::of_forward(problem), launch));
   if (params.schedule.tiles == 0) return {};
   const dim3 blocks(params.schedule.tiles, ceil_div(problem.value_size, Config::kValueSize));
   return launch_kernel<forward_kernel<Config>>({blocks, kThreads, sizeof(Storage<Config>)}, params,

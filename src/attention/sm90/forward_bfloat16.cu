@@ -1,5 +1,5 @@
 #include "attention/engines.hpp"
-#include "attention/sm90/variants.cuh"
+#include "attention/sm90/forward_variants.cuh"
 
 namespace instride::attention::sm90 {
 

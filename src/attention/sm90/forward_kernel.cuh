@@ -1,7 +1,8 @@
 // Attention forward on Hopper. docs/kernels.md gives the reasons for this design.
 //
 // Warp roles. One block a multiprocessor, which lives until the tiles run out. In warpgroup 0 one
-// thread claims tiles and another issues every load. Each other warpgroup owns 64 rows of the tile.
+// thread claims tiles, another issues every load, and two warps write the rows of no sequence. Each
+// other warpgroup owns 64 rows of the tile.
 //
 // Tiles. Q is 64 x kHeadSize a warpgroup; a step takes kKeys rows of K and of V. The steps of all a
 // block's tiles form one stream: a step starts Q * K for its own keys and weights * V for the step
@@ -11,9 +12,9 @@
 // ring for each warpgroup), K and V. Named barriers make the warpgroups take turns at the products.
 #pragma once
 
-#include "attention/gpu/prepare.hpp"
+#include "attention/gpu/gaps.cuh"
 #include "attention/gpu/rows.cuh"
-#include "attention/sm90/pipeline.cuh"
+#include "attention/sm90/forward_loader.cuh"
 #include "device/wgmma.cuh"
 
 namespace instride::attention::sm90 {
@@ -27,7 +28,7 @@ class Consumer {
   INSTRIDE_DEVICE void run() {
     for (bool has_previous = false; change_tile(has_previous); has_previous = true) {
       while (steps_left_ > 0) step();
-      slot_.advance();
+      ++ordinal_;
     }
   }
 
@@ -61,7 +62,7 @@ class Consumer {
     warpgroup_wait<1>(out_);
     if (has_previous) {
       shared_.v_ring.warp_release(v_cursor_);
-      rows(kTileSlots - 1).write(out_, softmax_, params_.out, shared_.transposes[warp_]);
+      rows(1).write(out_, softmax_, params_.out, shared_.transposes[warp_]);
     }
     if (!has_next) {
       warpgroup_wait<0>(scores);
@@ -72,7 +73,7 @@ class Consumer {
     StepSums sums;
     softmax_.survey<true>(scores, rows().softmax_scale());
     weigh<0, kSlices>(sums, scores);
-    softmax_.accept(sums);
+    accept(sums);
     return true;
   }
 
@@ -84,7 +85,7 @@ class Consumer {
     shared_.v_ring.wait(v_cursor_);
     const auto& values = shared_.v[v_cursor_.stage()];
     warpgroup_multiply<0, kEarlySlices>(out_, weights_, values, out_started_);
-    if (kEarlySlices < kSlices)
+    if constexpr (kEarlySlices < kSlices)
       warpgroup_multiply<kEarlySlices, kSlices>(out_, weights_, values, true);
     turns_.pass();
     out_started_ = true;
@@ -104,7 +105,7 @@ class Consumer {
       softmax_.survey<false>(scores, rows().softmax_scale()).apply(out_);
       weigh<0, kSlices>(sums, scores);
     }
-    softmax_.accept(sums);
+    accept(sums);
     pin(out_);
   }
 
@@ -130,9 +131,14 @@ class Consumer {
     softmax_.weigh<Begin, End>(weights_, sums, scores, rows().softmax_scale());
   }
 
-  /// This warp's rows of the tile that is `ahead` slots after the current one.
-  INSTRIDE_DEVICE WarpRows<T, Config::kGeneral> rows(int ahead = 0) const {
-    return {params_.problem, params_.schedule, shared_.tiles[(slot_.stage() + ahead) % kTileSlots],
+  INSTRIDE_DEVICE void accept(const StepSums& sums) {
+    softmax_.accept(sums);
+    rows().template spared_entries<Config::kKeys>(first_key_).clear_others(weights_);
+  }
+
+  /// This warp's rows of the tile that is `behind` before the current one.
+  INSTRIDE_DEVICE WarpRows<T, Config::kGeneral> rows(int behind = 0) const {
+    return {params_.problem, params_.schedule, shared_.tiles[ordinal_ - behind],
             16 * warp_};
   }
 
@@ -140,7 +146,7 @@ class Consumer {
   Storage<Config>& shared_;
   const int warp_;
   const Turns<Config::kWarpgroups> turns_;
-  Cursor<kTileSlots> slot_;
+  unsigned ordinal_ = 0;
   Cursor<Config::kQueryStages> q_cursor_;
   Cursor<Config::kKeyStages> k_cursor_;
   Cursor<Config::kValueStages> v_cursor_;
@@ -163,7 +169,7 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     prefetch_tensor_map(params.q);
     prefetch_tensor_map(params.k);
     prefetch_tensor_map(params.v);
-    shared.tile_ring.initialize(1);
+    shared.tiles.initialize();
     for (auto& ring : shared.q_ring) ring.initialize(4);
     shared.k_ring.initialize(4 * Config::kWarpgroups);
     shared.v_ring.initialize(4 * Config::kWarpgroups);
@@ -174,22 +180,15 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
   if (warp < 4) {
     Roles<Config::kWarpgroups>::become_producer();
     if (warp == 0 && elect_one()) Loader<Config>(params, shared).run();
-    if (warp == 1 && elect_one()) run_scheduler(params, shared);
+    if (warp == 1 && elect_one()) shared.tiles.run(params.problem, params.schedule, params.claims);
+    if (warp >= 2) {
+      warp_clear_gaps(GappedOutput::of_forward(params.problem), params.problem.batch,
+                      2 * blockIdx.x + warp - 2, 2 * gridDim.x);
+    }
   } else {
     Roles<Config::kWarpgroups>::become_consumer();
     Consumer<Config>(params, shared, warp - 4).run();
   }
-}
-
-/// Sequence::outer is an axis of its own, also when packed, so that a sequence's negative rows fall
-/// outside the map instead of in the sequence before.
-inline Status map_operand(CUtensorMap& map, const Operand& operand, const Side& side, int batch,
-                          int heads, int columns, int box_heads, int box_rows) {
-  const int rows = greater(side.rows, 1);
-  return make_tensor_map(map, operand.data, columns,
-                         {{{heads, operand.head, box_heads},
-                           {rows, operand.row, box_rows},
-                           {side.packed() ? rows : batch, operand.outer, 1}}});
 }
 
 template <class Config>
@@ -198,26 +197,18 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   Params params;
   params.problem = problem;
   params.out = format_of(problem.out, problem.value_size);
-  params.schedule =
-      Schedule::make(problem, 64 * Config::kWarpgroups, Config::kKeys, launch.device.l2_bytes);
-  const int blocks = lesser(params.schedule.tiles, launch.device.multiprocessors);
-  params.counter = params.schedule.tiles > blocks ? static_cast<int*>(launch.workspace) : nullptr;
-  const bool prepared = needs_preparing(problem, params.counter);
-  if (blocks == 0) return prepare(problem, nullptr, launch);
+  params.schedule = Schedule::make(problem, {64 * Config::kWarpgroups, Config::kKeys}, launch.device);
+  params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(launch.workspace), true);
+  if (params.claims.blocks == 0) return prepare(Preparation::of_forward(problem), launch);
 
-  // With no keys nothing is read through the maps of K and V, but they need some valid address.
-  const Operand nowhere{problem.q.data};
-  const bool no_keys = problem.keys.rows == 0;
-  const int pack = 1 << params.schedule.pack_shift;
-  INSTRIDE_TRY(map_operand(params.q, problem.q, problem.queries, problem.batch, problem.heads,
-                           problem.head_size, pack, 64 / pack));
-  INSTRIDE_TRY(map_operand(params.k, no_keys ? nowhere : problem.k, problem.keys, problem.batch,
-                           problem.kv_heads, problem.head_size, 1, Config::kKeys));
-  INSTRIDE_TRY(map_operand(params.v, no_keys ? nowhere : problem.v, problem.keys, problem.batch,
-                           problem.kv_heads, problem.value_size, 1, Config::kKeys));
-  if (prepared) INSTRIDE_TRY(prepare(problem, params.counter, launch));
+  const OperandMapper mapper{problem, params.schedule};
+  INSTRIDE_TRY(mapper.map_queries(params.q, problem.q, problem.head_size));
+  INSTRIDE_TRY(mapper.map_keys(params.k, problem.k, problem.head_size, problem.kv_heads));
+  INSTRIDE_TRY(mapper.map_keys(params.v, problem.v, problem.value_size, problem.kv_heads));
+  INSTRIDE_TRY(prepare({0, {}, params.claims.counter}, launch));
   return launch_kernel<forward_kernel<Config>>(
-      {dim3(blocks), Roles<Config::kWarpgroups>::kThreads, sizeof(Storage<Config>), prepared},
+      {dim3(params.claims.blocks), Roles<Config::kWarpgroups>::kThreads, sizeof(Storage<Config>),
+       params.claims.counter != nullptr},
       params, launch);
 }
 

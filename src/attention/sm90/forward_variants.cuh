@@ -9,11 +9,11 @@ namespace instride::attention::sm90 {
 template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false>
 struct Config : Variant<T, HeadSize, ValueSize, General> {
   /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
-  static constexpr int kWarpgroups = ValueSize <= 128 && !General ? 3 : 2;
+  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= 128 && !General ? 3 : 2;
   static constexpr int kKeys = General            ? 64
                                : ValueSize <= 80  ? 96
                                : ValueSize <= 96  ? 80
-                               : ValueSize <= 128 ? 64
+                               : ValueSize <= 128 ? (kWarpgroups == 3 ? 64 : 128)
                                : ValueSize <= 192 ? 96
                                                   : 80;
   static constexpr int kEarlySlices = kKeys / 32;

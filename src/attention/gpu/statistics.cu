@@ -1,0 +1,145 @@
+// The row statistics that backward starts from, and the sinks' gradient, which needs only those.
+#include "attention/gpu/backward.hpp"
+#include "attention/gpu/prepare.hpp"
+#include "attention/gpu/rows.cuh"
+#include "attention/gpu/variant.cuh"
+#include "device/launch.cuh"
+
+namespace instride::attention {
+namespace {
+
+using namespace device;
+
+constexpr int kThreads = 256;
+constexpr int kSinkWarps = 32;
+
+struct Params {
+  BackwardProblem problem;
+  BackwardScratch scratch;
+  float shift_unit = 0;
+};
+
+/// Eight elements of a row from `first`, with zeros past its end.
+template <class T>
+struct alignas(16) Chunk {
+  T values[8];
+
+  static INSTRIDE_DEVICE Chunk gather(const T* row, std::int64_t stride, int first, int columns) {
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      chunk.values[i] = first + i < columns ? row[(first + i) * stride] : T{};
+    }
+    return chunk;
+  }
+
+  INSTRIDE_DEVICE float dot(const Chunk& other, float sum) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum = fmaf(float{values[i]}, float{other.values[i]}, sum);
+    return sum;
+  }
+};
+
+/// A quad's share of dout . out. Every layout sums in the same order.
+template <class T>
+INSTRIDE_DEVICE float partial_dot(const BackwardProblem& problem, int outer, int row, int head) {
+  const Operand &out = problem.forward.out, &dout = problem.dout;
+  const T* a = out.at<T>(outer, row, head);
+  const T* b = dout.at<T>(outer, row, head);
+  const int columns = problem.forward.value_size;
+  float sum = 0;
+  int first = lane_index() % 4 * 8;
+  if (out.has_aligned_rows() && dout.has_aligned_rows()) {
+    using Whole = const Chunk<T>;
+#pragma unroll 2
+    for (; first + 8 <= columns; first += 32) {
+      const Chunk<T> left = *reinterpret_cast<Whole*>(a + first);
+      const Chunk<T> right = *reinterpret_cast<Whole*>(b + first);
+      sum = left.dot(right, sum);
+    }
+  }
+  for (; first < columns; first += 32) {
+    sum = Chunk<T>::gather(a, out.column, first, columns)
+              .dot(Chunk<T>::gather(b, dout.column, first, columns), sum);
+  }
+  return sum;
+}
+
+/// A quad for each row and head. Rows of no sequence get values that nothing reads.
+template <class T>
+__global__ void __launch_bounds__(kThreads) statistics_kernel(const __grid_constant__ Params params) {
+  const Problem& forward = params.problem.forward;
+  const BackwardScratch& scratch = params.scratch;
+  const std::uint64_t thread = std::uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (thread < scratch.kCounters) scratch.counters[thread] = 0;
+  const std::uint64_t threads = std::uint64_t{gridDim.x} * kThreads;
+  for (std::uint64_t i = thread; i < scratch.sum_count / 4; i += threads) {
+    reinterpret_cast<float4*>(scratch.sums)[i] = float4{};
+  }
+
+  const std::uint64_t flat_row = thread / 4 / forward.heads;
+  const auto head = static_cast<int>(thread / 4 - flat_row * forward.heads);
+  const bool inside = flat_row < scratch.statistics.head;
+  const auto outer = static_cast<int>(inside ? flat_row / forward.queries.rows : 0);
+  const auto row = static_cast<int>(flat_row - std::uint64_t{1} * outer * forward.queries.rows);
+  float lse = 0, dlse = 0, sum = 0;
+  if (inside) {
+    lse = *forward.lse.at<float>(outer, row, head);
+    if (params.problem.dlse.data != nullptr) dlse = *params.problem.dlse.at<float>(outer, row, head);
+    sum = partial_dot<T>(params.problem, outer, row, head);
+  }
+  sum = quad_sum(sum);
+  if (!inside || thread % 4 != 0) return;
+  *scratch.statistics.at<Statistics>(outer, row, head) =
+      lse == -kInfinity ? Statistics{-kInfinity, 0} : Statistics{-lse * params.shift_unit, sum - dlse};
+}
+
+/// A block for each head, which sums in a fixed order.
+template <class T>
+__global__ void __launch_bounds__(32 * kSinkWarps) dsinks_kernel(const __grid_constant__ Params params) {
+  __shared__ float warp_sums[kSinkWarps];
+  const Problem& forward = params.problem.forward;
+  const int head = blockIdx.x;
+  const float sink = read_value<T>(forward.sinks, 0, head);
+  const int parts = greater(kSinkWarps / greater(forward.batch, 1), 1);
+  float sum = 0;
+  for (int job = warp_index(); job < forward.batch * parts; job += kSinkWarps) {
+    const Sequence sequence = forward.queries.sequence(job / parts);
+#pragma unroll 4
+    for (int row = job % parts * 32 + lane_index(); row < sequence.length; row += 32 * parts) {
+      const float lse = *forward.lse.at<float>(sequence.outer, row, head);
+      const float share = lse == sink ? 1.0f : __saturatef(__expf(sink - lse));
+      sum -= share * params.scratch.statistics.at<Statistics>(sequence.outer, row, head)->delta;
+    }
+  }
+  sum = warp_sum(sum);
+  if (lane_index() == 0) warp_sums[warp_index()] = sum;
+  __syncthreads();
+  sum = warp_sum(warp_sums[lane_index()]);
+  const HeadValues& dsinks = params.problem.dsinks;
+  if (threadIdx.x == 0) write_value<T>(dsinks.data, head * dsinks.head, dsinks.is_float32, sum);
+}
+
+}  // namespace
+
+Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
+                      const Launch& launch) {
+  INSTRIDE_TRY(prepare(Preparation::of_backward(problem), launch));
+  const Params params{problem, scratch, has_plain_scores(problem.forward) ? kLog2E : 1.0f};
+  const std::int64_t threads = 4 * scratch.statistics.head * problem.forward.heads;
+  const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)), kThreads};
+  return with_element_type(problem.forward, [&]<class T>() {
+    return launch_kernel<statistics_kernel<T>>(grid, params, launch);
+  });
+}
+
+Status compute_dsinks(const BackwardProblem& problem, const BackwardScratch& scratch,
+                      const Launch& launch) {
+  if (problem.dsinks.data == nullptr) return {};
+  return with_element_type(problem.forward, [&]<class T>() {
+    return launch_kernel<dsinks_kernel<T>>({dim3(problem.forward.heads), 32 * kSinkWarps},
+                                           Params{problem, scratch}, launch);
+  });
+}
+
+}  // namespace instride::attention

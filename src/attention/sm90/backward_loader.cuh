@@ -1,0 +1,143 @@
+// What the roles of the Hopper backward kernel share, and the role that loads.
+#pragma once
+
+#include "attention/gpu/pass.cuh"
+#include "attention/sm90/backward_plan.hpp"
+#include "attention/sm90/feed.cuh"
+
+namespace instride::attention::sm90 {
+
+struct BackwardParams {
+  CUtensorMap q, k, v, out;
+  PassParams pass;
+  Claims claims;
+  DqSums dq_sums;
+};
+
+struct Nothing {};
+
+template <bool Present, class Member>
+using Optional = std::conditional_t<Present, Member, Nothing>;
+
+template <class Config>
+struct BackwardStorage {
+  using T = typename Config::Element;
+  static constexpr int kWarpgroups = Config::kWarpgroups;
+  static constexpr int kStep = Config::kStep;
+  static_assert(Config::kRowStages + 4 <= TileFeed::kSlots);
+
+  SharedTile<T, 64, Config::kHeadSize> q[kWarpgroups][Config::kRowStages];
+  SharedTile<T, kStep, Config::kHeadSize> k[Config::kKeyStages];
+  SharedTile<T, kStep, Config::kValueSize> v[Config::kValueStages];
+  Optional<Config::kFromSlopes, SharedTile<T, 64, Config::kValueSize>[kWarpgroups][Config::kRowStages]> out;
+  Optional<Config::kFused, SharedTile<T, 64, kStep>[2][kWarpgroups]> slopes;
+  Optional<(Config::kX & 32) != 0, SharedAdder<64>[4 * kWarpgroups]> adders;
+  std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose> transposes[4 * kWarpgroups];
+  std::conditional_t<Config::kTransposed, SharedStatistics<kStep>[Config::kKeyStages],
+                     SharedStatistics<64>[kWarpgroups][Config::kRowStages]>
+      statistics;
+  TileFeed tiles;
+  Ring<Config::kRowStages> row_ring[kWarpgroups];
+  Ring<Config::kKeyStages> k_ring;
+  Ring<Config::kValueStages> v_ring;
+  Ring<2> slope_ring;
+
+  /// Statistics arrive with the queries, from each lane of the loader.
+  static constexpr int kRowTiles = Config::kFromSlopes ? 2 : 1;
+
+  INSTRIDE_DEVICE void initialize() {
+    tiles.initialize();
+    for (auto& ring : row_ring) {
+      ring.initialize(Config::kFused ? 8 : 4, kRowTiles + (Config::kTransposed ? 0 : 32));
+    }
+    k_ring.initialize(4 * kWarpgroups, Config::kTransposed ? 33 : 1);
+    v_ring.initialize(4 * kWarpgroups);
+    slope_ring.initialize(4 * kWarpgroups, 4 * kWarpgroups);
+    publish_barriers();
+  }
+};
+
+/// A whole warp.
+template <class Config>
+class BackwardLoader {
+ public:
+  INSTRIDE_DEVICE BackwardLoader(const BackwardParams& params, BackwardStorage<Config>& shared)
+      : params_(params), shared_(shared) {}
+
+  INSTRIDE_DEVICE void run() {
+    for (unsigned ordinal = 0;; ++ordinal) {
+      const Tile& tile = shared_.tiles.wait(ordinal);
+      if (tile.steps == 0) return stop_consumers();
+      StepWalk<Config> walk(params_.pass, tile);
+      if (walk.steps_left() < TileFeed::kClaimSteps) ask_for_next();
+      // With one buffer the rows' operands are the last to come free, and must not hold up a step.
+      int steps_before_rows = Config::kRowStages > 1 || ordinal == 0 ? 0 : 1;
+      for (; walk.more(); walk.advance()) {
+        if (walk.steps_left() == TileFeed::kClaimSteps) ask_for_next();
+        if (steps_before_rows-- == 0) load_rows(tile);
+        load_step(tile, walk.place());
+      }
+      if (steps_before_rows == 0) load_rows(tile);
+    }
+  }
+
+ private:
+  INSTRIDE_DEVICE void ask_for_next() {
+    __syncwarp();
+    if (elect_one()) shared_.tiles.ask_for_next();
+  }
+
+  INSTRIDE_DEVICE void load_rows(const Tile& tile) {
+    const int stage = row_cursor_.stage();
+#pragma unroll 1
+    for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup) {
+      Barrier& full = shared_.row_ring[warpgroup].acquire(row_cursor_);
+      const QueryRow row = params_.pass.schedule.row(tile, 64 * warpgroup);
+      const int3 at{row.head, row.query, tile.query_outer};
+      __syncwarp();
+      if (elect_one()) {
+        load_tile(shared_.q[warpgroup][stage], params_.q, at, full);
+        if constexpr (Config::kFromSlopes) load_tile(shared_.out[warpgroup][stage], params_.out, at, full);
+      }
+      if constexpr (!Config::kTransposed) {
+        shared_.statistics[warpgroup][stage].template copy_rows<32>(lane_index(), params_.pass, tile, 64 * warpgroup);
+        full.arrive_after_copies();
+      }
+    }
+    row_cursor_.advance();
+  }
+
+  INSTRIDE_DEVICE void load_step(const Tile& tile, const StepPlace& place) {
+    const int3 at{place.head, place.first_key, tile.key_outer};
+    Barrier& k_full = shared_.k_ring.acquire(k_cursor_);
+    __syncwarp();
+    if (elect_one()) load_tile(shared_.k[k_cursor_.stage()], params_.k, at, k_full);
+    if constexpr (Config::kTransposed) {
+      shared_.statistics[k_cursor_.stage()].template copy_step<32>(lane_index(), params_.pass, at.z, at.y, at.x);
+      k_full.arrive_after_copies();
+    }
+    k_cursor_.advance();
+    Barrier& v_full = shared_.v_ring.acquire(v_cursor_);
+    __syncwarp();
+    if (elect_one()) load_tile(shared_.v[v_cursor_.stage()], params_.v, at, v_full);
+    v_cursor_.advance();
+  }
+
+  INSTRIDE_DEVICE void stop_consumers() {
+    for (auto& ring : shared_.row_ring) {
+      Barrier& full = ring.acquire(row_cursor_);
+      __syncwarp();
+      if (lane_index() < shared_.kRowTiles) full.arrive();
+      if (!Config::kTransposed) full.arrive_after_copies();
+    }
+    wait_for_copies();
+  }
+
+  const BackwardParams& params_;
+  BackwardStorage<Config>& shared_;
+  Cursor<Config::kRowStages> row_cursor_;
+  Cursor<Config::kKeyStages> k_cursor_;
+  Cursor<Config::kValueStages> v_cursor_;
+};
+
+}  // namespace instride::attention::sm90

@@ -1,0 +1,103 @@
+// How a persistent Hopper kernel gets its tiles and addresses its operands.
+#pragma once
+
+#include "attention/schedule.hpp"
+#include "device/launch.cuh"
+#include "device/tma.cuh"
+
+namespace instride::attention::sm90 {
+
+using namespace device;
+
+/// Hands out tile numbers. A block's first is its own index.
+struct Claims {
+  int blocks;
+  int* counter;  ///< Of the tiles claimed after the first. Null with a block for each tile.
+  bool zeroed_by_previous_kernel;
+
+  static Claims of(const Schedule& schedule, const DeviceFacts& device, int* counter,
+                   bool zeroed_by_previous_kernel) {
+    if (counter == nullptr || schedule.tiles <= device.multiprocessors) return {schedule.tiles, nullptr, false};
+    return {device.multiprocessors, counter, zeroed_by_previous_kernel};
+  }
+};
+
+/// The descriptions of a block's tiles, the last of which has no steps. One thread writes them, and
+/// the loader waits for each. The consumers learn of one when its first operands arrive.
+class TileFeed {
+ public:
+  /// The writer runs at most three tiles, and the stages of the tile's own operands, ahead of the
+  /// tile whose output is being written.
+  static constexpr int kSlots = 8;
+  /// The loader asks for the next tile with this many steps left: soon enough to hide the claim,
+  /// and no sooner, since a tile claimed early may wait while another block is idle.
+  static constexpr int kClaimSteps = 3;
+
+  INSTRIDE_DEVICE void initialize() { ring_.initialize(1); }
+
+  INSTRIDE_DEVICE const Tile& operator[](unsigned ordinal) const { return tiles_[ordinal % kSlots]; }
+
+  INSTRIDE_DEVICE const Tile& wait(unsigned ordinal) const {
+    ring_.wait(Cursor<1>(ordinal));
+    return (*this)[ordinal];
+  }
+
+  /// From one thread, once for each tile that has steps.
+  INSTRIDE_DEVICE void ask_for_next() { ring_.release({}); }
+
+  INSTRIDE_DEVICE void run(const Problem& problem, const Schedule& schedule, const Claims& claims) {
+    const auto claim = [&] {
+      if (claims.counter == nullptr) return schedule.tiles;
+      if (claims.zeroed_by_previous_kernel) wait_for_previous_kernel();
+      return claims.blocks + atomicAdd(claims.counter, 1);
+    };
+    unsigned ordinal = 0;
+    Barrier& full = ring_.acquire({});
+    for (int number = blockIdx.x; number < schedule.tiles; number = claim()) {
+      const Tile tile = schedule.tile(problem, number);
+      if (tile.steps == 0) continue;
+      tiles_[ordinal % kSlots] = tile;
+      full.arrive();
+      ring_.acquire_idly(Cursor<1>(++ordinal));
+    }
+    tiles_[ordinal % kSlots] = Tile{};
+    full.arrive();
+    wait_for_previous_kernel();
+  }
+
+ private:
+  Tile tiles_[kSlots];
+  Ring<1> ring_;
+};
+
+/// The outer axes of an operand's map are head, row of the sequence, and Sequence::outer. The last
+/// is an axis of its own also when packed, so that a sequence's negative rows fall outside the map
+/// instead of in the sequence before.
+struct OperandMapper {
+  const Problem& problem;
+  const Schedule& schedule;
+
+  /// For loads of 64 rows of a tile.
+  Status map_queries(CUtensorMap& map, const Operand& operand, int columns) const {
+    const int pack = 1 << schedule.pack_shift;
+    return make(map, operand, problem.queries, columns, problem.heads, pack, 64 / pack);
+  }
+
+  /// For loads of one step. With no keys nothing is read, but the map needs some valid address.
+  Status map_keys(CUtensorMap& map, const Operand& operand, int columns, int heads) const {
+    return make(map, problem.keys.rows == 0 ? Operand{problem.q.data} : operand, problem.keys,
+                columns, heads, 1, schedule.step_keys.value());
+  }
+
+ private:
+  Status make(CUtensorMap& map, const Operand& operand, const Side& side, int columns, int heads,
+              int box_heads, int box_rows) const {
+    const int rows = greater(side.rows, 1);
+    return make_tensor_map(map, operand.data, columns,
+                           {{{heads, operand.head, box_heads},
+                             {rows, operand.row, box_rows},
+                             {side.packed() ? rows : problem.batch, operand.outer, 1}}});
+  }
+};
+
+}  // namespace instride::attention::sm90
