@@ -73,7 +73,8 @@ class AttentionPlan {
   Result<Choice> explain(const AttentionTensors& tensors) const;
 
   /// Queues the work on `stream` (the `cpu` engine finishes it first). A call that is refused
-  /// leaves the outputs untouched. `choice`, if given, receives what `explain` would return.
+  /// leaves the outputs untouched. `choice`, if given, receives what `explain` would return, bar
+  /// its estimates.
   Status run(const AttentionTensors& tensors, Workspace workspace, Stream stream = nullptr,
              Choice* choice = nullptr) const;
 

@@ -106,9 +106,16 @@ struct Choice {
     std::string reason;
   };
 
+  struct Estimate {
+    std::string algorithm;
+    double microseconds;
+  };
+
   Engine engine = Engine::cpu;
   std::size_t workspace_bytes = 0;
   std::vector<Declined> declined;
+  /// From `explain` alone, for an engine that chooses an algorithm by cost: the chosen one first.
+  std::vector<Estimate> estimates;
 };
 
 /// What this build of the library holds.

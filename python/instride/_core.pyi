@@ -13,7 +13,7 @@ class _DeviceInfo(TypedDict):
     processors: int
 
 # The engine, its workspace in bytes, and (engine, operand or "", reason) for each that declined.
-_Choice: TypeAlias = tuple[str, int, list[tuple[str, str, str]]]
+_Choice: TypeAlias = tuple[str, int, list[tuple[str, str, str]], dict[str, float]]
 
 # The order of the tuples that the attention functions take.
 ATTENTION_TENSORS: tuple[str, ...]

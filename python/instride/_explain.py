@@ -16,10 +16,14 @@ class Explanation:
     engine: str
     workspace_bytes: int
     declined: dict[str, str]
+    # Microseconds by algorithm, the chosen one first, if the engine has a cost model.
+    estimates: dict[str, float]
 
     def __str__(self) -> str:
         lines = [f"{self.engine} runs this call, with {self.workspace_bytes} bytes of workspace"]
         lines += [f"  {engine} declined: {reason}" for engine, reason in self.declined.items()]
+        for rank, (algorithm, time) in enumerate(self.estimates.items()):
+            lines.append(f"  {algorithm}: about {time:.0f} µs{'' if rank else ', chosen'}")
         return "\n".join(lines)
 
 
@@ -33,9 +37,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
     arguments = inspect.signature(fn).bind(*args, **options).arguments
     adapter = adapter_for(arguments["q"], "q")
     tensors, gradients, settings = pack(arguments)
-    engine, workspace_bytes, declined = (
+    engine, workspace_bytes, declined, estimates = (
         adapter.explain_attention(tensors, settings)
         if fn is attention
         else adapter.explain_attention_backward(tensors, gradients, settings)
     )
-    return Explanation(engine, workspace_bytes, {name: reason for name, _, reason in declined})
+    reasons = {name: reason for name, _, reason in declined}
+    return Explanation(engine, workspace_bytes, reasons, estimates)

@@ -21,7 +21,17 @@ Status by_type(const Problem& problem, const Launch& launch) {
 namespace sm90 {
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
-inline constexpr std::size_t kWorkspaceBytes = 16;
+
+/// A counter of tiles, unless there are about few enough to give each a multiprocessor.
+inline std::size_t workspace_bytes(const Problem& p, const DeviceFacts& device) {
+  const std::int64_t batch = p.batch;
+  const std::int64_t rows = p.queries.rows * (p.queries.packed() ? 1 : batch);
+  return rows / 128 * p.heads + batch * p.kv_heads > device.multiprocessors ? 16 : 0;
+}
+
+/// The chosen algorithm first.
+std::vector<Choice::Estimate> backward_estimates(const BackwardProblem& problem,
+                                                 const DeviceFacts& device);
 Status forward_bfloat16(const Problem& problem, const Launch& launch);
 Status forward_float16(const Problem& problem, const Launch& launch);
 inline constexpr auto forward = by_type<forward_bfloat16, forward_float16>;
@@ -42,7 +52,7 @@ Status backward(const BackwardProblem& problem, const Launch& launch);
 /// 16-bit types and float32, in any layout.
 namespace cpu {
 inline constexpr int kMaxHeadSize = 512;
-std::size_t workspace_bytes(int head_size, int value_size);
+std::size_t workspace_bytes(const Problem& problem, const DeviceFacts& device);
 Status forward(const Problem& problem, const Launch& launch);
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device);
 Status backward(const BackwardProblem& problem, const Launch& launch);

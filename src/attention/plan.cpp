@@ -21,8 +21,8 @@ struct Forward {
   static bool has_work(const AttentionTensors& tensors) { return !is_empty(tensors.out); }
 
   static std::size_t workspace_bytes(const Support& support, const Problem& problem,
-                                     const DeviceFacts& /*facts*/) {
-    return support.workspace_bytes(problem.head_size, problem.value_size);
+                                     const DeviceFacts& facts) {
+    return support.workspace_bytes(problem, facts);
   }
 };
 
@@ -90,7 +90,23 @@ Result<Choice> explain_call(const AttentionDescription& description, const Tenso
   Choice choice;
   const auto call = dispatch<Direction>(description, &choice, tensors...);
   if (!call.ok()) return call.status();
+  if constexpr (std::is_same_v<Direction, Backward>) {
+    if (const auto estimate = call->support->backward_estimates;
+        estimate && call->workspace_bytes > 0) {
+      choice.estimates = estimate(call->problem, call->facts);
+    }
+  }
   return choice;
+}
+
+template <class Direction, class... Tensors>
+std::size_t workspace_for(const AttentionDescription& description, const Tensors&... tensors) {
+  // `run` refuses bad tensors before it looks at the workspace.
+  if (!attention::check_views(description, tensors...).ok() || !Direction::has_work(tensors...))
+    return 0;
+  // The device's facts are cached, and `create` has already seen them.
+  return attention::largest_workspace(*site_of(description.device), description,
+                                      attention::lower(description, tensors...));
 }
 
 template <class Direction, class... Tensors>
@@ -114,9 +130,8 @@ Result<AttentionPlan> AttentionPlan::create(const AttentionDescription& descript
   return AttentionPlan(description);
 }
 
-std::size_t AttentionPlan::workspace_bytes(const AttentionTensors& /*tensors*/) const {
-  // The device's facts are cached, and `create` has already seen them.
-  return attention::largest_workspace(*site_of(description_.device), description_);
+std::size_t AttentionPlan::workspace_bytes(const AttentionTensors& tensors) const {
+  return workspace_for<Forward>(description_, tensors);
 }
 
 Result<Choice> AttentionPlan::explain(const AttentionTensors& tensors) const {
@@ -136,13 +151,7 @@ Result<AttentionBackwardPlan> AttentionBackwardPlan::create(
 
 std::size_t AttentionBackwardPlan::workspace_bytes(const AttentionTensors& tensors,
                                                    const AttentionGradients& gradients) const {
-  // `run` refuses bad tensors before it looks at the workspace.
-  if (!attention::check_views(description_, tensors, gradients).ok() ||
-      !Backward::has_work(tensors, gradients)) {
-    return 0;
-  }
-  return attention::largest_workspace(*site_of(description_.device), description_,
-                                      attention::lower(description_, tensors, gradients));
+  return workspace_for<Backward>(description_, tensors, gradients);
 }
 
 Result<Choice> AttentionBackwardPlan::explain(const AttentionTensors& tensors,

@@ -96,6 +96,12 @@ struct Problem {
   HeadValues sinks, alibi_slopes;
   Bias bias;
   Dropout dropout;
+
+  /// Whether the weights are the softmax of the products under a positive scale, and no more.
+  INSTRIDE_PORTABLE bool has_plain_scores() const {
+    return scale > 0 && softcap == 0 && bias.data == nullptr && alibi_slopes.data == nullptr &&
+           !dropout.on();
+  }
 };
 
 /// A backward call. `forward.out` and `forward.lse` are inputs. At least one output has an element,

@@ -53,7 +53,7 @@ struct Schedule {
   int cached_keys;      ///< Keys whose K and V fit in half of L2, which may hold each line twice.
   int level_tiles;      ///< A section has about this many tiles even if L2 cannot hold its keys.
   bool from_start, common_steps;
-  int tiles;            ///< Numbers below this are valid. Some stand for no tile.
+  int tiles;  ///< Numbers below this are valid. Some stand for no tile.
 
   static Schedule make(const Problem& problem, const Tiling& tiling, const DeviceFacts& device) {
     Schedule s{};
@@ -115,7 +115,8 @@ struct Schedule {
       return std::int64_t{ceil_div(group, 1 << shift)} * ceil_div(length, tile_rows >> shift);
     };
     int best = 0;
-    for (int shift = 1; (1 << shift) <= lesser(tile_rows, 64) && (1 << (shift - 1)) < group; ++shift) {
+    for (int shift = 1; (1 << shift) <= lesser(tile_rows, 64) && (1 << (shift - 1)) < group;
+         ++shift) {
       if (count(shift) <= count(best)) best = shift;
     }
     return best;

@@ -15,16 +15,17 @@ constexpr std::array<Support, 3> kTable{{
      .max_head_size = sm90::kMaxHeadSize,
      .max_row_heads = kMaxGpuRowHeads,
      .max_aligned_stride = sm90::kMaxStride,
-     .workspace_bytes = [](int, int) { return sm90::kWorkspaceBytes; },
+     .workspace_bytes = sm90::workspace_bytes,
      .forward = INSTRIDE_WITH_SM90 ? sm90::forward : nullptr,
      .backward_workspace_bytes = INSTRIDE_WITH_SM90 ? sm90::backward_workspace_bytes : nullptr,
-     .backward = INSTRIDE_WITH_SM90 ? sm90::backward : nullptr},
+     .backward = INSTRIDE_WITH_SM90 ? sm90::backward : nullptr,
+     .backward_estimates = INSTRIDE_WITH_SM90 ? sm90::backward_estimates : nullptr},
     {.engine = Engine::sm80,
      .takes_float32 = false,
      .max_head_size = sm80::kMaxHeadSize,
      .max_row_heads = kMaxGpuRowHeads,
      .max_aligned_stride = std::nullopt,
-     .workspace_bytes = [](int, int) { return std::size_t{0}; },
+     .workspace_bytes = [](const Problem&, const DeviceFacts&) { return std::size_t{0}; },
      .forward = INSTRIDE_WITH_CUDA ? sm80::forward : nullptr,
      .backward_workspace_bytes = INSTRIDE_WITH_CUDA ? sm80::backward_workspace_bytes : nullptr,
      .backward = INSTRIDE_WITH_CUDA ? sm80::backward : nullptr},
@@ -156,10 +157,10 @@ template Result<const Support*> choose(const Site&, const AttentionDescription&,
 template Result<const Support*> choose(const Site&, const AttentionDescription&,
                                        const BackwardProblem*, std::vector<Choice::Declined>*);
 
-std::size_t largest_workspace(const Site& site, const AttentionDescription& description) {
+std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
+                              const Problem& problem) {
   return largest(site, description, [&](const Support& support) {
-    return support.workspace_bytes(static_cast<int>(description.head_size),
-                                   static_cast<int>(value_size_of(description)));
+    return support.workspace_bytes(problem, site.facts);
   });
 }
 

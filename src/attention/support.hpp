@@ -15,11 +15,14 @@ struct Support {
   std::optional<std::int64_t> max_row_heads;  ///< See kMaxGpuRowHeads.
   /// When set, q, k, v and dout need aligned rows, and strides from 0 up to this.
   std::optional<std::int64_t> max_aligned_stride;
-  std::size_t (*workspace_bytes)(int head_size, int value_size);
+  std::size_t (*workspace_bytes)(const Problem&, const DeviceFacts&);
   // These are null when the engine is not built.
   Status (*forward)(const Problem&, const Launch&);
   std::size_t (*backward_workspace_bytes)(const BackwardProblem&, const DeviceFacts&);
   Status (*backward)(const BackwardProblem&, const Launch&);
+  /// Also null when the engine has one algorithm.
+  std::vector<Choice::Estimate> (*backward_estimates)(const BackwardProblem&,
+                                                      const DeviceFacts&) = nullptr;
 };
 
 /// Fastest first.
@@ -35,7 +38,8 @@ Result<const Support*> choose(const Site& site, const AttentionDescription& desc
                               const AnyProblem* problem, std::vector<Choice::Declined>* declined);
 
 /// The most that an engine which might be chosen for this description needs, in any layout.
-std::size_t largest_workspace(const Site& site, const AttentionDescription& description);
+std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
+                              const Problem& problem);
 std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
                               const BackwardProblem& problem);
 

@@ -72,8 +72,10 @@ INSTRIDE_DEVICE void warp_multiply(Accumulator<N> (&d)[Slabs], const Fragment<T,
 }
 
 template <class T, int N, int K>
-INSTRIDE_DEVICE void warp_multiply(Accumulator<N>& d, const Fragment<T, K>& a, const SharedTile<T, K, N>& b) {
-  warp_multiply(reinterpret_cast<Accumulator<N>(&)[1]>(d), reinterpret_cast<const Fragment<T, K>(&)[1]>(a), b);
+INSTRIDE_DEVICE void warp_multiply(Accumulator<N>& d, const Fragment<T, K>& a,
+                                   const SharedTile<T, K, N>& b) {
+  warp_multiply(reinterpret_cast<Accumulator<N>(&)[1]>(d),
+                reinterpret_cast<const Fragment<T, K>(&)[1]>(a), b);
 }
 
 }  // namespace instride::device

@@ -46,13 +46,6 @@ INSTRIDE_APPROXIMATE(fast_reciprocal, "rcp.approx.ftz")
 INSTRIDE_APPROXIMATE(fast_tanh, "tanh.approx")
 #undef INSTRIDE_APPROXIMATE
 
-/// Adds to four aligned floats in global memory, each atomically. Hopper and later.
-INSTRIDE_DEVICE void add_atomically(float4* target, const float* values) {
-  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values[0]),
-               "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
-}
-
 /// Replaces `value` unless `bit` of `bits` is set. In this form ptxas moves seven bits to
 /// predicates with one instruction.
 INSTRIDE_DEVICE void keep_if_bit(float& value, unsigned bits, int bit, float otherwise) {

@@ -27,7 +27,8 @@ class Barrier {
 
   /// Arrives once this thread's earlier `copy_word_async` calls are complete.
   INSTRIDE_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
   /// Arrives, and keeps the phase open until copies have delivered `bytes`.

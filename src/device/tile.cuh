@@ -110,7 +110,8 @@ struct Fragment {
 /// The part that a block of a SharedTile plays in a product of M x K by K x N.
 enum class Role { left, right_stored_n_by_k, right_stored_k_by_n };
 
-/// This lane's address for ldmatrix or stmatrix on the 16 x 16 block at (`first_row`, 16 * `slice`).
+/// This lane's address for ldmatrix or stmatrix on the 16 x 16 block at (`first_row`, 16 *
+/// `slice`).
 template <Role As, class Shared>
 INSTRIDE_DEVICE std::uint32_t block_address(const Shared& tile, int first_row, int slice) {
   const int lane = lane_index();

@@ -73,8 +73,8 @@ template <int Columns>
 struct alignas(128) SharedAdder {
   float4 quads[Columns / 8][32];
 
+  /// After `warp_finish`.
   INSTRIDE_DEVICE void warp_stage(const Accumulator<Columns>& source) {
-    warp_finish();
 #pragma unroll
     for (int i = 0; i < Columns / 8; ++i) {
       const float* four = source.values + 4 * i;

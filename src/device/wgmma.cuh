@@ -74,8 +74,8 @@ INSTRIDE_DEVICE void warpgroup_multiply(Accumulator<N>& d, const A& a, const Sha
   detail::end_product();
 }
 
-/// Starts d = the sum, over i below `Count`, of transpose(a(i)) * b(i). Both give tiles of one panel
-/// and `K` rows.
+/// Starts d = the sum, over i below `Count`, of transpose(a(i)) * b(i). Both give tiles of one
+/// panel and `K` rows.
 template <class T, int K, int Count, class A, class B>
 INSTRIDE_DEVICE void warpgroup_transposed_multiply(Accumulator<kPanelColumns>& d, A a, B b) {
   detail::begin_product();

@@ -139,7 +139,11 @@ nb::object list_declined(const Choice& choice) {
 }
 
 nb::tuple to_python(const Choice& choice) {
-  return nb::make_tuple(name(choice.engine), choice.workspace_bytes, list_declined(choice));
+  nb::dict estimates;
+  for (const Choice::Estimate& entry : choice.estimates)
+    estimates[entry.algorithm.c_str()] = entry.microseconds;
+  return nb::make_tuple(name(choice.engine), choice.workspace_bytes, list_declined(choice),
+                        estimates);
 }
 
 /// What a call from Python has in either direction. Until `run` allocates them, new outputs are

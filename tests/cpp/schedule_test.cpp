@@ -24,7 +24,8 @@ class Case {
     problem.window = {pick(0, 1) == 1 ? kMaxRows : pick(0, 90),
                       pick(0, 1) == 1 ? kMaxRows : pick(0, 1) * pick(0, 90), pick(0, 1) == 1};
     tile_rows = std::array{32, 64, 128, 192}[pick(0, 3)];
-    const Tiling tiling{tile_rows, 16 * pick(1, 8), pick(0, 3) > 0, pick(0, 1) == 1, pick(0, 1) == 1};
+    const Tiling tiling{tile_rows, 16 * pick(1, 8), pick(0, 3) > 0, pick(0, 1) == 1,
+                        pick(0, 1) == 1};
     schedule = Schedule::make(problem, tiling, {0, 90, pick(1, 132), 1 << pick(14, 22)});
   }
 
@@ -108,7 +109,8 @@ TEST(Schedule, TilesAndGapsWriteEveryRowOnceAndCoverItsKeys) {
         expect_keys_covered(c, tile, row.query);
       }
     }
-    for (int index = Gap::possible(p.queries, p.batch).begin; index < Gap::possible(p.queries, p.batch).end; ++index) {
+    for (int index = Gap::possible(p.queries, p.batch).begin;
+         index < Gap::possible(p.queries, p.batch).end; ++index) {
       const Gap gap = Gap::of(p.queries, p.batch, index);
       for (int row = gap.rows.begin; row < gap.rows.end; ++row) {
         for (int head = 0; head < p.heads; ++head) write(gap.outer, row, head);

@@ -46,7 +46,7 @@ class Support : public testing::Test {
     EXPECT_NE(declined[0].reason.find(reason), std::string::npos) << declined[0].reason;
   }
 
-  Site site{Device::cuda(), {.compute_capability = 90}, {kBoth, kHopper}};
+  Site site{Device::cuda(), {.compute_capability = 90, .multiprocessors = 132}, {kBoth, kHopper}};
   AttentionDescription description;
   AttentionTensors tensors;
   std::vector<Choice::Declined> declined;
@@ -190,10 +190,14 @@ TEST_F(Support, BackwardAlsoAsksSm90ForAnAlignedDoutAndCountsTheKeys) {
 }
 
 TEST_F(Support, WorkspaceCoversEveryEngineThatMayServe) {
-  EXPECT_GE(attention::largest_workspace(site, description), attention::sm90::kWorkspaceBytes);
-  description.engine = Engine::sm80;
-  EXPECT_EQ(attention::largest_workspace(site, description),
-            (*choose())->workspace_bytes(128, 128));
+  const auto largest = [&](std::int64_t batch, std::optional<Engine> engine) {
+    reshape(batch, 100, 8);
+    description.engine = engine;
+    return attention::largest_workspace(site, description, attention::lower(description, tensors));
+  };
+  EXPECT_EQ(largest(1000, std::nullopt), 16U);
+  EXPECT_EQ(largest(1, std::nullopt), 0U);
+  EXPECT_EQ(largest(1000, Engine::sm80), 0U);
 }
 
 TEST(BuildInfo, ListsTheEnginesThatCanBeCalled) {

@@ -7,6 +7,7 @@ import mmap
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import instride
 from instride import _core
@@ -137,7 +138,14 @@ class Forward:
         return instride.explain(self.function, **self.arguments | changes)
 
     def judge(self, results):
-        check_attention(*results, *self.qkv, **self.options)
+        self.apply_rule(check_attention, *results, *self.qkv, **self.options)
+
+    def apply_rule(self, check, *arguments, **options):
+        """Small calls are judged on the CPU, where parallel workers do not wait for one another."""
+        q, k, _ = self.qkv
+        if q.is_cuda and math.prod(q.shape[:-1]) * k.shape[-3] <= 1 << 21:
+            arguments, options = tree_map_only(torch.Tensor, torch.Tensor.cpu, (arguments, options))
+        check(*arguments, **options)
 
     def check(self, **outputs):
         """Runs the call, applies the accuracy rule and returns the results."""
@@ -210,7 +218,7 @@ class Backward(Forward):
         names = ["q", "k", "v", *(name[1:] for name in self._optional)]
         dout, dlse = self.arguments["dout"], self.arguments["dlse"]
         gradients = dict(zip(names, results, strict=True))
-        check_gradients(gradients, dout, *self.qkv, dlse=dlse, **self.options)
+        self.apply_rule(check_gradients, gradients, dout, *self.qkv, dlse=dlse, **self.options)
 
     def agree(self, a, b):
         if self.engine.name != "sm90" or self.arguments.get("deterministic") or not a[0].numel():

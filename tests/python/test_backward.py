@@ -413,3 +413,15 @@ def test_a_seed_tensor_stands_for_its_value(backward):
     seed += 1
     call.refresh()
     assert not same_bits(call.check(), first)
+
+
+def test_the_cost_model_fuses_long_rows_unless_deterministic(sm90):
+    def estimates(length, **options):
+        q = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16, device="cuda").expand(2, length, 32, -1)
+        lse = q.new_empty(1, dtype=torch.float32).expand(2, 32, length)
+        call = instride.attention_backward, q, q, q, q, q, lse
+        return list(instride.explain(*call, causal=True, **options).estimates)
+
+    assert estimates(8192) == ["fused", "two passes"]
+    assert estimates(1024) == estimates(8192, window=(128, 0)) == ["two passes", "fused"]
+    assert estimates(8192, deterministic=True) == ["two passes"]

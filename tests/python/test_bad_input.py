@@ -150,7 +150,7 @@ def test_float32_on_a_gpu(gpu_engine):
 
 @pytest.mark.parametrize("engine", engines("cpu", "sm90"), indirect=True)
 def test_a_short_workspace(engine):
-    q, k, v = engine.qkv(B, SQ, SK, H, HK, D)
+    q, k, v = engine.qkv(200, SQ, SK, H, HK, D)  # A small call on sm90 needs none.
     needed = engine.explain(q, k, v).workspace_bytes
     out, short = torch.full_like(q, 7), q.new_empty(needed // 4 - 1, dtype=torch.float32)
     with pytest.raises(ValueError, match=f"workspace has {needed - 4} bytes.*needs {needed}"):

@@ -68,7 +68,16 @@ def long_call(engine):
     return engine.call(q, k, v, causal=True, **offsets)
 
 
-both_calls = pytest.mark.parametrize("make_call", [busy_call, long_call], ids=["busy", "long"])
+def wide_call(engine):
+    """More tiles than multiprocessors, so that blocks claim them from a counter."""
+    lengths = [70, 0, 9, 1] * 20
+    q, k, v, offsets = engine.packed(lengths, lengths, heads=4, kv_heads=4, d=16)
+    return engine.call(q, k, v, causal=True, **offsets)
+
+
+all_calls = pytest.mark.parametrize(
+    "make_call", [busy_call, long_call, wide_call], ids=["busy", "long", "wide"]
+)
 
 
 def guarded(outputs, **layout):
@@ -152,7 +161,7 @@ class TestNoAllocationAndNoStagingCopy:
         assert grown["requested_bytes.all.allocated"] == workspace
         assert grown["requested_bytes.all.current"] == 0
 
-    @both_calls
+    @all_calls
     def test_a_graph_holds_only_kernels(self, gpu_engine, make_call):
         graph, _ = capture(make_call(gpu_engine).run)
         types = node_types(graph)
@@ -181,7 +190,7 @@ class TestNoAllocationAndNoStagingCopy:
         """)
         assert int(grown_kilobytes) < 16_000
 
-    @both_calls
+    @all_calls
     def test_the_workspace_may_hold_anything(self, engine, make_call):
         call = make_call(engine)
         expected = call.check()
@@ -275,14 +284,14 @@ class TestNoCompilation:
         new, old = zip(*((seconds(total), seconds(total)) for total in range(20, 81)), strict=True)
         assert statistics.median(new) < 2 * statistics.median(old)
 
-    def test_batches_of_any_size_share_an_engine_and_a_forward_workspace(self, engine):
+    def test_batches_of_any_size_share_an_engine(self, engine):
         explanations = []
         for lengths in ([3], [200, 0, 31, 140]):
             q, k, v, offsets = engine.packed(lengths, lengths)
             engine.check(q, k, v, causal=True, **offsets)
             explanations.append(engine.explain(q, k, v, causal=True, **offsets))
         assert explanations[0].declined == explanations[1].declined
-        assert explanations[0] == explanations[1] or engine.direction is not Forward
+        assert explanations[0].engine == explanations[1].engine
 
 
 UNALIGNED = {

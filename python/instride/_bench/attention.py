@@ -18,6 +18,7 @@ from .harness import Case, Contender, Settings, Workload
 from .timing import Call, median_host_time, median_times
 
 _HOST_CALLS = 200
+_HOST_WARM_UP = 1000
 _HOST_LENGTH = 128
 
 
@@ -126,10 +127,12 @@ def _host_time(settings: Settings) -> Iterator[Case]:
 
     def time(series: list[Inputs], calls: dict[tuple[str, str], Call]) -> list[float]:
         callers = _callers(series[0], settings, "forward")
-        return [
-            median_host_time([callers[name](x) for x in series], settings.device)
-            for name, _ in calls
-        ]
+        times = []
+        for (name, _), warmed in calls.items():
+            # The CPU's caches and clock take some hundreds of calls to settle.
+            median_host_time([warmed] * _HOST_WARM_UP, settings.device)
+            times.append(median_host_time([callers[name](x) for x in series], settings.device))
+        return times
 
     for form, packed in (("dense", False), ("packed", True)):
         fixed = inputs(packed, _HOST_LENGTH)

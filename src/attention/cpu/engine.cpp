@@ -150,9 +150,8 @@ std::size_t bytes_per_thread(const Problem& problem) {
 
 }  // namespace
 
-std::size_t workspace_bytes(int head_size, int value_size) {
-  return Team::workspace_bytes(thread_count(),
-                               scratch_bytes<ForwardScratch>(head_size, value_size));
+std::size_t workspace_bytes(const Problem& problem, const DeviceFacts& /*device*/) {
+  return Team::workspace_bytes(thread_count(), bytes_per_thread<ForwardScratch>(problem));
 }
 
 Status forward(const Problem& problem, const Launch& launch) {

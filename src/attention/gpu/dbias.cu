@@ -44,7 +44,9 @@ struct Piece {
   int first, last;
 
   static INSTRIDE_PORTABLE int count(int last) { return ceil_div(last, kSide) + 1; }
-  static INSTRIDE_DEVICE Piece of(int index, int last) { return {lesser(index * kSide, last), last}; }
+  static INSTRIDE_DEVICE Piece of(int index, int last) {
+    return {lesser(index * kSide, last), last};
+  }
 
   INSTRIDE_DEVICE bool collects() const { return first == last; }
   INSTRIDE_DEVICE int entries() const { return collects() ? 1 : lesser(last - first, kSide); }
@@ -101,10 +103,9 @@ INSTRIDE_DEVICE void add_tile(Accumulator<kSide>& sums, Storage<T>& shared, cons
   multiply(scores, shared, p.head_size, p.q, queries, p.k, keys);
   multiply(slopes, shared, p.value_size, p.out, queries, p.v, keys);
   const WarpRows<T, true> rows{p, pass.schedule, tile, 16 * warp_index()};
-  differentiate<Traits>(rows, keys.range.begin,
-                        rows.template kept_entries<kSide>(keys.range.begin, Range{}),
-                        RowValues(shared.statistics.shifts, rows.first_row),
-                        RowValues(shared.statistics.deltas, rows.first_row), scores[0], slopes[0]);
+  differentiate<Traits>(
+      rows, keys.range.begin, rows.template kept_entries<kSide>(keys.range.begin, Range{}),
+      WarpStatistics<false>(shared.statistics, rows.first_row), scores[0], slopes[0]);
 #pragma unroll
   for (int i = 0; i < kSide / 2; ++i) sums.values[i] += slopes[0].values[i];
 }
@@ -143,8 +144,9 @@ __global__ void __launch_bounds__(kThreads) dbias_kernel(const __grid_constant__
       for (int key = across.first; key < lesser(key_end, seen.end); key += kSide) {
         if (key + kSide <= seen.begin) continue;
         for (int head = heads.begin; head < heads.end; ++head) {
-          add_tile(sums, shared, params.pass, batch, mask, {queries.outer, head, rows},
-                   {keys.outer, head / params.pass.schedule.group, {key, lesser(key + kSide, key_end)}});
+          add_tile(
+              sums, shared, params.pass, batch, mask, {queries.outer, head, rows},
+              {keys.outer, head / params.pass.schedule.group, {key, lesser(key + kSide, key_end)}});
         }
       }
     }
@@ -161,7 +163,8 @@ __global__ void __launch_bounds__(kThreads) dbias_kernel(const __grid_constant__
     float total = 0;
     for (int i = 0; i < (down.collects() ? kSide : 1); ++i) {
       float line = 0;
-      for (int j = 0; j < (across.collects() ? kSide : 1); ++j) line += shared.sums[row + i][column + j];
+      for (int j = 0; j < (across.collects() ? kSide : 1); ++j)
+        line += shared.sums[row + i][column + j];
       total += line;
     }
     write_value<T>(dbias.data,
@@ -179,7 +182,8 @@ Status compute_dbias(const BackwardProblem& problem, const BackwardScratch& scra
   if (dbias.data == nullptr) return {};
   Params params{PassParams::of<Traits>(problem, scratch, kSide, kSide, launch.device), dbias};
   params.pass.schedule.pack_shift = 0;
-  const std::int64_t blocks = std::int64_t{Piece::count(dbias.last_key)} * Piece::count(dbias.last_query) *
+  const std::int64_t blocks = std::int64_t{Piece::count(dbias.last_key)} *
+                              Piece::count(dbias.last_query) *
                               (dbias.head == 0 ? 1 : problem.forward.heads) *
                               (dbias.batch == 0 ? 1 : problem.forward.batch);
   if (blocks == 0) return {};
@@ -187,7 +191,8 @@ Status compute_dbias(const BackwardProblem& problem, const BackwardScratch& scra
     return {Status::Code::unsupported, "dbias has more than 2^31 pieces of 64 x 64 entries"};
   }
   return with_element_type(problem.forward, [&]<class T>() {
-    return launch_kernel<dbias_kernel<T>>({dim3(blocks), kThreads, sizeof(Storage<T>)}, params, launch);
+    return launch_kernel<dbias_kernel<T>>({dim3(blocks), kThreads, sizeof(Storage<T>)}, params,
+                                          launch);
   });
 }
 

@@ -27,7 +27,8 @@ INSTRIDE_DEVICE void warp_clear_row(const GappedOutput& output, int outer, int r
 }
 
 /// The share of warp number `warp` among `warps`. Few gaps are each split between several warps.
-INSTRIDE_DEVICE void warp_clear_gaps(const GappedOutput& output, int batch, unsigned warp, unsigned warps) {
+INSTRIDE_DEVICE void warp_clear_gaps(const GappedOutput& output, int batch, unsigned warp,
+                                     unsigned warps) {
   const Range gaps = Gap::possible(output.side, batch);
   if (gaps.size() == 0) return;
   const unsigned across = lesser<unsigned>(gaps.size(), warps);

@@ -14,8 +14,8 @@
 
 #include "attention/gpu/backward.hpp"
 #include "attention/gpu/rows.cuh"
+#include "attention/gpu/statistics.cuh"
 #include "attention/gpu/variant.cuh"
-#include "device/copy.cuh"
 
 namespace instride::attention {
 
@@ -28,7 +28,8 @@ struct PassTraits {
   static constexpr bool kFromSlopes = Which != Pass::dv;  ///< Computes dS * k.
   static constexpr bool kFromWeights = Which != Pass::dq && Which != Pass::dk;  ///< Computes P * v.
   static constexpr bool kFused = Which == Pass::fused;  ///< Also adds dS' * q to the sums of dq.
-  static constexpr bool kThroughSoftcap = true;  ///< dS is with respect to the products, not the bias.
+  static constexpr bool kThroughSoftcap =
+      true;  ///< dS is with respect to the products, not the bias.
 };
 
 struct PassParams {
@@ -42,7 +43,8 @@ struct PassParams {
   template <class Traits>
   static PassParams of(const BackwardProblem& backward, const BackwardScratch& scratch, int rows,
                        int step, const DeviceFacts& device) {
-    PassParams params{backward.forward, {}, 1, scratch.statistics, backward.dq, backward.dv, {}, {}};
+    PassParams params{backward.forward, {},          1,  scratch.statistics,
+                      backward.dq,      backward.dv, {}, {}};
     Problem& p = params.problem;
     p.out = backward.dout;
     if (Traits::kTransposed) {
@@ -83,6 +85,10 @@ class StepWalk {
 
   INSTRIDE_DEVICE const StepPlace& place() const { return place_; }
   INSTRIDE_DEVICE bool more() const { return rounds_left_ > 0; }
+  /// Whether this step exists and holds a key from `lowest_key` up.
+  INSTRIDE_DEVICE bool reaches(int lowest_key) const {
+    return more() && place_.first_key + Config::kStep > lowest_key;
+  }
   /// With this one. Large counts are only roughly right.
   INSTRIDE_DEVICE int steps_left() const {
     return lesser(rounds_left_ - 1, 64) * heads_ + head_end_ - place_.head;
@@ -101,109 +107,30 @@ class StepWalk {
   int rounds_left_;
 };
 
-/// The statistics of `Count` queries in shared memory, ordered so that a thread finds its four
-/// columns of a slice side by side.
-template <int Count>
-struct alignas(16) SharedStatistics {
-  float shifts[Count];
-  float deltas[Count];
-
-  /// By `Threads` threads; `source(i)` gives a GlobalRow. An absent query gets zeros, which with its
-  /// zero operands make it add nothing.
-  template <int Threads, class Source>
-  INSTRIDE_DEVICE void copy(int thread, Source source) {
-#pragma unroll
-    for (int first = 0; first < Count; first += Threads) {
-      const int index = first + thread;
-      if (Count % Threads != 0 && index >= Count) break;
-      const device::GlobalRow<const Statistics> row = source(index);
-      device::copy_word_async(shifts[place(index)], &row.data->shift, row.present);
-      device::copy_word_async(deltas[place(index)], &row.data->delta, row.present);
-    }
-  }
-
-  /// Those of a tile's rows from `first_row`.
-  template <int Threads>
-  INSTRIDE_DEVICE void copy_rows(int thread, const PassParams& params, const Tile& tile, int first_row) {
-    copy<Threads>(thread, [&](int index) {
-      const QueryRow row = params.schedule.row(tile, first_row + index);
-      return device::GlobalRow<const Statistics>{
-          params.statistics.at<Statistics>(tile.query_outer, row.query, row.head), row.used};
-    });
-  }
-
-  /// Those of a transposed step.
-  template <int Threads>
-  INSTRIDE_DEVICE void copy_step(int thread, const PassParams& params, int outer, int first, int head) {
-    const Statistics* start = params.statistics.at<Statistics>(outer, 0, head) + first;
-    copy<Threads>(thread, [&](int index) {
-      return device::GlobalRow<const Statistics>{start + index, first + index >= 0};
-    });
-  }
-
-  static INSTRIDE_DEVICE int place(unsigned index) {
-    return static_cast<int>(index / 16 * 16 + index % 8 / 2 * 4 + index / 8 % 2 * 2 + index % 2);
-  }
-};
-
-/// A statistic for each of an accumulator's rows.
-struct RowValues {
-  float values[2];
-
-  INSTRIDE_DEVICE RowValues(const float* shared, int first_row)
-      : values{shared[SharedStatistics<16>::place(first_row + device::Accumulator<16>::row(0))],
-               shared[SharedStatistics<16>::place(first_row + device::Accumulator<16>::row(1))]} {}
-
-  template <int Columns, class Function>
-  INSTRIDE_DEVICE void combine(device::Accumulator<Columns>& entries, Function function) const {
-#pragma unroll
-    for (int i = 0; i < Columns / 2; ++i) {
-      entries.values[i] = function(entries.values[i], values[i / 2 % 2]);
-    }
-  }
-};
-
-/// A statistic for each of an accumulator's columns.
-struct ColumnValues {
-  const float* shared;
-
-  INSTRIDE_DEVICE ColumnValues(const float* values, int /*first_row*/) : shared(values) {}
-
-  template <int Columns, class Function>
-  INSTRIDE_DEVICE void combine(device::Accumulator<Columns>& entries, Function function) const {
-#pragma unroll
-    for (int slice = 0; slice < Columns / 16; ++slice) {
-      const float4 four = reinterpret_cast<const float4*>(shared)[4 * slice + device::lane_index() % 4];
-      const float values[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float& entry = entries.values[8 * slice + i];
-        entry = function(entry, values[i / 4 * 2 + i % 2]);
-      }
-    }
-  }
-};
-
 /// One step's way from the two products to P, in `scores`, and dS, in `slopes`.
-template <class Traits, class T, bool General, bool Transposed, int Keys, class Values>
+template <class Traits, class T, bool General, bool Transposed, int Keys>
 INSTRIDE_DEVICE void differentiate(const WarpRows<T, General, Transposed>& rows, int first_key,
-                                   const KeptEntries<Keys>& kept, const Values& shifts,
-                                   const Values& deltas, device::Accumulator<Keys>& scores,
+                                   const KeptEntries<Keys>& kept,
+                                   const WarpStatistics<Transposed>& statistics,
+                                   device::Accumulator<Keys>& scores,
                                    device::Accumulator<Keys>& slopes) {
   using namespace device;
   const auto spared = rows.template spared_entries<Keys>(first_key);
   const auto center_slopes = [&] {
     spared.fill_others(slopes, 0.0f);
     const float gain = General ? rows.problem.dropout.gain : 1.0f;
-    deltas.combine(slopes, [&](float slope, float delta) { return slope * gain - delta; });
+    statistics.deltas.combine(slopes,
+                              [&](float slope, float delta) { return slope * gain - delta; });
   };
   // Softcap needs them first. Otherwise they wait, to run under the exponentials.
   if (Traits::kFromSlopes && General) center_slopes();
-  rows.prepare(scores, first_key, kept, Traits::kFromSlopes && Traits::kThroughSoftcap ? &slopes : nullptr);
-  const float shift_to_nats = has_plain_scores(rows.problem) ? kLn2 : 1.0f;
+  rows.prepare(scores, first_key, kept,
+               Traits::kFromSlopes && Traits::kThroughSoftcap ? &slopes : nullptr);
+  const float shift_to_nats = rows.problem.has_plain_scores() ? kLn2 : 1.0f;
   const float scale2 = rows.problem.scale * kLog2E;
-  shifts.combine(scores, [&](float score, float shift) {
-    const float exponent = General ? fmaf(shift, shift_to_nats, score) * kLog2E : fmaf(score, scale2, shift);
+  statistics.shifts.combine(scores, [&](float score, float shift) {
+    const float exponent =
+        General ? fmaf(shift, shift_to_nats, score) * kLog2E : fmaf(score, scale2, shift);
     // The LSE was rounded, so with large logits a weight can come out far above 1.
     return __saturatef(fast_exp2(exponent));
   });

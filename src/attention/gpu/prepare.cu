@@ -11,7 +11,8 @@ __global__ void prepare_kernel(const __grid_constant__ Preparation work) {
   if (work.counter != nullptr && blockIdx.x + threadIdx.x == 0) *work.counter = 0;
 #pragma unroll 1
   for (const GappedOutput& output : work.outputs) {
-    warp_clear_gaps(output, work.batch, blockIdx.x * kWarps + device::warp_index(), gridDim.x * kWarps);
+    warp_clear_gaps(output, work.batch, blockIdx.x * kWarps + device::warp_index(),
+                    gridDim.x * kWarps);
   }
 }
 

@@ -24,7 +24,9 @@ struct Preparation {
   GappedOutput outputs[3];
   int* counter = nullptr;  ///< Zeroed unless null.
 
-  static Preparation of_forward(const Problem& p) { return {p.batch, {GappedOutput::of_forward(p)}}; }
+  static Preparation of_forward(const Problem& p) {
+    return {p.batch, {GappedOutput::of_forward(p)}};
+  }
 
   static Preparation of_backward(const BackwardProblem& problem) {
     const Problem& p = problem.forward;

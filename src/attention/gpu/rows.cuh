@@ -19,7 +19,8 @@ INSTRIDE_DEVICE float read_value(const HeadValues& values, int batch, int head) 
 }
 
 template <class T>
-INSTRIDE_DEVICE void write_value(const void* data, std::int64_t index, bool is_float32, float value) {
+INSTRIDE_DEVICE void write_value(const void* data, std::int64_t index, bool is_float32,
+                                 float value) {
   if (is_float32) {
     static_cast<float*>(const_cast<void*>(data))[index] = value;
   } else {
@@ -78,7 +79,8 @@ struct WarpRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow row = own_row(half);
-      const Range seen = Transposed && !row.used ? Range{} : tile.mask.seen_by(problem.window, row.query);
+      const Range seen =
+          Transposed && !row.used ? Range{} : tile.mask.seen_by(problem.window, row.query);
       const int begin = device::Accumulator<Keys>::entries_before(seen.begin - first_key);
       const int end = device::Accumulator<Keys>::entries_before(seen.end - first_key);
 #pragma unroll
@@ -180,7 +182,8 @@ struct WarpRows {
   }
 
   template <int Keys>
-  INSTRIDE_DEVICE void modify(device::Accumulator<Keys>& scores, int first_key, device::Accumulator<Keys>* slopes) const {
+  INSTRIDE_DEVICE void modify(device::Accumulator<Keys>& scores, int first_key,
+                              device::Accumulator<Keys>* slopes) const {
     if (problem.softcap > 0.0f) {
       const float inner = __fdividef(problem.scale, problem.softcap);
 #pragma unroll

@@ -67,7 +67,8 @@ INSTRIDE_DEVICE float partial_dot(const BackwardProblem& problem, int outer, int
 
 /// A quad for each row and head. Rows of no sequence get values that nothing reads.
 template <class T>
-__global__ void __launch_bounds__(kThreads) statistics_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads)
+    statistics_kernel(const __grid_constant__ Params params) {
   const Problem& forward = params.problem.forward;
   const BackwardScratch& scratch = params.scratch;
   const std::uint64_t thread = std::uint64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -85,18 +86,21 @@ __global__ void __launch_bounds__(kThreads) statistics_kernel(const __grid_const
   float lse = 0, dlse = 0, sum = 0;
   if (inside) {
     lse = *forward.lse.at<float>(outer, row, head);
-    if (params.problem.dlse.data != nullptr) dlse = *params.problem.dlse.at<float>(outer, row, head);
+    if (params.problem.dlse.data != nullptr)
+      dlse = *params.problem.dlse.at<float>(outer, row, head);
     sum = partial_dot<T>(params.problem, outer, row, head);
   }
   sum = quad_sum(sum);
   if (!inside || thread % 4 != 0) return;
   *scratch.statistics.at<Statistics>(outer, row, head) =
-      lse == -kInfinity ? Statistics{-kInfinity, 0} : Statistics{-lse * params.shift_unit, sum - dlse};
+      lse == -kInfinity ? Statistics{-kInfinity, 0}
+                        : Statistics{-lse * params.shift_unit, sum - dlse};
 }
 
 /// A block for each head, which sums in a fixed order.
 template <class T>
-__global__ void __launch_bounds__(32 * kSinkWarps) dsinks_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(32 * kSinkWarps)
+    dsinks_kernel(const __grid_constant__ Params params) {
   __shared__ float warp_sums[kSinkWarps];
   const Problem& forward = params.problem.forward;
   const int head = blockIdx.x;
@@ -125,9 +129,10 @@ __global__ void __launch_bounds__(32 * kSinkWarps) dsinks_kernel(const __grid_co
 Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
                       const Launch& launch) {
   INSTRIDE_TRY(prepare(Preparation::of_backward(problem), launch));
-  const Params params{problem, scratch, has_plain_scores(problem.forward) ? kLog2E : 1.0f};
+  const Params params{problem, scratch, problem.forward.has_plain_scores() ? kLog2E : 1.0f};
   const std::int64_t threads = 4 * scratch.statistics.head * problem.forward.heads;
-  const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)), kThreads};
+  const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)),
+                  kThreads};
   return with_element_type(problem.forward, [&]<class T>() {
     return launch_kernel<statistics_kernel<T>>(grid, params, launch);
   });

@@ -7,12 +7,6 @@
 
 namespace instride::attention {
 
-/// Whether the weights are the softmax of the products under a positive scale, and no more.
-INSTRIDE_PORTABLE bool has_plain_scores(const Problem& problem) {
-  return problem.scale > 0.0f && problem.softcap == 0.0f && problem.bias.data == nullptr &&
-         problem.alibi_slopes.data == nullptr && !problem.dropout.on();
-}
-
 /// Calls `function<T>()` with the problem's element type.
 template <class Function>
 Status with_element_type(const Problem& problem, Function function) {
@@ -29,7 +23,8 @@ struct Variant {
   static constexpr bool kGeneral = General;  ///< Also serves scores that are not plain.
 
   static bool serves(const Problem& problem) {
-    return (General || has_plain_scores(problem)) && problem.head_size <= HeadSize && problem.value_size <= ValueSize;
+    return (General || problem.has_plain_scores()) && problem.head_size <= HeadSize &&
+           problem.value_size <= ValueSize;
   }
 };
 

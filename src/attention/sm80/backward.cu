@@ -1,9 +1,10 @@
-#include "attention/gpu/backward.hpp"
 #include "attention/engines.hpp"
+#include "attention/gpu/backward.hpp"
 
 namespace instride::attention::sm80 {
 
-std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& /*device*/) {
+std::size_t backward_workspace_bytes(const BackwardProblem& problem,
+                                     const DeviceFacts& /*device*/) {
   return BackwardScratch::carve(problem.forward, 0, nullptr).bytes;
 }
 

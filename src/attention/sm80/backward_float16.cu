@@ -2,7 +2,8 @@
 
 namespace instride::attention::sm80 {
 
-Status passes_float16(const BackwardProblem& problem, const BackwardScratch& scratch, const Launch& launch) {
+Status passes_float16(const BackwardProblem& problem, const BackwardScratch& scratch,
+                      const Launch& launch) {
   return passes_in<Float16>(problem, scratch, launch);
 }
 

@@ -58,22 +58,26 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
     });
   };
   const auto load_step = [&](const StepPlace& at, int stage) {
-    block_copy<kBlockThreads>(shared.k[stage], params.k, problem.k.at<const T>(tile.key_outer, 0, at.head),
-                              problem.k.row, at.first_key);
-    block_copy<kBlockThreads>(shared.v[stage], params.v, problem.v.at<const T>(tile.key_outer, 0, at.head),
-                              problem.v.row, at.first_key);
+    block_copy<kBlockThreads>(shared.k[stage], params.k,
+                              problem.k.at<const T>(tile.key_outer, 0, at.head), problem.k.row,
+                              at.first_key);
+    block_copy<kBlockThreads>(shared.v[stage], params.v,
+                              problem.v.at<const T>(tile.key_outer, 0, at.head), problem.v.row,
+                              at.first_key);
     if constexpr (Config::kTransposed) {
-      shared.statistics[stage].template copy_step<kBlockThreads>(threadIdx.x, pass, tile.key_outer,
-                                                                 at.first_key, at.head);
+      shared.statistics[stage].template copy_step<kBlockThreads>(
+          threadIdx.x, pass.statistics, tile.key_outer, at.first_key, at.head);
     }
   };
   load_rows(shared.q, problem.q, params.q);
   if (Config::kFromSlopes) load_rows(shared.out, problem.out, params.out);
   if constexpr (!Config::kTransposed) {
-    shared.statistics[0].template copy_rows<kBlockThreads>(threadIdx.x, pass, tile, 0);
+    shared.statistics[0].template copy_rows<kBlockThreads>(threadIdx.x, pass.statistics,
+                                                           pass.schedule, tile, 0);
   }
 
-  WarpRows<T, Config::kGeneral, Config::kTransposed> rows{problem, pass.schedule, tile, 16 * warp_index()};
+  WarpRows<T, Config::kGeneral, Config::kTransposed> rows{problem, pass.schedule, tile,
+                                                          16 * warp_index()};
   PassSums<Config, kSlopeColumns, kWeightColumns> sums;
   StepWalk<Config> walk(pass, tile);
   load_step(walk.place(), 0);
@@ -86,20 +90,23 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
 
     Accumulator<kStep> scores[1] = {}, slopes[1] = {};
     warp_multiply_transposed(scores, shared.q, rows.first_row, shared.k[stage]);
-    if (Config::kFromSlopes) warp_multiply_transposed(slopes, shared.out, rows.first_row, shared.v[stage]);
-    const auto& statistics = shared.statistics[Config::kTransposed ? stage : 0];
-    using Values = std::conditional_t<Config::kTransposed, ColumnValues, RowValues>;
-    differentiate<Config>(rows, first_key, rows.template kept_entries<kStep>(first_key, tile.unmasked),
-                          Values(statistics.shifts, rows.first_row), Values(statistics.deltas, rows.first_row),
+    if (Config::kFromSlopes)
+      warp_multiply_transposed(slopes, shared.out, rows.first_row, shared.v[stage]);
+    const WarpStatistics<Config::kTransposed> statistics(
+        shared.statistics[Config::kTransposed ? stage : 0], rows.first_row);
+    differentiate<Config>(rows, first_key,
+                          rows.template kept_entries<kStep>(first_key, tile.unmasked), statistics,
                           scores[0], slopes[0]);
     Fragment<T, kStep> left;
     if constexpr (Config::kFromWeights) {
       left.round_from(scores[0]);
-      warp_multiply(sums.from_weights, left, shared.v[stage].template part<kWeightColumns>(blockIdx.y));
+      warp_multiply(sums.from_weights, left,
+                    shared.v[stage].template part<kWeightColumns>(blockIdx.y));
     }
     if constexpr (Config::kFromSlopes) {
       left.round_from(slopes[0]);
-      warp_multiply(sums.from_slopes, left, shared.k[stage].template part<kSlopeColumns>(blockIdx.y));
+      warp_multiply(sums.from_slopes, left,
+                    shared.k[stage].template part<kSlopeColumns>(blockIdx.y));
     }
     if (Config::kStages == 1 && walk.more()) {
       __syncthreads();
@@ -110,15 +117,18 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
 }
 
 template <class Config>
-Status launch_pass(const BackwardProblem& backward, const BackwardScratch& scratch, const Launch& launch) {
+Status launch_pass(const BackwardProblem& backward, const BackwardScratch& scratch,
+                   const Launch& launch) {
   using Storage = BackwardStorage<Config>;
   static_assert(sizeof(Storage) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
-  const auto pass = PassParams::of<Config>(backward, scratch, Storage::kRows, Config::kStep, launch.device);
+  const auto pass =
+      PassParams::of<Config>(backward, scratch, Storage::kRows, Config::kStep, launch.device);
   if (pass.schedule.tiles == 0) return {};
   const Problem& p = pass.problem;
   const BackwardParams params{pass, format_of(p.q, p.head_size), format_of(p.k, p.head_size),
                               format_of(p.v, p.value_size), format_of(p.out, p.value_size)};
-  const int parts = ceil_div(Config::kFromSlopes ? p.head_size : p.value_size, Config::kPartColumns);
+  const int parts =
+      ceil_div(Config::kFromSlopes ? p.head_size : p.value_size, Config::kPartColumns);
   return launch_kernel<backward_kernel<Config>>(
       {dim3(pass.schedule.tiles, parts), 32 * Config::kWarps, sizeof(Storage)}, params, launch);
 }

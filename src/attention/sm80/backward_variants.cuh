@@ -16,10 +16,11 @@ struct PassConfig : Variant<T, Size, Size, General>, PassTraits<Which> {
 
 template <class T, int Size, bool General = false>
 struct BackwardConfig : Variant<T, Size, Size, General> {
-  static Status launch(const Problem&, const BackwardProblem& problem, const BackwardScratch& scratch,
-                       const Launch& launch) {
+  static Status launch(const Problem&, const BackwardProblem& problem,
+                       const BackwardScratch& scratch, const Launch& launch) {
     if constexpr (Size <= 128) {
-      INSTRIDE_TRY((launch_pass<PassConfig<T, Size, General, Pass::dk_dv>>(problem, scratch, launch)));
+      INSTRIDE_TRY(
+          (launch_pass<PassConfig<T, Size, General, Pass::dk_dv>>(problem, scratch, launch)));
     } else {
       INSTRIDE_TRY((launch_pass<PassConfig<T, Size, General, Pass::dk>>(problem, scratch, launch)));
       INSTRIDE_TRY((launch_pass<PassConfig<T, Size, General, Pass::dv>>(problem, scratch, launch)));
@@ -29,10 +30,12 @@ struct BackwardConfig : Variant<T, Size, Size, General> {
 };
 
 template <class T>
-Status passes_in(const BackwardProblem& problem, const BackwardScratch& scratch, const Launch& launch) {
-  return launch_first_serving<BackwardConfig<T, 64>, BackwardConfig<T, 128>, BackwardConfig<T, 128, true>,
-                              BackwardConfig<T, 256, true>, BackwardConfig<T, 512, true>>(
-      problem.forward, problem, scratch, launch);
+Status passes_in(const BackwardProblem& problem, const BackwardScratch& scratch,
+                 const Launch& launch) {
+  return launch_first_serving<BackwardConfig<T, 64>, BackwardConfig<T, 128>,
+                              BackwardConfig<T, 128, true>, BackwardConfig<T, 256, true>,
+                              BackwardConfig<T, 512, true>>(problem.forward, problem, scratch,
+                                                            launch);
 }
 
 }  // namespace instride::attention::sm80

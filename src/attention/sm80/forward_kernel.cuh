@@ -110,13 +110,12 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
 template <class Config>
 Status launch_forward(const Problem& problem, const Launch& launch) {
   static_assert(sizeof(Storage<Config>) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
-  const Params params{
-      problem,
-      Schedule::make(problem, {64 * Config::kSlabs, Config::kKeys}, launch.device),
-      format_of(problem.q, problem.head_size),
-      format_of(problem.k, problem.head_size),
-      format_of(problem.v, problem.value_size),
-      format_of(problem.out, problem.value_size)};
+  const Params params{problem,
+                      Schedule::make(problem, {64 * Config::kSlabs, Config::kKeys}, launch.device),
+                      format_of(problem.q, problem.head_size),
+                      format_of(problem.k, problem.head_size),
+                      format_of(problem.v, problem.value_size),
+                      format_of(problem.out, problem.value_size)};
   INSTRIDE_TRY(prepare(Preparation::of_forward(problem), launch));
   if (params.schedule.tiles == 0) return {};
   const dim3 blocks(params.schedule.tiles, ceil_div(problem.value_size, Config::kValueSize));

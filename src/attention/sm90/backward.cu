@@ -1,19 +1,33 @@
-#include "attention/gpu/backward.hpp"
 #include "attention/engines.hpp"
-#include "attention/sm90/backward_plan.hpp"
+#include "attention/gpu/backward.hpp"
+#include "attention/sm90/backward_cost.hpp"
+#include "attention/sm90/dq_sums.hpp"
 
 namespace instride::attention::sm90 {
 namespace {
 
-BackwardScratch carve(const BackwardProblem& problem, const DeviceFacts& /*device*/, void* workspace) {
+/// Only the fused pass has sums, which is how the variants learn of the choice.
+BackwardScratch carve(const BackwardProblem& problem, const DeviceFacts& device, void* workspace) {
   const Problem& p = problem.forward;
-  return BackwardScratch::carve(p, use_fused(problem) ? DqSums::of(p, nullptr).count(p.heads) : 0, workspace);
+  const bool fused = BackwardCosts::of(problem, device).prefer_fused();
+  return BackwardScratch::carve(p, fused ? DqSums::of(p, nullptr).count(p.heads) : 0, workspace);
 }
 
 }  // namespace
 
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device) {
   return carve(problem, device, nullptr).bytes;
+}
+
+std::vector<Choice::Estimate> backward_estimates(const BackwardProblem& problem,
+                                                 const DeviceFacts& device) {
+  const BackwardCosts costs = BackwardCosts::of(problem, device);
+  std::vector<Choice::Estimate> estimates{{"two passes", costs.two_passes}};
+  if (costs.fused) {
+    estimates.insert(costs.prefer_fused() ? estimates.begin() : estimates.end(),
+                     {"fused", *costs.fused});
+  }
+  return estimates;
 }
 
 Passes passes_bfloat16, passes_float16;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/gpu/pass.cuh"
-#include "attention/sm90/backward_plan.hpp"
+#include "attention/sm90/dq_sums.hpp"
 #include "attention/sm90/feed.cuh"
 
 namespace instride::attention::sm90 {
@@ -29,10 +29,13 @@ struct BackwardStorage {
   SharedTile<T, 64, Config::kHeadSize> q[kWarpgroups][Config::kRowStages];
   SharedTile<T, kStep, Config::kHeadSize> k[Config::kKeyStages];
   SharedTile<T, kStep, Config::kValueSize> v[Config::kValueStages];
-  Optional<Config::kFromSlopes, SharedTile<T, 64, Config::kValueSize>[kWarpgroups][Config::kRowStages]> out;
+  Optional<Config::kFromSlopes,
+           SharedTile<T, 64, Config::kValueSize>[kWarpgroups][Config::kRowStages]>
+      out;
   Optional<Config::kFused, SharedTile<T, 64, kStep>[2][kWarpgroups]> slopes;
-  Optional<(Config::kX & 32) != 0, SharedAdder<64>[4 * kWarpgroups]> adders;
-  std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose> transposes[4 * kWarpgroups];
+  Optional<Config::kFused, SharedAdder<64>[4 * kWarpgroups]> adders;
+  std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
+      transposes[4 * kWarpgroups];
   std::conditional_t<Config::kTransposed, SharedStatistics<kStep>[Config::kKeyStages],
                      SharedStatistics<64>[kWarpgroups][Config::kRowStages]>
       statistics;
@@ -97,10 +100,12 @@ class BackwardLoader {
       __syncwarp();
       if (elect_one()) {
         load_tile(shared_.q[warpgroup][stage], params_.q, at, full);
-        if constexpr (Config::kFromSlopes) load_tile(shared_.out[warpgroup][stage], params_.out, at, full);
+        if constexpr (Config::kFromSlopes)
+          load_tile(shared_.out[warpgroup][stage], params_.out, at, full);
       }
       if constexpr (!Config::kTransposed) {
-        shared_.statistics[warpgroup][stage].template copy_rows<32>(lane_index(), params_.pass, tile, 64 * warpgroup);
+        shared_.statistics[warpgroup][stage].template copy_rows<32>(
+            lane_index(), params_.pass.statistics, params_.pass.schedule, tile, 64 * warpgroup);
         full.arrive_after_copies();
       }
     }
@@ -113,7 +118,8 @@ class BackwardLoader {
     __syncwarp();
     if (elect_one()) load_tile(shared_.k[k_cursor_.stage()], params_.k, at, k_full);
     if constexpr (Config::kTransposed) {
-      shared_.statistics[k_cursor_.stage()].template copy_step<32>(lane_index(), params_.pass, at.z, at.y, at.x);
+      shared_.statistics[k_cursor_.stage()].template copy_step<32>(
+          lane_index(), params_.pass.statistics, at.z, at.y, at.x);
       k_full.arrive_after_copies();
     }
     k_cursor_.advance();

@@ -6,50 +6,63 @@
 
 namespace instride::attention::sm90 {
 
+/// Fills the shared memory that the other buffers leave with stages.
 template <class Base, Pass Which, int Warpgroups, int Step>
 struct PassConfig : Base, PassTraits<Which> {
   using T = typename Base::Element;
   static constexpr int kWarpgroups = Warpgroups;
   static constexpr int kStep = Step;
-  static constexpr int kX = Which != Pass::fused ? 0 : Base::kHeadSize == 64 ? 64 : 32;
-
-  static constexpr int kHeadBytes = sizeof(SharedTile<T, 64, Base::kHeadSize>);
-  static constexpr int kValueBytes = sizeof(SharedTile<T, 64, Base::kValueSize>);
-  static constexpr int kRowBytes = Warpgroups * (kHeadBytes + (Which == Pass::dv ? 0 : kValueBytes));
-  static constexpr int kStepBytes = (kHeadBytes + kValueBytes) / 64 * Step;
+  static constexpr int kX = 0;
   static constexpr bool kTransposeInShared = Base::kHeadSize < 256 && Which != Pass::fused;
-  static constexpr int kBudget = (kTransposeInShared ? 216 : 224) * 1024 - (Which == Pass::fused ? 64 * 1024 : 0);
-  static constexpr int kRowStages = 2 * kRowBytes + 4 * kStepBytes <= kBudget ? 2 : 1;
-  static constexpr int kKeyStages = lesser((kBudget - kRowStages * kRowBytes) / kStepBytes, Which == Pass::fused ? 3 : 4);
-  static constexpr int kValueStages = kKeyStages;
+
+  static constexpr int kKeyBytes = sizeof(SharedTile<T, Step, Base::kHeadSize>);
+  static constexpr int kValueBytes = sizeof(SharedTile<T, Step, Base::kValueSize>);
+  static constexpr int kRowBytes =
+      Warpgroups * 64 * (kKeyBytes + (Which == Pass::dv ? 0 : kValueBytes)) / Step;
+  static constexpr int kDqBytes = 4 * sizeof(SharedTile<T, 64, Step>) + 8 * sizeof(SharedAdder<64>);
+  static constexpr int kBudget = Which == Pass::fused ? 224 * 1024 - kDqBytes
+                                 : kTransposeInShared ? 216 * 1024
+                                                      : 224 * 1024;
+
+  static constexpr int kRowStages =
+      2 * kRowBytes + 4 * (kKeyBytes + kValueBytes) <= kBudget ? 2 : 1;
+  static constexpr int kKeyStages =
+      lesser((kBudget - kRowStages * kRowBytes) / (kKeyBytes + kValueBytes), 4);
+  /// Three stages of 128 queries' statistics leave no room for the last of v.
+  static constexpr int kValueStages = kKeyStages - (Which == Pass::fused && Step == 128 ? 1 : 0);
 };
 
+/// A pass takes three consumers where 160 registers hold its accumulators, and then the widest step
+/// that they and shared memory allow.
 template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false>
-struct BackwardConfig : Variant<T, HeadSize, ValueSize, General> {
+struct TwoPasses : Variant<T, HeadSize, ValueSize, General> {
   template <Pass Which, int Warpgroups, int Step>
   using For = PassConfig<Variant<T, HeadSize, ValueSize, General>, Which, Warpgroups, Step>;
 
-  static Status launch(const Problem&, const BackwardProblem& problem, const BackwardScratch& scratch,
-                       const Launch& launch) {
+  static Status launch(const Problem&, const BackwardProblem& problem,
+                       const BackwardScratch& scratch, const Launch& launch) {
     PassLauncher passes(problem, scratch, launch);
     if constexpr (HeadSize == 256) {
-      INSTRIDE_TRY((passes.launch<For<Pass::dk, 2, General ? 32 : 48>>()));
-      INSTRIDE_TRY((passes.launch<For<Pass::dv, 2, General ? 48 : 80>>()));
-      return passes.launch<For<Pass::dq, 2, General ? 32 : 48>>();
-    } else if constexpr (General || HeadSize == 192) {
-      INSTRIDE_TRY((passes.launch<For<Pass::dk_dv, 2, 32>>()));
-      return passes.launch<For<Pass::dq, 2, 64>>();
+      // The accumulators of dk and dv do not fit together.
+      constexpr int kStep = General ? 32 : 48;
+      return passes.launch<For<Pass::dk, 2, kStep>, For<Pass::dv, 2, General ? 48 : 80>,
+                           For<Pass::dq, 2, kStep>>();
+    } else if constexpr (General) {
+      return passes.launch<For<Pass::dk_dv, 2, 32>, For<Pass::dq, 2, 64>>();
+    } else if constexpr (HeadSize == 192) {
+      return passes.launch<For<Pass::dk_dv, 2, 48>, For<Pass::dq, 2, 64>>();
+    } else if constexpr (HeadSize == 64) {
+      return passes.launch<For<Pass::dk_dv, 3, 64>, For<Pass::dq, 3, 96>>();
     } else {
-      INSTRIDE_TRY((passes.launch<For<Pass::dk_dv, HeadSize == 64 ? 3 : 2, HeadSize == 64 || HeadSize == 128 ? 64 : 96>>()));
-      return passes.launch<For<Pass::dq, 3, 64>>();
+      return passes.launch<For<Pass::dk_dv, 2, HeadSize == 128 ? 64 : 96>, For<Pass::dq, 3, 64>>();
     }
   }
 };
 
 template <class T, int Size>
-struct FusedConfig : Variant<T, Size, Size, false> {
-  static Status launch(const Problem&, const BackwardProblem& problem, const BackwardScratch& scratch,
-                       const Launch& launch) {
+struct FusedPass : Variant<T, Size, Size, false> {
+  static Status launch(const Problem&, const BackwardProblem& problem,
+                       const BackwardScratch& scratch, const Launch& launch) {
     using Config = PassConfig<Variant<T, Size, Size, false>, Pass::fused, 2, 2 * 64 * 64 / Size>;
     INSTRIDE_TRY(PassLauncher(problem, scratch, launch).launch<Config>());
     return round_dq<T, Size>(problem, scratch, launch);
@@ -57,13 +70,15 @@ struct FusedConfig : Variant<T, Size, Size, false> {
 };
 
 template <class T>
-Status passes_in(const BackwardProblem& problem, const BackwardScratch& scratch, const Launch& launch) {
+Status passes_in(const BackwardProblem& problem, const BackwardScratch& scratch,
+                 const Launch& launch) {
   if (scratch.sums != nullptr) {
-    return launch_first_serving<FusedConfig<T, 64>, FusedConfig<T, 128>>(problem.forward, problem, scratch, launch);
+    return launch_first_serving<FusedPass<T, 64>, FusedPass<T, 128>>(problem.forward, problem,
+                                                                     scratch, launch);
   }
-  return launch_first_serving<BackwardConfig<T, 64>, BackwardConfig<T, 80>, BackwardConfig<T, 96>,
-                              BackwardConfig<T, 128>, BackwardConfig<T, 192, 128>, BackwardConfig<T, 256>,
-                              BackwardConfig<T, 128, 128, true>, BackwardConfig<T, 256, 256, true>>(
+  return launch_first_serving<TwoPasses<T, 64>, TwoPasses<T, 80>, TwoPasses<T, 96>,
+                              TwoPasses<T, 128>, TwoPasses<T, 192, 128>, TwoPasses<T, 256>,
+                              TwoPasses<T, 128, 128, true>, TwoPasses<T, 256, 256, true>>(
       problem.forward, problem, scratch, launch);
 }
 

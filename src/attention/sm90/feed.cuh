@@ -17,7 +17,8 @@ struct Claims {
 
   static Claims of(const Schedule& schedule, const DeviceFacts& device, int* counter,
                    bool zeroed_by_previous_kernel) {
-    if (counter == nullptr || schedule.tiles <= device.multiprocessors) return {schedule.tiles, nullptr, false};
+    if (counter == nullptr || schedule.tiles <= device.multiprocessors)
+      return {schedule.tiles, nullptr, false};
     return {device.multiprocessors, counter, zeroed_by_previous_kernel};
   }
 };
@@ -35,7 +36,9 @@ class TileFeed {
 
   INSTRIDE_DEVICE void initialize() { ring_.initialize(1); }
 
-  INSTRIDE_DEVICE const Tile& operator[](unsigned ordinal) const { return tiles_[ordinal % kSlots]; }
+  INSTRIDE_DEVICE const Tile& operator[](unsigned ordinal) const {
+    return tiles_[ordinal % kSlots];
+  }
 
   INSTRIDE_DEVICE const Tile& wait(unsigned ordinal) const {
     ring_.wait(Cursor<1>(ordinal));

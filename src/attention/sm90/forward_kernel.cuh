@@ -12,6 +12,7 @@
 // ring for each warpgroup), K and V. Named barriers make the warpgroups take turns at the products.
 #pragma once
 
+#include "attention/engines.hpp"
 #include "attention/gpu/gaps.cuh"
 #include "attention/gpu/rows.cuh"
 #include "attention/sm90/forward_loader.cuh"
@@ -138,8 +139,7 @@ class Consumer {
 
   /// This warp's rows of the tile that is `behind` before the current one.
   INSTRIDE_DEVICE WarpRows<T, Config::kGeneral> rows(int behind = 0) const {
-    return {params_.problem, params_.schedule, shared_.tiles[ordinal_ - behind],
-            16 * warp_};
+    return {params_.problem, params_.schedule, shared_.tiles[ordinal_ - behind], 16 * warp_};
   }
 
   const Params& params_;
@@ -197,8 +197,10 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   Params params;
   params.problem = problem;
   params.out = format_of(problem.out, problem.value_size);
-  params.schedule = Schedule::make(problem, {64 * Config::kWarpgroups, Config::kKeys}, launch.device);
-  params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(launch.workspace), true);
+  params.schedule =
+      Schedule::make(problem, {64 * Config::kWarpgroups, Config::kKeys}, launch.device);
+  void* counter = workspace_bytes(problem, launch.device) > 0 ? launch.workspace : nullptr;
+  params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(counter), true);
   if (params.claims.blocks == 0) return prepare(Preparation::of_forward(problem), launch);
 
   const OperandMapper mapper{problem, params.schedule};

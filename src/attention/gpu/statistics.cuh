@@ -1,0 +1,107 @@
+// Brings the rows' statistics to the accumulators' entries.
+#pragma once
+
+#include "attention/gpu/backward.hpp"
+#include "attention/schedule.hpp"
+#include "device/copy.cuh"
+
+namespace instride::attention {
+
+/// The statistics of `Count` queries in shared memory, ordered so that a thread finds its four
+/// columns of a slice side by side.
+template <int Count>
+struct alignas(16) SharedStatistics {
+  float shifts[Count];
+  float deltas[Count];
+
+  /// By `Threads` threads; `source(i)` gives a GlobalRow. An absent query gets zeros, which with
+  /// its zero operands make it add nothing.
+  template <int Threads, class Source>
+  INSTRIDE_DEVICE void copy(int thread, Source source) {
+#pragma unroll
+    for (int first = 0; first < Count; first += Threads) {
+      const int index = first + thread;
+      if (Count % Threads != 0 && index >= Count) break;
+      const device::GlobalRow<const Statistics> row = source(index);
+      device::copy_word_async(shifts[place(index)], &row.data->shift, row.present);
+      device::copy_word_async(deltas[place(index)], &row.data->delta, row.present);
+    }
+  }
+
+  /// Those of a tile's rows from `first_row`.
+  template <int Threads>
+  INSTRIDE_DEVICE void copy_rows(int thread, const Operand& statistics, const Schedule& schedule,
+                                 const Tile& tile, int first_row) {
+    copy<Threads>(thread, [&](int index) {
+      const QueryRow row = schedule.row(tile, first_row + index);
+      return device::GlobalRow<const Statistics>{
+          statistics.at<Statistics>(tile.query_outer, row.query, row.head), row.used};
+    });
+  }
+
+  /// Those of a transposed step.
+  template <int Threads>
+  INSTRIDE_DEVICE void copy_step(int thread, const Operand& statistics, int outer, int first,
+                                 int head) {
+    const Statistics* start = statistics.at<Statistics>(outer, 0, head) + first;
+    copy<Threads>(thread, [&](int index) {
+      return device::GlobalRow<const Statistics>{start + index, first + index >= 0};
+    });
+  }
+
+  static INSTRIDE_DEVICE int place(unsigned index) {
+    return static_cast<int>(index / 16 * 16 + index % 8 / 2 * 4 + index / 8 % 2 * 2 + index % 2);
+  }
+};
+
+/// One statistic for each of an accumulator's rows.
+struct RowValues {
+  float values[2];
+
+  INSTRIDE_DEVICE RowValues(const float* shared, int first_row)
+      : values{shared[SharedStatistics<16>::place(first_row + device::Accumulator<16>::row(0))],
+               shared[SharedStatistics<16>::place(first_row + device::Accumulator<16>::row(1))]} {}
+
+  /// Replaces each entry by `function(entry, value)`.
+  template <int Columns, class Function>
+  INSTRIDE_DEVICE void combine(device::Accumulator<Columns>& entries, Function function) const {
+#pragma unroll
+    for (int i = 0; i < Columns / 2; ++i) {
+      entries.values[i] = function(entries.values[i], values[i / 2 % 2]);
+    }
+  }
+};
+
+/// One statistic for each of an accumulator's columns, which stays in shared memory.
+struct ColumnValues {
+  const float* shared;
+
+  INSTRIDE_DEVICE ColumnValues(const float* values, int /*first_row*/) : shared(values) {}
+
+  template <int Columns, class Function>
+  INSTRIDE_DEVICE void combine(device::Accumulator<Columns>& entries, Function function) const {
+#pragma unroll
+    for (int slice = 0; slice < Columns / 16; ++slice) {
+      const float4 four =
+          reinterpret_cast<const float4*>(shared)[4 * slice + device::lane_index() % 4];
+      const float values[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& entry = entries.values[8 * slice + i];
+        entry = function(entry, values[i / 4 * 2 + i % 2]);
+      }
+    }
+  }
+};
+
+/// The statistics of a warp's 16 rows from `first_row`, or, if `Transposed`, of a step's columns.
+template <bool Transposed>
+struct WarpStatistics {
+  std::conditional_t<Transposed, ColumnValues, RowValues> shifts, deltas;
+
+  template <int Count>
+  INSTRIDE_DEVICE WarpStatistics(const SharedStatistics<Count>& shared, int first_row)
+      : shifts(shared.shifts, first_row), deltas(shared.deltas, first_row) {}
+};
+
+}  // namespace instride::attention
