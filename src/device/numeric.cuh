@@ -60,6 +60,7 @@ INSTRIDE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 /// registers that wgmma and TMA take their operands from.
 INSTRIDE_DEVICE int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+/// The whole warp must call this together.
 INSTRIDE_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
 
 INSTRIDE_DEVICE bool warp_any(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }

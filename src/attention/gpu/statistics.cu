@@ -104,10 +104,11 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
   __shared__ float warp_sums[kSinkWarps];
   const Problem& forward = params.problem.forward;
   const int head = blockIdx.x;
+  const int warp = warp_index();
   const float sink = read_value<T>(forward.sinks, 0, head);
   const int parts = greater(kSinkWarps / greater(forward.batch, 1), 1);
   float sum = 0;
-  for (int job = warp_index(); job < forward.batch * parts; job += kSinkWarps) {
+  for (int job = warp; job < forward.batch * parts; job += kSinkWarps) {
     const Sequence sequence = forward.queries.sequence(job / parts);
 #pragma unroll 4
     for (int row = job % parts * 32 + lane_index(); row < sequence.length; row += 32 * parts) {
@@ -117,7 +118,7 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
     }
   }
   sum = warp_sum(sum);
-  if (lane_index() == 0) warp_sums[warp_index()] = sum;
+  if (lane_index() == 0) warp_sums[warp] = sum;
   __syncthreads();
   sum = warp_sum(warp_sums[lane_index()]);
   const HeadValues& dsinks = params.problem.dsinks;

@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
   PassSums<Config, kSlopeColumns, kWeightColumns> sums;
   StepWalk<Config> walk(pass, tile);
   load_step(walk.place(), 0);
-  for (int stage = 0; walk.more(); stage = (stage + 1) % Config::kStages) {
+  // Rows that face nothing get zeros whatever they hold.
+  for (int stage = 0; walk.reaches(0); stage = (stage + 1) % Config::kStages) {
     const int first_key = walk.place().first_key;
     rows.step_head = walk.place().head;
     walk.advance();
@@ -113,6 +114,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
       load_step(walk.place(), 0);
     }
   }
+  wait_for_copies();
   sums.store(rows, pass, ShuffleTranspose{}, blockIdx.y);
 }
 

@@ -119,18 +119,15 @@ class BackwardConsumer {
       start_sums(sums, p, ds, place, scores);
       if (Config::kFused && !DqAdder<Config>::kBorrowsScores) warpgroup_wait<0>();
       start_scores(scores, Config::kFromSlopes ? k_cursor_.next() : k_cursor_);
-      constexpr bool kEarly = !Config::kFromSlopes || (Config::kX & 1);
-      if (kEarly) turns_.pass();
-      if constexpr (Config::kFused && (Config::kX & 2)) dq_.send(place);
+      if (!Config::kFromSlopes) turns_.pass();
       finish_sums<1>(sums);
       start_slopes(slopes);
-      if (!kEarly) turns_.pass();
+      if (Config::kFromSlopes) turns_.pass();
     }
     if (!Config::kFused) release_rows();
     turns_.wait();
     start_sums(sums, p, ds, place, scores);
     turns_.pass();
-    if constexpr (Config::kFused && (Config::kX & 2)) dq_.send(place);
     finish_sums<0>(sums);
     if constexpr (Config::kFused) {
       dq_.end_tile();
@@ -179,8 +176,7 @@ class BackwardConsumer {
       }
     };
     if constexpr (Config::kFused) {
-      dq_.step(ds, scores, start_products);
-      if (!(Config::kX & 2)) dq_.send(place);
+      dq_.step(place, ds, scores, start_products);
     } else {
       start_products();
     }

@@ -12,7 +12,6 @@ struct PassConfig : Base, PassTraits<Which> {
   using T = typename Base::Element;
   static constexpr int kWarpgroups = Warpgroups;
   static constexpr int kStep = Step;
-  static constexpr int kX = 0;
   static constexpr bool kTransposeInShared = Base::kHeadSize < 256 && Which != Pass::fused;
 
   static constexpr int kKeyBytes = sizeof(SharedTile<T, Step, Base::kHeadSize>);

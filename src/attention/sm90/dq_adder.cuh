@@ -27,10 +27,10 @@ class DqAdder {
   }
 
   /// Computes the last step's dq and shares this step's `ds`, under the two products that
-  /// `start_products` starts. `send` follows.
+  /// `start_products` starts.
   template <class Fragment, class Products>
-  INSTRIDE_DEVICE void step(const Fragment& ds, Accumulator<Config::kStep>& scores,
-                            Products start_products) {
+  INSTRIDE_DEVICE void step(const StepPlace& place, const Fragment& ds,
+                            Accumulator<Config::kStep>& scores, Products start_products) {
     Square own;
     Square& square = kBorrowsScores ? reinterpret_cast<Square&>(scores) : own;
     start(square);
@@ -38,9 +38,6 @@ class DqAdder {
     shared_.slope_ring.acquire(share_cursor_);
     warp_store(shared_.slopes[share_cursor_.stage()][warp_ / 4], warp_ % 4 * 16, ds);
     stage<2>(square);
-  }
-
-  INSTRIDE_DEVICE void send(const StepPlace& place) {
     add_staged();
     if (lane_index() == 0) shared_.slope_ring.announce(share_cursor_);
     share_cursor_.advance();

@@ -38,7 +38,7 @@ class Consumer {
   using Scores = Accumulator<Config::kKeys>;
   static constexpr int kSlices = Config::kKeys / 16;
   /// The new weights of these slices are computed while the product still reads the other old ones.
-  static constexpr int kEarlySlices = Config::kEarlySlices;
+  static constexpr int kEarlySlices = kSlices / 2;
 
   /// Finishes one tile and takes the first step of the next. Returns false if there is no next.
   /// With no tile on one side, the product on that side reads whatever its buffers hold and is
@@ -86,18 +86,17 @@ class Consumer {
     shared_.v_ring.wait(v_cursor_);
     const auto& values = shared_.v[v_cursor_.stage()];
     warpgroup_multiply<0, kEarlySlices>(out_, weights_, values, out_started_);
-    if constexpr (kEarlySlices < kSlices)
-      warpgroup_multiply<kEarlySlices, kSlices>(out_, weights_, values, true);
+    warpgroup_multiply<kEarlySlices, kSlices>(out_, weights_, values, true);
     turns_.pass();
     out_started_ = true;
 
-    take_scores<(kEarlySlices < kSlices ? 1 : 0)>(scores);
+    take_scores<1>(scores);
     StepSums sums;
     bool done = softmax_.settled();
-    if (kEarlySlices == kSlices) shared_.v_ring.warp_release(v_cursor_);
+    // This branch also keeps ptxas from moving the wait below ahead of the early weights.
     if (done) weigh<0, kEarlySlices>(sums, scores);
     warpgroup_wait<0>(out_);
-    if (kEarlySlices < kSlices) shared_.v_ring.warp_release(v_cursor_);
+    shared_.v_ring.warp_release(v_cursor_);
     if (done) {
       weigh<kEarlySlices, kSlices>(sums, scores);
       done = softmax_.in_range(sums);

@@ -16,7 +16,6 @@ struct Config : Variant<T, HeadSize, ValueSize, General> {
                                : ValueSize <= 128 ? (kWarpgroups == 3 ? 64 : 128)
                                : ValueSize <= 192 ? 96
                                                   : 80;
-  static constexpr int kEarlySlices = kKeys / 32;
   static constexpr int kQueryStages = HeadSize <= 128 ? 2 : 1;
 
   static constexpr int kQueryBytes =
