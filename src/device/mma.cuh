@@ -53,9 +53,9 @@ INSTRIDE_DEVICE void warp_multiply_transposed(Accumulator<N> (&d)[Slabs],
   }
 }
 
-/// d += a * b.
+/// d[i] += a[i] * b, for i below `Slabs`.
 template <int Slabs, class T, int N, int K>
-INSTRIDE_DEVICE void warp_multiply(Accumulator<N> (&d)[Slabs], const Fragment<T, K> (&a)[Slabs],
+INSTRIDE_DEVICE void warp_multiply(Accumulator<N>* d, const Fragment<T, K>* a,
                                    const SharedTile<T, K, N>& b) {
 #pragma unroll
   for (int slice = 0; slice < K / 16; ++slice) {
@@ -69,13 +69,6 @@ INSTRIDE_DEVICE void warp_multiply(Accumulator<N> (&d)[Slabs], const Fragment<T,
       }
     }
   }
-}
-
-template <class T, int N, int K>
-INSTRIDE_DEVICE void warp_multiply(Accumulator<N>& d, const Fragment<T, K>& a,
-                                   const SharedTile<T, K, N>& b) {
-  warp_multiply(reinterpret_cast<Accumulator<N>(&)[1]>(d),
-                reinterpret_cast<const Fragment<T, K>(&)[1]>(a), b);
 }
 
 }  // namespace instride::device

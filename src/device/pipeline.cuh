@@ -64,8 +64,8 @@ class Barrier {
   INSTRIDE_DEVICE bool try_wait(int parity) const {
     std::uint32_t done;
     asm volatile(
-        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
-        "p;}"
+        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "selp.b32 %0, 1, 0, p;}"
         : "=r"(done)
         : "r"(address()), "r"(parity)
         : "memory");

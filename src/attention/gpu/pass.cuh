@@ -28,8 +28,8 @@ struct PassTraits {
   static constexpr bool kFromSlopes = Which != Pass::dv;  ///< Computes dS * k.
   static constexpr bool kFromWeights = Which != Pass::dq && Which != Pass::dk;  ///< Computes P * v.
   static constexpr bool kFused = Which == Pass::fused;  ///< Also adds dS' * q to the sums of dq.
-  static constexpr bool kThroughSoftcap =
-      true;  ///< dS is with respect to the products, not the bias.
+  /// False gives the gradient of the bias instead of that of the products.
+  static constexpr bool kThroughSoftcap = true;
 };
 
 struct PassParams {
@@ -43,13 +43,16 @@ struct PassParams {
   template <class Traits>
   static PassParams of(const BackwardProblem& backward, const BackwardScratch& scratch, int rows,
                        int step, const DeviceFacts& device) {
-    PassParams params{backward.forward, {},          1,  scratch.statistics,
-                      backward.dq,      backward.dv, {}, {}};
+    PassParams params{};
+    params.problem = backward.forward;
+    params.step_heads =
+        Traits::kTransposed ? backward.forward.heads / backward.forward.kv_heads : 1;
+    params.statistics = scratch.statistics;
+    params.from_slopes = Traits::kTransposed ? backward.dk : backward.dq;
+    params.from_weights = backward.dv;
     Problem& p = params.problem;
     p.out = backward.dout;
     if (Traits::kTransposed) {
-      params.step_heads = p.heads / p.kv_heads;
-      params.from_slopes = backward.dk;
       p.heads = p.kv_heads;
       std::swap(p.queries, p.keys);
       std::swap(p.q, p.k);
@@ -58,8 +61,11 @@ struct PassParams {
       std::swap(p.bias.query, p.bias.key);
       std::swap(p.bias.last_query, p.bias.last_key);
     }
-    params.schedule =
-        Schedule::make(p, {rows, step, true, Traits::kTransposed, Traits::kFused}, device);
+    const Tiling tiling{.rows = rows,
+                        .step_keys = step,
+                        .from_start = Traits::kTransposed,
+                        .common_steps = Traits::kFused};
+    params.schedule = Schedule::make(p, tiling, device);
     if (p.queries.rows == 0) params.schedule.tiles = 0;
     params.from_slopes_format = format_of(params.from_slopes, p.head_size);
     params.from_weights_format = format_of(params.from_weights, p.value_size);

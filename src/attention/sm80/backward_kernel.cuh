@@ -101,13 +101,13 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
     Fragment<T, kStep> left;
     if constexpr (Config::kFromWeights) {
       left.round_from(scores[0]);
-      warp_multiply(sums.from_weights, left,
-                    shared.v[stage].template part<kWeightColumns>(blockIdx.y));
+      warp_multiply<1>(&sums.from_weights, &left,
+                       shared.v[stage].template part<kWeightColumns>(blockIdx.y));
     }
     if constexpr (Config::kFromSlopes) {
       left.round_from(slopes[0]);
-      warp_multiply(sums.from_slopes, left,
-                    shared.k[stage].template part<kSlopeColumns>(blockIdx.y));
+      warp_multiply<1>(&sums.from_slopes, &left,
+                       shared.k[stage].template part<kSlopeColumns>(blockIdx.y));
     }
     if (Config::kStages == 1 && walk.more()) {
       __syncthreads();

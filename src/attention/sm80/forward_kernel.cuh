@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
       softmax[slab].accept(sums);
       rows(slab).template spared_entries<kKeys>(first_key).clear_others(weights[slab]);
     }
-    warp_multiply(out, weights, shared.v);
+    warp_multiply<kSlabs>(out, weights, shared.v);
   }
 
 #pragma unroll

@@ -45,9 +45,9 @@ struct BackwardStorage {
   Ring<Config::kValueStages> v_ring;
   Ring<2> slope_ring;
 
-  /// Statistics arrive with the queries, from each lane of the loader.
   static constexpr int kRowTiles = Config::kFromSlopes ? 2 : 1;
 
+  /// Each tile is one arrival. Statistics come with the queries, as one from each loading lane.
   INSTRIDE_DEVICE void initialize() {
     tiles.initialize();
     for (auto& ring : row_ring) {
@@ -100,8 +100,9 @@ class BackwardLoader {
       __syncwarp();
       if (elect_one()) {
         load_tile(shared_.q[warpgroup][stage], params_.q, at, full);
-        if constexpr (Config::kFromSlopes)
+        if constexpr (Config::kFromSlopes) {
           load_tile(shared_.out[warpgroup][stage], params_.out, at, full);
+        }
       }
       if constexpr (!Config::kTransposed) {
         shared_.statistics[warpgroup][stage].template copy_rows<32>(

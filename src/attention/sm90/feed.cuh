@@ -17,8 +17,9 @@ struct Claims {
 
   static Claims of(const Schedule& schedule, const DeviceFacts& device, int* counter,
                    bool zeroed_by_previous_kernel) {
-    if (counter == nullptr || schedule.tiles <= device.multiprocessors)
+    if (counter == nullptr || schedule.tiles <= device.multiprocessors) {
       return {schedule.tiles, nullptr, false};
+    }
     return {device.multiprocessors, counter, zeroed_by_previous_kernel};
   }
 };

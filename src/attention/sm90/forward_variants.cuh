@@ -10,6 +10,7 @@ template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false>
 struct Config : Variant<T, HeadSize, ValueSize, General> {
   /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
   static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= 128 && !General ? 3 : 2;
+  /// The widest step whose scores and weights fit beside the output without spills.
   static constexpr int kKeys = General            ? 64
                                : ValueSize <= 80  ? 96
                                : ValueSize <= 96  ? 80
@@ -18,6 +19,7 @@ struct Config : Variant<T, HeadSize, ValueSize, General> {
                                                   : 80;
   static constexpr int kQueryStages = HeadSize <= 128 ? 2 : 1;
 
+  // K and V get the shared memory that Q and the transposes leave.
   static constexpr int kQueryBytes =
       kWarpgroups * kQueryStages * sizeof(SharedTile<T, 64, HeadSize>);
   static constexpr int kStepBytes =
