@@ -111,9 +111,6 @@ bool serves(const Support& support, const Problem& problem, Decline decline) {
 }
 
 bool serves(const Support& support, const BackwardProblem& problem, Decline decline) {
-  if (problem.dsinks.data != nullptr && support.engine != Engine::cpu) {
-    return decline("dsinks is wanted; the engine's kernel for it is not yet verified on a card");
-  }
   return counts_both_sides(support, problem.forward, decline) &&
          addresses_inputs(support, problem.forward, decline) &&
          addresses(support, "dout", problem.dout, decline);
