@@ -25,7 +25,7 @@ inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
 /// A counter of tiles, unless there are about few enough to give each a multiprocessor.
 inline std::size_t workspace_bytes(const Problem& p, const DeviceFacts& device) {
   const std::int64_t batch = p.batch;
-  const std::int64_t rows = p.queries.rows * (p.queries.packed() ? 1 : batch);
+  const std::int64_t rows = p.queries.total_rows(p.batch);
   return rows / 128 * p.heads + batch * p.kv_heads > device.multiprocessors ? 16 : 0;
 }
 

@@ -58,6 +58,9 @@ struct Side {
 
   INSTRIDE_PORTABLE bool packed() const { return offsets.data != nullptr; }
 
+  /// In all the sequences of a batch.
+  std::int64_t total_rows(int batch) const { return std::int64_t{rows} * (packed() ? 1 : batch); }
+
   INSTRIDE_PORTABLE int offset(int index) const { return offsets.read_clamped(index, 0, rows); }
 
   INSTRIDE_PORTABLE Sequence sequence(int index) const {

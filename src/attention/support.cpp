@@ -86,7 +86,7 @@ bool addresses(const Support& support, const char* name, const Operand& operand,
 bool counts(const Support& support, const char* name, const Side& side, const Problem& problem,
             Decline decline) {
   const std::int64_t batch = problem.batch;
-  const std::int64_t rows = side.rows * (side.packed() ? 1 : batch);
+  const std::int64_t rows = side.total_rows(problem.batch);
   if (!support.max_row_heads || rows + 256 * batch <= *support.max_row_heads / problem.heads) {
     return true;
   }

@@ -56,12 +56,11 @@ INSTRIDE_DEVICE void keep_if_bit(float& value, unsigned bits, int bit, float oth
 
 INSTRIDE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
-/// Tells the compiler that a value is the same across the warp, which lets it use the uniform
-/// registers that wgmma and TMA take their operands from.
-INSTRIDE_DEVICE int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
-/// The whole warp must call this together.
-INSTRIDE_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
+/// The whole warp must call this together. The shuffle tells the compiler that the value is the
+/// same across the warp, which lets it use the uniform registers that wgmma and TMA read.
+INSTRIDE_DEVICE int warp_index() {
+  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / 32), 0);
+}
 
 INSTRIDE_DEVICE bool warp_any(bool condition) { return __any_sync(kWholeWarp, condition) != 0; }
 

@@ -76,11 +76,6 @@ struct Accumulator {
   INSTRIDE_DEVICE float& at(int half, int entry) { return values[index(half, entry)]; }
   INSTRIDE_DEVICE float at(int half, int entry) const { return values[index(half, entry)]; }
 
-  INSTRIDE_DEVICE void clear() {
-#pragma unroll
-    for (int i = 0; i < 2 * kPerRow; ++i) values[i] = 0.0f;
-  }
-
   INSTRIDE_DEVICE void scale_rows(const float (&factors)[2]) {
 #pragma unroll
     for (int i = 0; i < 2 * kPerRow; ++i) values[i] *= factors[i / 2 % 2];

@@ -70,10 +70,6 @@ int flat_row(const Side& side, int outer, int row) {
   return (side.packed() ? outer : outer * side.rows) + row;
 }
 
-int total_rows(const Problem& problem, const Side& side) {
-  return side.packed() ? side.rows : side.rows * problem.batch;
-}
-
 void expect_keys_covered(const Case& c, const Tile& tile, int query) {
   const Range seen = tile.mask.seen_by(c.problem.window, query);
   if (seen.size() > 0) {
@@ -94,7 +90,7 @@ TEST(Schedule, TilesAndGapsWriteEveryRowOnceAndCoverItsKeys) {
     SCOPED_TRACE(seed);
     const Case c(seed, false);
     const Problem& p = c.problem;
-    std::vector<int> writes(static_cast<std::size_t>(total_rows(p, p.queries)) * p.heads);
+    std::vector<int> writes(static_cast<std::size_t>(p.queries.total_rows(p.batch)) * p.heads);
     const auto write = [&](int outer, int row, int head) {
       ++writes.at(static_cast<std::size_t>(flat_row(p.queries, outer, row)) * p.heads + head);
     };
@@ -130,8 +126,8 @@ TEST(Schedule, CorruptOffsetsAndLengthsStayInsideTheTensors) {
       if (tile.steps == 0) continue;
       ASSERT_GE(lesser(tile.query_outer, tile.key_outer), 0);
       const int query_end = tile.first_query + c.schedule.tile_queries.value();
-      ASSERT_LE(flat_row(p.queries, tile.query_outer, query_end), total_rows(p, p.queries));
-      ASSERT_LE(flat_row(p.keys, tile.key_outer, tile.key_end), total_rows(p, p.keys));
+      ASSERT_LE(flat_row(p.queries, tile.query_outer, query_end), p.queries.total_rows(p.batch));
+      ASSERT_LE(flat_row(p.keys, tile.key_outer, tile.key_end), p.keys.total_rows(p.batch));
       ASSERT_LE(tile.steps, p.keys.rows / c.schedule.step_keys.value() + 1);
     }
   }

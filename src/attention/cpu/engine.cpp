@@ -34,9 +34,10 @@ const Kernels& kernels() {
 
 /// Rows of all sequences and heads.
 double total_rows(const Problem& problem, Axis axis) {
-  const double entries = problem.queries.packed() ? 1 : problem.batch;
-  return axis == Axis::queries ? entries * problem.queries.rows * problem.heads
-                               : entries * problem.keys.rows * problem.kv_heads;
+  const bool queries = axis == Axis::queries;
+  const Side& side = queries ? problem.queries : problem.keys;
+  return static_cast<double>(side.total_rows(problem.batch)) *
+         (queries ? problem.heads : problem.kv_heads);
 }
 
 /// Fewer than all when a thread's share would take less time than waking it.

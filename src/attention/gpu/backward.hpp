@@ -25,7 +25,7 @@ struct BackwardScratch {
 
   static BackwardScratch carve(const Problem& problem, std::int64_t sum_count, void* workspace) {
     const Side& side = problem.queries;
-    const std::int64_t rows = std::int64_t{side.rows} * (side.packed() ? 1 : problem.batch);
+    const std::int64_t rows = side.total_rows(problem.batch);
     const std::size_t statistics_at = kCounters * sizeof(int);
     const std::size_t sums_at = statistics_at + ceil_div<std::size_t>(rows * problem.heads, 2) * 16;
     // The sums move up to a cache line, so that no update is split.

@@ -25,6 +25,7 @@ constexpr int kSide = 64;
 
 struct Traits : PassTraits<Pass::dq> {
   static constexpr bool kThroughSoftcap = false;
+  static constexpr bool kPackHeads = false;
 };
 
 struct Params {
@@ -180,8 +181,7 @@ Status compute_dbias(const BackwardProblem& problem, const BackwardScratch& scra
                      const Launch& launch) {
   const Bias& dbias = problem.dbias;
   if (dbias.data == nullptr) return {};
-  Params params{PassParams::of<Traits>(problem, scratch, kSide, kSide, launch.device), dbias};
-  params.pass.schedule.pack_shift = 0;
+  const Params params{PassParams::of<Traits>(problem, scratch, kSide, kSide, launch.device), dbias};
   const std::int64_t blocks = std::int64_t{Piece::count(dbias.last_key)} *
                               Piece::count(dbias.last_query) *
                               (dbias.head == 0 ? 1 : problem.forward.heads) *

@@ -30,6 +30,7 @@ struct PassTraits {
   static constexpr bool kFused = Which == Pass::fused;  ///< Also adds dS' * q to the sums of dq.
   /// False gives the gradient of the bias instead of that of the products.
   static constexpr bool kThroughSoftcap = true;
+  static constexpr bool kPackHeads = true;
 };
 
 struct PassParams {
@@ -63,6 +64,7 @@ struct PassParams {
     }
     const Tiling tiling{.rows = rows,
                         .step_keys = step,
+                        .pack_heads = Traits::kPackHeads,
                         .from_start = Traits::kTransposed,
                         .common_steps = Traits::kFused};
     params.schedule = Schedule::make(p, tiling, device);

@@ -147,8 +147,8 @@ class Consumer {
   const Turns<Config::kWarpgroups> turns_;
   unsigned ordinal_ = 0;
   Cursor<Config::kQueryStages> q_cursor_;
-  Cursor<Config::kKeyStages> k_cursor_;
-  Cursor<Config::kValueStages> v_cursor_;
+  Cursor<Config::kStages> k_cursor_;
+  Cursor<Config::kStages> v_cursor_;
 
   int steps_left_ = 0;
   int first_key_ = 0;

@@ -20,14 +20,14 @@ struct Storage {
   static_assert(Config::kQueryStages + 4 <= TileFeed::kSlots);
 
   SharedTile<T, 64, Config::kHeadSize> q[Config::kWarpgroups][Config::kQueryStages];
-  SharedTile<T, Config::kKeys, Config::kHeadSize> k[Config::kKeyStages];
-  SharedTile<T, Config::kKeys, Config::kValueSize> v[Config::kValueStages];
+  SharedTile<T, Config::kKeys, Config::kHeadSize> k[Config::kStages];
+  SharedTile<T, Config::kKeys, Config::kValueSize> v[Config::kStages];
   std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
       transposes[4 * Config::kWarpgroups];
   TileFeed tiles;
   Ring<Config::kQueryStages> q_ring[Config::kWarpgroups];
-  Ring<Config::kKeyStages> k_ring;
-  Ring<Config::kValueStages> v_ring;
+  Ring<Config::kStages> k_ring;
+  Ring<Config::kStages> v_ring;
 };
 
 template <class Config>
@@ -91,8 +91,8 @@ class Loader {
   const Params& params_;
   Storage<Config>& shared_;
   Cursor<Config::kQueryStages> q_cursor_;
-  Cursor<Config::kKeyStages> k_cursor_;
-  Cursor<Config::kValueStages> v_cursor_;
+  Cursor<Config::kStages> k_cursor_;
+  Cursor<Config::kStages> v_cursor_;
   int3 values_at_{};
   bool values_due_ = false;
 };

@@ -28,9 +28,8 @@ struct Config : Variant<T, HeadSize, ValueSize, General> {
   static constexpr int kTransposeBytes = 4 * kWarpgroups * sizeof(SharedTranspose);
   static constexpr bool kTransposeInShared =
       kQueryBytes + 2 * kStepBytes + kTransposeBytes <= kTileBudget;
-  static constexpr int kKeyStages = lesser(
+  static constexpr int kStages = lesser(
       (kTileBudget - kQueryBytes - (kTransposeInShared ? kTransposeBytes : 0)) / kStepBytes, 4);
-  static constexpr int kValueStages = kKeyStages;
 
   static Status launch(const Problem& problem, const Launch& launch) {
     return launch_forward<Config>(problem, launch);
