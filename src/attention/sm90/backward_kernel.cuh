@@ -107,10 +107,9 @@ class BackwardConsumer {
       differentiate<Config>(rows, place.first_key, kept, statistics, scores, slopes);
       if constexpr (Config::kFromWeights) p.round_from(scores);
       if constexpr (Config::kFromSlopes) ds.round_from(slopes);
-      if (!Config::kFromSlopes) {
-        __syncwarp();  // Every lane has read the statistics.
-        shared_.k_ring.warp_release(k_cursor_);
-      }
+      // Every lane has read the step's statistics before one releases their stage.
+      if (Config::kTransposed) __syncwarp();
+      if (!Config::kFromSlopes) shared_.k_ring.warp_release(k_cursor_);
       walk.advance();
       if (!walk.reaches(lowest_key)) break;
 
