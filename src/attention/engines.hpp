@@ -2,19 +2,13 @@
 #pragma once
 
 #include "attention/problem.hpp"
-#include "core/launch.hpp"
+#include "core/by_type.hpp"
 
 namespace instride::attention {
 
 /// GPU engines number their tiles with an int: (query rows in all + 256 * batch) * heads is at
 /// most this, and in backward so is the same of the keys.
 inline constexpr std::int64_t kMaxGpuRowHeads = std::int64_t{1} << 35;
-
-/// Each element type is a file of its own, so that they compile in parallel.
-template <auto ForBFloat16, auto ForFloat16>
-Status by_type(const Problem& problem, const Launch& launch) {
-  return (problem.dtype == DType::bfloat16 ? ForBFloat16 : ForFloat16)(problem, launch);
-}
 
 /// 16-bit types on compute capability 9.0. q, k, v and dout have aligned rows, and their strides
 /// lie in [0, kMaxStride]. Every other tensor may have any layout.
@@ -34,7 +28,7 @@ std::vector<Choice::Estimate> backward_estimates(const BackwardProblem& problem,
                                                  const DeviceFacts& device);
 Status forward_bfloat16(const Problem& problem, const Launch& launch);
 Status forward_float16(const Problem& problem, const Launch& launch);
-inline constexpr auto forward = by_type<forward_bfloat16, forward_float16>;
+inline constexpr auto forward = by_type<Problem, forward_bfloat16, forward_float16>;
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device);
 Status backward(const BackwardProblem& problem, const Launch& launch);
 }  // namespace sm90
@@ -44,7 +38,7 @@ namespace sm80 {
 inline constexpr int kMaxHeadSize = 512;
 Status forward_bfloat16(const Problem& problem, const Launch& launch);
 Status forward_float16(const Problem& problem, const Launch& launch);
-inline constexpr auto forward = by_type<forward_bfloat16, forward_float16>;
+inline constexpr auto forward = by_type<Problem, forward_bfloat16, forward_float16>;
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device);
 Status backward(const BackwardProblem& problem, const Launch& launch);
 }  // namespace sm80

@@ -5,7 +5,7 @@
 
 #include "attention/dropout.hpp"
 #include "attention/mask.hpp"
-#include "core/portable.hpp"
+#include "core/integers.hpp"
 
 namespace instride::attention {
 
@@ -33,19 +33,6 @@ struct Operand {
   INSTRIDE_PORTABLE bool has_aligned_rows() const {
     return column == 1 && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
            (outer | row | head) % 8 == 0;
-  }
-};
-
-/// A vector of int32 or int64 on the device.
-struct Integers {
-  const void* data = nullptr;
-  std::int64_t stride = 0;
-  bool wide = false;
-
-  INSTRIDE_PORTABLE int read_clamped(int index, int low, int high) const {
-    const std::int64_t value = wide ? static_cast<const std::int64_t*>(data)[index * stride]
-                                    : static_cast<const std::int32_t*>(data)[index * stride];
-    return static_cast<int>(clamped<std::int64_t>(value, low, high));
   }
 };
 

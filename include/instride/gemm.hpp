@@ -1,0 +1,135 @@
+// Matrix products, dense and grouped, and the mixture-of-experts MLP.
+//
+// `offsets` is (G,) int32 or int64, on the device: the end of each group. Shapes are logical, so a
+// weight stored (G, N, K) is passed as its transposed view.
+#pragma once
+
+#include <instride/core.hpp>
+
+namespace instride {
+
+/// The least row stride, in elements, at which the device's fastest engine reads and writes rows of
+/// `columns` elements at full speed. Any other stride gives right results too.
+Result<std::int64_t> preferred_row_stride(Device device, DType dtype, std::int64_t columns);
+
+struct MatmulDescription {
+  Device device;
+  DType dtype = DType::bfloat16;      ///< Of `a` and `b`.
+  std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
+};
+
+/// out = alpha * a * b + beta * out + probs * bias, in one of three forms.
+///
+///     offsets   a       b          out        bias
+///     absent    (M, K)  (K, N)     (M, N)     (N,)
+///     of M      (M, K)  (G, K, N)  (M, N)     (G, N)   Rows of no group become 0.
+///     of K      (M, K)  (K, N)     (G, M, N)           A weight's gradient.
+struct MatmulTensors {
+  Tensor a, b;
+  Tensor out;  ///< float32 or a's type. With `beta` 0 it is not read.
+  std::optional<Tensor> offsets = {};
+  std::optional<Tensor> bias = {};   ///< float32 or a's type.
+  std::optional<Tensor> probs = {};  ///< (M,), float32 or a's type. Needs `bias`. Default: 1.
+  float alpha = 1;
+  float beta = 0;
+};
+
+/// With gate x and up y, both clamped to the limit (x from above alone).
+enum class Activation : std::uint8_t {
+  swiglu,      ///< x * sigmoid(x) * y. No limit by default.
+  swiglu_oai,  ///< x * sigmoid(1.702 x) * (y + 1). The default limit is 7.
+  geglu,       ///< tanh-GELU(x) * y. Takes no limit.
+  srelu,       ///< max(x, 0)^2. Not gated, so that 2I below reads I. Takes no limit.
+};
+
+struct MlpDescription {
+  Device device;
+  DType dtype = DType::bfloat16;
+  Activation activation = Activation::swiglu;
+  /// Gate and up alternate in runs of this many columns, a divisor of I. Default: two halves.
+  std::optional<std::int64_t> interleave = {};
+  std::optional<float> limit = {};
+  std::optional<Engine> engine = {};
+};
+
+/// c = x * w1 + b1;  out = probs * (activation(c) * w2 + b2), with each row's own group.
+///
+/// Exactly one of `offsets` and `expert_ids` is given. With `expert_ids` a row of `x` is a token,
+/// and its row of `out` is the sum over its experts. `probs` and the biases are float32 or x's
+/// type.
+struct MlpTensors {
+  Tensor x;    ///< (M, H)
+  Tensor w1;   ///< (G, H, 2I)
+  Tensor w2;   ///< (G, I, H)
+  Tensor out;  ///< (M, H). Backward ignores it.
+  std::optional<Tensor> offsets = {};
+  std::optional<Tensor> expert_ids =
+      {};                            ///< (M, k) int32 or int64. Ids outside [0, G) are skipped.
+  std::optional<Tensor> probs = {};  ///< (M,), or (M, k) with `expert_ids`. Default: 1.
+  std::optional<Tensor> b1 = {};     ///< (G, 2I)
+  std::optional<Tensor> b2 = {};     ///< (G, H)
+  /// (M, 2I): written by forward if given, and needed by backward. With `expert_ids` it is
+  /// (M * k, 2I), ordered by expert and then by token, and rows past the last are left untouched.
+  std::optional<Tensor> c = {};
+};
+
+/// Each gradient has the shape and type of its tensor, and is computed only if given.
+struct MlpGradients {
+  Tensor dout;  ///< Input.
+  std::optional<Tensor> dx = {};
+  std::optional<Tensor> dprobs = {};
+  std::optional<Tensor> dw1 = {};  ///< These four may also be float32.
+  std::optional<Tensor> dw2 = {};
+  std::optional<Tensor> db1 = {};
+  std::optional<Tensor> db2 = {};
+  bool accumulate = false;  ///< Adds to those four instead of overwriting them.
+};
+
+/// The MLP's first product alone: c = x * w1 + b1;  a = probs * activation(c).
+struct GluTensors {
+  Tensor x, w1, offsets;
+  Tensor a;                      ///< Output, (M, I).
+  std::optional<Tensor> c = {};  ///< Output.
+  std::optional<Tensor> probs = {};
+  std::optional<Tensor> b1 = {};
+};
+
+/// The first product of the MLP's backward alone: dout * transpose(w2), through the activation.
+struct GluBackwardTensors {
+  Tensor dout, w2, offsets, c;
+  Tensor dc;                          ///< Output.
+  std::optional<Tensor> a = {};       ///< Output: the forward's `a` again, for w2's gradient.
+  std::optional<Tensor> dprobs = {};  ///< Output.
+  std::optional<Tensor> probs = {};
+  std::optional<Tensor> b2 = {};  ///< Only `dprobs` depends on it.
+};
+
+/// An operation on `Arguments`, with the methods of `AttentionPlan`. Immutable, cheap to make and
+/// to copy, and safe to share between threads and streams. Results are the same bits on every run.
+template <class Description, class... Arguments>
+class ProductPlan {
+ public:
+  static Result<ProductPlan> create(const Description& description);
+
+  /// Enough for `run` on tensors of these shapes, whichever engine serves them. 0 for tensors whose
+  /// types or shapes `run` would refuse.
+  std::size_t workspace_bytes(const Arguments&... arguments) const;
+
+  Result<Choice> explain(const Arguments&... arguments) const;
+
+  Status run(const Arguments&... arguments, Workspace workspace, Stream stream = nullptr,
+             Choice* choice = nullptr) const;
+
+ private:
+  explicit ProductPlan(const Description& description) : description_(description) {}
+
+  Description description_;
+};
+
+using MatmulPlan = ProductPlan<MatmulDescription, MatmulTensors>;
+using MlpPlan = ProductPlan<MlpDescription, MlpTensors>;
+using MlpBackwardPlan = ProductPlan<MlpDescription, MlpTensors, MlpGradients>;
+using GluPlan = ProductPlan<MlpDescription, GluTensors>;
+using GluBackwardPlan = ProductPlan<MlpDescription, GluBackwardTensors>;
+
+}  // namespace instride

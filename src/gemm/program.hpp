@@ -1,0 +1,155 @@
+// A validated call of the product family, as the engines receive it: a few products in a row.
+#pragma once
+
+#include <instride/core.hpp>
+#include <span>
+
+#include "core/integers.hpp"
+#include "gemm/glu.hpp"
+
+namespace instride::gemm {
+
+/// One matrix, or one for each group. Null when absent, and perhaps when empty. Strides count
+/// elements; that of a size-1 axis is 0. A vector over rows is one column, a bias one row.
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  int rows = 0, columns = 0;
+  std::int64_t group = 0, row = 0, column = 0;
+
+  INSTRIDE_PORTABLE bool present() const { return data != nullptr; }
+
+  /// No index that is used is negative, and unsigned ones multiply faster on a GPU.
+  INSTRIDE_PORTABLE std::int64_t offset(int group_index, int row_index, int column_index) const {
+    return static_cast<unsigned>(group_index) * group + static_cast<unsigned>(row_index) * row +
+           static_cast<unsigned>(column_index) * column;
+  }
+
+  template <class T>
+  INSTRIDE_PORTABLE T* at(int group_index, int row_index, int column_index) const {
+    return static_cast<T*>(data) + offset(group_index, row_index, column_index);
+  }
+
+  INSTRIDE_PORTABLE Matrix transposed() const {
+    return {data, dtype, columns, rows, group, column, row};
+  }
+
+  /// Whether each row is contiguous and starts on a 16-byte boundary.
+  INSTRIDE_PORTABLE bool has_aligned_rows() const {
+    return (column == 1 || columns <= 1) && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
+           (group | row) % (dtype == DType::float32 ? 4 : 8) == 0;
+  }
+};
+
+/// Group g owns the rows from the end of group g - 1 up to its own end. An end is its offset,
+/// clamped to lie between the end before it and `rows`. Rows past the last end are "the rest".
+struct Groups {
+  Integers offsets;
+  int count = 0;  ///< May be 0.
+  int rows = 0;   ///< With a routing, its entries.
+};
+
+/// Sorts a token's choices of expert into groups. Entry e is choice e % k of token e / k. Its row
+/// is its rank by expert and then by e. The engine fills the four arrays, which are workspace.
+struct Routing {
+  int tokens = 0, choices = 0;
+  const void* ids = nullptr;  ///< (tokens, choices), int32 or int64.
+  std::int64_t token_stride = 0, choice_stride = 0;
+  bool wide = false;
+  Matrix weights;  ///< (tokens, choices), or absent.
+
+  int* offsets = nullptr;       ///< What `Groups::offsets` points to.
+  int* token_of_row = nullptr;  ///< Unwritten for the rest.
+  int* row_of_entry = nullptr;  ///< -1 for a skipped entry.
+  float* probs = nullptr;       ///< By row, if there are weights: what `Program::probs` points to.
+
+  /// -1 or `experts` for an entry that is skipped.
+  INSTRIDE_PORTABLE int expert(int token, int choice, int experts) const {
+    const char* line = static_cast<const char*>(ids) + token * token_stride * (wide ? 8 : 4);
+    return Integers{line, choice_stride, wide}.read_clamped(choice, -1, experts);
+  }
+};
+
+/// The axis of a product that the groups divide.
+enum class Split : std::uint8_t {
+  none,
+  rows,   ///< Each group has its own b and bias.
+  depth,  ///< Each group has its own out. The rest adds to none.
+};
+
+/// The operand whose index along the split axis goes through `Routing::token_of_row`. Its size on
+/// that axis is the number of tokens.
+enum class Gather : std::uint8_t { none, a, b };
+
+/// What becomes of r = a * b. Engines may round r to the program's type first, unless `out` is
+/// float32. An absent bias is 0, and absent probs are 1.
+enum class Epilogue : std::uint8_t {
+  /// out = alpha * r + beta * out + bias, the last times probs if `scales_bias`.
+  store,
+  /// c = r + bias, rounded to the program's type and stored if present;  out = probs * glu(c).
+  glu,
+  /// With c an input: out = dc, the derivative under probs * r;  `activations`, if present,
+  /// = probs * glu(c);  and the first term of `Program::dprobs`, if present: the sum of r * glu(c).
+  glu_backward,
+};
+
+/// a is (rows, depth) and b is (depth, columns). Any of the three sizes may be 0.
+struct Product {
+  int rows = 0, columns = 0, depth = 0;
+  Split split = Split::none;
+  Gather gather = Gather::none;
+  Matrix a, b;
+  const char *a_name = "", *b_name = "";  ///< The caller's words for them.
+
+  Epilogue epilogue = Epilogue::store;
+  Matrix out, bias, c, activations;
+  float alpha = 1, beta = 0;  ///< For `store`.
+  bool scales_bias = false;
+  /// Split by rows: writes 0 to the rest, in every output. Otherwise the rest is left untouched.
+  bool clears_rest = false;
+  /// Reads nothing that the product just before it writes, so the two may overlap.
+  bool independent = false;
+};
+
+/// target(token) = the sum, in the order of its choices, of source(row of the entry).
+struct Combination {
+  Matrix source, target;  ///< Absent when there is nothing to combine.
+};
+
+/// target(group) = beta * target(group) + the sum over the group's rows of source(row), each times
+/// probs if `weighted`. With `beta` 0 the target is not read.
+struct BiasGradient {
+  Matrix source, target;  ///< The target is absent when not wanted.
+  bool gathered = false;  ///< The source's rows are tokens.
+  bool weighted = false;
+  float beta = 0;
+};
+
+/// The second term of dprobs, dout(row) . b2(group), and where the sum of both goes.
+struct ProbGradient {
+  /// (rows, 1), 0 for the rest; with a routing (tokens, choices), 0 for a skipped entry. Absent
+  /// when not wanted. If it is present, the first product is a `glu_backward`.
+  Matrix target;
+  Matrix dout, b2;  ///< `b2` may be absent. With a routing the rows of `dout` are tokens.
+};
+
+/// The steps run in the order of the members.
+struct Program {
+  DType dtype = DType::bfloat16;  ///< Of every a, b, c, source and dout.
+  Groups groups;
+  Glu glu;
+  Matrix probs;  ///< (groups.rows, 1), or absent.
+
+  std::optional<Routing> routing;
+  std::array<Product, 4> product_slots;
+  int product_count = 0;
+  Combination combination;
+  ProbGradient dprobs;
+  std::array<BiasGradient, 2> bias_gradients;
+
+  std::span<const Product> products() const {
+    return std::span(product_slots).first(product_count);
+  }
+};
+
+}  // namespace instride::gemm
