@@ -20,16 +20,19 @@ struct MatmulDescription {
 
 /// out = alpha * a * b + beta * out + probs * bias, in one of three forms.
 ///
-///     offsets   a       b          out        bias
-///     absent    (M, K)  (K, N)     (M, N)     (N,)
-///     of M      (M, K)  (G, K, N)  (M, N)     (G, N)   Rows of no group become 0.
-///     of K      (M, K)  (K, N)     (G, M, N)           A weight's gradient.
+///     offsets   a       b          out        bias    dbias   probs
+///     absent    (M, K)  (K, N)     (M, N)     (N,)            (M,)
+///     of M      (M, K)  (G, K, N)  (M, N)     (G, N)          (M,)    Rows of no group become 0.
+///     of K      (M, K)  (K, N)     (G, M, N)          (G, N)  (K,)    A weight's gradient.
+///
+/// `out`, `bias`, `dbias` and `probs` are float32 or a's type. With `beta` 0 no output is read.
 struct MatmulTensors {
-  Tensor a, b;
-  Tensor out;  ///< float32 or a's type. With `beta` 0 it is not read.
+  Tensor a, b, out;
   std::optional<Tensor> offsets = {};
-  std::optional<Tensor> bias = {};   ///< float32 or a's type.
-  std::optional<Tensor> probs = {};  ///< (M,), float32 or a's type. Needs `bias`. Default: 1.
+  std::optional<Tensor> bias = {};
+  /// Output: `beta` times itself, plus the sum of probs * b over each group's rows.
+  std::optional<Tensor> dbias = {};
+  std::optional<Tensor> probs = {};  ///< Needs `bias` or `dbias`. Default: 1.
   float alpha = 1;
   float beta = 0;
 };

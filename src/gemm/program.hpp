@@ -9,7 +9,8 @@
 
 namespace instride::gemm {
 
-/// One matrix, or one for each group. Null when absent, and perhaps when empty. Strides count
+/// One matrix, or one for each group. Null exactly when absent: one that has no memory, being
+/// empty or only asked about, has an aligned address that nothing reads. Strides count
 /// elements; that of a size-1 axis is 0. A vector over rows is one column, a bias one row.
 struct Matrix {
   void* data = nullptr;
