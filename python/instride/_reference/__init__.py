@@ -3,5 +3,14 @@
 from .checks import check_attention, check_gradients
 from .dropout import keep_mask
 from .formulas import attention, attention_backward
+from .products import check_product, product
 
-__all__ = ["attention", "attention_backward", "check_attention", "check_gradients", "keep_mask"]
+__all__ = [
+    "attention",
+    "attention_backward",
+    "check_attention",
+    "check_gradients",
+    "check_product",
+    "keep_mask",
+    "product",
+]

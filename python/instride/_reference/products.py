@@ -1,0 +1,260 @@
+"""The plain formulas of the product family, in any type, and the accuracy rule applied to them.
+
+A call is given as for `explain`: the public function, then its arguments. Gradients come from
+PyTorch's autograd. They are taken at the given `c`, which is rounded, since an unrounded one can
+lie on the other side of a limit.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .rounding import rounding_spread
+from .rule import Error, Output, distance, judge, largest
+
+# No element's limit is below this many times its `rounding_spread`. The rule itself gives more
+# unless the result has few elements.
+_LEAST_SPREADS = 5
+_BY_GROUP = {"dw1", "dw2", "db1", "db2", "dbias"}
+
+
+def product(
+    function: Callable[..., Any], /, *args: Any, dtype: torch.dtype, **options: Any
+) -> dict[str, Tensor]:
+    """All that `function(*args, **options)` can write, by name, evaluated in `dtype`.
+
+    Outputs among the arguments are only read, and only under `beta` or `accumulate`. A backward
+    call's `c` may be None, and is then computed. The `c` of `moe` ends at its last used row.
+    """
+    return _Call(function, args, options).evaluate(dtype)
+
+
+def check_product(
+    results: Mapping[str, Tensor],
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    slack: float = 1,
+    **options: Any,
+) -> dict[str, Error]:
+    """Raises AssertionError unless `results`, any of those of `product`, meet the accuracy rule.
+
+    Rows of no group, empty groups and skipped entries must be exact. Under `beta` or `accumulate`
+    the arguments must hold the outputs' old values. `slack` multiplies the limits.
+    """
+    call = _Call(function, args, options)
+    exact, plain = call.evaluate(torch.float64), call.evaluate(call.dtype)
+    if not results or not results.keys() <= exact.keys():
+        raise ValueError(f"results has the keys {list(results)}; choose from {list(exact)}")
+
+    outputs = []
+    for name, result in results.items():
+        truth = exact[name]
+        if name == "c" and call.rows.routed:
+            result = result[: len(truth)]
+        # A baseline that overflows excuses nothing.
+        baseline = largest(distance(plain[name], truth).nan_to_num(posinf=0))
+        must_match = call.unused(name, truth) & (truth.to(result.dtype) == truth)
+        outputs.append(Output(name, result, result.dtype, truth, baseline, must_match))
+
+    factor = 3 if "dout" in call.given else 2
+    try:
+        return dict(zip(results, judge(outputs, factor, slack), strict=True))
+    except AssertionError:  # Many more passes, so only when they could matter.
+        spread = rounding_spread(lambda: call.evaluate(torch.float64), exact, call.dtype)
+    outputs = [replace(x, least_limit=_LEAST_SPREADS * spread[x.name]) for x in outputs]
+    return dict(zip(results, judge(outputs, factor, slack), strict=True))
+
+
+class _Rows:
+    """The rows that belong to a group, in the order of the groups."""
+
+    def __init__(self, given: Mapping[str, Any], total: int, device: torch.device) -> None:
+        self.total, self.routed = total, "expert_ids" in given
+        if self.routed:
+            ids, groups = given["expert_ids"], len(given["w1"])
+            experts, entries = ids.flatten().long().sort(stable=True)
+            kept = (experts >= 0) & (experts < groups)
+            self.sizes = experts[kept].bincount(minlength=groups).tolist()
+            self.entry = entries[kept]
+            self.token = self.entry // max(ids.shape[1], 1)
+        else:
+            offsets = given["offsets"].tolist() if "offsets" in given else [total]
+            ends = [min(end, total) for end in itertools.accumulate([0, *offsets], max)]
+            self.sizes = [end - start for start, end in itertools.pairwise(ends)]
+            self.entry = self.token = torch.arange(ends[-1], device=device)
+        self.counts = torch.tensor(self.sizes, dtype=torch.int64, device=device)
+        self.group = torch.repeat_interleave(self.counts)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return _select(x, self.token)
+
+    def combine(self, rows: Tensor) -> Tensor:
+        """Each token's sum, and 0 for one with no row."""
+        zeros = rows.new_zeros(self.total, *rows.shape[1:])
+        if not self.routed:
+            return zeros.index_copy(0, self.token, rows)
+        return _wide(zeros).index_add(0, self.token, _wide(rows)).to(rows.dtype)
+
+    def times(self, rows: Tensor, w: Tensor) -> Tensor:
+        if not len(rows):
+            return _matmul(rows, w[:0].sum(0))
+        parts = zip(rows.split(self.sizes), w, strict=True)  # type: ignore[no-untyped-call]
+        return torch.cat([_matmul(part, matrix) for part, matrix in parts if len(part)])
+
+
+class _Call:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        arguments = inspect.signature(function).bind(*args, **options).arguments
+        self.given = {name: x for name, x in arguments.items() if x is not None}
+        first = next(iter(arguments.values()))
+        self.dtype: torch.dtype = first.dtype
+        self.splits_depth = "w" in self.given and self.given["w"].dim() == 2
+        self.rows = _Rows(self.given, first.shape[self.splits_depth], first.device)
+        self.probs_name = "expert_weights" if self.rows.routed else "probs"
+        self.formula: Callable[[dict[str, Tensor]], dict[str, Tensor]] = {
+            "matmul": self.matmul,
+            "grouped_matmul": self.weight_gradient if self.splits_depth else self.matmul,
+            "grouped_glu": self.forward,
+            "grouped_mlp": self.forward,
+            "moe": self.forward,
+            "grouped_glu_backward": self.backward,
+            "grouped_mlp_backward": self.backward,
+            "moe_backward": self.backward,
+        }[function.__name__]
+
+    def evaluate(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        inputs = {
+            name: x.detach().to(dtype)
+            for name, x in self.given.items()
+            if isinstance(x, Tensor) and x.is_floating_point()
+        }
+        with torch.enable_grad(), torch.autocast(self.rows.group.device.type, enabled=False):
+            return {name: x.detach() for name, x in self.formula(inputs).items()}
+
+    def unused(self, name: str, result: Tensor) -> Tensor:
+        """Where nothing adds to an output. Broadcasts to it."""
+        if name in _BY_GROUP or self.splits_depth:
+            unused = self.rows.counts == 0
+        elif name == "dexpert_weights":
+            everywhere = result.new_ones(result.numel(), dtype=torch.bool)
+            return everywhere.index_fill(0, self.rows.entry, False).view(result.shape)
+        elif name == "c" and self.rows.routed:
+            unused = result.new_zeros(len(result), dtype=torch.bool)
+        else:
+            unused = self.rows.token.bincount(minlength=self.rows.total) == 0
+        return unused.view(len(unused), *[1] * (result.dim() - 1))
+
+    def matmul(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
+        rows = self.rows
+        out = self.scaled(rows.times(rows.gather(t["a"]), t["w"] if "w" in t else t["b"][None]))
+        if beta := self.given.get("beta"):
+            out = out + beta * rows.gather(t["out"])
+        if "bias" in t:
+            out = out + self.weighted(t, _select(t["bias"], rows.group))
+        return {"out": rows.combine(out)}
+
+    def weight_gradient(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
+        rows = self.rows
+        a, b = rows.gather(t["a"].T), rows.gather(t["w"])
+        w = b.new_zeros(len(rows.sizes), a.shape[1], b.shape[1], requires_grad=True)
+        bias = b.new_zeros(len(rows.sizes), b.shape[1], requires_grad=True)
+        y = rows.times(a, w) + self.weighted(t, _select(bias, rows.group))
+        dw, dbias = torch.autograd.grad(y, (w, bias), b)
+        return self.plus_old(t, {"out": self.scaled(dw), "dbias": dbias}, self.given.get("beta"))
+
+    def forward(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
+        c = self.first_layer(t)
+        a = self.weighted(t, self.activate(c))
+        out = self.second_layer(t, a) if "w2" in t else self.rows.combine(a)
+        return {"out": out, "c": c if self.rows.routed else self.rows.combine(c)}
+
+    def backward(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
+        rows = self.rows
+        if self.probs_name not in t:
+            shape = self.given["expert_ids"].shape if rows.routed else (rows.total,)
+            t[self.probs_name] = t["dout"].new_ones(shape)
+        for name, weight in (("b1", "w1"), ("b2", "w2")):
+            if name not in t and weight in t:
+                t[name] = t[weight].new_zeros(t[weight].shape[::2])
+
+        def gradients(y: Tensor, dy: Tensor, *names: str) -> dict[str, Tensor]:
+            found = torch.autograd.grad(y, [t[name] for name in names], dy)
+            return {"d" + name: x for name, x in zip(names, found, strict=True)}
+
+        c = t["c"][: len(rows.token)] if "c" in t else self.first_layer(t)
+        t = {name: x.detach().requires_grad_() for name, x in (t | {"c": c}).items()}
+        a = self.weighted(t, self.activate(t["c"]))
+        results = gradients(self.second_layer(t, a), t["dout"], "c", "w2", "b2", self.probs_name)
+        dc = results.pop("dc")
+        if "x" not in t:
+            return {"dc": rows.combine(dc), "a": rows.combine(a), "dprobs": results["dprobs"]}
+        results |= gradients(self.first_layer(t), dc, "x", "w1", "b1")
+        return self.plus_old(t, results, self.given.get("accumulate"))
+
+    def first_layer(self, t: dict[str, Tensor]) -> Tensor:
+        c = self.rows.times(self.rows.gather(t["x"]), t["w1"])
+        return c + _select(t["b1"], self.rows.group) if "b1" in t else c
+
+    def second_layer(self, t: dict[str, Tensor], a: Tensor) -> Tensor:
+        y = self.rows.times(a, t["w2"])
+        if "b2" in t:
+            y = y + self.weighted(t, _select(t["b2"], self.rows.group))
+        return self.rows.combine(y)
+
+    def activate(self, c: Tensor) -> Tensor:
+        activation = self.given.get("activation", "swiglu")
+        if activation == "srelu":
+            return c.relu() * c.relu()
+        width = c.shape[1] // 2
+        run = self.given.get("interleave", max(width, 1))
+        pairs = c.reshape(len(c), width // run, 2, run).unbind(2)
+        gate, up = (x.reshape(len(c), width) for x in pairs)
+        if activation == "geglu":
+            return torch.nn.functional.gelu(gate, approximate="tanh") * up
+        oai = {"swiglu": False, "swiglu_oai": True}[activation]
+        limit = self.given.get("limit", 7.0 if oai else None)
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        h: Tensor = gate * torch.sigmoid(1.702 * gate if oai else gate) * (up + 1 if oai else up)
+        return h
+
+    def weighted(self, t: dict[str, Tensor], rows: Tensor) -> Tensor:
+        if self.probs_name not in t:
+            return rows
+        return _select(t[self.probs_name].flatten(), self.rows.entry)[:, None] * rows
+
+    def scaled(self, x: Tensor) -> Tensor:
+        alpha: float = self.given.get("alpha", 1)
+        return x if alpha == 1 else alpha * x
+
+    def plus_old(
+        self, t: dict[str, Tensor], results: dict[str, Tensor], beta: float | None
+    ) -> dict[str, Tensor]:
+        """A float32 output is added to in float32."""
+        for name in sorted(results.keys() & t.keys() & {"out", *_BY_GROUP}) if beta else ():
+            dtype = torch.promote_types(self.given[name].dtype, t[name].dtype)
+            results[name] = results[name] + self.given[name].detach().to(dtype) * beta
+        return results
+
+
+def _wide(x: Tensor) -> Tensor:
+    """Sums are taken in this type and rounded once, whatever PyTorch would do on the device."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    return (_wide(a) @ _wide(b)).to(a.dtype)
+
+
+def _select(x: Tensor, rows: Tensor) -> Tensor:
+    return _wide(x).index_select(0, rows).to(x.dtype)
