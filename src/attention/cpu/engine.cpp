@@ -1,36 +1,14 @@
 // Picks the kernels, and shares a call's tasks among threads.
-#include <atomic>
-#include <cstdlib>
-#include <memory>
-#include <string_view>
-
 #include "attention/cpu/cursor.hpp"
 #include "attention/cpu/scratch.hpp"
 #include "attention/engines.hpp"
-#include "core/threads.hpp"
+#include "core/isa.hpp"
+#include "core/team.hpp"
 
 namespace instride::attention::cpu {
 namespace {
 
-/// The widest that this CPU runs. `INSTRIDE_CPU_ISA=baseline` or `avx2` sets a ceiling.
-const Kernels& widest_kernels() {
-#ifdef __x86_64__
-  const char* setting = std::getenv("INSTRIDE_CPU_ISA");
-  const std::string_view ceiling = setting != nullptr ? setting : "";
-  __builtin_cpu_init();
-  if (ceiling != "baseline" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return wide && ceiling != "avx2" ? avx512::kKernels : avx2::kKernels;
-  }
-#endif
-  return baseline::kKernels;
-}
-
-const Kernels& kernels() {
-  static const Kernels& widest = widest_kernels();
-  return widest;
-}
+const Kernels& kernels() { return INSTRIDE_WIDEST(kKernels); }
 
 /// Rows of all sequences and heads.
 double total_rows(const Problem& problem, Axis axis) {
@@ -40,72 +18,29 @@ double total_rows(const Problem& problem, Axis axis) {
          (queries ? problem.heads : problem.kv_heads);
 }
 
-/// Fewer than all when a thread's share would take less time than waking it.
 int useful_threads(const Problem& problem) {
-  constexpr double kMultipliesPerThread = 1 << 21;
   const double sequences = greater(problem.batch, 1);
   const double keys = problem.keys.rows / (problem.keys.packed() ? sequences : 1);
   // Loading a key costs about as much as using it in one small task.
   const double rows =
       total_rows(problem, Axis::queries) + sequences * problem.kv_heads * kMinTaskRows;
-  const double multiplies = rows * (keys + 1) * (problem.head_size + problem.value_size);
-  return static_cast<int>(clamped<double>(multiplies / kMultipliesPerThread, 1, thread_count()));
+  return Team::threads_for(rows * (keys + 1) * (problem.head_size + problem.value_size));
 }
 
-/// The threads of one call, each with its part of the workspace.
-class Team {
- public:
-  static std::size_t workspace_bytes(int threads, std::size_t scratch_bytes) {
-    return kCacheLine + scratch_bytes * threads;
+/// Large tasks load the other side less often; small ones keep every thread busy to the end.
+int task_size(const Problem& problem, Axis axis, int threads) {
+  constexpr double kTasksPerThread = 8;
+  const int least = axis == Axis::queries ? kMinTaskRows : kTileKeys;
+  int size = axis == Axis::queries ? kMaxTaskRows : kMaxTaskKeys;
+  while (size > least && total_rows(problem, axis) / size < kTasksPerThread * (threads - 1)) {
+    size /= 2;
   }
+  return size;
+}
 
-  Team(const Problem& problem, void* workspace, std::size_t scratch_bytes)
-      : problem_(problem), threads_(useful_threads(problem)), scratch_bytes_(scratch_bytes) {
-    std::size_t room = kCacheLine;
-    scratch_ = static_cast<std::byte*>(std::align(kCacheLine, 0, workspace, room));
-  }
-
-  /// Calls `work(task, scratch)` for each task along `axis`.
-  template <class Work>
-  void share(Axis axis, const Work& work) const {
-    const int size = task_size(axis);
-    std::atomic<std::int64_t> next = 0;
-    share_work(threads_, [&](int worker) {
-      TaskCursor cursor(problem_, axis, size);
-      while (const std::optional<Task> task = cursor.seek(next++)) work(*task, scratch(worker));
-    });
-  }
-
-  /// Calls `work(number, scratch)` for each number below `count`.
-  template <class Work>
-  void share(std::int64_t count, const Work& work) const {
-    std::atomic<std::int64_t> next = 0;
-    share_work(threads_, [&](int worker) {
-      for (std::int64_t number = next++; number < count; number = next++) {
-        work(number, scratch(worker));
-      }
-    });
-  }
-
- private:
-  /// Large tasks load the other side less often; small ones keep every thread busy to the end.
-  int task_size(Axis axis) const {
-    constexpr double kTasksPerThread = 8;
-    const int least = axis == Axis::queries ? kMinTaskRows : kTileKeys;
-    int size = axis == Axis::queries ? kMaxTaskRows : kMaxTaskKeys;
-    while (size > least && total_rows(problem_, axis) / size < kTasksPerThread * (threads_ - 1)) {
-      size /= 2;
-    }
-    return size;
-  }
-
-  void* scratch(int worker) const { return scratch_ + worker * scratch_bytes_; }
-
-  const Problem& problem_;
-  int threads_;
-  std::size_t scratch_bytes_;
-  std::byte* scratch_;
-};
+TaskCursor tasks_along(Axis axis, const Problem& problem, const Team& team) {
+  return {problem, axis, task_size(problem, axis, team.threads())};
+}
 
 /// Cuts dbias into numbered tasks.
 class BiasTasks {
@@ -156,8 +91,9 @@ std::size_t workspace_bytes(const Problem& problem, const DeviceFacts& /*device*
 }
 
 Status forward(const Problem& problem, const Launch& launch) {
-  const Team team(problem, launch.workspace, bytes_per_thread<ForwardScratch>(problem));
-  team.share(Axis::queries,
+  const Team team(useful_threads(problem), launch.workspace,
+                  bytes_per_thread<ForwardScratch>(problem));
+  team.share(tasks_along(Axis::queries, problem, team),
              [&](const Task& task, void* scratch) { kernels().out(problem, task, scratch); });
   return {};
 }
@@ -169,20 +105,20 @@ std::size_t backward_workspace_bytes(const BackwardProblem& problem,
 }
 
 Status backward(const BackwardProblem& problem, const Launch& launch) {
-  const Team team(problem.forward, launch.workspace,
+  const Team team(useful_threads(problem.forward), launch.workspace,
                   bytes_per_thread<BackwardScratch>(problem.forward));
-  team.share(Axis::queries,
+  team.share(tasks_along(Axis::queries, problem.forward, team),
              [&](const Task& task, void* scratch) { kernels().dq(problem, task, scratch); });
-  team.share(Axis::keys,
+  team.share(tasks_along(Axis::keys, problem.forward, team),
              [&](const Task& task, void* scratch) { kernels().dk_and_dv(problem, task, scratch); });
   if (problem.dbias.data != nullptr) {
     const BiasTasks tasks(problem);
-    team.share(tasks.count(), [&](std::int64_t number, void* scratch) {
+    team.share(Numbers{tasks.count()}, [&](std::int64_t number, void* scratch) {
       kernels().dbias(problem, tasks[number], scratch);
     });
   }
   if (problem.dsinks.data != nullptr) {
-    team.share(problem.forward.heads, [&](std::int64_t head, void* /*scratch*/) {
+    team.share(Numbers{problem.forward.heads}, [&](std::int64_t head, void* /*scratch*/) {
       kernels().dsink(problem, static_cast<int>(head));
     });
   }

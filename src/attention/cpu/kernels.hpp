@@ -5,6 +5,7 @@
 
 #include "attention/cpu/backward.hpp"
 #include "attention/cpu/forward.hpp"
+#include "core/elements.hpp"
 
 namespace instride::attention::cpu::INSTRIDE_ISA {
 
@@ -34,15 +35,7 @@ void with_kernel(const AnyProblem& problem, const Problem& forward, const Stack&
 
 /// Writes an element of dsinks or dbias. `Problem` holds their addresses as those of inputs.
 inline void store_sum(double sum, DType dtype, const void* data, std::int64_t index) {
-  void* output = const_cast<void*>(data);
-  const auto value = static_cast<float>(sum);
-  if (dtype == DType::bfloat16) {
-    static_cast<BFloat16*>(output)[index] = BFloat16(value);
-  } else if (dtype == DType::float16) {
-    static_cast<Float16*>(output)[index] = Float16(value);
-  } else {
-    static_cast<float*>(output)[index] = value;
-  }
+  write_element(dtype, const_cast<void*>(data), index, static_cast<float>(sum));
 }
 
 inline void write_out(const Problem& problem, const Task& task, void* scratch) {

@@ -14,10 +14,12 @@
 #include <type_traits>
 
 #include "attention/cpu/scratch.hpp"
-#include "attention/cpu/simd.hpp"
 #include "core/half.hpp"
+#include "core/simd.hpp"
 
 namespace instride::attention::cpu::INSTRIDE_ISA {
+
+using simd::INSTRIDE_ISA::Simd;
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr int kPanelVectors = 2;

@@ -5,10 +5,10 @@
 #include <type_traits>
 
 #include "attention/cpu/task.hpp"
+#include "core/team.hpp"
 
 namespace instride::attention::cpu {
 
-inline constexpr int kCacheLine = 64;
 /// A dot product is summed in chunks of this many columns, which rounds less than one long sum.
 inline constexpr int kChunkColumns = 32;
 

@@ -1,8 +1,9 @@
 // Vectors of floating-point numbers, their elementary functions, and a matrix product.
 //
-// A source file picks the instruction set by defining the three macros below. Each function here
-// carries the target itself: under a compiler flag, inline functions of other headers would be
-// compiled for it too, and the linker could hand those copies to a CPU that lacks it.
+// A source file picks the instruction set by defining `INSTRIDE_AVX512`, `INSTRIDE_AVX2` or
+// neither. Each function carries the target itself: under a compiler flag, inline functions of
+// other headers would be compiled for it too, and the linker could hand those copies to a CPU that
+// lacks it.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,15 @@
 #include <limits>
 #include <type_traits>
 
-#ifndef INSTRIDE_ISA
+#if defined(INSTRIDE_AVX512)
+#define INSTRIDE_ISA avx512
+#define INSTRIDE_ISA_TARGET [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")]]
+#define INSTRIDE_ISA_BYTES 64
+#elif defined(INSTRIDE_AVX2)
+#define INSTRIDE_ISA avx2
+#define INSTRIDE_ISA_TARGET [[gnu::target("avx2,fma,f16c")]]
+#define INSTRIDE_ISA_BYTES 32
+#else
 #define INSTRIDE_ISA baseline
 #define INSTRIDE_ISA_TARGET
 #define INSTRIDE_ISA_BYTES 16
@@ -18,7 +27,7 @@
 
 #define INSTRIDE_SIMD INSTRIDE_ISA_TARGET [[gnu::always_inline]] inline
 
-namespace instride::attention::cpu::INSTRIDE_ISA {
+namespace instride::simd::INSTRIDE_ISA {
 
 inline constexpr int kVectorBytes = INSTRIDE_ISA_BYTES;
 #ifdef __aarch64__
@@ -134,4 +143,4 @@ struct Simd {
   }
 };
 
-}  // namespace instride::attention::cpu::INSTRIDE_ISA
+}  // namespace instride::simd::INSTRIDE_ISA

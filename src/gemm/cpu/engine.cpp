@@ -1,0 +1,163 @@
+// Runs a program's steps in turn, and shares each step's tiles among threads.
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "core/isa.hpp"
+#include "gemm/cpu/cursor.hpp"
+#include "gemm/engines.hpp"
+
+namespace instride::gemm::cpu {
+namespace {
+
+const Kernels& kernels() { return INSTRIDE_WIDEST(kKernels); }
+
+int useful_threads(const Program& program) {
+  // Moving an element of b or of the output costs about this many multiplications.
+  constexpr double kMove = 16;
+  double multiplies = 0;
+  for (const Product& product : program.products()) {
+    const double groups = product.split == Split::none ? 1 : program.groups.count;
+    const double weights = product.split == Split::rows ? lesser<double>(groups, product.rows) : 1;
+    const double outputs = product.split == Split::depth ? groups : 1;
+    const double rows = product.rows, depth = product.depth;
+    multiplies += (rows * depth + kMove * (weights * depth + outputs * rows)) * product.columns;
+  }
+  return Team::threads_for(multiplies);
+}
+
+/// A counting sort. Each expert's offset is in turn its count, its next row, and its end.
+void route(const Routing& routing, int experts) {
+  const auto for_each_entry = [&](const auto& visit) {
+    for (int token = 0; token < routing.tokens; ++token) {
+      for (int choice = 0; choice < routing.choices; ++choice) {
+        const int expert = routing.expert(token, choice, experts);
+        visit(token, choice, expert >= 0 && expert < experts ? routing.offsets + expert : nullptr);
+      }
+    }
+  };
+  std::fill_n(routing.offsets, experts, 0);
+  for_each_entry([](int /*token*/, int /*choice*/, int* count) {
+    if (count != nullptr) ++*count;
+  });
+  for (int expert = 0, begin = 0; expert < experts; ++expert) {
+    begin += std::exchange(routing.offsets[expert], begin);
+  }
+  for_each_entry([&](int token, int choice, int* next) {
+    const int row = next != nullptr ? (*next)++ : -1;
+    routing.row_of_entry[token * routing.choices + choice] = row;
+    if (row < 0) return;
+    routing.token_of_row[row] = token;
+    if (routing.weights.present()) routing.probs[row] = read(routing.weights, token, choice);
+  });
+}
+
+/// Wide tiles load a less often; narrow ones give every thread some. The parts of dprobs follow the
+/// cut, so that of `glu_backward` must not depend on the threads.
+ColumnCut cut_columns(const Program& program, const Product& product, int threads) {
+  constexpr double kTilesPerThread = 4;
+  const double outputs = product.split == Split::depth ? program.groups.count : 1;
+  const double row_tiles = outputs * ceil_div<std::int64_t>(product.rows, kTileRows);
+  int most = kTileColumns;
+  while (product.epilogue != Epilogue::glu_backward && most > kMinTileColumns &&
+         row_tiles * product.columns / most < kTilesPerThread * (threads - 1)) {
+    most /= 2;
+  }
+  if (!is_gated(program, product)) return ColumnCut(product.columns, most);
+  return ColumnCut(program.glu.width, product.epilogue == Epilogue::glu ? most / 2 : most,
+                   greater(program.glu.run.value(), 1));
+}
+
+int prob_parts_per_row(const Program& program) {
+  return program.dprobs.target.present() ? cut_columns(program, program.products()[0], 1).count()
+                                         : 0;
+}
+
+/// They start the workspace.
+std::size_t prob_parts_bytes(const Program& program) {
+  return sizeof(double) * prob_parts_per_row(program) * program.groups.rows;
+}
+
+void multiply(const Program& program, const Product& product, ProbParts parts, const Team& team) {
+  const Tiling tiling{product.split, product.rows, product.depth,
+                      cut_columns(program, product, team.threads()), product.clears_rest};
+  team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* scratch) {
+    kernels().product(program, product, tile, parts, *static_cast<Scratch*>(scratch));
+  });
+}
+
+void combine(const Program& program, const Routing& routing, const Team& team) {
+  const Tiling tiling{.rows = routing.tokens,
+                      .columns = ColumnCut(program.combination.target.columns)};
+  team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
+    kernels().combine(program.combination, routing, tile);
+  });
+}
+
+void write_dprobs(const Program& program, ProbParts parts, const Team& team) {
+  const ProbGradient& gradient = program.dprobs;
+  const Matrix& target = gradient.target;
+  const auto write = [&](int token, int choice, int group, int row) {
+    double sum = 0;
+    if (group != Tile::kRest) {
+      sum = std::accumulate(parts.of_row(row), parts.of_row(row) + parts.per_row, 0.0);
+      if (gradient.b2.present()) sum += kernels().dout_times_bias(gradient, group, token);
+    }
+    write_element(target.dtype, target.data, target.offset(0, token, choice),
+                  static_cast<float>(sum));
+  };
+  const Routing* routing = program.routing ? &*program.routing : nullptr;
+  const Tiling tiling{.split = routing != nullptr ? Split::none : Split::rows,
+                      .rows = target.rows,
+                      .columns = ColumnCut(1),
+                      .with_rest = true};
+  team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
+    for (int token = tile.rows.begin; token < tile.rows.end; ++token) {
+      if (routing == nullptr) {
+        write(token, 0, tile.group, token);
+        continue;
+      }
+      for (int choice = 0; choice < routing->choices; ++choice) {
+        const int row = routing->row_of_entry[token * routing->choices + choice];
+        const int expert = routing->expert(token, choice, program.groups.count);
+        write(token, choice, row < 0 ? Tile::kRest : expert, row);
+      }
+    }
+  });
+}
+
+void write_bias_gradient(const Program& program, const BiasGradient& gradient, const Team& team) {
+  const Tiling tiling{
+      .split = Split::depth, .rows = 1, .columns = ColumnCut(gradient.target.columns)};
+  team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
+    kernels().bias_gradient(program, gradient, tile);
+  });
+}
+
+}  // namespace
+
+std::size_t workspace_bytes(const Program& program, const DeviceFacts& /*device*/) {
+  return prob_parts_bytes(program) +
+         Team::workspace_bytes(useful_threads(program), sizeof(Scratch));
+}
+
+Status run(const Program& program, const Launch& launch) {
+  const Team team(useful_threads(program),
+                  static_cast<std::byte*>(launch.workspace) + prob_parts_bytes(program),
+                  sizeof(Scratch));
+  ProbParts parts;
+  if (program.dprobs.target.present()) {
+    parts = {static_cast<double*>(launch.workspace), prob_parts_per_row(program)};
+  }
+  if (program.routing) route(*program.routing, program.groups.count);
+  for (const Product& product : program.products()) multiply(program, product, parts, team);
+  if (program.routing && program.combination.target.present())
+    combine(program, *program.routing, team);
+  if (program.dprobs.target.present()) write_dprobs(program, parts, team);
+  for (const BiasGradient& gradient : program.bias_gradients) {
+    if (gradient.target.present()) write_bias_gradient(program, gradient, team);
+  }
+  return {};
+}
+
+}  // namespace instride::gemm::cpu

@@ -1,0 +1,180 @@
+// What becomes of a tile of a * b, row by row.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/cpu/line.hpp"
+#include "gemm/cpu/main_loop.hpp"
+
+namespace instride::gemm::cpu::INSTRIDE_ISA {
+
+/// The activation and its derivatives. Without a gate, `gate` is c and `up` is not used.
+template <class Real>
+struct Activated {
+  using Math = Simd<Real>;
+  using Vector = typename Math::Vector;
+
+  Vector h, by_gate, by_up;
+
+  INSTRIDE_SIMD static Activated of(const Glu& glu, Vector gate, Vector up) {
+    const Vector zero{};
+    if (!glu.gated) {
+      const Vector positive = Math::maximum(zero, gate);
+      return {positive * positive, positive + positive, zero};
+    }
+    const Vector low = Math::splat(glu.low), high = Math::splat(glu.high), one = Math::splat(1);
+    const Vector x = gate > high ? high : gate;
+    const Vector y = Math::maximum(low, up > high ? high : up) + Real{glu.shift};
+    const Vector bend = Real{glu.cubic} * x * x;
+    const Vector z = x * (Real{glu.slope} + bend);
+    const Vector small = Math::exponential(-Math::magnitude(z));
+    const Vector sigmoid = (z < zero ? small : one) / (one + small);
+    const Vector complement = (z < zero ? one : small) / (one + small);
+    const Vector swish = x * sigmoid;
+    const Vector slope = sigmoid + swish * complement * (Real{glu.slope} + Real{3} * bend);
+    return {swish * y, gate > high ? zero : slope * y, up > high ? zero : up < low ? zero : swish};
+  }
+};
+
+/// The part of a row of c, or of a matrix shaped like it, that a tile covers.
+template <class Real>
+struct GluLine {
+  Line<Real> first, second;  ///< As in memory, or gate and up.
+};
+
+template <class Real>
+class Epilogues {
+  using Vector = typename Simd<Real>::Vector;
+
+ public:
+  Epilogues(const Program& program, const Product& product, const Tile& tile)
+      : program_(program),
+        product_(product),
+        tile_(tile),
+        vectors_(Line<Real>::vectors(tile.columns.size())),
+        c_(program.glu, is_gated(program, product), tile.columns) {}
+
+  INSTRIDE_ISA_TARGET void store(const Sums<Real>& r) const {
+    const int out_group = product_.split == Split::depth ? tile_.group : 0;
+    const Real alpha = product_.alpha, beta = product_.beta;
+    Line<Real> bias, old, out;
+    bias.read(product_.bias, tile_.group, 0, tile_.columns);
+    const bool scales_bias = product_.scales_bias && product_.bias.present();
+    for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
+      const Real prob = scales_bias ? prob_of(program_, row) : 1;
+      if (beta != 0) old.read(product_.out, out_group, row, tile_.columns);
+      for (int i = 0; i < vectors_; ++i) {
+        out[i] = alpha * *r.first.at(row - tile_.rows.begin, i) + (beta * old[i] + prob * bias[i]);
+      }
+      out.write(product_.out, out_group, row, tile_.columns);
+    }
+  }
+
+  INSTRIDE_ISA_TARGET void glu(const Sums<Real>& r) const {
+    const Glu glu = program_.glu;
+    GluLine<Real> bias, c;
+    Line<Real> out;
+    read(bias, product_.bias, tile_.group, 0);
+    for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
+      for (int i = 0; i < vectors_; ++i) {
+        c.first[i] = *r.first.at(row - tile_.rows.begin, i) + bias.first[i];
+        if (glu.gated) c.second[i] = *r.second.at(row - tile_.rows.begin, i) + bias.second[i];
+      }
+      c.first.round_to(program_.dtype, c_.first.size());
+      c.second.round_to(program_.dtype, c_.second.size());
+      write(c, product_.c, row);
+      rearrange(c, Order::gate_then_up);
+      const Real prob = prob_of(program_, row);
+      for (int i = 0; i < vectors_; ++i) {
+        out[i] = prob * Activated<Real>::of(glu, c.first[i], c.second[i]).h;
+      }
+      out.write(product_.out, 0, row, tile_.columns);
+    }
+  }
+
+  INSTRIDE_ISA_TARGET void glu_backward(const Sums<Real>& r, ProbParts parts) const {
+    const Glu glu = program_.glu;
+    GluLine<Real> c, dc;
+    Line<Real> activations, gains, outputs;
+    for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
+      read(c, product_.c, 0, row);
+      rearrange(c, Order::gate_then_up);
+      const Real prob = prob_of(program_, row);
+      for (int i = 0; i < vectors_; ++i) {
+        const auto activated = Activated<Real>::of(glu, c.first[i], c.second[i]);
+        gains[i] = *r.first.at(row - tile_.rows.begin, i);
+        outputs[i] = activated.h;
+        activations[i] = prob * activated.h;
+        dc.first[i] = prob * gains[i] * activated.by_gate;
+        dc.second[i] = prob * gains[i] * activated.by_up;
+      }
+      rearrange(dc, Order::as_in_memory);
+      write(dc, product_.out, row);
+      activations.write(product_.activations, 0, row, tile_.columns);
+      if (parts.data != nullptr) {
+        parts.of_row(row)[tile_.column_tile] = gains.dot(outputs, tile_.columns.size());
+      }
+    }
+  }
+
+  void clear() const {
+    const GluLine<Real> zeros;
+    for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
+      if (product_.epilogue == Epilogue::glu_backward) {
+        write(zeros, product_.out, row);
+        zeros.first.write(product_.activations, 0, row, tile_.columns);
+      } else {
+        zeros.first.write(product_.out, 0, row, tile_.columns);
+        if (product_.epilogue == Epilogue::glu) write(zeros, product_.c, row);
+      }
+    }
+  }
+
+ private:
+  enum class Order : std::uint8_t { gate_then_up, as_in_memory };
+
+  void read(GluLine<Real>& line, const Matrix& matrix, int group, int row) const {
+    line.first.read(matrix, group, row, c_.first);
+    line.second.read(matrix, group, row, c_.second);
+  }
+
+  void write(const GluLine<Real>& line, const Matrix& matrix, int row) const {
+    line.first.write(matrix, 0, row, c_.first);
+    line.second.write(matrix, 0, row, c_.second);
+  }
+
+  /// Puts a line that is in the other order into `order`.
+  void rearrange(GluLine<Real>& line, Order order) const {
+    const int count = tile_.columns.size();
+    const int run = c_.run;
+    if (run == count) return;
+    Real *first = line.first.values(), *second = line.second.values();
+    Real mixed[2 * kTileColumns];
+    if (order == Order::gate_then_up) std::copy_n(second, count, std::copy_n(first, count, mixed));
+    for (int column = 0, gate = 0, left = run; column < count; ++column, ++gate) {
+      if (order == Order::gate_then_up) {
+        first[column] = mixed[gate];
+        second[column] = mixed[gate + run];
+      } else {
+        mixed[gate] = first[column];
+        mixed[gate + run] = second[column];
+      }
+      if (--left == 0) {
+        left = run;
+        gate += run;
+      }
+    }
+    if (order == Order::as_in_memory) {
+      std::copy_n(mixed, count, first);
+      std::copy_n(mixed + count, count, second);
+    }
+  }
+
+  const Program& program_;
+  const Product& product_;
+  const Tile& tile_;
+  int vectors_;
+  Preactivations c_;
+};
+
+}  // namespace instride::gemm::cpu::INSTRIDE_ISA
