@@ -170,8 +170,9 @@ class Loader {
   template <std::size_t... kLane>
   INSTRIDE_SIMD static void transpose(Vector* square, std::index_sequence<kLane...> /*lanes*/) {
     constexpr int kHalf = kLanes / 2;
+    constexpr int kRounds = std::countr_zero(unsigned{kLanes});
 #pragma GCC unroll 4
-    for (int round = 0; round < std::countr_zero(unsigned{kLanes}); ++round) {
+    for (int round = 0; round < kRounds; ++round) {
       Vector mixed[kLanes];
 #pragma GCC unroll 8
       for (int i = 0; i < kHalf; ++i) {
