@@ -1,16 +1,26 @@
 // Gathers what every family's support table says about this build.
 #include "attention/support.hpp"
 #include "build_config.hpp"
+#include "gemm/support.hpp"
 
 namespace instride {
+namespace {
+
+/// Every table has a row for each engine, in the order of `Engine`.
+template <class Support>
+std::string summary_in(std::span<const Support> table, Engine engine) {
+  return summary(table[static_cast<std::size_t>(engine)]);
+}
+
+}  // namespace
 
 BuildInfo build_info() {
   const CudaTargets targets = built_targets();
   BuildInfo info{INSTRIDE_VERSION, text(targets), {}};
-  for (const attention::Support& support : attention::support_table()) {
-    if (is_built(support.engine, targets)) {
-      info.engines.push_back({support.engine, attention::summary(support)});
-    }
+  for (const Engine engine : {Engine::sm90, Engine::sm80, Engine::cpu}) {
+    if (!is_built(engine, targets)) continue;
+    info.engines.push_back({engine, text(summary_in(attention::support_table(), engine), ". ",
+                                         summary_in(gemm::support_table(), engine))});
   }
   return info;
 }

@@ -8,13 +8,6 @@
 namespace instride::attention {
 namespace {
 
-/// Engines take null for absent. An optional tensor that has no buffer yet gets a stand-in, which
-/// is never touched, so that it counts in the choice of engine and in the workspace.
-void* data_of(const Tensor& tensor) {
-  alignas(16) static std::int64_t stand_in = 0;
-  return tensor.data != nullptr ? tensor.data : &stand_in;
-}
-
 Operand operand_of(const Tensor& tensor, bool packed) {
   if (is_empty(tensor)) return {.column = 1};
   return {.data = tensor.data,

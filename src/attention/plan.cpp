@@ -1,126 +1,83 @@
-// The public plans: validate, lower, choose an engine, launch.
+// Attention's public plans.
+#include "core/plan.hpp"
+
 #include <instride/attention.hpp>
 
 #include "attention/lower.hpp"
 #include "attention/support.hpp"
 #include "attention/validate.hpp"
-#include "core/device.hpp"
-#include "core/tensor.hpp"
 
 namespace instride {
 namespace {
 
+using attention::BackwardProblem;
+using attention::Problem;
 using attention::Support;
 
-/// The two directions differ only in what these types hold.
-struct Forward {
-  using Problem = attention::Problem;
-  static constexpr const char* kRangeName = "instride::attention";
-  static constexpr auto kEntry = &Support::forward;
+/// What the two directions share of an operation, in the sense of core/plan.hpp.
+template <class Problem, class... Tensors>
+struct Direction {
+  static auto arguments(const Tensors&... tensors) { return attention::arguments_of(tensors...); }
 
-  static bool has_work(const AttentionTensors& tensors) { return !is_empty(tensors.out); }
+  static Status check_views(const AttentionDescription& description, const Tensors&... tensors) {
+    return attention::check_views(description, tensors...);
+  }
+
+  static Problem lower(const AttentionDescription& description, void* /*workspace*/,
+                       const Tensors&... tensors) {
+    return attention::lower(description, tensors...);
+  }
+
+  static constexpr auto choose = attention::choose<Problem>;
+
+  static std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
+                                       const Problem& problem) {
+    return attention::largest_workspace(site, description, problem);
+  }
+};
+
+struct Forward : Direction<Problem, AttentionTensors> {
+  static const char* range_name(const AttentionTensors& /*tensors*/) {
+    return "instride::attention";
+  }
 
   static std::size_t workspace_bytes(const Support& support, const Problem& problem,
                                      const DeviceFacts& facts) {
     return support.workspace_bytes(problem, facts);
   }
+
+  static Status launch(const Support& support, const Problem& problem, const Launch& where) {
+    return support.forward(problem, where);
+  }
 };
 
-struct Backward {
-  using Problem = attention::BackwardProblem;
-  static constexpr const char* kRangeName = "instride::attention_backward";
-  static constexpr auto kEntry = &Support::backward;
-
-  /// With no queries the other gradients still have to be zeroed.
-  static bool has_work(const AttentionTensors& /*tensors*/, const AttentionGradients& g) {
-    return !is_empty(g.dq) || !is_empty(g.dk) || g.dsinks || (g.dbias && !is_empty(*g.dbias));
+struct Backward : Direction<BackwardProblem, AttentionTensors, AttentionGradients> {
+  static const char* range_name(const AttentionTensors& /*tensors*/,
+                                const AttentionGradients& /*gradients*/) {
+    return "instride::attention_backward";
   }
 
-  static std::size_t workspace_bytes(const Support& support, const Problem& problem,
+  static std::size_t workspace_bytes(const Support& support, const BackwardProblem& problem,
                                      const DeviceFacts& facts) {
     return support.backward_workspace_bytes(problem, facts);
   }
-};
 
-/// A valid call and the engine that serves it.
-template <class Direction>
-struct Dispatch {
-  typename Direction::Problem problem;
-  const Support* support;
-  DeviceFacts facts;
-  std::size_t workspace_bytes;
+  static Status launch(const Support& support, const BackwardProblem& problem,
+                       const Launch& where) {
+    return support.backward(problem, where);
+  }
+
+  static std::vector<Choice::Estimate> estimates(const Support& support,
+                                                 const BackwardProblem& problem,
+                                                 const DeviceFacts& facts) {
+    if (support.backward_estimates == nullptr) return {};
+    return support.backward_estimates(problem, facts);
+  }
 };
 
 Status check_served(const AttentionDescription& description) {
   INSTRIDE_TRY(attention::check_description(description));
-  const Result<Site> site = site_of(description.device);
-  if (!site.ok()) return site.status();
-  return attention::choose<attention::Problem>(*site, description, nullptr, nullptr).status();
-}
-
-/// All that `explain` does, and the first half of `run`, so that the two cannot disagree.
-template <class Direction, class... Tensors>
-Result<Dispatch<Direction>> dispatch(const AttentionDescription& description, Choice* choice,
-                                     const Tensors&... tensors) {
-  INSTRIDE_TRY(attention::check_views(description, tensors...));
-  INSTRIDE_TRY(attention::check_overlap(tensors...));
-  const Result<Site> site = site_of(description.device);
-  if (!site.ok()) return site.status();
-
-  const auto problem = attention::lower(description, tensors...);
-  // With nothing to compute, no layout or size is a reason to decline.
-  const bool has_work = Direction::has_work(tensors...);
-  if (choice != nullptr) choice->declined.clear();
-  const auto chosen = attention::choose(*site, description, has_work ? &problem : nullptr,
-                                        choice != nullptr ? &choice->declined : nullptr);
-  if (!chosen.ok()) return chosen.status();
-
-  const Support* support = *chosen;
-  const std::size_t bytes =
-      has_work ? Direction::workspace_bytes(*support, problem, site->facts) : 0;
-  if (choice != nullptr) {
-    choice->engine = support->engine;
-    choice->workspace_bytes = bytes;
-  }
-  return Dispatch<Direction>{problem, support, site->facts, bytes};
-}
-
-template <class Direction, class... Tensors>
-Result<Choice> explain_call(const AttentionDescription& description, const Tensors&... tensors) {
-  Choice choice;
-  const auto call = dispatch<Direction>(description, &choice, tensors...);
-  if (!call.ok()) return call.status();
-  if constexpr (std::is_same_v<Direction, Backward>) {
-    if (const auto estimate = call->support->backward_estimates;
-        estimate && call->workspace_bytes > 0) {
-      choice.estimates = estimate(call->problem, call->facts);
-    }
-  }
-  return choice;
-}
-
-template <class Direction, class... Tensors>
-std::size_t workspace_for(const AttentionDescription& description, const Tensors&... tensors) {
-  // `run` refuses bad tensors before it looks at the workspace.
-  if (!attention::check_views(description, tensors...).ok() || !Direction::has_work(tensors...))
-    return 0;
-  // The device's facts are cached, and `create` has already seen them.
-  return attention::largest_workspace(*site_of(description.device), description,
-                                      attention::lower(description, tensors...));
-}
-
-template <class Direction, class... Tensors>
-Status run_call(const AttentionDescription& description, Workspace workspace, Stream stream,
-                Choice* choice, const Tensors&... tensors) {
-  const auto call = dispatch<Direction>(description, choice, tensors...);
-  if (!call.ok()) return call.status();
-  INSTRIDE_TRY(attention::check_buffers(workspace, call->workspace_bytes, tensors...));
-  if (!Direction::has_work(tensors...)) return {};
-
-  const ProfilerRange range(Direction::kRangeName);
-  const DeviceGuard guard(description.device);
-  if (!guard.status().ok()) return guard.status();
-  return (call->support->*Direction::kEntry)(call->problem, {call->facts, workspace.data, stream});
+  return plan::check_served<Forward>(description);
 }
 
 }  // namespace
@@ -131,16 +88,16 @@ Result<AttentionPlan> AttentionPlan::create(const AttentionDescription& descript
 }
 
 std::size_t AttentionPlan::workspace_bytes(const AttentionTensors& tensors) const {
-  return workspace_for<Forward>(description_, tensors);
+  return plan::workspace_bytes<Forward>(description_, tensors);
 }
 
 Result<Choice> AttentionPlan::explain(const AttentionTensors& tensors) const {
-  return explain_call<Forward>(description_, tensors);
+  return plan::explain<Forward>(description_, tensors);
 }
 
 Status AttentionPlan::run(const AttentionTensors& tensors, Workspace workspace, Stream stream,
                           Choice* choice) const {
-  return run_call<Forward>(description_, workspace, stream, choice, tensors);
+  return plan::run<Forward>(description_, workspace, stream, choice, tensors);
 }
 
 Result<AttentionBackwardPlan> AttentionBackwardPlan::create(
@@ -151,18 +108,18 @@ Result<AttentionBackwardPlan> AttentionBackwardPlan::create(
 
 std::size_t AttentionBackwardPlan::workspace_bytes(const AttentionTensors& tensors,
                                                    const AttentionGradients& gradients) const {
-  return workspace_for<Backward>(description_, tensors, gradients);
+  return plan::workspace_bytes<Backward>(description_, tensors, gradients);
 }
 
 Result<Choice> AttentionBackwardPlan::explain(const AttentionTensors& tensors,
                                               const AttentionGradients& gradients) const {
-  return explain_call<Backward>(description_, tensors, gradients);
+  return plan::explain<Backward>(description_, tensors, gradients);
 }
 
 Status AttentionBackwardPlan::run(const AttentionTensors& tensors,
                                   const AttentionGradients& gradients, Workspace workspace,
                                   Stream stream, Choice* choice) const {
-  return run_call<Backward>(description_, workspace, stream, choice, tensors, gradients);
+  return plan::run<Backward>(description_, workspace, stream, choice, tensors, gradients);
 }
 
 }  // namespace instride

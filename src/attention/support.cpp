@@ -1,10 +1,9 @@
 #include "attention/support.hpp"
 
-#include <algorithm>
-
 #include "attention/engines.hpp"
 #include "attention/validate.hpp"
 #include "build_config.hpp"
+#include "core/aligned_lines.hpp"
 
 namespace instride::attention {
 namespace {
@@ -41,9 +40,7 @@ constexpr std::array<Support, 3> kTable{{
 }};
 
 bool serves(const Support& support, const AttentionDescription& description, Decline decline) {
-  if (description.dtype == DType::float32 && !support.takes_float32) {
-    return decline("q has dtype float32; the engine takes bfloat16 or float16");
-  }
+  if (!support.takes_float32 && !is_16_bit("q", description.dtype, decline)) return false;
   const int limit = support.max_head_size;
   if (description.head_size > limit) {
     return decline("q has head size ", description.head_size, "; the limit is ", limit);
@@ -55,31 +52,14 @@ bool serves(const Support& support, const AttentionDescription& description, Dec
 }
 
 bool addresses(const Support& support, const char* name, const Operand& operand, Decline decline) {
-  if (!support.max_aligned_stride) return true;
-  const std::int64_t max_stride = *support.max_aligned_stride;
-  if (operand.column != 1) {
-    return decline.layout(name, name, " has stride ", operand.column,
-                          " along its last axis; the engine needs 1");
-  }
-  constexpr int kAlignment = 16;
-  constexpr int kAlignedElements = kAlignment / 2;
-  if (const auto excess = reinterpret_cast<std::uintptr_t>(operand.data) % kAlignment) {
-    return decline.layout(name, name, " starts ", excess,
-                          " bytes past a 16-byte boundary; the engine needs aligned rows");
-  }
-  const std::array<std::pair<const char*, std::int64_t>, 3> axes{
-      {{"head", operand.head}, {"row", operand.row}, {"batch", operand.outer}}};
-  for (const auto& [axis, stride] : axes) {
-    if (stride < 0 || stride > max_stride) {
-      return decline.layout(name, name, " has ", axis, " stride ", stride,
-                            "; the engine needs one from 0 to ", max_stride);
-    }
-    if (stride % kAlignedElements != 0) {
-      return decline.layout(name, name, " has ", axis, " stride ", stride,
-                            "; the engine needs a multiple of 8 elements (16 bytes)");
-    }
-  }
-  return true;
+  return !support.max_aligned_stride ||
+         are_aligned(
+             {.tensor = name,
+              .data = operand.data,
+              .kind = "rows",
+              .along = {"last", operand.column},
+              .across = {{"head", operand.head}, {"row", operand.row}, {"batch", operand.outer}}},
+             *support.max_aligned_stride, decline);
 }
 
 /// Whether the engine can number the tiles of one side, which `name` stands for.
@@ -120,15 +100,10 @@ bool serves(const Support& support, const BackwardProblem& problem, Decline decl
 template <class BytesOf>
 std::size_t largest(const Site& site, const AttentionDescription& description,
                     const BytesOf& bytes_of) {
-  std::size_t bytes = 0;
-  for (const Support& support : kTable) {
-    const Decline silently(support.engine, nullptr);
-    if (is_available(support.engine, site, description.engine, silently) &&
-        serves(support, description, silently)) {
-      bytes = std::max(bytes, bytes_of(support));
-    }
-  }
-  return bytes;
+  const auto may_serve = [&](const Support& support, Decline decline) {
+    return serves(support, description, decline);
+  };
+  return largest_among(support_table(), site, description.engine, may_serve, bytes_of);
 }
 
 }  // namespace

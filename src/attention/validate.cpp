@@ -3,39 +3,10 @@
 #include <cmath>
 
 #include "attention/mask.hpp"
-#include "core/overlap.hpp"
-#include "core/tensor.hpp"
+#include "core/engine_choice.hpp"
 
 namespace instride::attention {
 namespace {
-
-/// Every tensor of a forward call, then `more`. Outputs come last.
-template <class... More>
-auto arguments_of(const AttentionTensors& t, More... more) {
-  return std::to_array<Argument>({{"q", t.q},
-                                  {"k", t.k},
-                                  {"v", t.v},
-                                  {"cu_seqlens_q", t.cu_seqlens_q},
-                                  {"cu_seqlens_k", t.cu_seqlens_k},
-                                  {"seqlens_q", t.seqlens_q},
-                                  {"seqlens_k", t.seqlens_k},
-                                  {"sinks", t.sinks},
-                                  {"alibi_slopes", t.alibi_slopes},
-                                  {"bias", t.bias},
-                                  {"seed_offset", t.seed_offset},
-                                  {"out", t.out},
-                                  {"lse", t.lse},
-                                  more...});
-}
-
-auto backward_arguments_of(const AttentionTensors& t, const AttentionGradients& g) {
-  return arguments_of(t, Argument{"dout", g.dout}, Argument{"dlse", g.dlse}, Argument{"dq", g.dq},
-                      Argument{"dk", g.dk}, Argument{"dv", g.dv}, Argument{"dsinks", g.dsinks},
-                      Argument{"dbias", g.dbias});
-}
-
-constexpr std::size_t kForwardOutputs = 2;
-constexpr std::size_t kBackwardOutputs = 5;
 
 Status check_heads(const AttentionDescription& d) {
   if (d.heads < 1) return invalid_value("q has ", d.heads, " heads; it needs at least 1");
@@ -44,8 +15,7 @@ Status check_heads(const AttentionDescription& d) {
     return invalid_value("q has ", d.heads, " heads and k has ", d.kv_heads,
                          "; k's heads must divide q's");
   }
-  if (d.heads > kMaxHeads)
-    return unsupported("q has ", d.heads, " heads; the limit is ", kMaxHeads);
+  INSTRIDE_TRY(check_count("q", d.heads, "heads", kMaxHeads));
   if (d.head_size < 1) return invalid_value("q has head size ", d.head_size, "; the least is 1");
   if (value_size_of(d) < 1) {
     return invalid_value("v has head size ", value_size_of(d), "; the least is 1");
@@ -76,11 +46,7 @@ Status check_options(const AttentionDescription& d) {
     return invalid_value("align is ", static_cast<int>(d.align),
                          "; it must be bottom_right or top_left");
   }
-  if (d.engine > Engine::cpu) {
-    return invalid_value("engine is ", static_cast<int>(*d.engine),
-                         "; it must be sm90, sm80 or cpu");
-  }
-  return {};
+  return check_engine(d.engine);
 }
 
 Status check_dtypes(DType dtype, const AttentionTensors& t) {
@@ -121,11 +87,6 @@ Status check_form(const AttentionTensors& t) {
                          "; it must be (batch + 1,)");
   }
   return {};
-}
-
-Status check_count(const char* name, std::int64_t count, const char* things) {
-  if (count <= kMaxRows) return {};
-  return unsupported(name, " has ", count, " ", things, "; the limit is ", kMaxRows);
 }
 
 /// In a packed batch the last two axes may have any size, as long as there is an entry to read.
@@ -183,9 +144,7 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
 /// That `gradient`, if given, has the type and shape of `primal`, which is known to be valid.
 Status check_gradient(Argument gradient, Argument primal, const char* axes) {
   if (gradient.tensor == nullptr) return {};
-  if (primal.tensor == nullptr) {
-    return invalid_value(gradient.name, " is given without ", primal.name);
-  }
+  INSTRIDE_TRY(check_has_primal(gradient, primal));
   if (primal.tensor->dtype == DType::boolean) {
     return invalid_type(gradient.name, " is given, but ", primal.name,
                         " has dtype bool; a mask has no gradient");
@@ -195,38 +154,22 @@ Status check_gradient(Argument gradient, Argument primal, const char* axes) {
   return check_shape(gradient, shape_of(*primal.tensor), axes);
 }
 
-Status check_outputs_apart(std::span<const Argument> all, std::size_t outputs) {
-  return check_disjoint(all.last(outputs), all.first(all.size() - outputs));
-}
-
-Status check_memory(std::span<const Argument> all, Workspace workspace, std::size_t needed_bytes) {
-  for (const Argument argument : all) INSTRIDE_TRY(check_has_data(argument));
-  INSTRIDE_TRY(check_workspace(workspace, needed_bytes));
-  const Tensor bytes = view_of(workspace);
-  return check_disjoint(std::array{Argument{"workspace", bytes}}, all);
-}
-
 }  // namespace
 
 Status check_description(const AttentionDescription& description) {
-  const DType dtype = description.dtype;
-  if (dtype != DType::bfloat16 && dtype != DType::float16 && dtype != DType::float32) {
-    return invalid_type("q has dtype ", dtype, "; it must be bfloat16, float16 or float32");
-  }
+  INSTRIDE_TRY(check_floating("q", description.dtype));
   INSTRIDE_TRY(check_heads(description));
   return check_options(description);
 }
 
 Status check_views(const AttentionDescription& description, const AttentionTensors& tensors) {
-  for (const Argument argument : arguments_of(tensors)) {
-    INSTRIDE_TRY(check_view(argument, description.device));
-  }
+  INSTRIDE_TRY(Arguments(arguments_of(tensors)).check_views(description.device));
   INSTRIDE_TRY(check_dtypes(description.dtype, tensors));
   INSTRIDE_TRY(check_form(tensors));
-  INSTRIDE_TRY(
-      check_count(tensors.cu_seqlens_q ? "cu_seqlens_q" : "q", batch_of(tensors), "sequences"));
-  INSTRIDE_TRY(check_count("q", size_at(tensors.q, -3), "rows"));
-  INSTRIDE_TRY(check_count("k", size_at(tensors.k, -3), "rows"));
+  INSTRIDE_TRY(check_count(tensors.cu_seqlens_q ? "cu_seqlens_q" : "q", batch_of(tensors),
+                           "sequences", kMaxRows));
+  INSTRIDE_TRY(check_count("q", size_at(tensors.q, -3), "rows", kMaxRows));
+  INSTRIDE_TRY(check_count("k", size_at(tensors.k, -3), "rows", kMaxRows));
   return check_shapes(description, tensors);
 }
 
@@ -243,24 +186,6 @@ Status check_views(const AttentionDescription& description, const AttentionTenso
   INSTRIDE_TRY(check_gradient({"dv", g.dv}, {"v", t.v}, "v's"));
   INSTRIDE_TRY(check_gradient({"dsinks", g.dsinks}, {"sinks", t.sinks}, "sinks'"));
   return check_gradient({"dbias", g.dbias}, {"bias", t.bias}, "bias's");
-}
-
-Status check_overlap(const AttentionTensors& tensors) {
-  return check_outputs_apart(arguments_of(tensors), kForwardOutputs);
-}
-
-Status check_overlap(const AttentionTensors& tensors, const AttentionGradients& gradients) {
-  return check_outputs_apart(backward_arguments_of(tensors, gradients), kBackwardOutputs);
-}
-
-Status check_buffers(Workspace workspace, std::size_t needed_bytes,
-                     const AttentionTensors& tensors) {
-  return check_memory(arguments_of(tensors), workspace, needed_bytes);
-}
-
-Status check_buffers(Workspace workspace, std::size_t needed_bytes, const AttentionTensors& tensors,
-                     const AttentionGradients& gradients) {
-  return check_memory(backward_arguments_of(tensors, gradients), workspace, needed_bytes);
 }
 
 }  // namespace instride::attention

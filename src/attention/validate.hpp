@@ -3,6 +3,8 @@
 
 #include <instride/attention.hpp>
 
+#include "core/arguments.hpp"
+
 namespace instride::attention {
 
 inline constexpr std::int64_t kMaxHeads = 1 << 20;
@@ -16,23 +18,42 @@ inline std::int64_t batch_of(const AttentionTensors& tensors) {
   return tensors.cu_seqlens_q ? tensors.cu_seqlens_q->shape[0] - 1 : tensors.q.shape[0];
 }
 
-Status check_description(const AttentionDescription& description);
+/// Every tensor of a forward call, then `more`.
+template <class... More>
+auto forward_tensors_and(const AttentionTensors& t, More... more) {
+  return std::to_array<Argument>({{"q", t.q},
+                                  {"k", t.k},
+                                  {"v", t.v},
+                                  {"cu_seqlens_q", t.cu_seqlens_q},
+                                  {"cu_seqlens_k", t.cu_seqlens_k},
+                                  {"seqlens_q", t.seqlens_q},
+                                  {"seqlens_k", t.seqlens_k},
+                                  {"sinks", t.sinks},
+                                  {"alibi_slopes", t.alibi_slopes},
+                                  {"bias", t.bias},
+                                  {"seed_offset", t.seed_offset},
+                                  {"out", t.out},
+                                  {"lse", t.lse},
+                                  more...});
+}
 
-// Each of the next three has a forward and a backward form.
+inline auto arguments_of(const AttentionTensors& t) {
+  return ArgumentList{forward_tensors_and(t), /*outputs=*/2};
+}
+
+inline auto arguments_of(const AttentionTensors& t, const AttentionGradients& g) {
+  return ArgumentList{
+      forward_tensors_and(t, Argument{"dout", g.dout}, Argument{"dlse", g.dlse},
+                          Argument{"dq", g.dq}, Argument{"dk", g.dk}, Argument{"dv", g.dv},
+                          Argument{"dsinks", g.dsinks}, Argument{"dbias", g.dbias}),
+      /*outputs=*/5};
+}
+
+Status check_description(const AttentionDescription& description);
 
 /// Ranks, types, devices and shapes: all that lowering relies on.
 Status check_views(const AttentionDescription& description, const AttentionTensors& tensors);
 Status check_views(const AttentionDescription& description, const AttentionTensors& tensors,
                    const AttentionGradients& gradients);
-
-/// For tensors that have passed `check_views`. Any `data` may still be null.
-Status check_overlap(const AttentionTensors& tensors);
-Status check_overlap(const AttentionTensors& tensors, const AttentionGradients& gradients);
-
-/// The rest, once the buffers exist.
-Status check_buffers(Workspace workspace, std::size_t needed_bytes,
-                     const AttentionTensors& tensors);
-Status check_buffers(Workspace workspace, std::size_t needed_bytes, const AttentionTensors& tensors,
-                     const AttentionGradients& gradients);
 
 }  // namespace instride::attention

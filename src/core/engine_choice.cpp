@@ -48,6 +48,11 @@ Result<Site> site_of(Device device) {
   return Site{device, *facts, built_targets()};
 }
 
+Status check_engine(std::optional<Engine> forced) {
+  if (forced <= Engine::cpu) return {};
+  return invalid_value("engine is ", static_cast<int>(*forced), "; it must be sm90, sm80 or cpu");
+}
+
 bool is_built(Engine engine, const CudaTargets& targets) {
   if (engine == Engine::sm90) return holds(targets.sass, kHopper);
   return engine == Engine::cpu || !targets.sass.empty();
@@ -69,6 +74,11 @@ bool is_available(Engine engine, const Site& site, std::optional<Engine> forced,
                    "]; build with INSTRIDE_CUDA_ARCHS=", card, " for ", site.device);
   }
   return true;
+}
+
+bool is_16_bit(const char* name, DType dtype, Decline decline) {
+  return dtype == DType::bfloat16 || dtype == DType::float16 ||
+         decline(name, " has dtype ", dtype, "; the engine takes bfloat16 or float16");
 }
 
 Status unserved(Device device, std::optional<Engine> forced,

@@ -1,6 +1,7 @@
 // Picks the fastest engine that serves a call. Each family brings its own table and rules.
 #pragma once
 
+#include <algorithm>
 #include <instride/core.hpp>
 #include <span>
 
@@ -48,15 +49,24 @@ class Decline {
     return false;
   }
 
+  /// For asking a rule without recording its answer.
+  Decline silently() const { return {engine_, nullptr}; }
+
  private:
   Engine engine_;
   std::vector<Choice::Declined>* record_;
 };
 
+/// That `forced`, if set, is an engine.
+Status check_engine(std::optional<Engine> forced);
+
 bool is_built(Engine engine, const CudaTargets& targets);
 
 /// Whether the engine is allowed, is built and can execute at the site, whatever the operation.
 bool is_available(Engine engine, const Site& site, std::optional<Engine> forced, Decline decline);
+
+/// For an engine that computes in 16-bit types alone. `dtype` is that of the tensor `name`.
+bool is_16_bit(const char* name, DType dtype, Decline decline);
 
 /// The error for a call that every engine declined.
 Status unserved(Device device, std::optional<Engine> forced,
@@ -79,6 +89,21 @@ Result<const Row*> choose_engine(std::span<const Row> table, const Site& site,
   std::vector<Choice::Declined> reasons;
   first_to_serve(&reasons);
   return unserved(site.device, forced, reasons);
+}
+
+/// The largest `bytes_of(row)` among the rows that `choose_engine` might pick with `serves`.
+template <class Row, class Serves, class BytesOf>
+std::size_t largest_among(std::span<const Row> table, const Site& site,
+                          std::optional<Engine> forced, const Serves& serves,
+                          const BytesOf& bytes_of) {
+  std::size_t bytes = 0;
+  for (const Row& row : table) {
+    const Decline silently(row.engine, nullptr);
+    if (is_available(row.engine, site, forced, silently) && serves(row, silently)) {
+      bytes = std::max(bytes, bytes_of(row));
+    }
+  }
+  return bytes;
 }
 
 }  // namespace instride

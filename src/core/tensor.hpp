@@ -49,6 +49,17 @@ inline std::int64_t stride_at(const Tensor& tensor, int axis) {
   return size_at(tensor, axis) <= 1 ? 0 : tensor.strides[tensor.rank + axis];
 }
 
+/// Engines take null for absent. A tensor that has no memory gets this address, which is aligned
+/// for every engine and never touched, so that it counts in the choice of engine and the workspace.
+inline void* stand_in() {
+  alignas(128) static std::int64_t nothing = 0;
+  return &nothing;
+}
+
+inline void* data_of(const Tensor& tensor) {
+  return tensor.data != nullptr ? tensor.data : stand_in();
+}
+
 /// A tensor under the name that its caller knows it by. It is null when optional and absent.
 struct Argument {
   Argument(const char* name, const Tensor& tensor) : name(name), tensor(&tensor) {}
@@ -68,6 +79,19 @@ Status check_view(Argument argument, Device device);
 Status check_has_data(Argument argument);
 
 Status check_dtype(Argument argument, std::initializer_list<DType> allowed);
+
+/// That operations compute in `dtype`, the type of the tensor `name`.
+Status check_floating(const char* name, DType dtype);
+
+/// That `gradient`, if given, comes with the tensor that it is the gradient of.
+Status check_has_primal(Argument gradient, Argument primal);
+
+/// `things` is what is counted, as in "rows".
+inline Status check_count(const char* name, std::int64_t count, const char* things,
+                          std::int64_t limit) {
+  if (count <= limit) return {};
+  return unsupported(name, " has ", count, " ", things, "; the limit is ", limit);
+}
 
 /// `axes` says what the sizes mean, as in "(batch, heads)".
 Status check_shape(Argument argument, Sizes expected, const char* axes);

@@ -1,0 +1,103 @@
+// What every public plan does: validate, lower, choose an engine, launch.
+//
+// An `Operation` is a type with these static functions, where `row` is one of its support table:
+//
+//     range_name(tensors...)                          For a profiler's timeline.
+//     arguments(tensors...)                           An `ArgumentList`.
+//     check_views(description, tensors...)            All that lowering relies on.
+//     lower(description, workspace data, tensors...)  The `call`, in the engines' terms.
+//     choose(site, description, &call, &declined)     A `row`. Either pointer may be null.
+//     workspace_bytes(row, call, facts)
+//     largest_workspace(site, description, call)
+//     launch(row, call, launch)
+//     estimates(row, call, facts)                     Optional: see `Choice::estimates`.
+#pragma once
+
+#include "core/arguments.hpp"
+#include "core/device.hpp"
+#include "core/engine_choice.hpp"
+
+namespace instride::plan {
+
+/// That an engine serves some call with this valid description.
+template <class Operation, class Description>
+Status check_served(const Description& description) {
+  const Result<Site> site = site_of(description.device);
+  if (!site.ok()) return site.status();
+  return Operation::choose(*site, description, nullptr, nullptr).status();
+}
+
+/// All that `explain` does, and the first half of `run`, so that the two cannot disagree. It ends
+/// in `finish(arguments, row, call, facts, workspace bytes)`.
+template <class Operation, class Description, class Finish, class... Tensors>
+Status dispatch(const Description& description, void* workspace, Choice* choice,
+                const Finish& finish, const Tensors&... tensors) {
+  INSTRIDE_TRY(Operation::check_views(description, tensors...));
+  const auto list = Operation::arguments(tensors...);
+  const Arguments arguments(list);
+  INSTRIDE_TRY(arguments.check_overlap());
+  const Result<Site> site = site_of(description.device);
+  if (!site.ok()) return site.status();
+
+  const auto call = Operation::lower(description, workspace, tensors...);
+  // With nothing to compute, no layout or size is a reason to decline.
+  const bool has_work = arguments.has_work();
+  if (choice != nullptr) choice->declined.clear();
+  const auto chosen = Operation::choose(*site, description, has_work ? &call : nullptr,
+                                        choice != nullptr ? &choice->declined : nullptr);
+  if (!chosen.ok()) return chosen.status();
+
+  const auto& row = **chosen;
+  const std::size_t bytes = has_work ? Operation::workspace_bytes(row, call, site->facts) : 0;
+  if (choice != nullptr) {
+    choice->engine = row.engine;
+    choice->workspace_bytes = bytes;
+  }
+  return finish(arguments, row, call, site->facts, bytes);
+}
+
+template <class Operation, class Description, class... Tensors>
+Result<Choice> explain(const Description& description, const Tensors&... tensors) {
+  Choice choice;
+  const auto estimate = [&](Arguments /*arguments*/, const auto& row, const auto& call,
+                            const DeviceFacts& facts, std::size_t bytes) {
+    if constexpr (requires { Operation::estimates(row, call, facts); }) {
+      if (bytes > 0) {
+        choice.estimates = Operation::estimates(row, call, facts);
+      }
+    }
+    return Status();
+  };
+  INSTRIDE_TRY(dispatch<Operation>(description, nullptr, &choice, estimate, tensors...));
+  return choice;
+}
+
+template <class Operation, class Description, class... Tensors>
+std::size_t workspace_bytes(const Description& description, const Tensors&... tensors) {
+  // `run` refuses bad tensors before it looks at the workspace.
+  if (!Operation::check_views(description, tensors...).ok() ||
+      !Arguments(Operation::arguments(tensors...)).has_work()) {
+    return 0;
+  }
+  // The device's facts are cached, and `check_served` has already seen them.
+  return Operation::largest_workspace(*site_of(description.device), description,
+                                      Operation::lower(description, nullptr, tensors...));
+}
+
+template <class Operation, class Description, class... Tensors>
+Status run(const Description& description, Workspace workspace, Stream stream, Choice* choice,
+           const Tensors&... tensors) {
+  const auto launch = [&](Arguments arguments, const auto& row, const auto& call,
+                          const DeviceFacts& facts, std::size_t bytes) -> Status {
+    INSTRIDE_TRY(arguments.check_buffers(workspace, bytes));
+    if (!arguments.has_work()) return {};
+
+    const ProfilerRange range(Operation::range_name(tensors...));
+    const DeviceGuard guard(description.device);
+    if (!guard.status().ok()) return guard.status();
+    return Operation::launch(row, call, {facts, workspace.data, stream});
+  };
+  return dispatch<Operation>(description, workspace.data, choice, launch, tensors...);
+}
+
+}  // namespace instride::plan

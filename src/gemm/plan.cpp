@@ -1,0 +1,122 @@
+// The public plans of the product family.
+#include "core/plan.hpp"
+
+#include <instride/gemm.hpp>
+
+#include "gemm/lower.hpp"
+#include "gemm/support.hpp"
+#include "gemm/validate.hpp"
+
+namespace instride {
+namespace {
+
+using gemm::Lowered;
+using gemm::Support;
+
+const char* name_of(const MatmulTensors& t) {
+  return t.offsets ? "instride::grouped_matmul" : "instride::matmul";
+}
+const char* name_of(const MlpTensors& t) {
+  return t.offsets ? "instride::grouped_mlp" : "instride::moe";
+}
+const char* name_of(const MlpTensors& t, const MlpGradients& /*gradients*/) {
+  return t.offsets ? "instride::grouped_mlp_backward" : "instride::moe_backward";
+}
+const char* name_of(const GluTensors& /*tensors*/) { return "instride::grouped_glu"; }
+const char* name_of(const GluBackwardTensors& /*tensors*/) {
+  return "instride::grouped_glu_backward";
+}
+
+/// The tensor that messages about a description's type name.
+template <class... Tensors>
+constexpr const char* kFirstTensor = "x";
+template <>
+constexpr const char* kFirstTensor<MatmulTensors> = "a";
+template <>
+constexpr const char* kFirstTensor<GluBackwardTensors> = "dout";
+
+/// In the sense of core/plan.hpp.
+template <class Description, class... Tensors>
+struct Operation {
+  static const char* range_name(const Tensors&... tensors) { return name_of(tensors...); }
+
+  static auto arguments(const Tensors&... tensors) { return gemm::arguments_of(tensors...); }
+
+  static Status check_views(const Description& description, const Tensors&... tensors) {
+    return gemm::check_views(description, tensors...);
+  }
+
+  static Lowered lower(const Description& description, void* workspace, const Tensors&... tensors) {
+    return gemm::lower(description, workspace, tensors...);
+  }
+
+  static gemm::Request request_of(const Description& description) {
+    return {kFirstTensor<Tensors...>, description.dtype, description.engine};
+  }
+
+  static Result<const Support*> choose(const Site& site, const Description& description,
+                                       const Lowered* call,
+                                       std::vector<Choice::Declined>* declined) {
+    return gemm::choose(site, request_of(description), call, declined);
+  }
+
+  static constexpr auto workspace_bytes = gemm::workspace_bytes;
+
+  static std::size_t largest_workspace(const Site& site, const Description& description,
+                                       const Lowered& call) {
+    return gemm::largest_workspace(site, request_of(description), call);
+  }
+
+  static Status launch(const Support& support, const Lowered& call, Launch where) {
+    where.workspace = static_cast<char*>(where.workspace) + call.intermediate_bytes;
+    return support.run(call.program, where);
+  }
+};
+
+}  // namespace
+
+Result<std::int64_t> preferred_row_stride(Device device, DType dtype, std::int64_t columns) {
+  INSTRIDE_TRY(check_floating("the matrix", dtype));
+  if (columns < 0) return invalid_value("columns is ", columns, "; it must be 0 or more");
+  INSTRIDE_TRY(check_count("the matrix", columns, "columns", gemm::kMaxSize));
+  const Result<Site> site = site_of(device);
+  if (!site.ok()) return site.status();
+  return gemm::preferred_row_stride(*site, dtype, columns);
+}
+
+template <class Description, class... Tensors>
+auto ProductPlan<Description, Tensors...>::create(const Description& description)
+    -> Result<ProductPlan> {
+  using Self = Operation<Description, Tensors...>;
+  INSTRIDE_TRY(check_floating(kFirstTensor<Tensors...>, description.dtype));
+  INSTRIDE_TRY(gemm::check_options(description));
+  INSTRIDE_TRY(check_engine(description.engine));
+  INSTRIDE_TRY(plan::check_served<Self>(description));
+  return ProductPlan(description);
+}
+
+template <class Description, class... Tensors>
+std::size_t ProductPlan<Description, Tensors...>::workspace_bytes(
+    const Tensors&... arguments) const {
+  return plan::workspace_bytes<Operation<Description, Tensors...>>(description_, arguments...);
+}
+
+template <class Description, class... Tensors>
+Result<Choice> ProductPlan<Description, Tensors...>::explain(const Tensors&... arguments) const {
+  return plan::explain<Operation<Description, Tensors...>>(description_, arguments...);
+}
+
+template <class Description, class... Tensors>
+Status ProductPlan<Description, Tensors...>::run(const Tensors&... arguments, Workspace workspace,
+                                                 Stream stream, Choice* choice) const {
+  return plan::run<Operation<Description, Tensors...>>(description_, workspace, stream, choice,
+                                                       arguments...);
+}
+
+template class ProductPlan<MatmulDescription, MatmulTensors>;
+template class ProductPlan<MlpDescription, MlpTensors>;
+template class ProductPlan<MlpDescription, MlpTensors, MlpGradients>;
+template class ProductPlan<MlpDescription, GluTensors>;
+template class ProductPlan<MlpDescription, GluBackwardTensors>;
+
+}  // namespace instride

@@ -1,0 +1,160 @@
+#include "gemm/support.hpp"
+
+#include "build_config.hpp"
+#include "core/aligned_lines.hpp"
+#include "core/tensor.hpp"
+#include "gemm/engines.hpp"
+
+namespace instride::gemm {
+namespace {
+
+constexpr std::array<Support, 3> kTable{{
+    {.engine = Engine::sm90,
+     .takes_float32 = false,
+     .has_gpu_limits = true,
+     .max_aligned_stride = sm90::kMaxStride,
+     .preferred_row_bytes = sm90::kPreferredRowBytes,
+     .workspace_bytes = INSTRIDE_WITH_SM90 ? sm90::workspace_bytes : nullptr,
+     .run = INSTRIDE_WITH_SM90 ? sm90::run : nullptr},
+    {.engine = Engine::sm80,
+     .takes_float32 = false,
+     .has_gpu_limits = true,
+     .max_aligned_stride = std::nullopt,
+     .preferred_row_bytes = sm80::kPreferredRowBytes,
+     .workspace_bytes = INSTRIDE_WITH_CUDA ? sm80::workspace_bytes : nullptr,
+     .run = INSTRIDE_WITH_CUDA ? sm80::run : nullptr},
+    {.engine = Engine::cpu,
+     .takes_float32 = true,
+     .has_gpu_limits = false,
+     .max_aligned_stride = std::nullopt,
+     .preferred_row_bytes = cpu::kPreferredRowBytes,
+     .workspace_bytes = cpu::workspace_bytes,
+     .run = cpu::run},
+}};
+
+constexpr int kMaxGpuTiles = 1 << 30;
+
+bool takes(const Support& support, const Request& request, Decline decline) {
+  return support.takes_float32 || is_16_bit(request.tensor, request.dtype, decline);
+}
+
+bool counts(const Support& support, const Program& program, Decline decline) {
+  if (!support.has_gpu_limits) return true;
+  const int groups = program.groups.count;
+  if (program.routing && groups > kMaxGpuExperts) {
+    return decline("w1 has ", groups, " experts; with expert_ids the limit is ", kMaxGpuExperts);
+  }
+  for (const Product& product : program.products()) {
+    const double tiles = most_gpu_tiles(product, program.groups);
+    if (tiles > kMaxGpuTiles) {
+      return decline("the product of ", product.a_name, " and ", product.b_name, " has up to ",
+                     static_cast<std::uint64_t>(std::min(tiles, 0x1p63)),
+                     " tiles of 64 by 64; the limit is ", kMaxGpuTiles);
+    }
+  }
+  return true;
+}
+
+/// Which lines of a matrix have to be aligned.
+enum class Need : std::uint8_t { rows, columns, either };
+
+/// `matrix` is in its caller's orientation.
+bool addresses(const char* name, const Matrix& matrix, Need need, std::int64_t max_stride,
+               Decline decline) {
+  // A line of one element is contiguous.
+  const std::int64_t along_rows = matrix.columns > 1 ? matrix.column : 1;
+  const std::int64_t along_columns = matrix.rows > 1 ? matrix.row : 1;
+  const auto has_rows = [&](Decline say) {
+    return are_aligned({.tensor = name,
+                        .data = matrix.data,
+                        .kind = "rows",
+                        .along = {"last", along_rows},
+                        .across = {{"row", matrix.row}, {"group", matrix.group}}},
+                       max_stride, say);
+  };
+  const auto has_columns = [&](Decline say) {
+    return are_aligned({.tensor = name,
+                        .data = matrix.data,
+                        .kind = "columns",
+                        .along = {"second-last", along_columns},
+                        .across = {{"column", matrix.column}, {"group", matrix.group}}},
+                       max_stride, say);
+  };
+  if (need != Need::either) return need == Need::rows ? has_rows(decline) : has_columns(decline);
+
+  if (has_rows(decline.silently()) || has_columns(decline.silently())) return true;
+  if (along_rows != 1 && along_columns != 1) {
+    return decline.layout(name, name, " has strides ", matrix.row, " and ", matrix.column,
+                          " along its last two axes; the engine needs 1 along either");
+  }
+  // The reason concerns the order in which the caller stored it.
+  return matrix.row == 1 && matrix.column != 1 ? has_columns(decline) : has_rows(decline);
+}
+
+bool addresses(const Support& support, const Lowered& call, Decline decline) {
+  if (!support.max_aligned_stride) return true;
+  const auto operand = [&](const char* name, const Matrix& matrix, bool transposed, Need need) {
+    if (transposed && need != Need::either) need = need == Need::rows ? Need::columns : Need::rows;
+    return addresses(name, transposed ? matrix.transposed() : matrix, need,
+                     *support.max_aligned_stride, decline);
+  };
+  for (int index = 0; index < call.program.product_count; ++index) {
+    const Product& p = call.program.product_slots[index];
+    if (p.rows == 0 || p.columns == 0 || p.depth == 0) continue;
+    const Need of_a = p.split == Split::rows    ? Need::rows
+                      : p.split == Split::depth ? Need::columns
+                                                : Need::either;
+    const Need of_b = p.split == Split::depth ? Need::rows : Need::either;
+    if (!operand(p.a_name, p.a, call.transposed[index].a, of_a) ||
+        !operand(p.b_name, p.b, call.transposed[index].b, of_b)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+std::span<const Support> support_table() { return kTable; }
+
+std::string summary(const Support& support) {
+  return text(
+      "matrix products and the MLP: bfloat16, float16", support.takes_float32 ? ", float32" : "",
+      "; ",
+      support.max_aligned_stride ? "factors with 16-byte-aligned rows or columns" : "any layout");
+}
+
+Result<const Support*> choose(const Site& site, const Request& request, const Lowered* call,
+                              std::vector<Choice::Declined>* declined) {
+  const auto serves = [&](const Support& support, Decline decline) {
+    return takes(support, request, decline) &&
+           (call == nullptr ||
+            (counts(support, call->program, decline) && addresses(support, *call, decline)));
+  };
+  return choose_engine(support_table(), site, request.engine, serves, declined);
+}
+
+std::size_t workspace_bytes(const Support& support, const Lowered& call, const DeviceFacts& facts) {
+  return call.intermediate_bytes + support.workspace_bytes(call.program, facts);
+}
+
+std::size_t largest_workspace(const Site& site, const Request& request, const Lowered& call) {
+  const auto may_serve = [&](const Support& support, Decline decline) {
+    return takes(support, request, decline) && counts(support, call.program, decline);
+  };
+  const auto bytes_of = [&](const Support& support) {
+    return workspace_bytes(support, call, site.facts);
+  };
+  return largest_among(support_table(), site, request.engine, may_serve, bytes_of);
+}
+
+Result<std::int64_t> preferred_row_stride(const Site& site, DType dtype, std::int64_t columns) {
+  // The type is no reason to decline: every engine writes float32.
+  const auto any = [](const Support& /*support*/, Decline /*decline*/) { return true; };
+  const auto fastest = choose_engine(support_table(), site, std::nullopt, any, nullptr);
+  if (!fastest.ok()) return fastest.status();
+  const std::int64_t multiple = ceil_div((*fastest)->preferred_row_bytes, element_bytes(dtype));
+  return ceil_div(columns, multiple) * multiple;
+}
+
+}  // namespace instride::gemm

@@ -1,0 +1,274 @@
+#include "gemm/validate.hpp"
+
+#include <cmath>
+
+namespace instride::gemm {
+namespace {
+
+/// One tensor's place in a call.
+struct Expected {
+  Argument argument;
+  std::initializer_list<DType> dtypes;
+  std::initializer_list<std::int64_t> shape;
+  const char* axes;
+};
+
+Status check_all(std::initializer_list<Expected> tensors) {
+  for (const Expected& expected : tensors) {
+    if (expected.argument.tensor == nullptr) continue;
+    INSTRIDE_TRY(check_dtype(expected.argument, expected.dtypes));
+    INSTRIDE_TRY(check_shape(expected.argument, expected.shape, expected.axes));
+  }
+  return {};
+}
+
+/// For a matrix, or one for each group, from which the call's sizes are read.
+Status check_sizes(Argument argument, int rank, const char* axes) {
+  const Tensor& tensor = *argument.tensor;
+  if (tensor.rank != rank) {
+    return invalid_value(argument.name, " has shape ", shape_of(tensor), "; it must have rank ",
+                         rank, ", ", axes);
+  }
+  INSTRIDE_TRY(check_count(argument.name, size_at(tensor, -3), "groups", kMaxGroups));
+  INSTRIDE_TRY(check_count(argument.name, size_at(tensor, -2), "rows", kMaxSize));
+  return check_count(argument.name, size_at(tensor, -1), "columns", kMaxSize);
+}
+
+Status check_offsets(Argument offsets, std::int64_t groups) {
+  return check_all({{offsets, {DType::int32, DType::int64}, {groups}, "(G,)"}});
+}
+
+Status check_finite(const char* name, float value) {
+  if (std::isfinite(value)) return {};
+  return invalid_value(name, " is ", value, "; it must be finite in float32");
+}
+
+Status check_dense(DType dtype, const MatmulTensors& t) {
+  INSTRIDE_TRY(check_sizes({"b", t.b}, 2, "(K, N)"));
+  const std::int64_t m = t.a.shape[0], k = t.a.shape[1], n = t.b.shape[1];
+  const auto floats = {dtype, DType::float32};
+  return check_all({{{"b", t.b}, {dtype}, {k, n}, "(K, N)"},
+                    {{"out", t.out}, floats, {m, n}, "(M, N)"},
+                    {{"bias", t.bias}, floats, {n}, "(N,)"},
+                    {{"probs", t.probs}, floats, {m}, "(M,)"}});
+}
+
+Status check_split_rows(DType dtype, const MatmulTensors& t) {
+  INSTRIDE_TRY(check_sizes({"b", t.b}, 3, "(G, K, N), or rank 2, (K, N)"));
+  const std::int64_t groups = t.b.shape[0], m = t.a.shape[0], k = t.a.shape[1], n = t.b.shape[2];
+  const auto floats = {dtype, DType::float32};
+  INSTRIDE_TRY(check_offsets({"offsets", t.offsets}, groups));
+  return check_all({{{"b", t.b}, {dtype}, {groups, k, n}, "(G, K, N)"},
+                    {{"out", t.out}, floats, {m, n}, "(M, N)"},
+                    {{"bias", t.bias}, floats, {groups, n}, "(G, N)"},
+                    {{"probs", t.probs}, floats, {m}, "(M,)"}});
+}
+
+Status check_split_depth(DType dtype, const MatmulTensors& t) {
+  INSTRIDE_TRY(check_sizes({"b", t.b}, 2, "(K, N)"));
+  if (t.offsets->rank != 1) {
+    return invalid_value("offsets has shape ", shape_of(*t.offsets), "; it must have rank 1, (G,)");
+  }
+  const std::int64_t groups = t.offsets->shape[0];
+  const std::int64_t m = t.a.shape[0], k = t.a.shape[1], n = t.b.shape[1];
+  const auto floats = {dtype, DType::float32};
+  INSTRIDE_TRY(check_count("offsets", groups, "groups", kMaxGroups));
+  INSTRIDE_TRY(check_offsets({"offsets", t.offsets}, groups));
+  return check_all({{{"b", t.b}, {dtype}, {k, n}, "(K, N)"},
+                    {{"out", t.out}, floats, {groups, m, n}, "(G, M, N)"},
+                    {{"dbias", t.dbias}, floats, {groups, n}, "(G, N)"},
+                    {{"probs", t.probs}, floats, {k}, "(K,)"}});
+}
+
+/// The sizes of an MLP.
+struct Layer {
+  std::int64_t groups, tokens, hidden;
+  std::int64_t width;    ///< I
+  std::int64_t columns;  ///< Of c: 2I, or I when the activation is not gated.
+};
+
+/// The words for a shape that ends in c's columns.
+const char* gated_or(const MlpDescription& d, const char* gated, const char* plain) {
+  return parts_of(d) == 2 ? gated : plain;
+}
+
+const char* w1_axes(const MlpDescription& d) { return gated_or(d, "(G, H, 2I)", "(G, H, I)"); }
+const char* b1_axes(const MlpDescription& d) { return gated_or(d, "(G, 2I)", "(G, I)"); }
+const char* c_axes(const MlpDescription& d) { return gated_or(d, "(M, 2I)", "(M, I)"); }
+
+/// `weight` is the tensor that I is read from.
+Status check_interleave(const MlpDescription& d, const char* weight, std::int64_t width) {
+  if (!d.interleave || width % *d.interleave == 0) return {};
+  return invalid_value("interleave is ", *d.interleave, "; it must divide I, which is ", width,
+                       " in ", weight);
+}
+
+/// For x and w1 that have passed `check_first_product`.
+Layer layer_of(const MlpDescription& d, const Tensor& x, const Tensor& w1) {
+  return {w1.shape[0], x.shape[0], x.shape[1], w1.shape[2] / parts_of(d), w1.shape[2]};
+}
+
+/// What `MlpTensors` and `GluTensors` share, but for probs and c.
+template <class Tensors>
+Status check_first_product(const MlpDescription& d, const Tensors& t) {
+  INSTRIDE_TRY(check_dtype({"x", t.x}, {d.dtype}));
+  INSTRIDE_TRY(check_sizes({"x", t.x}, 2, "(M, H)"));
+  INSTRIDE_TRY(check_sizes({"w1", t.w1}, 3, w1_axes(d)));
+  const Layer l = layer_of(d, t.x, t.w1);
+  INSTRIDE_TRY(check_all({{{"w1", t.w1}, {d.dtype}, {l.groups, l.hidden, l.columns}, w1_axes(d)}}));
+  if (l.columns != l.width * parts_of(d)) {
+    return invalid_value("w1 has shape ", shape_of(t.w1),
+                         "; gate and up need an even number of columns, 2I");
+  }
+  INSTRIDE_TRY(check_interleave(d, "w1", l.width));
+  INSTRIDE_TRY(check_offsets({"offsets", t.offsets}, l.groups));
+  return check_all({{{"b1", t.b1}, {d.dtype, DType::float32}, {l.groups, l.columns}, b1_axes(d)}});
+}
+
+/// `probs` and `c` when the groups are given by offsets.
+Status check_rows(const MlpDescription& d, const Layer& l, Argument probs, Argument c) {
+  return check_all({{probs, {d.dtype, DType::float32}, {l.tokens}, "(M,)"},
+                    {c, {d.dtype}, {l.tokens, l.columns}, c_axes(d)}});
+}
+
+Status check_routing(const MlpDescription& d, const Layer& l, const MlpTensors& t) {
+  const Argument ids{"expert_ids", t.expert_ids};
+  INSTRIDE_TRY(check_sizes(ids, 2, "(M, k)"));
+  const std::int64_t choices = t.expert_ids->shape[1];
+  const std::int64_t entries = l.tokens * choices;
+  INSTRIDE_TRY(check_all({{ids, {DType::int32, DType::int64}, {l.tokens, choices}, "(M, k)"}}));
+  INSTRIDE_TRY(check_count(ids.name, entries, "entries", kMaxSize));
+  return check_all(
+      {{{"probs", t.probs}, {d.dtype, DType::float32}, {l.tokens, choices}, "(M, k)"},
+       {{"c", t.c}, {d.dtype}, {entries, l.columns}, gated_or(d, "(M * k, 2I)", "(M * k, I)")}});
+}
+
+/// All of `MlpTensors` but `out`.
+Status check_layer(const MlpDescription& d, const MlpTensors& t) {
+  if (t.offsets.has_value() == t.expert_ids.has_value()) {
+    return invalid_value("offsets and expert_ids are both ", t.offsets ? "given" : "absent",
+                         "; exactly one is needed");
+  }
+  INSTRIDE_TRY(check_first_product(d, t));
+  const Layer l = layer_of(d, t.x, t.w1);
+  INSTRIDE_TRY(
+      check_all({{{"w2", t.w2}, {d.dtype}, {l.groups, l.width, l.hidden}, "(G, I, H)"},
+                 {{"b2", t.b2}, {d.dtype, DType::float32}, {l.groups, l.hidden}, "(G, H)"}}));
+  return t.offsets ? check_rows(d, l, {"probs", t.probs}, {"c", t.c}) : check_routing(d, l, t);
+}
+
+enum class Widening : bool { none, to_float32 };
+
+/// That `gradient`, if given, has the shape and type of `primal`, which is known to be valid.
+Status check_gradient(Argument gradient, Argument primal, const char* axes,
+                      Widening widening = Widening::none) {
+  if (gradient.tensor == nullptr) return {};
+  INSTRIDE_TRY(check_has_primal(gradient, primal));
+  const DType dtype = primal.tensor->dtype;
+  INSTRIDE_TRY(check_dtype(gradient, {dtype, widening == Widening::none ? dtype : DType::float32}));
+  return check_shape(gradient, shape_of(*primal.tensor), axes);
+}
+
+}  // namespace
+
+Status check_options(const MlpDescription& description) {
+  const MlpDescription& d = description;
+  if (d.activation > Activation::srelu) {
+    return invalid_value("activation is ", static_cast<int>(d.activation),
+                         "; it must be swiglu, swiglu_oai, geglu or srelu");
+  }
+  if (d.interleave && d.activation == Activation::srelu) {
+    return invalid_value("interleave is ", *d.interleave, ", but activation srelu is not gated");
+  }
+  if (d.interleave && *d.interleave < 1) {
+    return invalid_value("interleave is ", *d.interleave,
+                         "; the least is 1. For two halves use None (std::nullopt in C++)");
+  }
+  if (!d.limit) return {};
+  if (d.activation == Activation::geglu || d.activation == Activation::srelu) {
+    return invalid_value("limit is ", *d.limit, ", but activation ",
+                         d.activation == Activation::geglu ? "geglu" : "srelu", " takes none");
+  }
+  if (!(*d.limit > 0)) return invalid_value("limit is ", *d.limit, "; it must be above 0");
+  return {};
+}
+
+Status check_views(const MatmulDescription& description, const MatmulTensors& tensors) {
+  const MatmulTensors& t = tensors;
+  INSTRIDE_TRY(Arguments(arguments_of(t)).check_views(description.device));
+  INSTRIDE_TRY(check_finite("alpha", t.alpha));
+  INSTRIDE_TRY(check_finite("beta", t.beta));
+  INSTRIDE_TRY(check_dtype({"a", t.a}, {description.dtype}));
+  INSTRIDE_TRY(check_sizes({"a", t.a}, 2, "(M, K)"));
+
+  const bool splits_depth = t.offsets && t.b.rank == 2;
+  if (t.bias && splits_depth) {
+    return invalid_value(
+        "bias is given, but b has rank 2, so offsets divides K; that form has dbias instead");
+  }
+  if (t.dbias && !splits_depth) {
+    return invalid_value("dbias is given, but it needs offsets that divide K, with b of rank 2");
+  }
+  if (t.probs && !t.bias && !t.dbias) {
+    return invalid_value("probs is given without bias or dbias; it scales only those");
+  }
+  if (splits_depth) return check_split_depth(description.dtype, t);
+  return t.offsets ? check_split_rows(description.dtype, t) : check_dense(description.dtype, t);
+}
+
+Status check_views(const MlpDescription& description, const MlpTensors& tensors) {
+  INSTRIDE_TRY(Arguments(arguments_of(tensors)).check_views(description.device));
+  INSTRIDE_TRY(check_layer(description, tensors));
+  INSTRIDE_TRY(check_dtype({"out", tensors.out}, {description.dtype}));
+  return check_shape({"out", tensors.out}, shape_of(tensors.x), "(M, H)");
+}
+
+Status check_views(const MlpDescription& description, const MlpTensors& tensors,
+                   const MlpGradients& gradients) {
+  const MlpTensors& t = tensors;
+  const MlpGradients& g = gradients;
+  INSTRIDE_TRY(Arguments(arguments_of(t, g)).check_views(description.device));
+  INSTRIDE_TRY(check_layer(description, t));
+  if (!t.c) return invalid_value("c is absent; backward needs the forward call's");
+  INSTRIDE_TRY(check_gradient({"dout", g.dout}, {"x", t.x}, "(M, H)"));
+  INSTRIDE_TRY(check_gradient({"dx", g.dx}, {"x", t.x}, "(M, H)"));
+  INSTRIDE_TRY(
+      check_gradient({"dprobs", g.dprobs}, {"probs", t.probs}, t.offsets ? "(M,)" : "(M, k)"));
+  constexpr Widening kWide = Widening::to_float32;
+  INSTRIDE_TRY(check_gradient({"dw1", g.dw1}, {"w1", t.w1}, w1_axes(description), kWide));
+  INSTRIDE_TRY(check_gradient({"dw2", g.dw2}, {"w2", t.w2}, "(G, I, H)", kWide));
+  INSTRIDE_TRY(check_gradient({"db1", g.db1}, {"b1", t.b1}, b1_axes(description), kWide));
+  return check_gradient({"db2", g.db2}, {"b2", t.b2}, "(G, H)", kWide);
+}
+
+Status check_views(const MlpDescription& description, const GluTensors& tensors) {
+  const GluTensors& t = tensors;
+  INSTRIDE_TRY(Arguments(arguments_of(t)).check_views(description.device));
+  INSTRIDE_TRY(check_first_product(description, t));
+  const Layer l = layer_of(description, t.x, t.w1);
+  INSTRIDE_TRY(check_rows(description, l, {"probs", t.probs}, {"c", t.c}));
+  return check_all({{{"a", t.a}, {description.dtype}, {l.tokens, l.width}, "(M, I)"}});
+}
+
+Status check_views(const MlpDescription& description, const GluBackwardTensors& tensors) {
+  const MlpDescription& d = description;
+  const GluBackwardTensors& t = tensors;
+  INSTRIDE_TRY(Arguments(arguments_of(t)).check_views(d.device));
+  INSTRIDE_TRY(check_dtype({"dout", t.dout}, {d.dtype}));
+  INSTRIDE_TRY(check_sizes({"dout", t.dout}, 2, "(M, H)"));
+  INSTRIDE_TRY(check_sizes({"w2", t.w2}, 3, "(G, I, H)"));
+  const std::int64_t width = t.w2.shape[1];
+  const Layer l{t.w2.shape[0], t.dout.shape[0], t.dout.shape[1], width, width * parts_of(d)};
+  INSTRIDE_TRY(
+      check_all({{{"w2", t.w2}, {d.dtype}, {l.groups, width, l.hidden}, "(G, I, H)"},
+                 {{"b2", t.b2}, {d.dtype, DType::float32}, {l.groups, l.hidden}, "(G, H)"}}));
+  INSTRIDE_TRY(check_interleave(d, "w2", width));
+  INSTRIDE_TRY(check_offsets({"offsets", t.offsets}, l.groups));
+  INSTRIDE_TRY(check_rows(d, l, {"probs", t.probs}, {"c", t.c}));
+  INSTRIDE_TRY(check_count("c", l.columns, "columns", kMaxSize));
+  INSTRIDE_TRY(check_gradient({"dc", t.dc}, {"c", t.c}, c_axes(d)));
+  INSTRIDE_TRY(check_gradient({"dprobs", t.dprobs}, {"probs", t.probs}, "(M,)"));
+  return check_all({{{"a", t.a}, {d.dtype}, {l.tokens, width}, "(M, I)"}});
+}
+
+}  // namespace instride::gemm
