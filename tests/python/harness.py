@@ -17,6 +17,7 @@ from instride._reference import check_attention, check_gradients
 
 NAN = math.nan
 INF = math.inf
+GUARD = 7  # What surrounds an output.
 
 
 def _why_not(name):
@@ -54,14 +55,13 @@ def directed_engines(*names, forward=True):
     ]
 
 
-def embed(tensor, *, order=None, pad=0, step=1, shift=0, align=1, fill=NAN):
+def embed(tensor, *, order=None, pad=0, step=1, shift=0, align=1, fill=NAN, guard=256):
     """Copies `tensor` into a larger buffer of `fill`, and returns the view of it there.
 
     `order` lists the axes from outermost to innermost in memory. Every axis gets `pad` unused
     positions, the innermost has stride `step`, the others have multiples of `align`, and the data
-    starts `shift` elements after an aligned address.
+    starts `shift` elements after an aligned address. `guard` more elements lie at either end.
     """
-    guard = 256
     strides, extent = [0] * tensor.dim(), step
     for axis in reversed(order or range(tensor.dim())):
         strides[axis] = extent
@@ -75,6 +75,10 @@ def surroundings_hold(view, fill):
     buffer = view._base.clone()
     buffer.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(fill)
     return same_bits(buffer, torch.full_like(buffer, fill))
+
+
+def guards_hold(outputs):
+    return all(surroundings_hold(x, GUARD) for x in outputs.values())
 
 
 def same_bits(a, b):
@@ -241,8 +245,11 @@ class Engine:
         self.device = torch.device("cpu" if name == "cpu" else "cuda")
         self._generator = torch.Generator().manual_seed(seed)
 
+    def host_randn(self, *shape):
+        return torch.randn(shape, generator=self._generator)
+
     def randn(self, *shape, dtype=torch.bfloat16):
-        return torch.randn(shape, generator=self._generator).to(dtype).to(self.device)
+        return self.host_randn(*shape).to(dtype).to(self.device)
 
     def keep_mask(self, *shape):
         return (torch.rand(shape, generator=self._generator) < 0.6).to(self.device)

@@ -1,37 +1,26 @@
-"""The seven promises of docs/contract.md, each observed from outside, in both directions."""
+"""The seven promises of docs/contract.md, each observed on attention in both directions."""
 
-import contextlib
-import gc
-import statistics
-import subprocess
-import sys
-import textwrap
-import threading
-import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import observers
 import pytest
 import torch
 from harness import (
-    INF,
+    GUARD,
     NAN,
     Backward,
     Engine,
     Forward,
-    Operators,
-    blank_like,
     directed_engines,
     embed,
+    guards_hold,
     surroundings_hold,
 )
-from torch.overrides import TorchFunctionMode
+from observers import INT32_MAX, POISONS, capture, guarded, in_new_process
 
 import instride
 from instride._errors import warn_of_layouts
-
-INT32_MAX = 2**31 - 1
 
 
 @pytest.fixture(params=directed_engines("cpu", "sm80", "sm90"))
@@ -80,101 +69,23 @@ all_calls = pytest.mark.parametrize(
 )
 
 
-def guarded(outputs, **layout):
-    return {name: embed(x, fill=7, **layout) for name, x in outputs.items()}
-
-
-def guards_hold(outputs):
-    return all(surroundings_hold(x, 7) for x in outputs.values())
-
-
-def in_new_process(code):
-    result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True, timeout=120
-    )
-    assert (result.returncode, result.stderr) == (0, "")
-    return result.stdout.strip()
-
-
-class Methods(TorchFunctionMode):
-    """Records each tensor method that is called. Some, such as tolist, run no operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.seen.add(function.__name__)
-        return function(*args, **(kwargs or {}))
-
-
-def capture(call):
-    """Returns a graph of `call()`, and the result that its replays write."""
-    call()
-    graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with torch.cuda.graph(graph):
-        result = call()
-    graph.instantiate()
-    return graph, result
-
-
-def ask_driver(function, *args):
-    error, *values = function(*args)
-    assert int(error) == 0, error
-    return values
-
-
-def graph_nodes(graph):
-    driver = pytest.importorskip("cuda.bindings.driver")
-    handle = driver.CUgraph(graph.raw_cuda_graph())
-    _, count = ask_driver(driver.cuGraphGetNodes, handle)
-    return driver, ask_driver(driver.cuGraphGetNodes, handle, count)[0]
-
-
-def node_types(graph):
-    driver, nodes = graph_nodes(graph)
-    return [ask_driver(driver.cuGraphNodeGetType, node)[0].name for node in nodes]
-
-
-def occupy_current_stream():
-    """For about a quarter of a second."""
-    torch.cuda._sleep(500_000_000)
-
-
 class TestNoAllocationAndNoStagingCopy:
     def test_pytorch_only_allocates_the_outputs_and_the_workspace(self, engine):
-        call = busy_call(engine)
-        workspace = call.explain().workspace_bytes
-        with Operators() as operators:
-            results = call.run()
-        assert {name for name, _ in operators.seen} <= {"empty", "new_empty", "empty_like"}
-        assert sum(size for _, size in operators.seen) == sum(x.nbytes for x in results) + workspace
+        observers.assert_pytorch_only_allocates_outputs_and_workspace(busy_call(engine))
 
     def test_the_device_allocator_sees_only_the_workspace(self, gpu_engine):
-        call = busy_call(gpu_engine)
-        outputs, workspace = call.blank_outputs(), call.explain().workspace_bytes
-        gc.collect()
-        before = torch.cuda.memory_stats()
-        call.run_into(**outputs)
-        after = torch.cuda.memory_stats()
-        grown = {name: after[name] - before[name] for name in before}
-        assert grown["requested_bytes.all.allocated"] == workspace
-        assert grown["requested_bytes.all.current"] == 0
+        observers.assert_device_allocator_sees_only_workspace(busy_call(gpu_engine))
 
     @all_calls
     def test_a_graph_holds_only_kernels(self, gpu_engine, make_call):
-        graph, _ = capture(make_call(gpu_engine).run)
-        types = node_types(graph)
-        assert set(types) == {"CU_GRAPH_NODE_TYPE_KERNEL"}
+        kernels = observers.launched_kernels(make_call(gpu_engine))
         # Forward has its main kernel, and at most one that prepares its schedule.
-        assert len(types) <= (2 if gpu_engine.direction is Forward else 8)
+        assert len(kernels) <= (2 if gpu_engine.direction is Forward else 8)
 
     def test_the_process_does_not_grow_by_a_broadcast_operand(self):
         """A compact k or v would take 128 MB, and one row of scores for each query 64 MB."""
-        grown_kilobytes = in_new_process("""
+        grown = observers.kilobytes_grown("""
             import numpy as np, instride
-            def peak():
-                return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
             q = np.ones((1, 32, 1, 64), np.float32)
             k = np.broadcast_to(q[:, :1], (1, 2**19, 1, 64))
             dk, dv = np.ones(k.shape, np.float32), np.ones(k.shape, np.float32)
@@ -183,55 +94,23 @@ class TestNoAllocationAndNoStagingCopy:
                 out, lse = instride.attention(q, x, x, return_lse=True)
                 instride.attention_backward(q, q, x, x, out, lse, dk=dk[:, :keys], dv=dv[:, :keys])
                 assert np.allclose(out, 1) and np.allclose(dv[0, keys - 1], 32 / keys)
-            step(1000)
-            before = peak()
-            step(2**19)
-            print(peak() - before)
         """)
-        assert int(grown_kilobytes) < 16_000
+        assert grown < 16_000
 
     @all_calls
     def test_the_workspace_may_hold_anything(self, engine, make_call):
-        call = make_call(engine)
-        expected = call.check()
-        words = -(-call.explain().workspace_bytes // 4)
-        for garbage in [0, -1, 0x7FC07FC0, 3, INT32_MAX]:
-            workspace = embed(engine.ints([garbage]).expand(words).view(torch.float32), fill=7)
-            for _ in range(2):
-                results = call.run_into(workspace=workspace, **call.blank_outputs())
-                assert call.agree(results, expected), garbage
-            assert surroundings_hold(workspace, 7)
+        observers.assert_workspace_may_hold_anything(make_call(engine))
 
 
 class TestNoHostRoundTrip:
     def test_no_value_is_read_through_pytorch(self, engine):
-        call = busy_call(engine)
-        with Methods() as methods:
-            call.run()
-        assert methods.seen <= {"__get__", "is_neg", "is_contiguous", "stride", "new_empty"}
+        observers.assert_no_value_is_read_through_pytorch(busy_call(engine))
 
     def test_sync_debug_mode_finds_nothing(self, gpu_engine):
-        call = busy_call(gpu_engine)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Synchronization debug mode")
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            result = call.run()
-            with pytest.raises(RuntimeError, match="synchroniz"):
-                call.options["seqlens_q"][0].item()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        call.judge(result)
+        observers.assert_sync_debug_mode_finds_nothing(busy_call(gpu_engine))
 
     def test_a_call_returns_while_its_stream_is_busy(self, gpu_engine):
-        """Sync debug mode sees only PyTorch's waits. This would see the library's own."""
-        call = busy_call(gpu_engine)
-        call.run()
-        earlier_work = torch.cuda.Event()
-        occupy_current_stream()
-        earlier_work.record()
-        call.run()
-        assert not earlier_work.query()
+        observers.assert_returns_while_stream_is_busy(busy_call(gpu_engine))
 
     def test_a_graph_replays_with_new_offsets_and_lengths(self, gpu_engine):
         engine = gpu_engine
@@ -274,15 +153,10 @@ class TestNoCompilation:
         q, k, v = engine.qkv(None, 200, 200, heads=2, d=16)
         offsets = engine.ints([0, 5, 1000])
 
-        def seconds(total):
-            call = engine.call(*(x[:total] for x in (q, k, v)), causal=True, cu_seqlens_q=offsets)
-            start = time.perf_counter()
-            call.run()
-            return time.perf_counter() - start
+        def call_of_size(total):
+            return engine.call(*(x[:total] for x in (q, k, v)), causal=True, cu_seqlens_q=offsets)
 
-        seconds(200)
-        new, old = zip(*((seconds(total), seconds(total)) for total in range(20, 81)), strict=True)
-        assert statistics.median(new) < 2 * statistics.median(old)
+        observers.assert_new_sizes_cost_what_old_ones_do(call_of_size)
 
     def test_batches_of_any_size_share_an_engine(self, engine):
         explanations = []
@@ -308,12 +182,7 @@ class TestServeOrDecline:
         outputs = call.blank_outputs()
         if engine.direction is Forward:
             del outputs["lse"]
-        with Operators() as operators:
-            explanation = call.explain()
-            assert call.explain(**outputs) == explanation
-        assert operators.seen == []
-        assert all(x.isnan().all() for x in outputs.values())
-        assert explanation.engine == engine.name
+        observers.assert_explain_allocates_and_writes_nothing(call, outputs)
 
     @pytest.mark.filterwarnings("ignore::instride.LayoutWarning")
     @pytest.mark.parametrize("variant", ["compact", "d320", *UNALIGNED])
@@ -396,13 +265,10 @@ class TestServeOrDecline:
     @pytest.mark.parametrize("d", [128, 256, 512])
     def test_sm80_fits_cards_with_99_kb_of_shared_memory(self, gpu_engine, d):
         q, k, v = gpu_engine.qkv(1, 300, 300, d=d)
-        graph, _ = capture(gpu_engine.call(q, k, v).run)
-        driver, nodes = graph_nodes(graph)
-        launches = [ask_driver(driver.cuGraphKernelNodeGetParams, node)[0] for node in nodes]
+        launches = observers.launched_kernels(gpu_engine.call(q, k, v))
         assert max(launch.sharedMemBytes for launch in launches) <= 99 * 1024
 
 
-POISONS = [NAN, INF, 6e4]
 variants = pytest.mark.parametrize("general", [False, True], ids=["plain", "bias"])
 
 
@@ -502,10 +368,9 @@ class TestUnusedMemoryHasNoEffect:
         for name in {"out", "lse", "dout"} & call.arguments.keys():
             call.arguments[name] = embed(call.arguments[name].nan_to_num(0))
         outputs = guarded({name: x.zero_() for name, x in call.blank_outputs().items()})
-        words = -(-call.explain().workspace_bytes // 4)
-        workspace = embed(torch.zeros(words, device=engine.device), fill=7)
+        workspace = observers.guarded_workspace(call)
         first, *_ = call.run_into(workspace=workspace, **outputs)
-        assert surroundings_hold(workspace, 7)
+        assert surroundings_hold(workspace, GUARD)
         # What backward sums in its workspace for a shared row is unspecified too.
         assert first.isfinite().all() or engine.direction is not Forward
         assert guards_hold(outputs)
@@ -531,56 +396,25 @@ class TestNoFavouriteFramework:
         assert loaded == "16 16 False"
 
     def test_work_goes_on_the_current_stream(self, gpu_engine):
-        q, k, v = gpu_engine.qkv(2, 300, 300)
-        call = gpu_engine.call(q, k, v)
-        expected = call.check()
-        late_q = blank_like(q)
-        side = torch.cuda.Stream()
-        with torch.cuda.stream(side):
-            # A first allocation on a stream can wait for the device, which would hide a race.
-            call.run(q=late_q)
-            torch.cuda.synchronize()
-            occupy_current_stream()
-            result = call.run(q=late_q.copy_(q))
-        side.synchronize()
-        assert call.agree(result, expected)
+        call = gpu_engine.call(*gpu_engine.qkv(2, 300, 300))
+        observers.assert_work_goes_on_current_stream(call, "q")
 
     @pytest.mark.parametrize(("length", "calls_each"), [(60, 200), (600, 5)])
     def test_threads_and_streams_run_at_once(self, engine, length, calls_each):
         """Small cpu calls run side by side on their callers' threads; large ones share a pool."""
-        threads = 4
-        batches = [engine.packed([length, 7 * i, 9], [length, 30, i]) for i in range(threads)]
+        batches = [engine.packed([length, 7 * i, 9], [length, 30, i]) for i in range(4)]
         calls = [engine.call(q, k, v, causal=True, **offsets) for q, k, v, offsets in batches]
-        expected = [call.check() for call in calls]
-        on_gpu = engine.device.type == "cuda"
-        together = threading.Barrier(threads)
-
-        def work(call):
-            together.wait()
-            with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
-                return [call.run() for _ in range(calls_each)]
-
-        with ThreadPoolExecutor(threads) as pool:
-            results = list(pool.map(work, calls))
-        if on_gpu:
-            torch.cuda.synchronize()
-        for call, repeats, wanted in zip(calls, results, expected, strict=True):
-            stacked = tuple(torch.stack(outputs) for outputs in zip(*repeats, strict=True))
-            assert call.agree(stacked, tuple(x.expand(calls_each, *x.shape) for x in wanted))
+        observers.assert_threads_and_streams_run_at_once(calls, calls_each)
 
     def test_a_threads_first_cuda_work_may_be_attention(self, gpu_engine):
         call = gpu_engine.call(*gpu_engine.qkv(1, 100, 100))
-        words = -(-call.explain().workspace_bytes // 4)
-        workspace = torch.zeros(words, device=gpu_engine.device)
-        with ThreadPoolExecutor(1) as pool:
-            work = pool.submit(call.run_into, workspace=workspace, **call.blank_outputs())
-        call.judge(work.result())
+        observers.assert_may_be_a_threads_first_cuda_work(call)
 
     @pytest.mark.parametrize("direction", [Forward, Backward])
     def test_other_threads_run_while_the_cpu_engine_works(self, direction):
         x = np.ones((1, 2048, 4, 64), np.float32)
         out, lse = instride.attention(x, x, x, return_lse=True)  # Imports let go of the GIL too.
-        results, finished = [np.empty_like(x) for _ in range(3)], []
+        results = [np.empty_like(x) for _ in range(3)]
 
         def work():
             if direction is Forward:
@@ -588,16 +422,6 @@ class TestNoFavouriteFramework:
             else:
                 dq, dk, dv = results
                 instride.attention_backward(x, x, x, x, out, lse, dq=dq, dk=dk, dv=dv)
-            finished.append(True)
 
-        worker = threading.Thread(target=work)
-        interval = sys.getswitchinterval()
-        sys.setswitchinterval(1000)  # Now a thread keeps the interpreter until it lets go.
-        try:
-            worker.start()
-            ran_meanwhile = not finished
-            worker.join()
-        finally:
-            sys.setswitchinterval(interval)
-        assert ran_meanwhile
+        observers.assert_other_threads_run_during(work)
         assert np.allclose(results[2], 1, atol=1e-4)

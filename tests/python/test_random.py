@@ -1,20 +1,12 @@
-"""Random shapes, strides and options.
-
-INSTRIDE_TEST_SEED is the first case's seed, and INSTRIDE_TEST_CASES how many run on each engine
-and in each direction.
-"""
+"""Attention on random shapes, strides and options."""
 
 import itertools
-import os
 import random
 
 import pytest
 import torch
-from harness import NAN, Backward, Engine, Forward, embed, surroundings_hold
-
-FIRST_SEED = int(os.environ.get("INSTRIDE_TEST_SEED", "0"))
-CASES = int(os.environ.get("INSTRIDE_TEST_CASES", "150"))
-GUARD = 7
+from draws import SEEDS, print_replay, random_layout
+from harness import GUARD, NAN, Backward, Engine, Forward, embed, guards_hold
 
 
 class Case:
@@ -66,14 +58,7 @@ class Case:
         return rng.choices([0, 1, rng.randint(2, 20), near_edge, anywhere], [1, 2, 4, 5, 8])[0]
 
     def lay_out(self, tensor, *, aligned=False, fill=NAN):
-        rng, rank = self.random, tensor.dim()
-        if aligned:
-            order = [*rng.sample(range(rank - 1), rank - 1), rank - 1]
-            layout = {"align": 8, "shift": 8 * rng.randint(0, 3)}
-        else:
-            order = rng.sample(range(rank), rank) if rng.random() < 0.5 else None
-            layout = {"step": rng.choice([1, 1, 2]), "shift": rng.randint(0, 7)}
-        return embed(tensor, order=order, pad=rng.choice([0, 0, 1, 3]), fill=fill, **layout)
+        return embed(tensor, fill=fill, **random_layout(self.random, tensor.dim(), aligned))
 
     def broadcast(self, tensor):
         axis = self.random.randrange(tensor.dim() - 1)
@@ -130,26 +115,11 @@ class Case:
             else:
                 self.options["bias"] = self.lay_out(values(*shape))
 
-    def __str__(self):
-        def show(x):
-            if not torch.is_tensor(x):
-                return repr(x)
-            layout = f"{x.dtype} {tuple(x.shape)}, strides {x.stride()}, at {x.storage_offset()}"
-            is_index = x.dtype in (torch.int32, torch.int64)
-            return f"{layout}: {x.tolist()}" if is_index else layout
 
-        named = self.call.arguments | self.outputs
-        return "\n".join(f"  {name} = {show(x)}" for name, x in named.items())
-
-
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + CASES))
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("direction", [Forward, Backward], ids=["forward", "backward"])
 def test_random_call(engine, direction, seed):
     case = Case(engine.name, direction, seed)
-    # pytest shows this on failure. It comes first because a faulted device cannot be read.
-    print(
-        f"Replay: INSTRIDE_TEST_SEED={seed} INSTRIDE_TEST_CASES=1 "
-        f"pytest tests/python/test_random.py -k {engine.name}\n{case}"
-    )
+    print_replay(__file__, engine, seed, case.call.arguments | case.outputs)
     case.call.check(**case.outputs)
-    assert all(surroundings_hold(x, GUARD) for x in case.outputs.values())
+    assert guards_hold(case.outputs)
