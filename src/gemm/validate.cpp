@@ -54,7 +54,7 @@ Status check_dense(DType dtype, const MatmulTensors& t) {
 }
 
 Status check_split_rows(DType dtype, const MatmulTensors& t) {
-  INSTRIDE_TRY(check_sizes({"b", t.b}, 3, "(G, K, N), or rank 2, (K, N)"));
+  INSTRIDE_TRY(check_sizes({"b", t.b}, 3, "(G, K, N)"));
   const std::int64_t groups = t.b.shape[0], m = t.a.shape[0], k = t.a.shape[1], n = t.b.shape[2];
   const auto floats = {dtype, DType::float32};
   INSTRIDE_TRY(check_offsets({"offsets", t.offsets}, groups));
@@ -201,6 +201,10 @@ Status check_views(const MatmulDescription& description, const MatmulTensors& te
   INSTRIDE_TRY(check_dtype({"a", t.a}, {description.dtype}));
   INSTRIDE_TRY(check_sizes({"a", t.a}, 2, "(M, K)"));
 
+  if (t.offsets && t.b.rank != 2 && t.b.rank != 3) {
+    return invalid_value("b has shape ", shape_of(t.b),
+                         "; with offsets it must have rank 3, (G, K, N), or rank 2, (K, N)");
+  }
   const bool splits_depth = t.offsets && t.b.rank == 2;
   if (t.bias && splits_depth) {
     return invalid_value(

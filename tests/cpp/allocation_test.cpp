@@ -6,6 +6,9 @@
 #include "attention/lower.hpp"
 #include "attention/support.hpp"
 #include "call.hpp"
+#include "core/threads.hpp"
+#include "gemm/support.hpp"
+#include "gemm_call.hpp"
 
 namespace {
 
@@ -68,6 +71,37 @@ TEST(Allocation, NoneInPlanningAndRunningOnceTheThreadsExist) {
   EXPECT_TRUE(succeeded(status));
 }
 
+/// Of planning, sizing the workspace and running.
+template <class Description, class... Tensors>
+int allocations_in_product(Memory& memory, const Description& description,
+                           const Tensors&... tensors) {
+  using Plan = ProductPlan<Description, Tensors...>;
+  void* scratch = memory.garbage(Plan::create(description)->workspace_bytes(tensors...)).data;
+  Status status;
+  const int count = allocations_in([&] {
+    const Result<Plan> plan = Plan::create(description);
+    status = plan->run(tensors..., {scratch, plan->workspace_bytes(tensors...)});
+  });
+  EXPECT_TRUE(succeeded(status));
+  return count;
+}
+
+TEST(Allocation, NoneInAnyProductOnceTheThreadsExist) {
+  share_work(thread_count(), [](int /*worker*/) {});
+  for (const Form form : {Form::dense, Form::split_rows, Form::split_depth}) {
+    Matmul call(form);
+    EXPECT_EQ(allocations_in_product(call, call.description, call.tensors), 0);
+  }
+  for (const Rows rows : {Rows::grouped, Rows::routed}) {
+    Mlp call(rows, {.tokens = 300, .hidden = 96, .width = 80});
+    EXPECT_EQ(allocations_in_product(call, call.description, call.tensors), 0);
+    EXPECT_EQ(allocations_in_product(call, call.description, call.tensors, call.gradients), 0);
+  }
+  Mlp call(Rows::grouped);
+  EXPECT_EQ(allocations_in_product(call, call.description, call.glu), 0);
+  EXPECT_EQ(allocations_in_product(call, call.description, call.glu_backward), 0);
+}
+
 TEST(Allocation, NoneInChoosingSm90EvenWhenTheChoiceIsRecorded) {
   const std::array targets{90};
   const Site site{Device::cuda(), {.compute_capability = 90}, {targets, {}}};
@@ -78,6 +112,12 @@ TEST(Allocation, NoneInChoosingSm90EvenWhenTheChoiceIsRecorded) {
   const auto choose = [&] {
     const attention::Problem problem = attention::lower(description, {all, all, all, all});
     EXPECT_TRUE(attention::choose(site, description, &problem, &declined).ok());
+
+    // sm90 tries this weight's rows before its columns.
+    const Tensor square = Tensor::compact(nullptr, DType::bfloat16, site.device, {64, 64});
+    const gemm::Lowered product =
+        gemm::lower(MatmulDescription{site.device}, nullptr, {square, transposed(square), square});
+    EXPECT_TRUE(gemm::choose(site, {"a", DType::bfloat16, {}}, &product, &declined).ok());
   };
   EXPECT_EQ(allocations_in(choose), 0);
 }

@@ -1,6 +1,7 @@
 // Plays the profiler: NVTX hands its calls to a tool that is linked into the program.
 #include "build_config.hpp"
 #include "call.hpp"
+#include "gemm_call.hpp"
 
 #if INSTRIDE_WITH_CUDA
 
@@ -45,6 +46,28 @@ TEST(Profiler, SeesOneRangeForACall) {
   events = nullptr;
   EXPECT_EQ(seen, (std::vector<std::string>{"instride::attention", "end",
                                             "instride::attention_backward", "end"}));
+}
+
+TEST(Profiler, SeesEachProductUnderItsPythonName) {
+  using namespace instride::test;
+  std::vector<std::string> seen;
+  events = &seen;
+  EXPECT_TRUE(Matmul(Form::dense).run().ok());
+  EXPECT_TRUE(Matmul(Form::split_rows).run().ok());
+  for (const Rows rows : {Rows::grouped, Rows::routed}) {
+    Mlp call(rows);
+    EXPECT_TRUE(call.run().ok() && call.run_backward().ok());
+  }
+  Mlp call(Rows::grouped);
+  EXPECT_TRUE(call.run_glu().ok() && call.run_glu_backward().ok());
+  events = nullptr;
+
+  std::vector<std::string> expected;
+  for (const std::string name : {"matmul", "grouped_matmul", "grouped_mlp", "grouped_mlp_backward",
+                                 "moe", "moe_backward", "grouped_glu", "grouped_glu_backward"}) {
+    expected.insert(expected.end(), {"instride::" + name, "end"});
+  }
+  EXPECT_EQ(seen, expected);
 }
 
 #else
