@@ -1,5 +1,5 @@
 # make demo    sets up, builds, and runs the main job
-# make test    sets up, builds, and runs the C++ tests, the C++ example and the Python tests
+# make test    sets up, builds, and runs the C++ tests, the C++ examples and the Python tests
 # make lint    clang-format, clang-tidy, ruff and mypy
 # make wheel   writes a wheel to dist/
 # All of them share one build folder, so each kernel is compiled once.
@@ -47,6 +47,7 @@ test-example: build
 	cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
 	cmake --build $(BUILD)/example
 	$(BUILD)/example/attention
+	$(BUILD)/example/grouped_matmul
 
 test-python: build
 	$(BIN)/python -m pytest

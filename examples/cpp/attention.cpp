@@ -1,62 +1,19 @@
 // Causal attention on three slices of one fused QKV buffer: on a GPU if there is one, else the CPU.
-#include <bit>
 #include <cmath>
-#include <cstdlib>
-#include <cstring>
 #include <instride/attention.hpp>
-#include <iostream>
-#include <memory>
-#include <stdexcept>
 
-#ifdef WITH_CUDA
-#include <cuda_runtime_api.h>
-#endif
+#include "example.hpp"
 
 namespace {
 
-using instride::Device;
+using namespace example;
 using instride::DType;
 using instride::Tensor;
 
 constexpr std::int64_t kRows = 200, kHeads = 4, kHeadSize = 64;
 constexpr std::int64_t kRowElements = kHeads * kHeadSize;
 
-void check(const instride::Status& status) {
-  if (!status.ok()) throw std::runtime_error(status.message());
-}
-
-#ifdef WITH_CUDA
-void check(cudaError_t error) {
-  if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
-}
-#endif
-
-std::shared_ptr<void> allocate([[maybe_unused]] Device device, std::size_t bytes) {
-#ifdef WITH_CUDA
-  if (device.kind == Device::Kind::cuda) {
-    void* memory = nullptr;
-    check(cudaMalloc(&memory, bytes));
-    return {memory, cudaFree};
-  }
-#endif
-  return {std::malloc(bytes), std::free};
-}
-
-/// Waits for the work on the default stream.
-void copy([[maybe_unused]] Device device, void* to, const void* from, std::size_t bytes) {
-#ifdef WITH_CUDA
-  if (device.kind == Device::Kind::cuda)
-    return check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
-#endif
-  std::memcpy(to, from, bytes);
-}
-
-std::uint16_t to_bfloat16(float value) { return std::bit_cast<std::uint32_t>(value) >> 16; }
-float to_float(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
-
-void run_example() {
-  const std::vector<instride::DeviceInfo> found = instride::devices();
-  const instride::DeviceInfo& info = found.size() > 1 ? found[1] : found[0];
+void attend(const instride::DeviceInfo& info) {
   const Device device = info.device;
 
   // Stored (rows, 3, heads, head size). q and k are 0 and v holds its row's number, so row i of the
@@ -108,11 +65,4 @@ void run_example() {
 
 }  // namespace
 
-int main() {
-  try {
-    run_example();
-  } catch (const std::exception& error) {
-    std::cerr << error.what() << '\n';
-    return 1;
-  }
-}
+int main() { return example::run(attend); }
