@@ -4,6 +4,17 @@ from . import _core
 from ._attention import attention, attention_backward
 from ._errors import LayoutWarning, Unsupported
 from ._explain import Explanation, explain
+from ._products import (
+    grouped_glu,
+    grouped_glu_backward,
+    grouped_matmul,
+    grouped_mlp,
+    grouped_mlp_backward,
+    matmul,
+    moe,
+    moe_backward,
+    preferred_row_stride,
+)
 
 __version__: str = _core.build_info()["version"]
 
@@ -15,4 +26,13 @@ __all__ = [
     "attention",
     "attention_backward",
     "explain",
+    "grouped_glu",
+    "grouped_glu_backward",
+    "grouped_matmul",
+    "grouped_mlp",
+    "grouped_mlp_backward",
+    "matmul",
+    "moe",
+    "moe_backward",
+    "preferred_row_stride",
 ]

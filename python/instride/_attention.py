@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from ._adapters import adapter_for
-from ._adapters.arguments import Gradients, Options, Tensors
-from ._errors import warn_of_layouts
+from ._operation import OPERATIONS
+
+_FORWARD, _BACKWARD = OPERATIONS["attention"], OPERATIONS["attention_backward"]
 
 
 def attention(
@@ -74,16 +75,15 @@ def attention(
         RuntimeError: CUDA reported an error.
     """
     # fmt: off
-    out, lse, _, fallback = adapter_for(q, "q").attention(
-        (out, q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, sinks, bias, alibi_slopes,
-         None, None),
-        (causal, scale, window, align, page_table, softcap, dropout, seed, deterministic,
-         return_lse, engine),
+    results = adapter_for(q, "q").run(
+        _FORWARD,
+        (out, None, q, k, v, sinks, bias, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqlens_q,
+         seqlens_k),
+        (causal, scale, window, align, page_table, softcap, dropout, seed, deterministic, engine,
+         return_lse),
     )
     # fmt: on
-    if fallback is not None:
-        warn_of_layouts(fallback[0], fallback[2])
-    return out if lse is None else (out, lse)
+    return results if return_lse else results[0]
 
 
 def attention_backward(
@@ -139,24 +139,10 @@ def attention_backward(
         What `attention` does.
     """
     # fmt: off
-    dq, dk, dv, fallback = adapter_for(q, "q").attention_backward(
-        Tensors(out, q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, sinks, bias,
-                alibi_slopes, lse),
-        Gradients(dout, dlse, dq, dk, dv, dsinks, dbias),
-        Options(causal, scale, window, align, page_table, softcap, dropout, seed, deterministic,
-                True, engine),
-    )
+    return adapter_for(q, "q").run(
+        _BACKWARD,
+        (dq, dk, dv, dsinks, dbias, q, k, v, sinks, bias, alibi_slopes, cu_seqlens_q, cu_seqlens_k,
+         seqlens_q, seqlens_k, out, lse, dout, dlse),
+        (causal, scale, window, align, page_table, softcap, dropout, seed, deterministic, engine),
+    )[:3]
     # fmt: on
-    if fallback is not None:
-        warn_of_layouts(fallback[0], fallback[2])
-    return dq, dk, dv
-
-
-def pack(arguments: dict[str, Any]) -> tuple[Tensors, Gradients, Options]:
-    """The tuples that the extension takes, from either function's arguments by name."""
-    named = {**(attention.__kwdefaults__ or {}), **arguments}
-    return (
-        Tensors(*map(named.get, Tensors._fields)),
-        Gradients(*map(named.get, Gradients._fields)),
-        Options(*map(named.get, Options._fields)),
-    )

@@ -15,11 +15,6 @@ class _DeviceInfo(TypedDict):
 # The engine, its workspace in bytes, and (engine, operand or "", reason) for each that declined.
 _Choice: TypeAlias = tuple[str, int, list[tuple[str, str, str]], dict[str, float]]
 
-# The order of the tuples that the attention functions take.
-ATTENTION_TENSORS: tuple[str, ...]
-ATTENTION_GRADIENTS: tuple[str, ...]
-ATTENTION_OPTIONS: tuple[str, ...]
-
 class Framework:
     def __init__(
         self,
@@ -27,41 +22,49 @@ class Framework:
         # (like, *shape): a compact tensor on the device of `like`, of its type or of float32.
         empty: Callable[..., Any],
         empty_float32: Callable[..., Any],
-        # A tensor for the gradient of this one.
+        # A tensor with the shape, type, device and strides of this dense one.
         empty_like: Callable[[Any], Any],
         # A random seed for dropout beside this tensor: an integer, or a tensor that holds one.
         draw_seed: Callable[[Any], Any],
+        # The name of a dtype, as "float32", or None for any other object.
+        name_dtype: Callable[[Any], str | None],
         # A DLPack capsule, and whether the integers in it stand for bfloat16.
         export_tensor: Callable[[Any], tuple[object, bool]],
+        # Is told of each of the caller's outputs once it has been written.
+        note_write: Callable[[Any], None] | None = None,
         # The current stream of the CUDA device with this index.
         current_stream: Callable[[int], int] | None = None,
-        # The type's `__dlpack_c_exchange_api__`, which replaces the two above.
+        # The type's `__dlpack_c_exchange_api__`. It replaces `export_tensor` and `current_stream`.
         exchange: object = None,
     ) -> None: ...
 
+_Values: TypeAlias = tuple[Any, ...]
+
+class Operation:
+    """`tensors` are the outputs and then the inputs. `wanted` is empty, or says of each optional
+    output whether to make it if it is None."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]: ...
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+    @property
+    def options(self) -> tuple[str, ...]: ...
+
+    # Gives the outputs, with None for those that are absent.
+    def run(
+        self, framework: Framework, tensors: _Values, options: _Values, wanted: tuple[bool, ...], /
+    ) -> _Values: ...
+    # As `run`, in this float32 vector unless it is None, as a C++ caller would. For tests.
+    def run_in(
+        self, framework: Framework, tensors: _Values, options: _Values, workspace: Any, /
+    ) -> _Values: ...
+    def explain(
+        self, framework: Framework, tensors: _Values, options: _Values, wanted: tuple[bool, ...], /
+    ) -> _Choice: ...
+
+OPERATIONS: dict[str, Operation]
+
 def build_info() -> _BuildInfo: ...
 def devices() -> list[_DeviceInfo]: ...
-
-# Gives out, lse or None, the seed, and the choice if an engine declined a layout.
-def attention(
-    framework: Framework, tensors: tuple[Any, ...], options: tuple[Any, ...], /
-) -> tuple[Any, Any, Any, _Choice | None]: ...
-def explain_attention(
-    framework: Framework, tensors: tuple[Any, ...], options: tuple[Any, ...], /
-) -> _Choice: ...
-
-# Gives dq, dk, dv, and the choice if an engine declined a layout.
-def attention_backward(
-    framework: Framework,
-    tensors: tuple[Any, ...],
-    gradients: tuple[Any, ...],
-    options: tuple[Any, ...],
-    /,
-) -> tuple[Any, Any, Any, _Choice | None]: ...
-def explain_attention_backward(
-    framework: Framework,
-    tensors: tuple[Any, ...],
-    gradients: tuple[Any, ...],
-    options: tuple[Any, ...],
-    /,
-) -> _Choice: ...
+def preferred_row_stride(framework: Framework, like: Any, columns: int, /) -> int: ...

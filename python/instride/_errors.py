@@ -1,6 +1,8 @@
 """The package's exception and its warning."""
 
+import contextlib
 import re
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -28,4 +30,12 @@ def warn_of_layouts(engine: str, declined: Iterable[tuple[str, str, str]]) -> No
         if operand and kind not in _warned:
             _warned.add(kind)
             message = f"{engine} runs this call because {faster} cannot address {operand}: {reason}"
-            warnings.warn(message, LayoutWarning, stacklevel=3)
+            warnings.warn(message, LayoutWarning, stacklevel=_levels_to_caller())
+
+
+def _levels_to_caller() -> int:
+    level = 1
+    with contextlib.suppress(ValueError):  # The stack has ended.
+        while sys._getframe(level).f_globals.get("__name__", "").startswith("instride."):
+            level += 1
+    return level

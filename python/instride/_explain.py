@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ._adapters import adapter_for
-from ._attention import attention, attention_backward, pack
+from ._operation import operation_of, pack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,15 +32,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
 
     It reads no tensor's values. Autocast's casts aside, it allocates and launches nothing.
     """
-    if fn is not attention and fn is not attention_backward:
-        raise TypeError(f"fn must be instride.attention or instride.attention_backward, not {fn!r}")
+    anchor = operation_of(fn).inputs[0]
     arguments = inspect.signature(fn).bind(*args, **options).arguments
-    adapter = adapter_for(arguments["q"], "q")
-    tensors, gradients, settings = pack(arguments)
-    engine, workspace_bytes, declined, estimates = (
-        adapter.explain_attention(tensors, settings)
-        if fn is attention
-        else adapter.explain_attention_backward(tensors, gradients, settings)
-    )
+    adapter = adapter_for(arguments[anchor], anchor)
+    engine, workspace_bytes, declined, estimates = adapter.explain(*pack(fn, arguments))
     reasons = {name: reason for name, _, reason in declined}
     return Explanation(engine, workspace_bytes, reasons, estimates)

@@ -82,11 +82,13 @@ std::string first_line(const nb::python_error& error) {
 
 void construct(Framework* self, nb::type_object tensor_type, nb::callable empty,
                nb::callable empty_float32, nb::callable empty_like, nb::callable draw_seed,
-               nb::callable export_tensor, nb::object current_stream, nb::handle exchange) {
+               nb::callable name_dtype, nb::callable export_tensor, nb::object note_write,
+               nb::object current_stream, nb::handle exchange) {
   new (self)
-      Framework{std::move(tensor_type),    std::move(empty),         std::move(empty_float32),
-                std::move(empty_like),     std::move(draw_seed),     std::move(export_tensor),
-                std::move(current_stream), usable_exchange(exchange)};
+      Framework{std::move(tensor_type),   std::move(empty),         std::move(empty_float32),
+                std::move(empty_like),    std::move(draw_seed),     std::move(name_dtype),
+                std::move(note_write),    std::move(export_tensor), std::move(current_stream),
+                usable_exchange(exchange)};
 }
 
 }  // namespace
@@ -95,8 +97,8 @@ void bind_framework(nb::module_& module) {
   nb::class_<Framework>(module, "Framework")
       .def("__init__", &construct, nb::arg("tensor_type"), nb::arg("empty"),
            nb::arg("empty_float32"), nb::arg("empty_like"), nb::arg("draw_seed"),
-           nb::arg("export_tensor"), nb::arg("current_stream") = nb::none(),
-           nb::arg("exchange") = nb::none());
+           nb::arg("name_dtype"), nb::arg("export_tensor"), nb::arg("note_write") = nb::none(),
+           nb::arg("current_stream") = nb::none(), nb::arg("exchange") = nb::none());
 }
 
 Tensor row_major(Tensor tensor) {
@@ -163,6 +165,17 @@ dlpack::Tensor Call::exported(nb::handle object, const char* name, Access access
   }
   if (nb::cast<bool>(result[1])) tensor.dtype = kBfloat16;
   return tensor;
+}
+
+DType Call::dtype(nb::handle object, const char* name) const {
+  const nb::object word = framework_.name_dtype(object);
+  if (word.is_none()) raise_wrong_type(name, "a dtype of this call's framework", object);
+  const std::string text = nb::str(word).c_str();
+  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
+    if (text == instride::name(dtype)) return dtype;
+  }
+  raise_status({Status::Code::invalid_type,
+                std::string(name) + " is " + text + "; values are bfloat16, float16 or float32"});
 }
 
 nb::object Call::empty(nb::handle like, const Tensor& prototype) const {

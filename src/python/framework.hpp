@@ -11,7 +11,8 @@ namespace instride::python {
 /// What an adapter tells the extension. `_core.pyi` describes each callable.
 struct Framework {
   nb::object tensor_type;
-  nb::object empty, empty_float32, empty_like, draw_seed;
+  nb::object empty, empty_float32, empty_like, draw_seed, name_dtype;
+  nb::object note_write;                     ///< May be None.
   nb::object export_tensor, current_stream;  ///< Used only where `exchange` is null.
   const dlpack::Exchange* exchange = nullptr;
 };
@@ -34,6 +35,9 @@ class Call {
 
   /// Errors call the tensor `name`.
   Tensor view(nb::handle object, const char* name, Access access = Access::read);
+
+  /// The framework's object for a type. Errors call it `name`.
+  DType dtype(nb::handle object, const char* name) const;
 
   /// A new compact tensor on the device of `like`, with the shape of `prototype`, whose type is
   /// float32 or that of `like`.

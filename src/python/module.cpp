@@ -1,6 +1,6 @@
 // The extension module `instride._core`.
-#include "attention.hpp"
-#include "framework.hpp"
+#include "families.hpp"
+#include "operation.hpp"
 
 namespace instride::python {
 namespace {
@@ -43,5 +43,7 @@ NB_MODULE(_core, module) {
   module.def("build_info", &describe_build);
   module.def("devices", &describe_devices);
   bind_framework(module);
+  bind_operation_class(module);
   bind_attention(module);
+  bind_products(module);
 }

@@ -1,30 +1,23 @@
 """Finds the adapter for a tensor's framework, and imports it on first use."""
 
 import importlib
+from collections.abc import Callable
 from sys import modules
 from typing import Any, Protocol
 
-from .arguments import Gradients, Options, Tensors
+from .._operation import Operation, Values
 
 
 class Adapter(Protocol):
-    """What each framework's module holds.
+    """What each framework's module holds. None of it depends on the operation."""
 
-    Each function checks the tensors, calls the extension, keeps the framework's own records, and
-    returns what the extension's function of the same name does. Absent tensors are None.
-    """
+    def run(self, operation: Operation, tensors: Values, options: Values) -> Values:
+        """Checks the tensors, calls the extension, and keeps the framework's own records."""
 
-    def attention(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, ...]: ...
+    def explain(self, operation: Operation, tensors: Values, options: Values) -> Values: ...
 
-    def attention_backward(
-        self, tensors: Tensors, gradients: Gradients, options: Options
-    ) -> tuple[Any, ...]: ...
-
-    def explain_attention(self, tensors: Tensors, options: Options) -> tuple[Any, ...]: ...
-
-    def explain_attention_backward(
-        self, tensors: Tensors, gradients: Gradients, options: Options
-    ) -> tuple[Any, ...]: ...
+    def ask(self, question: Callable[..., int], like: Any, *sizes: int) -> int:
+        """Calls a function of the extension that depends only on a tensor's type and device."""
 
 
 # Classes are known by name, since importing a framework to compare them would load it.

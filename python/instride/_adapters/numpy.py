@@ -1,13 +1,15 @@
 """The adapter for NumPy."""
 
+import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .. import _core
-from .arguments import Gradients, Options, Tensors, is_dense
+from .._operation import Operation, Values
 
 # Older versions have only the first DLPack, which cannot carry a read-only array.
 _DLPACK_OPTIONS: dict[str, Any] = (
@@ -23,9 +25,11 @@ def _empty_float32(_like: Any, *shape: int) -> Any:
     return np.empty(shape, np.float32)
 
 
-def _empty_like(array: Any) -> Any:
-    dense = is_dense(array.shape, array.strides, array.itemsize)
-    return np.empty_like(array, order="K" if dense else "C", subok=False)
+def _name_dtype(dtype: Any) -> str | None:
+    try:
+        return str(np.dtype(dtype))
+    except TypeError:
+        return None
 
 
 def _draw_seed(_like: Any) -> int:
@@ -39,35 +43,35 @@ def _export(array: Any) -> tuple[object, bool]:
     return shared.__dlpack__(**_DLPACK_OPTIONS), is_bfloat16
 
 
-FRAMEWORK = _core.Framework(np.ndarray, _empty, _empty_float32, _empty_like, _draw_seed, _export)
+FRAMEWORK = _core.Framework(
+    np.ndarray,
+    empty=_empty,
+    empty_float32=_empty_float32,
+    empty_like=functools.partial(np.empty_like, order="K", subok=False),
+    draw_seed=_draw_seed,
+    name_dtype=_name_dtype,
+    export_tensor=_export,
+)
 
 
-def _check(tensors: tuple[Any, ...], gradients: tuple[Any, ...] = ()) -> None:
+def run(operation: Operation, tensors: Values, options: Values) -> Values:
+    _check(operation, tensors)
+    return operation.run(FRAMEWORK, tensors, options, ())
+
+
+def explain(operation: Operation, tensors: Values, options: Values) -> Values:
+    _check(operation, tensors)
+    return operation.core.explain(FRAMEWORK, tensors, options, ())
+
+
+def ask(question: Callable[..., int], like: Any, *sizes: int) -> int:
+    return question(FRAMEWORK, like, *sizes)
+
+
+def _check(operation: Operation, tensors: Values) -> None:
     masked = sys.modules.get("numpy.ma")
     if masked is None:
         return
-    for name, tensor in zip(Tensors._fields + Gradients._fields, tensors + gradients, strict=False):
+    for name, tensor in zip(operation.tensors, tensors, strict=True):
         if isinstance(tensor, masked.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored")
-
-
-def attention(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, ...]:
-    _check(tensors)
-    return _core.attention(FRAMEWORK, tensors, options)
-
-
-def attention_backward(tensors: Tensors, gradients: Gradients, options: Options) -> tuple[Any, ...]:
-    _check(tensors, gradients)
-    return _core.attention_backward(FRAMEWORK, tensors, gradients, options)
-
-
-def explain_attention(tensors: Tensors, options: Options) -> tuple[Any, ...]:
-    _check(tensors)
-    return _core.explain_attention(FRAMEWORK, tensors, options)
-
-
-def explain_attention_backward(
-    tensors: Tensors, gradients: Gradients, options: Options
-) -> tuple[Any, ...]:
-    _check(tensors, gradients)
-    return _core.explain_attention_backward(FRAMEWORK, tensors, gradients, options)

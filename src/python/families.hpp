@@ -1,4 +1,4 @@
-// Attention's entry points in the extension.
+// Each family's entry points in the extension.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,5 +6,6 @@
 namespace instride::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_products(nanobind::module_& module);
 
 }  // namespace instride::python

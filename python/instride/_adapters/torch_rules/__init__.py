@@ -1,0 +1,6 @@
+"""What PyTorch needs to know of each operation, in one module a family."""
+
+from . import attention, products
+from .rule import Rule
+
+RULES: dict[str, Rule] = {rule.operation.name: rule for rule in (*attention.RULES, *products.RULES)}

@@ -1,0 +1,81 @@
+"""Attention in PyTorch."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._errors import Unsupported
+from ..._operation import OPERATIONS, Values
+from .rule import Flags, Rule, Run, draw_seed, replaced, zeros_for
+
+_BACKWARD = OPERATIONS["attention_backward"]
+_DROPOUT, _SEED = _BACKWARD.options.index("dropout"), _BACKWARD.options.index("seed")
+
+
+class _Backward(Rule):
+    made = 3
+    schema = (
+        "bool causal, float? scale, SymInt? window_left, SymInt? window_right, str align, "
+        "Tensor? page_table, float? softcap, float dropout, Tensor? seed_tensor, SymInt? seed, "
+        "bool deterministic, str? engine"
+    )
+
+    def flatten(self, options: Values) -> Values:
+        causal, scale, window = options[:3]
+        seed = options[_SEED]
+        # Operators take integers of 64 bits.
+        left, right = [None if side is None else min(side, 2**62) for side in window]
+        if seed is None or isinstance(seed, Tensor):
+            seeds = seed, None
+        else:
+            seeds = None, (seed + 2**63) % 2**64 - 2**63
+        return causal, scale, left, right, *options[3:_SEED], *seeds, *options[_SEED + 1 :]
+
+    def unflatten(self, arguments: Sequence[Any]) -> Values:
+        causal, scale, left, right, align, page_table, softcap, dropout, *rest = arguments
+        seed_tensor, seed, *rest = rest
+        seed = seed if seed_tensor is None else seed_tensor
+        return causal, scale, (left, right), align, page_table, softcap, dropout, seed, *rest
+
+
+class _Forward(_Backward):
+    operands = ("q", "k", "v")
+    addends = ("sinks", "bias", "alibi_slopes")
+    made = 2
+    wanted = (True, True)
+    schema = _Backward.schema + ", bool return_lse"
+
+    def prepare(self, tensors: Values, options: Values) -> Values:
+        dropout = options[_DROPOUT]
+        if options[_SEED] is None and isinstance(dropout, float | Real) and float(dropout) > 0:
+            return replaced(options, _SEED, draw_seed(tensors[self.count]))
+        return options
+
+    def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
+        seed = options[_SEED]
+        return *inputs, *outputs, seed if isinstance(seed, Tensor) else None
+
+    def backward(
+        self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
+    ) -> Values:
+        _, _, _, wants_sinks, wants_bias, wants_slopes = needs[:6]
+        if wants_slopes:
+            raise Unsupported("alibi_slopes requires grad, but it has no gradient; detach it")
+        *inputs, out, lse, seed = saved
+        if seed is not None:
+            options = replaced(options, _SEED, seed)
+        dout, dlse = incoming
+        tensors = *[None] * 5, *inputs, out, lse, zeros_for(out) if dout is None else dout, dlse
+        return run(_BACKWARD, tensors, options[:-1], (True, True, True, wants_sinks, wants_bias))
+
+    def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
+        q: Tensor = inputs[0]
+        if slot == 0:
+            return q.new_empty((*q.shape[:-1], *inputs[2].shape[-1:]))
+        return q.new_empty((*q.shape[:-3], *q.shape[-2:-1], *q.shape[-3:-2]), dtype=torch.float32)
+
+
+RULES = _Forward("attention"), _Backward("attention_backward")

@@ -1,0 +1,186 @@
+"""Matrix products and the MLP in PyTorch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..._errors import Unsupported
+from ..._operation import OPERATIONS, Values
+from .rule import Flags, Rule, Run, empty_like, needs_gradient
+
+_OUT_ALONE = (True, False)
+
+
+class _Matmul(Rule):
+    """With the private input `layout`, a new result is laid out as the gradient of that tensor."""
+
+    operands: tuple[str, ...] = ("a", "b")
+    schema = "float alpha, float beta, ScalarType? out_dtype, str? engine"
+
+    def decay(self, options: Values) -> Any:
+        return options[1]
+
+    def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
+        a, b = inputs[:2]
+        # Only the other's gradient reads an operand's values. A frozen weight keeps no activation.
+        return a if needs[1] or not a.is_contiguous() else None, b
+
+    def backward(
+        self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
+    ) -> Values:
+        a, b = saved
+        dout, options = _as_operand(incoming[0], b), _for_gradients(options)
+        da = run(self.operation, (None, dout, b.T, a), options, ())[0] if needs[0] else None
+        db = run(self.operation, (None, a.T, dout, b), options, ())[0] if needs[1] else None
+        return da, db
+
+    def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
+        a: Tensor = inputs[0]
+        if inputs[2] is not None:
+            return empty_like(inputs[2])
+        return a.new_empty(self.shape(inputs), dtype=options[2])
+
+    def shape(self, inputs: Values) -> tuple[int, ...]:
+        return *inputs[0].shape[:1], *inputs[1].shape[-1:]
+
+
+class _GroupedMatmul(_Matmul):
+    operands = ("a", "w")
+    addends = ("bias", "probs")
+
+    def check(self, tensors: Values, options: Values) -> None:
+        super().check(tensors, options)
+        out, _, _, w = tensors[:4]
+        # Rows of no group lose their old values, so that the gradient would need a mask.
+        if needs_gradient(out) and getattr(w, "ndim", 0) == 3 and self.decay(options) != 0:
+            raise Unsupported(
+                "out requires grad and beta is not 0, but the old values of out have no gradient "
+                "where groups divide M; add them to a new result instead"
+            )
+
+    def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
+        a, w, _, bias, probs, offsets = inputs
+        if w.dim() == 3:
+            a, w = super().save(inputs, outputs, options, needs)
+        return a, w, bias, probs, offsets
+
+    def backward(
+        self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
+    ) -> Values:
+        a, w, bias, probs, offsets = saved
+        wants_a, wants_w, _, wants_bias, wants_probs, _ = needs
+        if incoming[1] is not None:
+            raise Unsupported("dbias has no derivative; detach it")
+        if wants_probs:
+            raise Unsupported("probs requires grad, but grouped_matmul gives it none; detach it")
+        dout, options = _as_operand(incoming[0], w), _for_gradients(options)
+
+        def product(left: Tensor, right: Tensor, layout: Tensor | None) -> Any:
+            tensors = None, None, left, right, layout, None, None, offsets
+            return run(self.operation, tensors, options, _OUT_ALONE)[0]
+
+        if w.dim() == 2:
+            da = product(w, dout.mT, a.T).T if wants_a else None
+            return da, product(a.T, dout, w) if wants_w else None
+        da = product(dout, w.mT, a) if wants_a else None
+        if not wants_bias:
+            return da, product(a.T, dout, w) if wants_w else None
+        # Without dw, the product that brings dbias along has no rows.
+        left, layout = (a.T, w) if wants_w else (dout.T[:0], None)
+        tensors = None, None, left, dout, layout, bias, probs, offsets
+        dw, dbias = run(self.operation, tensors, options, (True, True))
+        return da, dw if wants_w else None, None, dbias
+
+    def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
+        return empty_like(inputs[3]) if slot else super().new_output(slot, inputs, options)
+
+    def shape(self, inputs: Values) -> tuple[int, ...]:
+        groups = inputs[-1].shape[:1] if inputs[1].dim() == 2 else ()
+        return *groups, *super().shape(inputs)
+
+
+def _as_operand(dout: Tensor, other: Tensor) -> Tensor:
+    """A float32 result has a float32 gradient."""
+    return dout if dout.dtype == other.dtype else dout.to(other.dtype)
+
+
+def _for_gradients(options: Values) -> Values:
+    alpha, _beta, _out_dtype, engine = options
+    return alpha, 0.0, None, engine
+
+
+class _Glu(Rule):
+    operands: tuple[str, ...] = ("x", "w1")
+    addends: tuple[str, ...] = ("probs", "b1")
+    schema = "str activation, SymInt? interleave, float? limit, str? engine"
+
+    def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
+        x: Tensor = inputs[0]
+        halves = 1 if options[0] == "srelu" else 2
+        return x.new_empty((*x.shape[:1], *[size // halves for size in inputs[1].shape[-1:]]))
+
+
+class _GluBackward(Rule):
+    schema = _Glu.schema
+
+    def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
+        dout: Tensor = inputs[0]
+        return dout.new_empty(inputs[-1].shape)
+
+
+class _Mlp(Rule):
+    operands = ("x", "w1", "w2")
+    addends = ("probs", "expert_weights", "b1", "b2")
+    wanted = (True, True)
+    residuals = 1
+    schema = _Glu.schema + ", str? precision"
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._backward = OPERATIONS[name + "_backward"]
+
+    def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
+        return *inputs, outputs[1]
+
+    def backward(
+        self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
+    ) -> Values:
+        if True not in needs:
+            return ()
+        tensors = None, None, None, None, None, None, *saved, incoming[0]
+        return run(self._backward, tensors, (*options, False), needs[:6])
+
+    def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
+        x: Tensor = inputs[0]
+        return x.new_empty((*self.rows(inputs), *inputs[1].shape[-1:]) if slot else x.shape)
+
+    def rows(self, inputs: Values) -> tuple[int, ...]:
+        return tuple(inputs[0].shape[:1])
+
+
+class _Moe(_Mlp):
+    def rows(self, inputs: Values) -> tuple[int, ...]:
+        return (inputs[-1].numel(),)
+
+    def keeps_values(self, slot: int, options: Values) -> bool:
+        return self.operation.outputs[slot] == "c"
+
+
+class _MlpBackward(Rule):
+    made = 3
+    schema = _Mlp.schema + ", bool accumulate"
+
+    def keeps_values(self, slot: int, options: Values) -> bool:
+        return bool(options[-1]) and self.operation.outputs[slot] in ("dw1", "dw2", "db1", "db2")
+
+
+RULES = (
+    _Matmul("matmul"),
+    _GroupedMatmul("grouped_matmul"),
+    _Glu("grouped_glu"),
+    _GluBackward("grouped_glu_backward"),
+    _Mlp("grouped_mlp"),
+    _MlpBackward("grouped_mlp_backward"),
+    _Moe("moe"),
+    _MlpBackward("moe_backward"),
+)
