@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help="names from --list (default: all), or 'host' for the time of the Python call",
+        help="names from --list, or a family: attention or products (default: all)",
     )
     bench.add_argument("--list", action="store_true", help="list the device's workloads and exit")
     bench.add_argument(
@@ -38,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
         "--direction",
         choices=["forward", "backward", "both"],
         default="both",
-        help="backward is the backward call alone (default: both)",
+        help="backward is attention's backward call alone, and an MLP's forward and backward "
+        "together (default: both)",
     )
     bench.add_argument(
         "--deterministic",
@@ -48,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
-        help="default: bfloat16 on cuda, float32 on cpu",
+        help="default: the workload's own, else bfloat16 on cuda and float32 on cpu",
     )
     bench.add_argument(
         "--engine",
@@ -60,13 +61,13 @@ def _parser() -> argparse.ArgumentParser:
         "--layout",
         action="append",
         choices=["compact", "fused", "head-major"],
-        help="how the inputs are stored; repeatable (default: compact)",
+        help="how attention's inputs are stored; repeatable (default: compact)",
     )
     bench.add_argument(
         "--peer",
         action="append",
         metavar="NAME",
-        help="cudnn, fa2 or fa3 on cuda, pytorch on cpu, or none; repeatable "
+        help="cudnn, fa2, fa3, cublas or grouped_mm on cuda, pytorch on cpu, or none; repeatable "
         "(default: all that are installed)",
     )
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="also write the results")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,15 @@ import torch
 import instride
 from instride import _core, _reference
 from instride._bench import attention as family
-from instride._bench import attention_inputs, attention_peers, suite, timing
+from instride._bench import (
+    attention_inputs,
+    attention_peers,
+    products,
+    products_inputs,
+    products_peers,
+    suite,
+    timing,
+)
 from instride._bench.attention_inputs import Inputs, Shape
 from instride._cli import main
 
@@ -21,12 +30,25 @@ SMALL = {
     "decode": Shape("one row", 4, 1, d=16, causal=False, batch=2, seq=90, queries=1),
 }
 
+Product = products_inputs.Shape
+EXPERTS = Product("experts", "grouped_mlp", k=32, n=16, rows=[30, 0, 70, 9, 11])
+PRODUCTS = {
+    "padded": Product("rows", "matmul", k=40, n=24, rows=[150], row_stride=48, dtype="float16"),
+    "first": replace(EXPERTS, function="grouped_matmul"),
+    "mlp": EXPERTS,
+    "moe": replace(EXPERTS, function="moe", choices=3),
+    "few": replace(EXPERTS, decoding=[[1, 1], [1, 64]]),
+    "step": replace(EXPERTS, from_python=True),
+}
+
 
 @pytest.fixture
 def bench(monkeypatch, capsys, tmp_path):
     """Runs the command on small workloads. Gives its status, its output and its JSON results."""
     monkeypatch.setattr(family, "shapes", lambda device: SMALL)
     monkeypatch.setattr(family, "_HOST_CALLS", 6)
+    monkeypatch.setattr(products, "shapes", lambda device: PRODUCTS)
+    monkeypatch.setattr(products, "_HOST_SAMPLES", 3)
     monkeypatch.setattr(timing, "_PAUSE_MS", 0)
     monkeypatch.setattr(suite, "match_cpu_threads", lambda: None)
 
@@ -166,7 +188,7 @@ def test_a_missing_package_is_named(bench, monkeypatch, package):
 def test_list_names_the_built_in_workloads(capsys):
     assert main(["bench", "--device", "cpu", "--list"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert names == list(attention_inputs.shapes("cpu"))
+    assert names == [*attention_inputs.shapes("cpu"), *products_inputs.shapes("cpu")]
     shape = attention_inputs.shapes("cuda")["A2"]
     assert shape.operations("forward") == 4 * 16 * 16384**2 * 128
     assert shape.operations("backward") == 2.5 * shape.operations("forward")
@@ -188,3 +210,106 @@ def test_layouts_change_strides_and_no_value():
         stored = x.stored(layout)
         assert stored.k.stride() == strides
         assert all(map(torch.equal, (stored.q, stored.k, stored.v), (x.q, x.k, x.v)))
+
+
+def test_products_are_reported_in_both_layouts_with_their_own_figures(bench, tmp_path):
+    plot = tmp_path / "plot.svg"
+    status, printed, results = bench("dense", "products", "--plot", str(plot), direction=None)
+    assert status == 0
+    assert all(result["status"] == "ok" for result in results)
+    assert printed.out.count("workload ") == 2
+    assert "GB/s of weights" in plot.read_text()
+
+    def rows(name):
+        return [result for result in results if result["workload"] == name]
+
+    pairs = [(layout, name) for layout in ("(N,K)", "(K,N)") for name in ("cpu", "pytorch")]
+    for name, cases in (("padded", 1), ("first", 1), ("mlp", 2), ("few", 2), ("step", 2)):
+        assert [(r["layout"], r["contender"]) for r in rows(name)] == pairs * cases
+    assert all("float16" in r["what"] and r["error"] > 1e-5 for r in rows("padded"))
+    for result in rows("mlp"):
+        passes = {"forward": 1, "forward+backward": 3}[result["direction"]]
+        operations = passes * 120 * 6 * 32 * 16
+        assert result["tflops"] * result["microseconds"] == pytest.approx(operations / 1e6)
+    for result in rows("few"):
+        weights = 5 * 3 * 32 * 16 * 4
+        assert result["weights_gbps"] * result["microseconds"] == pytest.approx(weights / 1e3)
+    assert len(rows("moe")) == 8
+    for base, routed in zip(rows("moe")[::2], rows("moe")[1::2], strict=True):
+        assert base["layout"] == routed["layout"] + " grouped_mlp"
+        assert routed["ratio"] == pytest.approx(routed["microseconds"] / base["microseconds"])
+    assert {r["what"] for r in rows("step")} == {
+        "until the calls return",
+        "until the device is idle",
+    }
+
+
+def test_products_take_a_type_and_compile_only_for_a_peer(bench, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(products_peers, "_COMPILES_ON", ("cpu",))
+    monkeypatch.setattr(
+        products_peers, "_compiled_swiglu", products_peers._compiled_swiglu.__wrapped__
+    )
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(1) or function)
+    status, printed, results = bench(
+        "products", "--dtype", "bfloat16", "--peer", "none", direction=None
+    )
+    assert (status, compiled) == (0, [])
+    assert {result["contender"] for result in results} == {"cpu"}
+    assert ", float16" not in printed.out
+    status, _, results = bench("mlp")
+    assert compiled
+    assert all(result["status"] == "ok" for result in results)
+
+
+@pytest.mark.parametrize("workload", ["padded", "first", "mlp", "moe"])
+def test_a_wrong_product_is_not_timed(bench, monkeypatch, workload):
+    def spoiled(*tensors, **options):
+        out = getattr(instride, name)(*tensors, **options)
+        out[-1, -1] += 0.1
+        return out
+
+    name = PRODUCTS[workload].function
+    monkeypatch.setitem(products._FUNCTIONS, name, spoiled)
+    status, printed, results = bench(workload, "--engine", "cpu")
+    assert status == 1
+    for result in results:
+        is_spoiled = not result["peer"] and "grouped_mlp" not in result["layout"]
+        assert (result["status"] == "wrong") == (result["microseconds"] is None) == is_spoiled
+    assert "out has error" in printed.out
+
+
+@pytest.mark.parametrize("workload", ["mlp", "moe"])
+@pytest.mark.parametrize("index", range(4), ids=["dx", "dw1", "dw2", "dprobs"])
+def test_the_check_of_a_step_sees_each_gradient(workload, index):
+    x = products_inputs.Inputs.random(PRODUCTS[workload], torch.device("cpu"), torch.float32)
+    step = products._step(lambda inputs: products._instride(None, inputs), x)
+    outputs = step.output(step.run())
+    assert 0 < products.check(x, outputs, 1) < 1e-4
+    outputs[1 + index][-1] *= 1.001
+    with pytest.raises(AssertionError, match="has error"):
+        products.check(x, outputs, 1)
+
+
+def test_a_failure_while_timing_or_making_inputs_loses_no_other_row(bench, monkeypatch):
+    def works_once(x):
+        results = [torch.matmul(x.x, *x.weights)]
+        return timing.Call(results.pop)
+
+    monkeypatch.setattr(products_peers, "call", works_once)
+    monkeypatch.setitem(PRODUCTS, "first", replace(PRODUCTS["first"], k=-1))
+    status, printed, results = bench("first", "padded")
+    assert status == 1
+    assert [result["status"] for result in results] == ["failed", *["ok", "failed"] * 2]
+    assert "padded: pytorch failed: pop from empty list" in printed.out
+    assert "first: inputs failed" in printed.out
+
+
+def test_moe_gives_each_expert_the_load_of_its_shape():
+    shapes = products_inputs.shapes("cuda")
+    assert shapes["moe"].out_shape == (16384, 2048)
+    assert shapes["moe"].operations == shapes["M2"].operations == 1.5 * shapes["G4"].operations
+    narrow = replace(shapes["moe"], k=1, n=1)
+    x = products_inputs.Inputs.random(narrow, torch.device("cpu"), torch.float32)
+    assert x.groups.shape == (16384, 8)
+    assert x.groups.flatten().bincount().tolist() == shapes["M2"].rows

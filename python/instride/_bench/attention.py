@@ -87,7 +87,7 @@ def _callers(x: Inputs, settings: Settings, direction: str) -> dict[str, Callabl
         engine or _fastest_engine(x, direction): partial(_instride, engine)
         for engine in settings.engines
     }
-    callers |= {peer: PEERS[peer] for peer in settings.peers}
+    callers |= {peer: PEERS[peer] for peer in settings.peers if peer in PEERS}
     if direction == "forward":
         return callers
     return {

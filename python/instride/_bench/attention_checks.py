@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._reference import check_attention, check_gradients
 from .attention_inputs import Inputs
+from .harness import check_whole
 
 _SAMPLED_ROWS = 160  # More than a tile, so that each sample crosses an edge.
 # Backward takes no more samples once it has checked this many scores.
@@ -17,7 +18,7 @@ _ENOUGH_SCORES = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 def check_forward(x: Inputs, out: Tensor, slack: float) -> float:
     """Returns the largest error."""
-    _check_whole("out", out, x.dout)
+    check_whole("out", out, x.dout.shape)
     largest = 0.0
     for sample in _samples(x):
         (o, q), (k, v) = sample.of_queries(out, x.q), sample.of_keys(x.k, x.v)
@@ -35,7 +36,7 @@ def check_forward(x: Inputs, out: Tensor, slack: float) -> float:
 def check_backward(x: Inputs, gradients: tuple[Tensor, Tensor, Tensor], slack: float) -> float:
     """Returns the largest error. dk and dv sum over rows, so a sample has all of them."""
     for name, gradient in zip("qkv", gradients, strict=True):
-        _check_whole(f"d{name}", gradient, getattr(x, name))
+        check_whole(f"d{name}", gradient, getattr(x, name).shape)
     largest, scores = 0.0, 0
     for sample in _samples(x):
         dq, dout, q = sample.of_queries(gradients[0], x.dout, x.q)
@@ -48,13 +49,6 @@ def check_backward(x: Inputs, gradients: tuple[Tensor, Tensor, Tensor], slack: f
         if scores >= _ENOUGH_SCORES[q.device.type]:
             break
     return largest
-
-
-def _check_whole(name: str, result: Tensor, like: Tensor) -> None:
-    if result.shape != like.shape:
-        raise AssertionError(f"{name} has shape {tuple(result.shape)}")
-    if not result.isfinite().all():
-        raise AssertionError(f"{name} is not finite")
 
 
 @dataclass(frozen=True)

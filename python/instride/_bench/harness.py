@@ -13,6 +13,9 @@ from .timing import Call, synchronize
 # A peer only has to compute the same thing. PyTorch's float32 can miss the accuracy rule a little.
 _PEER_SLACK = 8
 
+# Takes a result and a multiple of the limit. Gives the largest error or raises AssertionError.
+Check = Callable[[Any, float], float]
+
 
 class UsageError(Exception):
     """The options ask for something that does not exist."""
@@ -27,6 +30,7 @@ class Settings:
     peers: tuple[str, ...]
     directions: tuple[str, ...]  # "forward", "backward" or both.
     deterministic: bool  # Of backward.
+    dtype_chosen: bool = False  # By the user, so that it overrides a workload's own.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Contender:
     peer: bool
     layout: str
     prepare: Callable[[], Call]  # Raises Unsupported for work that it does not do.
+    check: Check | None = None  # In place of the case's.
+    relative_to: str | None = None  # A layout, whose time this one is also given as a multiple of.
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,10 @@ class Case:
     direction: str
     operations: float | None  # None where a rate would mean nothing.
     contenders: Sequence[Contender]
-    # Takes a result and a multiple of the limit. Gives the largest error or raises AssertionError.
-    check: Callable[[Any, float], float]
+    check: Check
     # The microseconds of the checked calls, which are keyed by their contenders' names and layouts.
     time: Callable[[dict[tuple[str, str], Call]], list[float]]
+    weight_bytes: int | None = None  # Where reading the weights bounds the time.
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,12 @@ class Workload:
     what: str
     cases: Callable[[], Iterable[Case]]  # Makes the tensors.
     by_default: bool = True
+    family: str = ""
 
 
 @dataclass
 class Result:
+    family: str
     workload: str
     what: str
     direction: str
@@ -72,48 +80,74 @@ class Result:
     error: float | None = None
     microseconds: float | None = None
     tflops: float | None = None
+    weights_gbps: float | None = None
     speedup: float | None = None  # The best peer's time on this layout, over this time.
+    ratio: float | None = None  # This time, over that of the layout which it is relative to.
+
+    def fail(self, error: Exception) -> None:
+        self.status = "unsupported" if isinstance(error, Unsupported) else "failed"
+        self.reason = str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def measure(workload: str, case: Case, device: torch.device) -> list[Result]:
+def measure(workload: Workload, case: Case, device: torch.device) -> list[Result]:
     """Times the contenders whose results are right, and says what became of the others."""
-    results = [
-        Result(workload, case.what, case.direction, c.layout, c.name, c.peer)
-        for c in case.contenders
-    ]
-    calls, timed = {}, []
-    for contender, result in zip(case.contenders, results, strict=True):
-        call = _checked(contender, case, result, device)
-        if call is not None:
-            calls[contender.name, contender.layout] = call
-            timed.append(result)
+    results, calls = {}, {}
+    for c in case.contenders:
+        result = Result(
+            workload.family, workload.name, case.what, case.direction, c.layout, c.name, c.peer
+        )
+        results[c.name, c.layout] = result
+        try:
+            if call := _checked(c, case, result, device):
+                calls[c.name, c.layout] = call
+        except Exception as error:  # A peer may raise anything.
+            result.fail(error)
 
-    times = list(zip(timed, case.time(calls), strict=True))
-    for result, microseconds in times:
+    times: dict[tuple[str, str | None], float] = {}
+    try:
+        times.update(zip(calls, case.time(calls), strict=True))
+    except Exception:
+        for key, call in calls.items():
+            try:
+                (times[key],) = case.time({key: call})
+            except Exception as error:
+                results[key].fail(error)
+
+    for c in case.contenders:
+        if (microseconds := times.get((c.name, c.layout))) is None:
+            continue
+        result = results[c.name, c.layout]
         result.microseconds = microseconds
         if case.operations is not None:
             result.tflops = case.operations / microseconds / 1e6
-        peers = [time for other, time in times if other.peer and other.layout == result.layout]
-        if peers:
-            result.speedup = min(peers) / microseconds
-    return results
+        if case.weight_bytes is not None:
+            result.weights_gbps = case.weight_bytes / microseconds / 1e3
+        peers = (times.get((other.name, c.layout)) for other in case.contenders if other.peer)
+        if best := min(filter(None, peers), default=None):
+            result.speedup = best / microseconds
+        if base := times.get((c.name, c.relative_to)):
+            result.ratio = microseconds / base
+    return list(results.values())
+
+
+def check_whole(name: str, result: torch.Tensor, shape: Sequence[int]) -> None:
+    """What is cheap to ask of every element."""
+    if result.shape != tuple(shape):
+        raise AssertionError(f"{name} has shape {tuple(result.shape)}")
+    if not result.isfinite().all():
+        raise AssertionError(f"{name} is not finite")
 
 
 def _checked(contender: Contender, case: Case, result: Result, device: torch.device) -> Call | None:
+    call = contender.prepare()
+    with call.context():
+        out = call.output(call.run())
+    synchronize(device)
     try:
-        call = contender.prepare()
-        with call.context():
-            out = call.output(call.run())
-        synchronize(device)
-    except Exception as error:  # A peer may raise anything.
-        result.status = "unsupported" if isinstance(error, Unsupported) else "failed"
-        result.reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        return None
-    try:
-        result.error = case.check(out, _PEER_SLACK if contender.peer else 1)
+        result.error = (contender.check or case.check)(out, _PEER_SLACK if contender.peer else 1)
     except AssertionError as error:
         result.status, result.reason = "wrong", str(error)
     # The allocator hands this memory to the next contender, which must not inherit a right answer.
     for tensor in out if isinstance(out, tuple) else (out,):
-        tensor.fill_(math.nan)
+        tensor.detach().fill_(math.nan)
     return call if result.status == "ok" else None

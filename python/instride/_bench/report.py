@@ -10,6 +10,14 @@ from .harness import Result
 
 _Row = tuple[str, str, str, str]  # Workload, what, direction, layout.
 
+# Heading, field of `Result`, format.
+_FIGURES = (
+    ("TFLOP/s", "tflops", "{:.3g}"),
+    ("weights GB/s", "weights_gbps", "{:.1f}"),
+    ("speed-up", "speedup", "{:.2f}x"),
+    ("ratio", "ratio", "{:.2f}"),
+)
+
 
 def _rows(results: Sequence[Result]) -> dict[_Row, dict[str, Result]]:
     rows: dict[_Row, dict[str, Result]] = {}
@@ -28,36 +36,41 @@ def _title(setup: dict[str, Any]) -> str:
     return ", ".join(f"{key} {value}" for key, value in setup.items()).removeprefix("device ")
 
 
-def _cells(result: Result | None) -> list[str]:
-    """Time, rate and speed-up."""
-    if result is None or result.microseconds is None:
-        return ["-" if result is None or result.status == "unsupported" else result.status, "", ""]
-    return [
-        f"{result.microseconds:.1f}",
-        "" if result.tflops is None else f"{result.tflops:.3g}",
-        "" if result.speedup is None else f"{result.speedup:.2f}x",
-    ]
+def _cell(result: Result | None, field: str, form: str) -> str:
+    if result is not None and (value := getattr(result, field)) is not None:
+        return form.format(value)
+    if field != "microseconds":
+        return ""
+    return "-" if result is None or result.status == "unsupported" else result.status
 
 
-def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
-    contenders = _contenders(results)
-    lines = [["workload", "", "direction", "layout"]]
-    for name, peer in contenders.items():
-        lines[0] += [f"{name} µs"] if peer else [f"{name} µs", "TFLOP/s", "speed-up"]
+def _grid(results: Sequence[Result]) -> list[str]:
+    """Every contender's time, and those of instride's other figures that some row has."""
+    columns = []
+    for name, peer in _contenders(results).items():
+        columns.append((name, f"{name} µs", "microseconds", "{:.1f}"))
+        for heading, field, form in () if peer else _FIGURES:
+            if any(getattr(r, field) is not None for r in results if r.contender == name):
+                columns.append((name, heading, field, form))
+    lines = [["workload", "", "direction", "layout", *(column[1] for column in columns)]]
     rows = _rows(results)
     directions = list(dict.fromkeys(result.direction for result in results))
     for row, by_name in sorted(rows.items(), key=lambda item: directions.index(item[0][2])):
-        lines.append(list(row))
-        for name, peer in contenders.items():
-            lines[-1] += _cells(by_name.get(name))[: 1 if peer else 3]
+        cells = (_cell(by_name.get(name), field, form) for name, _, field, form in columns)
+        lines.append([*row, *cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = [
+    return [
         "  ".join(
             cell.ljust(widths[i]) if i < 4 else cell.rjust(widths[i]) for i, cell in enumerate(line)
         ).rstrip()
         for line in lines
     ]
 
+
+def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
+    text = []
+    for family in dict.fromkeys(result.family for result in results):
+        text += [*_grid([result for result in results if result.family == family]), ""]
     reasons: dict[str, dict[str, None]] = {}
     for result in results:
         if result.status != "ok":
@@ -65,7 +78,9 @@ def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
             reasons.setdefault(reason, {})[result.workload] = None
     notes = [f"{', '.join(workloads)}: {reason}" for reason, workloads in reasons.items()]
     legend = "Medians. The speed-up is over the best peer in the row."
-    return "\n".join([_title(setup), "", *text, "", legend, *notes])
+    if any(result.ratio is not None for result in results):
+        legend += " The ratio is to the time in the row above."
+    return "\n".join([_title(setup), "", *text, legend, *notes])
 
 
 def write_json(results: Sequence[Result], setup: dict[str, Any], path: Path) -> None:
@@ -73,31 +88,37 @@ def write_json(results: Sequence[Result], setup: dict[str, Any], path: Path) -> 
     path.write_text(json.dumps(document, indent=1) + "\n")
 
 
+def _bar(result: Result) -> float:
+    return result.tflops or result.weights_gbps or result.microseconds or 0
+
+
 def write_plot(results: Sequence[Result], setup: dict[str, Any], path: Path) -> None:
-    """Bars of TFLOP/s, and of microseconds for the results that have no rate."""
+    """Bars of rates, and of microseconds for the results that have no rate."""
     from matplotlib.figure import Figure
 
     timed = [result for result in results if result.microseconds is not None]
     names = list(_contenders(timed))
     panels = {
         "TFLOP/s (more is better)": _rows([r for r in timed if r.tflops is not None]),
-        "µs (less is better)": _rows([r for r in timed if r.tflops is None]),
+        "GB/s of weights (more is better)": _rows([r for r in timed if r.weights_gbps is not None]),
+        "µs (less is better)": _rows([r for r in timed if not (r.tflops or r.weights_gbps)]),
     }
     panels = {label: rows for label, rows in panels.items() if rows}
+    slots = max((len(row) for rows in panels.values() for row in rows.values()), default=0) + 1
     heights = [len(rows) for rows in panels.values()]
-    figure = Figure(figsize=(9, 2 + 0.16 * sum(heights) * (len(names) + 1)), layout="constrained")
+    figure = Figure(figsize=(9, 2 + 0.16 * sum(heights) * slots), layout="constrained")
     figure.suptitle(_title(setup), fontsize="medium")
     grid = figure.add_gridspec(len(panels) or 1, height_ratios=heights or None)
     for index, (label, rows) in enumerate(panels.items()):
         axes = figure.add_subplot(grid[index])
-        step = 1 / (len(names) + 1)
-        for slot, name in enumerate(names):
+        step = 1 / slots
+        for colour, name in enumerate(names):
             bars = {
-                y + (slot + 1) * step - 0.5: row[name].tflops or row[name].microseconds or 0
+                y + (list(row).index(name) + 1) * step - 0.5: _bar(row[name])
                 for y, row in enumerate(rows.values())
                 if name in row
             }
-            drawn = axes.barh(list(bars), list(bars.values()), step, color=f"C{slot}")
+            drawn = axes.barh(list(bars), list(bars.values()), step, color=f"C{colour}")
             labels = [
                 f"{name} {value:{'.0f' if value >= 100 else '.3g'}}" for value in bars.values()
             ]

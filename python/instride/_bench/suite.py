@@ -1,17 +1,18 @@
 """Turns the command's options into settings and workloads, and runs them."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .. import _core
-from . import attention, attention_peers
+from . import attention, attention_peers, products, products_peers
 from .harness import Result, Settings, UsageError, Workload, measure
 
 # Each family of operations lists its workloads here.
-_FAMILIES = (attention.workloads,)
+_FAMILIES = {"attention": attention.workloads, "products": products.workloads}
 
 
 def why_no_gpu() -> str | None:
@@ -41,7 +42,7 @@ def settings_for(
     for engine in engines or ():
         if (engine == "cpu") != (device == "cpu"):
             raise UsageError(f"--engine {engine} does not run on the device, which is {device}")
-    installed = attention_peers.installed(device)
+    installed = dict.fromkeys(attention_peers.installed(device) + products_peers.installed(device))
     for peer in peers or ():
         if peer not in (*installed, "none"):
             raise UsageError(
@@ -55,20 +56,27 @@ def settings_for(
         tuple(peer for peer in installed if not peers or peer in peers),
         ("forward", "backward") if direction == "both" else (direction,),
         deterministic,
+        dtype is not None,
     )
 
 
 def workloads_for(settings: Settings, names: Sequence[str]) -> list[Workload]:
-    """The device's usual workloads if `names` is empty."""
-    known = {workload.name: workload for family in _FAMILIES for workload in family(settings)}
-    for name in names:
-        if name not in known:
-            raise UsageError(
-                f"WORKLOAD is {name}; on {settings.device} choose from {', '.join(known)}"
-            )
-    if not names:
-        return [workload for workload in known.values() if workload.by_default]
-    return [known[name] for name in dict.fromkeys(names)]
+    """A family's name stands for its usual workloads, and no name for those of all."""
+    known = {
+        workload.name: replace(workload, family=family)
+        for family, listed in _FAMILIES.items()
+        for workload in listed(settings)
+    }
+    chosen: dict[str, Workload] = {}
+    for name in names or _FAMILIES:
+        if name in _FAMILIES:
+            chosen |= {w.name: w for w in known.values() if w.family == name and w.by_default}
+        elif name in known:
+            chosen[name] = known[name]
+        else:
+            choices = ", ".join([*known, *_FAMILIES])
+            raise UsageError(f"WORKLOAD is {name}; on {settings.device} choose from {choices}")
+    return list(chosen.values())
 
 
 def match_cpu_threads() -> None:
@@ -82,15 +90,27 @@ def run(workloads: Sequence[Workload], settings: Settings) -> list[Result]:
     results = []
     for number, workload in enumerate(workloads, 1):
         print(f"[{number}/{len(workloads)}] {workload.name}", end="", file=sys.stderr, flush=True)
-        for case in workload.cases():
-            for result in measure(workload.name, case, settings.device):
-                results.append(result)
-                if not result.peer:
-                    time = result.microseconds
-                    outcome = result.status if time is None else f"{time:.1f} µs"
-                    print(f"  {outcome}", end="", file=sys.stderr, flush=True)
+        for result in _results(workload, settings):
+            results.append(result)
+            if not result.peer:
+                time = result.microseconds
+                outcome = result.status if time is None else f"{time:.1f} µs"
+                print(f"  {outcome}", end="", file=sys.stderr, flush=True)
         print(file=sys.stderr)
     return results
+
+
+def _results(workload: Workload, settings: Settings) -> Iterator[Result]:
+    try:
+        for case in workload.cases():
+            yield from measure(workload, case, settings.device)
+    except Exception as error:  # Such as too little memory. The other workloads' rows still count.
+        direction = settings.directions[0]
+        result = Result(
+            workload.family, workload.name, workload.what, direction, "", "inputs", False
+        )
+        result.fail(error)
+        yield result
 
 
 def describe(settings: Settings) -> dict[str, Any]:

@@ -51,6 +51,23 @@ def median_host_time(calls: Sequence[Call], device: torch.device) -> float:
     return statistics.median(times)
 
 
+def median_lone_time(call: Call, device: torch.device, samples: int, until_idle: bool) -> float:
+    """Of calls that each find the device idle: until they return, or until it is idle again."""
+
+    def run() -> None:
+        call.run()
+        if until_idle:
+            synchronize(device)
+
+    times = []
+    with call.context():
+        for _ in range(2 * samples):  # The first half lets the CPU's caches and clock settle.
+            synchronize(device)
+            times.append(_wall_time(run))
+    synchronize(device)
+    return statistics.median(times[samples:])
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
