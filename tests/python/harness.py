@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 import instride
 from instride import _core
 from instride._adapters.torch import FRAMEWORK
-from instride._attention import pack
+from instride._operation import pack
 from instride._reference import check_attention, check_gradients
 
 NAN = math.nan
@@ -135,8 +135,9 @@ class Forward:
 
     def run_into(self, **changes):
         """As `run`, but takes every output and a float32 `workspace`, as the C++ API does."""
-        tensors, _, options = pack(self.arguments | changes)
-        return _core.attention(FRAMEWORK, tensors, options)[:2]
+        arguments = self.arguments | changes
+        operation, tensors, options = pack(self.function, arguments)
+        return operation.core.run_in(FRAMEWORK, tensors, options, arguments.get("workspace"))
 
     def explain(self, **changes):
         return instride.explain(self.function, **self.arguments | changes)
@@ -212,7 +213,7 @@ class Backward(Forward):
         return *self.function(**self.arguments | optional | changes), *optional.values()
 
     def run_into(self, **changes):
-        gradients = _core.attention_backward(FRAMEWORK, *pack(self.arguments | changes))[:3]
+        gradients = super().run_into(**changes)[:3]
         return *gradients, *(changes[name] for name in self._optional)
 
     def explain(self, **changes):

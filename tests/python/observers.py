@@ -130,7 +130,11 @@ def assert_workspace_may_hold_anything(call):
 def assert_no_value_is_read_through_pytorch(call):
     with _Methods() as methods:
         call.run()
-    assert methods.seen <= {"__get__", "is_neg", "is_contiguous", "stride", "new_empty"}
+    layout, allocation = (
+        {"__get__", "is_neg", "is_contiguous", "stride"},
+        {"new_empty", "empty_like"},
+    )
+    assert methods.seen <= layout | allocation
 
 
 def assert_sync_debug_mode_finds_nothing(call):

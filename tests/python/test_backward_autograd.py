@@ -157,13 +157,14 @@ def test_writing_a_gradient_invalidates_what_autograd_saved(cpu):
 
 
 def test_deterministic_follows_pytorchs_setting_at_the_time_of_backward(cpu, monkeypatch):
-    asked, real = [], instride._core.attention_backward
+    operation = instride._operation.OPERATIONS["attention_backward"]
+    asked, real = [], operation.run
 
     def spy(*arguments):
-        asked.append(arguments[-1].deterministic)
+        asked.append(arguments[2][operation.options.index("deterministic")])
         return real(*arguments)
 
-    monkeypatch.setattr(instride._core, "attention_backward", spy)
+    monkeypatch.setattr(operation, "run", spy)
     loss = instride.attention(*leaves(*cpu.qkv(1, 5, 5))).sum()
     try:
         for setting in (True, False):

@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 
 import instride
 from instride._adapters import torch_traced
-from instride._attention import pack
+from instride._operation import pack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
@@ -197,13 +197,14 @@ def test_opcheck(form):
         qkv, offsets = packed_inputs(e, 3, 9)
         arguments = dict(zip("qkv", qkv.split([4, 2, 2], dim=1), strict=True))
         arguments |= {"cu_seqlens_q": offsets, "dropout": 0.5, "seed": e.ints([3], torch.int64)}
-    tensors, _, options = pack(arguments)
-    shared = torch_traced._flatten(tensors, options)
     out, lse = instride.attention(**arguments, return_lse=True)
-    wanted = [form == "dense"] * 2
-    backward = (e.randn(*out.shape), torch.ones_like(lse), out, lse, *wanted, *shared)
+    incoming = {"out": out, "lse": lse, "dout": e.randn(*out.shape), "dlse": torch.ones_like(lse)}
+    wanted = (True, True, True, form == "dense", form == "dense")
+    packed = pack(instride.attention_backward, arguments | incoming)
+    backward = torch_traced.operator_arguments(*packed, wanted)
     torch.library.opcheck(torch.ops.instride.attention_backward.default, backward)
 
+    shared = torch_traced.operator_arguments(*pack(instride.attention, arguments))
     is_real = [torch.is_tensor(x) and x.is_floating_point() for x in shared]
     leaves = [
         x.detach().requires_grad_() if real else x for x, real in zip(shared, is_real, strict=True)

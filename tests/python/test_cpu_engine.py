@@ -5,9 +5,13 @@ import pickle
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from harness import Engine
+from products import Call
+from torch.utils._pytree import tree_map
 
 import instride
 from instride._reference import check_attention, check_gradients
@@ -23,6 +27,19 @@ results = attend()
 extra = {"dsinks": options["sinks"].copy(), "dbias": options["bias"].copy()}
 gradients = instride.attention_backward(dout, q, k, v, *results, dlse=dlse, **extra, **options)
 pickle.dump((*results, *gradients, *extra.values()), sys.stdout.buffer)
+"""
+
+MULTIPLY = """
+import pickle, sys
+import instride
+
+results = []
+for function, arguments, outputs in pickle.load(sys.stdin.buffer):
+    if "w2" in arguments:  # A pickle keeps no strides, so this is transposed here.
+        arguments["w2"] = arguments["w2"].mT.copy().mT
+    getattr(instride, function)(**arguments, **outputs)
+    results.append(list(outputs.values()))
+pickle.dump(results, sys.stdout.buffer)
 """
 
 FORK_WHILE_BUSY = """
@@ -69,9 +86,9 @@ def call():
     return dout, dlse, normal(700, 6, 72), normal(700, 2, 72), normal(700, 2, 41), options
 
 
-def attend_in_new_process(call, then="", **environment):
+def in_new_process(script, call, **environment):
     run = subprocess.run(
-        [sys.executable, "-c", ATTEND + then],
+        [sys.executable, "-c", script],
         input=pickle.dumps(call),
         stdout=subprocess.PIPE,
         env=os.environ | environment,
@@ -83,7 +100,7 @@ def attend_in_new_process(call, then="", **environment):
 @pytest.mark.parametrize("ceiling", ["baseline", "avx2", ""])
 def test_each_instruction_set_is_accurate_with_the_same_bits_on_any_threads(call, ceiling):
     alone, shared = (
-        attend_in_new_process(call, INSTRIDE_CPU_ISA=ceiling, INSTRIDE_NUM_THREADS=threads)
+        in_new_process(ATTEND, call, INSTRIDE_CPU_ISA=ceiling, INSTRIDE_NUM_THREADS=threads)
         for threads in ("1", "7")
     )
     assert [x.tobytes() for x in alone] == [x.tobytes() for x in shared]
@@ -96,9 +113,42 @@ def test_each_instruction_set_is_accurate_with_the_same_bits_on_any_threads(call
     check_gradients(named, dout, *qkv, dlse=dlse, **options)
 
 
+def to_numpy(x):
+    if not torch.is_tensor(x):
+        return x
+    if x.dtype == torch.bfloat16:
+        return x.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return x.numpy()
+
+
+@pytest.mark.parametrize("ceiling", ["baseline", "avx2", ""])
+def test_products_on_each_instruction_set_with_the_same_bits_on_any_threads(ceiling):
+    """The tiles are 256 by 256, sums are folded every 4096, and thin float32 ones use double."""
+    cpu, sizes = Engine("cpu"), [300, 0, 3, 41]
+    calls = [
+        Call(cpu, "moe", sizes, 267, 141, interleave=3),
+        Call(cpu, "moe_backward", sizes, 267, 141, rest=9, dtype=torch.float16, interleave=1),
+        Call(cpu, "mlp_backward", sizes, 72, 267, dtype=torch.float32, activation="geglu"),
+        Call(cpu, "matmul", [70], 4200, 139, dtype=torch.float32),
+    ]
+    plain = [
+        (call.function.__name__, *tree_map(to_numpy, (call.arguments, call.blank_outputs())))
+        for call in calls
+    ]
+    alone, shared = (
+        in_new_process(MULTIPLY, plain, INSTRIDE_CPU_ISA=ceiling, INSTRIDE_NUM_THREADS=threads)
+        for threads in ("1", "7")
+    )
+    for call, results, others in zip(calls, alone, shared, strict=True):
+        assert [x.tobytes() for x in results] == [x.tobytes() for x in others]
+        types = [x.dtype for x in call.blank_outputs().values()]
+        pairs = zip(results, types, strict=True)
+        call.judge([torch.from_numpy(x.view(np.uint8)).view(dtype) for x, dtype in pairs])
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_threads_serve_concurrent_callers_and_a_forked_child(call):
-    attend_in_new_process(call, FORK_WHILE_BUSY, INSTRIDE_NUM_THREADS="4")
+    in_new_process(ATTEND + FORK_WHILE_BUSY, call, INSTRIDE_NUM_THREADS="4")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 import tracemalloc
+import types
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import instride
-from instride._adapters.arguments import Gradients, Options, Tensors
+from instride._operation import OPERATIONS
 from instride._reference import check_attention, check_gradients
 
 TYPES = {np.float32: torch.float32, np.float16: torch.float16, ml_dtypes.bfloat16: torch.bfloat16}
@@ -183,15 +184,19 @@ def test_a_framework_without_an_adapter_is_named(module):
         instride.attention(foreign, foreign, foreign)
 
 
-def test_every_argument_reaches_the_extension():
-    core = instride._core
-    assert Tensors._fields == core.ATTENTION_TENSORS
-    assert Gradients._fields == core.ATTENTION_GRADIENTS
-    assert Options._fields == core.ATTENTION_OPTIONS
-    shared = {*Tensors._fields, *Options._fields} - {"workspace"}
-    assert set(inspect.signature(instride.attention).parameters) == shared - {"lse"}
-    backward = inspect.signature(instride.attention_backward).parameters
-    assert set(backward) == {*shared, *Gradients._fields} - {"return_lse"}
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_argument_reaches_the_extension(name, monkeypatch):
+    """Each argument is its own name, and must arrive in the slot of that name."""
+    operation, function, arrived = OPERATIONS[name], getattr(instride, name), {}
+
+    def run(_operation, tensors, options):
+        arrived.update(zip(operation.tensors + operation.options, tensors + options, strict=True))
+        return [None] * len(operation.outputs)
+
+    monkeypatch.setitem(instride._adapters._by_type, str, types.SimpleNamespace(run=run))
+    arguments = {parameter: parameter for parameter in inspect.signature(function).parameters}
+    function(**arguments)
+    assert {slot: value for slot, value in arrived.items() if value is not None} == arguments
 
 
 def test_version():

@@ -116,6 +116,8 @@ class _Call:
     ) -> None:
         arguments = inspect.signature(function).bind(*args, **options).arguments
         self.given = {name: x for name, x in arguments.items() if x is not None}
+        for name in self.given.keys() & {"alpha", "beta", "limit"}:  # These are float32.
+            self.given[name] = torch.tensor(self.given[name], dtype=torch.float32).item()
         first = next(iter(arguments.values()))
         self.dtype: torch.dtype = first.dtype
         self.splits_depth = "w" in self.given and self.given["w"].dim() == 2
