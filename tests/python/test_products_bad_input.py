@@ -19,6 +19,8 @@ class Trial:
         self.call = Call(engine, form, [4, 1, 5], H, I)
         self.expected, self.outputs = self.call.check(), self.call.blank_outputs()
         self.good = self.call.arguments | self.outputs
+        # It sets the type and the device that the others must have.
+        self.leader = "x" if "x" in self.good else self.call.operands[0]
 
     def refuses(self, error, pattern, **changes):
         function, bad = self.call.function, self.good | changes
@@ -46,8 +48,7 @@ def test_each_tensor_with_a_wrong_type_or_rank(engine, form):
         trial.refuses(TypeError, f"^{name} has dtype (int|float)32", **{name: x.to(other_kind)})
         trial.refuses(ValueError, f"^{name} has shape", **{name: x[None, None]})
         trial.refuses(ValueError, rf"^{name} has shape \(\)", **{name: x[(0,) * x.dim()]})
-        # The first activation sets the type that the others must have.
-        if name != ("x" if "x" in trial.good else trial.call.operands[0]):
+        if name != trial.leader:
             trial.refuses(TypeError, f"^{name} has dtype float16", **{name: x.half()})
     assert trial.did_no_harm()
 
@@ -57,7 +58,7 @@ def test_each_tensor_with_a_wrong_size(engine, form):
     """An axis that no tensor before it has sets a size, and a later tensor then disagrees."""
     trial = Trial(engine, form)
     names, axes = trial.call.tensor_names(), trial.call.axes
-    order = sorted(names, key=lambda name: name != "x")
+    order = sorted(names, key=lambda name: name != trial.leader)
     known = set()
     for name in order:
         x = trial.good[name]
@@ -170,15 +171,19 @@ def test_bad_argument(cpu, form, error, pattern, change):
 def test_a_tensor_on_another_device(gpu_engine, form):
     trial = Trial(gpu_engine, form)
     for name in trial.call.tensor_names():
-        trial.refuses(ValueError, " is on c", **{name: trial.good[name].cpu()})
-    last = trial.call.output_names[-1]
-    trial.refuses(ValueError, f"{last} is on cpu", **{last: trial.good[last].cpu()})
+        if name != trial.leader:
+            trial.refuses(ValueError, f"^{name} is on cpu", **{name: trial.good[name].cpu()})
     assert trial.did_no_harm()
 
 
 def test_float32_on_a_gpu(gpu_engine):
     with pytest.raises(Unsupported, match="a has dtype float32"):
         Call(gpu_engine, "matmul", [M], H, I, dtype=torch.float32).run()
+
+
+def test_more_experts_than_a_gpu_routes_to(gpu_engine):
+    with pytest.raises(Unsupported, match=r"w1 has 8193 experts.*the limit is 8192"):
+        Call(gpu_engine, "moe", [0] * 8192 + [2], 8, 8).run()
 
 
 @pytest.mark.parametrize("form", ["mlp", "mlp_backward", "moe", "moe_backward"])

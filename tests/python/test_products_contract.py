@@ -4,7 +4,7 @@ import numpy as np
 import observers
 import pytest
 import torch
-from harness import GUARD, NAN, engines, same_bits, surroundings_hold
+from harness import GUARD, NAN, Engine, engines, same_bits, surroundings_hold
 from observers import INT32_MAX, POISONS
 from products import FORMS, GROUPED, STRIDED, TRANSPOSED, UNALIGNED, Call
 
@@ -18,9 +18,14 @@ grouped_forms = pytest.mark.parametrize("form", GROUPED)
 some_forms = pytest.mark.parametrize("form", ["matmul", *ROUTED])
 
 
-def busy_call(engine, form, **options):
-    """Has every optional tensor, and no input compact. The dense product is worth splitting."""
-    call = Call(engine, form, SIZES, 4104 if form == "matmul" else 72, 40, rest=20, **options)
+def depth_of(form):
+    """A dense product with this depth is worth splitting, so it has a workspace on a GPU too."""
+    return 4104 if form == "matmul" else 72
+
+
+def busy_call(engine, form):
+    """Has every optional tensor, and no input compact."""
+    call = Call(engine, form, SIZES, depth_of(form), 40, rest=20)
     inputs = [name for name in call.tensor_names() if name not in call.output_names]
     layouts = {name: {"pad": 8} if name in call.operands else STRIDED for name in inputs}
     return call.laid_out(**layouts | {"w1": TRANSPOSED} if "w1" in layouts else layouts)
@@ -74,7 +79,7 @@ class TestNoHostRoundTrip:
     @forms
     def test_a_graph_replays_with_new_offsets_and_ids(self, engine, form):
         """On the CPU, a call with the same buffers stands for the graph."""
-        call = Call(engine, form, [1, 1, 1], 4104 if form == "matmul" else 72, 40, rest=597)
+        call = Call(engine, form, [1, 1, 1], depth_of(form), 40, rest=597)
         outputs, workspace = call.blank_outputs(), observers.guarded_workspace(call)
 
         def replay():
@@ -83,8 +88,7 @@ class TestNoHostRoundTrip:
         if engine.device.type == "cuda":
             replay = observers.capture(replay)[0].replay
         for sizes in ([300, 1, 299], [0, 0, 0], [0, 590, 0], [17, 130, 5]):
-            h = call.shape(call.operands[0])[form != "weight_gradient"]
-            new = Call(engine, form, sizes, h, 40, rest=600 - sum(sizes))
+            new = Call(engine, form, sizes, depth_of(form), 40, rest=600 - sum(sizes))
             for name in call.arguments.keys() & call.axes.keys():
                 call.arguments[name].copy_(new.arguments[name])
             for output in outputs.values():
@@ -133,8 +137,7 @@ class TestUnusedMemoryHasNoEffect:
     @grouped_forms
     def test_poison_in_unused_rows_and_empty_groups(self, engine, form):
         def call_with(poison):
-            same_numbers = type(engine)(engine.name)
-            return Call(same_numbers, form, SIZES, 67, 43, rest=150, poison=poison)
+            return Call(Engine(engine.name), form, SIZES, 67, 43, rest=150, poison=poison)
 
         expected = call_with(0).check()
         for poison in POISONS:

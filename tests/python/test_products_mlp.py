@@ -68,9 +68,10 @@ def test_gates_far_from_zero_give_finite_results(engine, activation):
 @activating_forms
 @pytest.mark.parametrize(
     ("interleave", "i"),
-    [(1, 192), (1, 139), (2, 134), (3, 141), (8, 136), (32, 160), (32, 256), (64, 192), (128, 384)],
+    [(1, 192), (1, 139), (2, 134), (3, 141), (8, 136), (24, 72), (32, 160), (64, 192), (128, 384)],
 )
 def test_interleave(engine, form, interleave, i):
+    Call(engine, form, SIZES, 72, i, rest=9, interleave=interleave, without="all").check()
     call = Call(engine, form, SIZES, 72, i, rest=9, interleave=interleave)
     call.check()
     call.laid_out(**{call.operands[1]: TRANSPOSED}).check()
@@ -173,13 +174,14 @@ def test_choices_for_each_token(engine, form, k):
 
 @routed_forms
 @pytest.mark.parametrize(
-    ("experts", "entries"), [(1, 1), (1, 2100), (8, 9000), (33, 1025), (257, 4096), (1024, 5000)]
+    ("experts", "entries"),
+    [(1, 1), (1, 2100), (8, 9000), (33, 1025), (257, 4096), (1024, 5000), (8192, 9000)],
 )
 def test_many_experts_and_tokens(engine, form, experts, entries):
+    """8192 experts are the most that a GPU engine routes to."""
     chance = random.Random(0)
-    chosen = chance.choices(
-        range(experts), [chance.random() ** 4 for _ in range(experts)], k=entries
-    )
+    popularity = [chance.random() ** (experts / 64) for _ in range(experts)]
+    chosen = chance.choices(range(experts), popularity, k=entries)
     sizes = torch.tensor(chosen).bincount(minlength=experts).tolist()
     Call(engine, form, sizes, 16, 8, rest=entries // 10, k=min(entries, 4)).check()
 

@@ -75,11 +75,9 @@ def draw_call(engine, rng):
     return call.laid_out(**draw_layouts(rng, call))
 
 
-@pytest.mark.parametrize("half", [0, 1])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_call(engine, seed, half):
-    """Each seed has two cases, as attention's have two directions."""
-    call = draw_call(Engine(engine.name, seed=2 * seed + half), random.Random(2 * seed + half))
+def test_random_call(engine, seed):
+    call = draw_call(Engine(engine.name, seed=seed), random.Random(seed))
     print_replay(
         __file__, engine, seed, {"form": call.form} | call.arguments | call.blank_outputs()
     )

@@ -43,7 +43,8 @@ def test_compact_rows_of_odd_length(any_layout_engine, form):
     ids=str,
 )
 def test_each_arrangement_of_c(engine, form, options):
-    tight(engine, form, [70, 3], 40, 96, **options).check()
+    tight(engine, form, [70, 3], 40, 96, rest=5, **options).check()
+    tight(engine, form, [70, 3], 40, 96, without="all", **options).check()
 
 
 @pytest.mark.parametrize("sums", [None, torch.float32], ids=["narrow", "float32"])
@@ -66,6 +67,11 @@ def test_offsets_and_ids_out_of_range(engine, form):
 @pytest.mark.parametrize("form", ["moe", "moe_backward"])
 def test_several_tiles_for_each_block(engine, form):
     tight(engine, form, [1, 0, 20, 3] * 100, 16, 8, rest=50, k=4).check()
+
+
+def test_the_tallest_tiles(engine):
+    tight(engine, "mlp_backward", [250] * 56, 8, 8).check()
+    tight(engine, "moe", [250] * 56, 8, 8).check()
 
 
 @pytest.mark.parametrize("form", ["grouped_matmul", "mlp_backward", "moe_backward"])

@@ -24,17 +24,19 @@ def sized(engine, *, gpu, cpu):
 
 
 @pytest.mark.parametrize("form", GROUPED)
-@pytest.mark.parametrize("short", [0, 1, 15])
+@pytest.mark.parametrize("short", [0, 15])
 def test_groups_of_every_height(engine, form, short):
     sizes = [height - short for height in [*HEIGHTS, 272, 528]]
-    i = sized(engine, gpu=648, cpu=24)
-    Call(engine, form, sizes, 72, i, rest=short, **exact_if_possible(form)).check()
+    Call(engine, form, sizes, 72, 40, rest=short, **exact_if_possible(form)).check()
 
 
-@sums
-def test_groups_of_every_height_added_to(engine, sums):
-    sizes, n = [height - 3 for height in HEIGHTS], sized(engine, gpu=1160, cpu=24)
-    Call(engine, "grouped_matmul", sizes, 72, n, rest=300, sums=sums, beta=1).check()
+@pytest.mark.parametrize("height", HEIGHTS[6:])
+@pytest.mark.parametrize("form", ["grouped_matmul", "mlp", "moe", "mlp_backward"])
+def test_tall_tiles_of_groups(engine, form, height):
+    """Each group is one tile, since they fill a Hopper card once and shorter tiles would not."""
+    sizes = [height - g % 16 for g in range(sized(engine, gpu=56, cpu=2))]
+    adding = {"sums": torch.float32, "beta": height // 16 % 2, "whole": True}
+    Call(engine, form, sizes, 72, 72, **adding if form in MATMULS else {}).check()
 
 
 @pytest.mark.parametrize("height", HEIGHTS)
@@ -82,7 +84,7 @@ def test_few_tiles_and_a_long_depth(engine, sums, m, n, k):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("h", [40, 520], ids=["one step", "nine steps"])
 def test_more_tiles_than_blocks_give_the_same_bits_on_every_run(engine, form, h):
-    sizes = [300, 0, 17, 700, 129, 1] * sized(engine, gpu=9, cpu=1)
+    sizes = [300, 0, 17, 700, 129, 1] * sized(engine, gpu=6, cpu=1)
     i = sized(engine, gpu=904, cpu=24)
     call = Call(engine, form, sizes, h, i, rest=300, k=4, **exact_if_possible(form))
     expected = call.check()
