@@ -171,7 +171,10 @@ class Call:
         self.arguments[name] = self._embed(name, values.to(self.engine.device), fill)
 
     def laid_out(self, **layouts):
-        """The same call, with options of `embed` for some tensors. `transposed` swaps two axes."""
+        """The same call, with options of `embed` for some tensors.
+
+        One more option, `transposed`, exchanges the places of the last two axes in memory.
+        """
         other = copy.copy(self)
         other.arguments, other._layouts = dict(self.arguments), dict(self._layouts)
         for name, layout in layouts.items():
@@ -184,8 +187,8 @@ class Call:
     def _embed(self, name, values, fill):
         layout = {"align": 8, "guard": self.guard} | self._layouts.get(name, {})
         if layout.pop("transposed", False) and values.dim() > 1:
-            order = list(layout.get("order") or range(values.dim()))
-            layout["order"] = [*order[:-2], order[-1], order[-2]]
+            axes = [*range(values.dim() - 2), values.dim() - 1, values.dim() - 2]
+            layout["order"] = [axes[axis] for axis in layout.get("order") or range(values.dim())]
         return embed(values, fill=fill, **layout)
 
     def blank_outputs(self):

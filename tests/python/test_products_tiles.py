@@ -84,7 +84,7 @@ def test_few_tiles_and_a_long_depth(engine, sums, m, n, k):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("h", [40, 520], ids=["one step", "nine steps"])
 def test_more_tiles_than_blocks_give_the_same_bits_on_every_run(engine, form, h):
-    sizes = [300, 0, 17, 700, 129, 1] * sized(engine, gpu=6, cpu=1)
+    sizes = [600, 0, 17, 1300, 129, 1] * sized(engine, gpu=3, cpu=1)
     i = sized(engine, gpu=904, cpu=24)
     call = Call(engine, form, sizes, h, i, rest=300, k=4, **exact_if_possible(form))
     expected = call.check()
