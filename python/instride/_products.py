@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, TypeAlias
 
-from . import _core
 from ._adapters import adapter_for
 from ._operation import OPERATIONS
 
@@ -324,4 +323,4 @@ def preferred_row_stride(like: Any, columns: int | None = None) -> int:
         if like.ndim == 0:
             raise ValueError("like has shape (); without columns it must have an axis")
         columns = like.shape[-1]
-    return adapter.ask(_core.preferred_row_stride, like, columns)
+    return adapter.ask("preferred_row_stride", like, columns)

@@ -1,7 +1,6 @@
 """Finds the adapter for a tensor's framework, and imports it on first use."""
 
 import importlib
-from collections.abc import Callable
 from sys import modules
 from typing import Any, Protocol
 
@@ -16,8 +15,8 @@ class Adapter(Protocol):
 
     def explain(self, operation: Operation, tensors: Values, options: Values) -> Values: ...
 
-    def ask(self, question: Callable[..., int], like: Any, *sizes: int) -> int:
-        """Calls a function of the extension that depends only on a tensor's type and device."""
+    def ask(self, question: str, like: Any, *sizes: int) -> int:
+        """Calls the extension's function of this name, which needs only a type and a device."""
 
 
 # Classes are known by name, since importing a framework to compare them would load it.

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -64,8 +63,9 @@ def explain(operation: Operation, tensors: Values, options: Values) -> Values:
     return operation.core.explain(FRAMEWORK, tensors, options, ())
 
 
-def ask(question: Callable[..., int], like: Any, *sizes: int) -> int:
-    return question(FRAMEWORK, like, *sizes)
+def ask(question: str, like: Any, *sizes: int) -> int:
+    answer: int = getattr(_core, question)(FRAMEWORK, like, *sizes)
+    return answer
 
 
 def _check(operation: Operation, tensors: Values) -> None:

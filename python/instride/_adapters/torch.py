@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
+from torch.nn import Parameter
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _core
@@ -40,7 +41,6 @@ def make_framework(exchange: object) -> _core.Framework:
 
 FRAMEWORK = make_framework(getattr(Tensor, "__dlpack_c_exchange_api__", None))
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _is_negated = Tensor.is_neg
 
 
@@ -56,12 +56,13 @@ def run(
             tensors = autocast(RULES[operation.name], tensors)
     # Every call pays for these tests, so they only find out whether there is more to do.
     recorded = forward_ad._current_level >= 0
-    records = is_grad_enabled()
     for tensor in tensors:
         if tensor is not None:
-            if type(tensor) not in _PLAIN_TYPES or _is_negated(tensor):
+            if (type(tensor) is not Tensor and type(tensor) is not Parameter) or _is_negated(
+                tensor
+            ):
                 return _run_unusual(operation, tensors, options, wanted)
-            if records and tensor.requires_grad:
+            if tensor.requires_grad and is_grad_enabled():
                 recorded = True
     if recorded:
         return _run_recorded(RULES[operation.name], tensors, options, wanted)
@@ -85,8 +86,9 @@ def explain(operation: Operation, tensors: Values, options: Values) -> Values:
     return operation.core.explain(FRAMEWORK, tensors, options, wanted)
 
 
-def ask(question: Callable[..., int], like: Any, *sizes: int) -> int:
-    return question(FRAMEWORK, like, *sizes)
+def ask(question: str, like: Any, *sizes: int) -> int:
+    answer: int = getattr(_core, question)(FRAMEWORK, like, *sizes)
+    return answer
 
 
 def autocast(rule: Rule, tensors: Values) -> Values:
@@ -161,7 +163,7 @@ def _run_recorded(rule: Rule, tensors: Values, options: Values, wanted: Flags) -
     return outputs
 
 
-class _Call(torch.autograd.Function):
+class _Instride(torch.autograd.Function):
     """Records a call that has already run as the source of the outputs in `slots`.
 
     `target` is the first of them if the caller gave it, else None.
@@ -196,4 +198,4 @@ class _Call(torch.autograd.Function):
         raise Unsupported("instride has no forward-mode derivative; pass the primal tensors")
 
 
-_record: Callable[..., Values] = _Call.apply
+_record: Callable[..., Values] = _Instride.apply

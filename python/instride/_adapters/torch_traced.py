@@ -9,7 +9,7 @@ given output is only a model for a new one, which is then copied into it.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -131,14 +131,12 @@ def explain(operation: Operation, tensors: Values, options: Values) -> NoReturn:
     raise Unsupported("explain needs real tensors; call it outside the compiled function")
 
 
-def ask(question: Callable[..., int], like: Any, *sizes: int) -> int:
+def ask(question: str, like: Any, *sizes: int) -> int:
     fixed = [operator.index(size) for size in sizes]
     answer: int = _answer(question, like.device, like.dtype, *fixed)
     return answer
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _answer(
-    question: Callable[..., int], device: torch.device, dtype: torch.dtype, *sizes: int
-) -> int:
+def _answer(question: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> int:
     return eager.ask(question, torch.empty(0, device=device, dtype=dtype), *sizes)

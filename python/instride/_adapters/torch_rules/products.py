@@ -80,7 +80,7 @@ class _GroupedMatmul(_Matmul):
             return run(self.operation, tensors, options, _OUT_ALONE)[0]
 
         if w.dim() == 2:
-            da = product(w, dout.mT, a.T).T if wants_a else None
+            da = product(w, dout.mT, _dense(a).T).T if wants_a else None
             return da, product(a.T, dout, w) if wants_w else None
         da = product(dout, w.mT, a) if wants_a else None
         if not wants_bias:
@@ -102,6 +102,11 @@ class _GroupedMatmul(_Matmul):
 def _as_operand(dout: Tensor, other: Tensor) -> Tensor:
     """A float32 result has a float32 gradient."""
     return dout if dout.dtype == other.dtype else dout.to(other.dtype)
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    """A matrix whose transpose has the layout that the transposed gradient needs."""
+    return matrix if matrix.is_contiguous() or matrix.T.is_contiguous() else empty_like(matrix)
 
 
 def _for_gradients(options: Values) -> Values:
@@ -147,6 +152,9 @@ class _Mlp(Rule):
     ) -> Values:
         if True not in needs:
             return ()
+        if saved[-1] is None:  # The program was exported from a call that needed no gradient.
+            c = run(self.operation, (None, None, *saved[:-1]), options, self.wanted)[1]
+            saved = *saved[:-1], c
         tensors = None, None, None, None, None, None, *saved, incoming[0]
         return run(self._backward, tensors, (*options, False), needs[:6])
 
