@@ -36,7 +36,7 @@ struct Direction {
   }
 };
 
-struct Forward : Direction<Problem, AttentionTensors> {
+struct Forward : Direction<Problem, AttentionTensors>, plan::OneAlgorithm {
   static const char* range_name(const AttentionTensors& /*tensors*/) {
     return "instride::attention";
   }

@@ -144,7 +144,7 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
 /// That `gradient`, if given, has the type and shape of `primal`, which is known to be valid.
 Status check_gradient(Argument gradient, Argument primal, const char* axes) {
   if (gradient.tensor == nullptr) return {};
-  INSTRIDE_TRY(check_has_primal(gradient, primal));
+  if (primal.tensor == nullptr) return without_primal(gradient, primal);
   if (primal.tensor->dtype == DType::boolean) {
     return invalid_type(gradient.name, " is given, but ", primal.name,
                         " has dtype bool; a mask has no gradient");

@@ -10,7 +10,8 @@
 //     workspace_bytes(row, call, facts)
 //     largest_workspace(site, description, call)
 //     launch(row, call, launch)
-//     estimates(row, call, facts)                     Optional: see `Choice::estimates`.
+//     estimates(row, call, facts)                     For `explain`, of a call that has a
+//     workspace.
 #pragma once
 
 #include "core/arguments.hpp"
@@ -26,6 +27,14 @@ Status check_served(const Description& description) {
   if (!site.ok()) return site.status();
   return Operation::choose(*site, description, nullptr, nullptr).status();
 }
+
+/// The base of an operation whose engines have one algorithm each.
+struct OneAlgorithm {
+  template <class... Any>
+  static std::vector<Choice::Estimate> estimates(const Any&... /*any*/) {
+    return {};
+  }
+};
 
 /// All that `explain` does, and the first half of `run`, so that the two cannot disagree. It ends
 /// in `finish(arguments, row, call, facts, workspace bytes)`.
@@ -61,11 +70,7 @@ Result<Choice> explain(const Description& description, const Tensors&... tensors
   Choice choice;
   const auto estimate = [&](Arguments /*arguments*/, const auto& row, const auto& call,
                             const DeviceFacts& facts, std::size_t bytes) {
-    if constexpr (requires { Operation::estimates(row, call, facts); }) {
-      if (bytes > 0) {
-        choice.estimates = Operation::estimates(row, call, facts);
-      }
-    }
+    if (bytes > 0) choice.estimates = Operation::estimates(row, call, facts);
     return Status();
   };
   INSTRIDE_TRY(dispatch<Operation>(description, nullptr, &choice, estimate, tensors...));

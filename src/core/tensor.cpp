@@ -89,11 +89,6 @@ Status check_floating(const char* name, DType dtype) {
   return invalid_type(name, " has dtype ", dtype, "; it must be bfloat16, float16 or float32");
 }
 
-Status check_has_primal(Argument gradient, Argument primal) {
-  if (gradient.tensor == nullptr || primal.tensor != nullptr) return {};
-  return invalid_value(gradient.name, " is given without ", primal.name);
-}
-
 Status check_shape(Argument argument, Sizes expected, const char* axes) {
   if (argument.tensor == nullptr) return {};
   const Sizes shape = shape_of(*argument.tensor);

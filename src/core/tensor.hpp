@@ -83,8 +83,10 @@ Status check_dtype(Argument argument, std::initializer_list<DType> allowed);
 /// That operations compute in `dtype`, the type of the tensor `name`.
 Status check_floating(const char* name, DType dtype);
 
-/// That `gradient`, if given, comes with the tensor that it is the gradient of.
-Status check_has_primal(Argument gradient, Argument primal);
+/// The error for a gradient that is given without the tensor that it is the gradient of.
+inline Status without_primal(Argument gradient, Argument primal) {
+  return invalid_value(gradient.name, " is given without ", primal.name);
+}
 
 /// `things` is what is counted, as in "rows".
 inline Status check_count(const char* name, std::int64_t count, const char* things,

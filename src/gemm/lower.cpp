@@ -112,17 +112,17 @@ class Carver {
 };
 
 /// A caller's tensor, or an intermediate, as one side of a product.
-struct Operand {
+struct Factor {
   const char* name;
   Matrix matrix;
   bool gathered = false;
   bool is_transposed = false;
 
-  Operand transposed() const { return {name, matrix.transposed(), gathered, !is_transposed}; }
+  Factor transposed() const { return {name, matrix.transposed(), gathered, !is_transposed}; }
 };
 
 /// Appends a * b, for the caller to give it an epilogue. The groups must be set.
-Product& add_product(Lowered& call, Split split, const Operand& a, const Operand& b) {
+Product& add_product(Lowered& call, Split split, const Factor& a, const Factor& b) {
   Program& program = call.program;
   call.transposed[program.product_count] = {a.is_transposed, b.is_transposed};
   Product& product = program.product_slots[program.product_count++];
@@ -189,10 +189,10 @@ Product& add_glu(Lowered& call, const Tensors& t, const Matrix& activations) {
 
 /// `t` is an `MlpTensors` or a `GluBackwardTensors`.
 template <class Tensors>
-Product& add_glu_backward(Lowered& call, const Tensors& t, const Operand& dout, const Matrix& dc,
+Product& add_glu_backward(Lowered& call, const Tensors& t, const Factor& dout, const Matrix& dc,
                           const Matrix& activations, const Matrix& dprobs) {
   Product& product =
-      add_product(call, Split::rows, dout, Operand{"w2", matrix_of(t.w2)}.transposed());
+      add_product(call, Split::rows, dout, Factor{"w2", matrix_of(t.w2)}.transposed());
   product.epilogue = Epilogue::glu_backward;
   product.out = dc;
   product.c = matrix_of(t.c);
@@ -213,7 +213,7 @@ void store_tokens(Program& program, Product& product, const Tensor& tokens, Carv
 }
 
 /// target(group) = beta * target(group) + transpose(input) * gradient, over the group's rows.
-void add_weight_gradient(Lowered& call, const Operand& input, const Operand& gradient,
+void add_weight_gradient(Lowered& call, const Factor& input, const Factor& gradient,
                          const Tensor& target, float beta) {
   Product& product = add_product(call, Split::depth, input.transposed(), gradient);
   product.out = matrix_of(target);
@@ -282,9 +282,9 @@ Lowered lower(const MlpDescription& description, void* workspace, const MlpTenso
   const bool routed = program.routing.has_value();
   const int rows = program.groups.rows;
   const float beta = g.accumulate ? 1.0F : 0.0F;
-  const Operand dout{"dout", matrix_of(g.dout), routed};
-  Operand dc{"dc", {}};
-  Operand activations{"activations", {}};
+  const Factor dout{"dout", matrix_of(g.dout), routed};
+  Factor dc{"dc", {}};
+  Factor activations{"activations", {}};
   if (g.dx || g.dprobs || g.dw1 || g.dw2 || g.db1) {
     dc.matrix = carver.matrix(program.dtype, rows, size_of(t.w1, -1));
     if (g.dw2) activations.matrix = carver.matrix(program.dtype, rows, program.glu.width);
@@ -292,7 +292,7 @@ Lowered lower(const MlpDescription& description, void* workspace, const MlpTenso
                      routed ? matrix_of(g.dprobs) : column_of(g.dprobs));
   }
   if (g.dx) {
-    const Operand w1{"w1", matrix_of(t.w1)};
+    const Factor w1{"w1", matrix_of(t.w1)};
     store_tokens(program, add_product(call, Split::rows, dc, w1.transposed()), *g.dx, carver);
   }
   if (g.dw1) add_weight_gradient(call, {"x", matrix_of(t.x), routed}, dc, *g.dw1, beta);

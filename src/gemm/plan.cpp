@@ -37,7 +37,7 @@ constexpr const char* kFirstTensor<GluBackwardTensors> = "dout";
 
 /// In the sense of core/plan.hpp.
 template <class Description, class... Tensors>
-struct Operation {
+struct Operation : plan::OneAlgorithm {
   static const char* range_name(const Tensors&... tensors) { return name_of(tensors...); }
 
   static auto arguments(const Tensors&... tensors) { return gemm::arguments_of(tensors...); }

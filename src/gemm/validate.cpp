@@ -163,7 +163,7 @@ enum class Widening : bool { none, to_float32 };
 Status check_gradient(Argument gradient, Argument primal, const char* axes,
                       Widening widening = Widening::none) {
   if (gradient.tensor == nullptr) return {};
-  INSTRIDE_TRY(check_has_primal(gradient, primal));
+  if (primal.tensor == nullptr) return without_primal(gradient, primal);
   const DType dtype = primal.tensor->dtype;
   INSTRIDE_TRY(check_dtype(gradient, {dtype, widening == Widening::none ? dtype : DType::float32}));
   return check_shape(gradient, shape_of(*primal.tensor), axes);
