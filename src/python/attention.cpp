@@ -68,13 +68,13 @@ AttentionDescription describe(const Invocation& call, const AttentionTensors& te
 
 AttentionTensors read_inputs(Invocation& call, int first) {
   AttentionTensors t{call.input(first + kQ), call.input(first + kK), call.input(first + kV), {}};
-  t.cu_seqlens_q = call.optional_input(first + kCuSeqlensQ);
-  t.cu_seqlens_k = call.optional_input(first + kCuSeqlensK);
-  t.seqlens_q = call.optional_input(first + kSeqlensQ);
-  t.seqlens_k = call.optional_input(first + kSeqlensK);
-  t.sinks = call.optional_input(first + kSinks);
-  t.bias = call.optional_input(first + kBias);
-  t.alibi_slopes = call.optional_input(first + kAlibiSlopes);
+  call.optional_input(first + kCuSeqlensQ, t.cu_seqlens_q);
+  call.optional_input(first + kCuSeqlensK, t.cu_seqlens_k);
+  call.optional_input(first + kSeqlensQ, t.seqlens_q);
+  call.optional_input(first + kSeqlensK, t.seqlens_k);
+  call.optional_input(first + kSinks, t.sinks);
+  call.optional_input(first + kBias, t.bias);
+  call.optional_input(first + kAlibiSlopes, t.alibi_slopes);
   return t;
 }
 
@@ -131,7 +131,8 @@ nb::object backward(Invocation& call) {
   t.out = call.input(kOut);
   t.lse = call.input(kLse);
 
-  AttentionGradients g{call.input(kDout), {}, {}, {}, call.optional_input(kDlse)};
+  AttentionGradients g{call.input(kDout), {}, {}, {}};
+  call.optional_input(kDlse, g.dlse);
   call.output(kDq, g.dq, NewTensor::like(int{kInputs} + kQ, t.q));
   call.output(kDk, g.dk, NewTensor::like(int{kInputs} + kK, t.k));
   call.output(kDv, g.dv, NewTensor::like(int{kInputs} + kV, t.v));

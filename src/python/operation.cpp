@@ -119,11 +119,6 @@ const char* Invocation::name_of(int slot) const {
                                : operation_.inputs[slot - output_count()];
 }
 
-std::optional<Tensor> Invocation::optional_input(int slot) {
-  if (!given(slot)) return std::nullopt;
-  return input(slot);
-}
-
 bool Invocation::wants(int slot, bool by_default) const {
   if (given(slot)) return true;
   if (PyTuple_Size(wanted_.ptr()) == 0) return by_default;

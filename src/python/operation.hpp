@@ -66,7 +66,11 @@ class Invocation {
   bool given(int slot) const { return !object(slot).is_none(); }
 
   Tensor input(int slot) { return call_.view(object(slot), name_of(slot)); }
-  std::optional<Tensor> optional_input(int slot);
+
+  /// Leaves `tensor` alone if the input is absent.
+  void optional_input(int slot, std::optional<Tensor>& tensor) {
+    if (given(slot)) tensor = input(slot);
+  }
 
   /// Whether the output is given or is to be made.
   bool wants(int slot, bool by_default = false) const;

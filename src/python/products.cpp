@@ -64,8 +64,8 @@ nb::object grouped_matmul(Invocation& call) {
   enum Slot : std::uint8_t { kOut, kDbias, kA, kW, kLayout, kBias, kProbs, kOffsets };
   MatmulTensors t{call.input(kA), call.input(kW), {}};
   const std::int64_t groups = t.offsets.emplace(call.input(kOffsets)).shape[0];
-  t.bias = call.optional_input(kBias);
-  t.probs = call.optional_input(kProbs);
+  call.optional_input(kBias, t.bias);
+  call.optional_input(kProbs, t.probs);
   const std::int64_t rows = t.a.shape[0], columns = columns_of(t.b);
   if (t.b.rank != 2) {
     t.dbias = call.optional_output(kDbias);
@@ -112,9 +112,9 @@ MlpTensors read_mlp(Invocation& call, int first, Rows rows) {
   }
   MlpTensors t{call.input(first + kX), call.input(first + kW1), call.input(first + kW2), {}};
   (rows == Rows::routed ? t.expert_ids : t.offsets) = call.input(first + kGroups);
-  t.probs = call.optional_input(first + kProbs);
-  t.b1 = call.optional_input(first + kB1);
-  t.b2 = call.optional_input(first + kB2);
+  call.optional_input(first + kProbs, t.probs);
+  call.optional_input(first + kB1, t.b1);
+  call.optional_input(first + kB2, t.b2);
   return t;
 }
 
@@ -155,10 +155,10 @@ nb::object mlp_backward(Invocation& call) {
 
 nb::object glu(Invocation& call) {
   enum Slot : std::uint8_t { kOut, kC, kGluX, kGluW1, kGluProbs, kGluB1, kOffsets };
-  GluTensors t{call.input(kGluX),          call.input(kGluW1),
-               call.input(kOffsets),       {},
-               call.optional_output(kC),   call.optional_input(kGluProbs),
-               call.optional_input(kGluB1)};
+  GluTensors t{
+      call.input(kGluX), call.input(kGluW1), call.input(kOffsets), {}, call.optional_output(kC)};
+  call.optional_input(kGluProbs, t.probs);
+  call.optional_input(kGluB1, t.b1);
   const MlpDescription description = describe(call, t.x);
   const int halves = description.activation == Activation::srelu ? 1 : 2;
   call.output(kOut, t.a, new_tensor(t.x, {t.x.shape[0], columns_of(t.w1) / halves}));
@@ -173,9 +173,9 @@ nb::object glu_backward(Invocation& call) {
                        call.input(kC),
                        {},
                        call.optional_output(kA),
-                       call.optional_output(kDprobs),
-                       call.optional_input(kGluProbs),
-                       call.optional_input(kGluB2)};
+                       call.optional_output(kDprobs)};
+  call.optional_input(kGluProbs, t.probs);
+  call.optional_input(kGluB2, t.b2);
   call.output(kDc, t.dc, new_tensor(t.dout, {t.c.shape[0], columns_of(t.c)}));
   return call.serve<GluBackwardPlan>(describe(call, t.dout), t);
 }

@@ -41,26 +41,19 @@ def make_framework(exchange: object) -> _core.Framework:
 
 FRAMEWORK = make_framework(getattr(Tensor, "__dlpack_c_exchange_api__", None))
 
-_is_negated = Tensor.is_neg
 
-
-def run(
-    operation: Operation, tensors: Values, options: Values, wanted: Flags | None = None
-) -> Values:
+def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = ()) -> Values:
     """Only gradient rules pass `wanted`, and their calls are not autocast."""
     if operation.is_backward:
         options = _follow_determinism(operation, options)
-    if wanted is None:
-        wanted = ()
-        if _is_any_autocast_enabled():
-            tensors = autocast(RULES[operation.name], tensors)
+    elif _is_any_autocast_enabled() and not wanted:
+        tensors = autocast(RULES[operation.name], tensors)
     # Every call pays for these tests, so they only find out whether there is more to do.
     recorded = forward_ad._current_level >= 0
     for tensor in tensors:
         if tensor is not None:
-            if (type(tensor) is not Tensor and type(tensor) is not Parameter) or _is_negated(
-                tensor
-            ):
+            kind = type(tensor)
+            if (kind is not Tensor and kind is not Parameter) or tensor.is_neg():
                 return _run_unusual(operation, tensors, options, wanted)
             if tensor.requires_grad and is_grad_enabled():
                 recorded = True

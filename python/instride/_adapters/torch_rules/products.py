@@ -30,8 +30,8 @@ class _Matmul(Rule):
     ) -> Values:
         a, b = saved
         dout, options = _as_operand(incoming[0], b), _for_gradients(options)
-        da = run(self.operation, (None, dout, b.T, a), options, ())[0] if needs[0] else None
-        db = run(self.operation, (None, a.T, dout, b), options, ())[0] if needs[1] else None
+        da = run(self.operation, (None, dout, b.T, a), options, (True,))[0] if needs[0] else None
+        db = run(self.operation, (None, a.T, dout, b), options, (True,))[0] if needs[1] else None
         return da, db
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
