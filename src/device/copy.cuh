@@ -5,7 +5,10 @@
 
 namespace instride::device {
 
-namespace detail {
+INSTRIDE_DEVICE void copy_async(std::uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source)
+               : "memory");
+}
 
 /// Copies `bytes`, at most 16, and fills the rest of the 16 with zeros.
 INSTRIDE_DEVICE void copy_async(std::uint32_t target, const void* source, int bytes) {
@@ -13,8 +16,6 @@ INSTRIDE_DEVICE void copy_async(std::uint32_t target, const void* source, int by
                "r"(bytes)
                : "memory");
 }
-
-}  // namespace detail
 
 /// Copies four bytes, or writes zeros without reading if not `present`.
 INSTRIDE_DEVICE void copy_word_async(float& target, const float* source, bool present) {
@@ -37,7 +38,7 @@ INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFor
 #pragma unroll
       for (int panel = 0; panel < tile.kPanels; ++panel) {
         const int column = panel * kPanelColumns + own_chunk * 8;
-        detail::copy_async(
+        copy_async(
             tile.address() + tile.offset(index, own_chunk) + panel * tile.kPanelBytes,
             row.data + column, clamped(2 * (columns - column), 0, 16));
       }
@@ -78,7 +79,7 @@ INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFor
 #pragma unroll
     for (int column = 0; column < Columns; column += kPanelColumns) {
       if (column + kPanelColumns <= Columns || column + own_chunk * 8 < Columns) {
-        detail::copy_async(target + tile.offset(row, column / 8), source + column, 16);
+        copy_async(target + tile.offset(row, column / 8), source + column);
       }
     }
   }

@@ -19,6 +19,13 @@ struct Grid {
   bool overlap_previous = false;
 };
 
+/// Calls `function<T>()` with the device's type for a 16-bit `dtype`.
+template <class Function>
+Status with_element_type(DType dtype, Function function) {
+  return dtype == DType::bfloat16 ? function.template operator()<BFloat16>()
+                                  : function.template operator()<Float16>();
+}
+
 /// `grid.shared_bytes` is the same on every launch of one kernel.
 template <auto Kernel, class Params>
 Status launch_kernel(const Grid& grid, const Params& params, const Launch& launch) {
@@ -54,6 +61,12 @@ INSTRIDE_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// For a kernel that reads what the one before wrote, and has nothing to do until then.
+INSTRIDE_DEVICE void begin_after_previous_kernel() {
+  release_next_kernel();
+  wait_for_previous_kernel();
 }
 
 /// The block's dynamic shared memory. A kernel that uses it declares no static shared memory, which

@@ -29,22 +29,32 @@ INSTRIDE_DEVICE void multiply_block(Accumulator<N>& d, int block, const std::uin
 
 }  // namespace detail
 
-/// d += a * transpose(b), for the rows of `a` from `first_row`.
-template <int Slabs, class T, int M, int N, int K>
+/// d += a * transpose(b), for the rows of `a` from `first_row`. The tile of an operand that is
+/// `Transposed` holds its transpose, and is a Square.
+template <bool TransposedA = false, bool TransposedB = false, int Slabs, class T, int M, int N, int K>
 INSTRIDE_DEVICE void warp_multiply_transposed(Accumulator<N> (&d)[Slabs],
                                               const SharedTile<T, M, K>& a, int first_row,
                                               const SharedTile<T, N, K>& b) {
+  static_assert((!TransposedA || M == K) && (!TransposedB || N == K));
 #pragma unroll
   for (int slice = 0; slice < K / 16; ++slice) {
     std::uint32_t left[Slabs][4];
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
-      warp_load_block<Role::left>(left[slab], a, first_row + 16 * slab, slice);
+      if constexpr (TransposedA) {
+        warp_load_block<Role::left_stored_k_by_m>(left[slab], a, 16 * slice, first_row / 16 + slab);
+      } else {
+        warp_load_block<Role::left>(left[slab], a, first_row + 16 * slab, slice);
+      }
     }
 #pragma unroll
     for (int block = 0; block < N / 16; ++block) {
       std::uint32_t right[4];
-      warp_load_block<Role::right_stored_n_by_k>(right, b, 16 * block, slice);
+      if constexpr (TransposedB) {
+        warp_load_block<Role::right_stored_k_by_n>(right, b, 16 * slice, block);
+      } else {
+        warp_load_block<Role::right_stored_n_by_k>(right, b, 16 * block, slice);
+      }
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab) {
         detail::multiply_block<T>(d[slab], block, left[slab], right);

@@ -34,6 +34,26 @@ INSTRIDE_DEVICE std::uint32_t pack(float low, float high) {
   return pair;
 }
 
+template <class T>
+INSTRIDE_DEVICE float2 unpack(std::uint32_t pair) {
+  if constexpr (kIsBFloat16<T>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
+/// Unlike fminf and fmaxf, these two keep a NaN.
+INSTRIDE_DEVICE float at_most(float value, float bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+  return value;
+}
+
+INSTRIDE_DEVICE float at_least(float value, float bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+  return value;
+}
+
 #define INSTRIDE_APPROXIMATE(name, instruction)         \
   INSTRIDE_DEVICE float name(float x) {                 \
     float y;                                            \
@@ -54,6 +74,17 @@ INSTRIDE_DEVICE void keep_if_bit(float& value, unsigned bits, int bit, float oth
       : "r"(bits), "r"(1u << bit), "f"(otherwise));
 }
 
+/// Keeps what is computed from the result inside the loop, where hoisting it would cost registers.
+template <class Word>
+INSTRIDE_DEVICE Word unhoisted(Word value) {
+  if constexpr (sizeof(Word) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 INSTRIDE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
 /// The whole warp must call this together. The shuffle tells the compiler that the value is the
@@ -70,16 +101,14 @@ INSTRIDE_DEVICE float quad_max(float value) {
   return fmaxf(value, __shfl_xor_sync(kWholeWarp, value, 2));
 }
 
-INSTRIDE_DEVICE float quad_sum(float value) {
-  value += __shfl_xor_sync(kWholeWarp, value, 1);
-  return value + __shfl_xor_sync(kWholeWarp, value, 2);
-}
-
+/// Over each run of `Lanes` lanes, a power of two.
+template <int Lanes = 32>
 INSTRIDE_DEVICE float warp_sum(float value) {
-  value = quad_sum(value);
 #pragma unroll
-  for (int bit = 4; bit < 32; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
+  for (int bit = 1; bit < Lanes; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
   return value;
 }
+
+INSTRIDE_DEVICE float quad_sum(float value) { return warp_sum<4>(value); }
 
 }  // namespace instride::device

@@ -14,6 +14,20 @@ INSTRIDE_DEVICE bool elect_one() {
   return elected != 0;
 }
 
+/// A pair is a cluster of two blocks. This is 0 or 1.
+INSTRIDE_DEVICE int rank_in_pair() { return static_cast<int>(blockIdx.x % 2); }
+
+/// Where `address` of shared memory lies in the block of that rank.
+INSTRIDE_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+/// Waits for every thread of the pair. It orders no memory access.
+INSTRIDE_DEVICE void pair_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 /// An mbarrier in shared memory.
 class Barrier {
  public:
@@ -25,7 +39,33 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// Arrives once this thread's earlier `copy_word_async` calls are complete.
+  /// Arrives at this barrier of the pair's block of that rank.
+  INSTRIDE_DEVICE void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address()))
+                 : "memory");
+  }
+
+  /// Writes `value` over `target` in the block of that rank, and arrives at this barrier there.
+  template <class Value>
+  INSTRIDE_DEVICE void send_to(int rank, Value& target, const Value& value) {
+    static_assert(sizeof(Value) % 16 == 0 && alignof(Value) == 16);
+    const std::uint32_t barrier = in_block(rank, address());
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
+                 "n"(sizeof(Value))
+                 : "memory");
+    uint4 pieces[sizeof(Value) / 16];
+    memcpy(pieces, &value, sizeof(Value));
+#pragma unroll
+    for (unsigned i = 0; i < sizeof(Value) / 16; ++i) {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+          " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(rank, shared_address(&target)) + 16 * i),
+          "r"(pieces[i].x), "r"(pieces[i].y), "r"(pieces[i].z), "r"(pieces[i].w), "r"(barrier)
+          : "memory");
+    }
+  }
+
+  /// Arrives once this thread's earlier `cp.async` copies are complete.
   INSTRIDE_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
@@ -40,27 +80,46 @@ class Barrier {
 
   /// Waits until the phase of this parity is complete.
   INSTRIDE_DEVICE void wait(int parity) const {
-#ifdef INSTRIDE_BOUNDED_WAITS
-    constexpr long long kPatienceCycles = 2'000'000'000;
-    const long long start = clock64();
-    while (!try_wait(parity)) {
-      if (clock64() - start > kPatienceCycles) __trap();
-    }
-#else
-    while (!try_wait(parity)) {
-    }
-#endif
+    const Patience patience{};
+    while (!try_wait(parity)) patience.check();
   }
 
   /// For long waits beside working warps, whose issue slots a spin would take.
-  INSTRIDE_DEVICE void wait_idly(int parity) const {
-    constexpr unsigned kNapNanoseconds = 256;
-    while (!try_wait(parity)) __nanosleep(kNapNanoseconds);
+  INSTRIDE_DEVICE void wait_idly(int parity, unsigned nap_nanoseconds = 256) const {
+    const Patience patience{};
+    while (!try_wait(parity)) {
+      patience.check();
+      __nanosleep(nap_nanoseconds);
+    }
+  }
+
+  /// Whether `wait` would return at once.
+  INSTRIDE_DEVICE bool is_complete(int parity) const {
+    std::uint32_t done;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "selp.b32 %0, 1, 0, p;}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done != 0;
   }
 
   INSTRIDE_DEVICE std::uint32_t address() const { return shared_address(&state_); }
 
  private:
+  struct Patience {
+#ifdef INSTRIDE_BOUNDED_WAITS
+    long long start;
+    INSTRIDE_DEVICE Patience() : start(clock64()) {}
+    INSTRIDE_DEVICE void check() const {
+      if (clock64() - start > 2'000'000'000) __trap();
+    }
+#else
+    INSTRIDE_DEVICE void check() const {}
+#endif
+  };
+
   INSTRIDE_DEVICE bool try_wait(int parity) const {
     std::uint32_t done;
     asm volatile(
@@ -80,10 +139,16 @@ INSTRIDE_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+/// Orders the ordinary writes to shared memory that this thread has seen before its later wgmma
+/// and TMA work.
+INSTRIDE_DEVICE void fence_for_async_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 /// Makes the warp's stores to shared memory visible to the wgmma and TMA work that it goes on to
 /// start or to signal.
 INSTRIDE_DEVICE void warp_publish_stores() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  fence_for_async_reads();
   __syncwarp();
 }
 
@@ -108,6 +173,12 @@ class Cursor {
     if ((Stages & (Stages - 1)) != 0 && count_ == 2 * Stages) count_ = 0;
   }
 
+  /// In a ring that uses only its first `stages`.
+  INSTRIDE_DEVICE void advance_within(int stages) {
+    static_assert((Stages & (Stages - 1)) == 0);
+    count_ += stage() + 1 == stages ? Stages - stage() : 1;
+  }
+
  private:
   unsigned count_ = 0;
 };
@@ -116,10 +187,10 @@ class Cursor {
 template <int Stages>
 class Ring {
  public:
-  INSTRIDE_DEVICE void initialize(int reading_warps, int writer_arrivals = 1) {
+  INSTRIDE_DEVICE void initialize(int reader_arrivals, int writer_arrivals = 1) {
     for (int stage = 0; stage < Stages; ++stage) {
       full_[stage].initialize(writer_arrivals);
-      empty_[stage].initialize(reading_warps);
+      empty_[stage].initialize(reader_arrivals);
     }
   }
 
@@ -133,16 +204,30 @@ class Ring {
     empty_[cursor.stage()].wait_idly(cursor.parity() ^ 1);
   }
 
+  INSTRIDE_DEVICE bool is_free(Cursor<Stages> cursor) const {
+    return empty_[cursor.stage()].is_complete(cursor.parity() ^ 1);
+  }
+
   INSTRIDE_DEVICE void wait(Cursor<Stages> cursor) const {
     full_[cursor.stage()].wait(cursor.parity());
+  }
+
+  INSTRIDE_DEVICE void wait_idly(Cursor<Stages> cursor, unsigned nap_nanoseconds) const {
+    full_[cursor.stage()].wait_idly(cursor.parity(), nap_nanoseconds);
   }
 
   INSTRIDE_DEVICE void announce(Cursor<Stages> cursor) { full_[cursor.stage()].arrive(); }
   INSTRIDE_DEVICE void release(Cursor<Stages> cursor) { empty_[cursor.stage()].arrive(); }
 
-  /// Also advances the cursor.
+  INSTRIDE_DEVICE void release_in(int rank, Cursor<Stages> cursor) {
+    empty_[cursor.stage()].arrive_in(rank);
+  }
+
+  /// Also advances the cursor. `EveryLane` makes 32 arrivals, for a stage that the lanes read with
+  /// ordinary loads: racecheck does not let one lane speak for the others.
+  template <bool EveryLane = false>
   INSTRIDE_DEVICE void warp_release(Cursor<Stages>& cursor) {
-    if (lane_index() == 0) release(cursor);
+    if (EveryLane || lane_index() == 0) release(cursor);
     cursor.advance();
   }
 
@@ -173,22 +258,28 @@ class Turns {
   int own_, next_;
 };
 
-/// A block of one producing warpgroup, which gives its registers up to `Consumers` others. The
-/// block must be launched as one a multiprocessor, and each role be one branch of a single if.
+/// Changes each thread's registers, in a whole warpgroup, from the `AtLaunch` that all begin with.
+/// The block must be launched as one a multiprocessor, and each role be one branch of a single if.
+template <int Count, int AtLaunch>
+INSTRIDE_DEVICE void set_registers() {
+  if constexpr (Count < AtLaunch) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  }
+}
+
+/// A block of one producing warpgroup, which gives its registers up to `Consumers` others.
 template <int Consumers>
 struct Roles {
   static constexpr int kThreads = (Consumers + 1) * kWarpgroupThreads;
-  static constexpr int kPool = 65536 / kThreads / 8 * 8 * (Consumers + 1);
+  static constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
+  static constexpr int kPool = kAtLaunch * (Consumers + 1);
   static constexpr int kConsumerRegisters = (kPool - 24) / Consumers / 8 * 8;
   static constexpr int kProducerRegisters = kPool - Consumers * kConsumerRegisters;
 
-  static INSTRIDE_DEVICE void become_producer() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-  }
-
-  static INSTRIDE_DEVICE void become_consumer() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-  }
+  static INSTRIDE_DEVICE void become_producer() { set_registers<kProducerRegisters, kAtLaunch>(); }
+  static INSTRIDE_DEVICE void become_consumer() { set_registers<kConsumerRegisters, kAtLaunch>(); }
 };
 
 }  // namespace instride::device

@@ -1,14 +1,23 @@
 // Writes accumulators to global memory.
 #pragma once
 
+#include "device/chunk.cuh"
 #include "device/tile.cuh"
 
 namespace instride::device {
 
 /// Hopper: stores four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool Transposed = false>
 INSTRIDE_DEVICE void store_matrices(std::uint32_t address, const std::uint32_t (&words)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#define INSTRIDE_STMATRIX(form)                                                        \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]))
+  if constexpr (Transposed) {
+    INSTRIDE_STMATRIX(".trans");
+  } else {
+    INSTRIDE_STMATRIX("");
+  }
+#undef INSTRIDE_STMATRIX
 }
 
 /// Hopper: stores a fragment as the 16 rows of `tile` from `first_row`.
@@ -55,15 +64,6 @@ struct alignas(128) SharedTranspose {
                  : "r"(address(lane_index() / 4, lane_index() % 4)));
   }
 };
-
-/// Predicated by hand: a branch would keep the next transpose from overlapping this one.
-INSTRIDE_DEVICE void store_chunk_if(bool condition, uint4* target,
-                                    const std::uint32_t (&words)[4]) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
-          int{condition}),
-      "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
-}
 
 /// Stores the first `count`, at most 8, of the 16-bit elements in `words`.
 template <class T>

@@ -55,6 +55,10 @@ struct alignas(1024) SharedTile {
   }
 };
 
+/// The unit in which a matrix product's operands are held, whichever way round they are stored.
+template <class T>
+using Square = SharedTile<T, kPanelColumns, kPanelColumns>;
+
 /// A warp's 16 rows of float32 results. A thread holds rows `row(0)` and `row(1)`, and in each of
 /// them `kPerRow` entries, at rising columns.
 template <int Columns>
@@ -103,14 +107,14 @@ struct Fragment {
 };
 
 /// The part that a block of a SharedTile plays in a product of M x K by K x N.
-enum class Role { left, right_stored_n_by_k, right_stored_k_by_n };
+enum class Role { left, left_stored_k_by_m, right_stored_n_by_k, right_stored_k_by_n };
 
 /// This lane's address for ldmatrix or stmatrix on the 16 x 16 block at (`first_row`, 16 *
 /// `slice`).
 template <Role As, class Shared>
 INSTRIDE_DEVICE std::uint32_t block_address(const Shared& tile, int first_row, int slice) {
   const int lane = lane_index();
-  const int own = As == Role::right_stored_n_by_k
+  const int own = As == Role::right_stored_n_by_k || As == Role::left_stored_k_by_m
                       ? Shared::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2)
                       : Shared::offset(lane % 16, lane / 16);
   // A lane's own offset, an xor and a constant, so that few addresses stay in registers.
@@ -129,7 +133,7 @@ INSTRIDE_DEVICE void warp_load_block(std::uint32_t (&words)[4], const Shared& ti
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
                : "r"(address)                                                             \
                : "memory")
-  if constexpr (As == Role::right_stored_k_by_n) {
+  if constexpr (As == Role::right_stored_k_by_n || As == Role::left_stored_k_by_m) {
     INSTRIDE_LDMATRIX(".trans");
   } else {
     INSTRIDE_LDMATRIX("");

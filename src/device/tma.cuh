@@ -19,9 +19,10 @@ struct MapAxis {
 };
 
 /// Describes 16-bit rows of `columns` elements for loads into a SharedTile. Coordinates outside the
-/// sizes, negative ones too, read as zero and touch no memory.
+/// sizes, negative ones too, read as zero, but `data` must still be mapped. `whole_rows` says
+/// that what lies beside a box is about to be loaded too.
 inline Status make_tensor_map(CUtensorMap& map, void* data, int columns,
-                              const std::array<MapAxis, 3>& axes) {
+                              const std::array<MapAxis, 3>& axes, bool whole_rows = false) {
   // Looked up on first use, so that the library loads where there is no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -43,7 +44,7 @@ inline Status make_tensor_map(CUtensorMap& map, void* data, int columns,
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, byte_strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             whole_rows ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return {Status::Code::device_error,
           "CUDA failed to make a tensor map: driver error " + std::to_string(result)};
@@ -53,17 +54,33 @@ INSTRIDE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+#define INSTRIDE_LOAD_BOX(MULTICAST, BLOCKS)                                                     \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"     \
+               MULTICAST " [%0], [%1, {%2, %3, %4, %5}], [%6]" BLOCKS ";" ::"r"(target),         \
+               "l"(&map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address())      \
+               : "memory")
+
+/// From one thread: copies the box at `column` and the three outer coordinates, and counts its
+/// bytes at `full`. `ToPair` does so in both blocks of the pair.
+template <bool ToPair = false>
+INSTRIDE_DEVICE void load_box(std::uint32_t target, const CUtensorMap& map, int column, int3 at,
+                              Barrier& full) {
+  if constexpr (ToPair) {
+    INSTRIDE_LOAD_BOX(".multicast::cluster", ", 3");
+  } else {
+    INSTRIDE_LOAD_BOX("", "");
+  }
+}
+
+#undef INSTRIDE_LOAD_BOX
+
 /// From one thread: arrives at `full` and fills `tile` from the box at the three outer coordinates.
 template <class Shared>
 INSTRIDE_DEVICE void load_tile(Shared& tile, const CUtensorMap& map, int3 at, Barrier& full) {
   full.arrive_expecting(sizeof(Shared));
 #pragma unroll
   for (int panel = 0; panel < Shared::kPanels; ++panel) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address() + panel * Shared::kPanelBytes),
-        "l"(&map), "r"(panel * kPanelColumns), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address())
-        : "memory");
+    load_box(tile.address() + panel * Shared::kPanelBytes, map, panel * kPanelColumns, at, full);
   }
 }
 

@@ -108,7 +108,7 @@ struct Product {
   bool scales_bias = false;
   /// Split by rows: writes 0 to the rest, in every output. Otherwise the rest is left untouched.
   bool clears_rest = false;
-  /// Reads nothing that the product just before it writes, so the two may overlap.
+  /// May overlap every product back to the last that is not independent, that one included.
   bool independent = false;
 };
 

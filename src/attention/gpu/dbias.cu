@@ -190,7 +190,7 @@ Status compute_dbias(const BackwardProblem& problem, const BackwardScratch& scra
   if (blocks > std::numeric_limits<int>::max()) {
     return {Status::Code::unsupported, "dbias has more than 2^31 pieces of 64 x 64 entries"};
   }
-  return with_element_type(problem.forward, [&]<class T>() {
+  return with_element_type(problem.forward.dtype, [&]<class T>() {
     return launch_kernel<dbias_kernel<T>>({dim3(blocks), kThreads, sizeof(Storage<T>)}, params,
                                           launch);
   });

@@ -2,7 +2,6 @@
 #include "attention/gpu/backward.hpp"
 #include "attention/gpu/prepare.hpp"
 #include "attention/gpu/rows.cuh"
-#include "attention/gpu/variant.cuh"
 #include "device/launch.cuh"
 
 namespace instride::attention {
@@ -65,7 +64,8 @@ INSTRIDE_DEVICE float partial_dot(const BackwardProblem& problem, int outer, int
   return sum;
 }
 
-/// A quad for each row and head. Rows of no sequence get values that nothing reads.
+/// A quad for each row and head. A warp has eight rows of a head and the next warp the next head, so
+/// a block reads long runs whichever axis is outer. Rows of no sequence get values that nothing reads.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     statistics_kernel(const __grid_constant__ Params params) {
@@ -78,8 +78,9 @@ __global__ void __launch_bounds__(kThreads)
     reinterpret_cast<float4*>(scratch.sums)[i] = float4{};
   }
 
-  const std::uint64_t flat_row = thread / 4 / forward.heads;
-  const auto head = static_cast<int>(thread / 4 - flat_row * forward.heads);
+  const std::uint64_t eight_rows = thread / 32 / forward.heads;
+  const auto head = static_cast<int>(thread / 32 - eight_rows * forward.heads);
+  const std::uint64_t flat_row = 8 * eight_rows + lane_index() / 4;
   const bool inside = flat_row < scratch.statistics.head;
   const auto outer = static_cast<int>(inside ? flat_row / forward.queries.rows : 0);
   const auto row = static_cast<int>(flat_row - std::uint64_t{1} * outer * forward.queries.rows);
@@ -131,10 +132,10 @@ Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scr
                       const Launch& launch) {
   INSTRIDE_TRY(prepare(Preparation::of_backward(problem), launch));
   const Params params{problem, scratch, problem.forward.has_plain_scores() ? kLog2E : 1.0f};
-  const std::int64_t threads = 4 * scratch.statistics.head * problem.forward.heads;
+  const std::int64_t threads = 32 * ceil_div<std::int64_t>(scratch.statistics.head, 8) * problem.forward.heads;
   const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)),
                   kThreads};
-  return with_element_type(problem.forward, [&]<class T>() {
+  return with_element_type(problem.forward.dtype, [&]<class T>() {
     return launch_kernel<statistics_kernel<T>>(grid, params, launch);
   });
 }
@@ -142,7 +143,7 @@ Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scr
 Status compute_dsinks(const BackwardProblem& problem, const BackwardScratch& scratch,
                       const Launch& launch) {
   if (problem.dsinks.data == nullptr) return {};
-  return with_element_type(problem.forward, [&]<class T>() {
+  return with_element_type(problem.forward.dtype, [&]<class T>() {
     return launch_kernel<dsinks_kernel<T>>({dim3(problem.forward.heads), 32 * kSinkWarps},
                                            Params{problem, scratch}, launch);
   });

@@ -7,13 +7,6 @@
 
 namespace instride::attention {
 
-/// Calls `function<T>()` with the problem's element type.
-template <class Function>
-Status with_element_type(const Problem& problem, Function function) {
-  return problem.dtype == DType::bfloat16 ? function.template operator()<device::BFloat16>()
-                                          : function.template operator()<device::Float16>();
-}
-
 /// A variant serves heads up to its sizes, whose missing columns it loads as zeros.
 template <class T, int HeadSize, int ValueSize, bool General>
 struct Variant {

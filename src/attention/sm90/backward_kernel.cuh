@@ -79,7 +79,7 @@ class BackwardConsumer {
     turns_.wait();
     turns_.pass();
     shared_.k_ring.wait(k_cursor_);
-    shared_.k_ring.warp_release(k_cursor_);
+    release_keys();
     shared_.v_ring.wait(v_cursor_);
     shared_.v_ring.warp_release(v_cursor_);
     walk.advance();
@@ -107,9 +107,7 @@ class BackwardConsumer {
       differentiate<Config>(rows, place.first_key, kept, statistics, scores, slopes);
       if constexpr (Config::kFromWeights) p.round_from(scores);
       if constexpr (Config::kFromSlopes) ds.round_from(slopes);
-      // Every lane has read the step's statistics before one releases their stage.
-      if (Config::kTransposed) __syncwarp();
-      if (!Config::kFromSlopes) shared_.k_ring.warp_release(k_cursor_);
+      if (!Config::kFromSlopes) release_keys();
       walk.advance();
       if (!walk.reaches(lowest_key)) break;
 
@@ -142,10 +140,14 @@ class BackwardConsumer {
     }
   }
 
+  INSTRIDE_DEVICE void release_keys() {
+    shared_.k_ring.template warp_release<Config::kTransposed>(k_cursor_);
+  }
+
   INSTRIDE_DEVICE void release_rows() {
     __syncwarp();
     if (Config::kFused && lane_index() == 0) shared_.row_ring[1 - warp_ / 4].release(row_cursor_);
-    shared_.row_ring[warp_ / 4].warp_release(row_cursor_);
+    shared_.row_ring[warp_ / 4].template warp_release<!Config::kTransposed>(row_cursor_);
   }
 
   INSTRIDE_DEVICE void start_scores(Accumulator<kStep>& scores, Cursor<Config::kKeyStages> cursor) {
@@ -190,7 +192,7 @@ class BackwardConsumer {
     }
     if constexpr (Config::kFromSlopes) {
       pin(sums.from_slopes);
-      shared_.k_ring.warp_release(k_cursor_);
+      release_keys();
     }
   }
 

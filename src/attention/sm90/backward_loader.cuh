@@ -47,13 +47,14 @@ struct BackwardStorage {
 
   static constexpr int kRowTiles = Config::kFromSlopes ? 2 : 1;
 
-  /// Each tile is one arrival. Statistics come with the queries, as one from each loading lane.
+  /// Each tile is one arrival. Statistics come with the queries, as one from each loading lane, and
+  /// each lane that reads them releases their stage.
   INSTRIDE_DEVICE void initialize() {
     tiles.initialize();
     for (auto& ring : row_ring) {
-      ring.initialize(Config::kFused ? 8 : 4, kRowTiles + (Config::kTransposed ? 0 : 32));
+      ring.initialize(Config::kFused ? 8 : Config::kTransposed ? 4 : 128, kRowTiles + (Config::kTransposed ? 0 : 32));
     }
-    k_ring.initialize(4 * kWarpgroups, Config::kTransposed ? 33 : 1);
+    k_ring.initialize((Config::kTransposed ? 128 : 4) * kWarpgroups, Config::kTransposed ? 33 : 1);
     v_ring.initialize(4 * kWarpgroups);
     slope_ring.initialize(4 * kWarpgroups, 4 * kWarpgroups);
     publish_barriers();

@@ -1,0 +1,160 @@
+// What becomes of a product's results. An epilogue serves one thread's chunk of columns, a row at a
+// time and with no branch that differs by row:
+//
+//     fetch(row)                                    starts the row's loads, some rows ahead
+//     finish(row, wanted, results, fetched, prob)   computes the row, and stores it if `wanted`
+#pragma once
+
+#include "gemm/gpu/glu.cuh"
+#include "gemm/gpu/work.hpp"
+
+namespace instride::gemm {
+
+struct NothingFetched {};
+
+/// `Out` is T or float. The results come already scaled by alpha.
+template <class T, class Out, bool Whole>
+class StoreEpilogue {
+ public:
+  using Fetched = Chunk<Out>;
+
+  INSTRIDE_DEVICE StoreEpilogue(const Finish& finish, int group, int column)
+      : f_(finish), out_(finish.out, group, column) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const bool present = f_.bias.present() && column + i < f_.out.columns;
+      // Adding -0 changes no bit.
+      bias_[i] = present ? read_entry<T>(f_.bias, group, 0, column + i) : -0.0f;
+    }
+  }
+
+  INSTRIDE_DEVICE Fetched fetch(int row) const { return reads() ? out_.load(row) : Fetched{}; }
+
+  INSTRIDE_DEVICE void finish(int row, bool wanted, const Chunk<Out>& results, const Fetched& old,
+                              float prob) const {
+    typename Chunk<Out>::Values values;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = fmaf(prob, bias_[i], results[i]);
+      if (reads()) values[i] = fmaf(f_.beta, old[i], values[i]);
+    }
+    if constexpr (kCanAdd) {
+      if (wanted && adds()) add_to(out_.at(row), Chunk<Out>::round(values));
+    }
+    out_.store_if(wanted && !adds(), row, Chunk<Out>::round(values));
+  }
+
+ private:
+  static constexpr int kCount = Chunk<Out>::kCount;
+  static constexpr bool kCanAdd = Whole && Chunk<Out>::kWide;
+
+  /// Each entry gets one addition, so the result is the same on every run.
+  INSTRIDE_DEVICE bool adds() const { return kCanAdd && f_.beta == 1; }
+  INSTRIDE_DEVICE bool reads() const { return f_.beta != 0 && !adds(); }
+
+  const Finish& f_;
+  const Strip<Out, Whole> out_;
+  float bias_[kCount];
+};
+
+/// A store with nothing to add.
+template <class Out>
+struct CopyEpilogue {
+  using Fetched = NothingFetched;
+
+  Strip<Out, true> out;
+
+  INSTRIDE_DEVICE Fetched fetch(int /*row*/) const { return {}; }
+
+  INSTRIDE_DEVICE void finish(int row, bool wanted, const Chunk<Out>& results, Fetched /*nothing*/,
+                              float /*prob*/) const {
+    out.store_if(wanted, row, results);
+  }
+};
+
+/// `column` is one of the activation's.
+template <class T, GluForm Form>
+class GluEpilogue {
+ public:
+  using Fetched = NothingFetched;
+
+  INSTRIDE_DEVICE GluEpilogue(const Finish& finish, int group, int column)
+      : f_(finish), c_(finish.c, finish.glu, column), out_(finish.out, 0, column) {
+    if (!f_.bias.present()) return;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int gate = f_.glu.gate_column(lesser(column + i, f_.glu.width - 1));
+      gate_bias_[i] = read_entry<T>(f_.bias, group, 0, gate);
+      if (!is_gated<Form>(f_.glu)) continue;
+      up_bias_[i] = read_entry<T>(f_.bias, group, 0, gate + f_.glu.run.value());
+    }
+  }
+
+  INSTRIDE_DEVICE Fetched fetch(int /*row*/) const { return {}; }
+
+  INSTRIDE_DEVICE void finish(int row, bool wanted, Gated<T> c, Fetched /*nothing*/,
+                              float prob) const {
+    if (f_.bias.present()) c = {biased(c.gate, gate_bias_), biased(c.up, up_bias_)};
+    c_.store_if(wanted && f_.c.present(), row, c);
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = prob * Activated::of<Form>(f_.glu, c.gate[i], c.up[i]).value;
+    out_.store_if(wanted, row, Chunk<T>::round(values));
+  }
+
+ private:
+  static INSTRIDE_DEVICE Chunk<T> biased(const Chunk<T>& chunk, const float (&bias)[8]) {
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = chunk[i] + bias[i];
+    return Chunk<T>::round(values);
+  }
+
+  const Finish& f_;
+  const GatedStrip<T, Form> c_;
+  const Strip<T, Form != GluForm::any> out_;
+  float gate_bias_[8] = {}, up_bias_[8] = {};
+};
+
+template <class T, GluForm Form>
+class GluBackwardEpilogue {
+ public:
+  using Fetched = Gated<T>;
+
+  INSTRIDE_DEVICE GluBackwardEpilogue(const Finish& finish, int column)
+      : f_(finish),
+        c_(finish.c, finish.glu, column),
+        dc_(finish.out, finish.glu, column),
+        activations_(finish.activations, 0, column),
+        count_(finish.glu.width - column) {}
+
+  INSTRIDE_DEVICE void prefetch(int row) const { c_.prefetch(row); }
+  INSTRIDE_DEVICE Fetched fetch(int row) const { return c_.load(row); }
+
+  /// Returns the thread's share of dprob.
+  INSTRIDE_DEVICE float finish(int row, bool wanted, const Chunk<T>& results, const Fetched& fetched,
+                               float prob) const {
+    const Gated<T> c = c_.arranged(fetched);
+    float by_gate[8], by_up[8], values[8], dprob = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const Activated h = Activated::of<Form>(f_.glu, c.gate[i], c.up[i]);
+      const float upstream = prob * results[i];
+      by_gate[i] = upstream * h.by_gate;
+      by_up[i] = upstream * h.by_up;
+      values[i] = prob * h.value;
+      if (Form != GluForm::any || i < count_) dprob = fmaf(results[i], h.value, dprob);
+    }
+    dc_.store_if(wanted, row, {Chunk<T>::round(by_gate), Chunk<T>::round(by_up)});
+    activations_.store_if(wanted && f_.activations.present(), row, Chunk<T>::round(values));
+    return dprob;
+  }
+
+ private:
+  const Finish& f_;
+  const GatedStrip<T, Form> c_, dc_;
+  const Strip<T, Form != GluForm::any> activations_;
+  const int count_;
+};
+
+}  // namespace instride::gemm

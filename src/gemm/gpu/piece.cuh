@@ -1,0 +1,257 @@
+// Results on their way out. A kernel stages a tile in shared memory a piece at a time, rounded to
+// the type of `out`, and 128 threads take each piece through the epilogue, along its rows.
+#pragma once
+
+#include "device/tile.cuh"
+#include "gemm/gpu/epilogue.cuh"
+
+namespace instride::gemm {
+
+inline constexpr int kFinishThreads = 128;
+#ifndef BB
+#define BB 1
+#endif
+#ifndef PF
+#define PF 32
+#endif
+
+template <class T>
+union Piece {
+  static constexpr int kNarrowRows = 128, kWideRows = 64;
+
+  SharedTile<T, kNarrowRows, kBlockColumns> narrow;
+  float wide[kWideRows][kBlockColumns];
+
+  static INSTRIDE_DEVICE bool is_wide(const Finish& finish) {
+    return finish.out.dtype == DType::float32;
+  }
+
+  static INSTRIDE_DEVICE int rows(const Finish& finish) {
+    return is_wide(finish) ? kWideRows : kNarrowRows;
+  }
+
+  /// Permuted so that an accumulator's lanes meet different banks.
+  INSTRIDE_DEVICE float& wide_at(int row, int column) { return wide[row][column ^ row % 8 / 2 * 8]; }
+
+  template <class Element>
+  INSTRIDE_DEVICE Chunk<Element> chunk(int row, int index) {
+    if constexpr (Chunk<Element>::kWide) return Chunk<Element>::load(&wide_at(row, 4 * index));
+    return Chunk<Element>::load(narrow.bytes + narrow.offset(row, index));
+  }
+};
+
+/// One thread's share of a tile's results in block `block` of the product's columns.
+///
+/// A piece is taken in passes. In each, a run of threads serves a row, with a chunk for each thread.
+/// A thread with no chunk, or past the last row, goes through the motions and stores nothing.
+template <class T>
+class Finisher {
+ public:
+  INSTRIDE_DEVICE Finisher(const Finish& finish, const Tile& tile, int block, int thread)
+      : f_(finish), tile_(tile), block_(block), thread_(thread) {}
+
+  /// `wait()` gives each piece in turn, once it is staged, and `release()` follows its last use.
+  template <class Wait, class Release>
+  INSTRIDE_DEVICE void finish(Wait wait, Release release) const {
+    const bool halves = f_.kind == Epilogue::glu && f_.glu.gated;
+    const int block_width = halves ? kBlockColumns / 2 : kBlockColumns;
+    const int left = (f_.kind == Epilogue::store ? f_.out.columns : f_.glu.width) - block_ * block_width;
+    const bool whole = f_.aligned && (left % 8 == 0 || left >= block_width);
+    if (left <= 0) {
+      for (int first = 0; first < tile_.rows; first += Piece<T>::rows(f_)) wait(), release();
+    } else if (f_.kind == Epilogue::glu) {
+      with_form(f_.glu, whole, [&]<GluForm Form>() { activate<Form>(wait, release); });
+    } else if (f_.kind == Epilogue::glu_backward) {
+      with_form(f_.glu, whole, [&]<GluForm Form>() { differentiate<Form>(wait, release); });
+    } else if (Piece<T>::is_wide(f_)) {
+      store<float>(whole, wait, release);
+    } else {
+      store<T>(whole, wait, release);
+    }
+  }
+
+  /// For a tile of the rest, which is not staged. Each output is cleared in blocks of its own
+  /// width, whatever the interleave.
+  INSTRIDE_DEVICE void clear() const {
+    const bool gated = f_.kind != Epilogue::store && f_.glu.gated;
+    const bool backward = f_.kind == Epilogue::glu_backward;
+    const int width = gated && !backward ? kBlockColumns / 2 : kBlockColumns;
+    const int c_width = gated ? 2 * width : width;
+    if (Piece<T>::is_wide(f_)) return clear<float>(f_.out, width);
+    clear<T>(f_.out, backward ? c_width : width);
+    clear<T>(backward ? f_.activations : f_.c, backward ? width : c_width);
+  }
+
+ private:
+  /// A thread's place in the passes.
+  struct Seat {
+    int across;  ///< Threads for a row.
+    int down;    ///< Rows in a pass.
+    int own, row;
+    bool inside;
+    int column;  ///< 0 unless `inside`.
+  };
+
+  INSTRIDE_DEVICE Seat seat(int across, int chunk_columns, int width) const {
+    const int own = thread_ & (across - 1), column = (block_ * across + own) * chunk_columns;
+    const int shift = floor_log2(across);
+    return {across, kFinishThreads >> shift, own, thread_ >> shift, column < width,
+            column < width ? column : 0};
+  }
+
+  template <class Out, class Wait, class Release>
+  INSTRIDE_DEVICE void store(bool whole, Wait wait, Release release) const {
+    constexpr int kRows = Chunk<Out>::kWide ? Piece<T>::kWideRows : Piece<T>::kNarrowRows;
+    const Seat at = seat(kBlockColumns / Chunk<Out>::kCount, Chunk<Out>::kCount, f_.out.columns);
+    const auto run = [&]<int Batch>(const auto& epilogue) {
+      each_piece<kRows>([&](Range rows) {
+        take_passes<Batch>(at, rows, epilogue, wait, [&](Piece<T>& piece, int row) {
+          return piece.template chunk<Out>(row, at.own);
+        });
+        release();
+      });
+    };
+    if (!whole) {
+      run.template operator()<1>(StoreEpilogue<T, Out, false>(f_, tile_.group, at.column));
+    } else if (f_.beta != 0 || f_.bias.present()) {
+      run.template operator()<4>(StoreEpilogue<T, Out, true>(f_, tile_.group, at.column));
+    } else {
+      run.template operator()<8>(CopyEpilogue<Out>{{f_.out, tile_.group, at.column}});
+    }
+  }
+
+  template <GluForm Form, class Wait, class Release>
+  INSTRIDE_DEVICE void activate(Wait wait, Release release) const {
+    const bool gated = is_gated<Form>(f_.glu);
+    const Seat at = seat(gated ? 8 : 16, 8, f_.glu.width);
+    // In chunks: how far an up is staged from its gate.
+    const int run = f_.spreads() ? 8 : greater(f_.glu.run.value() / 8, 1);
+    const int gate = gated ? at.own + (at.own & -run) : at.own;
+    const bool alternates = Form == GluForm::any ? gated && f_.glu.run.value() == 1
+                                                 : Form == GluForm::alternating;
+    const GluEpilogue<T, Form> epilogue(f_, tile_.group, at.column);
+    each_piece<Piece<T>::kNarrowRows>([&](Range rows) {
+      take_passes<Form == GluForm::any ? 1 : 2>(at, rows, epilogue, wait, [&](Piece<T>& piece, int row) {
+        const Gated<T> c{piece.template chunk<T>(row, gate),
+                         gated ? piece.template chunk<T>(row, gate + run) : Chunk<T>{}};
+        return alternates ? c.separated() : c;
+      });
+      release();
+    });
+  }
+
+  /// Leaves each thread's share of dprob in the staged row that it came from. At the end of the
+  /// piece each thread adds up one row.
+  template <GluForm Form>
+  struct SharingEpilogue {
+    using Fetched = Gated<T>;
+    static constexpr int kPrefetchRows = PF;
+
+    GluBackwardEpilogue<T, Form> epilogue;
+    const Seat& at;
+    int last_row, first_row = 0;
+    Piece<T>* piece = nullptr;
+
+    INSTRIDE_DEVICE float* shares(int row) const {
+      return reinterpret_cast<float*>(piece->narrow.bytes + row * kPanelRowBytes) + row / 8 % 2 * 16;
+    }
+
+    INSTRIDE_DEVICE Fetched fetch(int row) const {
+      if (PF) epilogue.prefetch(lesser(row + kPrefetchRows, last_row));
+      return epilogue.fetch(row);
+    }
+
+    INSTRIDE_DEVICE void finish(int row, bool wanted, const Chunk<T>& results, const Fetched& c,
+                                float prob) const {
+      const float share = epilogue.finish(row, wanted, results, c, prob);
+      shares(row - first_row)[at.own] = at.inside ? share : 0;
+    }
+  };
+
+  template <GluForm Form, class Wait, class Release>
+  INSTRIDE_DEVICE void differentiate(Wait wait, Release release) const {
+    const Seat at = seat(kBlockColumns / 8, 8, f_.glu.width);
+    SharingEpilogue<Form> sharing{{f_, at.column}, at, tile_.first_row + tile_.rows - 1};
+    for (int row = at.row; row < sharing.kPrefetchRows; row += at.down) {
+      sharing.epilogue.prefetch(lesser(tile_.first_row + row, sharing.last_row));
+    }
+    each_piece<Piece<T>::kNarrowRows>([&](Range rows) {
+      sharing.first_row = rows.begin;
+      take_passes<Form == GluForm::simple ? BB : 1>(
+          at, rows, sharing, [&]() -> auto& { return *(sharing.piece = &wait()); },
+          [&](Piece<T>& piece, int row) { return piece.template chunk<T>(row, at.own); });
+      __syncwarp();
+      const int row = at.own * at.down + at.row;
+      if (f_.dprob_parts != nullptr && row < rows.size()) {
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < 16; i += 4) {
+          const auto four = Chunk<float>::load(sharing.shares(row) + i);
+          sum += (four[0] + four[1]) + (four[2] + four[3]);
+        }
+        f_.dprob_parts[std::int64_t{block_} * f_.out.rows + rows.begin + row] = sum;
+      }
+      release();
+    });
+  }
+
+  template <int Rows, class Use>
+  INSTRIDE_DEVICE void each_piece(Use use) const {
+    const int end = tile_.first_row + tile_.rows;
+#pragma unroll 1
+    for (int first = tile_.first_row; first < end; first += Rows) use(Range{first, lesser(first + Rows, end)});
+  }
+
+  /// Takes `Batch` passes at a time, while the next batch's loads are in flight. A piece has no more
+  /// passes than a row has threads, so each of those fetches the prob of one pass for all.
+  template <int Batch, class AnyEpilogue, class Wait, class Read>
+  INSTRIDE_DEVICE void take_passes(const Seat& at, Range rows, const AnyEpilogue& epilogue,
+                                   Wait wait, Read read) const {
+    const auto existing = [&](int pass) { return lesser(rows.begin + pass * at.down + at.row, rows.end - 1); };
+    const float own_prob = read_prob<T>(f_.probs, existing(at.own));
+    typename AnyEpilogue::Fetched next[Batch];
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) next[i] = epilogue.fetch(existing(i));
+    Piece<T>& piece = wait();
+#pragma unroll 1
+    for (int pass = 0; pass * at.down < rows.size(); pass += Batch) {
+      decltype(read(piece, 0)) results[Batch];
+      typename AnyEpilogue::Fetched fetched[Batch];
+      float probs[Batch];
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) {
+        results[i] = read(piece, (pass + i) * at.down + at.row);
+        probs[i] = kUsesProb<AnyEpilogue> ? __shfl_sync(kWholeWarp, own_prob, pass + i, at.across) : 1;
+        fetched[i] = next[i];
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) next[i] = epilogue.fetch(existing(pass + Batch + i));
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) {
+        const int row = rows.begin + (pass + i) * at.down + at.row;
+        epilogue.finish(row, at.inside && row < rows.end, results[i], fetched[i], probs[i]);
+      }
+    }
+  }
+
+  template <class AnyEpilogue>
+  static constexpr bool kUsesProb = !std::is_same_v<AnyEpilogue, CopyEpilogue<T>> &&
+                                    !std::is_same_v<AnyEpilogue, CopyEpilogue<float>>;
+
+  template <class Element>
+  INSTRIDE_DEVICE void clear(const Matrix& matrix, int width) const {
+    const Seat at = seat(width / Chunk<Element>::kCount, Chunk<Element>::kCount, matrix.columns);
+    if (!at.inside) return;
+#pragma unroll 1
+    for (int row = at.row; row < tile_.rows; row += at.down) {
+      store_chunk(matrix, tile_.first_row + row, at.column, Chunk<Element>{});
+    }
+  }
+
+  const Finish& f_;
+  const Tile& tile_;
+  const int block_, thread_;
+};
+
+}  // namespace instride::gemm

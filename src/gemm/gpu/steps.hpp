@@ -1,0 +1,56 @@
+// The small kernels around a program's products.
+#pragma once
+
+#include "core/launch.hpp"
+#include "gemm/gpu/work.hpp"
+
+namespace instride::gemm {
+
+struct Queue {
+  Launch launch;
+  /// Lets a kernel start under the one before. Only code built for Hopper can then wait for that.
+  bool overlaps;
+};
+
+/// The ints of scratch that `route` needs.
+std::int64_t routing_counts(const Groups& groups);
+
+/// Fills the routing's arrays.
+Status route(const Program& program, int* counts, const Queue& queue);
+
+/// What the products' schedules read from the device.
+struct Tables {
+  struct OfProduct {
+    int* counter;
+    int* tile_ends;  ///< Null unless split by rows.
+    int column_tiles;
+    bool clears_rest;
+  };
+
+  Groups groups;
+  Tiling tiling;
+  int* ends;
+  int count;
+  OfProduct products[4];
+};
+
+Status fill_tables(const Tables& tables, const Queue& queue);
+
+/// Adds up the `parts` of a depth, each a float32 matrix, and stores them as `finish` says.
+Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
+                 const Queue& queue);
+
+/// The `glu` epilogue as a kernel of its own, which reads the product from `source`.
+Status activate(const Matrix& source, const Finish& finish, const Schedule& schedule,
+                bool clears_rest, const Queue& queue);
+
+Status combine(const Program& program, const Queue& queue);
+
+/// `parts` is `Finish::dprob_parts`.
+Status compute_dprobs(const Program& program, const float* parts, const int* ends,
+                      const Queue& queue);
+
+Status compute_bias_gradient(const Program& program, const BiasGradient& gradient, const int* ends,
+                             const Queue& queue);
+
+}  // namespace instride::gemm

@@ -1,0 +1,72 @@
+// Turns the groups' offsets into what the schedules read: clamped ends, and counts of row tiles.
+#include "device/launch.cuh"
+#include "device/scan.cuh"
+#include "gemm/gpu/steps.hpp"
+
+namespace instride::gemm {
+namespace {
+
+using namespace device;
+
+constexpr int kThreads = 256;
+
+/// Calls `use(index, rows)` for each group and then for the rest, equally often in every thread.
+/// Indices past the rest come with no rows.
+template <class Use>
+INSTRIDE_DEVICE void each_group(const Groups& groups, BlockScan<Maximum>::Shared& shared, Use use) {
+  BlockScan<Maximum> scan(shared);
+  for (int first = 0; first <= groups.count; first += kThreads) {
+    const int index = first + static_cast<int>(threadIdx.x);
+    const auto ends = scan(index < groups.count ? groups.offsets.read_clamped(index, 0, groups.rows)
+                                                : groups.rows);
+    use(index, Range{ends.before, ends.through});
+  }
+}
+
+/// A block for each product, or one if there is none.
+__global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant__ Tables tables) {
+  __shared__ BlockScan<Maximum>::Shared maxima;
+  __shared__ BlockScan<Sum>::Shared sums;
+  __shared__ int tiles_at[Heights::kCount], used_rows, tallest;
+  const Groups& groups = tables.groups;
+  const Tables::OfProduct& product = tables.products[blockIdx.x];
+  if (threadIdx.x < Heights::kCount) tiles_at[threadIdx.x] = 0;
+  if (threadIdx.x == 0) tallest = 0;
+  begin_after_previous_kernel();
+  if (threadIdx.x == 0 && product.counter != nullptr) *product.counter = 0;
+
+  each_group(groups, maxima, [&](int index, Range rows) {
+    if (index < groups.count && blockIdx.x == 0) tables.ends[index] = rows.end;
+    if (index == groups.count) used_rows = rows.begin;
+#pragma unroll
+    for (int i = 0; i < Heights::kCount; ++i) {
+      const int own = index < groups.count ? ceil_div(rows.size(), Heights::at(tables.tiling, i)) : 0;
+      const int tiles = __reduce_add_sync(kWholeWarp, own);
+      if (lane_index() == 0) atomicAdd(&tiles_at[i], tiles);
+    }
+  });
+  if (product.tile_ends == nullptr) return;
+  __syncthreads();
+
+  const int height = Heights::cheapest(tables.tiling, used_rows, tiles_at, product.column_tiles);
+  BlockScan<Sum> scan(sums);
+  each_group(groups, maxima, [&](int index, Range rows) {
+    const int tiles = index < groups.count || product.clears_rest ? ceil_div(rows.size(), height) : 0;
+    const int end = scan(tiles).through;
+    if (index <= groups.count) product.tile_ends[index] = end;
+    if (index < groups.count && tiles > 0) {
+      atomicMax(&tallest, Schedule::tallest(rows, tiles, tables.tiling.unit));
+    }
+  });
+  __syncthreads();
+  if (threadIdx.x == 0) product.tile_ends[groups.count + 1] = tallest;
+}
+
+}  // namespace
+
+Status fill_tables(const Tables& tables, const Queue& queue) {
+  return launch_kernel<tables_kernel>({dim3(greater(tables.count, 1)), kThreads, 0, queue.overlaps},
+                                      tables, queue.launch);
+}
+
+}  // namespace instride::gemm

@@ -1,0 +1,114 @@
+// Epilogues that run as kernels of their own, with a thread for each chunk of the output.
+#include "device/launch.cuh"
+#include "gemm/gpu/epilogue.cuh"
+#include "gemm/gpu/steps.hpp"
+
+namespace instride::gemm {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Params {
+  Matrix source;
+  Finish finish;
+  int row_chunks = 0;
+  int parts = 0;
+  const int* ends = nullptr;
+  int groups = 0;
+  bool clears_rest = false;
+};
+
+struct Place {
+  int row, column;
+};
+
+/// The row is past the end for a thread with no chunk.
+template <class Out>
+INSTRIDE_DEVICE Place own_place(const Params& params) {
+  const std::uint64_t index = std::uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  return {static_cast<int>(index / params.row_chunks),
+          static_cast<int>(index % params.row_chunks) * Chunk<Out>::kCount};
+}
+
+template <auto Kernel, class Out>
+Status launch_by_chunks(Params params, const Queue& queue) {
+  const Matrix& out = params.finish.out;
+  params.row_chunks = ceil_div(out.columns, Chunk<Out>::kCount);
+  const auto blocks = ceil_div<std::int64_t>(std::int64_t{out.rows} * params.row_chunks, kThreads);
+  return launch_kernel<Kernel>({dim3(blocks), kThreads, 0, queue.overlaps}, params, queue.launch);
+}
+
+template <class T, class Out, bool Whole>
+INSTRIDE_DEVICE void store(const Finish& finish, Place place, const Chunk<Out>& results) {
+  const StoreEpilogue<T, Out, Whole> epilogue(finish, 0, place.column);
+  epilogue.finish(place.row, true, results, epilogue.fetch(place.row), read_prob<T>(finish.probs, place.row));
+}
+
+template <class T, class Out>
+__global__ void __launch_bounds__(kThreads) add_parts_kernel(const __grid_constant__ Params params) {
+  begin_after_previous_kernel();
+  const Finish& finish = params.finish;
+  const Place place = own_place<Out>(params);
+  if (place.row >= finish.out.rows) return;
+  typename Chunk<Out>::Values sums = {};
+#pragma unroll 4
+  for (int part = 0; part < params.parts; ++part) {
+#pragma unroll
+    for (int first = 0; first < Chunk<Out>::kCount; first += 4) {
+      const auto four = Strip<float, true>(params.source, part, place.column + first).load(place.row);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[first + i] += four[i];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Chunk<Out>::kCount; ++i) sums[i] *= finish.alpha;
+  if (is_whole<Out>(finish.out, place.column)) {
+    store<T, Out, true>(finish, place, Chunk<Out>::round(sums));
+  } else {
+    store<T, Out, false>(finish, place, Chunk<Out>::round(sums));
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constant__ Params params) {
+  begin_after_previous_kernel();
+  const Finish& finish = params.finish;
+  const Place place = own_place<T>(params);
+  if (place.row >= finish.out.rows) return;
+  using Pairs = GatedStrip<T, GluForm::any>;
+  const int group = first_above(params.ends, params.groups, place.row);
+  if (group < params.groups) {
+    GluEpilogue<T, GluForm::any>(finish, group, place.column)
+        .finish(place.row, true, Pairs(params.source, finish.glu, place.column).load(place.row), {},
+                read_prob<T>(finish.probs, place.row));
+  } else if (params.clears_rest) {
+    store_chunk(finish.out, place.row, place.column, Chunk<T>{});
+    Pairs(finish.c, finish.glu, place.column).store_if(finish.c.present(), place.row, {});
+  }
+}
+
+}  // namespace
+
+Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
+                 const Queue& queue) {
+  const Params params{.source = sums, .finish = finish, .parts = parts};
+  return with_element_type(dtype, [&]<class T>() {
+    return finish.out.dtype == DType::float32
+               ? launch_by_chunks<add_parts_kernel<T, float>, float>(params, queue)
+               : launch_by_chunks<add_parts_kernel<T, T>, T>(params, queue);
+  });
+}
+
+Status activate(const Matrix& source, const Finish& finish, const Schedule& schedule,
+                bool clears_rest, const Queue& queue) {
+  const Params params{.source = source,
+                      .finish = finish,
+                      .ends = schedule.ends,
+                      .groups = schedule.groups,
+                      .clears_rest = clears_rest};
+  return with_element_type(source.dtype, [&]<class T>() {
+    return launch_by_chunks<activate_kernel<T>, T>(params, queue);
+  });
+}
+
+}  // namespace instride::gemm

@@ -1,0 +1,126 @@
+// One product as the GPU kernels receive it.
+#pragma once
+
+#include <cstdlib>
+#include <utility>
+
+#include "gemm/schedule.hpp"
+
+namespace instride::gemm {
+
+/// The columns of the results that one block finishes at a time.
+inline constexpr int kBlockColumns = 128;
+
+/// a or b, turned so that its rows are what the kernels copy.
+struct Operand {
+  Matrix matrix;
+  bool depth_outer = false;     ///< The rows run down the depth. Otherwise each runs along it.
+  const int* tokens = nullptr;  ///< If not null, row i is row `tokens[i]` of the matrix.
+};
+
+/// Whether the tile that holds a gate also holds its up, at a place that `b_column` can arrange.
+inline bool can_fuse(const Glu& glu) {
+  const int run = glu.run.value();
+  return !glu.gated || run == 1 ||
+         (run % 8 == 0 && (64 % run == 0 || run % 64 == 0 || run == glu.width));
+}
+
+/// What the epilogue needs. The members are as in `Product` and `Program`.
+struct Finish {
+  Epilogue kind = Epilogue::store;
+  Matrix out, bias, c, activations, probs;
+  float alpha = 1, beta = 0;
+  Glu glu;
+  /// For `glu_backward`, or null: the sums of r * glu(c), by block of columns and then by row.
+  float* dprob_parts = nullptr;
+  /// Every matrix that is read or written in bulk has aligned rows, and gate and up lie in runs
+  /// that 16-byte accesses can take apart.
+  bool aligned = false;
+
+  /// A block's gates and ups come from two places in b, instead of side by side.
+  INSTRIDE_PORTABLE bool spreads() const {
+    return kind == Epilogue::glu && glu.gated && 64 % glu.run.value() != 0;
+  }
+
+  /// The first column of b in one of the two halves of a block.
+  INSTRIDE_PORTABLE int b_column(int block, int half) const {
+    return spreads() ? glu.gate_column(64 * block) + half * glu.run.value()
+                     : kBlockColumns * block + 64 * half;
+  }
+
+  static Finish of(const Product& product, const Program& program) {
+    Finish finish{product.epilogue, product.out,   product.bias,  product.c,  product.activations,
+                  program.probs,    product.alpha, product.beta,  program.glu};
+    const bool plain = product.epilogue == Epilogue::store;
+    if (plain && !(product.scales_bias && product.bias.present())) finish.probs = {};
+    const int run = program.glu.run.value();
+    finish.aligned = product.out.has_aligned_rows() && product.c.has_aligned_rows() &&
+                     product.activations.has_aligned_rows() &&
+                     (plain || !program.glu.gated || run == 1 || run % 8 == 0);
+    return finish;
+  }
+};
+
+struct Work {
+  Operand a, b;
+  Schedule schedule;
+  Finish finish;
+  int* counter = nullptr;  ///< Of claimed tiles, zeroed beforehand. Null with no groups.
+  bool independent = false;
+};
+
+/// Exchanges the sides of a product whose out is stored by columns, as stores go along rows.
+inline Product with_rows_contiguous(Product product) {
+  if (product.split == Split::rows || product.bias.present() || product.out.row != 1 ||
+      product.out.column == 1) {
+    return product;
+  }
+  std::swap(product.rows, product.columns);
+  product.a = std::exchange(product.b, product.a.transposed()).transposed();
+  product.out = product.out.transposed();
+  if (product.gather != Gather::none) {
+    product.gather = product.gather == Gather::a ? Gather::b : Gather::a;
+  }
+  return product;
+}
+
+/// `matrix` is (rows or columns, depth). The axis that the groups divide is always the outer one.
+inline Operand operand_of(const Matrix& matrix, Split split, const int* tokens) {
+  const Matrix turned = matrix.transposed();
+  const bool depth_outer =
+      split == Split::depth ||
+      (split == Split::none && !matrix.has_aligned_rows() &&
+       (turned.has_aligned_rows() || std::abs(matrix.row) < std::abs(matrix.column)));
+  return {depth_outer ? turned : matrix, depth_outer, tokens};
+}
+
+/// Leaves the pointers into the workspace unset. No size of `product` but the depth is 0.
+inline Work work_of(const Product& product, const Program& program, const Tiling& tiling,
+                    int parts) {
+  const auto tokens = [&](Gather side) {
+    return product.gather == side ? program.routing->token_of_row : nullptr;
+  };
+  Work work;
+  work.a = operand_of(product.a, product.split, tokens(Gather::a));
+  work.b = operand_of(product.b.transposed(),
+                      product.split == Split::depth ? Split::depth : Split::none, tokens(Gather::b));
+  work.finish = Finish::of(product, program);
+
+  Schedule& s = work.schedule;
+  s = {.split = product.split,
+       .rows = product.rows,
+       .depth = product.depth,
+       .groups = program.groups.count,
+       .column_tiles = ceil_div(product.columns, tiling.columns),
+       .unit = work.a.depth_outer ? tiling.transposed_unit : tiling.unit,
+       .parts = parts};
+  if (product.split == Split::rows) {
+    s.row_tiles = lesser(s.rows / Heights::at(tiling, Heights::kCount - 1) + s.groups + 1, s.rows);
+  } else {
+    const int times = s.column_tiles * (product.split == Split::depth ? s.groups : parts);
+    s.row_tiles = choose_row_tiles(tiling, s.unit, s.rows, times).row_tiles;
+  }
+  return work;
+}
+
+}  // namespace instride::gemm

@@ -1,0 +1,11 @@
+#include "gemm/engines.hpp"
+#include "gemm/gpu/run.hpp"
+#include "gemm/sm80/kernel.cuh"
+
+namespace instride::gemm::sm80 {
+
+Status run_float16(const Program& program, const Launch& launch) {
+  return run_on_gpu(program, {tiling(launch.device), multiply<device::Float16>, false}, launch);
+}
+
+}  // namespace instride::gemm::sm80

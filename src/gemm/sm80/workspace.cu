@@ -1,0 +1,11 @@
+#include "gemm/engines.hpp"
+#include "gemm/gpu/run.hpp"
+#include "gemm/sm80/tiling.hpp"
+
+namespace instride::gemm::sm80 {
+
+std::size_t workspace_bytes(const Program& program, const DeviceFacts& device) {
+  return gpu_workspace_bytes(program, tiling(device));
+}
+
+}  // namespace instride::gemm::sm80

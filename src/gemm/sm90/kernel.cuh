@@ -1,0 +1,261 @@
+// Every matrix product on Hopper. docs/kernels.md gives the reasons.
+//
+// Warp roles. Blocks run in pairs, one a multiprocessor, until the tiles run out. In warpgroup 0
+// one warp loads by TMA, one thread claims tiles, and two warps gather tokens if there are any.
+// Warpgroup 1 runs the epilogue. Warpgroups 2 and 3 multiply.
+//
+// Tiles. A pair takes up to 256 rows by 256 columns, 64 of the depth at a step. Both blocks hold
+// the same rows of a, and each its own 128 columns of b. The product is computed transposed: b is
+// wgmma's left operand, 64 columns a warpgroup, so a tile's rows set the instruction's width.
+//
+// Barriers. A full and an empty barrier for each slot of the tile feed, for each stage, and for the
+// one piece of results. A stage is empty once the warps of both blocks have read it.
+#pragma once
+
+#include "device/store.cuh"
+#include "device/wgmma.cuh"
+#include "gemm/sm90/loaders.cuh"
+
+#ifndef RL
+#define RL 48
+#define RE 112
+#endif
+#ifndef FENCE
+#define FENCE 1
+#endif
+#ifndef NAP
+#define NAP 100
+#endif
+namespace instride::gemm::sm90 {
+
+/// A tile's first piece is staged as soon as it is complete. The second is held in registers,
+/// rounded, until the epilogue is done with the first, so that the next tile need not wait.
+template <class T>
+class Multiplier {
+ public:
+  INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
+
+  INSTRIDE_DEVICE void run() {
+    const Work& work = params_.work;
+    Cursor<TileFeed::kSlots> tile_cursor;
+    Sums sums;
+    for (;;) {
+      const Tile tile = shared_.tiles.warp_take(tile_cursor);
+      const int rows = tile.rows;
+      steps_left_ = tile.steps;
+      const bool multiplies = steps_left_ > 0;
+      started_ = false;
+      cursor_.fit(params_, tile);
+#ifdef TRACE
+      const Params& params = params_; if (n_ == 0) MARK(3);
+      if (n_ == 0 && multiplies) { shared_.stage_ring.wait(cursor_); MARK(4); }
+#endif
+      do {
+        if (multiplies) work.b.depth_outer ? multiply<true>(sums, rows) : multiply<false>(sums, rows);
+        if (holding_) stage(held_);
+        holding_ = false;
+      } while (steps_left_ > 0);
+      if (rows == 0) return;
+      if (!multiplies) continue;
+#ifdef TRACE
+      if (n_ < 3) MARK(5 + n_); MARK(8); ++n_;
+#endif
+      if (const float alpha = work.finish.alpha; alpha != 1) {
+        sums[0].scale_rows({alpha, alpha});
+        sums[1].scale_rows({alpha, alpha});
+      }
+      Piece<T>::is_wide(work.finish) ? stage_wide(sums, rows) : stage_narrow(sums, rows);
+    }
+  }
+
+ private:
+  using Sums = Accumulator<Piece<T>::kNarrowRows>[2];
+  using Half = Fragment<T, Piece<T>::kNarrowRows>;
+
+  template <bool TransposedB>
+  INSTRIDE_DEVICE void multiply(Sums& sums, int rows) {
+    if (params_.work.a.depth_outer) {
+      pick<kTransposedUnit, kMostRows, true, TransposedB>(sums, rows);
+    } else {
+      pick<kUnit, kMostRows, false, TransposedB>(sums, rows);
+    }
+  }
+
+  /// Finds the narrowest instruction that covers the rows.
+  template <int Least, int Most, bool TransposedA, bool TransposedB>
+  INSTRIDE_DEVICE void pick(Sums& sums, int rows) {
+    constexpr int kStep = TransposedA ? kTransposedUnit : kUnit;
+    constexpr int kMiddle = (Least + Most) / 2 / kStep * kStep;
+    if constexpr (Least == Most) {
+      take_steps<Most, TransposedA, TransposedB>(sums);
+    } else if (rows > kMiddle) {
+      pick<kMiddle + kStep, Most, TransposedA, TransposedB>(sums, rows);
+    } else {
+      pick<Least, kMiddle, TransposedA, TransposedB>(sums, rows);
+    }
+  }
+
+  /// Until the tile is complete, or the held piece can be staged.
+  template <int Rows, bool TransposedA, bool TransposedB>
+  INSTRIDE_DEVICE void take_steps(Sums& sums) {
+    bool releases = false;
+    Cursor<kMostStages> previous;
+#pragma unroll 1
+    do {
+      shared_.stage_ring.wait(cursor_);
+      if (FENCE && params_.gathers) fence_for_async_reads();
+      warpgroup_multiply_squares<Rows, TransposedB, TransposedA>(sums, shared_.b(cursor_)[warp_ / 4], shared_.a(cursor_),
+                                                                 started_);
+      started_ = true;
+      warpgroup_wait<1>();
+      if (releases) release(previous);
+      releases = true;
+      previous = cursor_;
+      cursor_.advance();
+    } while (--steps_left_ > 0 && !(holding_ && warp_any(shared_.piece_ring.is_free(piece_cursor_))));
+    warpgroup_wait<0>(sums[0], sums[1]);
+    release(previous);
+  }
+
+  INSTRIDE_DEVICE void release(Cursor<kMostStages> cursor) {
+    if (lane_index() < 2) shared_.stage_ring.release_in(lane_index(), cursor);
+  }
+
+  INSTRIDE_DEVICE void stage_narrow(const Sums& sums, int rows) {
+    held_.round_from(sums[0]);
+    stage(held_);
+    holding_ = rows > Piece<T>::kNarrowRows;
+    held_.round_from(sums[1]);
+  }
+
+  INSTRIDE_DEVICE void stage(const Half& half) {
+    shared_.piece_ring.acquire(piece_cursor_);
+#pragma unroll
+    for (int slice = 0; slice < half.kSlices; ++slice) {
+      store_matrices<true>(
+          block_address<Role::left_stored_k_by_m>(shared_.piece.narrow, 16 * slice, warp_),
+          half.slices[slice]);
+    }
+    announce();
+  }
+
+  INSTRIDE_DEVICE void stage_wide(const Sums& sums, int rows) {
+    constexpr int kRows = Piece<T>::kWideRows;
+    // The permutation of a row's columns is the same in all of a thread's rows.
+    float* const own[2] = {&shared_.piece.wide_at(sums->column(0), 16 * warp_ + sums->row(0)),
+                           &shared_.piece.wide_at(sums->column(0), 16 * warp_ + sums->row(1))};
+#pragma unroll
+    for (int first = 0; first < kMostRows; first += kRows) {
+      if (first >= rows) break;
+      shared_.piece_ring.acquire(piece_cursor_);
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) {
+        own[i % 2][sums->column_step(i / 2) * kBlockColumns] = sums[first / 128].at(i % 2, first % 128 / 4 + i / 2);
+      }
+      announce();
+    }
+  }
+
+  INSTRIDE_DEVICE void announce() {
+    __syncwarp();
+    if (lane_index() == 0) shared_.piece_ring.announce(piece_cursor_);
+    piece_cursor_.advance();
+  }
+
+  const Params& params_;
+  Storage<T>& shared_;
+  const int warp_;
+  StageCursor cursor_;
+  Cursor<1> piece_cursor_;
+  int steps_left_ = 0;
+  bool started_ = false, holding_ = false;
+  Half held_;
+#ifdef TRACE
+  int n_ = 0;
+#endif
+};
+
+template <class T>
+INSTRIDE_DEVICE void finish_tiles(const Finish& finish, Storage<T>& shared) {
+  Cursor<TileFeed::kSlots> tile_cursor;
+  Cursor<1> cursor;
+  const auto wait = [&]() -> Piece<T>& {
+    shared.piece_ring.wait_idly(cursor, NAP);
+    return shared.piece;
+  };
+  const auto release = [&] {
+    __syncwarp();
+    shared.piece_ring.warp_release(cursor);
+  };
+  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
+    // Through a shuffle, or every epilogue's addresses would be hoisted out of this loop and spill.
+    const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index());
+    const Finisher<T> finisher(finish, tile, own_block(tile), thread);
+    tile.steps == 0 ? finisher.clear() : finisher.finish(wait, release);
+  }
+}
+
+inline constexpr int kThreads = 4 * kWarpgroupThreads;
+
+template <class T>
+__global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
+    product_kernel(const __grid_constant__ Params params) {
+  constexpr int kAtLaunch = 128;
+  auto& shared = shared_storage<Storage<T>>();
+  const Work& work = params.work;
+  const int warp = warp_index();
+  MARK(0);
+  if (threadIdx.x == 0) shared.initialize(params.gathers);
+  if (threadIdx.x == 32 && work.a.tokens == nullptr) prefetch_tensor_map(params.a);
+  if (threadIdx.x == 64 && work.b.tokens == nullptr) prefetch_tensor_map(params.b);
+  __syncthreads();
+  pair_meet();
+  MARK(1);
+  // In this order, so that an independent product starts only after what they both read is written.
+  if (!work.independent) wait_for_previous_kernel();
+  release_next_kernel();
+  MARK(2);
+
+  if (warp < 4) {
+    set_registers<RL, kAtLaunch>();
+    if (warp == 0) {
+      load_tiles(params, shared);
+    } else if (warp == 1) {
+      if (rank_in_pair() == 0 && elect_one()) shared.tiles.run(work);
+      __syncwarp();
+      wait_for_previous_kernel();
+    } else if (params.gathers) {
+      Gatherer<T>(params, shared).run();
+    }
+  } else if (warp < 8) {
+    set_registers<RE, kAtLaunch>();
+    finish_tiles(work.finish, shared);
+    MARK(9);
+  } else {
+    set_registers<(512-RL-RE)/2, kAtLaunch>();
+    Multiplier<T>(params, shared, warp - 8).run();
+  }
+}
+
+template <class T>
+Status multiply(const Work& work, const Launch& launch) {
+  static_assert(sizeof(Storage<T>) <= 227 * 1024);
+  Params params;
+  params.work = work;
+  params.gathers = work.a.tokens != nullptr || work.b.tokens != nullptr;
+  params.a_box = work.a.depth_outer || work.a.tokens != nullptr ? 64 : 32;
+#ifdef TRACE
+  static int count = 0; params.slot = count++ % 4;
+#endif
+  INSTRIDE_TRY(map_operand(params.a, work.a, work, params.a_box));
+  INSTRIDE_TRY(map_operand(params.b, work.b, work, 64));
+  const int pairs = lesser(work.schedule.bound(), tiling(launch.device).slots);
+  return launch_kernel<product_kernel<T>>({dim3(2 * pairs), kThreads, sizeof(Storage<T>), true},
+                                          params, launch);
+}
+
+#ifdef TRACE
+extern "C" __attribute__((visibility("default"))) void read_trace(void* out) { cudaMemcpyFromSymbol(out, g_trace, sizeof(g_trace)); void* p; cudaGetSymbolAddress(&p, g_trace); cudaMemset(p, 0, sizeof(g_trace)); }
+#endif
+}  // namespace instride::gemm::sm90
