@@ -3,10 +3,15 @@
 
 #include "device/tile.cuh"
 
+#ifdef L256
+#define LTC "256B"
+#else
+#define LTC "128B"
+#endif
 namespace instride::device {
 
 INSTRIDE_DEVICE void copy_async(std::uint32_t target, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source)
+  asm volatile("cp.async.cg.shared.global.L2::" LTC " [%0], [%1], 16;" ::"r"(target), "l"(source)
                : "memory");
 }
 

@@ -89,29 +89,28 @@ INSTRIDE_DEVICE void warpgroup_transposed_multiply(Accumulator<kPanelColumns>& d
   detail::end_product();
 }
 
-/// Starts d = a * transpose(b), or adds that, in the first `N` columns of d. `b` is a run of squares
-/// with N rows in all. The squares of an operand that is `Transposed` hold their transposes.
-///
-/// No instruction is wider than 128, because ptxas allows only what would fit the registers that a
-/// thread has at launch.
-template <int N, bool TransposedA, bool TransposedB, class T>
-INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<128> (&d)[2], const Square<T>& a,
-                                                const Square<T>* b, bool add) {
+/// Starts two products at once: d[i] = a[i] * transpose(b[i]), or adds that, in the first `N0` and
+/// `N1` columns. Each b is a run of squares with that many rows in all. The squares of an operand
+/// that is `Transposed` hold their transposes.
+template <int N0, int N1, bool TransposedA, bool TransposedB, class T, int Columns>
+INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<Columns> (&d)[2],
+                                                const Square<T>* const (&a)[2],
+                                                const Square<T>* const (&b)[2], bool add) {
   constexpr int kAcross = 16 * sizeof(T), kDown = 16 * kPanelRowBytes;
   // In a cluster an address also holds its block's rank, where a descriptor has the panels' distance.
-  const std::uint32_t rank_bits = a.address() >> 18 << 14;
+  const std::uint32_t rank_bits = TransposedB ? b[0]->address() >> 18 << 14 : 0;
   detail::begin_product();
 #pragma unroll
   for (int slice = 0; slice < kPanelColumns / 16; ++slice) {
-    const auto run = [&]<int Half, int Width>() {
+    const auto run = [&]<int Index, int Width>() {
       WgmmaInstruction<Width>::template run<T, TransposedB, TransposedA>(
-          reinterpret_cast<float(&)[Width / 2]>(d[Half].values),
-          detail::describe(a, slice * (TransposedA ? kDown : kAcross)),
-          detail::describe(b[2 * Half], slice * (TransposedB ? kDown : kAcross)) - (TransposedB ? rank_bits : 0),
+          reinterpret_cast<float(&)[Width / 2]>(d[Index].values),
+          detail::describe(*a[Index], slice * (TransposedA ? kDown : kAcross)),
+          detail::describe(*b[Index], slice * (TransposedB ? kDown : kAcross)) - rank_bits,
           add || slice > 0);
     };
-    run.template operator()<0, lesser(N, 128)>();
-    if constexpr (N > 128) run.template operator()<1, N - 128>();
+    run.template operator()<0, N0>();
+    if constexpr (N1 > 0) run.template operator()<1, N1>();
   }
   detail::end_product();
 }

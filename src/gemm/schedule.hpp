@@ -7,6 +7,9 @@
 
 #include "gemm/program.hpp"
 
+#ifndef BAND
+#define BAND 8
+#endif
 namespace instride::gemm {
 
 inline constexpr int kStepDepth = 64;
@@ -15,18 +18,23 @@ inline constexpr int kStepDepth = 64;
 struct Tiling {
   int columns = 0;
   int most_rows = 0;
-  int unit = 0;             ///< A tile costs as if its rows were rounded up to a multiple of this,
-  int transposed_unit = 0;  ///< or of this when a is stored depth by rows.
+  /// A tile costs as if its rows were rounded up to a multiple of one of these: as a rule, when a's
+  /// rows are gathered, and when a is stored depth by rows.
+  int unit = 0, gathered_unit = 0, transposed_unit = 0;
   int slots = 0;
 
-  /// In rows of one step: `row_tiles` tiles with `rows` between them, `times` over. A tile pays for
-  /// its part of b however few its rows.
+  /// In rows of one step: `row_tiles` tiles with `rows` between them, `times` over.
   INSTRIDE_PORTABLE float cost(int rows, int row_tiles, int tallest, int times) const {
-    constexpr float kFloor = 80, kOverhead = 24;
     const int waves = ceil_div(row_tiles * times, slots);
     const float mean = static_cast<float>(rows) / static_cast<float>(greater(row_tiles, 1));
-    return static_cast<float>(waves - 1) * (greater(mean, kFloor) + kOverhead) +
-           greater(static_cast<float>(tallest), kFloor) + kOverhead;
+    return static_cast<float>(waves - 1) * step_cost(mean) + step_cost(static_cast<float>(tallest));
+  }
+
+ private:
+  /// A short tile waits for L2, which delivers about 40 bytes a clock to a multiprocessor.
+  static INSTRIDE_PORTABLE float step_cost(float rows) {
+    constexpr float kLoadOfB = 102, kLoadOfARow = 0.4F, kOverhead = 16;
+    return greater(rows, kLoadOfB + kLoadOfARow * rows) + kOverhead;
   }
 };
 
@@ -132,7 +140,7 @@ struct Schedule {
   /// Walks to and fro along bands of about eight row tiles, so that the tiles in flight form a
   /// square and share their operands in L2.
   INSTRIDE_PORTABLE Tile place(int number, Range span, int tiles_down) const {
-    const int band_height = ceil_div(tiles_down, greater((tiles_down + 4) / 8, 1));
+    const int band_height = ceil_div(tiles_down, greater((tiles_down + BAND / 2) / BAND, 1));
     const int band = number / (band_height * column_tiles);
     const int in_band = number % (band_height * column_tiles);
     const int height = lesser(band_height, tiles_down - band * band_height);

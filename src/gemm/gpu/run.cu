@@ -77,13 +77,13 @@ class Run {
   Status all_steps() {
     if (program_.routing) INSTRIDE_TRY(route(program_, scratch_.counts, queue_));
     if (program_.groups.offsets.data != nullptr) INSTRIDE_TRY(fill_tables(tables(), queue_));
-    bool may_overlap = false;
+    bool may_overlap = false, scheduled = program_.groups.offsets.data == nullptr;
     for (int i = 0; i < program_.product_count; ++i) {
       const Product& product = program_.product_slots[i];
       may_overlap = may_overlap && product.independent;
       if (!has_tiles(product, program_.groups)) continue;
-      INSTRIDE_TRY(multiply(i, may_overlap));
-      may_overlap = true;
+      INSTRIDE_TRY(multiply(i, may_overlap, scheduled));
+      may_overlap = scheduled = true;
     }
     INSTRIDE_TRY(combine(program_, queue_));
     INSTRIDE_TRY(compute_dprobs(program_, scratch_.dprob_parts, scratch_.ends, queue_));
@@ -99,13 +99,13 @@ class Run {
     for (int i = 0; i < program_.product_count; ++i) {
       const Product& product = program_.product_slots[i];
       tables.products[i] = {scratch_.counters + i, scratch_.tile_ends[i],
-                            ceil_div(product.columns, engine_.tiling.columns),
+                            ceil_div(product.columns, engine_.tiling.columns), unit_of(product, engine_.tiling),
                             product.clears_rest && !is_unfused(product, program_.glu)};
     }
     return tables;
   }
 
-  Status multiply(int index, bool independent) const {
+  Status multiply(int index, bool independent, bool scheduled) const {
     const Product product = with_rows_contiguous(program_.product_slots[index]);
     Work work = work_of(product, program_, engine_.tiling, scratch_.parts);
     work.schedule.ends = scratch_.ends;
@@ -113,6 +113,7 @@ class Run {
     if (product.split != Split::none) work.counter = scratch_.counters + index;
     if (program_.dprobs.target.present()) work.finish.dprob_parts = scratch_.dprob_parts;
     work.independent = independent;
+    work.scheduled = scheduled;
     if (scratch_.parts == 1 && !is_unfused(product, program_.glu)) {
       return engine_.multiply(work, queue_.launch);
     }

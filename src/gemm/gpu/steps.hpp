@@ -23,7 +23,7 @@ struct Tables {
   struct OfProduct {
     int* counter;
     int* tile_ends;  ///< Null unless split by rows.
-    int column_tiles;
+    int column_tiles, unit;
     bool clears_rest;
   };
 

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
     const int end = scan(tiles).through;
     if (index <= groups.count) product.tile_ends[index] = end;
     if (index < groups.count && tiles > 0) {
-      atomicMax(&tallest, Schedule::tallest(rows, tiles, tables.tiling.unit));
+      atomicMax(&tallest, Schedule::tallest(rows, tiles, product.unit));
     }
   });
   __syncthreads();

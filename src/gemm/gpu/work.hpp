@@ -67,6 +67,8 @@ struct Work {
   Finish finish;
   int* counter = nullptr;  ///< Of claimed tiles, zeroed beforehand. Null with no groups.
   bool independent = false;
+  /// The schedule reads nothing that the kernel before writes.
+  bool scheduled = false;
 };
 
 /// Exchanges the sides of a product whose out is stored by columns, as stores go along rows.
@@ -94,6 +96,11 @@ inline Operand operand_of(const Matrix& matrix, Split split, const int* tokens) 
   return {depth_outer ? turned : matrix, depth_outer, tokens};
 }
 
+/// Unless a is stored depth by rows.
+inline int unit_of(const Product& product, const Tiling& tiling) {
+  return product.gather == Gather::a ? tiling.gathered_unit : tiling.unit;
+}
+
 /// Leaves the pointers into the workspace unset. No size of `product` but the depth is 0.
 inline Work work_of(const Product& product, const Program& program, const Tiling& tiling,
                     int parts) {
@@ -112,7 +119,7 @@ inline Work work_of(const Product& product, const Program& program, const Tiling
        .depth = product.depth,
        .groups = program.groups.count,
        .column_tiles = ceil_div(product.columns, tiling.columns),
-       .unit = work.a.depth_outer ? tiling.transposed_unit : tiling.unit,
+       .unit = work.a.depth_outer ? tiling.transposed_unit : unit_of(product, tiling),
        .parts = parts};
   if (product.split == Split::rows) {
     s.row_tiles = lesser(s.rows / Heights::at(tiling, Heights::kCount - 1) + s.groups + 1, s.rows);

@@ -9,7 +9,7 @@ namespace instride::gemm::sm80 {
 inline constexpr int kRows = 128;
 
 inline Tiling tiling(const DeviceFacts& device) {
-  return {kBlockColumns, kRows, kRows, kRows, 2 * device.multiprocessors};
+  return {kBlockColumns, kRows, kRows, kRows, kRows, 2 * device.multiprocessors};
 }
 
 }  // namespace instride::gemm::sm80

@@ -20,9 +20,6 @@
 #define RL 48
 #define RE 112
 #endif
-#ifndef FENCE
-#define FENCE 1
-#endif
 #ifndef NAP
 #define NAP 100
 #endif
@@ -42,7 +39,7 @@ class Multiplier {
     Sums sums;
     for (;;) {
       const Tile tile = shared_.tiles.warp_take(tile_cursor);
-      const int rows = tile.rows;
+      const int rows = params_.block_rows(tile.rows), own_rows = params_.own_part(tile).rows;
       steps_left_ = tile.steps;
       const bool multiplies = steps_left_ > 0;
       started_ = false;
@@ -52,12 +49,12 @@ class Multiplier {
       if (n_ == 0 && multiplies) { shared_.stage_ring.wait(cursor_); MARK(4); }
 #endif
       do {
-        if (multiplies) work.b.depth_outer ? multiply<true>(sums, rows) : multiply<false>(sums, rows);
+        if (multiplies) multiply(sums, rows);
         if (holding_) stage(held_);
         holding_ = false;
       } while (steps_left_ > 0);
       if (rows == 0) return;
-      if (!multiplies) continue;
+      if (!multiplies || own_rows == 0) continue;
 #ifdef TRACE
       if (n_ < 3) MARK(5 + n_); MARK(8); ++n_;
 #endif
@@ -65,48 +62,73 @@ class Multiplier {
         sums[0].scale_rows({alpha, alpha});
         sums[1].scale_rows({alpha, alpha});
       }
-      Piece<T>::is_wide(work.finish) ? stage_wide(sums, rows) : stage_narrow(sums, rows);
+      const int rows_of[2] = {own_rows, params_.divides_rows ? own_rows : own_rows - kHalfRows};
+      Piece<T>::is_wide(work.finish) ? stage_wide(sums, rows_of) : stage_narrow(sums, rows_of);
     }
   }
 
  private:
-  using Sums = Accumulator<Piece<T>::kNarrowRows>[2];
-  using Half = Fragment<T, Piece<T>::kNarrowRows>;
+  /// The sums are two halves, each the size of a piece. One instruction for both is out of reach:
+  /// ptxas allows none that would not fit the registers that a thread has at launch.
+  static constexpr int kHalfRows = Piece<T>::kNarrowRows;
+  using Sums = Accumulator<kHalfRows>[2];
+  using Half = Fragment<T, kHalfRows>;
 
-  template <bool TransposedB>
+  template <bool DividesRows, bool TransposedA, bool TransposedB>
+  struct Layout {
+    static constexpr bool kDividesRows = DividesRows;
+    static constexpr bool kTransposedA = TransposedA, kTransposedB = TransposedB;
+    static constexpr int kStep = TransposedA ? kTransposedUnit : kUnit;
+    static constexpr int kMost = DividesRows ? kHalfRows : kMostRows;
+  };
+
+  /// Turns the product's flags into a `Layout`, one at a time.
+  template <bool... Known>
   INSTRIDE_DEVICE void multiply(Sums& sums, int rows) {
-    if (params_.work.a.depth_outer) {
-      pick<kTransposedUnit, kMostRows, true, TransposedB>(sums, rows);
+    if constexpr (sizeof...(Known) == 3) {
+      pick<Layout<Known...>>(sums, rows);
     } else {
-      pick<kUnit, kMostRows, false, TransposedB>(sums, rows);
+      const bool flags[] = {params_.divides_rows, params_.work.a.depth_outer, params_.work.b.depth_outer};
+      flags[sizeof...(Known)] ? multiply<Known..., true>(sums, rows) : multiply<Known..., false>(sums, rows);
     }
   }
 
-  /// Finds the narrowest instruction that covers the rows.
-  template <int Least, int Most, bool TransposedA, bool TransposedB>
+  /// Finds the narrowest instructions that cover the rows.
+  template <class As, int Least = As::kStep, int Most = As::kMost>
   INSTRIDE_DEVICE void pick(Sums& sums, int rows) {
-    constexpr int kStep = TransposedA ? kTransposedUnit : kUnit;
-    constexpr int kMiddle = (Least + Most) / 2 / kStep * kStep;
+    constexpr int kMiddle = (Least + Most) / 2 / As::kStep * As::kStep;
     if constexpr (Least == Most) {
-      take_steps<Most, TransposedA, TransposedB>(sums);
+      take_steps<As, Most>(sums);
     } else if (rows > kMiddle) {
-      pick<kMiddle + kStep, Most, TransposedA, TransposedB>(sums, rows);
+      pick<As, kMiddle + As::kStep, Most>(sums, rows);
     } else {
-      pick<Least, kMiddle, TransposedA, TransposedB>(sums, rows);
+      pick<As, Least, kMiddle>(sums, rows);
+    }
+  }
+
+  template <class As, int Rows>
+  INSTRIDE_DEVICE void start_step(Sums& sums) {
+    const Square<T>* squares = shared_.b(cursor_);
+    const Square<T>* b = squares + warp_ / 4;
+    if constexpr (As::kDividesRows) {
+      warpgroup_multiply_squares<Rows, Rows, As::kTransposedB, As::kTransposedA, T>(
+          sums, {b, b + 2}, {squares + 4, squares + 4}, started_);
+    } else {
+      warpgroup_multiply_squares<lesser(Rows, kHalfRows), Rows - kHalfRows, As::kTransposedB,
+                                 As::kTransposedA, T>(sums, {b, b}, {squares + 2, squares + 4}, started_);
     }
   }
 
   /// Until the tile is complete, or the held piece can be staged.
-  template <int Rows, bool TransposedA, bool TransposedB>
+  template <class As, int Rows>
   INSTRIDE_DEVICE void take_steps(Sums& sums) {
     bool releases = false;
     Cursor<kMostStages> previous;
 #pragma unroll 1
     do {
       shared_.stage_ring.wait(cursor_);
-      if (FENCE && params_.gathers) fence_for_async_reads();
-      warpgroup_multiply_squares<Rows, TransposedB, TransposedA>(sums, shared_.b(cursor_)[warp_ / 4], shared_.a(cursor_),
-                                                                 started_);
+      if (As::kDividesRows || (As::kTransposedA && params_.gathers)) fence_for_async_reads();
+      start_step<As, Rows>(sums);
       started_ = true;
       warpgroup_wait<1>();
       if (releases) release(previous);
@@ -122,10 +144,10 @@ class Multiplier {
     if (lane_index() < 2) shared_.stage_ring.release_in(lane_index(), cursor);
   }
 
-  INSTRIDE_DEVICE void stage_narrow(const Sums& sums, int rows) {
+  INSTRIDE_DEVICE void stage_narrow(const Sums& sums, const int (&rows)[2]) {
     held_.round_from(sums[0]);
     stage(held_);
-    holding_ = rows > Piece<T>::kNarrowRows;
+    holding_ = rows[1] > 0;
     held_.round_from(sums[1]);
   }
 
@@ -140,18 +162,18 @@ class Multiplier {
     announce();
   }
 
-  INSTRIDE_DEVICE void stage_wide(const Sums& sums, int rows) {
+  INSTRIDE_DEVICE void stage_wide(const Sums& sums, const int (&rows)[2]) {
     constexpr int kRows = Piece<T>::kWideRows;
     // The permutation of a row's columns is the same in all of a thread's rows.
     float* const own[2] = {&shared_.piece.wide_at(sums->column(0), 16 * warp_ + sums->row(0)),
                            &shared_.piece.wide_at(sums->column(0), 16 * warp_ + sums->row(1))};
 #pragma unroll
     for (int first = 0; first < kMostRows; first += kRows) {
-      if (first >= rows) break;
+      if (first % kHalfRows >= rows[first / kHalfRows]) continue;
       shared_.piece_ring.acquire(piece_cursor_);
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) {
-        own[i % 2][sums->column_step(i / 2) * kBlockColumns] = sums[first / 128].at(i % 2, first % 128 / 4 + i / 2);
+        own[i % 2][sums->column_step(i / 2) * kBlockColumns] = sums[first / kHalfRows].at(i % 2, first % kHalfRows / 4 + i / 2);
       }
       announce();
     }
@@ -177,7 +199,7 @@ class Multiplier {
 };
 
 template <class T>
-INSTRIDE_DEVICE void finish_tiles(const Finish& finish, Storage<T>& shared) {
+INSTRIDE_DEVICE void finish_tiles(const Params& params, Storage<T>& shared) {
   Cursor<TileFeed::kSlots> tile_cursor;
   Cursor<1> cursor;
   const auto wait = [&]() -> Piece<T>& {
@@ -189,10 +211,15 @@ INSTRIDE_DEVICE void finish_tiles(const Finish& finish, Storage<T>& shared) {
     shared.piece_ring.warp_release(cursor);
   };
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
-    // Through a shuffle, or every epilogue's addresses would be hoisted out of this loop and spill.
-    const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index());
-    const Finisher<T> finisher(finish, tile, own_block(tile), thread);
-    tile.steps == 0 ? finisher.clear() : finisher.finish(wait, release);
+    tile = params.own_part(tile);
+    int block = params.divides_rows ? 2 * tile.column : own_block(tile);
+#pragma unroll 1
+    for (int left = tile.rows == 0 ? 0 : params.squares_of_b() / 2; left > 0; --left, ++block) {
+      // Through a shuffle, or every epilogue's addresses would be hoisted out of the loop and spill.
+      const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index());
+      const Finisher<T> finisher(params.work.finish, tile, block, thread);
+      tile.steps == 0 ? finisher.clear() : finisher.finish(wait, release);
+    }
   }
 }
 
@@ -212,7 +239,14 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   __syncthreads();
   pair_meet();
   MARK(1);
-  // In this order, so that an independent product starts only after what they both read is written.
+  // The first tile is found under the kernel before, if it can be. The next kernel is released after
+  // the wait, so that an independent product starts only once what both read is written.
+  const bool claims = warp == 1 && rank_in_pair() == 0;
+  Tile first;
+  if (claims) {
+    if (!work.scheduled) wait_for_previous_kernel();
+    first = work.schedule.tile(static_cast<int>(blockIdx.x / 2));
+  }
   if (!work.independent) wait_for_previous_kernel();
   release_next_kernel();
   MARK(2);
@@ -222,7 +256,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
     if (warp == 0) {
       load_tiles(params, shared);
     } else if (warp == 1) {
-      if (rank_in_pair() == 0 && elect_one()) shared.tiles.run(work);
+      if (claims && elect_one()) shared.tiles.run(work, first);
       __syncwarp();
       wait_for_previous_kernel();
     } else if (params.gathers) {
@@ -230,7 +264,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
     }
   } else if (warp < 8) {
     set_registers<RE, kAtLaunch>();
-    finish_tiles(work.finish, shared);
+    finish_tiles(params, shared);
     MARK(9);
   } else {
     set_registers<(512-RL-RE)/2, kAtLaunch>();
@@ -243,8 +277,9 @@ Status multiply(const Work& work, const Launch& launch) {
   static_assert(sizeof(Storage<T>) <= 227 * 1024);
   Params params;
   params.work = work;
+  params.divides_rows = work.a.tokens != nullptr;
   params.gathers = work.a.tokens != nullptr || work.b.tokens != nullptr;
-  params.a_box = work.a.depth_outer || work.a.tokens != nullptr ? 64 : 32;
+  params.a_box = work.a.depth_outer || params.divides_rows ? 64 : 32;
 #ifdef TRACE
   static int count = 0; params.slot = count++ % 4;
 #endif

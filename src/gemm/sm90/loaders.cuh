@@ -20,7 +20,7 @@ inline Status map_operand(CUtensorMap& map, const Operand& operand, const Work& 
   return make_tensor_map(map, m.data, m.columns, {{{m.rows, m.row, box_rows}, outer, {1, 0, 1}}}, true);
 }
 
-/// A whole warp. Each block loads its own b, and half of a for both.
+/// A whole warp. Each block loads half of the operand that the pair shares, for both.
 template <class T>
 INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
   const Work& work = params.work;
@@ -30,7 +30,7 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
     cursor.fit(params, tile);
     const int a_rows =
         work.a.tokens != nullptr ? 0 : (tile.rows + params.a_box - 1) & -params.a_box;
-    const int b_rows = work.b.tokens != nullptr ? 0 : kBlockColumns;
+    const int b_rows = work.b.tokens != nullptr ? 0 : 64 * params.squares_of_b();
     const int first_row = tile.first_row, origin = tile.depth_origin;
     const int b_outer = work.schedule.split == Split::depth ? origin : tile.group;
     const int b_columns[2] = {work.finish.b_column(own_block(tile), 0),
@@ -45,18 +45,24 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
       Barrier& full = shared.stage_ring.acquire(cursor);
       __syncwarp();
       if (!elect_one()) continue;
+      const Square<T>* squares = shared.b(cursor);
       full.arrive_expecting((a_rows + b_rows) * kPanelRowBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int line = b_columns[half];
         if (b_rows == 0) break;
-        load_box(shared.b(cursor)[half].address(), params.b, work.b.depth_outer ? line : depth,
-                 {work.b.depth_outer ? depth : line, b_outer, 0}, full);
+        const int column = work.b.depth_outer ? line : depth;
+        const int3 at{work.b.depth_outer ? depth : line, b_outer, 0};
+        if (params.divides_rows) {
+          load_box<true>(squares[2 * rank_in_pair() + half].address(), params.b, column, at, full);
+        } else {
+          load_box(squares[half].address(), params.b, column, at, full);
+        }
       }
 #pragma unroll 1
       for (int row = rank_in_pair() * params.a_box; row < a_rows; row += 2 * params.a_box) {
         const int line = first_row + row;
-        load_box<true>(shared.a(cursor)->address() + row * kPanelRowBytes, params.a,
+        load_box<true>(squares[2].address() + row * kPanelRowBytes, params.a,
                        work.a.depth_outer ? line : depth,
                        {work.a.depth_outer ? depth : line, origin, 0}, full);
       }
@@ -82,10 +88,11 @@ class Gatherer {
     Cursor<TileFeed::kSlots> tile_cursor;
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       cursor_.fit(params_, tile);
+      tile = params_.own_part(tile);
       if (work.b.tokens != nullptr) {
         copy_down_depth(work.b, tile, 0, own_block(tile) * kBlockColumns, kBlockColumns);
       } else if (work.a.depth_outer) {
-        copy_down_depth(work.a, tile, 2, tile.first_row, tile.rows);
+        copy_down_depth(work.a, tile, kFirstOfA, tile.first_row, tile.rows);
       } else if (tile.steps > 0) {
         copy_along_depth(work.a, tile);
       }
@@ -94,7 +101,7 @@ class Gatherer {
   }
 
  private:
-  static constexpr int kPasses = 8;
+  static constexpr int kPasses = 8, kFirstOfA = 4;
 
   /// Of the thread's rows of a square. A negative one stands for a row of zeros.
   struct Tokens {
@@ -152,9 +159,8 @@ class Gatherer {
     const auto token = [&](int pass) {
       return a.tokens[tile.first_row + lesser(8 * (4 * chunk_ + pass) + row_, tile.rows - 1)];
     };
-    const int4 four{token(0), token(1), token(2), token(3)};
     __syncwarp();
-    shared_.tokens[chunk_][row_] = four;
+    if (chunk_ < 4 && tile.rows > 0) shared_.tokens[chunk_][row_] = {token(0), token(1), token(2), token(3)};
     __syncwarp();
     const auto tokens_of = [&](int square) {
       const int4 low = shared_.tokens[2 * square][row_], high = shared_.tokens[2 * square + 1][row_];
@@ -170,7 +176,7 @@ class Gatherer {
         for (int i = 0; i < squares; ++i) {
           const bool last = i + 1 == squares;
           const Tokens next = tokens_of(last ? 0 : i + 1);
-          copy_plain(shared_.a(cursor_)[i], sources, 0);
+          copy_plain(shared_.b(cursor_)[kFirstOfA + i], sources, 0);
           sources = locate(a.matrix, last ? depth + kStepDepth : depth, next);
         }
       });
@@ -178,12 +184,12 @@ class Gatherer {
     for (; depth < tile.first_depth + tile.steps * kStepDepth; depth += kStepDepth) {
       fill_stage([&] {
 #pragma unroll 1
-        for (int i = 0; i < squares; ++i) copy_any(shared_.a(cursor_)[i], a.matrix, depth, tokens_of(i));
+        for (int i = 0; i < squares; ++i) copy_any(shared_.b(cursor_)[kFirstOfA + i], a.matrix, depth, tokens_of(i));
       });
     }
   }
 
-  /// Each step has tokens of its own, for `width` columns from `first_column`.
+  /// Each step has tokens of its own, for `width` columns, at most 128, from `first_column`.
   INSTRIDE_DEVICE void copy_down_depth(const Operand& operand, const Tile& tile, int first_square,
                                        int first_column, int width) {
     const int* group_tokens = operand.tokens + tile.depth_origin;
@@ -205,7 +211,7 @@ class Gatherer {
         if (left > 1) fetch(depth + kStepDepth);
         fill_stage([&] {
 #pragma unroll
-          for (int i = 0; i < kMostRows / 64; ++i) {
+          for (int i = 0; i < 2; ++i) {
             if (64 * i < width) copy_plain(squares[i], sources, i);
           }
         });

@@ -8,9 +8,6 @@
 
 namespace instride::gemm::sm90 {
 
-#ifndef MS
-#define MS 8
-#endif
 inline constexpr int kMostStages = 8;
 inline constexpr int kGatherWarps = 2, kFinishWarps = kFinishThreads / 32, kProductWarps = 8;
 
@@ -26,12 +23,31 @@ struct Params {
   Work work;
   int a_box;  ///< The rows of a that one copy takes.
   bool gathers;
+  /// The blocks of a pair divide a tile's rows instead of its columns, and so share b instead of a.
+  /// Only TMA can load for both, so this is how a is gathered.
+  bool divides_rows;
+
+  /// The rows that each block multiplies, out of a tile's.
+  INSTRIDE_DEVICE int block_rows(int rows) const {
+    const int unit = work.a.depth_outer ? kTransposedUnit : kUnit;
+    return divides_rows ? ((rows + 1) / 2 + unit - 1) & -unit : rows;
+  }
+
+  /// With this block's rows alone, of which there may be none.
+  INSTRIDE_DEVICE Tile own_part(Tile tile) const {
+    const int share = block_rows(tile.rows), skipped = divides_rows ? rank_in_pair() * share : 0;
+    tile.first_row += skipped;
+    tile.rows = clamped(tile.rows - skipped, 0, share);
+    return tile;
+  }
+
+  INSTRIDE_DEVICE int squares_of_b() const { return divides_rows ? 4 : 2; }
 #ifdef TRACE
   int slot;
 #endif
 };
 
-/// The block of columns that this block has of a pair's tile.
+/// The block of columns that this block loads, of the two in a pair's tile.
 INSTRIDE_DEVICE int own_block(const Tile& tile) { return 2 * tile.column + rank_in_pair(); }
 
 /// The tiles of a pair, the last of which has no rows. One thread of the first block writes them
@@ -67,17 +83,17 @@ class TileFeed {
   INSTRIDE_DEVICE void ask_for_next() { asked_.arrive(); }
 
   /// A pair's first tile is its own index. Without a counter the pairs then take turns.
-  INSTRIDE_DEVICE void run(const Work& work) {
+  INSTRIDE_DEVICE void run(const Work& work, Tile tile) {
     const int pairs = static_cast<int>(gridDim.x / 2);
     int number = static_cast<int>(blockIdx.x / 2);
     Cursor<kSlots> cursor;
     for (;; cursor.advance()) {
-      const Tile tile = work.schedule.tile(number);
       Barrier& full = ring_.acquire(cursor);
       for (int rank = 0; rank < 2; ++rank) full.send_to(rank, tiles_[cursor.stage()], tile);
       if (tile.rows == 0) break;
       asked_.wait_idly(cursor.stage() % 2);
       number = pairs + (work.counter != nullptr ? atomicAdd(work.counter, 1) : number);
+      tile = work.schedule.tile(number);
     }
     // This block must outlive the other's last signal to it.
     ring_.acquire_idly(Cursor<kSlots>(cursor.stage() + kSlots * (cursor.parity() + 1)));
@@ -89,19 +105,19 @@ class TileFeed {
   Barrier asked_;
 };
 
-/// A place in the ring of stages. A stage holds two squares of b and then the rows of a, so the
+/// A place in the ring of stages. A stage holds the squares of b and then the rows of a, so the
 /// shorter a product's tiles, the more stages there are to cover the latency of memory.
 class StageCursor {
  public:
-  static constexpr int kBytesOfB = kBlockColumns * kPanelRowBytes;
-  static constexpr int kRingBytes = 4 * (kBytesOfB + kMostRows * kPanelRowBytes);
+  static constexpr int kRingBytes = 4 * (kBlockColumns + kMostRows) * kPanelRowBytes;
 
   /// By a whole warp, for each tile. All give the same ring.
   INSTRIDE_DEVICE void fit(const Params& params, const Tile& tile) {
-    bytes_ = kBytesOfB + ((tile.tallest + params.a_box - 1) & -params.a_box) * kPanelRowBytes;
+    const int rows = (params.block_rows(tile.tallest) + params.a_box - 1) & -params.a_box;
+    bytes_ = (64 * params.squares_of_b() + rows) * kPanelRowBytes;
     stages_ = 4;
 #pragma unroll
-    for (int more = 5; more <= MS; ++more) stages_ += bytes_ <= kRingBytes / more ? 1 : 0;
+    for (int more = 5; more <= kMostStages; ++more) stages_ += bytes_ <= kRingBytes / more ? 1 : 0;
   }
 
   INSTRIDE_DEVICE operator Cursor<kMostStages>() const { return cursor_; }
@@ -118,7 +134,7 @@ template <class T>
 struct Storage {
   alignas(1024) unsigned char stages[StageCursor::kRingBytes];
   Piece<T> piece;
-  int4 tokens[kMostRows / 32][8];  ///< For the gathering threads: four passes, by row of a pass.
+  int4 tokens[kMostRows / 2 / 32][8];  ///< For the gathering threads: four passes, by row of a pass.
   TileFeed tiles;
   Ring<kMostStages> stage_ring;
   Ring<1> piece_ring;
@@ -126,8 +142,6 @@ struct Storage {
   INSTRIDE_DEVICE Square<T>* b(const StageCursor& cursor) {
     return reinterpret_cast<Square<T>*>(stages + cursor.offset());
   }
-
-  INSTRIDE_DEVICE Square<T>* a(const StageCursor& cursor) { return b(cursor) + 2; }
 
   INSTRIDE_DEVICE void initialize(bool gathers) {
     tiles.initialize(1 + (gathers ? kGatherWarps : 0) + kFinishWarps + kProductWarps);
