@@ -3,18 +3,13 @@
 
 #include "device/numeric.cuh"
 
-#ifdef CS
-#define STH ".cs"
-#else
-#define STH ""
-#endif
 namespace instride::device {
 
 /// Predicated by hand: a branch would keep the work for the next store from overlapping this one.
 INSTRIDE_DEVICE void store_chunk_if(bool condition, uint4* target,
                                     const std::uint32_t (&words)[4]) {
   asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global" STH ".v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
           int{condition}),
       "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }

@@ -3,15 +3,10 @@
 
 #include "device/tile.cuh"
 
-#ifdef L256
-#define LTC "256B"
-#else
-#define LTC "128B"
-#endif
 namespace instride::device {
 
 INSTRIDE_DEVICE void copy_async(std::uint32_t target, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::" LTC " [%0], [%1], 16;" ::"r"(target), "l"(source)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source)
                : "memory");
 }
 
@@ -43,9 +38,8 @@ INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFor
 #pragma unroll
       for (int panel = 0; panel < tile.kPanels; ++panel) {
         const int column = panel * kPanelColumns + own_chunk * 8;
-        copy_async(
-            tile.address() + tile.offset(index, own_chunk) + panel * tile.kPanelBytes,
-            row.data + column, clamped(2 * (columns - column), 0, 16));
+        copy_async(tile.address() + tile.offset(index, own_chunk) + panel * tile.kPanelBytes,
+                   row.data + column, clamped(2 * (columns - column), 0, 16));
       }
       continue;
     }

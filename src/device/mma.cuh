@@ -31,7 +31,8 @@ INSTRIDE_DEVICE void multiply_block(Accumulator<N>& d, int block, const std::uin
 
 /// d += a * transpose(b), for the rows of `a` from `first_row`. The tile of an operand that is
 /// `Transposed` holds its transpose, and is a Square.
-template <bool TransposedA = false, bool TransposedB = false, int Slabs, class T, int M, int N, int K>
+template <bool TransposedA = false, bool TransposedB = false, int Slabs, class T, int M, int N,
+          int K>
 INSTRIDE_DEVICE void warp_multiply_transposed(Accumulator<N> (&d)[Slabs],
                                               const SharedTile<T, M, K>& a, int first_row,
                                               const SharedTile<T, N, K>& b) {

@@ -9,9 +9,10 @@ namespace instride::device {
 /// Hopper: stores four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool Transposed = false>
 INSTRIDE_DEVICE void store_matrices(std::uint32_t address, const std::uint32_t (&words)[4]) {
-#define INSTRIDE_STMATRIX(form)                                                        \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};" \
-               ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]))
+#define INSTRIDE_STMATRIX(form)                                      \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form                  \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]))
   if constexpr (Transposed) {
     INSTRIDE_STMATRIX(".trans");
   } else {

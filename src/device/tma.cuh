@@ -44,7 +44,8 @@ inline Status make_tensor_map(CUtensorMap& map, void* data, int columns,
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, byte_strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             whole_rows ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             whole_rows ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return {Status::Code::device_error,
           "CUDA failed to make a tensor map: driver error " + std::to_string(result)};
@@ -54,11 +55,12 @@ INSTRIDE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-#define INSTRIDE_LOAD_BOX(MULTICAST, BLOCKS)                                                     \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"     \
-               MULTICAST " [%0], [%1, {%2, %3, %4, %5}], [%6]" BLOCKS ";" ::"r"(target),         \
-               "l"(&map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address())      \
-               : "memory")
+#define INSTRIDE_LOAD_BOX(MULTICAST, BLOCKS)                                                  \
+  asm volatile(                                                                               \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST \
+      " [%0], [%1, {%2, %3, %4, %5}], [%6]" BLOCKS ";" ::"r"(target),                         \
+      "l"(&map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address())            \
+      : "memory")
 
 /// From one thread: copies the box at `column` and the three outer coordinates, and counts its
 /// bytes at `full`. `ToPair` does so in both blocks of the pair.

@@ -97,7 +97,8 @@ INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<Columns> (&d)[2],
                                                 const Square<T>* const (&a)[2],
                                                 const Square<T>* const (&b)[2], bool add) {
   constexpr int kAcross = 16 * sizeof(T), kDown = 16 * kPanelRowBytes;
-  // In a cluster an address also holds its block's rank, where a descriptor has the panels' distance.
+  // In a cluster an address also holds its block's rank, where a descriptor has the panels'
+  // distance.
   const std::uint32_t rank_bits = TransposedB ? b[0]->address() >> 18 << 14 : 0;
   detail::begin_product();
 #pragma unroll

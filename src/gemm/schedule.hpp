@@ -7,9 +7,6 @@
 
 #include "gemm/program.hpp"
 
-#ifndef BAND
-#define BAND 8
-#endif
 namespace instride::gemm {
 
 inline constexpr int kStepDepth = 64;
@@ -41,8 +38,8 @@ struct Tiling {
 struct alignas(16) Tile {
   int rows = 0;  ///< 0 when there is no such tile.
   int first_row = 0;
-  int column = 0;  ///< Counts tiles.
-  int group = 0;   ///< Or the part of the depth. Matrices that have no groups ignore it.
+  int column = 0;   ///< Counts tiles.
+  int group = 0;    ///< Or the part of the depth. Matrices that have no groups ignore it.
   int tallest = 0;  ///< No tile of the product that has steps has more rows.
   /// The steps start at `first_depth`, counted from `depth_origin`. What lies before the origin, or
   /// past the product's depth, is loaded as zeros. A tile of the rest has no steps.
@@ -70,7 +67,7 @@ struct Schedule {
   int unit = 0;
   int row_tiles = 0;  ///< Split by rows: a bound on those of all groups together.
   int parts = 1;      ///< With no groups: the depth is cut into this many, each with its own out.
-  const int* ends = nullptr;       ///< Of the groups.
+  const int* ends = nullptr;  ///< Of the groups.
   /// Split by rows: the row tiles up to each group's end and the rest's, then `Tile::tallest`.
   const int* tile_ends = nullptr;
 
@@ -140,7 +137,7 @@ struct Schedule {
   /// Walks to and fro along bands of about eight row tiles, so that the tiles in flight form a
   /// square and share their operands in L2.
   INSTRIDE_PORTABLE Tile place(int number, Range span, int tiles_down) const {
-    const int band_height = ceil_div(tiles_down, greater((tiles_down + BAND / 2) / BAND, 1));
+    const int band_height = ceil_div(tiles_down, greater((tiles_down + 4) / 8, 1));
     const int band = number / (band_height * column_tiles);
     const int in_band = number % (band_height * column_tiles);
     const int height = lesser(band_height, tiles_down - band * band_height);
@@ -190,7 +187,8 @@ inline RowChoice choose_row_tiles(const Tiling& tiling, int unit, int rows, int 
   const int most = clamped(rows / greater(unit, kLeastRows), fewest, fewest + kCandidates);
   RowChoice best;
   for (int tiles = fewest; tiles <= most; ++tiles) {
-    const float cost = tiling.cost(units * unit, tiles, Schedule::tallest({0, rows}, tiles, unit), times);
+    const float cost =
+        tiling.cost(units * unit, tiles, Schedule::tallest({0, rows}, tiles, unit), times);
     if (tiles == fewest || cost < best.cost) best = {tiles, cost};
   }
   return best;
@@ -205,8 +203,8 @@ inline int choose_parts(const Tiling& tiling, const Product& product) {
   if (product.split != Split::none || product.rows == 0 || product.columns == 0) return 1;
   const int steps = ceil_div(product.depth, kStepDepth);
   const int across = ceil_div(product.columns, tiling.columns);
-  const int parts =
-      lesser(tiling.slots / (ceil_div(product.rows, tiling.most_rows) * across), steps / kLeastSteps);
+  const int parts = lesser(tiling.slots / (ceil_div(product.rows, tiling.most_rows) * across),
+                           steps / kLeastSteps);
   if (parts < 2) return 1;
   const auto time = [&](int cut) {
     return choose_row_tiles(tiling, tiling.unit, product.rows, across * cut).cost *

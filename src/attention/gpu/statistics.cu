@@ -64,8 +64,9 @@ INSTRIDE_DEVICE float partial_dot(const BackwardProblem& problem, int outer, int
   return sum;
 }
 
-/// A quad for each row and head. A warp has eight rows of a head and the next warp the next head, so
-/// a block reads long runs whichever axis is outer. Rows of no sequence get values that nothing reads.
+/// A quad for each row and head. A warp has eight rows of a head and the next warp the next head,
+/// so a block reads long runs whichever axis is outer. Rows of no sequence get values that nothing
+/// reads.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     statistics_kernel(const __grid_constant__ Params params) {
@@ -132,7 +133,8 @@ Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scr
                       const Launch& launch) {
   INSTRIDE_TRY(prepare(Preparation::of_backward(problem), launch));
   const Params params{problem, scratch, problem.forward.has_plain_scores() ? kLog2E : 1.0f};
-  const std::int64_t threads = 32 * ceil_div<std::int64_t>(scratch.statistics.head, 8) * problem.forward.heads;
+  const std::int64_t threads =
+      32 * ceil_div<std::int64_t>(scratch.statistics.head, 8) * problem.forward.heads;
   const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)),
                   kThreads};
   return with_element_type(problem.forward.dtype, [&]<class T>() {

@@ -52,7 +52,10 @@ struct BackwardStorage {
   INSTRIDE_DEVICE void initialize() {
     tiles.initialize();
     for (auto& ring : row_ring) {
-      ring.initialize(Config::kFused ? 8 : Config::kTransposed ? 4 : 128, kRowTiles + (Config::kTransposed ? 0 : 32));
+      ring.initialize(Config::kFused        ? 8
+                      : Config::kTransposed ? 4
+                                            : 128,
+                      kRowTiles + (Config::kTransposed ? 0 : 32));
     }
     k_ring.initialize((Config::kTransposed ? 128 : 4) * kWarpgroups, Config::kTransposed ? 33 : 1);
     v_ring.initialize(4 * kWarpgroups);

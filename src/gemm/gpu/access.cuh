@@ -37,7 +37,8 @@ class Strip {
  public:
   INSTRIDE_DEVICE Strip(const Matrix& matrix, int group, int column)
       : matrix_(matrix),
-        top_(Whole ? matrix.at<Element>(group, 0, 0) + column : matrix.at<Element>(group, 0, column)),
+        top_(Whole ? matrix.at<Element>(group, 0, 0) + column
+                   : matrix.at<Element>(group, 0, column)),
         count_(matrix.columns - column) {}
 
   INSTRIDE_DEVICE Element* at(int row) const {

@@ -98,7 +98,8 @@ class GluEpilogue {
     c_.store_if(wanted && f_.c.present(), row, c);
     float values[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = prob * Activated::of<Form>(f_.glu, c.gate[i], c.up[i]).value;
+    for (int i = 0; i < 8; ++i)
+      values[i] = prob * Activated::of<Form>(f_.glu, c.gate[i], c.up[i]).value;
     out_.store_if(wanted, row, Chunk<T>::round(values));
   }
 
@@ -132,8 +133,8 @@ class GluBackwardEpilogue {
   INSTRIDE_DEVICE Fetched fetch(int row) const { return c_.load(row); }
 
   /// Returns the thread's share of dprob.
-  INSTRIDE_DEVICE float finish(int row, bool wanted, const Chunk<T>& results, const Fetched& fetched,
-                               float prob) const {
+  INSTRIDE_DEVICE float finish(int row, bool wanted, const Chunk<T>& results,
+                               const Fetched& fetched, float prob) const {
     const Gated<T> c = c_.arranged(fetched);
     float by_gate[8], by_up[8], values[8], dprob = 0;
 #pragma unroll

@@ -8,12 +8,6 @@
 namespace instride::gemm {
 
 inline constexpr int kFinishThreads = 128;
-#ifndef BB
-#define BB 1
-#endif
-#ifndef PF
-#define PF 32
-#endif
 
 template <class T>
 union Piece {
@@ -31,7 +25,9 @@ union Piece {
   }
 
   /// Permuted so that an accumulator's lanes meet different banks.
-  INSTRIDE_DEVICE float& wide_at(int row, int column) { return wide[row][column ^ row % 8 / 2 * 8]; }
+  INSTRIDE_DEVICE float& wide_at(int row, int column) {
+    return wide[row][column ^ row % 8 / 2 * 8];
+  }
 
   template <class Element>
   INSTRIDE_DEVICE Chunk<Element> chunk(int row, int index) {
@@ -42,8 +38,9 @@ union Piece {
 
 /// One thread's share of a tile's results in block `block` of the product's columns.
 ///
-/// A piece is taken in passes. In each, a run of threads serves a row, with a chunk for each thread.
-/// A thread with no chunk, or past the last row, goes through the motions and stores nothing.
+/// A piece is taken in passes. In each, a run of threads serves a row, with a chunk for each
+/// thread. A thread with no chunk, or past the last row, goes through the motions and stores
+/// nothing.
 template <class T>
 class Finisher {
  public:
@@ -55,7 +52,8 @@ class Finisher {
   INSTRIDE_DEVICE void finish(Wait wait, Release release) const {
     const bool halves = f_.kind == Epilogue::glu && f_.glu.gated;
     const int block_width = halves ? kBlockColumns / 2 : kBlockColumns;
-    const int left = (f_.kind == Epilogue::store ? f_.out.columns : f_.glu.width) - block_ * block_width;
+    const int left =
+        (f_.kind == Epilogue::store ? f_.out.columns : f_.glu.width) - block_ * block_width;
     const bool whole = f_.aligned && (left % 8 == 0 || left >= block_width);
     if (left <= 0) {
       for (int first = 0; first < tile_.rows; first += Piece<T>::rows(f_)) wait(), release();
@@ -95,8 +93,8 @@ class Finisher {
   INSTRIDE_DEVICE Seat seat(int across, int chunk_columns, int width) const {
     const int own = thread_ & (across - 1), column = (block_ * across + own) * chunk_columns;
     const int shift = floor_log2(across);
-    return {across, kFinishThreads >> shift, own, thread_ >> shift, column < width,
-            column < width ? column : 0};
+    return {across,           kFinishThreads >> shift, own,
+            thread_ >> shift, column < width,          column < width ? column : 0};
   }
 
   template <class Out, class Wait, class Release>
@@ -127,15 +125,16 @@ class Finisher {
     // In chunks: how far an up is staged from its gate.
     const int run = f_.spreads() ? 8 : greater(f_.glu.run.value() / 8, 1);
     const int gate = gated ? at.own + (at.own & -run) : at.own;
-    const bool alternates = Form == GluForm::any ? gated && f_.glu.run.value() == 1
-                                                 : Form == GluForm::alternating;
+    const bool alternates =
+        Form == GluForm::any ? gated && f_.glu.run.value() == 1 : Form == GluForm::alternating;
     const GluEpilogue<T, Form> epilogue(f_, tile_.group, at.column);
     each_piece<Piece<T>::kNarrowRows>([&](Range rows) {
-      take_passes<Form == GluForm::any ? 1 : 2>(at, rows, epilogue, wait, [&](Piece<T>& piece, int row) {
-        const Gated<T> c{piece.template chunk<T>(row, gate),
-                         gated ? piece.template chunk<T>(row, gate + run) : Chunk<T>{}};
-        return alternates ? c.separated() : c;
-      });
+      take_passes<Form == GluForm::any ? 1 : 2>(
+          at, rows, epilogue, wait, [&](Piece<T>& piece, int row) {
+            const Gated<T> c{piece.template chunk<T>(row, gate),
+                             gated ? piece.template chunk<T>(row, gate + run) : Chunk<T>{}};
+            return alternates ? c.separated() : c;
+          });
       release();
     });
   }
@@ -145,7 +144,7 @@ class Finisher {
   template <GluForm Form>
   struct SharingEpilogue {
     using Fetched = Gated<T>;
-    static constexpr int kPrefetchRows = PF;
+    static constexpr int kPrefetchRows = 32;
 
     GluBackwardEpilogue<T, Form> epilogue;
     const Seat& at;
@@ -153,11 +152,12 @@ class Finisher {
     Piece<T>* piece = nullptr;
 
     INSTRIDE_DEVICE float* shares(int row) const {
-      return reinterpret_cast<float*>(piece->narrow.bytes + row * kPanelRowBytes) + row / 8 % 2 * 16;
+      return reinterpret_cast<float*>(piece->narrow.bytes + row * kPanelRowBytes) +
+             row / 8 % 2 * 16;
     }
 
     INSTRIDE_DEVICE Fetched fetch(int row) const {
-      if (PF) epilogue.prefetch(lesser(row + kPrefetchRows, last_row));
+      epilogue.prefetch(lesser(row + kPrefetchRows, last_row));
       return epilogue.fetch(row);
     }
 
@@ -177,7 +177,7 @@ class Finisher {
     }
     each_piece<Piece<T>::kNarrowRows>([&](Range rows) {
       sharing.first_row = rows.begin;
-      take_passes<Form == GluForm::simple ? BB : 1>(
+      take_passes<1>(
           at, rows, sharing, [&]() -> auto& { return *(sharing.piece = &wait()); },
           [&](Piece<T>& piece, int row) { return piece.template chunk<T>(row, at.own); });
       __syncwarp();
@@ -199,15 +199,18 @@ class Finisher {
   INSTRIDE_DEVICE void each_piece(Use use) const {
     const int end = tile_.first_row + tile_.rows;
 #pragma unroll 1
-    for (int first = tile_.first_row; first < end; first += Rows) use(Range{first, lesser(first + Rows, end)});
+    for (int first = tile_.first_row; first < end; first += Rows)
+      use(Range{first, lesser(first + Rows, end)});
   }
 
-  /// Takes `Batch` passes at a time, while the next batch's loads are in flight. A piece has no more
-  /// passes than a row has threads, so each of those fetches the prob of one pass for all.
+  /// Takes `Batch` passes at a time, while the next batch's loads are in flight. A piece has no
+  /// more passes than a row has threads, so each of those fetches the prob of one pass for all.
   template <int Batch, class AnyEpilogue, class Wait, class Read>
   INSTRIDE_DEVICE void take_passes(const Seat& at, Range rows, const AnyEpilogue& epilogue,
                                    Wait wait, Read read) const {
-    const auto existing = [&](int pass) { return lesser(rows.begin + pass * at.down + at.row, rows.end - 1); };
+    const auto existing = [&](int pass) {
+      return lesser(rows.begin + pass * at.down + at.row, rows.end - 1);
+    };
     const float own_prob = read_prob<T>(f_.probs, existing(at.own));
     typename AnyEpilogue::Fetched next[Batch];
 #pragma unroll
@@ -221,7 +224,8 @@ class Finisher {
 #pragma unroll
       for (int i = 0; i < Batch; ++i) {
         results[i] = read(piece, (pass + i) * at.down + at.row);
-        probs[i] = kUsesProb<AnyEpilogue> ? __shfl_sync(kWholeWarp, own_prob, pass + i, at.across) : 1;
+        probs[i] =
+            kUsesProb<AnyEpilogue> ? __shfl_sync(kWholeWarp, own_prob, pass + i, at.across) : 1;
         fetched[i] = next[i];
       }
       __syncwarp();

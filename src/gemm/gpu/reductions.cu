@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kProbThreads)
     }
   }
   sum = warp_sum<Lanes>(sum);
-  if (lane == 0) write_entry<T>(gradient.target, 0, token, entry - token * params.choices.value(), sum);
+  if (lane == 0)
+    write_entry<T>(gradient.target, 0, token, entry - token * params.choices.value(), sum);
 }
 
 struct BiasParams {
@@ -72,7 +73,8 @@ __global__ void __launch_bounds__(kBiasChunks* kBiasRows)
   if (first_column + own_column < gradient.target.columns) {
     const int end = params.ends[group];
 #pragma unroll 2
-    for (int row = (group == 0 ? 0 : params.ends[group - 1]) + own_row; row < end; row += kBiasRows) {
+    for (int row = (group == 0 ? 0 : params.ends[group - 1]) + own_row; row < end;
+         row += kBiasRows) {
       const int source_row = params.tokens != nullptr ? params.tokens[row] : row;
       const Chunk<T> chunk = load_chunk<T>(gradient.source, source_row, first_column + own_column);
       const float prob = read_prob<T>(params.probs, row);
@@ -109,7 +111,8 @@ Status compute_dprobs(const Program& program, const float* parts, const int* end
                           groups.rows,
                           Divisor(program.routing ? program.routing->choices : 1)};
   const auto launch = [&]<class T, int Lanes>() {
-    const Grid grid{dim3(ceil_div(groups.rows, kProbThreads / Lanes)), kProbThreads, 0, queue.overlaps};
+    const Grid grid{dim3(ceil_div(groups.rows, kProbThreads / Lanes)), kProbThreads, 0,
+                    queue.overlaps};
     return launch_kernel<dprobs_kernel<T, Lanes>>(grid, params, queue.launch);
   };
   return with_element_type(program.dtype, [&]<class T>() {
@@ -125,7 +128,8 @@ Status compute_bias_gradient(const Program& program, const BiasGradient& gradien
   const BiasParams params{gradient, gradient.weighted ? program.probs : Matrix{}, ends,
                           gradient.gathered ? program.routing->token_of_row : nullptr,
                           Divisor(group_blocks)};
-  const Grid grid{dim3(program.groups.count * group_blocks), kBiasChunks * kBiasRows, 0, queue.overlaps};
+  const Grid grid{dim3(program.groups.count * group_blocks), kBiasChunks * kBiasRows, 0,
+                  queue.overlaps};
   return with_element_type(program.dtype, [&]<class T>() {
     return launch_kernel<bias_gradient_kernel<T>>(grid, params, queue.launch);
   });

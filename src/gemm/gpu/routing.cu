@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(const __grid_consta
     const int token = sort.choices.divide(entry);
     routing.token_of_row[row] = token;
     if (routing.weights.present()) {
-      routing.probs[row] = read_entry<T>(routing.weights, 0, token, entry - token * routing.choices);
+      routing.probs[row] =
+          read_entry<T>(routing.weights, 0, token, entry - token * routing.choices);
     }
   }
 }
@@ -129,7 +130,8 @@ struct Combine {
   Divisor token_blocks;
 };
 
-/// A thread for each chunk of the target. The source is workspace, with rows padded to whole chunks.
+/// A thread for each chunk of the target. The source is workspace, with rows padded to whole
+/// chunks.
 template <class T>
 __global__ void __launch_bounds__(kCombineThreads)
     combine_kernel(const __grid_constant__ Combine work) {
@@ -172,8 +174,9 @@ Status route(const Program& program, int* counts, const Queue& queue) {
                   counts};
   const Grid grid{dim3(runs), kSortThreads, sizeof(Counters), queue.overlaps};
   if (runs > 1) INSTRIDE_TRY(launch_kernel<count_kernel>(grid, sort, queue.launch));
-  return with_element_type(
-      program.dtype, [&]<class T>() { return launch_kernel<place_kernel<T>>(grid, sort, queue.launch); });
+  return with_element_type(program.dtype, [&]<class T>() {
+    return launch_kernel<place_kernel<T>>(grid, sort, queue.launch);
+  });
 }
 
 Status combine(const Program& program, const Queue& queue) {

@@ -25,7 +25,8 @@ class Scratch {
       counters = take<int>(program.product_count);
     }
     if (program.dprobs.target.present()) {
-      dprob_parts = take<float>(std::int64_t{groups.rows} * ceil_div(program.glu.width, kBlockColumns));
+      dprob_parts =
+          take<float>(std::int64_t{groups.rows} * ceil_div(program.glu.width, kBlockColumns));
     }
     for (int i = 0; i < program.product_count; ++i) {
       const Product& product = program.product_slots[i];
@@ -43,7 +44,8 @@ class Scratch {
   /// `results` as matrices of a product's size.
   Matrix results_of(const Product& product, DType dtype) const {
     const std::int64_t row = padded(product.columns);
-    return {results, dtype, product.rows, product.columns, parts > 1 ? product.rows * row : 0, row, 1};
+    return {results, dtype, product.rows, product.columns, parts > 1 ? product.rows * row : 0,
+            row,     1};
   }
 
   std::size_t bytes = 0;
@@ -99,7 +101,8 @@ class Run {
     for (int i = 0; i < program_.product_count; ++i) {
       const Product& product = program_.product_slots[i];
       tables.products[i] = {scratch_.counters + i, scratch_.tile_ends[i],
-                            ceil_div(product.columns, engine_.tiling.columns), unit_of(product, engine_.tiling),
+                            ceil_div(product.columns, engine_.tiling.columns),
+                            unit_of(product, engine_.tiling),
                             product.clears_rest && !is_unfused(product, program_.glu)};
     }
     return tables;
@@ -118,15 +121,16 @@ class Run {
       return engine_.multiply(work, queue_.launch);
     }
 
-    const Matrix results = scratch_.parts > 1      ? scratch_.results_of(product, DType::float32)
+    const Matrix results = scratch_.parts > 1    ? scratch_.results_of(product, DType::float32)
                            : product.c.present() ? product.c
                                                  : scratch_.results_of(product, program_.dtype);
     const Finish finish = std::exchange(work.finish, {});
     work.finish.out = results;
     work.finish.aligned = results.has_aligned_rows();
     INSTRIDE_TRY(engine_.multiply(work, queue_.launch));
-    return scratch_.parts > 1 ? add_parts(results, scratch_.parts, finish, program_.dtype, queue_)
-                              : activate(results, finish, work.schedule, product.clears_rest, queue_);
+    return scratch_.parts > 1
+               ? add_parts(results, scratch_.parts, finish, program_.dtype, queue_)
+               : activate(results, finish, work.schedule, product.clears_rest, queue_);
   }
 
   const Program& program_;

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
     if (index == groups.count) used_rows = rows.begin;
 #pragma unroll
     for (int i = 0; i < Heights::kCount; ++i) {
-      const int own = index < groups.count ? ceil_div(rows.size(), Heights::at(tables.tiling, i)) : 0;
+      const int own =
+          index < groups.count ? ceil_div(rows.size(), Heights::at(tables.tiling, i)) : 0;
       const int tiles = __reduce_add_sync(kWholeWarp, own);
       if (lane_index() == 0) atomicAdd(&tiles_at[i], tiles);
     }
@@ -51,7 +52,8 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
   const int height = Heights::cheapest(tables.tiling, used_rows, tiles_at, product.column_tiles);
   BlockScan<Sum> scan(sums);
   each_group(groups, maxima, [&](int index, Range rows) {
-    const int tiles = index < groups.count || product.clears_rest ? ceil_div(rows.size(), height) : 0;
+    const int tiles =
+        index < groups.count || product.clears_rest ? ceil_div(rows.size(), height) : 0;
     const int end = scan(tiles).through;
     if (index <= groups.count) product.tile_ends[index] = end;
     if (index < groups.count && tiles > 0) {

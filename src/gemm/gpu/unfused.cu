@@ -41,11 +41,13 @@ Status launch_by_chunks(Params params, const Queue& queue) {
 template <class T, class Out, bool Whole>
 INSTRIDE_DEVICE void store(const Finish& finish, Place place, const Chunk<Out>& results) {
   const StoreEpilogue<T, Out, Whole> epilogue(finish, 0, place.column);
-  epilogue.finish(place.row, true, results, epilogue.fetch(place.row), read_prob<T>(finish.probs, place.row));
+  epilogue.finish(place.row, true, results, epilogue.fetch(place.row),
+                  read_prob<T>(finish.probs, place.row));
 }
 
 template <class T, class Out>
-__global__ void __launch_bounds__(kThreads) add_parts_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads)
+    add_parts_kernel(const __grid_constant__ Params params) {
   begin_after_previous_kernel();
   const Finish& finish = params.finish;
   const Place place = own_place<Out>(params);
@@ -55,7 +57,8 @@ __global__ void __launch_bounds__(kThreads) add_parts_kernel(const __grid_consta
   for (int part = 0; part < params.parts; ++part) {
 #pragma unroll
     for (int first = 0; first < Chunk<Out>::kCount; first += 4) {
-      const auto four = Strip<float, true>(params.source, part, place.column + first).load(place.row);
+      const auto four =
+          Strip<float, true>(params.source, part, place.column + first).load(place.row);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[first + i] += four[i];
     }

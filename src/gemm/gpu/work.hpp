@@ -49,8 +49,8 @@ struct Finish {
   }
 
   static Finish of(const Product& product, const Program& program) {
-    Finish finish{product.epilogue, product.out,   product.bias,  product.c,  product.activations,
-                  program.probs,    product.alpha, product.beta,  program.glu};
+    Finish finish{product.epilogue, product.out,   product.bias, product.c,  product.activations,
+                  program.probs,    product.alpha, product.beta, program.glu};
     const bool plain = product.epilogue == Epilogue::store;
     if (plain && !(product.scales_bias && product.bias.present())) finish.probs = {};
     const int run = program.glu.run.value();
@@ -109,8 +109,9 @@ inline Work work_of(const Product& product, const Program& program, const Tiling
   };
   Work work;
   work.a = operand_of(product.a, product.split, tokens(Gather::a));
-  work.b = operand_of(product.b.transposed(),
-                      product.split == Split::depth ? Split::depth : Split::none, tokens(Gather::b));
+  work.b =
+      operand_of(product.b.transposed(), product.split == Split::depth ? Split::depth : Split::none,
+                 tokens(Gather::b));
   work.finish = Finish::of(product, program);
 
   Schedule& s = work.schedule;

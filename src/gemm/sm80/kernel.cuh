@@ -36,7 +36,8 @@ INSTRIDE_DEVICE void copy_square(Square<T>& square, const Operand& operand, int 
                                  int line, int line_end, int depth) {
   const Matrix& m = operand.matrix;
   const int first_row = operand.depth_outer ? depth : line;
-  const int row_end = operand.depth_outer ? (operand.tokens != nullptr ? depth + 64 : m.rows) : line_end;
+  const int row_end =
+      operand.depth_outer ? (operand.tokens != nullptr ? depth + 64 : m.rows) : line_end;
   const int column = operand.depth_outer ? line : depth;
   const RowFormat format{column < 0 ? 0 : m.columns - column, m.column, m.has_aligned_rows()};
   const T* start = m.at<T>(group, 0, column);
@@ -77,7 +78,8 @@ INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish,
 #pragma unroll
     for (int entry = 0; entry < slab.kPerRow; entry += 2) {
       const int column = 64 * across + slab.column(entry);
-      const float2 two{finish.alpha * slab.at(i % 2, entry), finish.alpha * slab.at(i % 2, entry + 1)};
+      const float2 two{finish.alpha * slab.at(i % 2, entry),
+                       finish.alpha * slab.at(i % 2, entry + 1)};
       auto& narrow = shared.pieces[0].narrow;
       if (wide) {
         reinterpret_cast<float2&>(shared.pieces[down].wide_at(row, column)) = two;
@@ -118,7 +120,8 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
   stage_results(shared, work.finish, sums, down, across);
   __syncthreads();
   Piece<T>* piece = shared.pieces;
-  finisher.finish([&]() -> auto& { return *piece; }, [&] { ++piece; });
+  finisher.finish(
+      [&]() -> auto& { return *piece; }, [&] { ++piece; });
 }
 
 template <class T>

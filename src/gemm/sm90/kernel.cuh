@@ -16,13 +16,6 @@
 #include "device/wgmma.cuh"
 #include "gemm/sm90/loaders.cuh"
 
-#ifndef RL
-#define RL 48
-#define RE 112
-#endif
-#ifndef NAP
-#define NAP 100
-#endif
 namespace instride::gemm::sm90 {
 
 /// A tile's first piece is staged as soon as it is complete. The second is held in registers,
@@ -45,8 +38,12 @@ class Multiplier {
       started_ = false;
       cursor_.fit(params_, tile);
 #ifdef TRACE
-      const Params& params = params_; if (n_ == 0) MARK(3);
-      if (n_ == 0 && multiplies) { shared_.stage_ring.wait(cursor_); MARK(4); }
+      const Params& params = params_;
+      if (n_ == 0) MARK(3);
+      if (n_ == 0 && multiplies) {
+        shared_.stage_ring.wait(cursor_);
+        MARK(4);
+      }
 #endif
       do {
         if (multiplies) multiply(sums, rows);
@@ -56,7 +53,9 @@ class Multiplier {
       if (rows == 0) return;
       if (!multiplies || own_rows == 0) continue;
 #ifdef TRACE
-      if (n_ < 3) MARK(5 + n_); MARK(8); ++n_;
+      if (n_ < 3) MARK(5 + n_);
+      MARK(8);
+      ++n_;
 #endif
       if (const float alpha = work.finish.alpha; alpha != 1) {
         sums[0].scale_rows({alpha, alpha});
@@ -88,8 +87,10 @@ class Multiplier {
     if constexpr (sizeof...(Known) == 3) {
       pick<Layout<Known...>>(sums, rows);
     } else {
-      const bool flags[] = {params_.divides_rows, params_.work.a.depth_outer, params_.work.b.depth_outer};
-      flags[sizeof...(Known)] ? multiply<Known..., true>(sums, rows) : multiply<Known..., false>(sums, rows);
+      const bool flags[] = {params_.divides_rows, params_.work.a.depth_outer,
+                            params_.work.b.depth_outer};
+      flags[sizeof...(Known)] ? multiply<Known..., true>(sums, rows)
+                              : multiply<Known..., false>(sums, rows);
     }
   }
 
@@ -115,7 +116,8 @@ class Multiplier {
           sums, {b, b + 2}, {squares + 4, squares + 4}, started_);
     } else {
       warpgroup_multiply_squares<lesser(Rows, kHalfRows), Rows - kHalfRows, As::kTransposedB,
-                                 As::kTransposedA, T>(sums, {b, b}, {squares + 2, squares + 4}, started_);
+                                 As::kTransposedA, T>(sums, {b, b}, {squares + 2, squares + 4},
+                                                      started_);
     }
   }
 
@@ -135,7 +137,8 @@ class Multiplier {
       releases = true;
       previous = cursor_;
       cursor_.advance();
-    } while (--steps_left_ > 0 && !(holding_ && warp_any(shared_.piece_ring.is_free(piece_cursor_))));
+    } while (--steps_left_ > 0 &&
+             !(holding_ && warp_any(shared_.piece_ring.is_free(piece_cursor_))));
     warpgroup_wait<0>(sums[0], sums[1]);
     release(previous);
   }
@@ -173,7 +176,8 @@ class Multiplier {
       shared_.piece_ring.acquire(piece_cursor_);
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) {
-        own[i % 2][sums->column_step(i / 2) * kBlockColumns] = sums[first / kHalfRows].at(i % 2, first % kHalfRows / 4 + i / 2);
+        own[i % 2][sums->column_step(i / 2) * kBlockColumns] =
+            sums[first / kHalfRows].at(i % 2, first % kHalfRows / 4 + i / 2);
       }
       announce();
     }
@@ -202,8 +206,9 @@ template <class T>
 INSTRIDE_DEVICE void finish_tiles(const Params& params, Storage<T>& shared) {
   Cursor<TileFeed::kSlots> tile_cursor;
   Cursor<1> cursor;
+  constexpr unsigned kNapNanoseconds = 100;
   const auto wait = [&]() -> Piece<T>& {
-    shared.piece_ring.wait_idly(cursor, NAP);
+    shared.piece_ring.wait_idly(cursor, kNapNanoseconds);
     return shared.piece;
   };
   const auto release = [&] {
@@ -215,7 +220,8 @@ INSTRIDE_DEVICE void finish_tiles(const Params& params, Storage<T>& shared) {
     int block = params.divides_rows ? 2 * tile.column : own_block(tile);
 #pragma unroll 1
     for (int left = tile.rows == 0 ? 0 : params.squares_of_b() / 2; left > 0; --left, ++block) {
-      // Through a shuffle, or every epilogue's addresses would be hoisted out of the loop and spill.
+      // Through a shuffle, or every epilogue's addresses would be hoisted out of the loop and
+      // spill.
       const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index());
       const Finisher<T> finisher(params.work.finish, tile, block, thread);
       tile.steps == 0 ? finisher.clear() : finisher.finish(wait, release);
@@ -228,7 +234,8 @@ inline constexpr int kThreads = 4 * kWarpgroupThreads;
 template <class T>
 __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
     product_kernel(const __grid_constant__ Params params) {
-  constexpr int kAtLaunch = 128;
+  constexpr int kAtLaunch = 128, kLoaderRegisters = 48, kFinisherRegisters = 112;
+  constexpr int kMultiplierRegisters = (4 * kAtLaunch - kLoaderRegisters - kFinisherRegisters) / 2;
   auto& shared = shared_storage<Storage<T>>();
   const Work& work = params.work;
   const int warp = warp_index();
@@ -239,8 +246,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   __syncthreads();
   pair_meet();
   MARK(1);
-  // The first tile is found under the kernel before, if it can be. The next kernel is released after
-  // the wait, so that an independent product starts only once what both read is written.
+  // The first tile is found under the kernel before, if it can be. The next kernel is released
+  // after the wait, so that an independent product starts only once what both read is written.
   const bool claims = warp == 1 && rank_in_pair() == 0;
   Tile first;
   if (claims) {
@@ -252,7 +259,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   MARK(2);
 
   if (warp < 4) {
-    set_registers<RL, kAtLaunch>();
+    set_registers<kLoaderRegisters, kAtLaunch>();
     if (warp == 0) {
       load_tiles(params, shared);
     } else if (warp == 1) {
@@ -263,11 +270,11 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
       Gatherer<T>(params, shared).run();
     }
   } else if (warp < 8) {
-    set_registers<RE, kAtLaunch>();
+    set_registers<kFinisherRegisters, kAtLaunch>();
     finish_tiles(params, shared);
     MARK(9);
   } else {
-    set_registers<(512-RL-RE)/2, kAtLaunch>();
+    set_registers<kMultiplierRegisters, kAtLaunch>();
     Multiplier<T>(params, shared, warp - 8).run();
   }
 }
@@ -281,7 +288,8 @@ Status multiply(const Work& work, const Launch& launch) {
   params.gathers = work.a.tokens != nullptr || work.b.tokens != nullptr;
   params.a_box = work.a.depth_outer || params.divides_rows ? 64 : 32;
 #ifdef TRACE
-  static int count = 0; params.slot = count++ % 4;
+  static int count = 0;
+  params.slot = count++ % 4;
 #endif
   INSTRIDE_TRY(map_operand(params.a, work.a, work, params.a_box));
   INSTRIDE_TRY(map_operand(params.b, work.b, work, 64));
@@ -291,6 +299,11 @@ Status multiply(const Work& work, const Launch& launch) {
 }
 
 #ifdef TRACE
-extern "C" __attribute__((visibility("default"))) void read_trace(void* out) { cudaMemcpyFromSymbol(out, g_trace, sizeof(g_trace)); void* p; cudaGetSymbolAddress(&p, g_trace); cudaMemset(p, 0, sizeof(g_trace)); }
+extern "C" __attribute__((visibility("default"))) void read_trace(void* out) {
+  cudaMemcpyFromSymbol(out, g_trace, sizeof(g_trace));
+  void* p;
+  cudaGetSymbolAddress(&p, g_trace);
+  cudaMemset(p, 0, sizeof(g_trace));
+}
 #endif
 }  // namespace instride::gemm::sm90

@@ -8,16 +8,19 @@ namespace instride::gemm::sm90 {
 
 /// A map's outer axes are the operand's rows and then its group. Split by depth, the second is the
 /// group's first row instead, so that rows before the group fall outside the map.
-inline Status map_operand(CUtensorMap& map, const Operand& operand, const Work& work, int box_rows) {
+inline Status map_operand(CUtensorMap& map, const Operand& operand, const Work& work,
+                          int box_rows) {
   if (operand.tokens != nullptr) return {};
   const Schedule& schedule = work.schedule;
   // With no depth nothing is read, and the operand may have no memory.
   const auto mapped = reinterpret_cast<std::uintptr_t>(work.finish.out.data) / 16 * 16;
-  const Matrix m = schedule.depth > 0 ? operand.matrix : Matrix{reinterpret_cast<void*>(mapped), {}, 1, 1};
+  const Matrix m =
+      schedule.depth > 0 ? operand.matrix : Matrix{reinterpret_cast<void*>(mapped), {}, 1, 1};
   const MapAxis outer = schedule.split == Split::depth
                             ? MapAxis{m.rows, m.row, 1}
                             : MapAxis{greater(schedule.groups, schedule.parts), m.group, 1};
-  return make_tensor_map(map, m.data, m.columns, {{{m.rows, m.row, box_rows}, outer, {1, 0, 1}}}, true);
+  return make_tensor_map(map, m.data, m.columns, {{{m.rows, m.row, box_rows}, outer, {1, 0, 1}}},
+                         true);
 }
 
 /// A whole warp. Each block loads half of the operand that the pair shares, for both.
@@ -69,7 +72,8 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
     }
   }
   // This block must outlive the other's last signal to it.
-  for (int left = cursor.stages(); left > 0; --left, cursor.advance()) shared.stage_ring.acquire(cursor);
+  for (int left = cursor.stages(); left > 0; --left, cursor.advance())
+    shared.stage_ring.acquire(cursor);
 }
 
 /// Two warps, which copy the operand whose rows are tokens. A pass copies eight rows of a square,
@@ -125,7 +129,8 @@ class Gatherer {
     Sources sources;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      sources.of_pass[pass] = unhoisted(top + row_bytes * static_cast<unsigned>(tokens.of_pass[pass]));
+      sources.of_pass[pass] =
+          unhoisted(top + row_bytes * static_cast<unsigned>(tokens.of_pass[pass]));
     }
     return sources;
   }
@@ -135,7 +140,8 @@ class Gatherer {
   }
 
   /// `across` counts squares from the one that was located.
-  INSTRIDE_DEVICE void copy_plain(const Square<T>& square, const Sources& sources, int across) const {
+  INSTRIDE_DEVICE void copy_plain(const Square<T>& square, const Sources& sources,
+                                  int across) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       copy_async(target(square, pass), sources.of_pass[pass] + across * kPanelRowBytes);
@@ -160,10 +166,12 @@ class Gatherer {
       return a.tokens[tile.first_row + lesser(8 * (4 * chunk_ + pass) + row_, tile.rows - 1)];
     };
     __syncwarp();
-    if (chunk_ < 4 && tile.rows > 0) shared_.tokens[chunk_][row_] = {token(0), token(1), token(2), token(3)};
+    if (chunk_ < 4 && tile.rows > 0)
+      shared_.tokens[chunk_][row_] = {token(0), token(1), token(2), token(3)};
     __syncwarp();
     const auto tokens_of = [&](int square) {
-      const int4 low = shared_.tokens[2 * square][row_], high = shared_.tokens[2 * square + 1][row_];
+      const int4 low = shared_.tokens[2 * square][row_],
+                 high = shared_.tokens[2 * square + 1][row_];
       return Tokens{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     };
 
@@ -184,7 +192,8 @@ class Gatherer {
     for (; depth < tile.first_depth + tile.steps * kStepDepth; depth += kStepDepth) {
       fill_stage([&] {
 #pragma unroll 1
-        for (int i = 0; i < squares; ++i) copy_any(shared_.b(cursor_)[kFirstOfA + i], a.matrix, depth, tokens_of(i));
+        for (int i = 0; i < squares; ++i)
+          copy_any(shared_.b(cursor_)[kFirstOfA + i], a.matrix, depth, tokens_of(i));
       });
     }
   }
@@ -218,7 +227,8 @@ class Gatherer {
       } else {
         fill_stage([&] {
 #pragma unroll 1
-          for (int i = 0; 64 * i < width; ++i) copy_any(squares[i], operand.matrix, first_column + 64 * i, tokens);
+          for (int i = 0; 64 * i < width; ++i)
+            copy_any(squares[i], operand.matrix, first_column + 64 * i, tokens);
         });
         if (left > 1) fetch(depth + kStepDepth);
       }

@@ -13,7 +13,11 @@ inline constexpr int kGatherWarps = 2, kFinishWarps = kFinishThreads / 32, kProd
 
 #ifdef TRACE
 __device__ unsigned long long g_trace[4][132][16];
-INSTRIDE_DEVICE void mark(int slot, int i) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); if (threadIdx.x % 128 == 0) g_trace[slot][blockIdx.x][i] = t; }
+INSTRIDE_DEVICE void mark(int slot, int i) {
+  unsigned long long t;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));
+  if (threadIdx.x % 128 == 0) g_trace[slot][blockIdx.x][i] = t;
+}
 #define MARK(i) mark(params.slot, i)
 #else
 #define MARK(i)
@@ -57,7 +61,7 @@ class TileFeed {
   static constexpr int kSlots = 4;
   /// The loader asks for the next tile with this many steps left: soon enough to hide the claim,
   /// and no sooner, since a tile claimed early may wait while another pair is idle.
-  static constexpr int kClaimSteps = 12;
+  static constexpr int kClaimSteps = 6;
 
   INSTRIDE_DEVICE void initialize(int reading_warps) {
     ring_.initialize(2 * reading_warps);
@@ -134,7 +138,8 @@ template <class T>
 struct Storage {
   alignas(1024) unsigned char stages[StageCursor::kRingBytes];
   Piece<T> piece;
-  int4 tokens[kMostRows / 2 / 32][8];  ///< For the gathering threads: four passes, by row of a pass.
+  int4 tokens[kMostRows / 2 / 32]
+             [8];  ///< For the gathering threads: four passes, by row of a pass.
   TileFeed tiles;
   Ring<kMostStages> stage_ring;
   Ring<1> piece_ring;
