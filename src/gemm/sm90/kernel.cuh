@@ -37,14 +37,6 @@ class Multiplier {
       const bool multiplies = steps_left_ > 0;
       started_ = false;
       cursor_.fit(params_, tile);
-#ifdef TRACE
-      const Params& params = params_;
-      if (n_ == 0) MARK(3);
-      if (n_ == 0 && multiplies) {
-        shared_.stage_ring.wait(cursor_);
-        MARK(4);
-      }
-#endif
       do {
         if (multiplies) multiply(sums, rows);
         if (holding_) stage(held_);
@@ -52,11 +44,6 @@ class Multiplier {
       } while (steps_left_ > 0);
       if (rows == 0) return;
       if (!multiplies || own_rows == 0) continue;
-#ifdef TRACE
-      if (n_ < 3) MARK(5 + n_);
-      MARK(8);
-      ++n_;
-#endif
       if (const float alpha = work.finish.alpha; alpha != 1) {
         sums[0].scale_rows({alpha, alpha});
         sums[1].scale_rows({alpha, alpha});
@@ -197,9 +184,6 @@ class Multiplier {
   int steps_left_ = 0;
   bool started_ = false, holding_ = false;
   Half held_;
-#ifdef TRACE
-  int n_ = 0;
-#endif
 };
 
 template <class T>
@@ -239,13 +223,11 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   auto& shared = shared_storage<Storage<T>>();
   const Work& work = params.work;
   const int warp = warp_index();
-  MARK(0);
   if (threadIdx.x == 0) shared.initialize(params.gathers);
   if (threadIdx.x == 32 && work.a.tokens == nullptr) prefetch_tensor_map(params.a);
   if (threadIdx.x == 64 && work.b.tokens == nullptr) prefetch_tensor_map(params.b);
   __syncthreads();
   pair_meet();
-  MARK(1);
   // The first tile is found under the kernel before, if it can be. The next kernel is released
   // after the wait, so that an independent product starts only once what both read is written.
   const bool claims = warp == 1 && rank_in_pair() == 0;
@@ -256,7 +238,6 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   }
   if (!work.independent) wait_for_previous_kernel();
   release_next_kernel();
-  MARK(2);
 
   if (warp < 4) {
     set_registers<kLoaderRegisters, kAtLaunch>();
@@ -272,7 +253,6 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   } else if (warp < 8) {
     set_registers<kFinisherRegisters, kAtLaunch>();
     finish_tiles(params, shared);
-    MARK(9);
   } else {
     set_registers<kMultiplierRegisters, kAtLaunch>();
     Multiplier<T>(params, shared, warp - 8).run();
@@ -287,10 +267,6 @@ Status multiply(const Work& work, const Launch& launch) {
   params.divides_rows = work.a.tokens != nullptr;
   params.gathers = work.a.tokens != nullptr || work.b.tokens != nullptr;
   params.a_box = work.a.depth_outer || params.divides_rows ? 64 : 32;
-#ifdef TRACE
-  static int count = 0;
-  params.slot = count++ % 4;
-#endif
   INSTRIDE_TRY(map_operand(params.a, work.a, work, params.a_box));
   INSTRIDE_TRY(map_operand(params.b, work.b, work, 64));
   const int pairs = lesser(work.schedule.bound(), tiling(launch.device).slots);
@@ -298,12 +274,4 @@ Status multiply(const Work& work, const Launch& launch) {
                                           params, launch);
 }
 
-#ifdef TRACE
-extern "C" __attribute__((visibility("default"))) void read_trace(void* out) {
-  cudaMemcpyFromSymbol(out, g_trace, sizeof(g_trace));
-  void* p;
-  cudaGetSymbolAddress(&p, g_trace);
-  cudaMemset(p, 0, sizeof(g_trace));
-}
-#endif
 }  // namespace instride::gemm::sm90

@@ -11,17 +11,6 @@ namespace instride::gemm::sm90 {
 inline constexpr int kMostStages = 8;
 inline constexpr int kGatherWarps = 2, kFinishWarps = kFinishThreads / 32, kProductWarps = 8;
 
-#ifdef TRACE
-__device__ unsigned long long g_trace[4][132][16];
-INSTRIDE_DEVICE void mark(int slot, int i) {
-  unsigned long long t;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));
-  if (threadIdx.x % 128 == 0) g_trace[slot][blockIdx.x][i] = t;
-}
-#define MARK(i) mark(params.slot, i)
-#else
-#define MARK(i)
-#endif
 struct Params {
   CUtensorMap a, b;  ///< Unset for an operand that is gathered.
   Work work;
@@ -46,9 +35,6 @@ struct Params {
   }
 
   INSTRIDE_DEVICE int squares_of_b() const { return divides_rows ? 4 : 2; }
-#ifdef TRACE
-  int slot;
-#endif
 };
 
 /// The block of columns that this block loads, of the two in a pair's tile.
