@@ -23,10 +23,9 @@ INSTRIDE_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
   return address;
 }
 
-/// Waits for every thread of the pair. It orders no memory access.
-INSTRIDE_DEVICE void pair_meet() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+/// The two halves of a barrier for every thread of the pair. It orders no memory access.
+INSTRIDE_DEVICE void pair_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INSTRIDE_DEVICE void pair_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// An mbarrier in shared memory.
 class Barrier {

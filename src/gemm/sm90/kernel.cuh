@@ -4,9 +4,9 @@
 // one warp loads by TMA, one thread claims tiles, and two warps gather tokens if there are any.
 // Warpgroup 1 runs the epilogue. Warpgroups 2 and 3 multiply.
 //
-// Tiles. A pair takes up to 256 rows by 256 columns, 64 of the depth at a step. Both blocks hold
-// the same rows of a, and each its own 128 columns of b. The product is computed transposed: b is
-// wgmma's left operand, 64 columns a warpgroup, so a tile's rows set the instruction's width.
+// Tiles. A pair takes up to 256 rows by 256 columns, 64 of the depth at a step. Each block takes
+// half of the columns or, if a is gathered, half of the rows. The product is computed transposed: b
+// is wgmma's left operand, so a tile's rows set the instruction's width.
 //
 // Barriers. A full and an empty barrier for each slot of the tile feed, for each stage, and for the
 // one piece of results. A stage is empty once the warps of both blocks have read it.
@@ -204,8 +204,7 @@ INSTRIDE_DEVICE void finish_tiles(const Params& params, Storage<T>& shared) {
     int block = params.divides_rows ? 2 * tile.column : own_block(tile);
 #pragma unroll 1
     for (int left = tile.rows == 0 ? 0 : params.squares_of_b() / 2; left > 0; --left, ++block) {
-      // Through a shuffle, or every epilogue's addresses would be hoisted out of the loop and
-      // spill.
+      // The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
       const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index());
       const Finisher<T> finisher(params.work.finish, tile, block, thread);
       tile.steps == 0 ? finisher.clear() : finisher.finish(wait, release);
@@ -226,8 +225,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) shared.initialize(params.gathers);
   if (threadIdx.x == 32 && work.a.tokens == nullptr) prefetch_tensor_map(params.a);
   if (threadIdx.x == 64 && work.b.tokens == nullptr) prefetch_tensor_map(params.b);
-  __syncthreads();
-  pair_meet();
+  __syncwarp();
+  pair_arrive();
   // The first tile is found under the kernel before, if it can be. The next kernel is released
   // after the wait, so that an independent product starts only once what both read is written.
   const bool claims = warp == 1 && rank_in_pair() == 0;
@@ -236,6 +235,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
     if (!work.scheduled) wait_for_previous_kernel();
     first = work.schedule.tile(static_cast<int>(blockIdx.x / 2));
   }
+  __syncthreads();
+  pair_wait();
   if (!work.independent) wait_for_previous_kernel();
   release_next_kernel();
 

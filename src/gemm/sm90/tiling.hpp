@@ -6,7 +6,7 @@
 
 namespace instride::gemm::sm90 {
 
-inline constexpr int kMostRows = 256, kUnit = 16, kTransposedUnit = 64;
+inline constexpr int kMostRows = 256, kUnit = 8, kTransposedUnit = 64;
 
 inline Tiling tiling(const DeviceFacts& device) {
   return {2 * kBlockColumns, kMostRows,       kUnit,
