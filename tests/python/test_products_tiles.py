@@ -1,6 +1,6 @@
 """Sizes at the edges of the engines' tiles.
 
-sm90 has tiles of 128 columns, taken in pairs, by 16 to 256 rows. It stages them in pieces of 128
+sm90 has tiles of 128 columns, taken in pairs, by 8 to 256 rows. It stages them in pieces of 128
 rows, or 64 in float32, and splits the depth of a dense product with few tiles. sm80 has tiles of
 128 by 128. Both take 64 of the depth at a step. Matmuls here are of whole numbers, so that one
 missing term shows.
@@ -10,7 +10,7 @@ import pytest
 import torch
 from products import FORMS, GROUPED, MATMULS, TRANSPOSED, Call
 
-HEIGHTS = range(16, 257, 16)
+HEIGHTS = range(8, 257, 8)
 sums = pytest.mark.parametrize("sums", [None, torch.float32], ids=["narrow", "float32"])
 
 
@@ -24,17 +24,17 @@ def sized(engine, *, gpu, cpu):
 
 
 @pytest.mark.parametrize("form", GROUPED)
-@pytest.mark.parametrize("short", [0, 15])
+@pytest.mark.parametrize("short", [0, 7])
 def test_groups_of_every_height(engine, form, short):
     sizes = [height - short for height in [*HEIGHTS, 272, 528]]
     Call(engine, form, sizes, 72, 40, rest=short, **exact_if_possible(form)).check()
 
 
-@pytest.mark.parametrize("height", HEIGHTS[6:])
+@pytest.mark.parametrize("height", HEIGHTS[12:])
 @pytest.mark.parametrize("form", ["grouped_matmul", "mlp", "moe", "mlp_backward"])
 def test_tall_tiles_of_groups(engine, form, height):
     """Each group is one tile, since they fill a Hopper card once and shorter tiles would not."""
-    sizes = [height - g % 16 for g in range(sized(engine, gpu=56, cpu=2))]
+    sizes = [height - g % 8 for g in range(sized(engine, gpu=56, cpu=2))]
     adding = {"sums": torch.float32, "beta": height // 16 % 2, "whole": True}
     Call(engine, form, sizes, 72, 72, **adding if form in MATMULS else {}).check()
 
@@ -43,11 +43,12 @@ def test_tall_tiles_of_groups(engine, form, height):
 @pytest.mark.parametrize("form", ["matmul", "weight_gradient"])
 def test_results_of_every_height(engine, form, height):
     """They are wide, so that tall tiles are worth taking."""
-    m, n = height - height // 16 % 3, sized(engine, gpu=128 * 131 - 8, cpu=40)
+    m, n = height - height // 8 % 3, sized(engine, gpu=128 * 131 - 8, cpu=40)
     options = {"sums": torch.float32 if height % 48 else None, **exact_if_possible(form)}
     if form == "matmul":
         call = Call(engine, form, [m], 72, n, **options)
         call.laid_out(a=TRANSPOSED).check()
+        call.laid_out(b=TRANSPOSED).check()
     else:
         call = Call(engine, form, [72], m, n, **options)
     call.check()
