@@ -10,15 +10,15 @@
 // free.
 #pragma once
 
-#include "device/copy.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
 #include "gemm/gpu/piece.cuh"
+#include "gemm/sm80/loader.cuh"
 #include "gemm/sm80/tiling.hpp"
 
 namespace instride::gemm::sm80 {
 
-inline constexpr int kThreads = kFinishThreads;
+static_assert(kThreads == kFinishThreads);
 
 template <class T>
 union Storage {
@@ -29,43 +29,6 @@ union Storage {
   Stage stages[2];
   Piece<T> pieces[kRows / Piece<T>::kWideRows];
 };
-
-/// Copies a square of an operand: its lines from `line` up to `line_end`, at one step's depth.
-template <class T>
-INSTRIDE_DEVICE void copy_square(Square<T>& square, const Operand& operand, int group, int origin,
-                                 int line, int line_end, int depth) {
-  const Matrix& m = operand.matrix;
-  const int first_row = operand.depth_outer ? depth : line;
-  const int row_end =
-      operand.depth_outer ? (operand.tokens != nullptr ? depth + 64 : m.rows) : line_end;
-  const int column = operand.depth_outer ? line : depth;
-  const RowFormat format{column < 0 ? 0 : m.columns - column, m.column, m.has_aligned_rows()};
-  const T* start = m.at<T>(group, 0, column);
-  if (operand.tokens == nullptr && first_row + 64 <= row_end) {
-    return block_copy<kThreads>(square, format, start + origin * m.row, m.row, first_row);
-  }
-  block_copy<kThreads>(square, format, [&](int index) {
-    const bool present = first_row + index >= 0 && first_row + index < row_end;
-    int row = origin + first_row + index;
-    if (present && operand.tokens != nullptr) row = operand.tokens[row];
-    return GlobalRow<const T>{start + row * m.row, present};
-  });
-}
-
-template <class T>
-INSTRIDE_DEVICE void copy_step(typename Storage<T>::Stage& stage, const Work& work,
-                               const Tile& tile, int step) {
-  const int depth = tile.first_depth + step * kStepDepth;
-#pragma unroll 1
-  for (int half = 0; half < 2; ++half) {
-    if (64 * half < tile.rows) {
-      copy_square(stage.a[half], work.a, 0, tile.depth_origin, tile.first_row + 64 * half,
-                  tile.first_row + tile.rows, depth);
-    }
-    copy_square(stage.b[half], work.b, tile.group, tile.depth_origin,
-                work.finish.b_column(tile.column, half), work.b.matrix.rows, depth);
-  }
-}
 
 template <class T>
 INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish,
@@ -100,11 +63,20 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
   if (tile.steps == 0) return finisher.clear();
 
   const int down = warp_index() / 2, across = warp_index() % 2;
+  const Loader<T> load_a(work.a, tile, {tile.first_row, tile.first_row + 64},
+                         tile.first_row + tile.rows);
+  const Loader<T> load_b(
+      work.b, tile, {work.finish.b_column(tile.column, 0), work.finish.b_column(tile.column, 1)},
+      work.b.depth_outer ? work.b.matrix.columns : work.b.matrix.rows);
   Accumulator<64> sums[4] = {};
 #pragma unroll 1
   for (int step = -1; step < tile.steps; ++step) {
     block_wait_for_copies();
-    if (step + 1 < tile.steps) copy_step<T>(shared.stages[(step + 1) % 2], work, tile, step + 1);
+    if (step + 1 < tile.steps) {
+      const int depth = tile.first_depth + (step + 1) * kStepDepth;
+      load_b(shared.stages[(step + 1) % 2].b, depth);
+      load_a(shared.stages[(step + 1) % 2].a, depth);
+    }
     if (step < 0 || 64 * down >= tile.rows) continue;
     const Square<T>&a = shared.stages[step % 2].a[down], &b = shared.stages[step % 2].b[across];
     if (work.a.depth_outer) {
