@@ -1,0 +1,70 @@
+// Block-scaled formats: quantising a matrix, and reading one back.
+#pragma once
+
+#include <instride/core.hpp>
+
+namespace instride {
+
+enum class Format : std::uint8_t {
+  mxfp8,       ///< E4M3. 32 elements share an E8M0 scale.
+  mxfp8_e5m2,  ///< The same with E5M2.
+  mxfp4,       ///< The same with E2M1, two to a byte.
+  nvfp4,       ///< E2M1. 16 elements share an E4M3 scale, and the tensor has a float32 one.
+  fp8_block,   ///< E4M3. 128 elements, or 128 x 128, share a float32 scale.
+  // GGUF's blocks, which hold their own scales. They can be read, but not made.
+  q8_0,
+  q4_0,
+  q4_k,
+  q5_k,
+  q6_k,
+  iq4_nl,
+};
+
+const char* name(Format format);
+
+/// The way that the elements of one block run. A last partial block is valid, except in GGUF.
+enum class BlockAxis : std::uint8_t {
+  row,     ///< Along the last axis. A line is a row.
+  column,  ///< Along the axis before it. A line is a column.
+  both,    ///< Squares, for `fp8_block` alone.
+};
+
+enum class ScaleLayout : std::uint8_t {
+  plain,   ///< The values' shape with each blocked axis counting blocks, in any strides.
+  packed,  ///< One-byte scales in tiles of 128 lines by 4 blocks: compact, in any shape.
+};
+
+/// A view of a matrix (R, C), or of a stack (G, R, C), in a block-scaled format.
+struct Quantized {
+  Format format = Format::mxfp8;
+  BlockAxis axis = BlockAxis::row;
+  std::int64_t length = 0;  ///< Of a line, in elements.
+  /// uint8, in any strides. The values' shape, but that the blocked axis counts bytes. In the
+  /// 4-bit formats the even elements of a line take the low halves.
+  Tensor data;
+  std::optional<Tensor> scales = {};  ///< uint8, or float32 for `fp8_block`. Absent for GGUF.
+  ScaleLayout scale_layout = ScaleLayout::plain;
+  std::optional<Tensor> tensor_scale = {};  ///< One float32, for `nvfp4` alone.
+  /// For a matrix blocked by `column`, in an 8-bit format: (G,) ends of groups of rows, on the
+  /// device. Blocks restart at each group, and the groups' scales follow one another.
+  std::optional<Tensor> offsets = {};
+};
+
+struct QuantDescription {
+  Device device;
+  DType dtype = DType::bfloat16;      ///< Of the values: bfloat16, float16 or float32.
+  std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
+};
+
+/// Writes the data and the scales of `out`. Every engine gives the same bits.
+struct QuantizeTensors {
+  Tensor x;
+  Quantized out;
+};
+
+struct DequantizeTensors {
+  Quantized x;
+  Tensor out;
+};
+
+}  // namespace instride
