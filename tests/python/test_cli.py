@@ -224,7 +224,7 @@ def test_products_are_reported_in_both_layouts_with_their_own_figures(bench, tmp
         return [result for result in results if result["workload"] == name]
 
     pairs = [(layout, name) for layout in ("(N,K)", "(K,N)") for name in ("cpu", "pytorch")]
-    for name, cases in (("padded", 1), ("first", 1), ("mlp", 2), ("few", 2), ("step", 2)):
+    for name, cases in (("padded", 1), ("first", 1), ("mlp", 2), ("few", 2)):
         assert [(r["layout"], r["contender"]) for r in rows(name)] == pairs * cases
     assert all("float16" in r["what"] and r["error"] > 1e-5 for r in rows("padded"))
     for result in rows("mlp"):
@@ -238,10 +238,32 @@ def test_products_are_reported_in_both_layouts_with_their_own_figures(bench, tmp
     for base, routed in zip(rows("moe")[::2], rows("moe")[1::2], strict=True):
         assert base["layout"] == routed["layout"] + " grouped_mlp"
         assert routed["ratio"] == pytest.approx(routed["microseconds"] / base["microseconds"])
-    assert {r["what"] for r in rows("step")} == {
-        "until the calls return",
-        "until the device is idle",
-    }
+    assert [(r["layout"], r["contender"]) for r in rows("step")] == pairs * 4 + pairs[::2] * 2
+    assert list(dict.fromkeys(r["what"] for r in rows("step"))) == [
+        way + end
+        for way in ("", "autograd on the calling thread, ", "two explicit calls, ")
+        for end in ("until the calls return", "until the device is idle")
+    ]
+
+
+def test_each_way_of_taking_a_step_uses_autograd_as_its_row_says(bench, monkeypatch):
+    def watched(call, *_):
+        threaded.clear()
+        with call.context():
+            call.run()
+        seen.append(tuple(threaded))
+        return 1.0
+
+    def grad(*arguments, real=torch.autograd.grad, **options):
+        threaded.append(torch.autograd.is_multithreading_enabled())
+        return real(*arguments, **options)
+
+    seen, threaded = [], []
+    monkeypatch.setattr(torch.autograd, "grad", grad)
+    monkeypatch.setattr(products, "median_lone_time", watched)
+    assert bench("step", direction="backward")[0] == 0
+    assert seen == [(True,)] * 8 + [(False,)] * 8 + [()] * 4
+    assert torch.autograd.is_multithreading_enabled()
 
 
 def test_products_take_a_type_and_compile_only_for_a_peer(bench, monkeypatch):

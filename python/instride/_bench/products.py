@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from .. import Unsupported, explain, grouped_matmul, grouped_mlp, matmul, moe
+from .. import Unsupported, explain, grouped_matmul, grouped_mlp, grouped_mlp_backward, matmul, moe
 from . import products_peers
 from .harness import Case, Contender, Settings, Workload
 from .products_checks import check
@@ -68,6 +69,34 @@ def _step(caller: Callable[[Inputs], Call], x: Inputs) -> Call:
     return Call(run, forward.context, lambda outputs: tuple(t.detach() for t in outputs))
 
 
+def _on_this_thread(prepare: Callable[[], Call]) -> Call:
+    """Autograd otherwise hands a GPU's backward to another thread, and waits for it."""
+    call = prepare()
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        with call.context(), torch.autograd.set_multithreading_enabled(False):
+            yield
+
+    return replace(call, context=context)
+
+
+def _explicit_step(engine: str | None, x: Inputs) -> Call:
+    """The work of `_step`, allocations included, with no autograd."""
+    w1, w2 = x.weights
+    c_shape = len(x.x), w1.shape[-1]
+
+    def run() -> tuple[Tensor, ...]:
+        c, dprobs = x.x.new_empty(c_shape), torch.empty_like(x.probs)
+        out = grouped_mlp(x.x, w1, w2, x.groups, probs=x.probs, c=c, engine=engine)
+        gradients = grouped_mlp_backward(
+            x.dout, x.x, w1, w2, x.groups, c, probs=x.probs, dprobs=dprobs, engine=engine
+        )
+        return out, *gradients, dprobs
+
+    return Call(run)
+
+
 def _fastest_engine(x: Inputs) -> str:
     arguments, options = x.arguments()
     try:
@@ -121,6 +150,23 @@ def _host_time(shape: Shape, settings: Settings) -> Iterator[Case]:
         return [median_lone_time(c, device, _HOST_SAMPLES, until_idle) for c in calls.values()]
 
     x = _inputs(shape, settings)
-    contenders = _contenders(x, settings, _STEP)
-    for what, until_idle in (("until the calls return", False), ("until the device is idle", True)):
-        yield Case(what, _STEP, None, contenders, partial(check, x), partial(time, until_idle))
+    usual = _contenders(x, settings, _STEP)
+    ways = {
+        "": usual,
+        "autograd on the calling thread, ": [
+            replace(c, prepare=partial(_on_this_thread, c.prepare)) for c in usual
+        ],
+        "two explicit calls, ": [
+            Contender(
+                engine or _fastest_engine(y), False, layout, partial(_explicit_step, engine, y)
+            )
+            for layout, y in zip(LAYOUTS, map(x.stored, LAYOUTS), strict=True)
+            for engine in settings.engines
+        ],
+    }
+    ends = {"until the calls return": False, "until the device is idle": True}
+    for way, contenders in ways.items():
+        for end, until_idle in ends.items():
+            yield Case(
+                way + end, _STEP, None, contenders, partial(check, x), partial(time, until_idle)
+            )
