@@ -14,7 +14,7 @@ struct CUstream_st;
 
 namespace instride {
 
-enum class DType : std::uint8_t { bfloat16, float16, float32, int32, int64, boolean };
+enum class DType : std::uint8_t { bfloat16, float16, float32, int32, int64, boolean, uint8 };
 
 /// Fastest first.
 enum class Engine : std::uint8_t { sm90, sm80, cpu };

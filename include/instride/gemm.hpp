@@ -4,7 +4,7 @@
 // weight stored (G, N, K) is passed as its transposed view.
 #pragma once
 
-#include <instride/core.hpp>
+#include <instride/plan.hpp>
 
 namespace instride {
 
@@ -107,32 +107,10 @@ struct GluBackwardTensors {
   std::optional<Tensor> b2 = {};  ///< Only `dprobs` depends on it.
 };
 
-/// An operation on `Arguments`, with the methods of `AttentionPlan`. Immutable, cheap to make and
-/// to copy, and safe to share between threads and streams. Results are the same bits on every run.
-template <class Description, class... Arguments>
-class ProductPlan {
- public:
-  static Result<ProductPlan> create(const Description& description);
-
-  /// Enough for `run` on tensors of these shapes, whichever engine serves them. 0 for tensors whose
-  /// types or shapes `run` would refuse.
-  std::size_t workspace_bytes(const Arguments&... arguments) const;
-
-  Result<Choice> explain(const Arguments&... arguments) const;
-
-  Status run(const Arguments&... arguments, Workspace workspace, Stream stream = nullptr,
-             Choice* choice = nullptr) const;
-
- private:
-  explicit ProductPlan(const Description& description) : description_(description) {}
-
-  Description description_;
-};
-
-using MatmulPlan = ProductPlan<MatmulDescription, MatmulTensors>;
-using MlpPlan = ProductPlan<MlpDescription, MlpTensors>;
-using MlpBackwardPlan = ProductPlan<MlpDescription, MlpTensors, MlpGradients>;
-using GluPlan = ProductPlan<MlpDescription, GluTensors>;
-using GluBackwardPlan = ProductPlan<MlpDescription, GluBackwardTensors>;
+using MatmulPlan = Plan<MatmulDescription, MatmulTensors>;
+using MlpPlan = Plan<MlpDescription, MlpTensors>;
+using MlpBackwardPlan = Plan<MlpDescription, MlpTensors, MlpGradients>;
+using GluPlan = Plan<MlpDescription, GluTensors>;
+using GluBackwardPlan = Plan<MlpDescription, GluBackwardTensors>;
 
 }  // namespace instride

@@ -1,7 +1,7 @@
 // Block-scaled formats: quantising a matrix, and reading one back.
 #pragma once
 
-#include <instride/core.hpp>
+#include <instride/plan.hpp>
 
 namespace instride {
 
@@ -38,17 +38,25 @@ enum class ScaleLayout : std::uint8_t {
 struct Quantized {
   Format format = Format::mxfp8;
   BlockAxis axis = BlockAxis::row;
-  std::int64_t length = 0;  ///< Of a line, in elements.
+  std::int64_t length = 0;  ///< Of a line, in elements. With squares, of a row.
   /// uint8, in any strides. The values' shape, but that the blocked axis counts bytes. In the
   /// 4-bit formats the even elements of a line take the low halves.
   Tensor data;
   std::optional<Tensor> scales = {};  ///< uint8, or float32 for `fp8_block`. Absent for GGUF.
   ScaleLayout scale_layout = ScaleLayout::plain;
   std::optional<Tensor> tensor_scale = {};  ///< One float32, for `nvfp4` alone.
-  /// For a matrix blocked by `column`, in an 8-bit format: (G,) ends of groups of rows, on the
-  /// device. Blocks restart at each group, and the groups' scales follow one another.
+  /// For a matrix in an 8-bit format, not in squares: (G,) int32 or int64 on the device, the ends
+  /// of groups along the blocked axis. Blocks restart at each group, and the groups' scales follow
+  /// one another: `length / block + G` for each line, or one packed matrix for each group. What
+  /// lies past the last group is 0.
   std::optional<Tensor> offsets = {};
 };
+
+/// What quantising `x` fills: row-major views with their shapes and types, and null data for the
+/// caller to set. Packed scales are a vector. It reads no memory.
+Result<Quantized> quantized_like(const Tensor& x, Format format, BlockAxis axis = BlockAxis::row,
+                                 ScaleLayout scale_layout = ScaleLayout::plain,
+                                 const std::optional<Tensor>& offsets = {});
 
 struct QuantDescription {
   Device device;
@@ -56,7 +64,8 @@ struct QuantDescription {
   std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
 };
 
-/// Writes the data and the scales of `out`. Every engine gives the same bits.
+/// Writes every byte of the data and the scales of `out`, padding as 0. Every engine gives the same
+/// bits. Maxima ignore NaN, which becomes the code 0x7f, or 7 in the 4-bit formats.
 struct QuantizeTensors {
   Tensor x;
   Quantized out;
@@ -66,5 +75,8 @@ struct DequantizeTensors {
   Quantized x;
   Tensor out;
 };
+
+using QuantizePlan = Plan<QuantDescription, QuantizeTensors>;
+using DequantizePlan = Plan<QuantDescription, DequantizeTensors>;
 
 }  // namespace instride

@@ -14,6 +14,8 @@
 //     workspace.
 #pragma once
 
+#include <instride/plan.hpp>
+
 #include "core/arguments.hpp"
 #include "core/device.hpp"
 #include "core/engine_choice.hpp"
@@ -105,4 +107,40 @@ Status run(const Description& description, Workspace workspace, Stream stream, C
   return dispatch<Operation>(description, workspace.data, choice, launch, tensors...);
 }
 
+/// The operation of a `Plan`, which also has `check_description(description)`. A family specialises
+/// this, and then instantiates the plan.
+template <class Description, class... Tensors>
+struct OperationOf;
+
 }  // namespace instride::plan
+
+namespace instride {
+
+template <class Description, class... Tensors>
+auto Plan<Description, Tensors...>::create(const Description& description) -> Result<Plan> {
+  using Operation = plan::OperationOf<Description, Tensors...>;
+  INSTRIDE_TRY(Operation::check_description(description));
+  INSTRIDE_TRY(check_engine(description.engine));
+  INSTRIDE_TRY(plan::check_served<Operation>(description));
+  return Plan(description);
+}
+
+template <class Description, class... Tensors>
+std::size_t Plan<Description, Tensors...>::workspace_bytes(const Tensors&... arguments) const {
+  return plan::workspace_bytes<plan::OperationOf<Description, Tensors...>>(description_,
+                                                                           arguments...);
+}
+
+template <class Description, class... Tensors>
+Result<Choice> Plan<Description, Tensors...>::explain(const Tensors&... arguments) const {
+  return plan::explain<plan::OperationOf<Description, Tensors...>>(description_, arguments...);
+}
+
+template <class Description, class... Tensors>
+Status Plan<Description, Tensors...>::run(const Tensors&... arguments, Workspace workspace,
+                                          Stream stream, Choice* choice) const {
+  return plan::run<plan::OperationOf<Description, Tensors...>>(description_, workspace, stream,
+                                                               choice, arguments...);
+}
+
+}  // namespace instride

@@ -17,6 +17,7 @@ inline constexpr std::size_t kWorkspaceAlignment = 16;
 constexpr int element_bytes(DType dtype) {
   switch (dtype) {
     case DType::boolean:
+    case DType::uint8:
       return 1;
     case DType::bfloat16:
     case DType::float16:

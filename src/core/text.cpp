@@ -14,6 +14,8 @@ const char* name(DType dtype) {
       return "int32";
     case DType::int64:
       return "int64";
+    case DType::uint8:
+      return "uint8";
     case DType::boolean:
       return "bool";
   }

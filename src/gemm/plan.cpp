@@ -40,6 +40,11 @@ template <class Description, class... Tensors>
 struct Operation : plan::OneAlgorithm {
   static const char* range_name(const Tensors&... tensors) { return name_of(tensors...); }
 
+  static Status check_description(const Description& description) {
+    INSTRIDE_TRY(check_floating(kFirstTensor<Tensors...>, description.dtype));
+    return gemm::check_options(description);
+  }
+
   static auto arguments(const Tensors&... tensors) { return gemm::arguments_of(tensors...); }
 
   static Status check_views(const Description& description, const Tensors&... tensors) {
@@ -84,39 +89,16 @@ Result<std::int64_t> preferred_row_stride(Device device, DType dtype, std::int64
   return gemm::preferred_row_stride(*site, dtype, columns);
 }
 
-template <class Description, class... Tensors>
-auto ProductPlan<Description, Tensors...>::create(const Description& description)
-    -> Result<ProductPlan> {
-  using Self = Operation<Description, Tensors...>;
-  INSTRIDE_TRY(check_floating(kFirstTensor<Tensors...>, description.dtype));
-  INSTRIDE_TRY(gemm::check_options(description));
-  INSTRIDE_TRY(check_engine(description.engine));
-  INSTRIDE_TRY(plan::check_served<Self>(description));
-  return ProductPlan(description);
-}
+template <class... Tensors>
+struct plan::OperationOf<MatmulDescription, Tensors...> : Operation<MatmulDescription, Tensors...> {
+};
+template <class... Tensors>
+struct plan::OperationOf<MlpDescription, Tensors...> : Operation<MlpDescription, Tensors...> {};
 
-template <class Description, class... Tensors>
-std::size_t ProductPlan<Description, Tensors...>::workspace_bytes(
-    const Tensors&... arguments) const {
-  return plan::workspace_bytes<Operation<Description, Tensors...>>(description_, arguments...);
-}
-
-template <class Description, class... Tensors>
-Result<Choice> ProductPlan<Description, Tensors...>::explain(const Tensors&... arguments) const {
-  return plan::explain<Operation<Description, Tensors...>>(description_, arguments...);
-}
-
-template <class Description, class... Tensors>
-Status ProductPlan<Description, Tensors...>::run(const Tensors&... arguments, Workspace workspace,
-                                                 Stream stream, Choice* choice) const {
-  return plan::run<Operation<Description, Tensors...>>(description_, workspace, stream, choice,
-                                                       arguments...);
-}
-
-template class ProductPlan<MatmulDescription, MatmulTensors>;
-template class ProductPlan<MlpDescription, MlpTensors>;
-template class ProductPlan<MlpDescription, MlpTensors, MlpGradients>;
-template class ProductPlan<MlpDescription, GluTensors>;
-template class ProductPlan<MlpDescription, GluBackwardTensors>;
+template class Plan<MatmulDescription, MatmulTensors>;
+template class Plan<MlpDescription, MlpTensors>;
+template class Plan<MlpDescription, MlpTensors, MlpGradients>;
+template class Plan<MlpDescription, GluTensors>;
+template class Plan<MlpDescription, GluBackwardTensors>;
 
 }  // namespace instride
