@@ -15,12 +15,14 @@ from ._products import (
     moe_backward,
     preferred_row_stride,
 )
+from ._quant import Quantized, quantize
 
 __version__: str = _core.build_info()["version"]
 
 __all__ = [
     "Explanation",
     "LayoutWarning",
+    "Quantized",
     "Unsupported",
     "__version__",
     "attention",
@@ -35,4 +37,5 @@ __all__ = [
     "moe",
     "moe_backward",
     "preferred_row_stride",
+    "quantize",
 ]

@@ -22,6 +22,8 @@ class Framework:
         # (like, *shape): a compact tensor on the device of `like`, of its type or of float32.
         empty: Callable[..., Any],
         empty_float32: Callable[..., Any],
+        # Gives such a function for the type of this name. Only here may the shape be empty.
+        empty_typed: Callable[[str], Callable[..., Any]],
         # A tensor with the shape, type, device and strides of this dense one.
         empty_like: Callable[[Any], Any],
         # A random seed for dropout beside this tensor: an integer, or a tensor that holds one.
@@ -64,6 +66,9 @@ class Operation:
     ) -> _Choice: ...
 
 OPERATIONS: dict[str, Operation]
+
+# The elements of a block, then the elements and the bytes of the least piece of a line's data.
+FORMATS: dict[str, tuple[int, int, int]]
 
 def build_info() -> _BuildInfo: ...
 def devices() -> list[_DeviceInfo]: ...

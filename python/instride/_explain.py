@@ -32,9 +32,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
 
     It reads no tensor's values. Autocast's casts aside, it allocates and launches nothing.
     """
-    anchor = operation_of(fn).inputs[0]
-    arguments = inspect.signature(fn).bind(*args, **options).arguments
-    adapter = adapter_for(arguments[anchor], anchor)
-    engine, workspace_bytes, declined, estimates = adapter.explain(*pack(fn, arguments))
+    operation = operation_of(fn)
+    if inspect.ismethod(fn):
+        fn, args = fn.__func__, (fn.__self__, *args)
+    _, tensors, packed = pack(fn, inspect.signature(fn).bind(*args, **options).arguments)
+    adapter = adapter_for(tensors[len(operation.outputs)], operation.inputs[0])
+    engine, workspace_bytes, declined, estimates = adapter.explain(operation, tensors, packed)
     reasons = {name: reason for name, _, reason in declined}
     return Explanation(engine, workspace_bytes, reasons, estimates)

@@ -24,6 +24,9 @@ class Operation:
         self.outputs, self.inputs, self.options = core.outputs, core.inputs, core.options
         self.tensors = self.outputs + self.inputs
         self.is_backward = name.endswith("_backward")
+        self.public_name = f"instride.{name}"
+        # Makes the two tuples from the public function's arguments, where those have other names.
+        self.pack: Callable[..., tuple[Values, Values]] | None = None
 
 
 OPERATIONS = {name: Operation(name) for name in _core.OPERATIONS}
@@ -34,6 +37,8 @@ def pack(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> tuple[Operatio
     operation = operation_of(fn)
     parameters = inspect.signature(fn).parameters.values()
     named = {p.name: p.default for p in parameters if p.default is not p.empty} | dict(arguments)
+    if operation.pack is not None:
+        return operation, *operation.pack(*[named[p.name] for p in parameters])
     tensors, options = map(named.get, operation.tensors), map(named.get, operation.options)
     return operation, tuple(tensors), tuple(options)
 
@@ -41,6 +46,6 @@ def pack(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> tuple[Operatio
 def operation_of(fn: object) -> Operation:
     name = getattr(fn, "__name__", "")
     if name not in OPERATIONS or not getattr(fn, "__module__", "").startswith("instride."):
-        known = " or ".join(f"instride.{name}" for name in OPERATIONS)
+        known = " or ".join(operation.public_name for operation in OPERATIONS.values())
         raise TypeError(f"fn must be {known}, not {fn!r}")
     return OPERATIONS[name]

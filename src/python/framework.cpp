@@ -23,14 +23,18 @@ std::string attribute_text(nb::handle object, const char* attribute) {
   return nb::str(nb::getattr(object, attribute, nb::str("unknown"))).c_str();
 }
 
-DType to_dtype(dlpack::DataType type, nb::handle object, const char* name) {
+DType to_dtype(dlpack::DataType type, Elements elements, nb::handle object, const char* name) {
   for (const auto& [theirs, ours] : kTypes) {
     if (theirs == type) return ours;
   }
-  raise_status(
-      {Status::Code::invalid_type,
-       std::string(name) + " has dtype " + attribute_text(object, "dtype") +
-           "; values are bfloat16, float16 or float32, indices int32 or int64, and masks bool"});
+  const bool codes = elements == Elements::codes;
+  if (codes && type.bits * type.lanes == 8) return DType::uint8;
+  const char* known =
+      codes ? "; codes are uint8, int8, a float8 type or pairs of float4, and fp8_block's scales "
+              "float32"
+            : "; values are bfloat16, float16 or float32, indices int32 or int64, and masks bool";
+  raise_status({Status::Code::invalid_type,
+                std::string(name) + " has dtype " + attribute_text(object, "dtype") + known});
 }
 
 Device to_device(const dlpack::Tensor& tensor, nb::handle object, const char* name) {
@@ -46,7 +50,8 @@ Device to_device(const dlpack::Tensor& tensor, nb::handle object, const char* na
                                                "; the engines run on the CPU and on CUDA devices"});
 }
 
-Tensor to_tensor(const dlpack::Tensor& source, nb::handle object, const char* name) {
+Tensor to_tensor(const dlpack::Tensor& source, Elements elements, nb::handle object,
+                 const char* name) {
   if (source.rank > Tensor::kMaxRank) {
     raise_status({Status::Code::invalid_value, std::string(name) + " has rank " +
                                                    std::to_string(source.rank) + "; the limit is " +
@@ -54,7 +59,7 @@ Tensor to_tensor(const dlpack::Tensor& source, nb::handle object, const char* na
   }
   Tensor tensor;
   if (source.data != nullptr) tensor.data = static_cast<char*>(source.data) + source.byte_offset;
-  tensor.dtype = to_dtype(source.dtype, object, name);
+  tensor.dtype = to_dtype(source.dtype, elements, object, name);
   tensor.device = to_device(source, object, name);
   tensor.rank = source.rank;
   std::copy_n(source.shape, source.rank, tensor.shape.begin());
@@ -81,14 +86,14 @@ std::string first_line(const nb::python_error& error) {
 }
 
 void construct(Framework* self, nb::type_object tensor_type, nb::callable empty,
-               nb::callable empty_float32, nb::callable empty_like, nb::callable draw_seed,
-               nb::callable name_dtype, nb::callable export_tensor, nb::object note_write,
-               nb::object current_stream, nb::handle exchange) {
+               nb::callable empty_float32, nb::callable empty_typed, nb::callable empty_like,
+               nb::callable draw_seed, nb::callable name_dtype, nb::callable export_tensor,
+               nb::object note_write, nb::object current_stream, nb::handle exchange) {
   new (self)
-      Framework{std::move(tensor_type),   std::move(empty),         std::move(empty_float32),
-                std::move(empty_like),    std::move(draw_seed),     std::move(name_dtype),
-                std::move(note_write),    std::move(export_tensor), std::move(current_stream),
-                usable_exchange(exchange)};
+      Framework{std::move(tensor_type),    std::move(empty),         std::move(empty_float32),
+                std::move(empty_typed),    std::move(empty_like),    std::move(draw_seed),
+                std::move(name_dtype),     std::move(note_write),    std::move(export_tensor),
+                std::move(current_stream), usable_exchange(exchange)};
 }
 
 }  // namespace
@@ -96,9 +101,10 @@ void construct(Framework* self, nb::type_object tensor_type, nb::callable empty,
 void bind_framework(nb::module_& module) {
   nb::class_<Framework>(module, "Framework")
       .def("__init__", &construct, nb::arg("tensor_type"), nb::arg("empty"),
-           nb::arg("empty_float32"), nb::arg("empty_like"), nb::arg("draw_seed"),
-           nb::arg("name_dtype"), nb::arg("export_tensor"), nb::arg("note_write") = nb::none(),
-           nb::arg("current_stream") = nb::none(), nb::arg("exchange") = nb::none());
+           nb::arg("empty_float32"), nb::arg("empty_typed"), nb::arg("empty_like"),
+           nb::arg("draw_seed"), nb::arg("name_dtype"), nb::arg("export_tensor"),
+           nb::arg("note_write") = nb::none(), nb::arg("current_stream") = nb::none(),
+           nb::arg("exchange") = nb::none());
 }
 
 Tensor row_major(Tensor tensor) {
@@ -116,8 +122,9 @@ bool Call::is_tensor(nb::handle object) const {
   return PyObject_TypeCheck(object.ptr(), type) != 0;
 }
 
-Tensor Call::view(nb::handle object, const char* name, Access access) {
+Tensor Call::view(nb::handle object, const char* name, Access access, Elements elements) {
   if (!is_tensor(object)) {
+    nb::module_::import_("instride._errors").attr("refuse_quantized")(name, object.type());
     raise_wrong_type(name, "a " + name_of_type(framework_.tensor_type) + " in this call", object);
   }
   dlpack::Tensor source{};
@@ -131,7 +138,7 @@ Tensor Call::view(nb::handle object, const char* name, Access access) {
              attribute_text(object, "device") +
              ") is not a strided tensor in memory that DLPack can share: " + first_line(error)});
   }
-  return to_tensor(source, object, name);
+  return to_tensor(source, elements, object, name);
 }
 
 dlpack::Tensor Call::exchanged(nb::handle object) const {
@@ -178,7 +185,7 @@ DType Call::dtype(nb::handle object, const char* name) const {
                 std::string(name) + " is " + text + "; values are bfloat16, float16 or float32"});
 }
 
-nb::object Call::empty(nb::handle like, const Tensor& prototype) const {
+nb::object Call::empty(nb::handle like, const Tensor& prototype, bool any_type) const {
   // Sizes go as separate arguments, which PyTorch parses faster than a tuple.
   const nb::object arguments = nb::steal(PyTuple_New(1 + prototype.rank));
   if (!arguments.is_valid()) throw nb::python_error();
@@ -186,8 +193,8 @@ nb::object Call::empty(nb::handle like, const Tensor& prototype) const {
   for (int axis = 0; axis < prototype.rank; ++axis) {
     PyTuple_SetItem(arguments.ptr(), 1 + axis, nb::int_(prototype.shape[axis]).release().ptr());
   }
-  const nb::handle make =
-      prototype.dtype == DType::float32 ? framework_.empty_float32 : framework_.empty;
+  nb::object make = prototype.dtype == DType::float32 ? framework_.empty_float32 : framework_.empty;
+  if (any_type) make = framework_.empty_typed(name(prototype.dtype));
   nb::object tensor = nb::steal(PyObject_CallObject(make.ptr(), arguments.ptr()));
   if (!tensor.is_valid()) throw nb::python_error();
   return tensor;

@@ -11,7 +11,7 @@ namespace instride::python {
 /// What an adapter tells the extension. `_core.pyi` describes each callable.
 struct Framework {
   nb::object tensor_type;
-  nb::object empty, empty_float32, empty_like, draw_seed, name_dtype;
+  nb::object empty, empty_float32, empty_typed, empty_like, draw_seed, name_dtype;
   nb::object note_write;                     ///< May be None.
   nb::object export_tensor, current_stream;  ///< Used only where `exchange` is null.
   const dlpack::Exchange* exchange = nullptr;
@@ -24,6 +24,9 @@ Tensor row_major(Tensor tensor);
 
 enum class Access : std::uint8_t { read, write };
 
+/// A tensor of `codes` may have any one-byte type, and is then seen as uint8.
+enum class Elements : std::uint8_t { numbers, codes };
+
 /// One call's dealings with a framework. Views and workspace stay valid while it lives.
 class Call {
  public:
@@ -34,14 +37,15 @@ class Call {
   bool is_tensor(nb::handle object) const;
 
   /// Errors call the tensor `name`.
-  Tensor view(nb::handle object, const char* name, Access access = Access::read);
+  Tensor view(nb::handle object, const char* name, Access access = Access::read,
+              Elements elements = Elements::numbers);
 
   /// The framework's object for a type. Errors call it `name`.
   DType dtype(nb::handle object, const char* name) const;
 
   /// A new compact tensor on the device of `like`, with the shape of `prototype`, whose type is
-  /// float32 or that of `like`.
-  nb::object empty(nb::handle like, const Tensor& prototype) const;
+  /// float32 or that of `like` unless `any_type`.
+  nb::object empty(nb::handle like, const Tensor& prototype, bool any_type) const;
 
   /// At most one for each call. The framework's allocator orders its reuse on the current stream.
   Workspace workspace(nb::handle like, Device device, std::size_t bytes);

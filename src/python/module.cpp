@@ -46,4 +46,5 @@ NB_MODULE(_core, module) {
   bind_operation_class(module);
   bind_attention(module);
   bind_products(module);
+  bind_quant(module);
 }

@@ -96,6 +96,12 @@ NewTensor NewTensor::compact(Tensor prototype) {
   return {row_major(prototype)};
 }
 
+NewTensor NewTensor::typed(const Tensor& prototype) {
+  NewTensor result = compact(prototype);
+  result.any_type = true;
+  return result;
+}
+
 NewTensor NewTensor::like(int slot, const Tensor& primal) {
   const bool dense = is_dense(primal);
   NewTensor result{dense ? primal : row_major(primal), slot, dense};
@@ -127,10 +133,10 @@ bool Invocation::wants(int slot, bool by_default) const {
 
 void Invocation::output(int slot, Tensor& tensor, const NewTensor& otherwise) {
   if (given(slot)) {
-    tensor = call_.view(object(slot), name_of(slot), Access::write);
+    tensor = view(object(slot), slot, Access::write);
   } else {
     tensor = otherwise.prototype;
-    pending_.at(slot) = {&tensor, otherwise.like_slot, otherwise.keeps_layout};
+    pending_.at(slot) = {&tensor, otherwise.like_slot, otherwise.keeps_layout, otherwise.any_type};
   }
 }
 
@@ -145,7 +151,7 @@ void Invocation::gradient(int slot, std::optional<Tensor>& tensor, int primal_sl
 
 std::optional<Tensor> Invocation::optional_output(int slot) {
   if (!given(slot)) return std::nullopt;
-  return call_.view(object(slot), name_of(slot), Access::write);
+  return view(object(slot), slot, Access::write);
 }
 
 std::string Invocation::in_python_words(std::string message) const {
@@ -191,8 +197,8 @@ nb::object Invocation::allocate_outputs() {
     if (const Pending& pending = pending_.at(slot); pending.tensor != nullptr) {
       const nb::handle like = object(pending.like_slot < 0 ? output_count() : pending.like_slot);
       output = pending.keeps_layout ? call_.framework().empty_like(like)
-                                    : call_.empty(like, *pending.tensor);
-      *pending.tensor = call_.view(output, name_of(slot), Access::write);
+                                    : call_.empty(like, *pending.tensor, pending.any_type);
+      *pending.tensor = view(output, slot, Access::write);
     }
     PyTuple_SetItem(outputs.ptr(), slot, output.release().ptr());
   }

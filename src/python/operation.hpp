@@ -29,6 +29,7 @@ struct Operation {
   nb::object (*body)(Invocation&);
   Names outputs, inputs, options;
   std::vector<Alias> aliases = {};
+  std::uint32_t coded_slots = 0;  ///< A bit for each slot that holds `Elements::codes`.
 };
 
 void bind_operation_class(nb::module_& module);
@@ -41,12 +42,16 @@ struct NewTensor {
   /// A compact tensor on the device of the first input, in its type or in float32.
   static NewTensor compact(Tensor prototype);
 
+  /// As `compact`, in any type.
+  static NewTensor typed(const Tensor& prototype);
+
   /// The gradient of `primal`, which is in `slot`: in its layout if that is dense, else compact.
   static NewTensor like(int slot, const Tensor& primal);
 
   Tensor prototype;
   int like_slot = -1;
   bool keeps_layout = false;
+  bool any_type = false;
 };
 
 /// One call from Python.
@@ -65,7 +70,7 @@ class Invocation {
   const char* name_of(int slot) const;
   bool given(int slot) const { return !object(slot).is_none(); }
 
-  Tensor input(int slot) { return call_.view(object(slot), name_of(slot)); }
+  Tensor input(int slot) { return view(object(slot), slot, Access::read); }
 
   /// Leaves `tensor` alone if the input is absent.
   void optional_input(int slot, std::optional<Tensor>& tensor) {
@@ -85,6 +90,10 @@ class Invocation {
 
   /// An output that is never made.
   std::optional<Tensor> optional_output(int slot);
+
+  void check(const Status& status) const {
+    if (!status.ok()) raise_status({status.code(), in_python_words(status.message())});
+  }
 
   /// Returns the outputs, with None for those that are absent; or else the explanation.
   template <class Plan, class Description, class... Tensors>
@@ -117,12 +126,14 @@ class Invocation {
     Tensor* tensor = nullptr;
     int like_slot = -1;
     bool keeps_layout = false;
+    bool any_type = false;
   };
 
   int output_count() const { return static_cast<int>(operation_.outputs.size()); }
 
-  void check(const Status& status) const {
-    if (!status.ok()) raise_status({status.code(), in_python_words(status.message())});
+  Tensor view(nb::handle tensor, int slot, Access access) {
+    const bool coded = (operation_.coded_slots >> slot & 1U) != 0;
+    return call_.view(tensor, name_of(slot), access, coded ? Elements::codes : Elements::numbers);
   }
 
   std::string in_python_words(std::string message) const;

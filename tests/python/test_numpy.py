@@ -184,7 +184,7 @@ def test_a_framework_without_an_adapter_is_named(module):
         instride.attention(foreign, foreign, foreign)
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", [name for name, op in OPERATIONS.items() if op.pack is None])
 def test_every_argument_reaches_the_extension(name, monkeypatch):
     """Each argument is its own name, and must arrive in the slot of that name."""
     operation, function, arrived = OPERATIONS[name], getattr(instride, name), {}

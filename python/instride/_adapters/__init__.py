@@ -4,6 +4,7 @@ import importlib
 from sys import modules
 from typing import Any, Protocol
 
+from .._errors import refuse_quantized
 from .._operation import Operation, Values
 
 
@@ -14,6 +15,12 @@ class Adapter(Protocol):
         """Checks the tensors, calls the extension, and keeps the framework's own records."""
 
     def explain(self, operation: Operation, tensors: Values, options: Values) -> Values: ...
+
+    def is_tracing(self) -> bool:
+        """Whether tensors only stand for later ones, so that `explain` cannot be asked."""
+
+    def dtype_or_float32(self, dtype: Any) -> Any:
+        """The framework's own object for a type that the extension has accepted, or for None."""
 
     def ask(self, question: str, like: Any, *sizes: int) -> int:
         """Calls the extension's function of this name, which needs only a type and a device."""
@@ -45,6 +52,7 @@ def _load(kind: type, name: str) -> Adapter:
         module = _MODULES.get((base.__module__, base.__name__))
         if module is not None:
             return importlib.import_module(module, __name__)
+    refuse_quantized(name, kind)
     raise TypeError(
         f"{name} must be a torch.Tensor or a numpy.ndarray, "
         f"not {kind.__module__}.{kind.__qualname__}".replace("not builtins.", "not ")

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ def _empty(like: Any, *shape: int) -> Any:
     return np.empty(shape, like.dtype)
 
 
-def _empty_float32(_like: Any, *shape: int) -> Any:
-    return np.empty(shape, np.float32)
+def _empty_typed(name: str) -> Callable[..., Any]:
+    return lambda _like, *shape: np.empty(shape, name)
 
 
 def _name_dtype(dtype: Any) -> str | None:
@@ -36,16 +37,21 @@ def _draw_seed(_like: Any) -> int:
 
 
 def _export(array: Any) -> tuple[object, bool]:
-    # Most versions of NumPy cannot export the bfloat16 of ml_dtypes, so its bits go as integers.
-    is_bfloat16 = array.dtype.type.__name__ == "bfloat16" and array.dtype.isnative
-    shared = array.view(np.uint16) if is_bfloat16 else array
-    return shared.__dlpack__(**_DLPACK_OPTIONS), is_bfloat16
+    # Most versions of NumPy cannot export the types of ml_dtypes, so their bits go as integers.
+    name = array.dtype.type.__name__
+    is_bfloat16 = name == "bfloat16" and array.dtype.isnative
+    if is_bfloat16:
+        array = array.view(np.uint16)
+    elif "float8_" in name:
+        array = array.view(np.uint8)
+    return array.__dlpack__(**_DLPACK_OPTIONS), is_bfloat16
 
 
 FRAMEWORK = _core.Framework(
     np.ndarray,
     empty=_empty,
-    empty_float32=_empty_float32,
+    empty_float32=_empty_typed("float32"),
+    empty_typed=_empty_typed,
     empty_like=functools.partial(np.empty_like, order="K", subok=False),
     draw_seed=_draw_seed,
     name_dtype=_name_dtype,
@@ -61,6 +67,14 @@ def run(operation: Operation, tensors: Values, options: Values) -> Values:
 def explain(operation: Operation, tensors: Values, options: Values) -> Values:
     _check(operation, tensors)
     return operation.core.explain(FRAMEWORK, tensors, options, ())
+
+
+def is_tracing() -> bool:
+    return False
+
+
+def dtype_or_float32(dtype: Any) -> Any:
+    return np.dtype(np.float32 if dtype is None else dtype)
 
 
 def ask(question: str, like: Any, *sizes: int) -> int:

@@ -23,11 +23,18 @@ def _name_dtype(dtype: Any) -> str | None:
     return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else None
 
 
+@functools.cache
+def _empty_typed(name: str) -> Callable[..., Tensor]:
+    dtype = getattr(torch, name)
+    return lambda like, *shape: like.new_empty(shape, dtype=dtype)
+
+
 def make_framework(exchange: object) -> _core.Framework:
     return _core.Framework(
         Tensor,
         empty=Tensor.new_empty,
         empty_float32=functools.partial(Tensor.new_empty, dtype=torch.float32),
+        empty_typed=_empty_typed,
         empty_like=torch.empty_like,
         draw_seed=draw_seed,
         name_dtype=_name_dtype,
@@ -77,6 +84,14 @@ def explain(operation: Operation, tensors: Values, options: Values) -> Values:
         wanted = rule.wanted
     options = _follow_determinism(operation, options)
     return operation.core.explain(FRAMEWORK, tensors, options, wanted)
+
+
+def is_tracing() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def dtype_or_float32(dtype: Any) -> Any:
+    return torch.float32 if dtype is None else dtype
 
 
 def ask(question: str, like: Any, *sizes: int) -> int:
@@ -143,6 +158,8 @@ def _run_recorded(rule: Rule, tensors: Values, options: Values, wanted: Flags) -
     outputs = rule.operation.run(FRAMEWORK, tensors, options, wanted or rule.wanted)
     inputs = tensors[count:]
     slots = [slot for slot in range(count - rule.residuals) if outputs[slot] is not None]
+    if not slots:
+        return outputs
     if len(slots) == 1 or all(tensors[slot] is None for slot in slots):
         _record(tensors[slots[0]], (rule, slots, outputs, options), *inputs)
         return outputs

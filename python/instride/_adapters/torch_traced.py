@@ -15,15 +15,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._errors import Unsupported
+from .._errors import Unsupported, refuse_quantized
 from .._operation import Operation, Values
 from . import torch as eager
 from .torch_rules import RULES
 from .torch_rules.rule import Flags, Rule, empty_like, needs_gradient
 
 
-def _made(rule: Rule, wanted: Flags) -> list[bool]:
-    return list(wanted) if wanted else [slot < rule.made for slot in range(rule.count)]
+def _made(rule: Rule, options: Values, wanted: Flags) -> list[bool]:
+    if wanted:
+        return list(wanted)
+    return [slot < rule.count_made(options) for slot in range(rule.count)]
 
 
 def _spread(results: Sequence[Any], tensors: Values, made: Sequence[bool]) -> Values:
@@ -105,7 +107,7 @@ def operator_arguments(
     operation: Operation, tensors: Values, options: Values, wanted: Flags = ()
 ) -> Values:
     rule = RULES[operation.name]
-    return *tensors, *rule.flatten(options), _made(rule, wanted)
+    return *tensors, *rule.flatten(options), _made(rule, options, wanted)
 
 
 def _call(operation: Operation, tensors: Values, options: Values, wanted: Flags) -> Values:
@@ -115,6 +117,9 @@ def _call(operation: Operation, tensors: Values, options: Values, wanted: Flags)
 
 def run(operation: Operation, tensors: Values, options: Values) -> Values:
     rule = RULES[operation.name]
+    for name, tensor in zip(operation.tensors, tensors, strict=True):
+        if tensor is not None and not isinstance(tensor, Tensor):
+            refuse_quantized(name, type(tensor))
     tensors = eager.autocast(rule, tensors)
     wanted: Flags = ()
     if needs_gradient(*tensors):
@@ -129,6 +134,13 @@ def run(operation: Operation, tensors: Values, options: Values) -> Values:
 
 def explain(operation: Operation, tensors: Values, options: Values) -> NoReturn:
     raise Unsupported("explain needs real tensors; call it outside the compiled function")
+
+
+def is_tracing() -> bool:
+    return True
+
+
+dtype_or_float32 = eager.dtype_or_float32
 
 
 def ask(question: str, like: Any, *sizes: int) -> int:

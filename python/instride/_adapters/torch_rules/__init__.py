@@ -1,6 +1,8 @@
 """What PyTorch needs to know of each operation, in one module a family."""
 
-from . import attention, products
+from . import attention, products, quant
 from .rule import Rule
 
-RULES: dict[str, Rule] = {rule.operation.name: rule for rule in (*attention.RULES, *products.RULES)}
+RULES: dict[str, Rule] = {
+    rule.operation.name: rule for rule in (*attention.RULES, *products.RULES, *quant.RULES)
+}

@@ -28,7 +28,7 @@ class Rule:
     made = 1
     # The outputs to make when a gradient is needed, if those are more.
     wanted: Flags = ()
-    # How many of the last outputs exist only for backward, and have no gradient of their own.
+    # How many of the last outputs have no gradient, as those that exist only for backward.
     residuals = 0
 
     # The operator's arguments that `flatten` gives.
@@ -87,6 +87,10 @@ class Rule:
         return gradients + (None,) * (len(needs) - len(gradients))
 
     # Only tracing uses the rest.
+
+    def count_made(self, options: Values) -> int:
+        """`made`, where that depends on the options."""
+        return self.made
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
         """What the extension would make. A bad rank is left for the real call to report."""
