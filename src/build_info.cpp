@@ -2,6 +2,7 @@
 #include "attention/support.hpp"
 #include "build_config.hpp"
 #include "gemm/support.hpp"
+#include "quant/support.hpp"
 
 namespace instride {
 namespace {
@@ -20,7 +21,8 @@ BuildInfo build_info() {
   for (const Engine engine : {Engine::sm90, Engine::sm80, Engine::cpu}) {
     if (!is_built(engine, targets)) continue;
     info.engines.push_back({engine, text(summary_in(attention::support_table(), engine), ". ",
-                                         summary_in(gemm::support_table(), engine))});
+                                         summary_in(gemm::support_table(), engine), ". ",
+                                         summary_in(quant::support_table(), engine))});
   }
   return info;
 }

@@ -259,7 +259,8 @@ TEST(BuildInfo, SaysWhatEachEngineServesOfTheProducts) {
   for (const gemm::Support& support : gemm::support_table()) {
     const auto listed =
         std::count_if(info.engines.begin(), info.engines.end(), [&](const auto& built) {
-          return built.engine == support.engine && built.serves.ends_with(gemm::summary(support));
+          return built.engine == support.engine &&
+                 built.serves.find(gemm::summary(support)) != std::string::npos;
         });
     EXPECT_EQ(listed, support.run != nullptr ? 1 : 0) << name(support.engine);
   }

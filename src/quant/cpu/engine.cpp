@@ -1,0 +1,129 @@
+// The `cpu` engine: plain loops, with a tile for each task.
+#include "core/elements.hpp"
+#include "core/team.hpp"
+#include "quant/decode.hpp"
+#include "quant/engines.hpp"
+
+namespace instride::quant::cpu {
+namespace {
+
+void find_group_ends(const Problem& p) {
+  GroupEnd end;
+  for (int group = 0; group <= p.groups.count; ++group) {
+    const int next = group < p.groups.count
+                         ? p.groups.offsets.read_clamped(group, end.elements, p.length)
+                         : p.length;
+    const int size = next - end.elements;
+    end = {next, end.blocks + p.blocks_in(size), end.tiles + ceil_div(size, kTile)};
+    p.groups.ends[group] = end;
+  }
+}
+
+template <class Work>
+void for_each_tile(const Problem& p, const Work& work) {
+  constexpr double kMultipliesPerTile = 32.0 * kTile * kTile;  // That take as long.
+  Team(Team::threads_for(kMultipliesPerTile * p.tiles), nullptr, 0)
+      .share(Numbers{p.tiles}, [&](std::int64_t number, void* /*scratch*/) {
+        work(p.tile(static_cast<int>(number)));
+      });
+}
+
+/// 0 outside the tile.
+float value_at(const Problem& p, const Tile& tile, int line, int position) {
+  if (!tile.in_group || line >= tile.lines.end || position >= tile.positions.end) return 0;
+  return read_element(p.dtype, p.values.data, p.values.index(tile.matrix, line, position));
+}
+
+float maximum_of(const Problem& p, const Tile& tile, Range lines, Range positions) {
+  float maximum = 0;
+  for (int line = lines.begin; line < lines.end; ++line) {
+    for (int position = positions.begin; position < positions.end; ++position) {
+      maximum = raised(std::fabs(value_at(p, tile, line, position)), maximum);
+    }
+  }
+  return maximum;
+}
+
+float tensor_maximum(const Problem& p) {
+  std::atomic<float> maximum = 0;
+  for_each_tile(p, [&](const Tile& tile) {
+    const float own = maximum_of(p, tile, tile.lines, tile.positions);
+    float seen = maximum;
+    while (seen < own && !maximum.compare_exchange_weak(seen, own)) {
+    }
+  });
+  return maximum;
+}
+
+template <class Codec>
+void encode(const Problem& p, const Tile& tile, const Codec& codec, int line, Range positions) {
+  constexpr int kPerByte = 8 / Codec::Element::kBits;
+  auto* data = static_cast<std::uint8_t*>(p.data.data);
+  for (int first = positions.begin; first < positions.end; first += kRun) {
+    float x[kRun];
+    for (int i = 0; i < kRun; ++i) x[i] = value_at(p, tile, line, first + i);
+    const std::uint64_t codes = encode_run(codec, x);
+    for (int i = 0; i < ceil_div(lesser(kRun, positions.end - first), kPerByte); ++i) {
+      data[p.data.index(tile.matrix, line, first / kPerByte + i)] =
+          static_cast<std::uint8_t>(codes >> 8 * i);
+    }
+  }
+}
+
+template <class Codec>
+void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
+  constexpr int kBlock = blocks_of(Codec::kFormat).elements;
+  const int height = p.squares ? kTile : 1;
+  for (int own_line = 0; own_line < tile.scale_lines; ++own_line) {
+    const int top = tile.lines.begin + own_line;
+    const Range lines{top, lesser(top + height, tile.lines.end)};
+    for (int block = 0; block < kTile / kBlock; ++block) {
+      const int first = tile.positions.begin + block * kBlock;
+      const Range positions{first, lesser(first + kBlock, tile.positions.end)};
+      const Codec codec(maximum_of(p, tile, lines, positions), tensor_scale);
+      if (block < tile.scale_blocks) {
+        static_cast<typename Codec::Scale*>(p.scales.data)[p.scale_index(tile, top, block)] =
+            codec.scale;
+      }
+      for (int line = lines.begin; line < lines.end; ++line)
+        encode(p, tile, codec, line, positions);
+    }
+  }
+}
+
+}  // namespace
+
+Status quantize(const Problem& problem, const Launch& /*launch*/) {
+  if (problem.grouped) {
+    find_group_ends(problem);
+    for (int run = 0; run < problem.scale_lines; ++run) {
+      for (std::int64_t i = 0; i < problem.scale_count; ++i) problem.clear_scale(run, i);
+    }
+  }
+  float tensor_scale = 1;
+  if (problem.format == Format::nvfp4) {
+    tensor_scale = Nvfp4::tensor_scale_for(tensor_maximum(problem));
+    *problem.tensor_scale = tensor_scale;
+  }
+  with_codec(problem.format, [&]<class Codec>() {
+    for_each_tile(problem,
+                  [&](const Tile& tile) { quantize_tile<Codec>(problem, tile, tensor_scale); });
+  });
+  return {};
+}
+
+Status dequantize(const Problem& problem, const Launch& /*launch*/) {
+  if (problem.grouped) find_group_ends(problem);
+  for_each_tile(problem, [&](const Tile& tile) {
+    for (int line = tile.lines.begin; line < tile.lines.end; ++line) {
+      for (int position = tile.positions.begin; position < tile.positions.end; ++position) {
+        write_element(problem.dtype, problem.values.data,
+                      problem.values.index(tile.matrix, line, position),
+                      dequantized({problem, tile, line, position}));
+      }
+    }
+  });
+  return {};
+}
+
+}  // namespace instride::quant::cpu

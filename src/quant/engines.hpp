@@ -1,0 +1,25 @@
+// The engines' entry points. Each serves every valid call.
+#pragma once
+
+#include "core/launch.hpp"
+#include "quant/problem.hpp"
+
+namespace instride::quant {
+
+/// The groups' ends, or else the tensor's maximum when making nvfp4, which has no groups.
+inline std::size_t workspace_bytes(const Problem& problem, bool quantizes) {
+  if (problem.grouped) return (problem.groups.count + 1) * sizeof(GroupEnd);
+  return quantizes && problem.format == Format::nvfp4 ? sizeof(float) : 0;
+}
+
+namespace gpu {
+Status quantize(const Problem& problem, const Launch& launch);
+Status dequantize(const Problem& problem, const Launch& launch);
+}  // namespace gpu
+
+namespace cpu {
+Status quantize(const Problem& problem, const Launch& launch);
+Status dequantize(const Problem& problem, const Launch& launch);
+}  // namespace cpu
+
+}  // namespace instride::quant

@@ -1,0 +1,59 @@
+#include "quant/lower.hpp"
+
+#include <cstdlib>
+
+#include "quant/validate.hpp"
+
+namespace instride::quant {
+namespace {
+
+Lines lines_of(const Tensor& tensor, const Quantized& q) {
+  return {data_of(tensor), stride_at(tensor, -3), stride_at(tensor, across_axis(q)),
+          stride_at(tensor, along_axis(q))};
+}
+
+void lower_scales(const Tensor& scales, const Quantized& q, Problem& p) {
+  if (!p.packed) {
+    p.scales = lines_of(scales, q);
+    p.scale_lines = static_cast<int>(size_at(scales, across_axis(q)));
+    p.scale_count = size_at(scales, along_axis(q));
+    return;
+  }
+  p.scales = {data_of(scales), packed_bytes(p.lines, p.blocks_in(p.length)), 0, 1};
+  p.scale_lines = 1;
+  p.scale_count = is_empty(scales) ? 0 : 1;
+  for (const std::int64_t size : shape_of(scales)) p.scale_count *= size;
+}
+
+}  // namespace
+
+Problem lower(const Quantized& q, const Tensor& values, void* workspace) {
+  Problem p;
+  p.format = q.format;
+  p.dtype = values.dtype;
+  p.squares = q.axis == BlockAxis::both;
+  p.packed = q.scale_layout == ScaleLayout::packed;
+  p.lines = static_cast<int>(size_at(values, across_axis(q)));
+  p.length = static_cast<int>(q.length);
+  p.values = lines_of(values, q);
+  p.lengthwise =
+      p.values.line == 0 || (p.length > 1 && std::abs(p.values.along) <= std::abs(p.values.line));
+  p.data = lines_of(q.data, q);
+  p.block = Divisor(blocks_of(q.format).elements);
+  if (q.scales) lower_scales(*q.scales, q, p);
+  if (q.tensor_scale) p.tensor_scale = static_cast<float*>(data_of(*q.tensor_scale));
+  if (q.offsets) {
+    const Tensor& offsets = *q.offsets;
+    p.grouped = true;
+    p.groups = {{data_of(offsets), stride_at(offsets, -1), offsets.dtype == DType::int64},
+                static_cast<int>(offsets.shape[0]),
+                static_cast<GroupEnd*>(workspace)};
+  }
+  const int along = static_cast<int>(tiles_along(q)), across = ceil_div(p.lines, kTile);
+  p.tiles = static_cast<int>(size_at(values, -3) * along * across);
+  p.tiles_along = Divisor(greater(along, 1));
+  p.tiles_across = Divisor(greater(across, 1));
+  return p;
+}
+
+}  // namespace instride::quant

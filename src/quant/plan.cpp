@@ -1,0 +1,65 @@
+// The public plans of the quantisers.
+#include "core/plan.hpp"
+
+#include <instride/quant.hpp>
+
+#include "quant/lower.hpp"
+#include "quant/support.hpp"
+#include "quant/validate.hpp"
+
+namespace instride {
+
+template <class Tensors>
+struct plan::OperationOf<QuantDescription, Tensors> : plan::OneAlgorithm {
+  using Problem = quant::Problem;
+  using Support = quant::Support;
+  static constexpr bool kQuantizes = std::is_same_v<Tensors, QuantizeTensors>;
+
+  static const char* range_name(const Tensors& /*tensors*/) {
+    return kQuantizes ? "instride::quantize" : "instride::dequantize";
+  }
+
+  static Status check_description(const QuantDescription& description) {
+    return check_floating(kQuantizes ? "x" : "out", description.dtype);
+  }
+
+  static auto arguments(const Tensors& tensors) { return quant::arguments_of(tensors); }
+
+  static Status check_views(const QuantDescription& description, const Tensors& tensors) {
+    return quant::check_views(description, tensors);
+  }
+
+  static Problem lower(const QuantDescription& /*description*/, void* workspace, const Tensors& t) {
+    if constexpr (kQuantizes) {
+      return quant::lower(t.out, t.x, workspace);
+    } else {
+      return quant::lower(t.x, t.out, workspace);
+    }
+  }
+
+  static Result<const Support*> choose(const Site& site, const QuantDescription& description,
+                                       const Problem* /*call*/,
+                                       std::vector<Choice::Declined>* declined) {
+    return quant::choose(site, description.engine, declined);
+  }
+
+  static std::size_t workspace_bytes(const Support& /*support*/, const Problem& call,
+                                     const DeviceFacts& /*facts*/) {
+    return quant::workspace_bytes(call, kQuantizes);
+  }
+
+  static std::size_t largest_workspace(const Site& /*site*/,
+                                       const QuantDescription& /*description*/,
+                                       const Problem& call) {
+    return quant::workspace_bytes(call, kQuantizes);
+  }
+
+  static Status launch(const Support& support, const Problem& call, const Launch& where) {
+    return (kQuantizes ? support.quantize : support.dequantize)(call, where);
+  }
+};
+
+template class Plan<QuantDescription, QuantizeTensors>;
+template class Plan<QuantDescription, DequantizeTensors>;
+
+}  // namespace instride

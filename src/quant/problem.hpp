@@ -1,0 +1,139 @@
+// A call as the engines see it: lines that are blocked along their length, cut into tiles.
+#pragma once
+
+#include "core/integers.hpp"
+#include "quant/formats.hpp"
+#include "quant/scales.hpp"
+
+namespace instride::quant {
+
+/// A tile has this many lines of this many elements. It holds whole blocks, but for GGUF's, and
+/// whole tiles of packed scales.
+inline constexpr int kTile = 128;
+
+/// A stack of lines. Strides count elements.
+struct Lines {
+  void* data = nullptr;
+  std::int64_t stack = 0, line = 0, along = 0;
+
+  INSTRIDE_PORTABLE std::int64_t index(int matrix, int which, int position) const {
+    return matrix * stack + which * line + position * along;
+  }
+};
+
+/// Where a group ends, counted along a line in three units.
+struct GroupEnd {
+  int elements = 0, blocks = 0, tiles = 0;
+};
+
+/// Offsets are clamped to the line, and to the offset before.
+struct Groups {
+  Integers offsets;
+  int count = 0;
+  /// In the workspace, or null without offsets. What follows the last group is one more.
+  GroupEnd* ends = nullptr;
+};
+
+struct Tile {
+  int matrix = 0;
+  Range lines, positions;
+  bool in_group = true;  ///< Otherwise it is 0, and has no scales.
+  ScaleMatrix scales;
+  int first_block = 0;  ///< In `scales`.
+  /// The scales that quantising this tile writes, padding included.
+  int scale_lines = 0, scale_blocks = 0;
+};
+
+struct Problem {
+  Format format = Format::mxfp8;
+  DType dtype = DType::float32;  ///< Of `values`.
+  bool squares = false, packed = false, grouped = false;
+  /// Whether `values` are closer together along a line than across lines. Tiles and threads
+  /// follow the closer way.
+  bool lengthwise = true;
+  int lines = 0, length = 0;
+  Lines values, data;
+  Lines scales;                  ///< When packed, a compact vector.
+  int scale_lines = 0;           ///< With groups, the scales are this many runs
+  std::int64_t scale_count = 0;  ///< of this many. When packed, one run.
+  float* tensor_scale = nullptr;
+  Groups groups;
+  Divisor block;  ///< Elements in a block.
+  int tiles = 0;  ///< With groups, an upper bound.
+  Divisor tiles_along, tiles_across;
+
+  /// A number from `tiles` up, or past those that the groups need, gives an empty tile.
+  INSTRIDE_PORTABLE Tile tile(int number) const {
+    if (number >= tiles) return {};
+    const Divisor inner = lengthwise ? tiles_along : tiles_across;
+    const Divisor outer = lengthwise ? tiles_across : tiles_along;
+    const int strip = inner.divide(number), matrix = outer.divide(strip);
+    const int i = number - strip * inner.value(), o = strip - matrix * outer.value();
+    const int along = lengthwise ? i : o, first_line = (lengthwise ? o : i) * kTile;
+
+    Tile tile;
+    GroupEnd before;
+    int end = length;
+    if (grouped) {
+      const int group = group_of(along);
+      if (group > groups.count) return {};
+      if (group > 0) before = groups.ends[group - 1];
+      end = groups.ends[group].elements;
+      tile.in_group = group < groups.count;
+    }
+    const int skipped = (along - before.tiles) * kTile, first = before.elements + skipped;
+    tile.matrix = matrix;
+    tile.lines = {first_line, lesser(first_line + kTile, lines)};
+    tile.positions = {first, lesser(first + kTile, end)};
+    tile.first_block = block.divide(skipped);
+    tile.scale_lines = squares ? 1 : tile.lines.size();
+    tile.scale_blocks = tile.in_group ? blocks_in(tile.positions.size()) : 0;
+    if (packed) {
+      // Groups have blocks of 32, so that a tile has one tile of scales.
+      const std::int64_t earlier = std::int64_t{before.tiles} * tiles_across.value() * kPackedBytes;
+      tile.scales =
+          ScaleMatrix::packed_at(matrix * scales.stack + earlier, blocks_in(end - before.elements));
+      tile.scale_lines = kPackedLines;
+      tile.scale_blocks = ceil_div(tile.scale_blocks, kPackedBlocks) * kPackedBlocks;
+    } else {
+      tile.scales = {false, scales.index(matrix, 0, before.blocks), scales.line, scales.along};
+    }
+    return tile;
+  }
+
+  INSTRIDE_PORTABLE int blocks_in(int elements) const {
+    return block.divide(elements + block.value() - 1);
+  }
+
+  /// Of `line`, and of the tile's own block number `own_block`.
+  INSTRIDE_PORTABLE std::int64_t scale_index(const Tile& tile, int line, int own_block) const {
+    return tile.scales.index(squares ? line / kTile : line, tile.first_block + own_block);
+  }
+
+  /// With groups, the tiles leave some scales unwritten, so all of them are cleared first.
+  INSTRIDE_PORTABLE void clear_scale(int run, std::int64_t position) const {
+    const std::int64_t index = run * scales.line + position * scales.along;
+    if (format == Format::fp8_block) {
+      static_cast<float*>(scales.data)[index] = 0;
+    } else {
+      static_cast<std::uint8_t*>(scales.data)[index] = 0;
+    }
+  }
+
+ private:
+  /// The first group that ends after tile `along` of a line.
+  INSTRIDE_PORTABLE int group_of(int along) const {
+    int low = 0, high = groups.count + 1;
+    while (low < high) {
+      const int middle = (low + high) / 2;
+      if (groups.ends[middle].tiles > along) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    return low;
+  }
+};
+
+}  // namespace instride::quant

@@ -1,0 +1,225 @@
+#include "quant/validate.hpp"
+
+#include "quant/problem.hpp"
+
+namespace instride {
+namespace quant {
+namespace {
+
+enum class Use : std::uint8_t { read, write };
+
+Status check_options(const Quantized& q, Use use) {
+  if (static_cast<int>(q.format) >= kFormatCount) {
+    return invalid_value("format is ", static_cast<int>(q.format), ", which is no Format");
+  }
+  if (q.axis > BlockAxis::both) {
+    return invalid_value("axis is ", static_cast<int>(q.axis), ", which is no BlockAxis");
+  }
+  if (q.scale_layout > ScaleLayout::packed) {
+    return invalid_value("scale_layout is ", static_cast<int>(q.scale_layout),
+                         "; it must be plain or packed");
+  }
+  const char* format = name(q.format);
+  if (use == Use::write && is_gguf(q.format)) {
+    return unsupported("format is ", format, "; GGUF's formats can be read, but not made");
+  }
+  if (q.axis == BlockAxis::both && q.format != Format::fp8_block) {
+    return invalid_value("axis asks for square blocks, which fp8_block has and ", format,
+                         " has not");
+  }
+  if (q.scale_layout == ScaleLayout::packed &&
+      (q.format == Format::fp8_block || is_gguf(q.format))) {
+    return invalid_value("scale_layout is packed, which needs one-byte scales; ", format,
+                         " has none");
+  }
+  return {};
+}
+
+Status check_matrix(Argument argument) {
+  const Tensor& tensor = *argument.tensor;
+  if (tensor.rank == 2 || tensor.rank == 3) return {};
+  return invalid_value(argument.name, " has shape ", shape_of(tensor),
+                       "; it must have rank 2, (R, C), or rank 3, (G, R, C)");
+}
+
+Status check_offsets(const Quantized& q, int rank) {
+  if (!q.offsets) return {};
+  const Blocks blocks = blocks_of(q.format);
+  if (blocks.bytes != blocks.elements) {
+    return invalid_value("offsets is given with ", name(q.format),
+                         "; it needs mxfp8, mxfp8_e5m2 or fp8_block");
+  }
+  if (q.axis == BlockAxis::both) {
+    return invalid_value("offsets is given with square blocks; it needs one blocked axis");
+  }
+  if (rank != 2)
+    return invalid_value("offsets is given with a stack; it needs a matrix, of rank 2");
+  INSTRIDE_TRY(check_dtype({"offsets", q.offsets}, {DType::int32, DType::int64}));
+  if (q.offsets->rank != 1) {
+    return invalid_value("offsets has shape ", shape_of(*q.offsets), "; it must have rank 1, (G,)");
+  }
+  return check_count("offsets", q.offsets->shape[0], "groups", kMaxGroups);
+}
+
+/// `shaped` has the values' shape, but for its blocked axis.
+Status check_sizes(const Quantized& q, Argument shaped) {
+  const Tensor& tensor = *shaped.tensor;
+  const std::int64_t matrices = size_at(tensor, -3), lines = size_at(tensor, across_axis(q));
+  if (q.length < 0) return invalid_value("length is ", q.length, "; it must be 0 or more");
+  INSTRIDE_TRY(check_offsets(q, tensor.rank));
+  INSTRIDE_TRY(check_count(shaped.name, matrices, "matrices", kMaxGroups));
+  INSTRIDE_TRY(check_count(shaped.name, lines, "lines", kMaxSize));
+  INSTRIDE_TRY(check_count(shaped.name, q.length, "elements in a line", kMaxSize));
+
+  const std::int64_t tiles = ceil_div<std::int64_t>(lines, kTile) * tiles_along(q);
+  return check_count(shaped.name, tiles > kMaxSize ? tiles : tiles * matrices,
+                     "tiles of 128 by 128", kMaxSize);
+}
+
+/// A row-major view with null data, and with the stack of `like`.
+Tensor lines_like(const Tensor& like, const Quantized& q, DType dtype, std::int64_t lines,
+                  std::int64_t along) {
+  const bool by_column = q.axis == BlockAxis::column;
+  const std::int64_t rows = by_column ? along : lines, columns = by_column ? lines : along;
+  return like.rank == 2
+             ? Tensor::compact(nullptr, dtype, like.device, {rows, columns})
+             : Tensor::compact(nullptr, dtype, like.device, {like.shape[0], rows, columns});
+}
+
+/// For a format that has scales. `like` has the values' shape, but for its blocked axis.
+Tensor scales_like(const Tensor& like, const Quantized& q) {
+  const std::int64_t block = blocks_of(q.format).elements, lines = size_at(like, across_axis(q));
+  const std::int64_t groups = q.offsets ? q.offsets->shape[0] : 0;
+  if (q.scale_layout == ScaleLayout::packed) {
+    const std::int64_t blocks =
+        q.offsets ? kPackedBlocks * (q.length / kTile + groups) : ceil_div(q.length, block);
+    return Tensor::compact(nullptr, DType::uint8, like.device,
+                           {size_at(like, -3) * packed_bytes(lines, blocks)});
+  }
+  return lines_like(like, q, q.format == Format::fp8_block ? DType::float32 : DType::uint8,
+                    q.axis == BlockAxis::both ? ceil_div(lines, block) : lines,
+                    q.offsets ? q.length / block + groups : ceil_div(q.length, block));
+}
+
+/// The number of elements, if they fill a run of memory from `data` on, in any order of the axes.
+std::optional<std::int64_t> dense_count(const Tensor& tensor) {
+  if (is_empty(tensor)) return 0;
+  std::int64_t count = 1;
+  for (int left = std::ranges::count_if(shape_of(tensor), [](auto size) { return size > 1; });
+       left > 0; --left) {
+    int axis = 0;
+    while (axis < tensor.rank && (tensor.shape[axis] == 1 || tensor.strides[axis] != count)) ++axis;
+    if (axis == tensor.rank) return std::nullopt;
+    count *= tensor.shape[axis];
+  }
+  return count;
+}
+
+Status check_scales(const Quantized& q, const Tensor& scales, Use use) {
+  const Tensor expected = scales_like(q.data, q);
+  INSTRIDE_TRY(check_dtype({"scales", scales}, {expected.dtype}));
+  if (q.scale_layout == ScaleLayout::plain) {
+    return check_shape({"scales", scales}, shape_of(expected),
+                       q.offsets ? "the values' shape with length / block + G blocks"
+                                 : "the values' shape in blocks");
+  }
+  const std::optional<std::int64_t> bytes = dense_count(scales);
+  const std::int64_t needed = expected.shape[0];
+  if (!bytes) {
+    return invalid_value("scales has shape ", shape_of(scales), " and strides ", strides_of(scales),
+                         "; packed scales must be compact, ", needed, " bytes with no gaps");
+  }
+  if (q.offsets ? use == Use::read || *bytes >= needed : *bytes == needed) return {};
+  return invalid_value("scales has ", *bytes, " bytes; packed, it must have ",
+                       q.offsets ? "at least " : "", needed);
+}
+
+Status check_given(Argument argument, bool wanted, Format format) {
+  if ((argument.tensor != nullptr) == wanted) return {};
+  return invalid_value(argument.name, wanted ? " is missing; " : " is given; ", name(format),
+                       wanted ? " needs it" : " has none");
+}
+
+/// For tensors that have passed `check_view`.
+Status check_quantized(const Quantized& q, Use use) {
+  INSTRIDE_TRY(check_options(q, use));
+  const Argument data{"data", q.data}, tensor_scale{"tensor_scale", q.tensor_scale};
+  INSTRIDE_TRY(check_dtype(data, {DType::uint8}));
+  INSTRIDE_TRY(check_matrix(data));
+  INSTRIDE_TRY(check_sizes(q, data));
+
+  const Blocks blocks = blocks_of(q.format);
+  const std::int64_t bytes = size_at(q.data, along_axis(q));
+  if (is_gguf(q.format) && bytes % blocks.bytes != 0) {
+    return invalid_value("data has lines of ", bytes, " bytes; ", name(q.format),
+                         " needs whole blocks, a multiple of ", blocks.bytes);
+  }
+  if (is_gguf(q.format) && q.length % blocks.elements != 0) {
+    return invalid_value("length is ", q.length, "; ", name(q.format),
+                         " needs whole blocks, a multiple of ", blocks.elements);
+  }
+  if (bytes != line_bytes(q.format, q.length)) {
+    return invalid_value("data has shape ", shape_of(q.data), ", so lines of ", bytes,
+                         " bytes; in ", name(q.format), " a length of ", q.length, " takes ",
+                         line_bytes(q.format, q.length));
+  }
+
+  INSTRIDE_TRY(check_given({"scales", q.scales}, !is_gguf(q.format), q.format));
+  if (q.scales) INSTRIDE_TRY(check_scales(q, *q.scales, use));
+  INSTRIDE_TRY(check_given(tensor_scale, q.format == Format::nvfp4, q.format));
+  INSTRIDE_TRY(check_dtype(tensor_scale, {DType::float32}));
+  if (q.tensor_scale && dense_count(*q.tensor_scale) != 1) {
+    return invalid_value("tensor_scale has shape ", shape_of(*q.tensor_scale),
+                         "; it must have one element");
+  }
+  return {};
+}
+
+Status check_values(const QuantDescription& description, Argument values, const Quantized& q) {
+  INSTRIDE_TRY(check_dtype(values, {description.dtype}));
+  const Tensor expected =
+      lines_like(q.data, q, description.dtype, size_at(q.data, across_axis(q)), q.length);
+  return check_shape(values, shape_of(expected), "the shape that data and length give");
+}
+
+}  // namespace
+
+std::int64_t tiles_along(const Quantized& q) {
+  if (q.length == 0) return 0;
+  return ceil_div<std::int64_t>(q.length, kTile) + (q.offsets ? q.offsets->shape[0] : 0);
+}
+
+Status check_views(const QuantDescription& description, const QuantizeTensors& tensors) {
+  INSTRIDE_TRY(Arguments(arguments_of(tensors)).check_views(description.device));
+  INSTRIDE_TRY(check_quantized(tensors.out, Use::write));
+  return check_values(description, {"x", tensors.x}, tensors.out);
+}
+
+Status check_views(const QuantDescription& description, const DequantizeTensors& tensors) {
+  INSTRIDE_TRY(Arguments(arguments_of(tensors)).check_views(description.device));
+  INSTRIDE_TRY(check_quantized(tensors.x, Use::read));
+  return check_values(description, {"out", tensors.out}, tensors.x);
+}
+
+}  // namespace quant
+
+Result<Quantized> quantized_like(const Tensor& x, Format format, BlockAxis axis,
+                                 ScaleLayout scale_layout, const std::optional<Tensor>& offsets) {
+  using namespace quant;
+  Quantized q{
+      .format = format, .axis = axis, .data = {}, .scale_layout = scale_layout, .offsets = offsets};
+  INSTRIDE_TRY(check_options(q, Use::write));
+  INSTRIDE_TRY(check_view({"x", x}, x.device));
+  INSTRIDE_TRY(check_view({"offsets", offsets}, x.device));
+  INSTRIDE_TRY(check_floating("x", x.dtype));
+  INSTRIDE_TRY(check_matrix({"x", x}));
+  q.length = size_at(x, along_axis(q));
+  INSTRIDE_TRY(check_sizes(q, {"x", x}));
+  q.data = lines_like(x, q, DType::uint8, size_at(x, across_axis(q)), line_bytes(format, q.length));
+  q.scales = scales_like(x, q);
+  if (format == Format::nvfp4)
+    q.tensor_scale = Tensor::compact(nullptr, DType::float32, x.device, {});
+  return q;
+}
+
+}  // namespace instride

@@ -1,0 +1,43 @@
+// What makes a quantised view, and a call on one, valid.
+#pragma once
+
+#include <instride/quant.hpp>
+
+#include "core/arguments.hpp"
+
+namespace instride::quant {
+
+/// Of a matrix's axes, and of the tiles of a call.
+inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 30;
+inline constexpr std::int64_t kMaxGroups = std::int64_t{1} << 20;
+
+/// The axes that run along a line, and from line to line, counted from the last.
+inline int along_axis(const Quantized& q) { return q.axis == BlockAxis::column ? -2 : -1; }
+inline int across_axis(const Quantized& q) { return q.axis == BlockAxis::column ? -1 : -2; }
+
+/// The most tiles that a line is cut into, whatever the offsets hold.
+std::int64_t tiles_along(const Quantized& q);
+
+inline auto arguments_of(const QuantizeTensors& t) {
+  return ArgumentList{std::to_array<Argument>({{"x", t.x},
+                                               {"offsets", t.out.offsets},
+                                               {"data", t.out.data},
+                                               {"scales", t.out.scales},
+                                               {"tensor_scale", t.out.tensor_scale}}),
+                      /*outputs=*/3};
+}
+
+inline auto arguments_of(const DequantizeTensors& t) {
+  return ArgumentList{std::to_array<Argument>({{"data", t.x.data},
+                                               {"scales", t.x.scales},
+                                               {"tensor_scale", t.x.tensor_scale},
+                                               {"offsets", t.x.offsets},
+                                               {"out", t.out}}),
+                      /*outputs=*/1};
+}
+
+/// Ranks, types, devices and shapes: all that lowering relies on.
+Status check_views(const QuantDescription& description, const QuantizeTensors& tensors);
+Status check_views(const QuantDescription& description, const DequantizeTensors& tensors);
+
+}  // namespace instride::quant
