@@ -22,13 +22,13 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser(
         "bench",
         help="check and time the workloads beside the installed peers",
-        description="Checks each result against float64, then times it beside the installed peers.",
+        description="Checks each result, then times it beside the installed peers.",
     )
     bench.add_argument(
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help="names from --list, or a family: attention or products (default: all)",
+        help="names from --list, or a family: attention, products or formats (default: all)",
     )
     bench.add_argument("--list", action="store_true", help="list the device's workloads and exit")
     bench.add_argument(
@@ -105,12 +105,18 @@ def _refuse(message: str) -> int:
     return 2
 
 
+def _missing(*packages: str) -> str | None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            return f"{package} is not installed; run: pip install {package}"
+    return None
+
+
 def _bench(options: argparse.Namespace) -> int:
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
         return _refuse(f"--plot is {options.plot}, but must end in .png, .svg or .pdf")
-    for package in ("torch", "matplotlib") if options.plot else ("torch",):
-        if importlib.util.find_spec(package) is None:
-            return _refuse(f"{package} is not installed; run: pip install {package}")
+    if reason := _missing("torch", *["matplotlib"] * bool(options.plot)):
+        return _refuse(reason)
     from ._bench import harness, report, suite
 
     try:
@@ -130,6 +136,8 @@ def _bench(options: argparse.Namespace) -> int:
         for workload in workloads:
             print(f"{workload.name:<5} {workload.what}")
         return 0
+    if any(w.family == "formats" for w in workloads) and (reason := _missing("ml_dtypes")):
+        return _refuse(reason)
 
     results = suite.run(workloads, settings)
     setup = suite.describe(settings)

@@ -85,7 +85,7 @@ def same_bits(a, b):
     """Compares two tensors, or two tuples of them."""
     if isinstance(a, tuple):
         return all(same_bits(x, y) for x, y in zip(a, b, strict=True))
-    integers = {2: torch.int16, 4: torch.int32}[a.element_size()]
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[a.element_size()]
     return a.dtype == b.dtype and torch.equal(a.view(integers), b.view(integers))
 
 

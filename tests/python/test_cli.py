@@ -14,6 +14,7 @@ from instride._bench import attention as family
 from instride._bench import (
     attention_inputs,
     attention_peers,
+    formats,
     products,
     products_inputs,
     products_peers,
@@ -49,6 +50,7 @@ def bench(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(family, "_HOST_CALLS", 6)
     monkeypatch.setattr(products, "shapes", lambda device: PRODUCTS)
     monkeypatch.setattr(products, "_HOST_SAMPLES", 3)
+    monkeypatch.setitem(formats.SHAPES, "cpu", {"Q": (300, 160)})
     monkeypatch.setattr(timing, "_PAUSE_MS", 0)
     monkeypatch.setattr(suite, "match_cpu_threads", lambda: None)
 
@@ -177,7 +179,7 @@ def test_bad_usage_is_refused_before_anything_runs(bench, arguments, message):
     assert message in printed.err
 
 
-@pytest.mark.parametrize("package", ["torch", "matplotlib"])
+@pytest.mark.parametrize("package", ["torch", "matplotlib", "ml_dtypes"])
 def test_a_missing_package_is_named(bench, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     status, printed, _ = bench("--plot", "chart.png")
@@ -188,7 +190,11 @@ def test_a_missing_package_is_named(bench, monkeypatch, package):
 def test_list_names_the_built_in_workloads(capsys):
     assert main(["bench", "--device", "cpu", "--list"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert names == [*attention_inputs.shapes("cpu"), *products_inputs.shapes("cpu")]
+    assert names == [
+        *attention_inputs.shapes("cpu"),
+        *products_inputs.shapes("cpu"),
+        *formats.SHAPES["cpu"],
+    ]
     shape = attention_inputs.shapes("cuda")["A2"]
     assert shape.operations("forward") == 4 * 16 * 16384**2 * 128
     assert shape.operations("backward") == 2.5 * shape.operations("forward")
@@ -335,3 +341,35 @@ def test_moe_gives_each_expert_the_load_of_its_shape():
     x = products_inputs.Inputs.random(narrow, torch.device("cpu"), torch.float32)
     assert x.groups.shape == (16384, 8)
     assert x.groups.flatten().bincount().tolist() == shapes["M2"].rows
+
+
+def test_formats_are_reported_as_bandwidth_beside_a_copy(bench):
+    status, printed, (*ours, copy) = bench("formats", "--dtype", "bfloat16", "--peer", "none")
+    assert (status, len(ours), copy["contender"]) == (0, 13, "copy")
+    assert copy["gbps"] * copy["microseconds"] == pytest.approx(4 * 300 * 160 / 1e3)
+    for result in ours:
+        assert result["share"] == pytest.approx(result["gbps"] / copy["gbps"])
+        assert f"{result['gbps']:.1f}" in printed.out and f"{result['share']:.0%}" in printed.out
+    x = torch.zeros(256, 128)
+    for row, result in zip(formats.ROWS, ours, strict=True):
+        made = instride.quantize(x, row.format, axis=formats._AXES[row.blocks])
+        written = (made.data.nbytes + made.scales.nbytes) / x.numel()
+        moved = result["gbps"] * result["microseconds"] * 1e3
+        assert moved == pytest.approx((2 + written) * 300 * 160)
+
+
+@pytest.mark.parametrize("name", ["data", "scales", "tensor_scale"])
+def test_a_wrong_quantiser_is_not_timed(bench, monkeypatch, name):
+    def spoiled(*arguments, **options):
+        made = instride.quantize(*arguments, **options)
+        if (buffer := getattr(made, name)) is not None:
+            buffer.view(-1)[-1 if name == "data" else 0] += 1
+        return made
+
+    monkeypatch.setattr(formats, "quantize", spoiled)
+    status, printed, (*ours, copy) = bench("formats", "--engine", "cpu")
+    assert (status, copy["status"]) == (1, "ok")
+    for result in ours:
+        is_spoiled = name != "tensor_scale" or "nvfp4" in result["layout"]
+        assert (result["status"] == "wrong") == (result["microseconds"] is None) == is_spoiled
+    assert f"{name} has wrong bits" in printed.out

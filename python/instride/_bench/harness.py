@@ -41,6 +41,7 @@ class Contender:
     prepare: Callable[[], Call]  # Raises Unsupported for work that it does not do.
     check: Check | None = None  # In place of the case's.
     relative_to: str | None = None  # A layout, whose time this one is also given as a multiple of.
+    moved_bytes: float | None = None  # Read plus written. A peer with these sets the bandwidth.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class Result:
     microseconds: float | None = None
     tflops: float | None = None
     weights_gbps: float | None = None
+    gbps: float | None = None  # Of the bytes read plus written.
+    share: float | None = None  # This bandwidth, over the peer's.
     speedup: float | None = None  # The best peer's time on this layout, over this time.
     ratio: float | None = None  # This time, over that of the layout which it is relative to.
 
@@ -113,6 +116,12 @@ def measure(workload: Workload, case: Case, device: torch.device) -> list[Result
             except Exception as error:
                 results[key].fail(error)
 
+    bandwidths = {
+        (c.name, c.layout): c.moved_bytes / times[c.name, c.layout] / 1e3
+        for c in case.contenders
+        if c.moved_bytes is not None and (c.name, c.layout) in times
+    }
+    peak = max((rate for key, rate in bandwidths.items() if results[key].peer), default=None)
     for c in case.contenders:
         if (microseconds := times.get((c.name, c.layout))) is None:
             continue
@@ -122,6 +131,9 @@ def measure(workload: Workload, case: Case, device: torch.device) -> list[Result
             result.tflops = case.operations / microseconds / 1e6
         if case.weight_bytes is not None:
             result.weights_gbps = case.weight_bytes / microseconds / 1e3
+        result.gbps = bandwidths.get((c.name, c.layout))
+        if result.gbps and peak and not c.peer:
+            result.share = result.gbps / peak
         peers = (times.get((other.name, c.layout)) for other in case.contenders if other.peer)
         if best := min(filter(None, peers), default=None):
             result.speedup = best / microseconds
@@ -149,5 +161,5 @@ def _checked(contender: Contender, case: Case, result: Result, device: torch.dev
         result.status, result.reason = "wrong", str(error)
     # The allocator hands this memory to the next contender, which must not inherit a right answer.
     for tensor in out if isinstance(out, tuple) else (out,):
-        tensor.detach().fill_(math.nan)
+        tensor.detach().fill_(math.nan if tensor.is_floating_point() else 0xFF)
     return call if result.status == "ok" else None

@@ -14,6 +14,8 @@ _Row = tuple[str, str, str, str]  # Workload, what, direction, layout.
 _FIGURES = (
     ("TFLOP/s", "tflops", "{:.3g}"),
     ("weights GB/s", "weights_gbps", "{:.1f}"),
+    ("GB/s", "gbps", "{:.1f}"),
+    ("of copy", "share", "{:.0%}"),
     ("speed-up", "speedup", "{:.2f}x"),
     ("ratio", "ratio", "{:.2f}"),
 )
@@ -45,11 +47,13 @@ def _cell(result: Result | None, field: str, form: str) -> str:
 
 
 def _grid(results: Sequence[Result]) -> list[str]:
-    """Every contender's time, and those of instride's other figures that some row has."""
+    """Every contender's time and bandwidth, and instride's other figures that some row has."""
     columns = []
     for name, peer in _contenders(results).items():
         columns.append((name, f"{name} µs", "microseconds", "{:.1f}"))
-        for heading, field, form in () if peer else _FIGURES:
+        for heading, field, form in _FIGURES:
+            if peer and field != "gbps":
+                continue
             if any(getattr(r, field) is not None for r in results if r.contender == name):
                 columns.append((name, heading, field, form))
     lines = [["workload", "", "direction", "layout", *(column[1] for column in columns)]]
@@ -80,6 +84,8 @@ def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
     legend = "Medians. The speed-up is over the best peer in the row."
     if any(result.ratio is not None for result in results):
         legend += " The ratio is to the time in the row above."
+    if any(result.gbps is not None for result in results):
+        legend += " A quantiser's GB/s count its input once, and its outputs."
     return "\n".join([_title(setup), "", *text, legend, *notes])
 
 
@@ -89,7 +95,7 @@ def write_json(results: Sequence[Result], setup: dict[str, Any], path: Path) -> 
 
 
 def _bar(result: Result) -> float:
-    return result.tflops or result.weights_gbps or result.microseconds or 0
+    return result.tflops or result.weights_gbps or result.gbps or result.microseconds or 0
 
 
 def write_plot(results: Sequence[Result], setup: dict[str, Any], path: Path) -> None:
@@ -101,7 +107,10 @@ def write_plot(results: Sequence[Result], setup: dict[str, Any], path: Path) -> 
     panels = {
         "TFLOP/s (more is better)": _rows([r for r in timed if r.tflops is not None]),
         "GB/s of weights (more is better)": _rows([r for r in timed if r.weights_gbps is not None]),
-        "µs (less is better)": _rows([r for r in timed if not (r.tflops or r.weights_gbps)]),
+        "GB/s read and written (more is better)": _rows([r for r in timed if r.gbps is not None]),
+        "µs (less is better)": _rows(
+            [r for r in timed if not (r.tflops or r.weights_gbps or r.gbps)]
+        ),
     }
     panels = {label: rows for label, rows in panels.items() if rows}
     slots = max((len(row) for rows in panels.values() for row in rows.values()), default=0) + 1

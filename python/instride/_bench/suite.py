@@ -8,11 +8,15 @@ from typing import Any
 import torch
 
 from .. import _core
-from . import attention, attention_peers, products, products_peers
+from . import attention, attention_peers, formats, products, products_peers
 from .harness import Result, Settings, UsageError, Workload, measure
 
 # Each family of operations lists its workloads here.
-_FAMILIES = {"attention": attention.workloads, "products": products.workloads}
+_FAMILIES = {
+    "attention": attention.workloads,
+    "products": products.workloads,
+    "formats": formats.workloads,
+}
 
 
 def why_no_gpu() -> str | None:
