@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
     It reads no tensor's values. Autocast's casts aside, it allocates and launches nothing.
     """
     operation = operation_of(fn)
-    if inspect.ismethod(fn):
+    if isinstance(fn, types.MethodType):
         fn, args = fn.__func__, (fn.__self__, *args)
     _, tensors, packed = pack(fn, inspect.signature(fn).bind(*args, **options).arguments)
     adapter = adapter_for(tensors[len(operation.outputs)], operation.inputs[0])

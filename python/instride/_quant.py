@@ -159,8 +159,8 @@ def quantize(
         axis: -1 or -2, along which a block runs, or (-2, -1) for the squares of "fp8_block".
         scale_layout: "plain" is x's shape with each blocked axis counting blocks. "packed" is the
             128 x 4 tiles of cuDNN and TransformerEngine, for one-byte scales.
-        offsets: (G,) int32 or int64: the end of each group of rows. Blocks restart at each group.
-            For a matrix, in an 8-bit format, with axis -2.
+        offsets: (G,) int32 or int64: the end of each group along the blocked axis. Blocks restart
+            at each group. For a matrix in an 8-bit format, and not in squares.
         out: Its buffers receive the result. It must have this format, axis and scale layout. It
             keeps its own offsets unless `offsets` replaces them.
 

@@ -2,6 +2,7 @@
 #include "operation.hpp"
 #include "options.hpp"
 #include "quant/formats.hpp"
+#include "quant/validate.hpp"
 
 namespace instride::python {
 namespace {
@@ -68,9 +69,11 @@ nb::object dequantize(Invocation& call) {
   const nb::handle dtype = call.option(kDtype);
   Tensor values = x.data;
   values.dtype = dtype.is_none() ? DType::float32 : call.framework_call().dtype(dtype, "dtype");
-  // The plan reports a bad rank.
-  if (values.rank >= 2)
-    values.shape[values.rank - (x.axis == BlockAxis::column ? 2 : 1)] = x.length;
+  // A bad rank or length is left for the plan to report, as that of x and not of out.
+  if (values.rank >= 2) {
+    const bool in_range = x.length >= 0 && x.length <= quant::kMaxSize;
+    values.shape[values.rank + quant::along_axis(x)] = in_range ? x.length : 0;
+  }
   call.output(kOut, t.out, NewTensor::typed(values));
   if (!dtype.is_none() && t.out.dtype != values.dtype) {
     raise_status({Status::Code::invalid_type, std::string("out has dtype ") + name(t.out.dtype) +
