@@ -23,6 +23,12 @@ def finite_values(element):
     return decoded[decoded.isfinite()]
 
 
+def ties_of(element):
+    """Halfway between neighbouring values, as fractions of the largest."""
+    levels = finite_values(element).abs().unique().double()
+    return (levels[1:] + levels[:-1]) / 2 / element.largest
+
+
 def led_by(leader, others, block):
     """Rows of one block each, in which `leader` comes first."""
     others = torch.cat([others, others.new_zeros(-len(others) % (block - 1))]).view(-1, block - 1)
@@ -112,12 +118,18 @@ def test_the_largest_values_around_each_change_of_scale(engine, format):
     assert scales.unique().tolist() == list(range(int(scales.max()) + 1))
 
 
+@pytest.mark.parametrize("largest", [0.37, 5.3, 1234.5])
+def test_the_largest_values_around_each_tie_of_an_nvfp4_scale(engine, largest):
+    maxima = with_neighbours(ties_of(E4M3) * largest, 2).flatten()
+    x = torch.cat([maxima, torch.tensor([largest])]).view(-1, 1)
+    Quantize(engine, x, "nvfp4").check()
+
+
 @kinds
 def test_values_around_each_tie(engine, format, axis):
     """Multiplying by a reciprocal, or rounding twice, would move some of them across."""
     element, block, _ = FORMATS[format]
-    levels = finite_values(element).abs().unique().double()
-    ties = (levels[1:] + levels[:-1]) / 2 / element.largest
+    ties = ties_of(element)
     leaders = torch.tensor([2.0**-120, 2.0**-9, 1, 2.0**100]) * element.largest
     if format == "nvfp4":
         leaders = finite_values(E4M3).abs().unique()[1:] * 0.0123
