@@ -13,7 +13,7 @@ namespace instride::quant {
 
 /// Divides many numbers by one, to the same bits as `/`: with a correctly rounded reciprocal, one
 /// step on the exact remainder rounds correctly. A quotient below 2^-100 may be off in its last
-/// bits, and an infinite dividend gives NaN.
+/// bits, and an infinite one becomes NaN.
 class Divider {
  public:
   Divider() = default;
@@ -61,24 +61,22 @@ struct Nvfp4 {
   using Element = E2M1;
   using Scale = std::uint8_t;
   static constexpr Format kFormat = Format::nvfp4;
-  /// Whatever exceeds this saturates under any scale. It keeps infinity from a `Divider`.
-  static constexpr float kSaturated = 4096;
+  static constexpr float kLargest = E2M1::kLargest * E4M3::kLargest;
 
   /// S, from the tensor's largest magnitude.
   static INSTRIDE_PORTABLE float tensor_scale_for(float maximum) {
     if (maximum == 0 || maximum > FLT_MAX) return 1;
-    return capped(E2M1::kLargest * E4M3::kLargest / maximum, FLT_MAX);
+    return capped(kLargest / maximum, FLT_MAX);
   }
 
   INSTRIDE_PORTABLE Nvfp4(float maximum, float S) : tensor_scale(S) {
-    const float wanted = Divider(E2M1::kLargest)(capped(maximum * S, kSaturated));
+    const float wanted = Divider(E2M1::kLargest)(capped(maximum * S, kLargest));
     scale = static_cast<Scale>(E4M3::encode_pair(wanted, 0));
     by_scale = Divider(raised(E4M3::decode(scale), E4M3::kSmallest));
   }
 
-  INSTRIDE_PORTABLE float scaled(float x) const {
-    return by_scale(raised(capped(x * tensor_scale, kSaturated), -kSaturated));
-  }
+  /// An overflow gives NaN, which saturates in E2M1.
+  INSTRIDE_PORTABLE float scaled(float x) const { return by_scale(x * tensor_scale); }
 
   static INSTRIDE_PORTABLE float decode(std::uint32_t code, Scale scale, float S) {
     return E2M1::decode(code) * E4M3::decode(scale) / S;
@@ -114,13 +112,20 @@ inline constexpr int kRun = 8;
 template <class Codec>
 INSTRIDE_PORTABLE std::uint64_t encode_run(const Codec& codec, const float (&x)[kRun]) {
   using Element = typename Codec::Element;
-  const auto four = [&](int i) {
-    return Element::encode_pair(codec.scaled(x[i]), codec.scaled(x[i + 1])) |
-           Element::encode_pair(codec.scaled(x[i + 2]), codec.scaled(x[i + 3]))
-               << 2 * Element::kBits;
-  };
-  const std::uint64_t codes = four(0) | std::uint64_t{four(4)} << 4 * Element::kBits;
-  return Codec::kFormat == Format::nvfp4 && codec.scale == 0 ? 0 : codes;
+  if constexpr (Element::kBits == 8) {
+    const auto pair = [&](int i) {
+      return Element::encode_pair(codec.scaled(x[i]), codec.scaled(x[i + 1]));
+    };
+    return (pair(0) | pair(2) << 16) | std::uint64_t{pair(4) | pair(6) << 16} << 32;
+  } else {
+    std::uint32_t magnitudes = 0, tops = 0;
+    for (int i = kRun - 1; i >= 0; --i) {
+      magnitudes = magnitudes * 16 + Element::encode_magnitude(codec.scaled(x[i]));
+      tops = tops << 4 | bits_of(capped(x[i], 1)) >> 28;  // NaN counts as positive.
+    }
+    const bool is_zero = Codec::kFormat == Format::nvfp4 && codec.scale == 0;
+    return is_zero ? 0 : magnitudes | (tops & 0x88888888U);
+  }
 }
 
 /// Calls `function<Codec>()`, for a format that is not GGUF's.

@@ -98,20 +98,15 @@ using E4M3 = Float8<4, 0x7f>;
 using E5M2 = Float8<5, 0x7c>;
 
 struct E2M1 : SmallFloat<2, 1, 8> {
-  /// NaN becomes +6.
-  static INSTRIDE_PORTABLE std::uint32_t encode(float value) {
-    const float number = capped(value, kLargest);
-    const float m = fabsf(number);
-    // The code is the least of four lines in m, each rounded by adding 2^23. The products are
-    // exact, so it does not matter whether the compiler fuses them.
+  /// The code without its sign. NaN gives 7.
+  static INSTRIDE_PORTABLE std::uint32_t encode_magnitude(float value) {
+    // It is the least of four lines in m, each rounded by adding 2^23. The products are exact, so
+    // it does not matter whether the compiler fuses them.
     constexpr float kBase = 0x1p23F;
+    const float m = fabsf(value);
     const float code =
         capped(capped(m * 2 + kBase, m + (kBase + 2)), capped(m * 0.5F + (kBase + 4), kBase + 7));
-    return (bits_of(code) & 7U) | (bits_of(number) >> 28 & 8U);
-  }
-
-  static INSTRIDE_PORTABLE std::uint32_t encode_pair(float low, float high) {
-    return encode(low) + encode(high) * 16;
+    return bits_of(code) - bits_of(kBase);
   }
 };
 

@@ -1,0 +1,56 @@
+// The steps before a call with offsets.
+#include "device/launch.cuh"
+#include "device/scan.cuh"
+#include "quant/gpu/steps.hpp"
+
+namespace instride::quant::gpu {
+namespace {
+
+using namespace device;
+
+constexpr int kThreads = 256;
+
+/// One block.
+__global__ void __launch_bounds__(kThreads) group_ends_kernel(const __grid_constant__ Problem p) {
+  __shared__ BlockScan<Maximum>::Shared maxima;
+  __shared__ BlockScan<Sum>::Shared block_sums, tile_sums;
+  BlockScan<Maximum> ends(maxima);
+  BlockScan<Sum> blocks(block_sums), tiles(tile_sums);
+  const Groups& groups = p.groups;
+  for (int first = 0; first <= groups.count; first += kThreads) {
+    const int index = first + static_cast<int>(threadIdx.x);
+    const auto own =
+        ends(index < groups.count ? groups.offsets.read_clamped(index, 0, p.length) : p.length);
+    const int size = own.through - own.before;
+    const GroupEnd end{own.through, blocks(p.blocks_in(size)).through,
+                       tiles(ceil_div(size, kTile)).through};
+    if (index <= groups.count) groups.ends[index] = end;
+  }
+}
+
+/// Threads follow a run when there is just one, and otherwise cross the runs, as row-major scales
+/// of columns lie.
+__global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__ Problem p) {
+  const std::int64_t thread = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::int64_t threads = std::int64_t{gridDim.x} * kThreads;
+  if (p.scale_lines == 1) {
+    for (std::int64_t i = thread; i < p.scale_count; i += threads) p.clear_scale(0, i);
+    return;
+  }
+  for (std::int64_t i = blockIdx.x; i < p.scale_count; i += gridDim.x) {
+    for (int run = threadIdx.x; run < p.scale_lines; run += kThreads) p.clear_scale(run, i);
+  }
+}
+
+}  // namespace
+
+Status find_group_ends(const Problem& problem, const Launch& launch) {
+  return launch_kernel<group_ends_kernel>({dim3(1), kThreads}, problem, launch);
+}
+
+Status clear_scales(const Problem& problem, const Launch& launch) {
+  const int blocks = launch.device.multiprocessors * 4;
+  return launch_kernel<clear_kernel>({dim3(blocks), kThreads}, problem, launch);
+}
+
+}  // namespace instride::quant::gpu

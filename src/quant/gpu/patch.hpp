@@ -1,0 +1,152 @@
+// A thread's part of a tile, 8 lines by 8 elements: where it lies, and how its results are stored.
+//
+// A warp is 8 patches along the values' closer axis by 4 across it, so that it loads whole cache
+// lines. A patch is square so that a thread can transpose it alone.
+#pragma once
+
+#include <cstring>
+
+#include "quant/codecs.hpp"
+#include "quant/problem.hpp"
+
+namespace instride::quant::gpu {
+
+inline constexpr int kThreads = (kTile / kRun) * (kTile / kRun);
+
+/// Where a patch's values are: `outer_count` runs of `inner_count`, which is the closer axis.
+struct Source {
+  std::int64_t first, outer, inner;
+  int outer_count, inner_count;
+};
+
+struct Patch {
+  int own_line, own_position;  ///< In the tile.
+  int line, position;
+  int lines, positions;  ///< How many exist, from 0 to 8.
+
+  INSTRIDE_PORTABLE Patch(const Problem& p, const Tile& tile, unsigned thread) {
+    const unsigned inner = thread % 8 + thread / 32 % 2 * 8;
+    const unsigned outer = thread / 8 % 4 + thread / 64 * 4;
+    own_line = static_cast<int>((p.lengthwise ? outer : inner) * kRun);
+    own_position = static_cast<int>((p.lengthwise ? inner : outer) * kRun);
+    line = tile.lines.begin + own_line;
+    position = tile.positions.begin + own_position;
+    lines = clamped(tile.lines.end - line, 0, kRun);
+    positions = clamped(tile.positions.end - position, 0, kRun);
+  }
+
+  /// Lanes that differ in this bit, or in the next, hold the same 32 elements of the same lines.
+  static INSTRIDE_PORTABLE int lane_bit_along(const Problem& p) { return p.lengthwise ? 1 : 8; }
+
+  INSTRIDE_PORTABLE Source source(const Problem& p, const Tile& tile) const {
+    const Lines& x = p.values;
+    const std::int64_t first = x.index(tile.matrix, line, position);
+    const int used = tile.in_group ? positions : 0;
+    return p.lengthwise ? Source{first, x.line, x.along, lines, used}
+                        : Source{first, x.along, x.line, used, lines};
+  }
+};
+
+/// Byte i of the result is the byte of (a, b) that hexadecimal digit i of `picks` names.
+INSTRIDE_PORTABLE std::uint32_t pick_bytes(std::uint32_t a, std::uint32_t b, std::uint32_t picks) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(a, b, picks);
+#else
+  const std::uint64_t both = std::uint64_t{b} << 32 | a;
+  std::uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (both >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return result;
+#endif
+}
+
+/// Of 8 by 8 elements, which take 16 bits where a run is 4 words and 32 where it is 8.
+template <int Words>
+INSTRIDE_PORTABLE void transpose(std::uint32_t (&runs)[kRun][Words]) {
+  std::uint32_t old[kRun][Words];
+  for (int i = 0; i < kRun; ++i) {
+    for (int j = 0; j < Words; ++j) old[i][j] = runs[i][j];
+  }
+  for (int i = 0; i < kRun; ++i) {
+    for (int j = 0; j < Words; ++j) {
+      if constexpr (Words == kRun) {
+        runs[i][j] = old[j][i];
+      } else {
+        runs[i][j] = pick_bytes(old[2 * j][i / 2], old[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
+      }
+    }
+  }
+}
+
+/// Byte `index` of each of the codes.
+INSTRIDE_PORTABLE std::uint64_t byte_of_each(const std::uint64_t (&codes)[kRun], int index) {
+  const auto word = [&](int i) { return static_cast<std::uint32_t>(codes[i] >> index / 4 * 32); };
+  const auto two = [&](int i) {
+    return pick_bytes(word(i), word(i + 1), index % 4 < 2 ? 0x5140 : 0x7362);
+  };
+  const auto four = [&](int i) {
+    return pick_bytes(two(i), two(i + 2), index % 2 ? 0x7632 : 0x5410);
+  };
+  return four(0) | std::uint64_t{four(4)} << 32;
+}
+
+/// Whether every `stride` bytes from `first` is a multiple of `bytes`, a power of two.
+INSTRIDE_PORTABLE bool is_aligned(const void* first, std::int64_t stride, unsigned bytes) {
+  return (reinterpret_cast<std::uintptr_t>(first) | static_cast<std::uint64_t>(stride)) % bytes ==
+         0;
+}
+
+template <class Word>
+INSTRIDE_PORTABLE void store_word(std::uint8_t* target, std::uint64_t bits) {
+  const auto word = static_cast<Word>(bits);
+#ifdef __CUDA_ARCH__
+  *reinterpret_cast<Word*>(target) = word;
+#else
+  std::memcpy(target, &word, sizeof word);
+#endif
+}
+
+/// `codes` has a run of each line, of `Bytes` bytes.
+template <int Bytes>
+INSTRIDE_PORTABLE void store_codes(const Problem& p, const Tile& tile, const Patch& patch,
+                                   const std::uint64_t (&codes)[kRun]) {
+  constexpr int kPerByte = kRun / Bytes;
+  const Lines& data = p.data;
+  const int bytes = ceil_div(patch.positions, kPerByte);
+  if (patch.lines == 0 || bytes == 0) return;
+  std::uint8_t* first = static_cast<std::uint8_t*>(data.data) +
+                        data.index(tile.matrix, patch.line, patch.position / kPerByte);
+  const bool whole = patch.lines == kRun && bytes == Bytes;
+  if (whole && data.along == 1 && is_aligned(first, data.line, Bytes)) {
+    using Word = std::conditional_t<Bytes == 8, std::uint64_t, std::uint32_t>;
+    for (int i = 0; i < kRun; ++i) store_word<Word>(first + i * data.line, codes[i]);
+  } else if (whole && data.line == 1 && is_aligned(first, data.along, kRun)) {
+    for (int j = 0; j < Bytes; ++j) {
+      store_word<std::uint64_t>(first + j * data.along, byte_of_each(codes, j));
+    }
+  } else {
+    for (int j = 0; j < bytes; ++j) {
+      for (int i = 0; i < kRun; ++i) {
+        if (i < patch.lines) {
+          first[i * data.line + j * data.along] = static_cast<std::uint8_t>(codes[i] >> 8 * j);
+        }
+      }
+    }
+  }
+}
+
+/// `scales` has one for each line. The patch that starts a block stores them.
+template <class Codec>
+INSTRIDE_PORTABLE void store_scales(const Problem& p, const Tile& tile, const Patch& patch,
+                                    const typename Codec::Scale (&scales)[kRun]) {
+  constexpr int kBlock = blocks_of(Codec::kFormat).elements;
+  const int block = patch.own_position / kBlock, lines = tile.scale_lines - patch.own_line;
+  if (patch.own_position % kBlock != 0 || block >= tile.scale_blocks || lines <= 0) return;
+  auto* first =
+      static_cast<typename Codec::Scale*>(p.scales.data) + p.scale_index(tile, patch.line, block);
+  const std::int64_t step = tile.scales.next_line();
+  for (int i = 0; i < kRun; ++i) {
+    if (i < lines) first[i * step] = scales[i];
+  }
+}
+
+}  // namespace instride::quant::gpu

@@ -1,0 +1,259 @@
+// The block-scaled formats: their rules, the GPU kernels' index arithmetic, and bad input.
+#include <instride/quant.hpp>
+
+#include "memory.hpp"
+#include "quant/gpu/patch.hpp"
+#include "quant/lower.hpp"
+
+namespace instride::quant {
+namespace {
+
+using test::refused;
+using test::succeeded;
+using Code = Status::Code;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+/// Each finite code, what lies halfway to the next, and the floats on either side of that.
+template <class Element, class Encode>
+void check_every_code(std::uint32_t largest, Encode encode) {
+  EXPECT_EQ(Element::decode(largest), Element::kLargest);
+  for (const std::uint32_t sign : {0U, Element::kSign}) {
+    for (std::uint32_t code = sign; code < sign + largest; ++code) {
+      const float value = Element::decode(code), next = Element::decode(code + 1);
+      const float half = (value + next) / 2;
+      EXPECT_EQ(encode(value), code);
+      EXPECT_EQ(encode(std::nextafter(half, value)), code);
+      EXPECT_EQ(encode(half), code + code % 2);
+      EXPECT_EQ(encode(std::nextafter(half, next)), code + 1);
+    }
+    EXPECT_EQ(encode(sign != 0 ? -kInfinity : kInfinity), sign + largest);
+    EXPECT_EQ(encode(sign != 0 ? -kNan : kNan), Element::kSign - 1);
+  }
+}
+
+TEST(Formats, CastsRoundToEvenAndSaturate) {
+  static_assert(E4M3::kLargest == 448 && E5M2::kLargest == 57344 && E2M1::kLargest == 6);
+  static_assert(E4M3::kSmallest == 0x1p-9F && E5M2::kSmallest == 0x1p-16F);
+  check_every_code<E4M3>(0x7e, E4M3::encode);
+  check_every_code<E5M2>(0x7b, E5M2::encode);
+  check_every_code<E2M1>(7, [](float x) { return encode_run(Mxfp4(5, 1), {x}); });
+  EXPECT_TRUE(std::isnan(E4M3::decode(0x7f)));
+  EXPECT_EQ(E5M2::decode(0xfc), -kInfinity);
+}
+
+TEST(Formats, ScalesFollowTheirRules) {
+  const std::pair<float, int> examples[] = {
+      {1, 119}, {448, 127}, {450, 128}, {0, 0}, {kInfinity, 254}};
+  for (const auto& [maximum, code] : examples) EXPECT_EQ(Mxfp8(maximum, 1).scale, code);
+  EXPECT_EQ(Mxfp8::decode(0x38, 0, 1), 0x1p-127F);
+  EXPECT_TRUE(std::isnan(Mxfp8::decode(0x38, 255, 1)));
+  EXPECT_EQ(Nvfp4::tensor_scale_for(0), 1);
+  EXPECT_EQ(Nvfp4::tensor_scale_for(2), 1344);
+  EXPECT_EQ(Nvfp4(2, 1344).scale, 0x7e);
+  EXPECT_EQ(encode_run(Nvfp4(kInfinity, 1), {-kInfinity, kNan, -448}), 0xa7fU);
+  EXPECT_EQ(encode_run(Nvfp4(0, 1), {-0.0F, kNan}), 0U);
+  EXPECT_EQ(Fp8Block(0, 1).scale, 1e-4F / 448);
+}
+
+TEST(Formats, DividerGivesTheBitsOfADivision) {
+  std::mt19937 random(1);
+  const auto draw = [&] { return float_of((random() & 0x87ffffffU) + 0x38000000U); };
+  for (int i = 0; i < 1000000; ++i) {
+    const float dividend = draw(), divisor = std::fabs(draw());
+    ASSERT_EQ(Divider(divisor)(dividend), dividend / divisor);
+  }
+  EXPECT_EQ(bits_of(Divider(3)(-0.0F)), bits_of(-0.0F));
+  EXPECT_EQ(bits_of(Divider(kInfinity)(-5)), bits_of(-0.0F));
+}
+
+TEST(Formats, PackedScalesFillTheirBuffer) {
+  EXPECT_EQ(ScaleMatrix::packed_at(0, 8).index(33, 5), 533);
+  std::vector<int> uses(packed_bytes(130, 6));
+  for (int line = 0; line < 256; ++line) {
+    for (int block = 0; block < 8; ++block)
+      ++uses.at(ScaleMatrix::packed_at(0, 6).index(line, block));
+  }
+  EXPECT_EQ(uses, std::vector<int>(2048, 1));
+}
+
+template <int Words>
+void check_transposition() {
+  using Element = std::conditional_t<Words == 4, std::uint16_t, std::uint32_t>;
+  std::array<Element, 64> elements{};
+  for (int i = 0; i < 64; ++i) elements[i] = 257 * i + 1;
+  std::uint32_t runs[kRun][Words];
+  std::memcpy(runs, elements.data(), sizeof runs);
+  gpu::transpose(runs);
+  std::memcpy(elements.data(), runs, sizeof runs);
+  for (int i = 0; i < 64; ++i) EXPECT_EQ(elements[i], 257 * (i % 8 * 8 + i / 8) + 1);
+}
+
+TEST(Patches, Transpose) {
+  check_transposition<4>();
+  check_transposition<8>();
+}
+
+/// `quantize_kernel` on float32, with its exchanges between threads made through arrays.
+template <class Codec>
+void quantize_by_patches(const Problem& p, const Tile& tile) {
+  constexpr int kBlock = blocks_of(Codec::kFormat).elements;
+  std::vector<gpu::Patch> patches;
+  float x[gpu::kThreads][kRun][kRun] = {}, maxima[kTile][kTile / kBlock] = {};
+  for (int thread = 0; thread < gpu::kThreads; ++thread) {
+    const gpu::Patch patch = patches.emplace_back(p, tile, thread);
+    for (const int bit : {1, 2}) {
+      const gpu::Patch other(p, tile, thread ^ bit * gpu::Patch::lane_bit_along(p));
+      ASSERT_EQ(other.own_line, patch.own_line);
+      ASSERT_EQ(other.own_position, patch.own_position ^ bit * kRun);
+    }
+    const gpu::Source from = patch.source(p, tile);
+    for (int o = 0; o < from.outer_count; ++o) {
+      for (int i = 0; i < from.inner_count; ++i) {
+        const int line = p.lengthwise ? o : i;
+        const float value =
+            static_cast<const float*>(p.values.data)[from.first + o * from.outer + i * from.inner];
+        x[thread][line][p.lengthwise ? i : o] = value;
+        float& maximum = maxima[p.squares ? 0 : patch.own_line + line][patch.own_position / kBlock];
+        maximum = std::max(maximum, std::fabs(value));
+      }
+    }
+  }
+  for (int thread = 0; thread < gpu::kThreads; ++thread) {
+    const gpu::Patch& patch = patches[thread];
+    typename Codec::Scale scales[kRun];
+    std::uint64_t codes[kRun];
+    for (int i = 0; i < kRun; ++i) {
+      const Codec codec(maxima[p.squares ? 0 : patch.own_line + i][patch.own_position / kBlock],
+                        p.tensor_scale != nullptr ? *p.tensor_scale : 1);
+      scales[i] = codec.scale;
+      codes[i] = encode_run(codec, x[thread][i]);
+    }
+    gpu::store_codes<Codec::Element::kBits>(p, tile, patch, codes);
+    gpu::store_scales<Codec>(p, tile, patch, scales);
+  }
+}
+
+Tensor transposed(Tensor tensor) {
+  std::swap(tensor.shape[tensor.rank - 1], tensor.shape[tensor.rank - 2]);
+  std::swap(tensor.strides[tensor.rank - 1], tensor.strides[tensor.rank - 2]);
+  return tensor;
+}
+
+class Quantize : public testing::Test {
+ protected:
+  static constexpr std::int64_t kGuardBytes = 64;
+
+  static std::size_t bytes_in(const Tensor& compact) {
+    return element_bytes(compact.dtype) *
+           (compact.rank == 0 ? 1 : compact.shape[0] * compact.strides[0]);
+  }
+
+  /// With what follows it, which must stay as it was.
+  static std::string contents(const Tensor& compact) {
+    return {static_cast<const char*>(compact.data), bytes_in(compact) + kGuardBytes};
+  }
+
+  void allocate(Tensor& tensor) {
+    tensor.data = memory.garbage(bytes_in(tensor) + kGuardBytes).data;
+  }
+
+  Quantized allocated(const Result<Quantized>& shapes) {
+    Quantized q = *shapes;
+    allocate(q.data);
+    if (q.scales) allocate(*q.scales);
+    if (q.tensor_scale) allocate(*q.tensor_scale);
+    return q;
+  }
+
+  template <class Tensors>
+  Status run(const Tensors& tensors) {
+    const auto plan = *Plan<QuantDescription, Tensors>::create({Device::cpu(), DType::float32});
+    workspace = memory.garbage(plan.workspace_bytes(tensors));
+    return plan.run(tensors, workspace);
+  }
+
+  void compare_patches(const Tensor& x, const Result<Quantized>& shapes) {
+    const Quantized expected = allocated(shapes);
+    ASSERT_TRUE(succeeded(run(QuantizeTensors{x, expected})));
+    Quantized q = allocated(shapes);
+    q.tensor_scale = expected.tensor_scale;
+    const Problem p = lower(q, x, workspace.data);
+    for (int line = 0; p.grouped && line < p.scale_lines; ++line) {
+      for (int i = 0; i < p.scale_count; ++i) p.clear_scale(line, i);
+    }
+    for (int number = 0; number <= p.tiles; ++number) {
+      with_codec(q.format, [&]<class Codec>() { quantize_by_patches<Codec>(p, p.tile(number)); });
+    }
+    EXPECT_TRUE(contents(q.data) == contents(expected.data));
+    EXPECT_TRUE(contents(q.scales.value_or(x)) == contents(expected.scales.value_or(x)));
+  }
+
+  test::Memory memory;
+  Workspace workspace;
+};
+
+TEST_F(Quantize, PatchesGiveTheBitsOfTheCpuEngine) {
+  const Tensor offsets = memory.integers({-3, 40, 40, 20, 169, 171});
+  int compared = 0;
+  for (const Tensor& stored :
+       {memory.random({2, 136, 144}), memory.random({175, 133}), memory.random({176, 184})}) {
+    for (int i = 0; i < 5 * 3 * 2 * 2 * 2; ++i) {
+      SCOPED_TRACE(i);
+      const Tensor x = i % 2 == 0 ? stored : transposed(stored);
+      const auto shapes =
+          quantized_like(x, static_cast<Format>(i / 24), static_cast<BlockAxis>(i / 8 % 3),
+                         static_cast<ScaleLayout>(i / 4 % 2),
+                         i / 2 % 2 == 0 ? std::nullopt : std::optional(offsets));
+      if (!shapes.ok()) continue;
+      compare_patches(x, *shapes);
+      ++compared;
+    }
+  }
+  EXPECT_EQ(compared, 3 * 38 + 2 * 20);
+}
+
+TEST_F(Quantize, GroupsReadBackAndTheRestIsZero) {
+  const Tensor x = memory.filled({70, 1}, 3), out = memory.untouched_like(x);
+  const Quantized q = allocated(quantized_like(x, Format::mxfp8, BlockAxis::column,
+                                               ScaleLayout::plain, memory.integers({1, 34})));
+  ASSERT_TRUE(succeeded(run(QuantizeTensors{x, q})));
+  EXPECT_EQ(contents(q.scales.value_or(x)).substr(0, 5), std::string({120, 120, 120, 0, '\xff'}));
+  ASSERT_TRUE(succeeded(run(DequantizeTensors{q, out})));
+  std::vector<float> expected(34, 3);
+  expected.resize(70);
+  EXPECT_EQ(test::Memory::values(out), expected);
+}
+
+TEST_F(Quantize, RefusesBadInput) {
+  const Tensor x = memory.random({3, 64}), out = memory.untouched_like(x);
+  EXPECT_TRUE(refused(quantized_like(x, Format::q4_k).status(), Code::unsupported, {"q4_k"}));
+  EXPECT_TRUE(refused(quantized_like(x, Format::mxfp8, BlockAxis::both).status(),
+                      Code::invalid_value, {"square", "mxfp8"}));
+  EXPECT_TRUE(refused(quantized_like(memory.zeros({4}), Format::mxfp8).status(),
+                      Code::invalid_value, {"x has shape (4"}));
+
+  const Quantized good = allocated(quantized_like(x, Format::nvfp4));
+  const auto refuses = [&](const auto& change, Code code, const char* words) {
+    Quantized q = good;
+    change(q);
+    EXPECT_TRUE(refused(run(QuantizeTensors{x, q}), code, {words}));
+    EXPECT_TRUE(refused(run(DequantizeTensors{q, out}), code, {words}));
+  };
+  refuses(
+      [&](Quantized& q) {
+        q.scales = memory.zeros({3, 2}, DType::uint8);
+      },
+      Code::invalid_value, "(3, 4)");
+  refuses([&](Quantized& q) { q.scales = memory.zeros({3, 4}); }, Code::invalid_type, "uint8");
+  refuses([](Quantized& q) { q.scale_layout = ScaleLayout::packed; }, Code::invalid_value, "512");
+  refuses([](Quantized& q) { q.tensor_scale.reset(); }, Code::invalid_value, "tensor_scale");
+  refuses([](Quantized& q) { q.length = 66; }, Code::invalid_value, "takes 33");
+  refuses([&](Quantized& q) { q.offsets = memory.integers({3}); }, Code::invalid_value, "offsets");
+  EXPECT_TRUE(test::Memory::is_untouched(out));
+  EXPECT_EQ(contents(good.data).find_first_not_of('\xff'), std::string::npos);
+}
+
+}  // namespace
+}  // namespace instride::quant
