@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +33,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
     It reads no tensor's values. Autocast's casts aside, it allocates and launches nothing.
     """
     operation = operation_of(fn)
-    if isinstance(fn, types.MethodType):
-        fn, args = fn.__func__, (fn.__self__, *args)
+    if inspect.ismethod(fn):
+        args = fn.__self__, *args
+        fn = fn.__func__
     _, tensors, packed = pack(fn, inspect.signature(fn).bind(*args, **options).arguments)
     adapter = adapter_for(tensors[len(operation.outputs)], operation.inputs[0])
     engine, workspace_bytes, declined, estimates = adapter.explain(operation, tensors, packed)

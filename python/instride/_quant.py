@@ -1,5 +1,6 @@
 """Block-scaled formats: quantising a matrix, and reading one back."""
 
+from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 from ._adapters import adapter_for
@@ -224,7 +225,7 @@ def _to_format(format: object) -> str:
 
 
 def _to_word(axis: object) -> str:
-    if isinstance(axis, int):
+    if isinstance(axis, (int, Integral)):
         if axis == -1:
             return "row"
         if axis == -2:

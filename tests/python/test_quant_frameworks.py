@@ -76,7 +76,7 @@ class TestNumPy:
     def test_wraps_the_float8_types(self):
         data = randn(4, 64, dtype=ml_dtypes.float8_e4m3fn)
         scales = np.full((4, 2), 0.25).astype(ml_dtypes.float8_e8m0fnu)
-        q = Quantized(data, scales, format="mxfp8", length=np.int64(64))
+        q = Quantized(data, scales, format="mxfp8", axis=np.int64(-1), length=np.int64(64))
         assert q.data is data and q.scales is scales and type(q.shape[1]) is int
         assert np.array_equal(q.dequantize(np.float16), data.astype(np.float16) / 4)
 
