@@ -75,13 +75,14 @@ template <int ExponentBits, std::uint32_t FirstSpecial>
 struct Float8 : SmallFloat<ExponentBits, 7 - ExponentBits, FirstSpecial> {
   static INSTRIDE_PORTABLE std::uint32_t encode(float value) {
     constexpr std::uint32_t kLeastNormal = Float8::kRebias + (1U << 23);
-    const float magnitude = capped(fabsf(value), Float8::kLargest);
+    const float magnitude = fabsf(value) > Float8::kLargest ? Float8::kLargest : fabsf(value);
     const std::uint32_t binade = greater(bits_of(magnitude) & kInfinityBits, kLeastNormal);
     // Floats just above this are as far apart as the binade's codes, so the addition rounds.
     const std::uint32_t base = binade + (Float8::kShift << 23);
     const std::uint32_t steps = bits_of(magnitude + float_of(base)) - base;
     const std::uint32_t code = steps + ((binade - kLeastNormal) >> Float8::kShift);
-    return std::isnan(value) ? 0x7fU : code | (bits_of(value) >> 24 & 0x80U);
+    // NaN takes a huge number of steps, and counts as positive.
+    return lesser(code, 0x7fU) | (bits_of(capped(value, 1)) >> 24 & 0x80U);
   }
 
   static INSTRIDE_PORTABLE std::uint32_t encode_pair(float low, float high) {

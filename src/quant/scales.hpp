@@ -32,9 +32,6 @@ struct ScaleMatrix {
            std::int64_t{block / kPackedBlocks} * kPackedBytes +
            (line % 32 * 16 + line % kPackedLines / 32 * 4 + block % kPackedBlocks);
   }
-
-  /// From a line to the next, unless that is a multiple of 32.
-  INSTRIDE_PORTABLE std::int64_t next_line() const { return packed ? 16 : line_stride; }
 };
 
 }  // namespace instride::quant

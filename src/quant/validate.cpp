@@ -140,10 +140,13 @@ Status check_given(Argument argument, bool wanted, Format format) {
                        wanted ? " needs it" : " has none");
 }
 
-/// For tensors that have passed `check_view`.
-Status check_quantized(const Quantized& q, Use use) {
+Status check_quantized(const Quantized& q, Device device, Use use) {
   INSTRIDE_TRY(check_options(q, use));
   const Argument data{"data", q.data}, tensor_scale{"tensor_scale", q.tensor_scale};
+  for (const Argument argument :
+       {data, {"scales", q.scales}, tensor_scale, {"offsets", q.offsets}}) {
+    INSTRIDE_TRY(check_view(argument, device));
+  }
   INSTRIDE_TRY(check_dtype(data, {DType::uint8}));
   INSTRIDE_TRY(check_matrix(data));
   INSTRIDE_TRY(check_sizes(q, data));
@@ -176,6 +179,7 @@ Status check_quantized(const Quantized& q, Use use) {
 }
 
 Status check_values(const QuantDescription& description, Argument values, const Quantized& q) {
+  INSTRIDE_TRY(check_view(values, description.device));
   INSTRIDE_TRY(check_dtype(values, {description.dtype}));
   const Tensor expected =
       lines_like(q.data, q, description.dtype, size_at(q.data, across_axis(q)), q.length);
@@ -190,14 +194,12 @@ std::int64_t tiles_along(const Quantized& q) {
 }
 
 Status check_views(const QuantDescription& description, const QuantizeTensors& tensors) {
-  INSTRIDE_TRY(Arguments(arguments_of(tensors)).check_views(description.device));
-  INSTRIDE_TRY(check_quantized(tensors.out, Use::write));
+  INSTRIDE_TRY(check_quantized(tensors.out, description.device, Use::write));
   return check_values(description, {"x", tensors.x}, tensors.out);
 }
 
 Status check_views(const QuantDescription& description, const DequantizeTensors& tensors) {
-  INSTRIDE_TRY(Arguments(arguments_of(tensors)).check_views(description.device));
-  INSTRIDE_TRY(check_quantized(tensors.x, Use::read));
+  INSTRIDE_TRY(check_quantized(tensors.x, description.device, Use::read));
   return check_values(description, {"out", tensors.out}, tensors.x);
 }
 

@@ -100,6 +100,7 @@ template <class Codec>
 void quantize_by_patches(const Problem& p, const Tile& tile) {
   constexpr int kBlock = blocks_of(Codec::kFormat).elements;
   std::vector<gpu::Patch> patches;
+  gpu::TileScales<Codec> tile_scales{};
   float x[gpu::kThreads][kRun][kRun] = {}, maxima[kTile][kTile / kBlock] = {};
   for (int thread = 0; thread < gpu::kThreads; ++thread) {
     const gpu::Patch patch = patches.emplace_back(p, tile, thread);
@@ -131,8 +132,9 @@ void quantize_by_patches(const Problem& p, const Tile& tile) {
       codes[i] = encode_run(codec, x[thread][i]);
     }
     gpu::store_codes<Codec::Element::kBits>(p, tile, patch, codes);
-    gpu::store_scales<Codec>(p, tile, patch, scales);
+    tile_scales.put(patch, scales);
   }
+  for (int thread = 0; thread < gpu::kThreads; ++thread) tile_scales.store(p, tile, thread);
 }
 
 Tensor transposed(Tensor tensor) {

@@ -134,19 +134,43 @@ INSTRIDE_PORTABLE void store_codes(const Problem& p, const Tile& tile, const Pat
   }
 }
 
-/// `scales` has one for each line. The patch that starts a block stores them.
+/// A tile's scales in shared memory. Stored straight from the patches, each byte would be a
+/// transaction of its own.
 template <class Codec>
-INSTRIDE_PORTABLE void store_scales(const Problem& p, const Tile& tile, const Patch& patch,
-                                    const typename Codec::Scale (&scales)[kRun]) {
-  constexpr int kBlock = blocks_of(Codec::kFormat).elements;
-  const int block = patch.own_position / kBlock, lines = tile.scale_lines - patch.own_line;
-  if (patch.own_position % kBlock != 0 || block >= tile.scale_blocks || lines <= 0) return;
-  auto* first =
-      static_cast<typename Codec::Scale*>(p.scales.data) + p.scale_index(tile, patch.line, block);
-  const std::int64_t step = tile.scales.next_line();
-  for (int i = 0; i < kRun; ++i) {
-    if (i < lines) first[i * step] = scales[i];
+struct alignas(16) TileScales {
+  using Scale = typename Codec::Scale;
+  static constexpr int kBlock = blocks_of(Codec::kFormat).elements;
+  static constexpr int kBlocks = kTile / kBlock;
+
+  Scale scales[kBlocks][kTile];
+
+  /// `own` has one for each of the patch's lines.
+  INSTRIDE_PORTABLE void put(const Patch& patch, const Scale (&own)[kRun]) {
+    if (patch.own_position % kBlock != 0) return;
+    for (int i = 0; i < kRun; ++i) scales[patch.own_position / kBlock][patch.own_line + i] = own[i];
   }
-}
+
+  /// After every patch's `put`. Neighbouring threads take scales that are neighbours in memory.
+  INSTRIDE_PORTABLE void store(const Problem& p, const Tile& tile, unsigned thread) const {
+    unsigned line = thread % kTile, block = thread / kTile;
+    unsigned more_lines = 0, more_blocks = kThreads / kTile;
+    if (p.packed || p.scales.along == 1) {
+      const unsigned row = thread / kPackedBlocks;
+      line = p.packed ? row % 4 * 32 + row / 4 : row;
+      block = thread % kPackedBlocks;
+      more_lines = p.packed ? 16 : 64;
+      more_blocks = 0;
+    }
+    // Each two steps cover 4 blocks of every line.
+    for (int step = 0; step < 2 * ceil_div(kBlocks, kPackedBlocks); ++step) {
+      const int own_line = static_cast<int>(line + step % 2 * more_lines);
+      const int own_block = static_cast<int>(block + step % 2 * more_blocks + step / 2 * 4);
+      if (own_line >= tile.scale_lines || own_block >= tile.scale_blocks) continue;
+      static_cast<Scale*>(
+          p.scales.data)[p.scale_index(tile, tile.lines.begin + own_line, own_block)] =
+          scales[own_block][own_line];
+    }
+  }
+};
 
 }  // namespace instride::quant::gpu

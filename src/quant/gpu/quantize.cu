@@ -181,8 +181,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Codec>)
     scales[line] = codec.scale;
     codes[line] = encode_run(codec, x);
   }
+  __shared__ TileScales<Codec> tile_scales;
+  tile_scales.put(patch, scales);
   store_codes<Codec::Element::kBits>(p, tile, patch, codes);
-  store_scales<Codec>(p, tile, patch, scales);
+  __syncthreads();
+  tile_scales.store(p, tile, threadIdx.x);
 }
 
 template <class Element>
