@@ -1,6 +1,7 @@
 // Counts this program's calls of operator new, on every thread.
 #include <atomic>
 #include <cstdlib>
+#include <instride/quant.hpp>
 #include <new>
 
 #include "attention/lower.hpp"
@@ -73,9 +74,8 @@ TEST(Allocation, NoneInPlanningAndRunningOnceTheThreadsExist) {
 
 /// Of planning, sizing the workspace and running.
 template <class Description, class... Tensors>
-int allocations_in_product(Memory& memory, const Description& description,
-                           const Tensors&... tensors) {
-  using Plan = ProductPlan<Description, Tensors...>;
+int allocations_in_plan(Memory& memory, const Description& description, const Tensors&... tensors) {
+  using Plan = instride::Plan<Description, Tensors...>;
   void* scratch = memory.garbage(Plan::create(description)->workspace_bytes(tensors...)).data;
   Status status;
   const int count = allocations_in([&] {
@@ -90,16 +90,30 @@ TEST(Allocation, NoneInAnyProductOnceTheThreadsExist) {
   share_work(thread_count(), [](int /*worker*/) {});
   for (const Form form : {Form::dense, Form::split_rows, Form::split_depth}) {
     Matmul call(form);
-    EXPECT_EQ(allocations_in_product(call, call.description, call.tensors), 0);
+    EXPECT_EQ(allocations_in_plan(call, call.description, call.tensors), 0);
   }
   for (const Rows rows : {Rows::grouped, Rows::routed}) {
     Mlp call(rows, {.tokens = 300, .hidden = 96, .width = 80});
-    EXPECT_EQ(allocations_in_product(call, call.description, call.tensors), 0);
-    EXPECT_EQ(allocations_in_product(call, call.description, call.tensors, call.gradients), 0);
+    EXPECT_EQ(allocations_in_plan(call, call.description, call.tensors), 0);
+    EXPECT_EQ(allocations_in_plan(call, call.description, call.tensors, call.gradients), 0);
   }
   Mlp call(Rows::grouped);
-  EXPECT_EQ(allocations_in_product(call, call.description, call.glu), 0);
-  EXPECT_EQ(allocations_in_product(call, call.description, call.glu_backward), 0);
+  EXPECT_EQ(allocations_in_plan(call, call.description, call.glu), 0);
+  EXPECT_EQ(allocations_in_plan(call, call.description, call.glu_backward), 0);
+}
+
+TEST(Allocation, NoneInTheQuantisersOnceTheThreadsExist) {
+  share_work(thread_count(), [](int /*worker*/) {});
+  Memory memory;
+  const Tensor x = memory.random({300, 200});
+  const QuantDescription description{Device::cpu(), DType::float32};
+  const Quantized q{.axis = BlockAxis::column,
+                    .length = 300,
+                    .data = memory.zeros({300, 200}, DType::uint8),
+                    .scales = memory.zeros({11, 200}, DType::uint8),
+                    .offsets = memory.integers({70, 290})};
+  EXPECT_EQ(allocations_in_plan(memory, description, QuantizeTensors{x, q}), 0);
+  EXPECT_EQ(allocations_in_plan(memory, description, DequantizeTensors{q, x}), 0);
 }
 
 TEST(Allocation, NoneInChoosingSm90EvenWhenTheChoiceIsRecorded) {

@@ -31,7 +31,7 @@ class ProductCall : public Memory {
   /// In a workspace of the size that the plan asks for, full of NaN.
   template <class Description, class... Tensors>
   Status plan_and_run(const Description& description, const Tensors&... tensors) {
-    const auto plan = ProductPlan<Description, Tensors...>::create(description);
+    const auto plan = Plan<Description, Tensors...>::create(description);
     if (!plan.ok()) return plan.status();
     return plan->run(tensors..., garbage(plan->workspace_bytes(tensors...)));
   }
