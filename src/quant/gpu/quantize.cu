@@ -143,6 +143,8 @@ INSTRIDE_DEVICE void find_maxima(const Problem& p, const Patch& patch,
   }
 }
 
+__global__ void clear_maximum_kernel(unsigned* maximum) { *maximum = 0; }
+
 /// It takes the tiles last to first, which leaves the quantiser's first ones in L2.
 template <class Element>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Element>)
@@ -194,8 +196,7 @@ Status quantize_from(const Problem& problem, const Launch& launch) {
   // An empty tensor still has a tensor scale.
   const Grid grid{dim3(greater(problem.tiles, 1)), kThreads};
   if (problem.format == Format::nvfp4) {
-    INSTRIDE_TRY(cuda_status(cudaMemsetAsync(params.maximum, 0, sizeof(unsigned), launch.stream),
-                             "clear the workspace"));
+    INSTRIDE_TRY(launch_kernel<clear_maximum_kernel>({dim3(1), 1}, params.maximum, launch));
     INSTRIDE_TRY(launch_kernel<maximum_kernel<Element>>(grid, params, launch));
   }
   return with_codec(problem.format, [&]<class Codec>() {
