@@ -235,6 +235,12 @@ class Ring {
   Barrier empty_[Stages];
 };
 
+/// Waits for `Threads` of the block's threads, in whole warps. Takes named barrier 1.
+template <int Threads>
+INSTRIDE_DEVICE void meet() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
 /// Warpgroups that use the tensor cores in rotation, so that one's products run under the others'
 /// arithmetic. Takes the named barriers from 1 to `Warpgroups`.
 template <int Warpgroups>

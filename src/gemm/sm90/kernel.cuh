@@ -9,7 +9,8 @@
 // is wgmma's left operand, so a tile's rows set the instruction's width.
 //
 // Barriers. A full and an empty barrier for each slot of the tile feed, for each stage, and for the
-// one piece of results. A stage is empty once the warps of both blocks have read it.
+// one piece of results. A stage is empty once the warps of both blocks have read it. Where stages
+// lie over the piece, a named barrier keeps the results back until every warp has read its last.
 #pragma once
 
 #include "device/store.cuh"
@@ -44,6 +45,7 @@ class Multiplier {
       } while (steps_left_ > 0);
       if (rows == 0) return;
       if (!multiplies || own_rows == 0) continue;
+      if (params_.one_tile_each) meet<32 * kProductWarps>();
       if (const float alpha = work.finish.alpha; alpha != 1) {
         sums[0].scale_rows({alpha, alpha});
         sums[1].scale_rows({alpha, alpha});
@@ -263,14 +265,17 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
 template <class T>
 Status multiply(const Work& work, const Launch& launch) {
   static_assert(sizeof(Storage<T>) <= 227 * 1024);
+  static_assert(offsetof(Storage<T>, piece) == StageCursor::kRingBytes);
   Params params;
   params.work = work;
   params.divides_rows = work.a.tokens != nullptr;
   params.gathers = work.a.tokens != nullptr || work.b.tokens != nullptr;
-  params.a_box = work.a.depth_outer || params.divides_rows ? 64 : 32;
+  const int slots = tiling(launch.device).slots;
+  params.one_tile_each = work.counter == nullptr && work.schedule.bound() <= slots;
+  params.a_box = work.a.depth_outer || params.divides_rows ? 64 : params.one_tile_each ? 16 : 32;
   INSTRIDE_TRY(map_operand(params.a, work.a, work, params.a_box));
   INSTRIDE_TRY(map_operand(params.b, work.b, work, 64));
-  const int pairs = lesser(work.schedule.bound(), tiling(launch.device).slots);
+  const int pairs = lesser(work.schedule.bound(), slots);
   return launch_kernel<product_kernel<T>>({dim3(2 * pairs), kThreads, sizeof(Storage<T>), true},
                                           params, launch);
 }

@@ -16,6 +16,8 @@ struct Params {
   Work work;
   int a_box;  ///< The rows of a that one copy takes.
   bool gathers;
+  /// No pair has a second tile, so the ring of stages may reach over the piece that follows it.
+  bool one_tile_each;
   /// The blocks of a pair divide a tile's rows instead of its columns, and so share b instead of a.
   /// Only TMA can load for both, so this is how a is gathered.
   bool divides_rows;
@@ -100,14 +102,16 @@ class TileFeed {
 class StageCursor {
  public:
   static constexpr int kRingBytes = 4 * (kBlockColumns + kMostRows) * kPanelRowBytes;
+  static constexpr int kPieceBytes = sizeof(Piece<Float16>);
 
-  /// By a whole warp, for each tile. All give the same ring.
+  /// Every tile of a product gives the same ring.
   INSTRIDE_DEVICE void fit(const Params& params, const Tile& tile) {
     const int rows = (params.block_rows(tile.tallest) + params.a_box - 1) & -params.a_box;
     bytes_ = (64 * params.squares_of_b() + rows) * kPanelRowBytes;
+    const int room = kRingBytes + (params.one_tile_each ? kPieceBytes : 0);
     stages_ = 4;
 #pragma unroll
-    for (int more = 5; more <= kMostStages; ++more) stages_ += bytes_ <= kRingBytes / more ? 1 : 0;
+    for (int more = 5; more <= kMostStages; ++more) stages_ += more * bytes_ <= room ? 1 : 0;
   }
 
   INSTRIDE_DEVICE operator Cursor<kMostStages>() const { return cursor_; }
