@@ -183,7 +183,7 @@ struct RowChoice {
 inline RowChoice choose_row_tiles(const Tiling& tiling, int unit, int rows, int times) {
   constexpr int kCandidates = 12, kLeastRows = 64;
   const int units = ceil_div(rows, unit);
-  const int fewest = ceil_div(rows, tiling.most_rows);
+  const int fewest = greater(ceil_div(rows, tiling.most_rows), 1);
   const int most = clamped(rows / greater(unit, kLeastRows), fewest, fewest + kCandidates);
   RowChoice best;
   for (int tiles = fewest; tiles <= most; ++tiles) {
