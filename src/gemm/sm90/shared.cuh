@@ -128,8 +128,8 @@ template <class T>
 struct Storage {
   alignas(1024) unsigned char stages[StageCursor::kRingBytes];
   Piece<T> piece;
-  int4 tokens[kMostRows / 2 / 32]
-             [8];  ///< For the gathering threads: four passes, by row of a pass.
+  /// For the gathering threads: four passes, by row of a pass.
+  int4 tokens[kMostRows / 2 / 32][8];
   TileFeed tiles;
   Ring<kMostStages> stage_ring;
   Ring<1> piece_ring;
