@@ -110,7 +110,7 @@ class Barrier {
   struct Patience {
 #ifdef INSTRIDE_BOUNDED_WAITS
     long long start;
-    INSTRIDE_DEVICE Patience() : start(clock64()) {}
+    INSTRIDE_DEVICE Patience() { start = clock64(); }
     INSTRIDE_DEVICE void check() const {
       if (clock64() - start > 2'000'000'000) __trap();
     }
