@@ -2,6 +2,7 @@
 #include "attention/gpu/backward.hpp"
 #include "attention/gpu/prepare.hpp"
 #include "attention/gpu/rows.cuh"
+#include "device/chunk.cuh"
 #include "device/launch.cuh"
 
 namespace instride::attention {
@@ -18,26 +19,12 @@ struct Params {
   float shift_unit = 0;
 };
 
-/// Eight elements of a row from `first`, with zeros past its end.
 template <class T>
-struct alignas(16) Chunk {
-  T values[8];
-
-  static INSTRIDE_DEVICE Chunk gather(const T* row, std::int64_t stride, int first, int columns) {
-    Chunk chunk;
+INSTRIDE_DEVICE float add_dot(const Chunk<T>& a, const Chunk<T>& b, float sum) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      chunk.values[i] = first + i < columns ? row[(first + i) * stride] : T{};
-    }
-    return chunk;
-  }
-
-  INSTRIDE_DEVICE float dot(const Chunk& other, float sum) const {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum = fmaf(float{values[i]}, float{other.values[i]}, sum);
-    return sum;
-  }
-};
+  for (int i = 0; i < a.kCount; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
 
 /// A quad's share of dout . out. Every layout sums in the same order.
 template <class T>
@@ -49,17 +36,16 @@ INSTRIDE_DEVICE float partial_dot(const BackwardProblem& problem, int outer, int
   float sum = 0;
   int first = lane_index() % 4 * 8;
   if (out.has_aligned_rows() && dout.has_aligned_rows()) {
-    using Whole = const Chunk<T>;
 #pragma unroll 2
     for (; first + 8 <= columns; first += 32) {
-      const Chunk<T> left = *reinterpret_cast<Whole*>(a + first);
-      const Chunk<T> right = *reinterpret_cast<Whole*>(b + first);
-      sum = left.dot(right, sum);
+      sum = add_dot(Chunk<T>::load(a + first), Chunk<T>::load(b + first), sum);
     }
   }
+  const auto gather = [&](const T* line, std::int64_t stride) {
+    return Chunk<T>::gather(columns - first, [&](int i) { return line + (first + i) * stride; });
+  };
   for (; first < columns; first += 32) {
-    sum = Chunk<T>::gather(a, out.column, first, columns)
-              .dot(Chunk<T>::gather(b, dout.column, first, columns), sum);
+    sum = add_dot(gather(a, out.column), gather(b, dout.column), sum);
   }
   return sum;
 }

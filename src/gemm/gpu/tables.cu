@@ -10,19 +10,6 @@ using namespace device;
 
 constexpr int kThreads = 256;
 
-/// Calls `use(index, rows)` for each group and then for the rest, equally often in every thread.
-/// Indices past the rest come with no rows.
-template <class Use>
-INSTRIDE_DEVICE void each_group(const Groups& groups, BlockScan<Maximum>::Shared& shared, Use use) {
-  BlockScan<Maximum> scan(shared);
-  for (int first = 0; first <= groups.count; first += kThreads) {
-    const int index = first + static_cast<int>(threadIdx.x);
-    const auto ends = scan(index < groups.count ? groups.offsets.read_clamped(index, 0, groups.rows)
-                                                : groups.rows);
-    use(index, Range{ends.before, ends.through});
-  }
-}
-
 /// A block for each product, or one if there is none.
 __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant__ Tables tables) {
   __shared__ BlockScan<Maximum>::Shared maxima;
@@ -35,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
   begin_after_previous_kernel();
   if (threadIdx.x == 0 && product.counter != nullptr) *product.counter = 0;
 
-  each_group(groups, maxima, [&](int index, Range rows) {
+  block_each_group(groups.offsets, groups.count, groups.rows, maxima, [&](int index, Range rows) {
     if (index < groups.count && blockIdx.x == 0) tables.ends[index] = rows.end;
     if (index == groups.count) used_rows = rows.begin;
 #pragma unroll
@@ -51,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
 
   const int height = Heights::cheapest(tables.tiling, used_rows, tiles_at, product.column_tiles);
   BlockScan<Sum> scan(sums);
-  each_group(groups, maxima, [&](int index, Range rows) {
+  block_each_group(groups.offsets, groups.count, groups.rows, maxima, [&](int index, Range rows) {
     const int tiles =
         index < groups.count || product.clears_rest ? ceil_div(rows.size(), height) : 0;
     const int end = scan(tiles).through;

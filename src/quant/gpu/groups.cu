@@ -14,18 +14,13 @@ constexpr int kThreads = 256;
 __global__ void __launch_bounds__(kThreads) group_ends_kernel(const __grid_constant__ Problem p) {
   __shared__ BlockScan<Maximum>::Shared maxima;
   __shared__ BlockScan<Sum>::Shared block_sums, tile_sums;
-  BlockScan<Maximum> ends(maxima);
   BlockScan<Sum> blocks(block_sums), tiles(tile_sums);
   const Groups& groups = p.groups;
-  for (int first = 0; first <= groups.count; first += kThreads) {
-    const int index = first + static_cast<int>(threadIdx.x);
-    const auto own =
-        ends(index < groups.count ? groups.offsets.read_clamped(index, 0, p.length) : p.length);
-    const int size = own.through - own.before;
-    const GroupEnd end{own.through, blocks(p.blocks_in(size)).through,
-                       tiles(ceil_div(size, kTile)).through};
+  block_each_group(groups.offsets, groups.count, p.length, maxima, [&](int index, Range own) {
+    const GroupEnd end{own.end, blocks(p.blocks_in(own.size())).through,
+                       tiles(ceil_div(own.size(), kTile)).through};
     if (index <= groups.count) groups.ends[index] = end;
-  }
+  });
 }
 
 /// Threads follow a run when there is just one, and otherwise cross the runs, as row-major scales
