@@ -5,6 +5,8 @@
 #pragma once
 
 #include <instride/plan.hpp>
+#include <instride/quant.hpp>
+#include <variant>
 
 namespace instride {
 
@@ -12,10 +14,19 @@ namespace instride {
 /// `columns` elements at full speed. Any other stride gives right results too.
 Result<std::int64_t> preferred_row_stride(Device device, DType dtype, std::int64_t columns);
 
+/// One side of a product. A quantised one stands for its values, in the same logical shape, and is
+/// fastest when its blocks run along the axis that is summed over. It has offsets only where the
+/// groups divide that axis, and they are then the call's own.
+using Factor = std::variant<Tensor, Quantized>;
+
 struct MatmulDescription {
   Device device;
-  DType dtype = DType::bfloat16;      ///< Of `a` and `b`.
+  DType dtype = DType::bfloat16;      ///< Of `a` and `b`, or of their values.
   std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
+  /// Each factor that is not yet quantised is quantised first, in blocks along the summed axis that
+  /// restart at each group. In `fp8_block` a weight has squares. `b` is one, unless the groups
+  /// divide the summed axis, which needs an 8-bit format.
+  std::optional<Format> precision = {};
 };
 
 /// out = alpha * a * b + beta * out + probs * bias, in one of three forms.
@@ -27,10 +38,12 @@ struct MatmulDescription {
 ///
 /// `out`, `bias`, `dbias` and `probs` are float32 or a's type. With `beta` 0 no output is read.
 struct MatmulTensors {
-  Tensor a, b, out;
+  Factor a, b;
+  Tensor out;
   std::optional<Tensor> offsets = {};
   std::optional<Tensor> bias = {};
-  /// Output: `beta` times itself, plus the sum of probs * b over each group's rows.
+  /// Output: `beta` times itself, plus the sum of probs * b over each group's rows. `b` must then
+  /// be a `Tensor`.
   std::optional<Tensor> dbias = {};
   std::optional<Tensor> probs = {};  ///< Needs `bias` or `dbias`. Default: 1.
   float alpha = 1;
@@ -53,17 +66,21 @@ struct MlpDescription {
   std::optional<std::int64_t> interleave = {};
   std::optional<float> limit = {};
   std::optional<Engine> engine = {};
+  /// As in `MatmulDescription`, for every product. The activations and the gradient of c are
+  /// rounded to `dtype` before they are quantised. A backward needs an 8-bit format.
+  std::optional<Format> precision = {};
 };
 
 /// c = x * w1 + b1;  out = probs * (activation(c) * w2 + b2), with each row's own group.
 ///
 /// Exactly one of `offsets` and `expert_ids` is given. With `expert_ids` a row of `x` is a token,
 /// and its row of `out` is the sum over its experts. `probs` and the biases are float32 or x's
-/// type.
+/// type. Backward sums over the other axis of each factor, so it may be given other quantised
+/// copies than forward was.
 struct MlpTensors {
-  Tensor x;    ///< (M, H)
-  Tensor w1;   ///< (G, H, 2I)
-  Tensor w2;   ///< (G, I, H)
+  Factor x;    ///< (M, H)
+  Factor w1;   ///< (G, H, 2I)
+  Factor w2;   ///< (G, I, H)
   Tensor out;  ///< (M, H). Backward ignores it.
   std::optional<Tensor> offsets = {};
   std::optional<Tensor> expert_ids =
@@ -88,23 +105,33 @@ struct MlpGradients {
   bool accumulate = false;  ///< Adds to those four instead of overwriting them.
 };
 
+/// Where a result is also written in an 8-bit format, with the bits that quantising it would give.
+struct QuantizedCopies {
+  std::optional<Quantized> rows = {};     ///< Blocks along each row.
+  std::optional<Quantized> columns = {};  ///< Blocks down each column, with the call's offsets.
+};
+
 /// The MLP's first product alone: c = x * w1 + b1;  a = probs * activation(c).
 struct GluTensors {
-  Tensor x, w1, offsets;
-  Tensor a;                      ///< Output, (M, I).
+  Factor x, w1;
+  Tensor offsets;
+  std::optional<Tensor> a = {};  ///< Output, (M, I). It may be absent if there is a copy.
   std::optional<Tensor> c = {};  ///< Output.
   std::optional<Tensor> probs = {};
   std::optional<Tensor> b1 = {};
+  QuantizedCopies a_copies = {};
 };
 
 /// The first product of the MLP's backward alone: dout * transpose(w2), through the activation.
 struct GluBackwardTensors {
-  Tensor dout, w2, offsets, c;
-  Tensor dc;                          ///< Output.
+  Factor dout, w2;
+  Tensor offsets, c;
+  std::optional<Tensor> dc = {};      ///< Output. It may be absent if there is a copy.
   std::optional<Tensor> a = {};       ///< Output: the forward's `a` again, for w2's gradient.
   std::optional<Tensor> dprobs = {};  ///< Output.
   std::optional<Tensor> probs = {};
-  std::optional<Tensor> b2 = {};  ///< Only `dprobs` depends on it.
+  std::optional<Tensor> b2 = {};  ///< Only `dprobs` depends on it. `dout` must then be a `Tensor`.
+  QuantizedCopies dc_copies = {}, a_copies = {};
 };
 
 using MatmulPlan = Plan<MatmulDescription, MatmulTensors>;

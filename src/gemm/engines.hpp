@@ -24,6 +24,14 @@ inline double most_gpu_tiles(const Product& product, const Groups& groups) {
 ///  - split by rows, a has aligned rows;
 ///  - split by depth, a has aligned columns and b aligned rows.
 /// Every other matrix may have any layout.
+///
+/// Those rules hold for the data of a quantised factor too, in bytes, and its scales may have any
+/// layout. Besides, where there is one:
+///  - b is quantised, and every quantised factor has `along_depth`;
+///  - a quantised a is not gathered, nor in GGUF, and if it has 4 bits its rows are aligned;
+///  - GGUF's data are contiguous along the depth, and with 4 bits the depth is even;
+///  - split by depth, both are `grouped` and neither is gathered. Both may be `padded` instead of
+///    following the third rule, if they are fp8_block and aligned along the depth.
 namespace sm90 {
 inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
 inline constexpr int kPreferredRowBytes = 128;

@@ -6,6 +6,7 @@
 
 #include "core/integers.hpp"
 #include "gemm/glu.hpp"
+#include "quant/problem.hpp"
 
 namespace instride::gemm {
 
@@ -94,17 +95,43 @@ enum class Epilogue : std::uint8_t {
   glu_backward,
 };
 
+/// A quantised factor. Its `Matrix` then gives only its sizes.
+///
+/// Engines multiply the exact values, or those rounded to the program's type. In nvfp4 they may
+/// leave the tensor's scale out of the values, and divide the sums by it.
+struct Codes {
+  /// Its `values` mean nothing. It is `grouped` only along the depth of a product that is split by
+  /// depth, and its groups are then the program's.
+  quant::Problem problem;
+  /// A line is a row of a or a column of b, as it always is with squares. Otherwise the lines cross
+  /// the depth.
+  bool along_depth = true;
+};
+
+/// Quantised copies of one of a product's results, whose matrix is their problems' `values`.
+struct Copies {
+  std::optional<quant::Problem> rows;     ///< With `lines_in_groups`.
+  std::optional<quant::Problem> columns;  ///< `grouped`.
+  /// Nothing else reads the matrix, so an engine that can do without it need not write it.
+  bool only = false;
+  /// They are the caller's, so every byte is written, as `quantize` would. Otherwise those that no
+  /// product reads may be left.
+  bool complete = false;
+};
+
 /// a is (rows, depth) and b is (depth, columns). Any of the three sizes may be 0.
 struct Product {
   int rows = 0, columns = 0, depth = 0;
   Split split = Split::none;
   Gather gather = Gather::none;
   Matrix a, b;
+  std::optional<Codes> a_codes, b_codes;
   const char *a_name = "", *b_name = "";  ///< The caller's words for them.
 
   Epilogue epilogue = Epilogue::store;
   Matrix out, bias, c, activations;
-  float alpha = 1, beta = 0;  ///< For `store`.
+  Copies out_copies, activations_copies;  ///< For `glu` and `glu_backward`.
+  float alpha = 1, beta = 0;              ///< For `store`.
   bool scales_bias = false;
   /// Split by rows: writes 0 to the rest, in every output. Otherwise the rest is left untouched.
   bool clears_rest = false;
@@ -142,6 +169,12 @@ struct Program {
   Matrix probs;  ///< (groups.rows, 1), or absent.
 
   std::optional<Routing> routing;
+  /// Null, or workspace for `groups.count + 1` entries, which the engine fills. It is the
+  /// `groups.ends` of every problem here that has groups.
+  quant::GroupEnd* group_ends = nullptr;
+  /// Of the caller's tensors into workspace, all in one format. Bytes that no product reads may be
+  /// left. Two in a row that have the same `values` are its copies by rows and by columns.
+  std::array<std::optional<quant::Problem>, 5> quantizations;
   std::array<Product, 4> product_slots;
   int product_count = 0;
   Combination combination;

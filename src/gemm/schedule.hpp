@@ -19,6 +19,7 @@ struct Tiling {
   /// rows are gathered, and when a is stored depth by rows.
   int unit = 0, gathered_unit = 0, transposed_unit = 0;
   int slots = 0;
+  int step_depth = kStepDepth;
 
   /// In rows of one step: `row_tiles` tiles with `rows` between them, `times` over.
   INSTRIDE_PORTABLE float cost(int rows, int row_tiles, int tallest, int times) const {
@@ -65,6 +66,7 @@ struct Schedule {
   int rows = 0, depth = 0, groups = 0;
   int column_tiles = 0;
   int unit = 0;
+  int step_depth = kStepDepth;
   int row_tiles = 0;  ///< Split by rows: a bound on those of all groups together.
   int parts = 1;      ///< With no groups: the depth is cut into this many, each with its own out.
   const int* ends = nullptr;  ///< Of the groups.
@@ -88,11 +90,11 @@ struct Schedule {
       tile.depth_origin = own.begin;
       set_steps(tile, own.size());
       // Flush with the group's end, so that only the first step is partial.
-      tile.first_depth = own.size() - tile.steps * kStepDepth;
+      tile.first_depth = own.size() - tile.steps * step_depth;
     } else {
       set_steps(tile, depth);
       const Range steps = share(tile.steps, parts, outer);
-      tile.first_depth += steps.begin * kStepDepth;
+      tile.first_depth += steps.begin * step_depth;
       tile.steps = steps.size();
     }
     return tile;
@@ -116,9 +118,9 @@ struct Schedule {
   }
 
   /// With no depth there is still one step, of zeros.
-  static INSTRIDE_PORTABLE void set_steps(Tile& tile, int depth) {
-    tile.steps = greater(ceil_div(depth, kStepDepth), 1);
-    tile.first_depth = depth == 0 ? -kStepDepth : 0;
+  INSTRIDE_PORTABLE void set_steps(Tile& tile, int length) const {
+    tile.steps = greater((length + step_depth - 1) >> floor_log2(step_depth), 1);
+    tile.first_depth = length == 0 ? -step_depth : 0;
   }
 
   INSTRIDE_PORTABLE Tile tile_of_rows(int number) const {
@@ -201,14 +203,15 @@ inline int choose_parts(const Tiling& tiling, const Product& product) {
   // In the unit of `Tiling::cost`, which is about four clocks.
   constexpr float kKernelCost = 1000, kCostOfASum = 0.001F;
   if (product.split != Split::none || product.rows == 0 || product.columns == 0) return 1;
-  const int steps = ceil_div(product.depth, kStepDepth);
+  const int steps = ceil_div(product.depth, tiling.step_depth);
+  const int weight = tiling.step_depth / kStepDepth;
   const int across = ceil_div(product.columns, tiling.columns);
   const int parts = lesser(tiling.slots / (ceil_div(product.rows, tiling.most_rows) * across),
-                           steps / kLeastSteps);
+                           steps / ceil_div(kLeastSteps, weight));
   if (parts < 2) return 1;
   const auto time = [&](int cut) {
     return choose_row_tiles(tiling, tiling.unit, product.rows, across * cut).cost *
-           static_cast<float>(ceil_div(steps, cut));
+           static_cast<float>(weight * ceil_div(steps, cut));
   };
   const auto sums = static_cast<float>(parts * product.rows * product.columns);
   return time(parts) + kKernelCost + kCostOfASum * sums < time(1) ? parts : 1;

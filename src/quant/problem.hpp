@@ -23,6 +23,8 @@ struct Lines {
 
 /// Where a group ends, counted along a line in three units.
 struct GroupEnd {
+  static constexpr int kBlock = 32;  ///< The other size that a block with groups has is a tile's.
+
   int elements = 0, blocks = 0, tiles = 0;
 };
 
@@ -32,6 +34,13 @@ struct Groups {
   int count = 0;
   /// In the workspace, or null without offsets. What follows the last group is one more.
   GroupEnd* ends = nullptr;
+};
+
+/// What has one run of blocks in each line: a matrix of a stack, or a group.
+struct Stretch {
+  int first = 0;  ///< Of a line's positions in the data.
+  int length = 0;
+  ScaleMatrix scales;
 };
 
 struct Tile {
@@ -48,6 +57,13 @@ struct Problem {
   Format format = Format::mxfp8;
   DType dtype = DType::float32;  ///< Of `values`.
   bool squares = false, packed = false, grouped = false;
+  /// With groups: in the data each starts on a multiple of `kTile`, and zeros fill its last tile.
+  /// Nothing is written for what follows the last group.
+  bool padded = false;
+  /// Without `grouped`: `groups` divide the lines. Those past the last group count as 0.
+  bool lines_in_groups = false;
+  /// If not null, index i of the axis that the groups divide is index `sources[i]` of `values`.
+  const int* sources = nullptr;
   /// Whether `values` are closer together along a line than across lines. Tiles and threads
   /// follow the closer way.
   bool lengthwise = true;
@@ -99,6 +115,22 @@ struct Problem {
       tile.scales = {false, scales.index(matrix, 0, before.blocks), scales.line, scales.along};
     }
     return tile;
+  }
+
+  /// `index` is a group if `grouped`, and otherwise a matrix.
+  INSTRIDE_PORTABLE Stretch stretch(int index) const {
+    const GroupEnd before = grouped && index > 0 ? groups.ends[index - 1] : GroupEnd{};
+    const int matrix = grouped ? 0 : index;
+    const int size = (grouped ? groups.ends[index].elements : length) - before.elements;
+    const int first = padded ? before.tiles * kTile : before.elements;
+    if (packed) {
+      // Groups have blocks of 32, so that a tile has one tile of scales.
+      const std::int64_t earlier = std::int64_t{before.tiles} * tiles_across.value() * kPackedBytes;
+      return {first, size,
+              ScaleMatrix::packed_at(matrix * scales.stack + earlier, blocks_in(size))};
+    }
+    const int blocks = block.value() == kTile ? before.tiles : before.blocks;
+    return {first, size, {false, scales.index(matrix, 0, blocks), scales.line, scales.along}};
   }
 
   INSTRIDE_PORTABLE int blocks_in(int elements) const {

@@ -73,12 +73,15 @@ struct Work {
 
 /// Exchanges the sides of a product whose out is stored by columns, as stores go along rows.
 inline Product with_rows_contiguous(Product product) {
-  if (product.split == Split::rows || product.bias.present() || product.out.row != 1 ||
+  // A quantised weight is fastest as b.
+  const bool keeps_b = product.split == Split::none && (product.a_codes || product.b_codes);
+  if (product.split == Split::rows || keeps_b || product.bias.present() || product.out.row != 1 ||
       product.out.column == 1) {
     return product;
   }
   std::swap(product.rows, product.columns);
   product.a = std::exchange(product.b, product.a.transposed()).transposed();
+  std::swap(product.a_codes, product.b_codes);
   product.out = product.out.transposed();
   if (product.gather != Gather::none) {
     product.gather = product.gather == Gather::a ? Gather::b : Gather::a;
@@ -96,6 +99,26 @@ inline Operand operand_of(const Matrix& matrix, Split split, const int* tokens) 
   return {depth_outer ? turned : matrix, depth_outer, tokens};
 }
 
+/// Whether the data of a quantised factor are closer together across the depth than along it.
+inline bool is_depth_outer(const Codes& codes, Split split) {
+  const quant::Problem& p = codes.problem;
+  if (split == Split::depth) return !p.padded;
+  const auto are_aligned = [&](std::int64_t along, std::int64_t across) {
+    return along >= 0 && along <= 1 && across % 16 == 0;
+  };
+  const bool lengthwise =
+      are_aligned(p.data.along, p.data.line) ||
+      (!are_aligned(p.data.line, p.data.along) && std::abs(p.data.along) <= std::abs(p.data.line));
+  return lengthwise != codes.along_depth;
+}
+
+/// The operand of a quantised factor has the sizes of its values, and no memory.
+inline Operand operand_of(const Matrix& matrix, const Codes& codes, Split split,
+                          const int* tokens) {
+  const bool depth_outer = split != Split::rows && is_depth_outer(codes, split);
+  return {depth_outer ? matrix.transposed() : matrix, depth_outer, tokens};
+}
+
 /// Unless a is stored depth by rows.
 inline int unit_of(const Product& product, const Tiling& tiling) {
   return product.gather == Gather::a ? tiling.gathered_unit : tiling.unit;
@@ -108,10 +131,14 @@ inline Work work_of(const Product& product, const Program& program, const Tiling
     return product.gather == side ? program.routing->token_of_row : nullptr;
   };
   Work work;
-  work.a = operand_of(product.a, product.split, tokens(Gather::a));
-  work.b =
-      operand_of(product.b.transposed(), product.split == Split::depth ? Split::depth : Split::none,
-                 tokens(Gather::b));
+  const auto operand = [&](const Matrix& matrix, const std::optional<Codes>& codes, Split split,
+                           Gather side) {
+    return codes ? operand_of(matrix, *codes, split, tokens(side))
+                 : operand_of(matrix, split, tokens(side));
+  };
+  work.a = operand(product.a, product.a_codes, product.split, Gather::a);
+  work.b = operand(product.b.transposed(), product.b_codes,
+                   product.split == Split::depth ? Split::depth : Split::none, Gather::b);
   work.finish = Finish::of(product, program);
 
   Schedule& s = work.schedule;
@@ -121,6 +148,7 @@ inline Work work_of(const Product& product, const Program& program, const Tiling
        .groups = program.groups.count,
        .column_tiles = ceil_div(product.columns, tiling.columns),
        .unit = work.a.depth_outer ? tiling.transposed_unit : unit_of(product, tiling),
+       .step_depth = tiling.step_depth,
        .parts = parts};
   if (product.split == Split::rows) {
     s.row_tiles = lesser(s.rows / Heights::at(tiling, Heights::kCount - 1) + s.groups + 1, s.rows);
