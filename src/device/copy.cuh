@@ -17,10 +17,10 @@ INSTRIDE_DEVICE void copy_async(std::uint32_t target, const void* source, int by
                : "memory");
 }
 
-/// Copies four bytes, or writes zeros without reading if not `present`.
-INSTRIDE_DEVICE void copy_word_async(float& target, const float* source, bool present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&target)),
-               "l"(source), "r"(present ? 4 : 0)
+/// The same for a word, of which `bytes` are read.
+INSTRIDE_DEVICE void copy_word_async(void* target, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(target)),
+               "l"(source), "r"(bytes)
                : "memory");
 }
 

@@ -203,6 +203,11 @@ class Ring {
     empty_[cursor.stage()].wait_idly(cursor.parity() ^ 1);
   }
 
+  /// Waits until all `stages` are free. A block must outlive the other's last signal to it.
+  INSTRIDE_DEVICE void drain(Cursor<Stages> cursor, int stages) {
+    for (int left = stages; left > 0; --left, cursor.advance_within(stages)) acquire(cursor);
+  }
+
   INSTRIDE_DEVICE bool is_free(Cursor<Stages> cursor) const {
     return empty_[cursor.stage()].is_complete(cursor.parity() ^ 1);
   }
@@ -235,10 +240,10 @@ class Ring {
   Barrier empty_[Stages];
 };
 
-/// Waits for `Threads` of the block's threads, in whole warps. Takes named barrier 1.
+/// Waits for `Threads` of the block's threads, in whole warps. Takes named barrier 1 + `which`.
 template <int Threads>
-INSTRIDE_DEVICE void meet() {
-  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+INSTRIDE_DEVICE void meet(int which = 0) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + which), "n"(Threads) : "memory");
 }
 
 /// Warpgroups that use the tensor cores in rotation, so that one's products run under the others'

@@ -122,23 +122,29 @@ INSTRIDE_DEVICE std::uint32_t block_address(const Shared& tile, int first_row, i
          first_row * kPanelRowBytes;
 }
 
-/// Loads that block as a slice of a Fragment, or as two right operands of 8 columns in two words
-/// each.
-template <Role As, class Shared>
-INSTRIDE_DEVICE void warp_load_block(std::uint32_t (&words)[4], const Shared& tile, int first_row,
-                                     int slice) {
-  const std::uint32_t address = block_address<As>(tile, first_row, slice);
+/// Loads four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool Transposed>
+INSTRIDE_DEVICE void load_matrices(std::uint32_t (&words)[4], std::uint32_t address) {
 #define INSTRIDE_LDMATRIX(form)                                                           \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
                : "r"(address)                                                             \
                : "memory")
-  if constexpr (As == Role::right_stored_k_by_n || As == Role::left_stored_k_by_m) {
+  if constexpr (Transposed) {
     INSTRIDE_LDMATRIX(".trans");
   } else {
     INSTRIDE_LDMATRIX("");
   }
 #undef INSTRIDE_LDMATRIX
+}
+
+/// Loads the block of `block_address` as a slice of a Fragment, or as two right operands of 8 columns in two words
+/// each.
+template <Role As, class Shared>
+INSTRIDE_DEVICE void warp_load_block(std::uint32_t (&words)[4], const Shared& tile, int first_row,
+                                     int slice) {
+  load_matrices<As == Role::right_stored_k_by_n || As == Role::left_stored_k_by_m>(
+      words, block_address<As>(tile, first_row, slice));
 }
 
 }  // namespace instride::device

@@ -18,10 +18,18 @@ struct MapAxis {
   int box;              ///< Entries that one load takes.
 };
 
-/// Describes 16-bit rows of `columns` elements for loads into a SharedTile. Coordinates outside the
-/// sizes, negative ones too, read as zero, but `data` must still be mapped. `whole_rows` says
-/// that what lies beside a box is about to be loaded too.
-inline Status make_tensor_map(CUtensorMap& map, void* data, int columns,
+/// The inner axis. By default a box is a panel of a SharedTile.
+struct MapRows {
+  std::int64_t columns;
+  int element_bytes = 2;
+  /// A box whose rows take 128 or 64 bytes has the swizzle of that span. Any other has none.
+  int box = kPanelColumns;
+};
+
+/// Coordinates outside the sizes, negative ones too, read as zero, but `data` must still be mapped.
+/// A box starts on a multiple of 16 bytes. `whole_rows` says that what lies beside a box is about
+/// to be loaded too.
+inline Status make_tensor_map(CUtensorMap& map, void* data, const MapRows& rows,
                               const std::array<MapAxis, 3>& axes, bool whole_rows = false) {
   // Looked up on first use, so that the library loads where there is no driver.
   static const auto encode = [] {
@@ -32,18 +40,24 @@ inline Status make_tensor_map(CUtensorMap& map, void* data, int columns,
   if (encode == nullptr) {
     return {Status::Code::device_error, "the CUDA driver has no cuTensorMapEncodeTiled"};
   }
-  cuuint64_t sizes[4] = {static_cast<cuuint64_t>(columns)};
+  cuuint64_t sizes[4] = {static_cast<cuuint64_t>(rows.columns)};
   cuuint64_t byte_strides[3];
-  cuuint32_t box[4] = {kPanelColumns};
+  cuuint32_t box[4] = {static_cast<cuuint32_t>(rows.box)};
   const cuuint32_t steps[4] = {1, 1, 1, 1};
   for (int i = 0; i < 3; ++i) {
     sizes[i + 1] = axes[i].size;
-    byte_strides[i] = 2 * axes[i].stride;
+    byte_strides[i] = rows.element_bytes * axes[i].stride;
     box[i + 1] = axes[i].box;
   }
+  const int span = rows.box * rows.element_bytes;
+  const CUtensorMapSwizzle swizzle = span == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : span == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                  : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const CUtensorMapDataType type =
+      rows.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, byte_strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, type, 4, data, sizes, byte_strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
              whole_rows ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};

@@ -91,10 +91,10 @@ INSTRIDE_DEVICE void warpgroup_transposed_multiply(Accumulator<kPanelColumns>& d
 
 /// Starts two products at once: d[i] = a[i] * transpose(b[i]), or adds that, in the first `N0` and
 /// `N1` columns. Each b is a run of squares with that many rows in all. The squares of an operand
-/// that is `Transposed` hold their transposes.
-template <int N0, int N1, bool TransposedA, bool TransposedB, class T, int Columns>
+/// that is `Transposed` hold their transposes. Each a is a Square or a Fragment.
+template <int N0, int N1, bool TransposedA, bool TransposedB, class T, class A, int Columns>
 INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<Columns> (&d)[2],
-                                                const Square<T>* const (&a)[2],
+                                                const A* const (&a)[2],
                                                 const Square<T>* const (&b)[2], bool add) {
   constexpr int kAcross = 16 * sizeof(T), kDown = 16 * kPanelRowBytes;
   // In a cluster an address also holds its block's rank, where a descriptor has the panels'
@@ -104,14 +104,32 @@ INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<Columns> (&d)[2],
 #pragma unroll
   for (int slice = 0; slice < kPanelColumns / 16; ++slice) {
     const auto run = [&]<int Index, int Width>() {
-      WgmmaInstruction<Width>::template run<T, TransposedB, TransposedA>(
-          reinterpret_cast<float(&)[Width / 2]>(d[Index].values),
-          detail::describe(*a[Index], slice * (TransposedA ? kDown : kAcross)),
-          detail::describe(*b[Index], slice * (TransposedB ? kDown : kAcross)) - rank_bits,
-          add || slice > 0);
+      auto& sums = reinterpret_cast<float(&)[Width / 2]>(d[Index].values);
+      const std::uint32_t right =
+          detail::describe(*b[Index], slice * (TransposedB ? kDown : kAcross)) - rank_bits;
+      if constexpr (TransposedA) {
+        WgmmaInstruction<Width>::template run<T, TransposedB, true>(
+            sums, detail::describe(*a[Index], slice * kDown), right, add || slice > 0);
+      } else {
+        WgmmaInstruction<Width>::template run<T, TransposedB>(
+            sums, detail::column_slice(*a[Index], slice), right, add || slice > 0);
+      }
     };
     run.template operator()<0, N0>();
     if constexpr (N1 > 0) run.template operator()<1, N1>();
+  }
+  detail::end_product();
+}
+
+/// Starts d = a * transpose(b). A row of either tile is 128 E4M3 elements. The sums keep about 13
+/// bits.
+template <class A, class B>
+INSTRIDE_DEVICE void warpgroup_multiply_e4m3(Accumulator<128>& d, const A& a, const B& b) {
+  static_assert(A::kRows == 64 && B::kRows == 128 && A::kPanels == 1 && B::kPanels == 1);
+  detail::begin_product();
+#pragma unroll
+  for (int slice = 0; slice < 4; ++slice) {
+    wgmma_e4m3(d.values, detail::column_slice(a, slice), detail::column_slice(b, slice), slice > 0);
   }
   detail::end_product();
 }

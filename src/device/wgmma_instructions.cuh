@@ -103,6 +103,15 @@ INSTRIDE_WGMMA(208, 104, 105, 106, 107, 108, 109, 110, 111)
 INSTRIDE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118, 119)
 INSTRIDE_WGMMA(240, 120, 121, 122, 123, 124, 125, 126, 127)
 INSTRIDE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
+
+/// The same for E4M3 operands of 64 x 32 and 128 x 32, both in shared memory.
+INSTRIDE_DEVICE void wgmma_e4m3(float (&d)[64], std::uint32_t a, std::uint32_t b, bool add) {
+  asm volatile("{.reg .b64 a, b; .reg .pred add; mov.b64 a, {%64, %66}; mov.b64 b, {%65, %66};"
+               "setp.ne.b32 add, %67, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+               " {%0" INSTRIDE_N128(INSTRIDE_NAME) "}, a, b, add, 1, 1;}"
+               : "+f"(d[0]) INSTRIDE_N128(INSTRIDE_BIND)
+               : "r"(a), "r"(b), "n"(kDescriptorHigh), "r"(int{add}));
+}
 // clang-format on
 
 }  // namespace instride::device

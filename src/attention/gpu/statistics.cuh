@@ -23,8 +23,8 @@ struct alignas(16) SharedStatistics {
       const int index = first + thread;
       if (Count % Threads != 0 && index >= Count) break;
       const device::GlobalRow<const Statistics> row = source(index);
-      device::copy_word_async(shifts[place(index)], &row.data->shift, row.present);
-      device::copy_word_async(deltas[place(index)], &row.data->delta, row.present);
+      device::copy_word_async(&shifts[place(index)], &row.data->shift, row.present ? 4 : 0);
+      device::copy_word_async(&deltas[place(index)], &row.data->delta, row.present ? 4 : 0);
     }
   }
 

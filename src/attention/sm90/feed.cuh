@@ -97,7 +97,7 @@ struct OperandMapper {
   Status make(CUtensorMap& map, const Operand& operand, const Side& side, int columns, int heads,
               int box_heads, int box_rows) const {
     const int rows = greater(side.rows, 1);
-    return make_tensor_map(map, operand.data, columns,
+    return make_tensor_map(map, operand.data, {columns},
                            {{{heads, operand.head, box_heads},
                              {rows, operand.row, box_rows},
                              {side.packed() ? rows : problem.batch, operand.outer, 1}}});

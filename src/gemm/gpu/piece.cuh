@@ -9,9 +9,9 @@ namespace instride::gemm {
 
 inline constexpr int kFinishThreads = 128;
 
-template <class T>
+template <class T, int Rows = 128>
 union Piece {
-  static constexpr int kNarrowRows = 128, kWideRows = 64;
+  static constexpr int kNarrowRows = Rows, kWideRows = Rows / 2;
 
   SharedTile<T, kNarrowRows, kBlockColumns> narrow;
   float wide[kWideRows][kBlockColumns];
@@ -41,30 +41,36 @@ union Piece {
 /// A piece is taken in passes. In each, a run of threads serves a row, with a chunk for each
 /// thread. A thread with no chunk, or past the last row, goes through the motions and stores
 /// nothing.
-template <class T>
+template <class T, int PieceRows = 128>
 class Finisher {
  public:
+  using Staged = Piece<T, PieceRows>;
+
   INSTRIDE_DEVICE Finisher(const Finish& finish, const Tile& tile, int block, int thread)
       : f_(finish), tile_(tile), block_(block), thread_(thread) {}
 
   /// `wait()` gives each piece in turn, once it is staged, and `release()` follows its last use.
   template <class Wait, class Release>
   INSTRIDE_DEVICE void finish(Wait wait, Release release) const {
+    Staged::is_wide(f_) ? finish_as<float>(wait, release) : finish_as<T>(wait, release);
+  }
+
+  /// `Out` is the type of `out`.
+  template <class Out, class Wait, class Release>
+  INSTRIDE_DEVICE void finish_as(Wait wait, Release release) const {
     const bool halves = f_.kind == Epilogue::glu && f_.glu.gated;
     const int block_width = halves ? kBlockColumns / 2 : kBlockColumns;
     const int left =
         (f_.kind == Epilogue::store ? f_.out.columns : f_.glu.width) - block_ * block_width;
     const bool whole = f_.aligned && (left % 8 == 0 || left >= block_width);
     if (left <= 0) {
-      for (int first = 0; first < tile_.rows; first += Piece<T>::rows(f_)) wait(), release();
+      for (int first = 0; first < tile_.rows; first += Staged::rows(f_)) wait(), release();
+    } else if (Chunk<Out>::kWide || f_.kind == Epilogue::store) {
+      store<Out>(whole, wait, release);
     } else if (f_.kind == Epilogue::glu) {
       with_form(f_.glu, whole, [&]<GluForm Form>() { activate<Form>(wait, release); });
-    } else if (f_.kind == Epilogue::glu_backward) {
-      with_form(f_.glu, whole, [&]<GluForm Form>() { differentiate<Form>(wait, release); });
-    } else if (Piece<T>::is_wide(f_)) {
-      store<float>(whole, wait, release);
     } else {
-      store<T>(whole, wait, release);
+      with_form(f_.glu, whole, [&]<GluForm Form>() { differentiate<Form>(wait, release); });
     }
   }
 
@@ -75,7 +81,7 @@ class Finisher {
     const bool backward = f_.kind == Epilogue::glu_backward;
     const int width = gated && !backward ? kBlockColumns / 2 : kBlockColumns;
     const int c_width = gated ? 2 * width : width;
-    if (Piece<T>::is_wide(f_)) return clear<float>(f_.out, width);
+    if (Staged::is_wide(f_)) return clear<float>(f_.out, width);
     clear<T>(f_.out, backward ? c_width : width);
     clear<T>(backward ? f_.activations : f_.c, backward ? width : c_width);
   }
@@ -99,11 +105,11 @@ class Finisher {
 
   template <class Out, class Wait, class Release>
   INSTRIDE_DEVICE void store(bool whole, Wait wait, Release release) const {
-    constexpr int kRows = Chunk<Out>::kWide ? Piece<T>::kWideRows : Piece<T>::kNarrowRows;
+    constexpr int kRows = Chunk<Out>::kWide ? Staged::kWideRows : Staged::kNarrowRows;
     const Seat at = seat(kBlockColumns / Chunk<Out>::kCount, Chunk<Out>::kCount, f_.out.columns);
     const auto run = [&]<int Batch>(const auto& epilogue) {
       each_piece<kRows>([&](Range rows) {
-        take_passes<Batch>(at, rows, epilogue, wait, [&](Piece<T>& piece, int row) {
+        take_passes<Batch>(at, rows, epilogue, wait, [&](Staged& piece, int row) {
           return piece.template chunk<Out>(row, at.own);
         });
         release();
@@ -128,9 +134,9 @@ class Finisher {
     const bool alternates =
         Form == GluForm::any ? gated && f_.glu.run.value() == 1 : Form == GluForm::alternating;
     const GluEpilogue<T, Form> epilogue(f_, tile_.group, at.column);
-    each_piece<Piece<T>::kNarrowRows>([&](Range rows) {
+    each_piece<Staged::kNarrowRows>([&](Range rows) {
       take_passes<Form == GluForm::any ? 1 : 2>(
-          at, rows, epilogue, wait, [&](Piece<T>& piece, int row) {
+          at, rows, epilogue, wait, [&](Staged& piece, int row) {
             const Gated<T> c{piece.template chunk<T>(row, gate),
                              gated ? piece.template chunk<T>(row, gate + run) : Chunk<T>{}};
             return alternates ? c.separated() : c;
@@ -149,7 +155,7 @@ class Finisher {
     GluBackwardEpilogue<T, Form> epilogue;
     const Seat& at;
     int last_row, first_row = 0;
-    Piece<T>* piece = nullptr;
+    Staged* piece = nullptr;
 
     INSTRIDE_DEVICE float* shares(int row) const {
       return reinterpret_cast<float*>(piece->narrow.bytes + row * kPanelRowBytes) +
@@ -175,11 +181,12 @@ class Finisher {
     for (int row = at.row; row < sharing.kPrefetchRows; row += at.down) {
       sharing.epilogue.prefetch(lesser(tile_.first_row + row, sharing.last_row));
     }
-    each_piece<Piece<T>::kNarrowRows>([&](Range rows) {
+    each_piece<Staged::kNarrowRows>([&](Range rows) {
       sharing.first_row = rows.begin;
-      take_passes<1>(
+      // Short pieces are finished by warps that have more registers, and that nothing overlaps.
+      take_passes<PieceRows < 128 && Form != GluForm::any ? 4 : 1>(
           at, rows, sharing, [&]() -> auto& { return *(sharing.piece = &wait()); },
-          [&](Piece<T>& piece, int row) { return piece.template chunk<T>(row, at.own); });
+          [&](Staged& piece, int row) { return piece.template chunk<T>(row, at.own); });
       __syncwarp();
       const int row = at.own * at.down + at.row;
       if (f_.dprob_parts != nullptr && row < rows.size()) {
@@ -215,7 +222,7 @@ class Finisher {
     typename AnyEpilogue::Fetched next[Batch];
 #pragma unroll
     for (int i = 0; i < Batch; ++i) next[i] = epilogue.fetch(existing(i));
-    Piece<T>& piece = wait();
+    Staged& piece = wait();
 #pragma unroll 1
     for (int pass = 0; pass * at.down < rows.size(); pass += Batch) {
       decltype(read(piece, 0)) results[Batch];

@@ -1,27 +1,11 @@
-// The two roles that fill the Hopper kernel's stages: by TMA, and by gathering rows.
+// The two roles that fill the 16-bit kernel's stages: by TMA, and by gathering rows.
 #pragma once
 
 #include "device/copy.cuh"
+#include "gemm/sm90/rows.cuh"
 #include "gemm/sm90/shared.cuh"
 
-namespace instride::gemm::sm90 {
-
-/// A map's outer axes are the operand's rows and then its group. Split by depth, the second is the
-/// group's first row instead, so that rows before the group fall outside the map.
-inline Status map_operand(CUtensorMap& map, const Operand& operand, const Work& work,
-                          int box_rows) {
-  if (operand.tokens != nullptr) return {};
-  const Schedule& schedule = work.schedule;
-  // With no depth nothing is read, and the operand may have no memory.
-  const auto mapped = reinterpret_cast<std::uintptr_t>(work.finish.out.data) / 16 * 16;
-  const Matrix m =
-      schedule.depth > 0 ? operand.matrix : Matrix{reinterpret_cast<void*>(mapped), {}, 1, 1};
-  const MapAxis outer = schedule.split == Split::depth
-                            ? MapAxis{m.rows, m.row, 1}
-                            : MapAxis{greater(schedule.groups, schedule.parts), m.group, 1};
-  return make_tensor_map(map, m.data, m.columns, {{{m.rows, m.row, box_rows}, outer, {1, 0, 1}}},
-                         true);
-}
+namespace instride::gemm::sm90::plain {
 
 /// A whole warp. Each block loads half of the operand that the pair shares, for both.
 template <class T>
@@ -39,12 +23,9 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
     const int b_columns[2] = {work.finish.b_column(own_block(tile), 0),
                               work.finish.b_column(own_block(tile), 1)};
     int depth = tile.first_depth, left = tile.steps;
-    const auto ask = [&] {
-      if (rank_in_pair() == 0 && elect_one()) shared.tiles.ask_for_next();
-    };
-    if (left < TileFeed::kClaimSteps) ask();
+    if (left < TileFeed::kClaimSteps) shared.tiles.warp_ask_for_next();
     for (; left > 0; --left, depth += kStepDepth, cursor.advance()) {
-      if (left == TileFeed::kClaimSteps) ask();
+      if (left == TileFeed::kClaimSteps) shared.tiles.warp_ask_for_next();
       Barrier& full = shared.stage_ring.acquire(cursor);
       __syncwarp();
       if (!elect_one()) continue;
@@ -62,18 +43,11 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
           load_box(squares[half].address(), params.b, column, at, full);
         }
       }
-#pragma unroll 1
-      for (int row = rank_in_pair() * params.a_box; row < a_rows; row += 2 * params.a_box) {
-        const int line = first_row + row;
-        load_box<true>(squares[2].address() + row * kPanelRowBytes, params.a,
-                       work.a.depth_outer ? line : depth,
-                       {work.a.depth_outer ? depth : line, origin, 0}, full);
-      }
+      load_shared_rows(params.a, work.a, squares[2].address(), {first_row, first_row + a_rows},
+                       params.a_box, depth, origin, full);
     }
   }
-  // This block must outlive the other's last signal to it.
-  for (int left = cursor.stages(); left > 0; --left, cursor.advance())
-    shared.stage_ring.acquire(cursor);
+  shared.stage_ring.drain(cursor, cursor.stages());
 }
 
 /// Two warps, which copy the operand whose rows are tokens. A pass copies eight rows of a square,
@@ -249,4 +223,4 @@ class Gatherer {
   StageCursor cursor_;
 };
 
-}  // namespace instride::gemm::sm90
+}  // namespace instride::gemm::sm90::plain

@@ -1,15 +1,13 @@
-// What the roles of the Hopper product kernel share, and how they learn of their tiles.
+// What the roles of Hopper's 16-bit product kernel share.
 #pragma once
 
-#include "device/launch.cuh"
-#include "device/tma.cuh"
 #include "gemm/gpu/piece.cuh"
-#include "gemm/sm90/tiling.hpp"
+#include "gemm/sm90/feed.cuh"
 
-namespace instride::gemm::sm90 {
+namespace instride::gemm::sm90::plain {
 
 inline constexpr int kMostStages = 8;
-inline constexpr int kGatherWarps = 2, kFinishWarps = kFinishThreads / 32, kProductWarps = 8;
+inline constexpr int kGatherWarps = 2, kFinishWarps = kFinishThreads / 32;
 
 struct Params {
   CUtensorMap a, b;  ///< Unset for an operand that is gathered.
@@ -37,64 +35,6 @@ struct Params {
   }
 
   INSTRIDE_DEVICE int squares_of_b() const { return divides_rows ? 4 : 2; }
-};
-
-/// The block of columns that this block loads, of the two in a pair's tile.
-INSTRIDE_DEVICE int own_block(const Tile& tile) { return 2 * tile.column + rank_in_pair(); }
-
-/// The tiles of a pair, the last of which has no rows. One thread of the first block writes them
-/// to both, and each warp that reads keeps its own cursor.
-class TileFeed {
- public:
-  static constexpr int kSlots = 4;
-  /// The loader asks for the next tile with this many steps left: soon enough to hide the claim,
-  /// and no sooner, since a tile claimed early may wait while another pair is idle.
-  static constexpr int kClaimSteps = 6;
-
-  INSTRIDE_DEVICE void initialize(int reading_warps) {
-    ring_.initialize(2 * reading_warps);
-    asked_.initialize(1);
-  }
-
-  INSTRIDE_DEVICE Tile warp_take(Cursor<kSlots>& cursor) {
-    ring_.wait(cursor);
-    Tile tile = tiles_[cursor.stage()];
-    // A reduction's result lies in a uniform register, and so does all that follows from it.
-    const auto make_uniform = [](auto&... fields) {
-      ((fields = __reduce_max_sync(kWholeWarp, fields)), ...);
-    };
-    auto& [rows, first_row, column, group, tallest, steps, first_depth, depth_origin] = tile;
-    make_uniform(rows, first_row, column, group, tallest, steps, first_depth, depth_origin);
-    __syncwarp();
-    if (lane_index() == 0) ring_.release_in(0, cursor);
-    cursor.advance();
-    return tile;
-  }
-
-  /// From one thread of the first block, once for each tile that has rows.
-  INSTRIDE_DEVICE void ask_for_next() { asked_.arrive(); }
-
-  /// A pair's first tile is its own index. Without a counter the pairs then take turns.
-  INSTRIDE_DEVICE void run(const Work& work, Tile tile) {
-    const int pairs = static_cast<int>(gridDim.x / 2);
-    int number = static_cast<int>(blockIdx.x / 2);
-    Cursor<kSlots> cursor;
-    for (;; cursor.advance()) {
-      Barrier& full = ring_.acquire(cursor);
-      for (int rank = 0; rank < 2; ++rank) full.send_to(rank, tiles_[cursor.stage()], tile);
-      if (tile.rows == 0) break;
-      asked_.wait_idly(cursor.stage() % 2);
-      number = pairs + (work.counter != nullptr ? atomicAdd(work.counter, 1) : number);
-      tile = work.schedule.tile(number);
-    }
-    // This block must outlive the other's last signal to it.
-    ring_.acquire_idly(Cursor<kSlots>(cursor.stage() + kSlots * (cursor.parity() + 1)));
-  }
-
- private:
-  Tile tiles_[kSlots];
-  Ring<kSlots> ring_;
-  Barrier asked_;
 };
 
 /// A place in the ring of stages. A stage holds the squares of b and then the rows of a, so the
@@ -146,4 +86,4 @@ struct Storage {
   }
 };
 
-}  // namespace instride::gemm::sm90
+}  // namespace instride::gemm::sm90::plain

@@ -1,4 +1,4 @@
-// The tiles of the Hopper product kernel.
+// The tiles of the Hopper product kernels.
 #pragma once
 
 #include "core/launch.hpp"
@@ -8,9 +8,24 @@ namespace instride::gemm::sm90 {
 
 inline constexpr int kMostRows = 256, kUnit = 8, kTransposedUnit = 64;
 
-inline Tiling tiling(const DeviceFacts& device) {
-  return {2 * kBlockColumns, kMostRows,       kUnit,
-          2 * kUnit,         kTransposedUnit, greater(device.multiprocessors / 2, 1)};
+/// The step of the kernels for quantised factors, unless a block is longer.
+inline constexpr int kScaledStepDepth = 128;
+
+inline int pairs_of(const DeviceFacts& device) { return greater(device.multiprocessors / 2, 1); }
+
+/// On both sides.
+inline bool is_fp8_block(const Product& product) {
+  const auto is = [](const auto& codes) { return codes && codes->problem.format == Format::fp8_block; };
+  return is(product.a_codes) && is(product.b_codes);
+}
+
+inline Tiling tiling(const Product& product, const DeviceFacts& device) {
+  Tiling tiling{2 * kBlockColumns, kMostRows, kUnit, 2 * kUnit, kTransposedUnit, pairs_of(device)};
+  if (!product.b_codes) return tiling;
+  tiling.step_depth = greater(kScaledStepDepth, product.b_codes->problem.block.value());
+  if (is_fp8_block(product)) tiling.unit = kTransposedUnit;
+  tiling.gathered_unit = tiling.unit;
+  return tiling;
 }
 
 }  // namespace instride::gemm::sm90

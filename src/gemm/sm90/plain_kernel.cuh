@@ -1,4 +1,4 @@
-// Every matrix product on Hopper. docs/kernels.md gives the reasons.
+// Products of 16-bit factors on Hopper. docs/product-kernels.md gives the reasons.
 //
 // Warp roles. Blocks run in pairs, one a multiprocessor, until the tiles run out. In warpgroup 0
 // one warp loads by TMA, one thread claims tiles, and two warps gather tokens if there are any.
@@ -17,7 +17,7 @@
 #include "device/wgmma.cuh"
 #include "gemm/sm90/loaders.cuh"
 
-namespace instride::gemm::sm90 {
+namespace instride::gemm::sm90::plain {
 
 /// A tile's first piece is staged as soon as it is complete. The second is held in registers,
 /// rounded, until the epilogue is done with the first, so that the next tile need not wait.
@@ -74,25 +74,13 @@ class Multiplier {
   template <bool... Known>
   INSTRIDE_DEVICE void multiply(Sums& sums, int rows) {
     if constexpr (sizeof...(Known) == 3) {
-      pick<Layout<Known...>>(sums, rows);
+      using As = Layout<Known...>;
+      with_width<As::kStep, As::kMost>(rows, [&]<int Rows>() { take_steps<As, Rows>(sums); });
     } else {
       const bool flags[] = {params_.divides_rows, params_.work.a.depth_outer,
                             params_.work.b.depth_outer};
       flags[sizeof...(Known)] ? multiply<Known..., true>(sums, rows)
                               : multiply<Known..., false>(sums, rows);
-    }
-  }
-
-  /// Finds the narrowest instructions that cover the rows.
-  template <class As, int Least = As::kStep, int Most = As::kMost>
-  INSTRIDE_DEVICE void pick(Sums& sums, int rows) {
-    constexpr int kMiddle = (Least + Most) / 2 / As::kStep * As::kStep;
-    if constexpr (Least == Most) {
-      take_steps<As, Most>(sums);
-    } else if (rows > kMiddle) {
-      pick<As, kMiddle + As::kStep, Most>(sums, rows);
-    } else {
-      pick<As, Least, kMiddle>(sums, rows);
     }
   }
 
@@ -214,10 +202,8 @@ INSTRIDE_DEVICE void finish_tiles(const Params& params, Storage<T>& shared) {
   }
 }
 
-inline constexpr int kThreads = 4 * kWarpgroupThreads;
-
 template <class T>
-__global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
+__global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     product_kernel(const __grid_constant__ Params params) {
   constexpr int kAtLaunch = 128, kLoaderRegisters = 48, kFinisherRegisters = 112;
   constexpr int kMultiplierRegisters = (4 * kAtLaunch - kLoaderRegisters - kFinisherRegisters) / 2;
@@ -227,29 +213,14 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) shared.initialize(params.gathers);
   if (threadIdx.x == 32 && work.a.tokens == nullptr) prefetch_tensor_map(params.a);
   if (threadIdx.x == 64 && work.b.tokens == nullptr) prefetch_tensor_map(params.b);
-  __syncwarp();
-  pair_arrive();
-  // The first tile is found under the kernel before, if it can be. The next kernel is released
-  // after the wait, so that an independent product starts only once what both read is written.
-  const bool claims = warp == 1 && rank_in_pair() == 0;
-  Tile first;
-  if (claims) {
-    if (!work.scheduled) wait_for_previous_kernel();
-    first = work.schedule.tile(static_cast<int>(blockIdx.x / 2));
-  }
-  __syncthreads();
-  pair_wait();
-  if (!work.independent) wait_for_previous_kernel();
-  release_next_kernel();
+  const Tile first = begin_pair(work, warp);
 
   if (warp < 4) {
     set_registers<kLoaderRegisters, kAtLaunch>();
     if (warp == 0) {
       load_tiles(params, shared);
     } else if (warp == 1) {
-      if (claims && elect_one()) shared.tiles.run(work, first);
-      __syncwarp();
-      wait_for_previous_kernel();
+      claim_tiles(work, shared.tiles, first);
     } else if (params.gathers) {
       Gatherer<T>(params, shared).run();
     }
@@ -263,21 +234,17 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
 }
 
 template <class T>
-Status multiply(const Work& work, const Launch& launch) {
-  static_assert(sizeof(Storage<T>) <= 227 * 1024);
+Status multiply(const Work& work, const Product& /*product*/, const Launch& launch) {
   static_assert(offsetof(Storage<T>, piece) == StageCursor::kRingBytes);
   Params params;
   params.work = work;
   params.divides_rows = work.a.tokens != nullptr;
   params.gathers = work.a.tokens != nullptr || work.b.tokens != nullptr;
-  const int slots = tiling(launch.device).slots;
-  params.one_tile_each = work.counter == nullptr && work.schedule.bound() <= slots;
+  params.one_tile_each = work.counter == nullptr && work.schedule.bound() <= pairs_of(launch.device);
   params.a_box = work.a.depth_outer || params.divides_rows ? 64 : params.one_tile_each ? 16 : 32;
   INSTRIDE_TRY(map_operand(params.a, work.a, work, params.a_box));
   INSTRIDE_TRY(map_operand(params.b, work.b, work, 64));
-  const int pairs = lesser(work.schedule.bound(), slots);
-  return launch_kernel<product_kernel<T>>({dim3(2 * pairs), kThreads, sizeof(Storage<T>), true},
-                                          params, launch);
+  return launch_pairs<product_kernel<T>, Storage<T>>(4, params, launch);
 }
 
-}  // namespace instride::gemm::sm90
+}  // namespace instride::gemm::sm90::plain

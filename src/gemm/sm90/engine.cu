@@ -1,0 +1,47 @@
+// Sends each product to the one of Hopper's three kernels that serves it.
+#include "device/numeric.cuh"
+#include "gemm/engines.hpp"
+#include "gemm/gpu/run.hpp"
+#include "gemm/sm90/tiling.hpp"
+
+namespace instride::gemm::sm90 {
+
+namespace plain {
+template <class T>
+Status multiply(const Work& work, const Product& product, const Launch& launch);
+}
+namespace fp8 {
+template <class T>
+Status multiply(const Work& work, const Product& product, const Launch& launch);
+}
+namespace expanding {
+template <class T>
+Status multiply(const Work& work, const Product& product, const Launch& launch);
+}
+
+namespace {
+
+template <class T>
+Status multiply(const Work& work, const Product& product, const Launch& launch) {
+  if (!product.b_codes) return plain::multiply<T>(work, product, launch);
+  if (is_fp8_block(product) && !work.a.depth_outer && !work.b.depth_outer) {
+    return fp8::multiply<T>(work, product, launch);
+  }
+  return expanding::multiply<T>(work, product, launch);
+}
+
+}  // namespace
+
+std::size_t workspace_bytes(const Program& program, const DeviceFacts& device) {
+  return gpu_workspace_bytes(program, tiling, device);
+}
+
+Status run_bfloat16(const Program& program, const Launch& launch) {
+  return run_on_gpu(program, {tiling, multiply<device::BFloat16>, true}, launch);
+}
+
+Status run_float16(const Program& program, const Launch& launch) {
+  return run_on_gpu(program, {tiling, multiply<device::Float16>, true}, launch);
+}
+
+}  // namespace instride::gemm::sm90

@@ -1,0 +1,380 @@
+// Products with a quantised b, and a that is 16-bit or quantised too. Elements are expanded to 16
+// bits on the way to wgmma.
+//
+// Warp roles. Blocks run in pairs, one a multiprocessor, until the tiles run out. In warpgroup 0
+// one warp loads a, one thread claims tiles, one warp loads b and its scales, and one helps with
+// a's scales. Warpgroup 1 expands a, or gathers it. Warpgroups 2 and 3 each expand 64 columns of b
+// into registers and multiply, one while the other expands, and they run the epilogue.
+//
+// Tiles. A pair takes up to 256 rows by 256 columns, and each block half of the columns. The
+// product is computed transposed. Codes come a step of 128 or 256 at a time, and are multiplied 64
+// at a time.
+//
+// Barriers. A full and an empty barrier for each slot of the tile feed, and for each stage of three
+// rings: b's codes, a's codes, and a in 16 bits. A stage that TMA fills for both blocks is empty
+// once both have read it. A named barrier for the pieces.
+#pragma once
+
+#include "device/wgmma.cuh"
+#include "gemm/sm90/expanders.cuh"
+#include "gemm/sm90/finish.cuh"
+#include "gemm/sm90/fragments.cuh"
+#include "gemm/sm90/rows.cuh"
+
+namespace instride::gemm::sm90::expanding {
+
+inline constexpr int kAStages = 4, kCodeStages = 2, kMostBStages = 8, kBRoom = 62 * 1024;
+
+struct Params : ScaledParams {
+  enum class Source : std::uint8_t { plain, gathered, quantized };
+
+  Source a_source;
+  int a_box;  ///< The rows of a plain a that one copy takes.
+  int b_stages, b_stage_bytes;
+
+  INSTRIDE_DEVICE int a_stages() const {
+    return a_source == Source::quantized ? kAStages - kCodeStages : kAStages;
+  }
+};
+
+/// a's codes come in steps of 128, also where b's are longer.
+INSTRIDE_DEVICE Range steps_of_a(const Schedule& schedule, const Tile& tile) {
+  const Range steps = steps_of(schedule, tile);
+  const int times = schedule.step_depth / kScaledStepDepth;
+  return {times * steps.begin, times * steps.end};
+}
+
+template <class T>
+struct Storage {
+  /// a's codes take the last ones.
+  union AStage {
+    Square<T> squares[kMostRows / 64];
+    CodeStage codes;
+  };
+
+  AStage a[kAStages];
+  /// A stage is two slabs, and then their scales.
+  alignas(1024) unsigned char b[kBRoom];
+  ShortPiece<T> pieces[2];
+  StepScales a_scales[kCodeStages][kMostRows / kBlockColumns];
+  TileFeed tiles;
+  Ring<kAStages> a_ring;
+  Ring<kCodeStages> code_ring;
+  Ring<kMostBStages> b_ring;
+
+  INSTRIDE_DEVICE unsigned char* a_codes(Cursor<kCodeStages> at) {
+    return a[kAStages - kCodeStages + at.stage()].codes.slabs;
+  }
+
+  INSTRIDE_DEVICE unsigned char* b_slabs(const Params& params, Cursor<kMostBStages> at) {
+    return b + at.stage() * params.b_stage_bytes;
+  }
+
+  INSTRIDE_DEVICE StepScales& b_scales(const Params& params, Cursor<kMostBStages> at) {
+    return *reinterpret_cast<StepScales*>(b_slabs(params, at) + 2 * params.b_side.slab_bytes);
+  }
+
+  INSTRIDE_DEVICE void initialize(const Params& params) {
+    const bool plain = params.a_source == Params::Source::plain;
+    const bool gathered = params.a_source == Params::Source::gathered;
+    tiles.initialize(1 + kProductWarps + (plain ? 1 : gathered ? 4 : 6));
+    a_ring.initialize((plain ? 2 : 1) * kProductWarps, plain ? 1 : gathered ? kWarpgroupThreads : 4);
+    code_ring.initialize(2 * 4, 1 + 2 * 32);
+    b_ring.initialize(kProductWarps, quant::is_gguf(params.b_side.codes.format) ? 1 : 1 + 32);
+    publish_barriers();
+  }
+};
+
+/// A whole warp. Each block loads half of a, for both.
+template <class T>
+INSTRIDE_DEVICE void load_plain_a(const Params& params, Storage<T>& shared) {
+  const Work& work = params.work;
+  Cursor<TileFeed::kSlots> tile_cursor;
+  Cursor<kAStages> cursor;
+  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
+    const Range steps = steps_of_a(work.schedule, tile);
+    const int rows = (tile.rows + params.a_box - 1) & -params.a_box;
+    for (int depth = steps.begin * kScaledStepDepth; depth < steps.end * kScaledStepDepth;
+         depth += 64, cursor.advance()) {
+      Barrier& full = shared.a_ring.acquire(cursor);
+      __syncwarp();
+      if (!elect_one()) continue;
+      full.arrive_expecting(rows * kPanelRowBytes);
+      load_shared_rows(params.a, work.a, shared.a[cursor.stage()].squares->address(),
+                       {tile.first_row, tile.first_row + rows}, params.a_box, depth, 0, full);
+    }
+  }
+  shared.a_ring.drain(cursor, kAStages);
+}
+
+/// Two warps, each with the scales of 128 rows. The first also loads the codes.
+template <class T>
+INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared, int which) {
+  Cursor<TileFeed::kSlots> tile_cursor;
+  Cursor<kCodeStages> cursor;
+  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
+    const Range steps = steps_of_a(params.work.schedule, tile);
+    const CodeLoader loader(params, tile, false);
+    const int line = tile.first_row + 128 * which;
+    for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
+      Barrier& full = shared.code_ring.acquire(cursor);
+      __syncwarp();
+      if (which == 0 && elect_one()) {
+        load_a_slabs(params, loader, tile, step, shared_address(shared.a_codes(cursor)), full);
+      }
+      __syncwarp();
+      if (128 * which >= tile.rows) {
+        full.arrive();
+        continue;
+      }
+      loader.load_scales(shared.a_scales[cursor.stage()][which].words[0],
+                         {line, line + kSlabLines}, step, full, [](int row) { return row; });
+    }
+  }
+  wait_for_copies();
+  shared.code_ring.drain(cursor, kCodeStages);
+}
+
+template <class T>
+INSTRIDE_DEVICE void gather_a(const Params& params, Storage<T>& shared) {
+  const Work& work = params.work;
+  Cursor<TileFeed::kSlots> tile_cursor;
+  Cursor<kAStages> cursor;
+  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
+    int left = 2 * steps_of_a(work.schedule, tile).size();
+    if (left == 0) continue;
+    TokenCopier<T> copier(work.a, tile, threadIdx.x % kWarpgroupThreads);
+#pragma unroll 1
+    for (; left > 0; --left, cursor.advance()) {
+      Barrier& full = shared.a_ring.acquire(cursor);
+      copier.copy(shared.a[cursor.stage()].squares);
+      full.arrive_after_copies();
+    }
+  }
+  wait_for_copies();
+}
+
+template <class T>
+INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, int warp) {
+  Cursor<TileFeed::kSlots> tile_cursor;
+  Cursor<kCodeStages> code_cursor;
+  Cursor<kAStages> cursor;
+  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
+    const int halves = 2 * steps_of_a(params.work.schedule, tile).size();
+    quant::with_decoder(params.a_side.codes.format, [&]<class Codec>() {
+#pragma unroll 1
+      for (int done = 0; done < halves; ++done, cursor.advance_within(kAStages - kCodeStages)) {
+        shared.code_ring.wait(code_cursor);
+        shared.a_ring.acquire(cursor);
+        const Expander<T> expander{shared.a_codes(code_cursor),
+                                   shared.a_scales[code_cursor.stage()],
+                                   shared.a[cursor.stage()].squares->bytes,
+                                   tile.rows,
+                                   warp,
+                                   unhoisted(lane_index()) & 31,
+                                   done % 2U};
+        if constexpr (quant::is_gguf(Codec::kFormat)) {
+          return;
+        } else if constexpr (Codec::Element::kBits == 8) {
+          params.work.a.depth_outer ? expander.template expand_across<Codec>()
+                                    : expander.template expand_along<Codec>();
+        } else {
+          expander.template expand_along<Codec>();
+        }
+        warp_publish_stores();
+        if (lane_index() == 0) shared.a_ring.announce(cursor);
+        if (done % 2 == 0) continue;
+        if (lane_index() < 2) shared.code_ring.release_in(lane_index(), code_cursor);
+        code_cursor.advance();
+      }
+    });
+  }
+}
+
+template <class T>
+class Multiplier {
+ public:
+  INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
+
+  INSTRIDE_DEVICE void run() {
+    const float factor = factor_of(params_);
+    Cursor<TileFeed::kSlots> tile_cursor;
+    for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
+      Sums sums = {};
+      multiply(sums, tile);
+      finish_sums(params_.work.finish, tile, sums, factor, shared_.pieces[warp_ / 4], warp_ / 4,
+                  *this);
+    }
+  }
+
+  INSTRIDE_DEVICE void meet() const { device::meet<32 * kProductWarps>(); }
+
+  INSTRIDE_DEVICE void stage(const Fragment<T, 128>& half) const {
+    const int lane = unhoisted(lane_index()) & 31;
+#pragma unroll
+    for (int slice = 0; slice < half.kSlices; ++slice) {
+      auto& narrow = shared_.pieces[slice / 4].narrow;
+      const auto& words = half.slices[slice];
+      if (!params_.work.b.depth_outer) {
+        store_matrices<true>(block_address<Role::left_stored_k_by_m>(narrow, slice % 4 * 16, warp_),
+                             words);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        auto* chunk = narrow.bytes + narrow.offset(lane % 4 * 2 + i % 2, 2 * warp_ + lane / 16) +
+                      (slice % 4 * 16 + i / 2 * 8) * kPanelRowBytes;
+        reinterpret_cast<std::uint32_t*>(chunk)[lane / 4 % 4] =
+            __byte_perm(words[i / 2 * 2], words[i / 2 * 2 + 1], i % 2 == 0 ? 0x5410 : 0x7632);
+      }
+    }
+  }
+
+  INSTRIDE_DEVICE void stage_wide(const Sums& sums, int /*round*/) const {
+    const int lane = unhoisted(lane_index()) & 31;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int line = params_.work.b.depth_outer ? lane / 4 * 2 + half : lane / 4 + 8 * half;
+#pragma unroll
+      for (int which = 0; which < 2; ++which) {
+        // The permutation of a row's columns is the same in all of a thread's rows.
+        float* own = &shared_.pieces[which].wide_at(lane % 4 * 2, 16 * warp_ + line);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          own[sums->column_step(i) * kBlockColumns] = sums[0].at(half, 16 * which + i);
+        }
+      }
+    }
+  }
+
+  INSTRIDE_DEVICE void move_on(Sums& sums, int /*round*/) const {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int own = i / 16 * 32 + i % 16;
+      sums[0].values[own] = std::exchange(
+          sums[0].values[own + 16],
+          std::exchange(sums[1].values[own], std::exchange(sums[1].values[own + 16], 0.0F)));
+    }
+  }
+
+ private:
+  INSTRIDE_DEVICE void multiply(Sums& sums, const Tile& tile) {
+    const Range steps = steps_of(params_.work.schedule, tile);
+    const unsigned quarters = params_.work.schedule.step_depth / 64;
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step) {
+      shared_.b_ring.wait(b_cursor_);
+#pragma unroll 1
+      for (unsigned quarter = 0; quarter < quarters; ++quarter) {
+        Fragment<T, 64> b;
+        expand_b(b, step, quarter);
+        shared_.a_ring.wait(a_cursor_);
+        if (params_.a_source == Params::Source::gathered) fence_for_async_reads();
+        params_.work.a.depth_outer ? multiply<true>(sums, b, tile.rows)
+                                   : multiply<false>(sums, b, tile.rows);
+        const bool shared = params_.a_source == Params::Source::plain;
+        if (lane_index() < (shared ? 2 : 1)) {
+          shared_.a_ring.release_in(lane_index() ^ rank_in_pair(), a_cursor_);
+        }
+        a_cursor_.advance_within(params_.a_stages());
+      }
+      if (lane_index() == 0) shared_.b_ring.release(b_cursor_);
+      b_cursor_.advance_within(params_.b_stages);
+    }
+  }
+
+  template <bool TransposedA>
+  INSTRIDE_DEVICE void multiply(Sums& sums, const Fragment<T, 64>& b, int rows) const {
+    const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
+    with_width<TransposedA ? kTransposedUnit : kUnit, kMostRows>(rows, [&]<int Rows>() {
+      warpgroup_multiply_squares<lesser(Rows, 128), Rows - 128, false, TransposedA, T>(
+          sums, {&b, &b}, {a, a + 2}, true);
+      warpgroup_wait<0>(sums[0], sums[1]);
+    });
+  }
+
+  INSTRIDE_DEVICE void expand_b(Fragment<T, 64>& b, int step, unsigned quarter) const {
+    const FragmentSource<T> source{
+        shared_.b_slabs(params_, b_cursor_) + warp_ / 4 * params_.b_side.slab_bytes,
+        shared_.b_scales(params_, b_cursor_),
+        warp_,
+        unhoisted(lane_index()) & 31,
+        step,
+        quarter};
+    quant::with_decoder(params_.b_side.codes.format, [&]<class Decoder>() {
+      if constexpr (quant::is_gguf(Decoder::kFormat)) {
+        source.template expand_gguf<Decoder>(b);
+      } else if (params_.work.b.depth_outer) {
+        source.template expand_across<Decoder>(b);
+      } else {
+        source.template expand_along<Decoder>(b);
+      }
+    });
+  }
+
+  const Params& params_;
+  Storage<T>& shared_;
+  const int warp_;
+  Cursor<kAStages> a_cursor_;
+  Cursor<kMostBStages> b_cursor_;
+};
+
+template <class T>
+__global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
+    product_kernel(const __grid_constant__ Params params) {
+  constexpr int kAtLaunch = 128, kLoaderRegisters = 48, kExpanderRegisters = 64;
+  constexpr int kMultiplierRegisters = (4 * kAtLaunch - kLoaderRegisters - kExpanderRegisters) / 2;
+  using Source = Params::Source;
+  auto& shared = shared_storage<Storage<T>>();
+  const int warp = warp_index();
+  if (threadIdx.x == 0) shared.initialize(params);
+  if (threadIdx.x == 32 && params.a_source != Source::gathered) prefetch_tensor_map(params.a);
+  if (threadIdx.x == 64) prefetch_tensor_map(params.b);
+  const Tile first = begin_pair(params.work, warp);
+
+  if (warp < 4) {
+    set_registers<kLoaderRegisters, kAtLaunch>();
+    if (warp == 1) {
+      claim_tiles(params.work, shared.tiles, first);
+    } else if (warp == 2) {
+      load_b_codes(
+          params, shared.tiles, shared.b_ring, params.b_stages,
+          [&](Cursor<kMostBStages> at) { return shared_address(shared.b_slabs(params, at)); },
+          [&](Cursor<kMostBStages> at) { return shared.b_scales(params, at).words[0]; },
+          [](int column) { return column; });
+    } else if (params.a_source == Source::quantized) {
+      load_a_codes(params, shared, warp / 3);
+    } else if (params.a_source == Source::plain && warp == 0) {
+      load_plain_a(params, shared);
+    }
+  } else if (warp < 8) {
+    set_registers<kExpanderRegisters, kAtLaunch>();
+    if (params.a_source == Source::quantized) expand_a(params, shared, warp - 4);
+    if (params.a_source == Source::gathered) gather_a(params, shared);
+  } else {
+    set_registers<kMultiplierRegisters, kAtLaunch>();
+    Multiplier<T>(params, shared, warp - 8).run();
+  }
+}
+
+template <class T>
+Status multiply(const Work& work, const Product& product, const Launch& launch) {
+  using Source = Params::Source;
+  Params params{};
+  params.work = work;
+  params.a_source = product.a_codes            ? Source::quantized
+                    : work.a.tokens != nullptr ? Source::gathered
+                                               : Source::plain;
+  params.a_box = work.a.depth_outer ? 64 : 32;
+  INSTRIDE_TRY(product.a_codes
+                   ? set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule)
+                   : map_operand(params.a, work.a, work, params.a_box));
+  INSTRIDE_TRY(set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule));
+  const bool has_scales = !quant::is_gguf(params.b_side.codes.format);
+  params.b_stage_bytes = 2 * params.b_side.slab_bytes + (has_scales ? sizeof(StepScales) : 0);
+  params.b_stages = lesser(kBRoom / params.b_stage_bytes, kMostBStages);
+  return launch_pairs<product_kernel<T>, Storage<T>>(4, params, launch);
+}
+
+}  // namespace instride::gemm::sm90::expanding

@@ -1,0 +1,121 @@
+// What Hopper's product kernels have in common: how a pair of blocks starts, and how its warps
+// learn of their tiles.
+#pragma once
+
+#include "device/launch.cuh"
+#include "device/tma.cuh"
+#include "gemm/sm90/tiling.hpp"
+
+namespace instride::gemm::sm90 {
+
+using namespace device;
+
+inline constexpr int kProductWarps = 8;
+
+/// The block of columns that this block loads, of the two in a pair's tile.
+INSTRIDE_DEVICE int own_block(const Tile& tile) { return 2 * tile.column + rank_in_pair(); }
+
+/// The tiles of a pair, the last of which has no rows. One thread of the first block writes them
+/// to both, and each warp that reads keeps its own cursor.
+class TileFeed {
+ public:
+  static constexpr int kSlots = 4;
+  /// The loader asks for the next tile with this many steps left: soon enough to hide the claim,
+  /// and no sooner, since a tile claimed early may wait while another pair is idle.
+  static constexpr int kClaimSteps = 6;
+
+  INSTRIDE_DEVICE void initialize(int reading_warps) {
+    ring_.initialize(2 * reading_warps);
+    asked_.initialize(1);
+  }
+
+  INSTRIDE_DEVICE Tile warp_take(Cursor<kSlots>& cursor) {
+    ring_.wait(cursor);
+    Tile tile = tiles_[cursor.stage()];
+    // A reduction's result lies in a uniform register, and so does all that follows from it.
+    const auto make_uniform = [](auto&... fields) {
+      ((fields = __reduce_max_sync(kWholeWarp, fields)), ...);
+    };
+    auto& [rows, first_row, column, group, tallest, steps, first_depth, depth_origin] = tile;
+    make_uniform(rows, first_row, column, group, tallest, steps, first_depth, depth_origin);
+    __syncwarp();
+    if (lane_index() == 0) ring_.release_in(0, cursor);
+    cursor.advance();
+    return tile;
+  }
+
+  /// From one warp of each block, once for each tile that has rows.
+  INSTRIDE_DEVICE void warp_ask_for_next() {
+    if (rank_in_pair() == 0 && elect_one()) asked_.arrive();
+  }
+
+  /// A pair's first tile is its own index. Without a counter the pairs then take turns.
+  INSTRIDE_DEVICE void run(const Work& work, Tile tile) {
+    const int pairs = static_cast<int>(gridDim.x / 2);
+    int number = static_cast<int>(blockIdx.x / 2);
+    Cursor<kSlots> cursor;
+    for (;; cursor.advance()) {
+      Barrier& full = ring_.acquire(cursor);
+      for (int rank = 0; rank < 2; ++rank) full.send_to(rank, tiles_[cursor.stage()], tile);
+      if (tile.rows == 0) break;
+      asked_.wait_idly(cursor.stage() % 2);
+      number = pairs + (work.counter != nullptr ? atomicAdd(work.counter, 1) : number);
+      tile = work.schedule.tile(number);
+    }
+    // This block must outlive the other's last signal to it.
+    ring_.acquire_idly(Cursor<kSlots>(cursor.stage() + kSlots * (cursor.parity() + 1)));
+  }
+
+ private:
+  Tile tiles_[kSlots];
+  Ring<kSlots> ring_;
+  Barrier asked_;
+};
+
+/// Every thread calls this first, once thread 0 has initialised the barriers. Warp 1 must then pass
+/// the result to `claim_tiles`.
+INSTRIDE_DEVICE Tile begin_pair(const Work& work, int warp) {
+  __syncwarp();
+  pair_arrive();
+  // The first tile is found under the kernel before, if it can be. The next kernel is released
+  // after the wait, so that an independent product starts only once what both read is written.
+  Tile first;
+  if (warp == 1 && rank_in_pair() == 0) {
+    if (!work.scheduled) wait_for_previous_kernel();
+    first = work.schedule.tile(static_cast<int>(blockIdx.x / 2));
+  }
+  __syncthreads();
+  pair_wait();
+  if (!work.independent) wait_for_previous_kernel();
+  release_next_kernel();
+  return first;
+}
+
+INSTRIDE_DEVICE void claim_tiles(const Work& work, TileFeed& tiles, const Tile& first) {
+  if (rank_in_pair() == 0 && elect_one()) tiles.run(work, first);
+  __syncwarp();
+  wait_for_previous_kernel();
+}
+
+/// Calls `use<Width>()` with the narrowest multiple of `Step` that covers the rows.
+template <int Step, int Most, int Least = Step, class Use>
+INSTRIDE_DEVICE void with_width(int rows, const Use& use) {
+  constexpr int kMiddle = (Least + Most) / 2 / Step * Step;
+  if constexpr (Least == Most) {
+    use.template operator()<Most>();
+  } else if (rows > kMiddle) {
+    with_width<Step, Most, kMiddle + Step>(rows, use);
+  } else {
+    with_width<Step, kMiddle, Least>(rows, use);
+  }
+}
+
+template <auto Kernel, class Storage, class AnyParams>
+Status launch_pairs(int warpgroups, const AnyParams& params, const Launch& launch) {
+  static_assert(sizeof(Storage) <= 227 * 1024);
+  const int pairs = lesser(params.work.schedule.bound(), pairs_of(launch.device));
+  return launch_kernel<Kernel>(
+      {dim3(2 * pairs), warpgroups * kWarpgroupThreads, sizeof(Storage), true}, params, launch);
+}
+
+}  // namespace instride::gemm::sm90

@@ -1,0 +1,7 @@
+#include "gemm/sm90/fp8_kernel.cuh"
+
+namespace instride::gemm::sm90::fp8 {
+
+template Status multiply<Float16>(const Work&, const Product&, const Launch&);
+
+}  // namespace instride::gemm::sm90::fp8
