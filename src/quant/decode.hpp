@@ -7,69 +7,92 @@
 
 namespace instride::quant {
 
-/// `position` counts from the start of the line.
+/// `position` counts from the start of the stretch, and is below its length.
 struct Place {
   const Problem& problem;
-  const Tile& tile;
+  const Stretch& stretch;
   int line, position;
 
+  /// Of the whole line.
   INSTRIDE_PORTABLE Bytes bytes() const {
     const Lines& data = problem.data;
-    return {static_cast<const std::uint8_t*>(data.data) + data.index(tile.matrix, line, 0),
+    return {static_cast<const std::uint8_t*>(data.data) + data.index(stretch.matrix, line, 0),
             data.along};
   }
 };
 
-template <class Codec>
-INSTRIDE_PORTABLE float read_scaled(const Place& at) {
-  using Scale = typename Codec::Scale;
-  constexpr int kBlock = blocks_of(Codec::kFormat).elements;
-  const Problem& p = at.problem;
-  std::int64_t index =
-      p.scale_index(at.tile, at.line, (at.position - at.tile.positions.begin) / kBlock);
+template <class Scale>
+INSTRIDE_PORTABLE Scale read_scale(const Problem& p, const Stretch& stretch, int line, int block) {
+  std::int64_t index = p.scale_index(stretch, line, block);
   // Only the offsets say how many packed scales the groups need, and the host never sees them.
   if (p.packed) index = lesser(index, p.scale_count - 1);
-  const Scale scale = p.packed && index < 0 ? 0 : static_cast<const Scale*>(p.scales.data)[index];
-  const int code = Codec::Element::kBits == 8
-                       ? at.bytes()[at.position]
-                       : at.bytes().field(at.position / 2, at.position % 2 * 4, 4);
-  return Codec::decode(code, scale, Codec::kFormat == Format::nvfp4 ? *p.tensor_scale : 1);
+  return p.packed && index < 0 ? 0 : static_cast<const Scale*>(p.scales.data)[index];
 }
 
+/// Calls `function<Decoder>()`, with a codec or one of GGUF's decoders.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Function>
+INSTRIDE_PORTABLE auto with_decoder(Format format, const Function& function) {
+  switch (format) {
+    case Format::mxfp8:
+      return function.template operator()<Mxfp8>();
+    case Format::mxfp8_e5m2:
+      return function.template operator()<Mxfp8E5M2>();
+    case Format::mxfp4:
+      return function.template operator()<Mxfp4>();
+    case Format::nvfp4:
+      return function.template operator()<Nvfp4>();
+    case Format::fp8_block:
+      return function.template operator()<Fp8Block>();
+    case Format::q8_0:
+      return function.template operator()<Q8_0>();
+    case Format::q4_0:
+      return function.template operator()<Q4_0>();
+    case Format::q4_k:
+      return function.template operator()<Q4K>();
+    case Format::q5_k:
+      return function.template operator()<Q5K>();
+    case Format::q6_k:
+      return function.template operator()<Q6K>();
+    case Format::iq4_nl:
+      break;
+  }
+  return function.template operator()<Iq4Nl>();
+}
+
+/// The value, but that nvfp4's tensor scale has yet to divide it.
 template <class Decoder>
-INSTRIDE_PORTABLE float read_gguf(const Place& at) {
+INSTRIDE_PORTABLE float expanded(const Place& at) {
   constexpr Blocks kBlocks = blocks_of(Decoder::kFormat);
-  const std::int64_t block = at.position / kBlocks.elements;
-  return Decoder::decode(at.bytes().from(block * kBlocks.bytes), at.position % kBlocks.elements);
+  const int block = at.position / kBlocks.elements;
+  if constexpr (is_gguf(Decoder::kFormat)) {
+    const Bytes bytes = at.bytes().from(std::int64_t{block} * kBlocks.bytes);
+    const unsigned i = at.position % kBlocks.elements;
+    return gguf_value<Decoder>(Decoder::steps(bytes, i), Decoder::codes(bytes, i), 0);
+  } else {
+    const unsigned position = at.stretch.first + at.position;
+    const std::uint32_t code = Decoder::Element::kBits == 8
+                                   ? at.bytes()[position]
+                                   : at.bytes()[position / 2] >> position % 2 * 4 & 0xf;
+    return Decoder::decode(
+        code, read_scale<typename Decoder::Scale>(at.problem, at.stretch, at.line, block), 1);
+  }
+}
+
+INSTRIDE_PORTABLE float expanded(const Place& at) {
+  return with_decoder(at.problem.format, [&]<class Decoder>() { return expanded<Decoder>(at); });
 }
 
 INSTRIDE_PORTABLE float dequantized(const Place& at) {
-  if (!at.tile.in_group) return 0;
-  switch (at.problem.format) {
-    case Format::mxfp8:
-      return read_scaled<Mxfp8>(at);
-    case Format::mxfp8_e5m2:
-      return read_scaled<Mxfp8E5M2>(at);
-    case Format::mxfp4:
-      return read_scaled<Mxfp4>(at);
-    case Format::nvfp4:
-      return read_scaled<Nvfp4>(at);
-    case Format::fp8_block:
-      return read_scaled<Fp8Block>(at);
-    case Format::q8_0:
-      return read_gguf<Q8_0>(at);
-    case Format::q4_0:
-      return read_gguf<Q4_0>(at);
-    case Format::q4_k:
-      return read_gguf<Q4K>(at);
-    case Format::q5_k:
-      return read_gguf<Q5K>(at);
-    case Format::q6_k:
-      return read_gguf<Q6K>(at);
-    case Format::iq4_nl:
-      return read_gguf<Iq4Nl>(at);
-  }
-  return 0;
+  const float value = expanded(at);
+  return at.problem.format == Format::nvfp4 ? value / *at.problem.tensor_scale : value;
+}
+
+/// 0 past the last group.
+INSTRIDE_PORTABLE float dequantized(const Problem& p, const Tile& tile, int line, int position) {
+  return position < tile.zero_position ? dequantized({p, tile.stretch, line, position}) : 0;
 }
 
 }  // namespace instride::quant

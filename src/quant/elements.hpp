@@ -27,6 +27,18 @@ INSTRIDE_PORTABLE float float_of(std::uint32_t bits) {
 #endif
 }
 
+/// Byte i of the result is the byte of (a, b) that hexadecimal digit i of `picks` names.
+INSTRIDE_PORTABLE std::uint32_t pick_bytes(std::uint32_t a, std::uint32_t b, std::uint32_t picks) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(a, b, picks);
+#else
+  const std::uint64_t both = std::uint64_t{b} << 32 | a;
+  std::uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (both >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return result;
+#endif
+}
+
 /// These two give `bound` for a `value` of NaN.
 INSTRIDE_PORTABLE float capped(float value, float bound) {
 #ifdef __CUDA_ARCH__

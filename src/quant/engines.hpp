@@ -20,6 +20,10 @@ Status dequantize(const Problem& problem, const Launch& launch);
 namespace cpu {
 Status quantize(const Problem& problem, const Launch& launch);
 Status dequantize(const Problem& problem, const Launch& launch);
+
+// The two halves of `quantize`. `length` is that of the axis that the groups divide.
+void fill_group_ends(const Groups& groups, int length);
+void quantize_with_ends(const Problem& problem);
 }  // namespace cpu
 
 }  // namespace instride::quant

@@ -1,6 +1,13 @@
-// The decoders of GGUF's blocks. Each gives element `i` of one block.
+// The decoders of GGUF's blocks, which every engine uses.
 //
-// Every product here is exact in float32, so fusing it with a subtraction changes nothing.
+// An element is `step * (code - kZero) - minimum`. Every product is exact in float32, so fusing it
+// with the subtraction changes nothing. For element `i` of a block a decoder gives:
+//
+//     steps(block, i)   the step and the minimum, which hold for its run of 16
+//     codes(block, i)   its code, in the low byte
+//
+// `block.lanes(index)` has byte `index` in its low byte. A reader may put later bytes of the same
+// 16 in the other three, and `codes` then has the codes of the elements that lie as much later.
 #pragma once
 
 #include "quant/elements.hpp"
@@ -16,103 +23,137 @@ struct Bytes {
   INSTRIDE_PORTABLE Bytes from(std::int64_t index) const {
     return {first + index * stride, stride};
   }
-  INSTRIDE_PORTABLE int operator[](int index) const { return first[index * stride]; }
+  INSTRIDE_PORTABLE std::uint32_t operator[](unsigned index) const { return first[index * stride]; }
+  INSTRIDE_PORTABLE std::uint32_t lanes(unsigned index) const { return (*this)[index]; }
 
-  /// `count` bits of a byte, from bit `lowest` up.
-  INSTRIDE_PORTABLE int field(int index, int lowest, int count) const {
-    return (*this)[index] >> lowest & ((1 << count) - 1);
-  }
-
-  /// Of `2 * width` nibbles in the `width` bytes at `index`, where all the low halves come first.
-  INSTRIDE_PORTABLE int nibble(int index, int width, int i) const {
-    return field(index + i % width, i / width * 4, 4);
-  }
-
-  INSTRIDE_PORTABLE float int8(int index) const {
-    return static_cast<float>(static_cast<std::int8_t>((*this)[index]));
-  }
-
-  INSTRIDE_PORTABLE float float16(int index) const {
+  INSTRIDE_PORTABLE float float16(unsigned index) const {
     return Binary16::decode((*this)[index] | (*this)[index + 1] << 8);
   }
 };
 
-/// A float16 scale, and 32 signed bytes.
-struct Q8_0 {
-  static constexpr Format kFormat = Format::q8_0;
+struct Steps {
+  float step, minimum = 0;
+};
 
-  static INSTRIDE_PORTABLE float decode(Bytes block, int i) {
-    return block.float16(0) * block.int8(2 + i);
+/// `count` bits of each lane, from bit `lowest` up.
+template <class Block>
+INSTRIDE_PORTABLE std::uint32_t fields(Block block, unsigned index, unsigned lowest, int count) {
+  return block.lanes(index) >> lowest & ((1U << count) - 1) * 0x01010101U;
+}
+
+/// Of `2 * width` nibbles in the `width` bytes at `index`, where all the low halves come first.
+template <class Block>
+INSTRIDE_PORTABLE std::uint32_t nibbles(Block block, unsigned index, unsigned width, unsigned i) {
+  return fields(block, index + i % width, i / width * 4, 4);
+}
+
+/// A block of 32 elements opens with their step, in float16.
+struct OneStep {
+  template <class Block>
+  static INSTRIDE_PORTABLE Steps steps(Block block, unsigned /*i*/) {
+    return {block.float16(0)};
   }
 };
 
-/// A float16 scale, and 32 nibbles that count from -8.
-struct Q4_0 {
-  static constexpr Format kFormat = Format::q4_0;
+/// Then 32 signed bytes.
+struct Q8_0 : OneStep {
+  static constexpr Format kFormat = Format::q8_0;
+  static constexpr int kZero = 128;
 
-  static INSTRIDE_PORTABLE float decode(Bytes block, int i) {
-    return block.float16(0) * static_cast<float>(block.nibble(2, 16, i) - 8);
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
+    return block.lanes(2 + i) ^ 0x80808080U;
+  }
+};
+
+/// Then 32 nibbles.
+struct Q4_0 : OneStep {
+  static constexpr Format kFormat = Format::q4_0;
+  static constexpr int kZero = 8;
+
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
+    return nibbles(block, 2, 16, i);
   }
 };
 
 /// As Q4_0, but that a nibble picks one of 16 uneven levels.
-struct Iq4Nl {
+struct Iq4Nl : OneStep {
   static constexpr Format kFormat = Format::iq4_nl;
+  static constexpr int kZero = 128;
 
-  static INSTRIDE_PORTABLE float decode(Bytes block, int i) {
-    // A byte for each level, so that a GPU holds the table in registers.
-    constexpr std::uint64_t kBelowZero = 0x0a'16'23'31'41'53'68'7f;
-    constexpr std::uint64_t kAboveZero = 0x71'59'45'35'26'19'0d'01;
-    const int code = block.nibble(2, 16, i);
-    const int size = static_cast<int>((code < 8 ? kBelowZero : kAboveZero) >> code % 8 * 8 & 0xff);
-    return block.float16(0) * static_cast<float>(code < 8 ? -size : size);
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
+    const std::uint32_t levels = nibbles(block, 2, 16, i);
+    const std::uint32_t digits = pick_bytes(levels | levels >> 4, 0, 0x4420);
+    const std::uint32_t below = pick_bytes(0x3f'2d'18'01, 0x76'6a'5d'4f, digits & 0x7777);
+    const std::uint32_t above = pick_bytes(0xa6'99'8d'81, 0xf1'd9'c5'b5, digits & 0x7777);
+    return pick_bytes(below, above, 0x3210 | (digits >> 1 & 0x4444));
   }
 };
 
 /// Q4_K and Q5_K open with two float16 units, then 12 bytes that hold a 6-bit multiple of each for
-/// every 32 elements. The first is their step, and the second is subtracted.
-INSTRIDE_PORTABLE float stepped_value(Bytes block, int i, int steps) {
-  const int part = i / 32;
-  const auto multiple_of = [&](int unit) {
-    const int own = 4 + 4 * unit + part % 4;
-    const int multiple = part < 4
-                             ? block.field(own, 0, 6)
-                             : block.field(own, 6, 2) << 4 | block.field(8 + part, 4 * unit, 4);
-    return block.float16(2 * unit) * static_cast<float>(multiple);
-  };
-  return multiple_of(0) * static_cast<float>(steps) - multiple_of(1);
-}
+/// every 32 elements. The first is their step, and the second their minimum.
+struct StepsOf32 {
+  static constexpr int kZero = 0;
+
+  template <class Block>
+  static INSTRIDE_PORTABLE Steps steps(Block block, unsigned i) {
+    const unsigned part = i / 32;
+    const std::uint32_t own = block[4 + part % 4] | block[8 + part % 4] << 8;
+    const std::uint32_t low = block[12 + part % 4];
+    const std::uint32_t both =
+        part < 4 ? own & 0x3f3f : (own >> 2 & 0x3030) | ((low | low << 4) & 0xf0f);
+    return {block.float16(0) * static_cast<float>(both & 0xff),
+            block.float16(2) * static_cast<float>(both >> 8)};
+  }
+};
 
 /// Then 256 nibbles, in runs of 64.
-struct Q4K {
+struct Q4K : StepsOf32 {
   static constexpr Format kFormat = Format::q4_k;
 
-  static INSTRIDE_PORTABLE float decode(Bytes block, int i) {
-    return stepped_value(block, i, block.nibble(16 + i / 64 * 32, 32, i % 64));
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
+    return nibbles(block, 16 + i / 64 * 32, 32, i % 64);
   }
 };
 
 /// Then 32 bytes of fifth bits, and the nibbles as in Q4_K.
-struct Q5K {
+struct Q5K : StepsOf32 {
   static constexpr Format kFormat = Format::q5_k;
 
-  static INSTRIDE_PORTABLE float decode(Bytes block, int i) {
-    const int high = block.field(16 + i % 32, i / 32, 1);
-    return stepped_value(block, i, high << 4 | block.nibble(48 + i / 64 * 32, 32, i % 64));
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
+    return fields(block, 16 + i % 32, i / 32, 1) * 16 +
+           nibbles(block, 48 + i / 64 * 32, 32, i % 64);
   }
 };
 
-/// 256 nibbles and then 256 upper bit pairs, both in runs of 128, which count from -32; a signed
-/// byte that scales every 16 elements; and a float16 scale.
+/// 256 nibbles and then 256 upper bit pairs, both in runs of 128; a signed byte for every 16
+/// elements, which is their step; and the steps' unit, in float16.
 struct Q6K {
   static constexpr Format kFormat = Format::q6_k;
+  static constexpr int kZero = 32;
 
-  static INSTRIDE_PORTABLE float decode(Bytes block, int i) {
-    const int run = i / 128, j = i % 128;
-    const int high = block.field(128 + run * 32 + j % 32, j / 32 * 2, 2);
-    const int steps = (high << 4 | block.nibble(run * 64, 64, j)) - 32;
-    return block.float16(208) * block.int8(192 + i / 16) * static_cast<float>(steps);
+  template <class Block>
+  static INSTRIDE_PORTABLE Steps steps(Block block, unsigned i) {
+    return {block.float16(208) * static_cast<float>(static_cast<std::int8_t>(block[192 + i / 16]))};
+  }
+
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
+    const unsigned run = i / 128, j = i % 128;
+    return fields(block, 128 + run * 32 + j % 32, j / 32 * 2, 2) * 16 +
+           nibbles(block, run * 64, 64, j);
   }
 };
+
+/// The value of the code in one lane.
+template <class Decoder>
+INSTRIDE_PORTABLE float gguf_value(Steps steps, std::uint32_t codes, int lane) {
+  const int code = static_cast<int>(codes >> 8 * lane & 0xff);
+  return steps.step * static_cast<float>(code - Decoder::kZero) - steps.minimum;
+}
 
 }  // namespace instride::quant

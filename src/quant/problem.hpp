@@ -41,14 +41,15 @@ struct Stretch {
   int first = 0;  ///< Of a line's positions in the data.
   int length = 0;
   ScaleMatrix scales;
+  int matrix = 0;
+  int origin = 0;  ///< Of a line's positions in the values.
 };
 
 struct Tile {
-  int matrix = 0;
-  Range lines, positions;
-  bool in_group = true;  ///< Otherwise it is 0, and has no scales.
-  ScaleMatrix scales;
-  int first_block = 0;  ///< In `scales`.
+  Stretch stretch;
+  Range lines, positions;  ///< Positions count from the stretch's start.
+  /// From either of these on the values count as 0, and are not read.
+  int zero_line = 0, zero_position = 0;
   /// The scales that quantising this tile writes, padding included.
   int scale_lines = 0, scale_blocks = 0;
 };
@@ -87,59 +88,73 @@ struct Problem {
     const int i = number - strip * inner.value(), o = strip - matrix * outer.value();
     const int along = lengthwise ? i : o, first_line = (lengthwise ? o : i) * kTile;
 
-    Tile tile;
-    GroupEnd before;
-    int end = length;
-    if (grouped) {
-      const int group = group_of(along);
-      if (group > groups.count) return {};
-      if (group > 0) before = groups.ends[group - 1];
-      end = groups.ends[group].elements;
-      tile.in_group = group < groups.count;
-    }
-    const int skipped = (along - before.tiles) * kTile, first = before.elements + skipped;
-    tile.matrix = matrix;
-    tile.lines = {first_line, lesser(first_line + kTile, lines)};
-    tile.positions = {first, lesser(first + kTile, end)};
-    tile.first_block = block.divide(skipped);
-    tile.scale_lines = squares ? 1 : tile.lines.size();
-    tile.scale_blocks = tile.in_group ? blocks_in(tile.positions.size()) : 0;
-    if (packed) {
-      // Groups have blocks of 32, so that a tile has one tile of scales.
-      const std::int64_t earlier = std::int64_t{before.tiles} * tiles_across.value() * kPackedBytes;
-      tile.scales =
-          ScaleMatrix::packed_at(matrix * scales.stack + earlier, blocks_in(end - before.elements));
-      tile.scale_lines = kPackedLines;
-      tile.scale_blocks = ceil_div(tile.scale_blocks, kPackedBlocks) * kPackedBlocks;
-    } else {
-      tile.scales = {false, scales.index(matrix, 0, before.blocks), scales.line, scales.along};
-    }
+    const int index = grouped ? group_of(along) : matrix;
+    const bool is_rest = grouped && index >= groups.count;
+    if (is_rest && (padded || index > groups.count)) return {};
+    const int first = (along - (grouped ? end_before(index).tiles : 0)) * kTile;
+
+    Tile tile{stretch(index), {first_line, lesser(first_line + kTile, lines)}, {}};
+    const int end = lesser(first + kTile, tile.stretch.length);
+    tile.positions = {first, padded ? first + kTile : end};
+    tile.zero_line = tile.lines.end;
+    if (lines_in_groups) tile.zero_line = lesser(tile.zero_line, end_before(groups.count).elements);
+    tile.zero_position = is_rest ? first : end;
+    tile.scale_lines = packed ? kPackedLines : squares ? 1 : tile.lines.size();
+    tile.scale_blocks = scale_blocks_of(tile.zero_position - first);
     return tile;
+  }
+
+  /// Whether this is a copy by rows of the values that `columns` copies by columns.
+  bool crosses(const Problem& columns) const {
+    return lines_in_groups && columns.grouped && !squares && format == columns.format &&
+           lines == columns.length && length == columns.lines && sources == columns.sources &&
+           values.data == columns.values.data && values.line == columns.values.along &&
+           values.along == columns.values.line;
+  }
+
+  /// The same values as a tile of the problem that this one `crosses`. Such tiles leave out the
+  /// lines that only pad packed scales.
+  INSTRIDE_PORTABLE Tile crossing(const Tile& other) const {
+    const Stretch& group = other.stretch;
+    const Range own{group.origin + other.positions.begin,
+                    group.origin + lesser(other.positions.end, group.length)};
+    return {stretch(0),
+            own,
+            other.lines,
+            group.origin + other.zero_position,
+            other.lines.end,
+            own.size(),
+            scale_blocks_of(other.lines.size())};
   }
 
   /// `index` is a group if `grouped`, and otherwise a matrix.
   INSTRIDE_PORTABLE Stretch stretch(int index) const {
-    const GroupEnd before = grouped && index > 0 ? groups.ends[index - 1] : GroupEnd{};
+    const GroupEnd before = grouped ? end_before(index) : GroupEnd{};
     const int matrix = grouped ? 0 : index;
     const int size = (grouped ? groups.ends[index].elements : length) - before.elements;
-    const int first = padded ? before.tiles * kTile : before.elements;
-    if (packed) {
-      // Groups have blocks of 32, so that a tile has one tile of scales.
-      const std::int64_t earlier = std::int64_t{before.tiles} * tiles_across.value() * kPackedBytes;
-      return {first, size,
-              ScaleMatrix::packed_at(matrix * scales.stack + earlier, blocks_in(size))};
-    }
     const int blocks = block.value() == kTile ? before.tiles : before.blocks;
-    return {first, size, {false, scales.index(matrix, 0, blocks), scales.line, scales.along}};
+    // Packed groups have blocks of 32, so that a tile has one tile of scales.
+    const std::int64_t earlier = std::int64_t{before.tiles} * tiles_across.value() * kPackedBytes;
+    return {padded ? before.tiles * kTile : before.elements, size,
+            packed ? ScaleMatrix::packed_at(matrix * scales.stack + earlier, blocks_in(size))
+                   : ScaleMatrix{false, scales.index(matrix, 0, blocks), scales.line, scales.along},
+            matrix, before.elements};
   }
 
   INSTRIDE_PORTABLE int blocks_in(int elements) const {
     return block.divide(elements + block.value() - 1);
   }
 
-  /// Of `line`, and of the tile's own block number `own_block`.
-  INSTRIDE_PORTABLE std::int64_t scale_index(const Tile& tile, int line, int own_block) const {
-    return tile.scales.index(squares ? line / kTile : line, tile.first_block + own_block);
+  // In these two, positions and blocks count from the stretch's start.
+  INSTRIDE_PORTABLE std::int64_t value_index(const Stretch& in, int line, int position) const {
+    position += in.origin;
+    if (sources == nullptr) return values.index(in.matrix, line, position);
+    return grouped ? values.index(0, line, sources[position])
+                   : values.index(in.matrix, sources[line], position);
+  }
+
+  INSTRIDE_PORTABLE std::int64_t scale_index(const Stretch& in, int line, int which) const {
+    return in.scales.index(squares ? static_cast<unsigned>(line) / kTile : line, which);
   }
 
   /// With groups, the tiles leave some scales unwritten, so all of them are cleared first.
@@ -153,6 +168,15 @@ struct Problem {
   }
 
  private:
+  INSTRIDE_PORTABLE GroupEnd end_before(int group) const {
+    return group > 0 ? groups.ends[group - 1] : GroupEnd{};
+  }
+
+  INSTRIDE_PORTABLE int scale_blocks_of(int elements) const {
+    const int blocks = blocks_in(elements);
+    return packed ? ceil_div(blocks, kPackedBlocks) * kPackedBlocks : blocks;
+  }
+
   /// The first group that ends after tile `along` of a line.
   INSTRIDE_PORTABLE int group_of(int along) const {
     int low = 0, high = groups.count + 1;

@@ -109,7 +109,7 @@ void quantize_by_patches(const Problem& p, const Tile& tile) {
       ASSERT_EQ(other.own_line, patch.own_line);
       ASSERT_EQ(other.own_position, patch.own_position ^ bit * kRun);
     }
-    const gpu::Source from = patch.source(p, tile);
+    const gpu::Source from = patch.source(p, tile, p.sources);
     for (int o = 0; o < from.outer_count; ++o) {
       for (int i = 0; i < from.inner_count; ++i) {
         const int line = p.lengthwise ? o : i;

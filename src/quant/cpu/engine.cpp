@@ -7,18 +7,6 @@
 namespace instride::quant::cpu {
 namespace {
 
-void find_group_ends(const Problem& p) {
-  GroupEnd end;
-  for (int group = 0; group <= p.groups.count; ++group) {
-    const int next = group < p.groups.count
-                         ? p.groups.offsets.read_clamped(group, end.elements, p.length)
-                         : p.length;
-    const int size = next - end.elements;
-    end = {next, end.blocks + p.blocks_in(size), end.tiles + ceil_div(size, kTile)};
-    p.groups.ends[group] = end;
-  }
-}
-
 template <class Work>
 void for_each_tile(const Problem& p, const Work& work) {
   constexpr double kMultipliesPerTile = 32.0 * kTile * kTile;  // That take as long.
@@ -30,8 +18,8 @@ void for_each_tile(const Problem& p, const Work& work) {
 
 /// 0 outside the tile.
 float value_at(const Problem& p, const Tile& tile, int line, int position) {
-  if (!tile.in_group || line >= tile.lines.end || position >= tile.positions.end) return 0;
-  return read_element(p.dtype, p.values.data, p.values.index(tile.matrix, line, position));
+  if (line >= tile.zero_line || position >= tile.zero_position) return 0;
+  return read_element(p.dtype, p.values.data, p.value_index(tile.stretch, line, position));
 }
 
 float maximum_of(const Problem& p, const Tile& tile, Range lines, Range positions) {
@@ -64,7 +52,7 @@ void encode(const Problem& p, const Tile& tile, const Codec& codec, int line, Ra
     for (int i = 0; i < kRun; ++i) x[i] = value_at(p, tile, line, first + i);
     const std::uint64_t codes = encode_run(codec, x);
     for (int i = 0; i < ceil_div(lesser(kRun, positions.end - first), kPerByte); ++i) {
-      data[p.data.index(tile.matrix, line, first / kPerByte + i)] =
+      data[p.data.index(tile.stretch.matrix, line, (tile.stretch.first + first) / kPerByte + i)] =
           static_cast<std::uint8_t>(codes >> 8 * i);
     }
   }
@@ -82,8 +70,8 @@ void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
       const Range positions{first, lesser(first + kBlock, tile.positions.end)};
       const Codec codec(maximum_of(p, tile, lines, positions), tensor_scale);
       if (block < tile.scale_blocks) {
-        static_cast<typename Codec::Scale*>(p.scales.data)[p.scale_index(tile, top, block)] =
-            codec.scale;
+        static_cast<typename Codec::Scale*>(
+            p.scales.data)[p.scale_index(tile.stretch, top, first / kBlock)] = codec.scale;
       }
       for (int line = lines.begin; line < lines.end; ++line)
         encode(p, tile, codec, line, positions);
@@ -93,9 +81,19 @@ void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
 
 }  // namespace
 
-Status quantize(const Problem& problem, const Launch& /*launch*/) {
+void fill_group_ends(const Groups& groups, int length) {
+  GroupEnd end;
+  for (int group = 0; group <= groups.count; ++group) {
+    const int next =
+        group < groups.count ? groups.offsets.read_clamped(group, end.elements, length) : length;
+    const int size = next - end.elements;
+    end = {next, end.blocks + ceil_div(size, GroupEnd::kBlock), end.tiles + ceil_div(size, kTile)};
+    groups.ends[group] = end;
+  }
+}
+
+void quantize_with_ends(const Problem& problem) {
   if (problem.grouped) {
-    find_group_ends(problem);
     for (int run = 0; run < problem.scale_lines; ++run) {
       for (std::int64_t i = 0; i < problem.scale_count; ++i) problem.clear_scale(run, i);
     }
@@ -109,17 +107,22 @@ Status quantize(const Problem& problem, const Launch& /*launch*/) {
     for_each_tile(problem,
                   [&](const Tile& tile) { quantize_tile<Codec>(problem, tile, tensor_scale); });
   });
+}
+
+Status quantize(const Problem& problem, const Launch& /*launch*/) {
+  if (problem.grouped) fill_group_ends(problem.groups, problem.length);
+  quantize_with_ends(problem);
   return {};
 }
 
 Status dequantize(const Problem& problem, const Launch& /*launch*/) {
-  if (problem.grouped) find_group_ends(problem);
+  if (problem.grouped) fill_group_ends(problem.groups, problem.length);
   for_each_tile(problem, [&](const Tile& tile) {
     for (int line = tile.lines.begin; line < tile.lines.end; ++line) {
       for (int position = tile.positions.begin; position < tile.positions.end; ++position) {
         write_element(problem.dtype, problem.values.data,
-                      problem.values.index(tile.matrix, line, position),
-                      dequantized({problem, tile, line, position}));
+                      problem.value_index(tile.stretch, line, position),
+                      dequantized(problem, tile, line, position));
       }
     }
   });

@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_const
 #pragma unroll 1
   for (int o = outer.begin + threadIdx.x / kTile; o < outer.end; o += kThreads / kTile) {
     const int line = p.lengthwise ? o : i, position = p.lengthwise ? i : o;
-    const float value = dequantized({p, tile, line, position});
-    const std::int64_t index = p.values.index(tile.matrix, line, position);
+    const float value = dequantized(p, tile, line, position);
+    const std::int64_t index = p.value_index(tile.stretch, line, position);
     if (p.dtype == DType::bfloat16) {
       static_cast<BFloat16*>(p.values.data)[index] = __float2bfloat16_rn(value);
     } else if (p.dtype == DType::float16) {

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads) group_ends_kernel(const __grid_const
   BlockScan<Sum> blocks(block_sums), tiles(tile_sums);
   const Groups& groups = p.groups;
   block_each_group(groups.offsets, groups.count, p.length, maxima, [&](int index, Range own) {
-    const GroupEnd end{own.end, blocks(p.blocks_in(own.size())).through,
+    const GroupEnd end{own.end, blocks(ceil_div(own.size(), GroupEnd::kBlock)).through,
                        tiles(ceil_div(own.size(), kTile)).through};
     if (index <= groups.count) groups.ends[index] = end;
   });

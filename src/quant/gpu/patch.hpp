@@ -17,6 +17,15 @@ inline constexpr int kThreads = (kTile / kRun) * (kTile / kRun);
 struct Source {
   std::int64_t first, outer, inner;
   int outer_count, inner_count;
+  const int *outer_sources, *inner_sources;  ///< The patch's own, or null.
+
+  INSTRIDE_PORTABLE std::int64_t run(int index) const {
+    return first + (outer_sources != nullptr ? outer_sources[index] : index) * outer;
+  }
+
+  INSTRIDE_PORTABLE std::int64_t in_run(int index) const {
+    return (inner_sources != nullptr ? inner_sources[index] : index) * inner;
+  }
 };
 
 struct Patch {
@@ -38,26 +47,20 @@ struct Patch {
   /// Lanes that differ in this bit, or in the next, hold the same 32 elements of the same lines.
   static INSTRIDE_PORTABLE int lane_bit_along(const Problem& p) { return p.lengthwise ? 1 : 8; }
 
-  INSTRIDE_PORTABLE Source source(const Problem& p, const Tile& tile) const {
+  /// `sources` is the problem's, or a null that the compiler can see.
+  INSTRIDE_PORTABLE Source source(const Problem& p, const Tile& tile, const int* sources) const {
     const Lines& x = p.values;
-    const std::int64_t first = x.index(tile.matrix, line, position);
-    const int used = tile.in_group ? positions : 0;
-    return p.lengthwise ? Source{first, x.line, x.along, lines, used}
-                        : Source{first, x.along, x.line, used, lines};
+    const int along = tile.stretch.origin + position;
+    const int* of_lines = sources != nullptr && !p.grouped ? sources + line : nullptr;
+    const int* of_positions = sources != nullptr && p.grouped ? sources + along : nullptr;
+    const std::int64_t first = x.index(tile.stretch.matrix, of_lines != nullptr ? 0 : line,
+                                       of_positions != nullptr ? 0 : along);
+    const int down = clamped(tile.zero_line - line, 0, kRun);
+    const int used = clamped(tile.zero_position - position, 0, kRun);
+    return p.lengthwise ? Source{first, x.line, x.along, down, used, of_lines, of_positions}
+                        : Source{first, x.along, x.line, used, down, of_positions, of_lines};
   }
 };
-
-/// Byte i of the result is the byte of (a, b) that hexadecimal digit i of `picks` names.
-INSTRIDE_PORTABLE std::uint32_t pick_bytes(std::uint32_t a, std::uint32_t b, std::uint32_t picks) {
-#ifdef __CUDA_ARCH__
-  return __byte_perm(a, b, picks);
-#else
-  const std::uint64_t both = std::uint64_t{b} << 32 | a;
-  std::uint32_t result = 0;
-  for (int i = 0; i < 4; ++i) result |= (both >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
-  return result;
-#endif
-}
 
 /// Of 8 by 8 elements, which take 16 bits where a run is 4 words and 32 where it is 8.
 template <int Words>
@@ -113,15 +116,17 @@ INSTRIDE_PORTABLE void store_codes(const Problem& p, const Tile& tile, const Pat
   const Lines& data = p.data;
   const int bytes = ceil_div(patch.positions, kPerByte);
   if (patch.lines == 0 || bytes == 0) return;
-  std::uint8_t* first = static_cast<std::uint8_t*>(data.data) +
-                        data.index(tile.matrix, patch.line, patch.position / kPerByte);
-  const bool whole = patch.lines == kRun && bytes == Bytes;
-  if (whole && data.along == 1 && is_aligned(first, data.line, Bytes)) {
+  std::uint8_t* first =
+      static_cast<std::uint8_t*>(data.data) +
+      data.index(tile.stretch.matrix, patch.line, (tile.stretch.first + patch.position) / kPerByte);
+  if (bytes == Bytes && data.along == 1 && is_aligned(first, data.line, Bytes)) {
     using Word = std::conditional_t<Bytes == 8, std::uint64_t, std::uint32_t>;
-    for (int i = 0; i < kRun; ++i) store_word<Word>(first + i * data.line, codes[i]);
-  } else if (whole && data.line == 1 && is_aligned(first, data.along, kRun)) {
+    for (int i = 0; i < kRun; ++i) {
+      if (i < patch.lines) store_word<Word>(first + i * data.line, codes[i]);
+    }
+  } else if (patch.lines == kRun && data.line == 1 && is_aligned(first, data.along, kRun)) {
     for (int j = 0; j < Bytes; ++j) {
-      store_word<std::uint64_t>(first + j * data.along, byte_of_each(codes, j));
+      if (j < bytes) store_word<std::uint64_t>(first + j * data.along, byte_of_each(codes, j));
     }
   } else {
     for (int j = 0; j < bytes; ++j) {
@@ -166,9 +171,9 @@ struct alignas(16) TileScales {
       const int own_line = static_cast<int>(line + step % 2 * more_lines);
       const int own_block = static_cast<int>(block + step % 2 * more_blocks + step / 2 * 4);
       if (own_line >= tile.scale_lines || own_block >= tile.scale_blocks) continue;
-      static_cast<Scale*>(
-          p.scales.data)[p.scale_index(tile, tile.lines.begin + own_line, own_block)] =
-          scales[own_block][own_line];
+      const std::int64_t index = p.scale_index(tile.stretch, tile.lines.begin + own_line,
+                                               tile.positions.begin / kBlock + own_block);
+      static_cast<Scale*>(p.scales.data)[index] = scales[own_block][own_line];
     }
   }
 };
