@@ -132,13 +132,16 @@ struct Problem {
     const GroupEnd before = grouped ? end_before(index) : GroupEnd{};
     const int matrix = grouped ? 0 : index;
     const int size = (grouped ? groups.ends[index].elements : length) - before.elements;
-    const int blocks = block.value() == kTile ? before.tiles : before.blocks;
-    // Packed groups have blocks of 32, so that a tile has one tile of scales.
-    const std::int64_t earlier = std::int64_t{before.tiles} * tiles_across.value() * kPackedBytes;
-    return {padded ? before.tiles * kTile : before.elements, size,
-            packed ? ScaleMatrix::packed_at(matrix * scales.stack + earlier, blocks_in(size))
-                   : ScaleMatrix{false, scales.index(matrix, 0, blocks), scales.line, scales.along},
-            matrix, before.elements};
+    Stretch own{padded ? before.tiles * kTile : before.elements, size, {}, matrix, before.elements};
+    if (packed) {
+      // Groups have blocks of 32, so that a tile has one tile of scales.
+      const std::int64_t earlier = std::int64_t{before.tiles} * tiles_across.value() * kPackedBytes;
+      own.scales = ScaleMatrix::packed_at(matrix * scales.stack + earlier, blocks_in(size));
+    } else {
+      const int blocks = block.value() == kTile ? before.tiles : before.blocks;
+      own.scales = {false, scales.index(matrix, 0, blocks), scales.line, scales.along};
+    }
+    return own;
   }
 
   INSTRIDE_PORTABLE int blocks_in(int elements) const {
