@@ -38,9 +38,10 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// Arrives at this barrier of the pair's block of that rank.
-  INSTRIDE_DEVICE void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address()))
+  /// Arrives at this barrier of the pair's block of that rank, if `wanted`. A branch around it could
+  /// make the compiler take the rest of a loop for divergent.
+  INSTRIDE_DEVICE void arrive_in(int rank, bool wanted) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(in_block(rank, address())), "r"(int{wanted})
                  : "memory");
   }
 
@@ -223,8 +224,14 @@ class Ring {
   INSTRIDE_DEVICE void announce(Cursor<Stages> cursor) { full_[cursor.stage()].arrive(); }
   INSTRIDE_DEVICE void release(Cursor<Stages> cursor) { empty_[cursor.stage()].arrive(); }
 
-  INSTRIDE_DEVICE void release_in(int rank, Cursor<Stages> cursor) {
-    empty_[cursor.stage()].arrive_in(rank);
+  /// These two make one arrival for a warp: in the block of that rank, and in both or its own.
+  INSTRIDE_DEVICE void warp_release_in(int rank, Cursor<Stages> cursor) {
+    empty_[cursor.stage()].arrive_in(rank, lane_index() == 0);
+  }
+
+  INSTRIDE_DEVICE void warp_release_in_pair(Cursor<Stages> cursor, bool both = true) {
+    const int rank = both ? lane_index() % 2 : rank_in_pair();
+    empty_[cursor.stage()].arrive_in(rank, lane_index() < (both ? 2 : 1));
   }
 
   /// Also advances the cursor. `EveryLane` makes 32 arrivals, for a stage that the lanes read with

@@ -39,7 +39,7 @@ struct Matrix {
   /// Whether each row is contiguous and starts on a 16-byte boundary.
   INSTRIDE_PORTABLE bool has_aligned_rows() const {
     return (column == 1 || columns <= 1) && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
-           (group | row) % (dtype == DType::float32 ? 4 : 8) == 0;
+           ((group | row) & (dtype == DType::float32 ? 3 : 7)) == 0;
   }
 };
 

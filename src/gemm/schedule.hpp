@@ -20,6 +20,7 @@ struct Tiling {
   int unit = 0, gathered_unit = 0, transposed_unit = 0;
   int slots = 0;
   int step_depth = kStepDepth;
+  bool copies = false;  ///< The kernel's epilogue can write quantised copies.
 
   /// In rows of one step: `row_tiles` tiles with `rows` between them, `times` over.
   INSTRIDE_PORTABLE float cost(int rows, int row_tiles, int tallest, int times) const {

@@ -92,15 +92,17 @@ class GluEpilogue {
 
   INSTRIDE_DEVICE Fetched fetch(int /*row*/) const { return {}; }
 
-  INSTRIDE_DEVICE void finish(int row, bool wanted, Gated<T> c, Fetched /*nothing*/,
-                              float prob) const {
+  /// Returns the chunk of `out`.
+  INSTRIDE_DEVICE Chunk<T> finish(int row, bool wanted, Gated<T> c, Fetched /*nothing*/,
+                              float prob, bool stores_out = true) const {
     if (f_.bias.present()) c = {biased(c.gate, gate_bias_), biased(c.up, up_bias_)};
     c_.store_if(wanted && f_.c.present(), row, c);
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       values[i] = prob * Activated::of<Form>(f_.glu, c.gate[i], c.up[i]).value;
-    out_.store_if(wanted, row, Chunk<T>::round(values));
+    out_.store_if(wanted && stores_out, row, Chunk<T>::round(values));
+    return Chunk<T>::round(values);
   }
 
  private:
@@ -132,9 +134,15 @@ class GluBackwardEpilogue {
   INSTRIDE_DEVICE void prefetch(int row) const { c_.prefetch(row); }
   INSTRIDE_DEVICE Fetched fetch(int row) const { return c_.load(row); }
 
-  /// Returns the thread's share of dprob.
-  INSTRIDE_DEVICE float finish(int row, bool wanted, const Chunk<T>& results,
-                               const Fetched& fetched, float prob) const {
+  struct Results {
+    Gated<T> dc;
+    Chunk<T> activations;
+    float dprob;  ///< The thread's share.
+  };
+
+  INSTRIDE_DEVICE Results finish(int row, bool wanted, const Chunk<T>& results,
+                               const Fetched& fetched, float prob, bool stores_dc = true,
+                               bool stores_activations = true) const {
     const Gated<T> c = c_.arranged(fetched);
     float by_gate[8], by_up[8], values[8], dprob = 0;
 #pragma unroll
@@ -146,9 +154,10 @@ class GluBackwardEpilogue {
       values[i] = prob * h.value;
       if (Form != GluForm::any || i < count_) dprob = fmaf(results[i], h.value, dprob);
     }
-    dc_.store_if(wanted, row, {Chunk<T>::round(by_gate), Chunk<T>::round(by_up)});
-    activations_.store_if(wanted && f_.activations.present(), row, Chunk<T>::round(values));
-    return dprob;
+    const Results got{{Chunk<T>::round(by_gate), Chunk<T>::round(by_up)}, Chunk<T>::round(values), dprob};
+    dc_.store_if(wanted && stores_dc, row, got.dc);
+    activations_.store_if(wanted && stores_activations && f_.activations.present(), row, got.activations);
+    return got;
   }
 
  private:

@@ -36,6 +36,30 @@ union Piece {
   }
 };
 
+/// Where a piece holds the gates and ups for one chunk of its block of the activation.
+template <class T, GluForm Form>
+class StagedGates {
+ public:
+  INSTRIDE_DEVICE StagedGates(const Finish& finish, int chunk)
+      : gated_(is_gated<Form>(finish.glu)),
+        alternates_(Form == GluForm::any ? gated_ && finish.glu.run.value() == 1
+                                         : Form == GluForm::alternating),
+        run_(finish.spreads() ? 8 : greater(finish.glu.run.value() / 8, 1)),
+        gate_(gated_ ? chunk + (chunk & -run_) : chunk) {}
+
+  template <class AnyPiece>
+  INSTRIDE_DEVICE Gated<T> read(AnyPiece& piece, int row) const {
+    const Gated<T> c{piece.template chunk<T>(row, gate_),
+                     gated_ ? piece.template chunk<T>(row, gate_ + run_) : Chunk<T>{}};
+    return alternates_ ? c.separated() : c;
+  }
+
+ private:
+  const bool gated_, alternates_;
+  const int run_;  ///< In chunks: how far an up is staged from its gate.
+  const int gate_;
+};
+
 /// One thread's share of a tile's results in block `block` of the product's columns.
 ///
 /// A piece is taken in passes. In each, a run of threads serves a row, with a chunk for each
@@ -126,21 +150,12 @@ class Finisher {
 
   template <GluForm Form, class Wait, class Release>
   INSTRIDE_DEVICE void activate(Wait wait, Release release) const {
-    const bool gated = is_gated<Form>(f_.glu);
-    const Seat at = seat(gated ? 8 : 16, 8, f_.glu.width);
-    // In chunks: how far an up is staged from its gate.
-    const int run = f_.spreads() ? 8 : greater(f_.glu.run.value() / 8, 1);
-    const int gate = gated ? at.own + (at.own & -run) : at.own;
-    const bool alternates =
-        Form == GluForm::any ? gated && f_.glu.run.value() == 1 : Form == GluForm::alternating;
+    const Seat at = seat(is_gated<Form>(f_.glu) ? 8 : 16, 8, f_.glu.width);
+    const StagedGates<T, Form> gates(f_, at.own);
     const GluEpilogue<T, Form> epilogue(f_, tile_.group, at.column);
     each_piece<Staged::kNarrowRows>([&](Range rows) {
       take_passes<Form == GluForm::any ? 1 : 2>(
-          at, rows, epilogue, wait, [&](Staged& piece, int row) {
-            const Gated<T> c{piece.template chunk<T>(row, gate),
-                             gated ? piece.template chunk<T>(row, gate + run) : Chunk<T>{}};
-            return alternates ? c.separated() : c;
-          });
+          at, rows, epilogue, wait, [&](Staged& piece, int row) { return gates.read(piece, row); });
       release();
     });
   }
@@ -169,7 +184,7 @@ class Finisher {
 
     INSTRIDE_DEVICE void finish(int row, bool wanted, const Chunk<T>& results, const Fetched& c,
                                 float prob) const {
-      const float share = epilogue.finish(row, wanted, results, c, prob);
+      const float share = epilogue.finish(row, wanted, results, c, prob).dprob;
       shares(row - first_row)[at.own] = at.inside ? share : 0;
     }
   };

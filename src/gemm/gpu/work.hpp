@@ -18,11 +18,13 @@ struct Operand {
   const int* tokens = nullptr;  ///< If not null, row i is row `tokens[i]` of the matrix.
 };
 
-/// Whether the tile that holds a gate also holds its up, at a place that `b_column` can arrange.
-inline bool can_fuse(const Glu& glu) {
-  const int run = glu.run.value();
-  return !glu.gated || run == 1 ||
-         (run % 8 == 0 && (64 % run == 0 || run % 64 == 0 || run == glu.width));
+/// Whether the activation is a kernel of its own: the tile that holds a gate cannot hold its up too,
+/// at a place that `b_column` can arrange and that starts a chunk of b.
+inline bool is_unfused(const Product& product, const Glu& glu) {
+  const int run = glu.run.value(), chunk = product.b_codes ? 16 : 8;
+  const bool fits = run == 1 || (run % 8 == 0 && 64 % run == 0) || run % 64 == 0 ||
+                    (run == glu.width && run % chunk == 0);
+  return product.epilogue == Epilogue::glu && glu.gated && !fits;
 }
 
 /// What the epilogue needs. The members are as in `Product` and `Program`.
@@ -69,6 +71,7 @@ struct Work {
   bool independent = false;
   /// The schedule reads nothing that the kernel before writes.
   bool scheduled = false;
+  bool copies = false;  ///< The epilogue writes the product's `Copies`.
 };
 
 /// Exchanges the sides of a product whose out is stored by columns, as stores go along rows.

@@ -7,6 +7,7 @@
 
 #include <numeric>
 
+#include "device/chunk.cuh"
 #include "device/copy.cuh"
 #include "gemm/sm90/feed.cuh"
 
@@ -31,7 +32,7 @@ struct alignas(16) StepScales {
 
   /// Of the step's run of 16 elements with that number.
   template <class Codec>
-  INSTRIDE_DEVICE typename Codec::Scale at(int line, unsigned run) const {
+  INSTRIDE_DEVICE typename Codec::Scale at(unsigned line, unsigned run) const {
     const unsigned block = run * 16 / quant::blocks_of(Codec::kFormat).elements;
     constexpr unsigned kInWord = 4 / sizeof(typename Codec::Scale);
     return reinterpret_cast<const typename Codec::Scale*>(
@@ -177,6 +178,22 @@ class CodeLoader {
   const quant::Stretch stretch_;
 };
 
+/// A whole warp: asks L2 for what the epilogue of a tile will read.
+INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& tile) {
+  const Glu& glu = finish.glu;
+  if (finish.kind != Epilogue::glu_backward) return;
+  const int column = own_block(tile) * kBlockColumns + lane_index() % 2 * 64;
+  const bool up = lane_index() / 2 % 2 != 0;
+  if (column < glu.width && (glu.gated || !up)) {
+    const int own = glu.gate_column(column) + (up ? greater(glu.run.value(), 64) : 0);
+#pragma unroll 1
+    for (int row = lane_index() / 4; row < tile.rows; row += 8) {
+      prefetch_to_l2(finish.c.at<std::uint16_t>(0, tile.first_row + row, lesser(own, finish.c.columns - 1)));
+    }
+  }
+  __syncwarp();
+}
+
 /// A whole warp. For each step it loads the block's two slabs of b to `slabs(cursor)`, and their
 /// scales to `scales(cursor)`. It also sets the pace at which tiles are claimed.
 template <int Stages, class Slabs, class Scales, class Place>
@@ -206,6 +223,7 @@ INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, R
       if (!quant::is_gguf(params.b_side.codes.format)) {
         loader.load_scales(scales(cursor), lines, step, full, place);
       }
+      if (step + 1 == steps.end) prefetch_for_epilogue(work.finish, tile);
     }
   }
   wait_for_copies();

@@ -1,6 +1,7 @@
 // The ways in which a warpgroup fills a stage with 64 of a's depth in 16 bits, where TMA cannot.
 #pragma once
 
+#include "device/chunk.cuh"
 #include "gemm/gpu/expand.cuh"
 #include "gemm/sm90/codes.cuh"
 

@@ -12,7 +12,7 @@
 //
 // Barriers. A full and an empty barrier for each slot of the tile feed, and for each stage of three
 // rings: b's codes, a's codes, and a in 16 bits. A stage that TMA fills for both blocks is empty
-// once both have read it. A named barrier for the pieces.
+// once both have read it. A named barrier for both pieces, and one for each.
 #pragma once
 
 #include "device/wgmma.cuh"
@@ -31,6 +31,8 @@ struct Params : ScaledParams {
   Source a_source;
   int a_box;  ///< The rows of a plain a that one copy takes.
   int b_stages, b_stage_bytes;
+  int zero;
+  CopyTargets targets[2];  ///< Of `out`, and of `activations`, if `Work::copies`.
 
   INSTRIDE_DEVICE int a_stages() const {
     return a_source == Source::quantized ? kAStages - kCodeStages : kAStages;
@@ -184,7 +186,7 @@ INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, int warp
         warp_publish_stores();
         if (lane_index() == 0) shared.a_ring.announce(cursor);
         if (done % 2 == 0) continue;
-        if (lane_index() < 2) shared.code_ring.release_in(lane_index(), code_cursor);
+        shared.code_ring.warp_release_in_pair(code_cursor);
         code_cursor.advance();
       }
     });
@@ -203,7 +205,7 @@ class Multiplier {
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       Sums sums = {};
       multiply(sums, tile);
-      finish_sums(params_.work.finish, tile, sums, factor, shared_.pieces[warp_ / 4], warp_ / 4,
+      finish_sums(params_, tile, sums, factor, shared_.pieces[warp_ / 4], warp_ / 4,
                   *this);
     }
   }
@@ -262,6 +264,15 @@ class Multiplier {
   INSTRIDE_DEVICE void multiply(Sums& sums, const Tile& tile) {
     const Range steps = steps_of(params_.work.schedule, tile);
     const unsigned quarters = params_.work.schedule.step_depth / 64;
+    const bool shares_a = params_.a_source == Params::Source::plain;
+#if VARIANT & 1
+    Cursor<kAStages> previous;
+    bool started = false;
+    const auto finish_previous = [&] {
+      warpgroup_wait<0>(sums[0], sums[1]);
+      if (started) shared_.a_ring.warp_release_in_pair(previous, shares_a);
+    };
+#endif
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {
       shared_.b_ring.wait(b_cursor_);
@@ -269,19 +280,31 @@ class Multiplier {
       for (unsigned quarter = 0; quarter < quarters; ++quarter) {
         Fragment<T, 64> b;
         expand_b(b, step, quarter);
+#if VARIANT & 1
+        finish_previous();
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          asm volatile("xor.b32 %0, %0, %1;" : "+r"(b.slices[i / 4][i % 4]) : "r"(params_.zero));
+        }
+#endif
         shared_.a_ring.wait(a_cursor_);
         if (params_.a_source == Params::Source::gathered) fence_for_async_reads();
         params_.work.a.depth_outer ? multiply<true>(sums, b, tile.rows)
                                    : multiply<false>(sums, b, tile.rows);
-        const bool shared = params_.a_source == Params::Source::plain;
-        if (lane_index() < (shared ? 2 : 1)) {
-          shared_.a_ring.release_in(lane_index() ^ rank_in_pair(), a_cursor_);
-        }
+#if VARIANT & 1
+        previous = a_cursor_;
+        started = true;
+#else
+        shared_.a_ring.warp_release_in_pair(a_cursor_, shares_a);
+#endif
         a_cursor_.advance_within(params_.a_stages());
       }
-      if (lane_index() == 0) shared_.b_ring.release(b_cursor_);
+      shared_.b_ring.warp_release_in_pair(b_cursor_, false);
       b_cursor_.advance_within(params_.b_stages);
     }
+#if VARIANT & 1
+    finish_previous();
+#endif
   }
 
   template <bool TransposedA>
@@ -290,7 +313,9 @@ class Multiplier {
     with_width<TransposedA ? kTransposedUnit : kUnit, kMostRows>(rows, [&]<int Rows>() {
       warpgroup_multiply_squares<lesser(Rows, 128), Rows - 128, false, TransposedA, T>(
           sums, {&b, &b}, {a, a + 2}, true);
+#if !(VARIANT & 1)
       warpgroup_wait<0>(sums[0], sums[1]);
+#endif
     });
   }
 
@@ -298,9 +323,9 @@ class Multiplier {
     const FragmentSource<T> source{
         shared_.b_slabs(params_, b_cursor_) + warp_ / 4 * params_.b_side.slab_bytes,
         shared_.b_scales(params_, b_cursor_),
-        warp_,
-        unhoisted(lane_index()) & 31,
-        step,
+        static_cast<unsigned>(warp_) % 8,
+        unhoisted(threadIdx.x) % 32,
+        static_cast<unsigned>(step),
         quarter};
     quant::with_decoder(params_.b_side.codes.format, [&]<class Decoder>() {
       if constexpr (quant::is_gguf(Decoder::kFormat)) {
@@ -371,6 +396,10 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
                    ? set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule)
                    : map_operand(params.a, work.a, work, params.a_box));
   INSTRIDE_TRY(set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule));
+  if (work.copies) {
+    params.targets[0] = CopyTargets::of(product.out_copies);
+    params.targets[1] = CopyTargets::of(product.activations_copies);
+  }
   const bool has_scales = !quant::is_gguf(params.b_side.codes.format);
   params.b_stage_bytes = 2 * params.b_side.slab_bytes + (has_scales ? sizeof(StepScales) : 0);
   params.b_stages = lesser(kBRoom / params.b_stage_bytes, kMostBStages);

@@ -39,7 +39,7 @@ class TileFeed {
     auto& [rows, first_row, column, group, tallest, steps, first_depth, depth_origin] = tile;
     make_uniform(rows, first_row, column, group, tallest, steps, first_depth, depth_origin);
     __syncwarp();
-    if (lane_index() == 0) ring_.release_in(0, cursor);
+    ring_.warp_release_in(0, cursor);
     cursor.advance();
     return tile;
   }

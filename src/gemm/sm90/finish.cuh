@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/store.cuh"
-#include "gemm/gpu/piece.cuh"
+#include "gemm/gpu/copies.cuh"
 #include "gemm/sm90/codes.cuh"
 
 namespace instride::gemm::sm90 {
@@ -30,25 +30,45 @@ INSTRIDE_DEVICE float factor_of(const ScaledParams& params) {
 ///     stage(half)              stages one half of the sums, rounded
 ///     stage_wide(sums, round)  stages 32 of each warpgroup's rows in float32, from the first sums
 ///     move_on(sums, round)     moves those of the next round there
-template <class T, class Stager>
-INSTRIDE_DEVICE void finish_sums(const Finish& finish, const Tile& tile, Sums& sums, float factor,
+template <class T, class AnyParams, class Stager>
+INSTRIDE_DEVICE void finish_sums(const AnyParams& params, const Tile& tile, Sums& sums, float factor,
                                  ShortPiece<T>& piece, int warpgroup, const Stager& stager) {
-  const auto finisher_of = [&](Tile& part, int first, int most) {
+  constexpr bool kCopies = requires { params.targets; };
+  const Finish& finish = params.work.finish;
+  const auto part_of = [&](int first, int most) {
+    Tile part = tile;
     part.first_row += first;
     part.rows = clamped(tile.rows - first, 0, most);
-    // The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
-    const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index());
-    return Finisher<T, 64>(finish, part, own_block(tile), thread);
+    return part;
+  };
+  // The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
+  const auto thread = [] {
+    return __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index()) % kFinishThreads;
   };
   const auto finish_piece = [&]<class Out>(int first, int most) {
     stager.meet();
-    Tile part = tile;
-    finisher_of(part, first + 64 * warpgroup, most)
+    const Tile part = part_of(first + 64 * warpgroup, most);
+    if constexpr (kCopies && std::is_same_v<Out, T>) {
+      if (params.work.copies) {
+        CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread())
+            .finish(piece, [&] { __syncwarp(), meet<kFinishThreads>(1 + warpgroup); });
+        return __syncwarp();
+      }
+    }
+    Finisher<T, 64>(finish, part, own_block(tile), thread())
         .template finish_as<Out>([&]() -> auto& { return piece; }, [] {});
+    __syncwarp();
   };
   if (tile.steps == 0) {
-    Tile part = tile;
-    return finisher_of(part, 128 * warpgroup, 128).clear();
+    const Tile part = part_of(128 * warpgroup, 128);
+    Finisher<T, 64>(finish, part, own_block(tile), thread()).clear();
+    __syncwarp();
+    if constexpr (kCopies) {
+      if (params.work.copies) {
+        CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread()).clear();
+      }
+    }
+    return __syncwarp();
   }
   if (factor != 1) {
     sums[0].scale_rows({factor, factor});

@@ -19,6 +19,10 @@ namespace instride::gemm::sm90::fp8 {
 
 inline constexpr int kStages = 4;
 
+struct Params : ScaledParams {
+  bool in_squares;  ///< Each half of a block's columns lies in one of b's squares.
+};
+
 template <class T>
 struct Storage {
   /// Two codes pass for one 16-bit element.
@@ -82,19 +86,15 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
 template <class T>
 class Multiplier {
  public:
-  INSTRIDE_DEVICE Multiplier(const ScaledParams& params, Storage<T>& shared, int warp)
+  INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warpgroup_(warp / 4), warp_(warp % 4) {}
 
   INSTRIDE_DEVICE void run() {
-    const Finish& finish = params_.work.finish;
-    // Each half of a block's columns lies in one square.
-    const bool in_squares =
-        params_.b_side.codes.squares && !(finish.spreads() && finish.glu.run.value() % 64 != 0);
     Cursor<TileFeed::kSlots> tile_cursor;
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       Sums sums = {};
-      in_squares ? multiply<true>(sums, tile) : multiply<false>(sums, tile);
-      finish_sums(finish, tile, sums, finish.alpha, piece(), warpgroup_, *this);
+      params_.in_squares ? multiply<true>(sums, tile) : multiply<false>(sums, tile);
+      finish_sums(params_, tile, sums, params_.work.finish.alpha, piece(), warpgroup_, *this);
     }
   }
 
@@ -119,8 +119,9 @@ class Multiplier {
   }
 
  private:
-  /// Of the thread's two rows in each slab. The threads of a quad hold those of four steps.
-  struct RowScales {
+  /// For the thread's two rows of a slab: a's scales, and in squares those times b's for each half
+  /// of the columns.
+  struct Factors {
     float of[2][2];
   };
 
@@ -133,36 +134,46 @@ class Multiplier {
     if (steps.size() == 0) return;
     const quant::ScaleMatrix matrix =
         params_.a_side.codes.stretch(stretch_index(schedule, tile, false)).scales;
+    // The threads of a quad hold a's scales for four steps, and L2 holds the next four.
+    float of_quad[2][2];
     const auto fetch = [&](int first_step) {
-      const int lane = unhoisted(lane_index());
+      const int lane = unhoisted(lane_index()) & 31;
       const int step = lesser(first_step + lane % 4, steps.end - 1);
-      RowScales scales;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int row = 128 * (i / 2) + 64 * warpgroup_ + 16 * warp_ + 8 * (i % 2) + lane / 4;
-        scales.of[i / 2][i % 2] = *scale_of_a(params_, matrix, tile, row, step);
+        const float* scale = scale_of_a(params_, matrix, tile, row, step);
+        of_quad[i / 2][i % 2] = *scale;
+        if (step + 4 < steps.end) prefetch_to_l2(scale + 4 * params_.a_side.codes.scales.along);
       }
-      return scales;
     };
-    RowScales scales, next = fetch(steps.begin);
+    fetch(steps.begin);
     const int own_rows = tile.rows - 64 * warpgroup_;
 #pragma unroll 1
     for (int done = 0; done < steps.size(); ++done, cursor_.advance()) {
+#if VARIANT & 1
+      if (done == 0 || own_rows <= 128) shared_.ring.wait(cursor_);
+#else
       shared_.ring.wait(cursor_);
-      Accumulator<128> part;
+#endif
       if (own_rows <= 0) {
         release();
         continue;
       }
+      Accumulator<128> part;
       start(part, 0);
-      if (done % 4 == 0) {
-        scales = next;
-        next = fetch(steps.begin + done + 4);
+      const Factors factors[2] = {factors_of<InSquares>(of_quad[0], done),
+                                  factors_of<InSquares>(of_quad[1], done)};
+      if (done % 4 == 3) fetch(steps.begin + done + 1);
+      promote<InSquares>(sums[0], part, factors[0]);
+      if (own_rows > 128) {
+        start(part, 1);
+#if VARIANT & 1
+        if (done + 1 < steps.size()) shared_.ring.wait(cursor_.next());
+#endif
+        promote<InSquares>(sums[1], part, factors[1]);
       }
-      promote<InSquares>(sums[0], part, scales.of[0], done, own_rows <= 128);
-      if (own_rows <= 128) continue;
-      start(part, 1);
-      promote<InSquares>(sums[1], part, scales.of[1], done, true);
+      release();
     }
   }
 
@@ -171,25 +182,34 @@ class Multiplier {
     warpgroup_multiply_e4m3(part, stage.a[2 * slab + warpgroup_], stage.b);
   }
 
-  /// Waits for `part`, and adds it. Whatever can be done before the wait is.
+  template <bool InSquares>
+  INSTRIDE_DEVICE Factors factors_of(const float (&of_quad)[2], int done) const {
+    Factors factors;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float of_a = __shfl_sync(kWholeWarp, of_quad[row], done, 4);
+#pragma unroll
+      for (int half = 0; half < (InSquares ? 2 : 1); ++half) {
+        factors.of[half][row] =
+            pinned(InSquares ? of_a * shared_.b_scales[cursor_.stage()][64 * half] : of_a);
+      }
+    }
+    return factors;
+  }
+
+  /// Waits for `part`, and adds it.
   template <bool InSquares>
   INSTRIDE_DEVICE void promote(Accumulator<128>& sums, Accumulator<128>& part,
-                               const float (&of_quad)[2], int done, bool releases) const {
-    const float* of_b = shared_.b_scales[cursor_.stage()];
-    const float of_a[2] = {__shfl_sync(kWholeWarp, of_quad[0], done, 4),
-                           __shfl_sync(kWholeWarp, of_quad[1], done, 4)};
+                               const Factors& factors) const {
     if constexpr (InSquares) {
-      float both[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) both[i] = pinned(of_a[i % 2] * of_b[i / 2 * 64]);
       warpgroup_wait<0>(part);
-      if (releases) release();
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
-        sums.values[i] = fmaf(part.values[i], both[i / 32 * 2 + i / 2 % 2], sums.values[i]);
+        sums.values[i] = fmaf(part.values[i], factors.of[i / 32][i / 2 % 2], sums.values[i]);
       }
     } else {
       constexpr int kAhead = 3;
+      const float* of_b = shared_.b_scales[cursor_.stage()];
       Chunk<float> fours[8];
       const auto load = [&](int i) { fours[i] = Chunk<float>::load(of_b + 16 * i + lane_index() % 4 * 4); };
 #pragma unroll
@@ -198,10 +218,9 @@ class Multiplier {
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
         if (i % 8 == 0 && i / 8 + kAhead < 8) load(i / 8 + kAhead);
-        const float both = of_a[i / 2 % 2] * fours[i / 8][i / 4 % 2 * 2 + i % 2];
+        const float both = factors.of[0][i / 2 % 2] * fours[i / 8][i / 4 % 2 * 2 + i % 2];
         sums.values[i] = fmaf(part.values[i], both, sums.values[i]);
       }
-      if (releases) release();
     }
     pin(sums);
   }
@@ -213,10 +232,10 @@ class Multiplier {
 
   INSTRIDE_DEVICE void release() const {
     __syncwarp();
-    if (lane_index() < 2) shared_.ring.release_in(lane_index(), cursor_);
+    shared_.ring.warp_release_in_pair(cursor_);
   }
 
-  const ScaledParams& params_;
+  const Params& params_;
   Storage<T>& shared_;
   const int warpgroup_, warp_;
   Cursor<kStages> cursor_;
@@ -224,7 +243,7 @@ class Multiplier {
 
 template <class T>
 __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
-    product_kernel(const __grid_constant__ ScaledParams params) {
+    product_kernel(const __grid_constant__ Params params) {
   constexpr int kAtLaunch = 168, kLoaderRegisters = 40, kMultiplierRegisters = 232;
   auto& shared = shared_storage<Storage<T>>();
   const int warp = warp_index();
@@ -256,8 +275,10 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
 
 template <class T>
 Status multiply(const Work& work, const Product& product, const Launch& launch) {
-  ScaledParams params{};
+  Params params{};
   params.work = work;
+  params.in_squares = product.b_codes->problem.squares &&
+                      !(work.finish.spreads() && work.finish.glu.run.value() % 64 != 0);
   INSTRIDE_TRY(set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule));
   INSTRIDE_TRY(set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule));
   return launch_pairs<product_kernel<T>, Storage<T>>(3, params, launch);

@@ -1,6 +1,7 @@
 // Expands b from its slab straight into wgmma's left operand, 64 of the depth at a time.
 #pragma once
 
+#include "device/chunk.cuh"
 #include "gemm/gpu/expand.cuh"
 #include "gemm/sm90/codes.cuh"
 #include "quant/decode.hpp"
@@ -15,25 +16,25 @@ struct FragmentSource {
 
   const unsigned char* slab;
   const StepScales& scales;
-  int warp;  ///< Of the block's eight.
-  int lane;
-  int step;
+  unsigned warp;  ///< Of the block's eight.
+  unsigned lane;
+  unsigned step;
   unsigned quarter;  ///< Counts 64s in the step.
 
   template <class Codec>
   INSTRIDE_DEVICE void expand_along(Result& result) const {
     using Scale = PairScale<T, Codec>;
-    const int q = lane % 4;
+    const unsigned q = lane % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int line = 16 * warp + lane / 4 + 8 * half;
-      const unsigned char* row = slab + line % kSlabLines * 16 * Scale::kBits;
+      const unsigned line = 16 * warp + lane / 4 + 8 * half;
+      const unsigned char* row = slab + (16 * (warp % 4) + lane / 4 + 8 * half) * 16 * Scale::kBits;
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
         std::uint32_t pairs[4];
         if constexpr (Scale::kBits == 4) {
           const auto [words] = Chunk<T>::load(row + ((2 * quarter + block) ^ lane / 8) * 16);
-          const int own = q * 0x11 + 0x40;
+          const unsigned own = q * 0x11 + 0x40;
           Scale::unscaled(__byte_perm(__byte_perm(words[0], words[1], own),
                                       __byte_perm(words[2], words[3], own), 0x5410),
                           pairs);
@@ -59,7 +60,7 @@ struct FragmentSource {
   INSTRIDE_DEVICE void expand_across(Result& result) const {
     using Scale = PairScale<T, Codec>;
     // A thread gets two adjacent rows. With 4 bits it needs two that are four apart.
-    const int row = Scale::kBits == 8 ? lane : lane / 8 * 8 + lane % 8 / 2 + lane % 2 * 4;
+    const unsigned row = Scale::kBits == 8 ? lane : lane / 8 * 8 + lane % 8 / 2 + lane % 2 * 4;
     std::uint32_t words[Scale::kBits / 4][4];
 #pragma unroll
     for (int i = 0; i < Scale::kBits / 4; ++i) {
@@ -89,7 +90,7 @@ struct FragmentSource {
     constexpr bool kSmall = Decoder::kZero < 128;
     constexpr float kBase = kSmall ? 128 : 32768;
     const unsigned char* first = slab + (16 * (warp % 4) + lane / 4) * kPitch +
-                                 static_cast<unsigned>(step) * step_bytes_of(Decoder::kFormat) % 16;
+                                 step * step_bytes_of(Decoder::kFormat) % 16;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -115,7 +116,7 @@ struct FragmentSource {
   /// Its lanes are the thread's four elements of a slice.
   struct GgufBlock {
     const unsigned char* first;
-    int own;
+    unsigned own;
 
     INSTRIDE_DEVICE std::uint32_t operator[](unsigned index) const { return first[index]; }
 
@@ -130,7 +131,7 @@ struct FragmentSource {
   };
 
   template <class Codec>
-  INSTRIDE_DEVICE PairScale<T, Codec> scale_of(int line, int slice) const {
+  INSTRIDE_DEVICE PairScale<T, Codec> scale_of(unsigned line, int slice) const {
     const auto scale = scales.at<Codec>(line, 4 * (quarter % 2) + slice);
     return {scale, scale};
   }

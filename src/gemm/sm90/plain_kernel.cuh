@@ -110,18 +110,14 @@ class Multiplier {
       start_step<As, Rows>(sums);
       started_ = true;
       warpgroup_wait<1>();
-      if (releases) release(previous);
+      if (releases) shared_.stage_ring.warp_release_in_pair(previous);
       releases = true;
       previous = cursor_;
       cursor_.advance();
     } while (--steps_left_ > 0 &&
              !(holding_ && warp_any(shared_.piece_ring.is_free(piece_cursor_))));
     warpgroup_wait<0>(sums[0], sums[1]);
-    release(previous);
-  }
-
-  INSTRIDE_DEVICE void release(Cursor<kMostStages> cursor) {
-    if (lane_index() < 2) shared_.stage_ring.release_in(lane_index(), cursor);
+    shared_.stage_ring.warp_release_in_pair(previous);
   }
 
   INSTRIDE_DEVICE void stage_narrow(const Sums& sums, const int (&rows)[2]) {

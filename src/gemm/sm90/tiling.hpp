@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/launch.hpp"
-#include "gemm/gpu/work.hpp"
+#include "gemm/gpu/copies.hpp"
 
 namespace instride::gemm::sm90 {
 
@@ -24,6 +24,10 @@ inline Tiling tiling(const Product& product, const DeviceFacts& device) {
   if (!product.b_codes) return tiling;
   tiling.step_depth = greater(kScaledStepDepth, product.b_codes->problem.block.value());
   if (is_fp8_block(product)) tiling.unit = kTransposedUnit;
+  tiling.copies = !is_fp8_block(product);
+  if (tiling.copies && (product.out_copies.columns || product.activations_copies.columns)) {
+    tiling.unit = kCopyBlock;
+  }
   tiling.gathered_unit = tiling.unit;
   return tiling;
 }
