@@ -36,12 +36,13 @@ void multiply(const instride::DeviceInfo& info) {
   const auto offsets = upload(device, ends);
   const auto out = allocate(device, result.size() * sizeof(float));
 
-  instride::MatmulTensors tensors{
-      .a = Tensor::compact(a.get(), DType::bfloat16, device, {kRows, kDepth}),
+  Tensor padded = Tensor::compact(a.get(), DType::bfloat16, device, {kRows, kDepth});
+  padded.strides[0] = *stride;
+  const instride::MatmulTensors tensors{
+      .a = padded,
       .b = Tensor::compact(b.get(), DType::bfloat16, device, {kGroups, kDepth, kColumns}),
       .out = Tensor::compact(out.get(), DType::float32, device, {kRows, kColumns}),
       .offsets = Tensor::compact(offsets.get(), DType::int32, device, {kGroups})};
-  tensors.a.strides[0] = *stride;
 
   // The plan holds no size: keep it for every product of this type.
   const auto plan = instride::MatmulPlan::create({.device = device, .dtype = DType::bfloat16});

@@ -5,7 +5,7 @@
 
 namespace instride {
 
-/// A tensor of 16-bit elements, seen as lines along one axis. Words and strides are the caller's.
+/// A tensor, seen as lines along one axis. Words and strides are the caller's.
 struct Lines {
   struct Axis {
     const char* name;
@@ -17,6 +17,8 @@ struct Lines {
   const char* kind;  ///< "rows" or "columns".
   Axis along;        ///< Named by its place: "last".
   std::initializer_list<Axis> across;
+  int element_bytes = 2;
+  const char* member = "";  ///< Follows the name in a reason: ".data".
 };
 
 /// Whether each line is contiguous and starts on a 16-byte boundary, with every stride across the

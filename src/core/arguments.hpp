@@ -1,6 +1,8 @@
 // The checks that concern all the tensors of a call at once.
 #pragma once
 
+#include <tuple>
+
 #include "core/tensor.hpp"
 
 namespace instride {
@@ -14,6 +16,12 @@ struct ArgumentList {
 
 template <std::size_t N>
 ArgumentList(std::array<Argument, N>, std::size_t) -> ArgumentList<N>;
+
+/// One array of the arguments in all of `parts`.
+template <std::size_t... N>
+auto joined(const std::array<Argument, N>&... parts) {
+  return std::apply([](auto... all) { return std::array{all...}; }, std::tuple_cat(parts...));
+}
 
 /// A view of an `ArgumentList`. The other checks rely on `check_views`.
 class Arguments {

@@ -63,6 +63,7 @@ inline void* data_of(const Tensor& tensor) {
 
 /// A tensor under the name that its caller knows it by. It is null when optional and absent.
 struct Argument {
+  Argument(const char* name, const Tensor* tensor) : name(name), tensor(tensor) {}
   Argument(const char* name, const Tensor& tensor) : name(name), tensor(&tensor) {}
   Argument(const char* name, const std::optional<Tensor>& tensor)
       : name(name), tensor(tensor ? &*tensor : nullptr) {}

@@ -7,9 +7,6 @@
 
 namespace instride::gemm {
 
-/// Intermediates, and each of their rows, start on a multiple of this many bytes.
-inline constexpr std::size_t kIntermediateAlignment = 128;
-
 struct Lowered {
   /// Which operands of a product are the transposes of the tensors that they are named after.
   struct Transposed {

@@ -35,6 +35,13 @@ constexpr const char* kFirstTensor<MatmulTensors> = "a";
 template <>
 constexpr const char* kFirstTensor<GluBackwardTensors> = "dout";
 
+template <class... Tensors>
+constexpr auto kDirection = gemm::Direction::forward;
+template <>
+constexpr auto kDirection<MlpTensors, MlpGradients> = gemm::Direction::backward;
+template <>
+constexpr auto kDirection<GluBackwardTensors> = gemm::Direction::backward;
+
 /// In the sense of core/plan.hpp.
 template <class Description, class... Tensors>
 struct Operation : plan::OneAlgorithm {
@@ -42,7 +49,7 @@ struct Operation : plan::OneAlgorithm {
 
   static Status check_description(const Description& description) {
     INSTRIDE_TRY(check_floating(kFirstTensor<Tensors...>, description.dtype));
-    return gemm::check_options(description);
+    return gemm::check_options(description, kDirection<Tensors...>);
   }
 
   static auto arguments(const Tensors&... tensors) { return gemm::arguments_of(tensors...); }

@@ -1,8 +1,8 @@
 #include "gemm/support.hpp"
 
 #include "build_config.hpp"
-#include "core/aligned_lines.hpp"
 #include "core/tensor.hpp"
+#include "gemm/aligned_factors.hpp"
 #include "gemm/engines.hpp"
 
 namespace instride::gemm {
@@ -55,62 +55,9 @@ bool counts(const Support& support, const Program& program, Decline decline) {
   return true;
 }
 
-/// Which lines of a matrix have to be aligned.
-enum class Need : std::uint8_t { rows, columns, either };
-
-/// `matrix` is in its caller's orientation.
-bool addresses(const char* name, const Matrix& matrix, Need need, std::int64_t max_stride,
-               Decline decline) {
-  // A line of one element is contiguous.
-  const std::int64_t along_rows = matrix.columns > 1 ? matrix.column : 1;
-  const std::int64_t along_columns = matrix.rows > 1 ? matrix.row : 1;
-  const auto has_rows = [&](Decline say) {
-    return are_aligned({.tensor = name,
-                        .data = matrix.data,
-                        .kind = "rows",
-                        .along = {"last", along_rows},
-                        .across = {{"row", matrix.row}, {"group", matrix.group}}},
-                       max_stride, say);
-  };
-  const auto has_columns = [&](Decline say) {
-    return are_aligned({.tensor = name,
-                        .data = matrix.data,
-                        .kind = "columns",
-                        .along = {"second-last", along_columns},
-                        .across = {{"column", matrix.column}, {"group", matrix.group}}},
-                       max_stride, say);
-  };
-  if (need != Need::either) return need == Need::rows ? has_rows(decline) : has_columns(decline);
-
-  if (has_rows(decline.silently()) || has_columns(decline.silently())) return true;
-  if (along_rows != 1 && along_columns != 1) {
-    return decline.layout(name, name, " has strides ", matrix.row, " and ", matrix.column,
-                          " along its last two axes; the engine needs 1 along either");
-  }
-  // The reason concerns the order in which the caller stored it.
-  return matrix.row == 1 && matrix.column != 1 ? has_columns(decline) : has_rows(decline);
-}
-
 bool addresses(const Support& support, const Lowered& call, Decline decline) {
-  if (!support.max_aligned_stride) return true;
-  const auto operand = [&](const char* name, const Matrix& matrix, bool transposed, Need need) {
-    if (transposed && need != Need::either) need = need == Need::rows ? Need::columns : Need::rows;
-    return addresses(name, transposed ? matrix.transposed() : matrix, need,
-                     *support.max_aligned_stride, decline);
-  };
-  for (int index = 0; index < call.program.product_count; ++index) {
-    const Product& p = call.program.product_slots[index];
-    if (p.rows == 0 || p.columns == 0 || p.depth == 0) continue;
-    const Need of_a = p.split == Split::rows    ? Need::rows
-                      : p.split == Split::depth ? Need::columns
-                                                : Need::either;
-    const Need of_b = p.split == Split::depth ? Need::rows : Need::either;
-    if (!operand(p.a_name, p.a, call.transposed[index].a, of_a) ||
-        !operand(p.b_name, p.b, call.transposed[index].b, of_b)) {
-      return false;
-    }
-  }
-  return true;
+  return !support.max_aligned_stride ||
+         has_aligned_factors(call, *support.max_aligned_stride, decline);
 }
 
 }  // namespace
@@ -121,7 +68,9 @@ std::string summary(const Support& support) {
   return text(
       "matrix products and the MLP: bfloat16, float16", support.takes_float32 ? ", float32" : "",
       "; ",
-      support.max_aligned_stride ? "factors with 16-byte-aligned rows or columns" : "any layout");
+      support.max_aligned_stride
+          ? "factors with 16-byte-aligned rows or columns, plain or quantised along the summed axis"
+          : "plain or quantised factors in any layout");
 }
 
 Result<const Support*> choose(const Site& site, const Request& request, const Lowered* call,

@@ -27,17 +27,13 @@ void lower_scales(const Tensor& scales, const Quantized& q, Problem& p) {
 
 }  // namespace
 
-Problem lower(const Quantized& q, const Tensor& values, void* workspace) {
+Problem lower(const Quantized& q, GroupEnd* ends) {
   Problem p;
   p.format = q.format;
-  p.dtype = values.dtype;
   p.squares = q.axis == BlockAxis::both;
   p.packed = q.scale_layout == ScaleLayout::packed;
-  p.lines = static_cast<int>(size_at(values, across_axis(q)));
+  p.lines = static_cast<int>(size_at(q.data, across_axis(q)));
   p.length = static_cast<int>(q.length);
-  p.values = lines_of(values, q);
-  p.lengthwise =
-      p.values.line == 0 || (p.length > 1 && std::abs(p.values.along) <= std::abs(p.values.line));
   p.data = lines_of(q.data, q);
   p.block = Divisor(blocks_of(q.format).elements);
   if (q.scales) lower_scales(*q.scales, q, p);
@@ -47,13 +43,32 @@ Problem lower(const Quantized& q, const Tensor& values, void* workspace) {
     p.grouped = true;
     p.groups = {{data_of(offsets), stride_at(offsets, -1), offsets.dtype == DType::int64},
                 static_cast<int>(offsets.shape[0]),
-                static_cast<GroupEnd*>(workspace)};
+                ends};
   }
-  const int along = static_cast<int>(tiles_along(q)), across = ceil_div(p.lines, kTile);
-  p.tiles = static_cast<int>(size_at(values, -3) * along * across);
+  cut_into_tiles(p, static_cast<int>(size_at(q.data, -3)));
+  return p;
+}
+
+Problem lower(const Quantized& q, const Tensor& values, void* workspace) {
+  Problem p = lower(q, static_cast<GroupEnd*>(workspace));
+  set_values(p, values.dtype, lines_of(values, q));
+  return p;
+}
+
+void set_values(Problem& problem, DType dtype, const Lines& values) {
+  problem.dtype = dtype;
+  problem.values = values;
+  problem.lengthwise =
+      values.line == 0 || (problem.length > 1 && std::abs(values.along) <= std::abs(values.line));
+}
+
+void cut_into_tiles(Problem& problem, int matrices) {
+  Problem& p = problem;
+  const int along = static_cast<int>(tiles_along(p.length, p.grouped ? p.groups.count : 0));
+  const int across = ceil_div(p.lines, kTile);
+  p.tiles = static_cast<int>(std::int64_t{matrices} * along * across);
   p.tiles_along = Divisor(greater(along, 1));
   p.tiles_across = Divisor(greater(across, 1));
-  return p;
 }
 
 }  // namespace instride::quant

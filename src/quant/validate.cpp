@@ -6,8 +6,6 @@ namespace instride {
 namespace quant {
 namespace {
 
-enum class Use : std::uint8_t { read, write };
-
 Status check_options(const Quantized& q, Use use) {
   if (static_cast<int>(q.format) >= kFormatCount) {
     return invalid_value("format is ", static_cast<int>(q.format), ", which is no Format");
@@ -44,8 +42,7 @@ Status check_matrix(Argument argument) {
 
 Status check_offsets(const Quantized& q, int rank) {
   if (!q.offsets) return {};
-  const Blocks blocks = blocks_of(q.format);
-  if (blocks.bytes != blocks.elements) {
+  if (!has_8_bits(q.format)) {
     return invalid_value("offsets is given with ", name(q.format),
                          "; it needs mxfp8, mxfp8_e5m2 or fp8_block");
   }
@@ -70,10 +67,7 @@ Status check_sizes(const Quantized& q, Argument shaped) {
   INSTRIDE_TRY(check_count(shaped.name, matrices, "matrices", kMaxGroups));
   INSTRIDE_TRY(check_count(shaped.name, lines, "lines", kMaxSize));
   INSTRIDE_TRY(check_count(shaped.name, q.length, "elements in a line", kMaxSize));
-
-  const std::int64_t tiles = ceil_div<std::int64_t>(lines, kTile) * tiles_along(q);
-  return check_count(shaped.name, tiles > kMaxSize ? tiles : tiles * matrices,
-                     "tiles of 128 by 128", kMaxSize);
+  return check_tiles(shaped.name, matrices, lines, q.length, q.offsets ? q.offsets->shape[0] : 0);
 }
 
 /// A row-major view with null data, and with the stack of `like`.
@@ -140,6 +134,26 @@ Status check_given(Argument argument, bool wanted, Format format) {
                        wanted ? " needs it" : " has none");
 }
 
+Status check_values(const QuantDescription& description, Argument values, const Quantized& q) {
+  INSTRIDE_TRY(check_view(values, description.device));
+  INSTRIDE_TRY(check_dtype(values, {description.dtype}));
+  const Tensor expected = values_like(q, description.dtype);
+  return check_shape(values, shape_of(expected), "the shape that data and length give");
+}
+
+}  // namespace
+
+std::int64_t tiles_along(std::int64_t length, std::int64_t groups) {
+  return length == 0 ? 0 : ceil_div<std::int64_t>(length, kTile) + groups;
+}
+
+Status check_tiles(const char* name, std::int64_t matrices, std::int64_t lines, std::int64_t length,
+                   std::int64_t groups) {
+  const std::int64_t tiles = ceil_div<std::int64_t>(lines, kTile) * tiles_along(length, groups);
+  return check_count(name, tiles > kMaxSize ? tiles : tiles * matrices, "tiles of 128 by 128",
+                     kMaxSize);
+}
+
 Status check_quantized(const Quantized& q, Device device, Use use) {
   INSTRIDE_TRY(check_options(q, use));
   const Argument data{"data", q.data}, tensor_scale{"tensor_scale", q.tensor_scale};
@@ -178,19 +192,8 @@ Status check_quantized(const Quantized& q, Device device, Use use) {
   return {};
 }
 
-Status check_values(const QuantDescription& description, Argument values, const Quantized& q) {
-  INSTRIDE_TRY(check_view(values, description.device));
-  INSTRIDE_TRY(check_dtype(values, {description.dtype}));
-  const Tensor expected =
-      lines_like(q.data, q, description.dtype, size_at(q.data, across_axis(q)), q.length);
-  return check_shape(values, shape_of(expected), "the shape that data and length give");
-}
-
-}  // namespace
-
-std::int64_t tiles_along(const Quantized& q) {
-  if (q.length == 0) return 0;
-  return ceil_div<std::int64_t>(q.length, kTile) + (q.offsets ? q.offsets->shape[0] : 0);
+Tensor values_like(const Quantized& q, DType dtype) {
+  return lines_like(q.data, q, dtype, size_at(q.data, across_axis(q)), q.length);
 }
 
 Status check_views(const QuantDescription& description, const QuantizeTensors& tensors) {

@@ -4,6 +4,7 @@
 #include <instride/quant.hpp>
 
 #include "core/arguments.hpp"
+#include "quant/formats.hpp"
 
 namespace instride::quant {
 
@@ -11,12 +12,28 @@ namespace instride::quant {
 inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 30;
 inline constexpr std::int64_t kMaxGroups = std::int64_t{1} << 20;
 
+inline bool has_8_bits(Format format) {
+  return blocks_of(format).bytes == blocks_of(format).elements;
+}
+
 /// The axes that run along a line, and from line to line, counted from the last.
 inline int along_axis(const Quantized& q) { return q.axis == BlockAxis::column ? -2 : -1; }
 inline int across_axis(const Quantized& q) { return q.axis == BlockAxis::column ? -1 : -2; }
 
 /// The most tiles that a line is cut into, whatever the offsets hold.
-std::int64_t tiles_along(const Quantized& q);
+std::int64_t tiles_along(std::int64_t length, std::int64_t groups);
+
+/// That a stack has few enough tiles. Each of its sizes is within its own limit.
+Status check_tiles(const char* name, std::int64_t matrices, std::int64_t lines, std::int64_t length,
+                   std::int64_t groups);
+
+enum class Use : std::uint8_t { read, write };
+
+/// The message opens with the name of the member at fault.
+Status check_quantized(const Quantized& q, Device device, Use use);
+
+/// The shape that a valid `q` stands for, as a view with null data.
+Tensor values_like(const Quantized& q, DType dtype);
 
 inline auto arguments_of(const QuantizeTensors& t) {
   return ArgumentList{std::to_array<Argument>({{"x", t.x},

@@ -6,6 +6,7 @@
 #include "core/isa.hpp"
 #include "gemm/cpu/cursor.hpp"
 #include "gemm/engines.hpp"
+#include "quant/engines.hpp"
 
 namespace instride::gemm::cpu {
 namespace {
@@ -78,12 +79,20 @@ std::size_t prob_parts_bytes(const Program& program) {
   return sizeof(double) * prob_parts_per_row(program) * program.groups.rows;
 }
 
+void quantize(const std::optional<quant::Problem>& problem) {
+  if (problem) quant::cpu::quantize_with_ends(*problem);
+}
+
 void multiply(const Program& program, const Product& product, ProbParts parts, const Team& team) {
   const Tiling tiling{product.split, product.rows, product.depth,
                       cut_columns(program, product, team.threads()), product.clears_rest};
   team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* scratch) {
     kernels().product(program, product, tile, parts, *static_cast<Scratch*>(scratch));
   });
+  for (const Copies* copies : {&product.out_copies, &product.activations_copies}) {
+    quantize(copies->rows);
+    quantize(copies->columns);
+  }
 }
 
 void combine(const Program& program, const Routing& routing, const Team& team) {
@@ -150,6 +159,11 @@ Status run(const Program& program, const Launch& launch) {
     parts = {static_cast<double*>(launch.workspace), prob_parts_per_row(program)};
   }
   if (program.routing) route(*program.routing, program.groups.count);
+  if (program.group_ends != nullptr) {
+    const Groups& groups = program.groups;
+    quant::cpu::fill_group_ends({groups.offsets, groups.count, program.group_ends}, groups.rows);
+  }
+  for (const auto& problem : program.quantizations) quantize(problem);
   for (const Product& product : program.products()) multiply(program, product, parts, team);
   if (program.routing && program.combination.target.present())
     combine(program, *program.routing, team);

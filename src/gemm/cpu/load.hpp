@@ -61,6 +61,8 @@ struct Panels {
     return {data + panel * panel_pitch, row_pitch, panel_pitch};
   }
 
+  Panels from_row(int row) const { return {at(row, 0), row_pitch, panel_pitch}; }
+
   Vector* at(int row, unsigned vector) const {
     return data + row * row_pitch + vector / kPanelVectors * panel_pitch + vector % kPanelVectors;
   }

@@ -5,7 +5,7 @@
 // registers, a stretch of blocks in `sums`, and the stretches in `totals`.
 #pragma once
 
-#include "gemm/cpu/load.hpp"
+#include "gemm/cpu/factor.hpp"
 
 namespace instride::gemm::cpu::INSTRIDE_ISA {
 
@@ -27,17 +27,20 @@ class MainLoop {
 
  public:
   MainLoop(const Program& program, const Product& product, const Tile& tile, Scratch& scratch)
-      : a_{product.a},
-        b_{product.b},
+      : a_{{product.a}},
+        b_{{product.b}},
         tile_(tile),
         scratch_(scratch),
         columns_(program.glu, product.epilogue == Epilogue::glu && program.glu.gated, tile.columns),
         first_panels_(Panels<Real>::count(columns_.first.size())),
         panels_(first_panels_ + Panels<Real>::count(columns_.second.size())) {
     const int* tokens = program.routing ? program.routing->token_of_row : nullptr;
-    if (product.split == Split::rows) b_.group = tile.group;
-    if (product.gather == Gather::b) b_.rows = tokens;
-    if (product.gather == Gather::a) (product.split == Split::rows ? a_.rows : a_.columns) = tokens;
+    Source &a = a_.source, &b = b_.source;
+    if (product.split == Split::rows) b.group = tile.group;
+    if (product.gather == Gather::b) b.rows = tokens;
+    if (product.gather == Gather::a) (product.split == Split::rows ? a.rows : a.columns) = tokens;
+    if (product.a_codes) a_.set_codes(*product.a_codes, /*is_a=*/true, tile.group);
+    if (product.b_codes) b_.set_codes(*product.b_codes, /*is_a=*/false, tile.group);
   }
 
   INSTRIDE_ISA_TARGET Sums<Real> run() const {
@@ -67,9 +70,10 @@ class MainLoop {
     const auto b = Panels<Real>::stacked(scratch_.b, kStep);
     for (Range step = first_of(depth, kStep); step.size() > 0;
          step = first_of({step.end, depth.end}, kStep)) {
-      load(a_, tile_.rows, step, a);
-      load(b_, step, columns_.first, b);
-      if (columns_.second.size() > 0) load(b_, step, columns_.second, b.from_panel(first_panels_));
+      load_side(a_, tile_.rows, step, a);
+      load_side(b_, step, columns_.first, b);
+      if (columns_.second.size() > 0)
+        load_side(b_, step, columns_.second, b.from_panel(first_panels_));
       for (int block = 0; block < step.size(); block += kBlock) {
         for (int panel = 0; panel < panels_; ++panel) {
           Math::template multiply<kPanelVectors, kPitchOfA>({
@@ -86,7 +90,7 @@ class MainLoop {
     }
   }
 
-  Source a_, b_;
+  Side a_, b_;
   const Tile& tile_;
   Scratch& scratch_;
   Preactivations columns_;  // Of b.

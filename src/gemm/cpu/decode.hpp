@@ -1,0 +1,13 @@
+// The exact values of a quantised factor, a part of one line at a time.
+#pragma once
+
+#include "quant/problem.hpp"
+
+namespace instride::gemm::cpu {
+
+/// `positions` count from the start of the whole line, and lie within the stretch. They go through
+/// `list`, unless it is null.
+void decode(const quant::Problem& problem, const quant::Stretch& stretch, int line, Range positions,
+            const int* list, float* to);
+
+}  // namespace instride::gemm::cpu

@@ -1,0 +1,63 @@
+// The arguments of a product that may be quantised: their tensors, and what makes them valid.
+#pragma once
+
+#include <instride/gemm.hpp>
+
+#include "core/arguments.hpp"
+
+namespace instride::gemm {
+
+/// The caller's words for such an argument and for its members.
+struct Names {
+  const char *whole, *data, *scales, *tensor_scale;
+};
+
+struct CopyNames {
+  Names rows, columns;
+};
+
+#define INSTRIDE_NAMES(whole) \
+  { whole, whole ".data", whole ".scales", whole ".tensor_scale" }
+inline constexpr Names kA = INSTRIDE_NAMES("a");
+inline constexpr Names kB = INSTRIDE_NAMES("b");
+inline constexpr Names kX = INSTRIDE_NAMES("x");
+inline constexpr Names kW1 = INSTRIDE_NAMES("w1");
+inline constexpr Names kW2 = INSTRIDE_NAMES("w2");
+inline constexpr Names kDout = INSTRIDE_NAMES("dout");
+inline constexpr CopyNames kACopies{INSTRIDE_NAMES("a_copies.rows"),
+                                    INSTRIDE_NAMES("a_copies.columns")};
+inline constexpr CopyNames kDcCopies{INSTRIDE_NAMES("dc_copies.rows"),
+                                     INSTRIDE_NAMES("dc_copies.columns")};
+#undef INSTRIDE_NAMES
+
+inline const Quantized* quantized(const Factor& factor) { return std::get_if<Quantized>(&factor); }
+
+inline int rank_of(const Factor& factor) {
+  const Quantized* q = quantized(factor);
+  return q != nullptr ? q->data.rank : std::get_if<Tensor>(&factor)->rank;
+}
+
+inline bool any(const QuantizedCopies& copies) { return copies.rows || copies.columns; }
+
+/// The tensors behind an argument, but for its offsets, which are the call's.
+std::array<Argument, 3> tensors_of(const Names& names, const Factor& factor);
+std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies& copies);
+
+/// The shape and type of a valid factor's values. `dtype` is the call's.
+Tensor values_of(const Factor& factor, DType dtype);
+
+/// The axis of a factor that the call both sums over and divides into groups.
+struct GroupedDepth {
+  const Tensor* offsets = nullptr;  ///< Null if there is no such axis.
+  BlockAxis axis = BlockAxis::column;
+};
+
+/// All of a quantised factor but how its shape fits the call. The call's views are valid.
+Status check_factor(const Names& names, const Factor& factor, Device device,
+                    GroupedDepth depth = {});
+
+/// Of a result that is `rows` by `columns`, which `axes` puts in words.
+Status check_copies(const CopyNames& names, const QuantizedCopies& copies, const Tensor& offsets,
+                    std::int64_t rows, std::int64_t columns, const char* axes);
+
+}  // namespace instride::gemm
