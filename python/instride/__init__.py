@@ -15,7 +15,7 @@ from ._products import (
     moe_backward,
     preferred_row_stride,
 )
-from ._quant import Quantized, quantize
+from ._quant import Quantized, QuantizedWeight, quantize, quantize_weight
 
 __version__: str = _core.build_info()["version"]
 
@@ -23,6 +23,7 @@ __all__ = [
     "Explanation",
     "LayoutWarning",
     "Quantized",
+    "QuantizedWeight",
     "Unsupported",
     "__version__",
     "attention",
@@ -38,4 +39,5 @@ __all__ = [
     "moe_backward",
     "preferred_row_stride",
     "quantize",
+    "quantize_weight",
 ]

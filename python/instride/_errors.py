@@ -19,17 +19,6 @@ class LayoutWarning(UserWarning):
     __module__ = "instride"
 
 
-def refuse_quantized(name: str, kind: type) -> None:
-    """For an argument that is already known to be no tensor, so that good calls pay nothing."""
-    from ._quant import Quantized
-
-    if issubclass(kind, Quantized):
-        raise Unsupported(
-            f"{name} is a Quantized, but no operation takes a quantised operand; "
-            f"pass {name}.dequantize()"
-        )
-
-
 _warned: set[tuple[str, str]] = set()
 
 

@@ -4,8 +4,10 @@ from typing import Any, Literal, TypeAlias
 
 from ._adapters import adapter_for
 from ._operation import OPERATIONS
+from ._quant import Quantized
 
 Activation: TypeAlias = Literal["swiglu", "swiglu_oai", "geglu", "srelu"]
+Copies: TypeAlias = tuple[Quantized | None, Quantized | None]
 
 _MATMUL, _GROUPED_MATMUL = OPERATIONS["matmul"], OPERATIONS["grouped_matmul"]
 _MLP, _MLP_BACKWARD = OPERATIONS["grouped_mlp"], OPERATIONS["grouped_mlp_backward"]
@@ -21,6 +23,7 @@ def matmul(
     alpha: float = 1.0,
     beta: float = 0.0,
     out_dtype: Any = None,
+    precision: str | None = None,
     engine: str | None = None,
 ) -> Any:
     """Computes alpha * a @ b + beta * out, reading every tensor in place through its strides.
@@ -28,6 +31,10 @@ def matmul(
     All tensors come from one framework (PyTorch or NumPy) and lie on one device. GPU work is
     queued on the framework's current stream. In PyTorch the result is differentiable, and autocast
     and `torch.compile` work.
+
+    Either factor may be a `Quantized`, and a weight a `QuantizedWeight`. "a's type" then means that
+    of a plain factor; with none, the first 16-bit `dtype` among them; and failing that, float32 on
+    the CPU and bfloat16 on a GPU.
 
     Args:
         a: (M, K). bfloat16 or float16; on the CPU also float32.
@@ -37,6 +44,8 @@ def matmul(
         alpha: Multiplies the product.
         beta: Multiplies the old values of `out`, which it needs. With 0 they are never read.
         out_dtype: The result's type: a's, which is the default, or float32.
+        precision: A format of `quantize`. Each factor that is still plain is quantised first, in
+            blocks along the summed axis, and so are those of backward, which needs 8 bits.
         engine: Forces "sm90", "sm80" or "cpu". The default is the fastest that serves the call.
 
     Returns:
@@ -47,7 +56,7 @@ def matmul(
         Unsupported: The request is valid, but no engine serves it.
         RuntimeError: CUDA reported an error.
     """
-    options = alpha, beta, out_dtype, engine
+    options = alpha, beta, out_dtype, engine, precision
     return adapter_for(a, "a").run(_MATMUL, (out, a, b, None), options)[0]
 
 
@@ -63,6 +72,7 @@ def grouped_matmul(
     bias: Any = None,
     dbias: Any = None,
     probs: Any = None,
+    precision: str | None = None,
     engine: str | None = None,
 ) -> Any:
     """As `matmul`, with one product for each group. The rank of `w` says what the groups divide.
@@ -85,7 +95,8 @@ def grouped_matmul(
         `out`, (M, N) or (G, M, N).
     """
     tensors = out, dbias, a, w, None, bias, probs, offsets
-    return adapter_for(a, "a").run(_GROUPED_MATMUL, tensors, (alpha, beta, out_dtype, engine))[0]
+    options = alpha, beta, out_dtype, engine, precision
+    return adapter_for(a, "a").run(_GROUPED_MATMUL, tensors, options)[0]
 
 
 def grouped_mlp(
@@ -107,8 +118,8 @@ def grouped_mlp(
 ) -> Any:
     """Computes probs * (activation(x @ w1 + b1) @ w2 + b2), each row with its own group's weights.
 
-    Tensors, errors and `engine` are as for `matmul`. In PyTorch the result is differentiable with
-    respect to x, the weights, the biases and probs.
+    Tensors, quantised factors, `precision`, `engine` and errors are as for `matmul`. In PyTorch the
+    result is differentiable with respect to x, the weights, the biases and probs.
 
     Args:
         x: (M, H), its rows ordered by group.
@@ -122,7 +133,6 @@ def grouped_mlp(
             two halves.
         limit: Clamps gate from above and up from both sides. The default is none for "swiglu", and
             7 for "swiglu_oai". The other activations take none.
-        precision: Not served; must be None.
         out: Receives the result.
         c: (M, 2I). Receives x @ w1 + b1, which `grouped_mlp_backward` needs. It has no gradient.
 
@@ -197,7 +207,8 @@ def grouped_mlp_backward(
     """Computes the gradients of a `grouped_mlp` call, with no autograd.
 
     Each gradient has the shape and type of its tensor; dw1, dw2, db1 and db2 may also be float32.
-    The other arguments must be those of the forward call.
+    The other arguments must be those of the forward call, except that x and the weights may be
+    other quantised copies of the same values.
 
     Args:
         dout: The gradient of `out`.
@@ -261,19 +272,26 @@ def grouped_glu(
     activation: Activation = "swiglu",
     interleave: int | None = None,
     limit: float | None = None,
+    precision: str | None = None,
     out: Any = None,
     c: Any = None,
+    a_copies: Copies | None = None,
     engine: str | None = None,
 ) -> Any:
     """Computes the first product of `grouped_mlp` alone: probs * activation(x @ w1 + b1).
 
     It takes that function's arguments, and has no derivative.
 
+    Args:
+        a_copies: `(rows, columns)`, each a `Quantized` in an 8-bit format or None. They receive
+            what quantising the result would give: along axis -1, and along -2 with these `offsets`.
+
     Returns:
         `out`, (M, I).
     """
-    options = activation, interleave, limit, engine
-    return adapter_for(x, "x").run(_GLU, (out, c, x, w1, probs, b1, offsets), options)[0]
+    tensors = out, c, a_copies, x, w1, probs, b1, offsets
+    options = activation, interleave, limit, engine, precision
+    return adapter_for(x, "x").run(_GLU, tensors, options)[0]
 
 
 def grouped_glu_backward(
@@ -287,9 +305,12 @@ def grouped_glu_backward(
     dc: Any = None,
     a: Any = None,
     dprobs: Any = None,
+    dc_copies: Copies | None = None,
+    a_copies: Copies | None = None,
     activation: Activation = "swiglu",
     interleave: int | None = None,
     limit: float | None = None,
+    precision: str | None = None,
     engine: str | None = None,
 ) -> Any:
     """Computes the first product of `grouped_mlp_backward` alone: the gradient of `c`.
@@ -300,12 +321,14 @@ def grouped_glu_backward(
         dc: Receives the result.
         a: (M, I). If given, receives the result of `grouped_glu` again, for the gradient of w2.
         dprobs: Written if given, else not computed.
+        dc_copies, a_copies: Quantised copies of those two, as in `grouped_glu`. `a_copies` does not
+            need `a`.
 
     Returns:
         `dc`, shaped as `c`.
     """
-    tensors = dc, a, dprobs, dout, w2, probs, b2, offsets, c
-    options = activation, interleave, limit, engine
+    tensors = dc, a, dprobs, dc_copies, a_copies, dout, w2, probs, b2, offsets, c
+    options = activation, interleave, limit, engine, precision
     return adapter_for(dout, "dout").run(_GLU_BACKWARD, tensors, options)[0]
 
 

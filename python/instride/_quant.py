@@ -1,9 +1,9 @@
-"""Block-scaled formats: quantising a matrix, and reading one back."""
+"""Block-scaled formats: quantising a matrix or a weight, and reading one back."""
 
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
-from ._adapters import adapter_for
+from ._adapters import Holder, adapter_for
 from ._core import FORMATS
 from ._errors import Unsupported
 from ._operation import OPERATIONS, Values
@@ -18,12 +18,16 @@ _QUANTIZE, _DEQUANTIZE = OPERATIONS["quantize"], OPERATIONS["dequantize"]
 _AXES: dict[str, Axis] = {"row": -1, "column": -2, "both": (-2, -1)}
 _TRANSPOSED = {"row": "column", "column": "row", "both": "both"}
 
+# A GPU reads rows at full speed if they are a multiple of this many bytes apart.
+_ROW_BYTES = 128
 
-class Quantized:
+
+class Quantized(Holder):
     """A matrix (R, C), or a stack (G, R, C), in a block-scaled format.
 
     `quantize` makes one. The constructor wraps buffers that exist, in any strides and with no copy.
-    It checks their types, devices and sizes, and reads none of their values.
+    It checks their types, devices and sizes, and reads none of their values. It can be a factor of
+    any product, and has no gradient.
 
     Args:
         data: The codes, in any one-byte type but bool. It has the values' shape, except that the
@@ -33,7 +37,8 @@ class Quantized:
             "q4_0", "q4_k", "q5_k", "q6_k" or "iq4_nl".
         length: The elements along the blocked axis. The default is all that `data` holds.
         tensor_scale: One float32, which divides every value. For "nvfp4" alone.
-        dtype: What `dequantize` gives by default. The default is float32.
+        dtype: What `dequantize` gives by default, and a product that has no plain factor. The
+            default is float32.
 
     Raises:
         TypeError, ValueError: An argument is bad. The message names it, and the size expected.
@@ -86,6 +91,19 @@ class Quantized:
         self.scale_layout, self.dtype = layout, dtype
         return self
 
+    def _held(self) -> Any:
+        return self.data
+
+    def _buffers(self) -> Values:
+        return self.data, self.scales, self.tensor_scale, self.offsets
+
+    def _with(self, buffers: Values, dtype: Any) -> "Quantized":
+        layout = self.scale_layout
+        return _blank()._hold(buffers, self.format, self._axis, self._length, layout, dtype)
+
+    def _typed(self, dtype: Any) -> "Quantized":
+        return self if dtype == self.dtype else self._with(self._buffers(), dtype)
+
     @property
     def axis(self) -> Axis:
         """-1 or -2, along which a block runs, or (-2, -1) for squares."""
@@ -113,8 +131,7 @@ class Quantized:
     @property
     def T(self) -> "Quantized":
         """`mT`, for a matrix."""
-        if self.data.ndim != 2:
-            raise ValueError(f"T is for a matrix, and this is a stack {self.shape}; use mT")
+        _check_matrix(self)
         return self.mT
 
     def dequantize(self, dtype: Any = None, *, out: Any = None, engine: str | None = None) -> Any:
@@ -138,6 +155,97 @@ class Quantized:
             f"Quantized(format={self.format!r}, shape={self.shape}, axis={self.axis}{layout}"
             f"{groups}, dtype={self.dtype}, device='{getattr(self.data, 'device', 'cpu')}')"
         )
+
+
+class QuantizedWeight(Holder):
+    """A weight (K, N), or a stack (G, K, N), with quantised copies that many calls can share.
+
+    `quantize_weight` makes one. It goes wherever a weight goes, and each product reads the copy
+    whose blocks run along the axis that it sums over.
+
+    Args:
+        weight: Receives the gradient, and is what `update` reads. It may be float32 in a 16-bit
+            call, and None if it needs neither.
+        forward: Its values, best with blocks along axis -2.
+        backward: The same, best with blocks along axis -1. With None, backward reads `forward`.
+
+    Raises:
+        TypeError, ValueError: An argument is bad. The message names it.
+    """
+
+    __module__ = "instride"
+
+    weight: Any
+    forward: Quantized
+    backward: Quantized | None
+
+    def __init__(self, weight: Any, forward: Quantized, backward: Quantized | None = None) -> None:
+        if not isinstance(forward, Quantized):
+            raise TypeError(f"forward must be a Quantized, not {type(forward).__name__}")
+        if backward is not None and not isinstance(backward, Quantized):
+            raise TypeError(f"backward must be a Quantized or None, not {type(backward).__name__}")
+        if isinstance(weight, Holder):
+            raise TypeError(f"weight must be a tensor or None, not {type(weight).__name__}")
+        for name, other in (("weight", weight), ("backward", backward)):
+            if other is None:
+                continue
+            if adapter_for(other, name) is not adapter_for(forward, "forward"):
+                raise TypeError(f"{name} and forward come from different frameworks")
+            if tuple(other.shape) != forward.shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(other.shape)}; it must have that of forward, "
+                    f"{forward.shape}"
+                )
+        self._hold(weight, forward, backward)
+
+    def _hold(
+        self, weight: Any, forward: Quantized, backward: Quantized | None
+    ) -> "QuantizedWeight":
+        self.weight, self.forward, self.backward = weight, forward, backward
+        return self
+
+    def _held(self) -> Any:
+        return self.forward.data
+
+    def _typed(self, dtype: Any) -> "QuantizedWeight":
+        backward = None if self.backward is None else self.backward._typed(dtype)
+        return _blank_weight()._hold(self.weight, self.forward._typed(dtype), backward)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.forward.shape
+
+    @property
+    def dtype(self) -> Any:
+        """That of `forward`."""
+        return self.forward.dtype
+
+    @property
+    def mT(self) -> "QuantizedWeight":
+        """A view with the last two axes swapped, in which the copies have changed places."""
+        weight = None if self.weight is None else self.weight.swapaxes(-2, -1)
+        if self.backward is None:
+            return _blank_weight()._hold(weight, self.forward.mT, None)
+        return _blank_weight()._hold(weight, self.backward.mT, self.forward.mT)
+
+    @property
+    def T(self) -> "QuantizedWeight":
+        """`mT`, for a matrix."""
+        _check_matrix(self)
+        return self.mT
+
+    def update(self) -> "QuantizedWeight":
+        """Quantises `weight` again into the same buffers, as after an optimiser's step."""
+        if self.weight is None:
+            raise ValueError("weight is None; update needs one to quantise")
+        for q in (self.forward, self.backward):
+            if q is not None:
+                quantize(self.weight, q.format, axis=q.axis, scale_layout=q.scale_layout, out=q)
+        return self
+
+    def __repr__(self) -> str:
+        weight = None if self.weight is None else f"<{self.weight.dtype}>"
+        return f"QuantizedWeight(weight={weight}, forward={self.forward}, backward={self.backward})"
 
 
 def quantize(
@@ -179,6 +287,47 @@ def quantize(
     return out
 
 
+def quantize_weight(w: Any, format: str, *, scale_layout: ScaleLayout = "plain") -> QuantizedWeight:
+    """Makes the two copies of a weight that `precision=format` would make in every step.
+
+    Args:
+        w: (K, N) or (G, K, N). It is kept, not copied.
+        format, scale_layout: As for `quantize`. In "fp8_block" the blocks are squares.
+
+    Returns:
+        A `QuantizedWeight` whose copies are laid out for the fastest kernels.
+    """
+    adapter, format = adapter_for(w, "w"), _to_format(format)
+    if isinstance(w, Holder):
+        raise TypeError(f"w must be a tensor, not {type(w).__name__}")
+    if w.ndim not in (2, 3):
+        raise ValueError(
+            f"w has shape {tuple(w.shape)}; it must have rank 2, (K, N), or rank 3, (G, K, N)"
+        )
+
+    def by_rows(x: Any, axis: str) -> Quantized:
+        """As `quantize`, with rows of data that start at aligned addresses."""
+        _, elements, size = FORMATS[format]
+        length, shape = _line_size(x, axis), list(x.shape)
+        shape[-2 if axis == "column" else -1] = (length + elements - 1) // elements * size
+        data = None
+        if shape[-1] % _ROW_BYTES != 0:
+            stride = (shape[-1] // _ROW_BYTES + 1) * _ROW_BYTES
+            data = adapter.empty_bytes(x, *shape[:-1], stride)[..., : shape[-1]]
+        options = format, axis, length, scale_layout, None
+        buffers = adapter.run(_QUANTIZE, (data, None, None, x, None), options)
+        return _blank()._hold((*buffers, None), format, axis, length, scale_layout, x.dtype)
+
+    turned, (row, column) = w.swapaxes(-2, -1), adapter.strides(w)[-2:]
+    if format == "fp8_block":
+        copies = by_rows(turned, "both").mT, by_rows(w, "both")
+    elif abs(row) < abs(column):
+        copies = by_rows(turned, "row").mT, by_rows(turned, "column").mT
+    else:
+        copies = by_rows(w, "column"), by_rows(w, "row")
+    return _blank_weight()._hold(w, *copies)
+
+
 def _pack_quantize(
     x: Any, format: str, axis: Axis, layout: ScaleLayout, offsets: Any, out: Any, engine: Any
 ) -> tuple[Values, Values]:
@@ -202,8 +351,7 @@ def _pack_quantize(
 def _pack_dequantize(x: Quantized, dtype: Any, out: Any, engine: Any) -> tuple[Values, Values]:
     if dtype is None and out is None:
         dtype = x.dtype
-    tensors = out, x.data, x.scales, x.tensor_scale, x.offsets
-    return tensors, (x.format, x._axis, x._length, x.scale_layout, dtype, engine)
+    return (out, *x._buffers()), (x.format, x._axis, x._length, x.scale_layout, dtype, engine)
 
 
 _QUANTIZE.pack, _DEQUANTIZE.pack = _pack_quantize, _pack_dequantize
@@ -213,6 +361,15 @@ _DEQUANTIZE.public_name = "instride.Quantized.dequantize"
 def _blank() -> Quantized:
     """For buffers that need no check."""
     return object.__new__(Quantized)
+
+
+def _blank_weight() -> QuantizedWeight:
+    return object.__new__(QuantizedWeight)
+
+
+def _check_matrix(x: Quantized | QuantizedWeight) -> None:
+    if len(x.shape) != 2:
+        raise ValueError(f"T is for a matrix, and this is a stack {x.shape}; use mT")
 
 
 def _to_format(format: object) -> str:

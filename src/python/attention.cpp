@@ -20,13 +20,7 @@ enum Option : std::uint8_t {
 // clang-format on
 
 void read_window(nb::handle window, AttentionDescription& description) {
-  if (!nb::isinstance<nb::tuple>(window) && !nb::isinstance<nb::list>(window)) {
-    raise_wrong_type("window", "a pair (left, right)", window);
-  }
-  if (nb::len(window) != 2) {
-    raise_status({Status::Code::invalid_value,
-                  "window is " + repr_of(window) + "; it must be a pair (left, right)"});
-  }
+  check_pair(window, "window", "a pair (left, right)");
   description.window_left = to_optional_integer(nb::object(window[0]), "window's left side");
   description.window_right = to_optional_integer(nb::object(window[1]), "window's right side");
 }

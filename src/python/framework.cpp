@@ -124,7 +124,6 @@ bool Call::is_tensor(nb::handle object) const {
 
 Tensor Call::view(nb::handle object, const char* name, Access access, Elements elements) {
   if (!is_tensor(object)) {
-    nb::module_::import_("instride._errors").attr("refuse_quantized")(name, object.type());
     raise_wrong_type(name, "a " + name_of_type(framework_.tensor_type) + " in this call", object);
   }
   dlpack::Tensor source{};

@@ -40,6 +40,9 @@ class Call {
   Tensor view(nb::handle object, const char* name, Access access = Access::read,
               Elements elements = Elements::numbers);
 
+  /// Keeps a tensor alive that the call's own tuples do not hold.
+  nb::handle keep(nb::handle tensor) { return owners_.emplace_back(nb::borrow(tensor)); }
+
   /// The framework's object for a type. Errors call it `name`.
   DType dtype(nb::handle object, const char* name) const;
 

@@ -195,9 +195,11 @@ nb::object Invocation::allocate_outputs() {
   for (int slot = 0; slot < output_count(); ++slot) {
     nb::object output = nb::borrow(object(slot));
     if (const Pending& pending = pending_.at(slot); pending.tensor != nullptr) {
-      const nb::handle like = object(pending.like_slot < 0 ? output_count() : pending.like_slot);
+      const int like_slot = pending.like_slot < 0 ? output_count() : pending.like_slot;
+      const nb::handle like = tensor_for(like_slot);
+      const bool any_type = pending.any_type || stand_ins_.at(like_slot).is_valid();
       output = pending.keeps_layout ? call_.framework().empty_like(like)
-                                    : call_.empty(like, *pending.tensor, pending.any_type);
+                                    : call_.empty(like, *pending.tensor, any_type);
       *pending.tensor = view(output, slot, Access::write);
     }
     PyTuple_SetItem(outputs.ptr(), slot, output.release().ptr());
@@ -206,7 +208,7 @@ nb::object Invocation::allocate_outputs() {
 }
 
 Workspace Invocation::workspace(Device device, std::size_t bytes) {
-  if (workspace_.is_none()) return call_.workspace(object(output_count()), device, bytes);
+  if (workspace_.is_none()) return call_.workspace(tensor_for(output_count()), device, bytes);
   const Tensor buffer = call_.view(workspace_, "workspace", Access::write);
   if (buffer.dtype != DType::float32 || buffer.device != device || buffer.rank != 1 ||
       (buffer.shape[0] > 1 && buffer.strides[0] != 1)) {
@@ -221,8 +223,9 @@ void Invocation::note_writes() const {
   const nb::handle note_write = call_.framework().note_write;
   if (note_write.is_none()) return;
   for (int slot = 0; slot < output_count(); ++slot) {
-    if (given(slot)) note_write(object(slot));
+    if (given(slot) && call_.is_tensor(object(slot))) note_write(object(slot));
   }
+  for (const nb::object& tensor : written_) note_write(tensor);
 }
 
 }  // namespace instride::python

@@ -91,6 +91,12 @@ class Invocation {
   /// An output that is never made.
   std::optional<Tensor> optional_output(int slot);
 
+  /// For a slot whose object is no tensor: new ones are made beside this one, or like it.
+  void stand_in(int slot, nb::handle tensor) { stand_ins_.at(slot) = call_.keep(tensor); }
+
+  /// For a tensor that an output holds.
+  void will_write(nb::handle tensor) { written_.push_back(nb::borrow(tensor)); }
+
   void check(const Status& status) const {
     if (!status.ok()) raise_status({status.code(), in_python_words(status.message())});
   }
@@ -120,7 +126,7 @@ class Invocation {
   }
 
  private:
-  static constexpr int kMaxOutputs = 8;
+  static constexpr int kMaxOutputs = 8, kMaxSlots = 24;
 
   struct Pending {
     Tensor* tensor = nullptr;
@@ -130,6 +136,10 @@ class Invocation {
   };
 
   int output_count() const { return static_cast<int>(operation_.outputs.size()); }
+
+  nb::handle tensor_for(int slot) const {
+    return stand_ins_.at(slot).is_valid() ? stand_ins_.at(slot) : object(slot);
+  }
 
   Tensor view(nb::handle tensor, int slot, Access access) {
     const bool coded = (operation_.coded_slots >> slot & 1U) != 0;
@@ -149,6 +159,8 @@ class Invocation {
   nb::handle tensors_, options_, wanted_, workspace_;
   bool only_explains_;
   std::array<Pending, kMaxOutputs> pending_;
+  std::array<nb::handle, kMaxSlots> stand_ins_;
+  std::vector<nb::object> written_;
 };
 
 }  // namespace instride::python

@@ -1,6 +1,9 @@
 #include "options.hpp"
 
+#include <cctype>
 #include <limits>
+
+#include "quant/formats.hpp"
 
 namespace instride::python {
 namespace {
@@ -84,6 +87,42 @@ std::optional<Engine> to_engine(nb::handle value) {
   if (value.is_none()) return std::nullopt;
   return static_cast<Engine>(
       to_choice(value, "engine", {name(Engine::sm90), name(Engine::sm80), name(Engine::cpu)}));
+}
+
+Format to_format(nb::handle value, const char* name) {
+  if (!nb::isinstance<nb::str>(value)) raise_wrong_type(name, "a string", value);
+  std::string word = nb::str(value).c_str();
+  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  for (int index = 0; index < quant::kFormatCount; ++index) {
+    if (word == instride::name(static_cast<Format>(index))) return static_cast<Format>(index);
+  }
+  std::string known;
+  for (int index = 0; index < quant::kFormatCount; ++index) {
+    known += std::string(index > 0 ? ", " : "") + instride::name(static_cast<Format>(index));
+  }
+  raise_status({Status::Code::unsupported,
+                std::string(name) + " is " + repr_of(value) + "; the known formats are " + known});
+}
+
+Quantized to_blocks(nb::handle format, nb::handle axis, nb::handle length,
+                    nb::handle scale_layout) {
+  Quantized q;
+  q.format = to_format(format, "format");
+  q.axis = static_cast<BlockAxis>(to_choice(axis, "axis", {"row", "column", "both"}));
+  q.length = to_optional_integer(length, "length").value_or(0);
+  q.scale_layout =
+      static_cast<ScaleLayout>(to_choice(scale_layout, "scale_layout", {"plain", "packed"}));
+  return q;
+}
+
+void check_pair(nb::handle value, const char* name, const char* expected) {
+  if (!nb::isinstance<nb::tuple>(value) && !nb::isinstance<nb::list>(value)) {
+    raise_wrong_type(name, expected, value);
+  }
+  if (nb::len(value) != 2) {
+    raise_status({Status::Code::invalid_value,
+                  std::string(name) + " is " + repr_of(value) + "; it must be " + expected});
+  }
 }
 
 }  // namespace instride::python

@@ -4,6 +4,8 @@
 // device.
 #pragma once
 
+#include <instride/quant.hpp>
+
 #include "errors.hpp"
 
 namespace instride::python {
@@ -24,5 +26,14 @@ std::optional<std::uint64_t> to_low_bits(nb::handle value);
 int to_choice(nb::handle value, const char* name, std::initializer_list<const char*> words);
 
 std::optional<Engine> to_engine(nb::handle value);
+
+/// In any letter case.
+Format to_format(nb::handle value, const char* name);
+
+/// All of a `Quantized` but its tensors.
+Quantized to_blocks(nb::handle format, nb::handle axis, nb::handle length, nb::handle scale_layout);
+
+/// That it is a tuple or a list of two. `expected` says so in the option's own words.
+void check_pair(nb::handle value, const char* name, const char* expected);
 
 }  // namespace instride::python

@@ -1,5 +1,6 @@
 #include <instride/gemm.hpp>
 
+#include "factors.hpp"
 #include "families.hpp"
 #include "operation.hpp"
 #include "options.hpp"
@@ -23,11 +24,17 @@ void require_given(const Invocation& call, int slot, const char* cause) {
                                                  ", to add to"});
 }
 
-enum MatmulOption : std::uint8_t { kAlpha, kBeta, kOutDtype, kMatmulEngine };
+std::optional<Format> to_precision(nb::handle value) {
+  if (value.is_none()) return std::nullopt;
+  return to_format(value, "precision");
+}
+
+enum MatmulOption : std::uint8_t { kAlpha, kBeta, kOutDtype, kMatmulEngine, kMatmulPrecision };
 
 /// Reads what the dense and the grouped product share. The input in `layout_slot` is not public: a
 /// gradient rule passes the tensor whose gradient `out` is.
-nb::object serve_matmul(Invocation& call, MatmulTensors& t, int layout_slot, NewTensor new_out) {
+nb::object serve_matmul(Invocation& call, const Factors& factors, MatmulTensors& t, int layout_slot,
+                        NewTensor new_out) {
   constexpr int kOut = 0;
   t.alpha = static_cast<float>(to_real(call.option(kAlpha), "alpha"));
   t.beta = static_cast<float>(to_real(call.option(kBeta), "beta"));
@@ -37,10 +44,10 @@ nb::object serve_matmul(Invocation& call, MatmulTensors& t, int layout_slot, New
   const nb::handle out_dtype = call.option(kOutDtype);
   if (!out_dtype.is_none()) {
     const DType dtype = call.framework_call().dtype(out_dtype, "out_dtype");
-    if (dtype != DType::float32 && dtype != t.a.dtype) {
+    if (dtype != DType::float32 && dtype != factors.dtype()) {
       raise_status({Status::Code::invalid_type, std::string("out_dtype is ") + name(dtype) +
                                                     "; it must be float32 or a's type, " +
-                                                    name(t.a.dtype)});
+                                                    name(factors.dtype())});
     }
     new_out.prototype.dtype = dtype;
   }
@@ -50,36 +57,44 @@ nb::object serve_matmul(Invocation& call, MatmulTensors& t, int layout_slot, New
                                                   ", but out_dtype is " +
                                                   name(new_out.prototype.dtype)});
   }
-  const MatmulDescription description{t.a.device, t.a.dtype, to_engine(call.option(kMatmulEngine))};
+  const MatmulDescription description{factors.device(), factors.dtype(),
+                                      to_engine(call.option(kMatmulEngine)),
+                                      to_precision(call.option(kMatmulPrecision))};
   return call.serve<MatmulPlan>(description, t);
 }
 
 nb::object matmul(Invocation& call) {
   enum Slot : std::uint8_t { kOut, kA, kB, kLayout };
-  MatmulTensors t{call.input(kA), call.input(kB), {}};
-  return serve_matmul(call, t, kLayout, new_tensor(t.a, {t.a.shape[0], columns_of(t.b)}));
+  Factors factors(call);
+  MatmulTensors t{factors.read(kA, Depth::last), factors.read(kB, Depth::before_last), {}};
+  factors.settle();
+  const Tensor a = factors.values(t.a), b = factors.values(t.b);
+  return serve_matmul(call, factors, t, kLayout, new_tensor(a, {a.shape[0], columns_of(b)}));
 }
 
 nb::object grouped_matmul(Invocation& call) {
   enum Slot : std::uint8_t { kOut, kDbias, kA, kW, kLayout, kBias, kProbs, kOffsets };
-  MatmulTensors t{call.input(kA), call.input(kW), {}};
+  Factors factors(call);
+  MatmulTensors t{factors.read(kA, Depth::last), factors.read(kW, Depth::before_last), {}};
+  factors.settle();
   const std::int64_t groups = t.offsets.emplace(call.input(kOffsets)).shape[0];
   call.optional_input(kBias, t.bias);
   call.optional_input(kProbs, t.probs);
-  const std::int64_t rows = t.a.shape[0], columns = columns_of(t.b);
-  if (t.b.rank != 2) {
+  const Tensor a = factors.values(t.a), w = factors.values(t.b);
+  const std::int64_t rows = a.shape[0], columns = columns_of(w);
+  if (w.rank != 2) {
     t.dbias = call.optional_output(kDbias);
-    return serve_matmul(call, t, kLayout, new_tensor(t.a, {rows, columns}));
+    return serve_matmul(call, factors, t, kLayout, new_tensor(a, {rows, columns}));
   }
   if (call.wants(kDbias)) {
     // A gradient rule passes the bias whose gradient this is, which takes no part in the product.
     call.gradient(kDbias, t.dbias, kBias, t.bias);
     if (!call.given(kDbias)) t.bias.reset();
   }
-  return serve_matmul(call, t, kLayout, new_tensor(t.a, {groups, rows, columns}));
+  return serve_matmul(call, factors, t, kLayout, new_tensor(a, {groups, rows, columns}));
 }
 
-// The halves of the MLP take the first four.
+// Only the whole MLP's backward takes the last.
 enum MlpOption : std::uint8_t {
   kActivation,
   kInterleave,
@@ -89,14 +104,15 @@ enum MlpOption : std::uint8_t {
   kAccumulate
 };
 
-MlpDescription describe(const Invocation& call, const Tensor& first) {
-  return {first.device,
-          first.dtype,
+MlpDescription describe(const Invocation& call, const Factors& factors) {
+  return {factors.device(),
+          factors.dtype(),
           static_cast<Activation>(to_choice(call.option(kActivation), "activation",
                                             {"swiglu", "swiglu_oai", "geglu", "srelu"})),
           to_optional_integer(call.option(kInterleave), "interleave"),
           to_optional_float(call.option(kLimit), "limit"),
-          to_engine(call.option(kEngine))};
+          to_engine(call.option(kEngine)),
+          to_precision(call.option(kPrecision))};
 }
 
 /// Whether rows come in groups, or are tokens that name their experts.
@@ -105,12 +121,13 @@ enum class Rows : std::uint8_t { grouped, routed };
 // The inputs of both directions begin with these, which count from the slot of x.
 enum MlpInput : std::uint8_t { kX, kW1, kW2, kProbs, kB1, kB2, kGroups, kMlpInputCount };
 
-MlpTensors read_mlp(Invocation& call, int first, Rows rows) {
-  if (const nb::handle precision = call.option(kPrecision); !precision.is_none()) {
-    raise_status({Status::Code::unsupported,
-                  "precision is " + repr_of(precision) + "; the engines serve only None"});
-  }
-  MlpTensors t{call.input(first + kX), call.input(first + kW1), call.input(first + kW2), {}};
+MlpTensors read_mlp(Invocation& call, Factors& factors, int first, Rows rows, bool backward) {
+  const Depth of_x = backward ? Depth::before_last : Depth::last;
+  const Depth of_weights = backward ? Depth::last : Depth::before_last;
+  MlpTensors t{factors.read(first + kX, of_x),
+               factors.read(first + kW1, of_weights),
+               factors.read(first + kW2, of_weights),
+               {}};
   (rows == Rows::routed ? t.expert_ids : t.offsets) = call.input(first + kGroups);
   call.optional_input(first + kProbs, t.probs);
   call.optional_input(first + kB1, t.b1);
@@ -121,63 +138,75 @@ MlpTensors read_mlp(Invocation& call, int first, Rows rows) {
 template <Rows kRows>
 nb::object mlp(Invocation& call) {
   enum Slot : std::uint8_t { kOut, kC, kInputs };
-  MlpTensors t = read_mlp(call, kInputs, kRows);
-  call.output(kOut, t.out, NewTensor::compact(t.x));
+  Factors factors(call);
+  MlpTensors t = read_mlp(call, factors, kInputs, kRows, /*backward=*/false);
+  factors.settle();
+  const Tensor x = factors.values(t.x);
+  call.output(kOut, t.out, NewTensor::compact(x));
   if (call.wants(kC)) {
-    std::int64_t rows = t.x.shape[0];
+    std::int64_t rows = x.shape[0];
     // Broadcast ids can imply more rows than can exist; validation refuses them.
     if (t.expert_ids && __builtin_mul_overflow(rows, columns_of(*t.expert_ids), &rows)) rows = 0;
-    call.output(kC, t.c.emplace(), new_tensor(t.x, {rows, columns_of(t.w1)}));
+    call.output(kC, t.c.emplace(), new_tensor(x, {rows, columns_of(factors.values(t.w1))}));
   }
-  return call.serve<MlpPlan>(describe(call, t.x), t);
+  return call.serve<MlpPlan>(describe(call, factors), t);
 }
 
 template <Rows kRows>
 nb::object mlp_backward(Invocation& call) {
   enum Slot : std::uint8_t { kDx, kDw1, kDw2, kDprobs, kDb1, kDb2, kInputs };
   enum LastSlot : std::uint8_t { kC = int{kInputs} + kMlpInputCount, kDout };
-  MlpTensors t = read_mlp(call, kInputs, kRows);
-  t.c = call.input(kC);
+  Factors factors(call);
+  MlpTensors t = read_mlp(call, factors, kInputs, kRows, /*backward=*/true);
+  factors.settle(t.c.emplace(call.input(kC)).dtype);
   MlpGradients g{call.input(kDout)};
   g.accumulate = to_flag(call.option(kAccumulate), "accumulate");
   if (g.accumulate) {
     require_given(call, kDw1, "accumulate=True");
     require_given(call, kDw2, "accumulate=True");
   }
-  call.gradient(kDx, g.dx, int{kInputs} + kX, t.x, true);
-  call.gradient(kDw1, g.dw1, int{kInputs} + kW1, t.w1, true);
-  call.gradient(kDw2, g.dw2, int{kInputs} + kW2, t.w2, true);
+  factors.gradient(kDx, g.dx, int{kInputs} + kX, t.x);
+  factors.gradient(kDw1, g.dw1, int{kInputs} + kW1, t.w1);
+  factors.gradient(kDw2, g.dw2, int{kInputs} + kW2, t.w2);
   call.gradient(kDprobs, g.dprobs, int{kInputs} + kProbs, t.probs);
   call.gradient(kDb1, g.db1, int{kInputs} + kB1, t.b1);
   call.gradient(kDb2, g.db2, int{kInputs} + kB2, t.b2);
-  return call.serve<MlpBackwardPlan>(describe(call, t.x), t, g);
+  return call.serve<MlpBackwardPlan>(describe(call, factors), t, g);
 }
 
 nb::object glu(Invocation& call) {
-  enum Slot : std::uint8_t { kOut, kC, kGluX, kGluW1, kGluProbs, kGluB1, kOffsets };
-  GluTensors t{
-      call.input(kGluX), call.input(kGluW1), call.input(kOffsets), {}, call.optional_output(kC)};
+  enum Slot : std::uint8_t { kOut, kC, kCopies, kGluX, kGluW1, kGluProbs, kGluB1, kOffsets };
+  Factors factors(call);
+  GluTensors t{factors.read(kGluX, Depth::last), factors.read(kGluW1, Depth::before_last),
+               call.input(kOffsets)};
+  factors.settle();
+  t.c = call.optional_output(kC);
+  t.a_copies = read_copies(call, kCopies);
   call.optional_input(kGluProbs, t.probs);
   call.optional_input(kGluB1, t.b1);
-  const MlpDescription description = describe(call, t.x);
+  const MlpDescription description = describe(call, factors);
   const int halves = description.activation == Activation::srelu ? 1 : 2;
-  call.output(kOut, t.a, new_tensor(t.x, {t.x.shape[0], columns_of(t.w1) / halves}));
+  const Tensor x = factors.values(t.x), w1 = factors.values(t.w1);
+  call.output(kOut, t.a.emplace(), new_tensor(x, {x.shape[0], columns_of(w1) / halves}));
   return call.serve<GluPlan>(description, t);
 }
 
 nb::object glu_backward(Invocation& call) {
-  enum Slot : std::uint8_t { kDc, kA, kDprobs, kDout, kGluW2, kGluProbs, kGluB2, kOffsets, kC };
-  GluBackwardTensors t{call.input(kDout),
-                       call.input(kGluW2),
-                       call.input(kOffsets),
-                       call.input(kC),
-                       {},
-                       call.optional_output(kA),
-                       call.optional_output(kDprobs)};
+  enum Output : std::uint8_t { kDc, kA, kDprobs, kDcCopies, kACopies, kOutputCount };
+  enum Input : std::uint8_t { kDout = kOutputCount, kGluW2, kGluProbs, kGluB2, kOffsets, kC };
+  Factors factors(call);
+  GluBackwardTensors t{factors.read(kDout, Depth::last), factors.read(kGluW2, Depth::last),
+                       call.input(kOffsets), call.input(kC)};
+  factors.settle(t.c.dtype);
+  t.a = call.optional_output(kA);
+  t.dprobs = call.optional_output(kDprobs);
+  t.dc_copies = read_copies(call, kDcCopies);
+  t.a_copies = read_copies(call, kACopies);
   call.optional_input(kGluProbs, t.probs);
   call.optional_input(kGluB2, t.b2);
-  call.output(kDc, t.dc, new_tensor(t.dout, {t.c.shape[0], columns_of(t.c)}));
-  return call.serve<GluBackwardPlan>(describe(call, t.dout), t);
+  call.output(kDc, t.dc.emplace(),
+              new_tensor(factors.values(t.dout), {t.c.shape[0], columns_of(t.c)}));
+  return call.serve<GluBackwardPlan>(describe(call, factors), t);
 }
 
 std::int64_t row_stride(const Framework& framework, nb::handle like, nb::handle columns) {
@@ -192,7 +221,7 @@ std::int64_t row_stride(const Framework& framework, nb::handle like, nb::handle 
 }  // namespace
 
 void bind_products(nb::module_& module) {
-  const Names matmul_options{"alpha", "beta", "out_dtype", "engine"};
+  const Names matmul_options{"alpha", "beta", "out_dtype", "engine", "precision"};
   bind_operation(module, {"matmul", matmul, {"out"}, {"a", "b", "layout"}, matmul_options});
   bind_operation(module, {"grouped_matmul",
                           grouped_matmul,
@@ -201,8 +230,7 @@ void bind_products(nb::module_& module) {
                           matmul_options,
                           {{"b", "w"}}});
 
-  const Names glu_options{"activation", "interleave", "limit", "engine"};
-  const Names options = joined(glu_options, {"precision"});
+  const Names options{"activation", "interleave", "limit", "engine", "precision"};
   const Names backward_options = joined(options, {"accumulate"});
   const Names grouped{"x", "w1", "w2", "probs", "b1", "b2", "offsets"};
   bind_operation(module, {"grouped_mlp", mlp<Rows::grouped>, {"out", "c"}, grouped, options});
@@ -224,15 +252,15 @@ void bind_products(nb::module_& module) {
 
   bind_operation(module, {"grouped_glu",
                           glu,
-                          {"out", "c"},
+                          {"out", "c", "a_copies"},
                           {"x", "w1", "probs", "b1", "offsets"},
-                          glu_options,
+                          options,
                           {{"a", "out"}}});
   bind_operation(module, {"grouped_glu_backward",
                           glu_backward,
-                          {"dc", "a", "dprobs"},
+                          {"dc", "a", "dprobs", "dc_copies", "a_copies"},
                           {"dout", "w2", "probs", "b2", "offsets", "c"},
-                          glu_options});
+                          options});
   module.def("preferred_row_stride", &row_stride);
 }
 

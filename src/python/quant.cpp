@@ -1,8 +1,8 @@
+#include "factors.hpp"
 #include "families.hpp"
 #include "operation.hpp"
 #include "options.hpp"
 #include "quant/formats.hpp"
-#include "quant/validate.hpp"
 
 namespace instride::python {
 namespace {
@@ -10,24 +10,9 @@ namespace {
 // The options of both operations begin with these.
 enum Option : std::uint8_t { kFormat, kAxis, kLength, kScaleLayout, kOptionCount };
 
-Format to_format(nb::handle value) {
-  if (!nb::isinstance<nb::str>(value)) raise_wrong_type("format", "a string", value);
-  for (int index = 0; index < quant::kFormatCount; ++index) {
-    const auto format = static_cast<Format>(index);
-    if (PyUnicode_CompareWithASCIIString(value.ptr(), name(format)) == 0) return format;
-  }
-  raise_status({Status::Code::unsupported, "format is " + repr_of(value) + ", which is unknown"});
-}
-
-/// All but the tensors.
 Quantized describe(const Invocation& call) {
-  Quantized q;
-  q.format = to_format(call.option(kFormat));
-  q.axis = static_cast<BlockAxis>(to_choice(call.option(kAxis), "axis", {"row", "column", "both"}));
-  q.length = to_optional_integer(call.option(kLength), "length").value_or(0);
-  q.scale_layout = static_cast<ScaleLayout>(
-      to_choice(call.option(kScaleLayout), "scale_layout", {"plain", "packed"}));
-  return q;
+  return to_blocks(call.option(kFormat), call.option(kAxis), call.option(kLength),
+                   call.option(kScaleLayout));
 }
 
 nb::object quantize(Invocation& call) {
@@ -36,8 +21,8 @@ nb::object quantize(Invocation& call) {
   QuantizeTensors t{call.input(kX), describe(call)};
   Quantized& out = t.out;
   call.optional_input(kOffsets, out.offsets);
-  if (const std::optional<Tensor> data = call.optional_output(kData)) {
-    out.data = *data;
+  if (call.given(kData) && call.given(kScales)) {
+    call.output(kData, out.data, {});
     out.scales = call.optional_output(kScales);
     out.tensor_scale = call.optional_output(kTensorScale);
   } else {
@@ -67,13 +52,8 @@ nb::object dequantize(Invocation& call) {
   call.optional_input(kOffsets, x.offsets);
 
   const nb::handle dtype = call.option(kDtype);
-  Tensor values = x.data;
-  values.dtype = dtype.is_none() ? DType::float32 : call.framework_call().dtype(dtype, "dtype");
-  // A bad rank or length is left for the plan to report, as that of x and not of out.
-  if (values.rank >= 2) {
-    const bool in_range = x.length >= 0 && x.length <= quant::kMaxSize;
-    values.shape[values.rank + quant::along_axis(x)] = in_range ? x.length : 0;
-  }
+  const Tensor values =
+      values_of(x, dtype.is_none() ? DType::float32 : call.framework_call().dtype(dtype, "dtype"));
   call.output(kOut, t.out, NewTensor::typed(values));
   if (!dtype.is_none() && t.out.dtype != values.dtype) {
     raise_status({Status::Code::invalid_type, std::string("out has dtype ") + name(t.out.dtype) +

@@ -377,24 +377,9 @@ class TestBadArguments:
             q.dequantize(torch.float16, out=out)
         assert not out.any()
 
-    @pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.requires_grad_])
-    def test_products_decline_quantised_operands(self, convert):
-        x, w = convert(torch.ones(4, 32)), convert(torch.ones(1, 32, 32))
-        ids = torch.zeros(4, 1, dtype=torch.int32)
-        ids = ids.numpy() if isinstance(x, np.ndarray) else ids
-        mlp = {"x": x, "w1": w, "w2": w, "activation": "srelu"}
-        for function, arguments, operands in (
-            (instride.matmul, {"a": x, "b": w[0]}, ["a", "b"]),
-            (instride.grouped_matmul, {"a": x, "w": w, "offsets": ids[0]}, ["a", "w"]),
-            (instride.grouped_mlp, mlp | {"offsets": ids[0]}, ["x", "w1", "w2"]),
-            (instride.moe, mlp | {"expert_ids": ids, "expert_weights": None}, ["x", "w1", "w2"]),
-        ):
-            for name in operands:
-                pattern = rf"^{name} is a Quantized.*pass {name}\.dequantize\(\)"
-                with pytest.raises(Unsupported, match=pattern):
-                    function(**arguments | {name: quantize(arguments[name], "mxfp8")})
-
-    def test_a_compiled_product_declines_them_too(self):
-        x = torch.ones(32, 32)
-        with pytest.raises(Unsupported, match="b is a Quantized"):
-            torch.compile(instride.matmul, backend="eager")(x, quantize(x, "mxfp8"))
+    def test_only_a_factor_may_be_quantised(self):
+        q = quantize(torch.ones(4, 32), "mxfp8")
+        with pytest.raises(TypeError, match=r"x must be a torch\.Tensor.*not instride\.Quantized"):
+            quantize(q, "mxfp8")
+        with pytest.raises(TypeError, match=r"out must be a torch\.Tensor.*instride\.Quantized"):
+            instride.matmul(q, torch.ones(32, 32), out=q)

@@ -4,7 +4,6 @@ import importlib
 from sys import modules
 from typing import Any, Protocol
 
-from .._errors import refuse_quantized
 from .._operation import Operation, Values
 
 
@@ -22,8 +21,26 @@ class Adapter(Protocol):
     def dtype_or_float32(self, dtype: Any) -> Any:
         """The framework's own object for a type that the extension has accepted, or for None."""
 
+    def strides(self, tensor: Any) -> tuple[int, ...]:
+        """In the framework's own unit."""
+
+    def empty_bytes(self, like: Any, *shape: int) -> Any:
+        """A new compact uint8 tensor on the device of `like`."""
+
     def ask(self, question: str, like: Any, *sizes: int) -> int:
         """Calls the extension's function of this name, which needs only a type and a device."""
+
+
+class Holder:
+    """An argument that is no tensor, but holds some."""
+
+    def _held(self) -> Any:
+        """One of them, which tells the framework."""
+        raise NotImplementedError
+
+    def _typed(self, dtype: Any) -> "Holder":
+        """The same, but that its values are of this type."""
+        raise NotImplementedError
 
 
 # Classes are known by name, since importing a framework to compare them would load it.
@@ -39,11 +56,11 @@ def adapter_for(tensor: object, name: str) -> Adapter:
         from . import torch_traced
 
         return torch_traced
-    try:
-        return _by_type[type(tensor)]
-    except KeyError:
-        pass
-    adapter = _by_type[type(tensor)] = _load(type(tensor), name)
+    adapter = _by_type.get(type(tensor))
+    if adapter is None:
+        if isinstance(tensor, Holder):
+            return adapter_for(tensor._held(), name)
+        adapter = _by_type[type(tensor)] = _load(type(tensor), name)
     return adapter
 
 
@@ -52,7 +69,6 @@ def _load(kind: type, name: str) -> Adapter:
         module = _MODULES.get((base.__module__, base.__name__))
         if module is not None:
             return importlib.import_module(module, __name__)
-    refuse_quantized(name, kind)
     raise TypeError(
         f"{name} must be a torch.Tensor or a numpy.ndarray, "
         f"not {kind.__module__}.{kind.__qualname__}".replace("not builtins.", "not ")

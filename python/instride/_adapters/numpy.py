@@ -77,6 +77,13 @@ def dtype_or_float32(dtype: Any) -> Any:
     return np.dtype(np.float32 if dtype is None else dtype)
 
 
+def strides(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.strides)
+
+
+empty_bytes = _empty_typed("uint8")
+
+
 def ask(question: str, like: Any, *sizes: int) -> int:
     answer: int = getattr(_core, question)(FRAMEWORK, like, *sizes)
     return answer

@@ -15,6 +15,9 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from .. import _core
 from .._errors import Unsupported
 from .._operation import Operation, Values
+from .._quant import QuantizedWeight
+from . import Holder
+from .parts import plain_of, put_together, take_apart
 from .torch_rules import RULES
 from .torch_rules.rule import Flags, Rule, draw_seed, needs_gradient, replaced, zeros_for
 
@@ -65,7 +68,7 @@ def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = 
             if tensor.requires_grad and is_grad_enabled():
                 recorded = True
     if recorded:
-        return _run_recorded(RULES[operation.name], tensors, options, wanted)
+        return _run_recorded(RULES[operation.name], tensors, tensors, options, wanted)
     return operation.run(FRAMEWORK, tensors, options, wanted)
 
 
@@ -76,10 +79,10 @@ def run_unrecorded(operation: Operation, tensors: Values, options: Values, wante
 
 def explain(operation: Operation, tensors: Values, options: Values) -> Values:
     rule = RULES[operation.name]
-    _check_values(operation, tensors)
+    _check_values(operation, tuple(map(plain_of, tensors)))
     tensors = autocast(rule, tensors)
     wanted: Flags = ()
-    if needs_gradient(*tensors):
+    if needs_gradient(*map(plain_of, tensors)):
         rule.check(tensors, options)
         wanted = rule.wanted
     options = _follow_determinism(operation, options)
@@ -94,6 +97,14 @@ def dtype_or_float32(dtype: Any) -> Any:
     return torch.float32 if dtype is None else dtype
 
 
+def strides(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.stride())
+
+
+def empty_bytes(like: Any, *shape: int) -> Any:
+    return like.new_empty(shape, dtype=torch.uint8)
+
+
 def ask(question: str, like: Any, *sizes: int) -> int:
     answer: int = getattr(_core, question)(FRAMEWORK, like, *sizes)
     return answer
@@ -101,7 +112,8 @@ def ask(question: str, like: Any, *sizes: int) -> int:
 
 def autocast(rule: Rule, tensors: Values) -> Values:
     """Casts as PyTorch's own products do. As there, `out` turns it off."""
-    device = tensors[rule.count].device.type
+    first = tensors[rule.count]
+    device = (first._held() if isinstance(first, Holder) else first).device.type
     if (
         tensors[0] is not None
         or device not in ("cpu", "cuda")
@@ -110,9 +122,32 @@ def autocast(rule: Rule, tensors: Values) -> Values:
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(
-        x.to(dtype) if isinstance(x, Tensor) and x.dtype in sources else x
+        _cast(x, sources, dtype) if sources else x
         for x, sources in zip(tensors, rule.casts, strict=True)
     )
+
+
+def _cast(x: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
+    if isinstance(x, Tensor):
+        return x.to(dtype) if x.dtype in sources else x
+    if isinstance(x, Holder):
+        x = x._typed(dtype)
+    # The weight only takes a gradient, which may be float32.
+    if isinstance(x, QuantizedWeight) and x.weight is not None and x.weight.dtype != torch.float32:
+        x.weight = x.weight.to(dtype)
+    return x
+
+
+def save_parts(ctx: Any, values: Values) -> None:
+    """`save_for_backward`, for values that may be quantised."""
+    plain, buffers, lengths, forms = take_apart(values)
+    ctx.parts = len(plain), lengths, forms
+    ctx.save_for_backward(*plain, *buffers)
+
+
+def saved_parts(ctx: Any) -> Values:
+    saved, (count, lengths, forms) = ctx.saved_tensors, ctx.parts
+    return put_together(saved[:count], saved[count:], lengths, forms)
 
 
 def _follow_determinism(operation: Operation, options: Values) -> Values:
@@ -144,32 +179,37 @@ def _run_unusual(operation: Operation, tensors: Values, options: Values, wanted:
         from . import torch_traced
 
         return torch_traced.run(operation, tensors, options)
-    _check_values(operation, tensors)
-    if forward_ad._current_level >= 0 or needs_gradient(*tensors):
-        return _run_recorded(RULES[operation.name], tensors, options, wanted)
+    plain = tuple(map(plain_of, tensors))
+    _check_values(operation, plain)
+    if forward_ad._current_level >= 0 or needs_gradient(*plain):
+        return _run_recorded(RULES[operation.name], tensors, plain, options, wanted)
     return operation.run(FRAMEWORK, tensors, options, wanted)
 
 
-def _run_recorded(rule: Rule, tensors: Values, options: Values, wanted: Flags) -> Values:
-    """Runs the call and then records it, so that a refused one leaves no trace in the graph."""
+def _run_recorded(
+    rule: Rule, tensors: Values, plain: Values, options: Values, wanted: Flags
+) -> Values:
+    """Runs the call and then records it, so that a refused one leaves no trace in the graph.
+
+    `plain` has the `plain_of` each argument. It is `tensors` itself only if none is quantised.
+    """
     count = rule.count
     rule.check(tensors, options)
     options = rule.prepare(tensors, options)
     outputs = rule.operation.run(FRAMEWORK, tensors, options, wanted or rule.wanted)
-    inputs = tensors[count:]
+    inputs, held = plain[count:], None if plain is tensors else tensors[count:]
     slots = [slot for slot in range(count - rule.residuals) if outputs[slot] is not None]
     if not slots:
         return outputs
     if len(slots) == 1 or all(tensors[slot] is None for slot in slots):
-        _record(tensors[slots[0]], (rule, slots, outputs, options), *inputs)
+        _record(tensors[slots[0]], (rule, slots, outputs, options, held), *inputs)
         return outputs
     # A node that writes a view may have only one output. Nodes that saved one another's outputs
     # would never be freed, so each sees the others' detached.
     for slot in slots:
-        others = tuple(x if x is None else x.detach() for x in outputs)
-        _record(
-            tensors[slot], (rule, [slot], replaced(others, slot, outputs[slot]), options), *inputs
-        )
+        others = tuple(x.detach() if isinstance(x, Tensor) else x for x in outputs)
+        call = rule, [slot], replaced(others, slot, outputs[slot]), options, held
+        _record(tensors[slot], call, *inputs)
     return outputs
 
 
@@ -181,22 +221,27 @@ class _Instride(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, target: Tensor | None, call: Values, *inputs: Any) -> Values:
-        rule, slots, outputs, options = call
-        ctx.call = rule, slots, options
+        rule, slots, outputs, options, held = call
+        ctx.call = rule, slots, options, held is None
         if target is not None:
             ctx.mark_dirty(target)
-        ctx.save_for_backward(*rule.save(inputs, outputs, options, ctx.needs_input_grad[2:]))
+        saved = rule.save(held or inputs, outputs, options, ctx.needs_input_grad[2:])
+        if held is None:
+            ctx.save_for_backward(*saved)
+        else:
+            save_parts(ctx, saved)
         ctx.set_materialize_grads(False)
         return tuple([outputs[slot] for slot in slots])
 
     @staticmethod
     def backward(ctx: Any, *arrived: Tensor | None) -> Values:
-        rule, slots, options = ctx.call
+        rule, slots, options, is_plain = ctx.call
         needs = ctx.needs_input_grad
         incoming = arrived
         if len(slots) < rule.count:
             incoming = tuple(map(dict(zip(slots, arrived, strict=True)).get, range(rule.count)))
-        gradients = rule.input_gradients(run, ctx.saved_tensors, options, needs[2:], incoming)
+        saved = ctx.saved_tensors if is_plain else saved_parts(ctx)
+        gradients = rule.input_gradients(run, saved, options, needs[2:], incoming)
         if not needs[0] or arrived[0] is None:
             return None, None, *gradients
         # None for values that were overwritten would drop the gradient of a view's base.

@@ -6,8 +6,12 @@ microseconds a call, so eager calls never come here.
 An operator takes the operation's tensors, its flattened options and which outputs to make. It
 returns the outputs that are given or made. One with a derivative cannot write its arguments, so a
 given output is only a model for a new one, which is then copied into it.
+
+A product's quantised arguments come in parts, which follow its tensors. The data and the scales of
+each quantised copy that it fills follow its other results.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -15,9 +19,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._errors import Unsupported, refuse_quantized
+from .._errors import Unsupported
 from .._operation import Operation, Values
 from . import torch as eager
+from .parts import Forms, plain_of, put_together, take_apart
 from .torch_rules import RULES
 from .torch_rules.rule import Flags, Rule, empty_like, needs_gradient
 
@@ -37,55 +42,85 @@ def _spread(results: Sequence[Any], tensors: Values, made: Sequence[bool]) -> Va
     )
 
 
+def _forms_to_text(forms: Forms) -> str:
+    return ";".join([" ".join([f"{word}" for word in form]) for form in forms])
+
+
+@functools.cache
+def _forms_from_text(text: str) -> Forms:
+    forms = []
+    for form in filter(None, text.split(";")):
+        slot, *words, dtype, scales, tensor_scale, offsets = form.split()
+        has = [flag == "True" for flag in (scales, tensor_scale, offsets)]
+        forms.append((int(slot), *words, getattr(torch, dtype.removeprefix("torch.")), *has))
+    return tuple(forms)
+
+
+def _copies_in(outputs: Values) -> list[Any]:
+    pairs = [pair for pair in outputs if isinstance(pair, (tuple, list))]
+    return [q for pair in pairs for q in pair if q is not None]
+
+
+def _buffers_in(outputs: Values) -> list[Tensor]:
+    return [x for q in _copies_in(outputs) for x in (q.data, q.scales) if x is not None]
+
+
 def _define(rule: Rule) -> Any:
     operation, count = rule.operation, rule.count
     size = len(operation.tensors)
+    parts = ["Tensor[] buffers", "SymInt[] lengths", "str forms"] if rule.takes_quantized else []
 
     def split(arguments: Values) -> tuple[Values, Values, Flags]:
-        return arguments[:size], rule.unflatten(arguments[size:-1]), tuple(arguments[-1])
+        tensors = arguments[:size]
+        if parts and arguments[size]:
+            buffers, lengths, forms = arguments[size : size + len(parts)]
+            tensors = put_together(tensors, buffers, lengths, _forms_from_text(forms))
+        return tensors, rule.unflatten(arguments[size + len(parts) : -1]), tuple(arguments[-1])
 
     def compute(*arguments: Any) -> list[Tensor]:
         tensors, options, made = split(arguments)
-        targets = [None if given is None else empty_like(given) for given in tensors[:count]]
+        targets = [empty_like(x) if isinstance(x, Tensor) else x for x in tensors[:count]]
         for slot, target in enumerate(targets):
-            if target is not None and rule.keeps_values(slot, options):
+            if isinstance(target, Tensor) and rule.keeps_values(slot, options):
                 target.copy_(tensors[slot])
+        for q in _copies_in(tensors[:count]):
+            q.data, q.scales = (x if x is None else empty_like(x) for x in (q.data, q.scales))
         outputs = eager.run_unrecorded(operation, (*targets, *tensors[count:]), options, made)
-        return [output for output in outputs if output is not None]
+        return [x for x in outputs if isinstance(x, Tensor)] + _buffers_in(outputs)
 
     def foresee(*arguments: Any) -> list[Tensor]:
         tensors, options, made = split(arguments)
+        inputs = rule.stand_ins(tensors[count:])
         return [
-            rule.new_output(slot, tensors[count:], options) if given is None else empty_like(given)
-            for slot, given in enumerate(tensors[:count])
+            rule.new_output(slot, inputs, options) if given is None else empty_like(given)
+            for slot, given in enumerate(arguments[:count])
             if given is not None or made[slot]
-        ]
+        ] + [empty_like(x) for x in _buffers_in(tensors[:count])]
 
     def save(ctx: Any, inputs: Values, output: list[Tensor]) -> None:
         tensors, ctx.options, made = split(inputs)
-        outputs = _spread(output, tensors, made)
+        outputs = _spread(output, inputs, made)
         ctx.present = [x is not None for x in outputs]
-        ctx.mark_non_differentiable(
-            *[x for x in outputs[count - rule.residuals :] if x is not None]
-        )
+        ctx.mark_non_differentiable(*output[sum(ctx.present[: count - rule.residuals]) :])
         needs = ctx.needs_input_grad[count:size]
-        ctx.save_for_backward(*rule.save(tensors[count:], outputs, ctx.options, needs))
+        eager.save_parts(ctx, rule.save(tensors[count:], outputs, ctx.options, needs))
         ctx.set_materialize_grads(False)
 
     def differentiate(ctx: Any, arrived: list[Tensor | None]) -> Values:
         needs, options = ctx.needs_input_grad, ctx.options
         incoming = _spread(arrived, (None,) * count, ctx.present)
         gradients = rule.input_gradients(
-            _call, ctx.saved_tensors, options, needs[count:size], incoming
+            _call, eager.saved_parts(ctx), options, needs[count:size], incoming
         )
         decay = rule.decay(options)
         old = [
             gradient * decay if is_needed and gradient is not None and decay != 0 else None
             for gradient, is_needed in zip(incoming, needs, strict=False)
         ]
-        return *old, *gradients, *[None] * (len(needs) - size)
+        rest = [[None] * len(need) if isinstance(need, list) else None for need in needs[size:]]
+        return *old, *gradients, *rest
 
-    tensors = ", ".join(f"Tensor? {name}" for name in operation.tensors)
+    tensors = ", ".join([f"Tensor? {name}" for name in operation.tensors] + parts)
     defined = torch.library.custom_op(
         f"instride::{operation.name}",
         compute,
@@ -107,27 +142,35 @@ def operator_arguments(
     operation: Operation, tensors: Values, options: Values, wanted: Flags = ()
 ) -> Values:
     rule = RULES[operation.name]
+    if rule.takes_quantized:
+        plain, buffers, lengths, forms = take_apart(tensors)
+        tensors = *plain, buffers, lengths, _forms_to_text(forms)
+    for name, tensor in zip(operation.tensors, tensors, strict=False):
+        if tensor is not None and not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} cannot be this {type(tensor).__name__}")
     return *tensors, *rule.flatten(options), _made(rule, options, wanted)
 
 
 def _call(operation: Operation, tensors: Values, options: Values, wanted: Flags) -> Values:
+    """The outputs by slot. It fills the quantised copies, and gives None for them."""
     arguments = operator_arguments(operation, tensors, options, wanted)
-    return _spread(_OPERATORS[operation.name](*arguments), tensors, arguments[-1])
+    results = _OPERATORS[operation.name](*arguments)
+    targets = _buffers_in(tensors[: len(operation.outputs)])
+    for target, result in zip(targets, results[len(results) - len(targets) :], strict=True):
+        target.copy_(result)
+    return _spread(results, arguments, arguments[-1])
 
 
 def run(operation: Operation, tensors: Values, options: Values) -> Values:
     rule = RULES[operation.name]
-    for name, tensor in zip(operation.tensors, tensors, strict=True):
-        if tensor is not None and not isinstance(tensor, Tensor):
-            refuse_quantized(name, type(tensor))
     tensors = eager.autocast(rule, tensors)
     wanted: Flags = ()
-    if needs_gradient(*tensors):
+    if needs_gradient(*map(plain_of, tensors)):
         rule.check(tensors, options)
         wanted = rule.wanted
     outputs = _call(operation, tensors, rule.prepare(tensors, options), wanted)
     return tuple(
-        output if target is None else target.copy_(output)
+        target.copy_(output) if isinstance(target, Tensor) else output
         for output, target in zip(outputs, tensors, strict=False)
     )
 
@@ -140,7 +183,7 @@ def is_tracing() -> bool:
     return True
 
 
-dtype_or_float32 = eager.dtype_or_float32
+dtype_or_float32, strides, empty_bytes = eager.dtype_or_float32, eager.strides, eager.empty_bytes
 
 
 def ask(question: str, like: Any, *sizes: int) -> int:

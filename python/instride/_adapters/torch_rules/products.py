@@ -2,37 +2,74 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._errors import Unsupported
 from ..._operation import OPERATIONS, Values
+from .. import Holder
+from ..parts import plain_of
 from .rule import Flags, Rule, Run, empty_like, needs_gradient
 
 _OUT_ALONE = (True, False)
+_GROUPED_MATMUL = OPERATIONS["grouped_matmul"]
+
+# The inputs that have the call's type, unless they are quantised.
+_TYPED = ("a", "b", "w", "x", "w1", "w2", "c", "dout")
 
 
-class _Matmul(Rule):
+class _Product(Rule):
+    takes_quantized = True
+
+    def dtype(self, inputs: Values) -> Any:
+        """The call's type, as the extension finds it."""
+        named = zip(self.operation.inputs, inputs, strict=True)
+        typed = [x for name, x in named if name in _TYPED]
+        types = [x.dtype for x in typed if isinstance(x, Tensor)]
+        types += [x.dtype for x in typed if x.dtype != torch.float32]
+        return types[0] if types else torch.float32 if typed[0]._held().is_cpu else torch.bfloat16
+
+    def stand_ins(self, inputs: Values) -> Values:
+        def stand_in(x: Any) -> Any:
+            if self.operation.is_backward and isinstance(plain_of(x), Tensor):
+                return plain_of(x)
+            return x._held().new_empty(x.shape, dtype=self.dtype(inputs))
+
+        return tuple(stand_in(x) if isinstance(x, Holder) else x for x in inputs)
+
+
+class _Matmul(_Product):
     """With the private input `layout`, a new result is laid out as the gradient of that tensor."""
 
     operands: tuple[str, ...] = ("a", "b")
-    schema = "float alpha, float beta, ScalarType? out_dtype, str? engine"
+    schema = "float alpha, float beta, ScalarType? out_dtype, str? engine, str? precision"
 
     def decay(self, options: Values) -> Any:
         return options[1]
 
     def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
         a, b = inputs[:2]
+        if isinstance(b, Holder):
+            b = b._typed(self.dtype(inputs))  # For `_as_operand`.
         # Only the other's gradient reads an operand's values. A frozen weight keeps no activation.
-        return a if needs[1] or not a.is_contiguous() else None, b
+        return a if needs[1] or isinstance(a, Holder) or not a.is_contiguous() else None, b
 
     def backward(
         self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
     ) -> Values:
         a, b = saved
         dout, options = _as_operand(incoming[0], b), _for_gradients(options)
-        da = run(self.operation, (None, dout, b.T, a), options, (True,))[0] if needs[0] else None
-        db = run(self.operation, (None, a.T, dout, b), options, (True,))[0] if needs[1] else None
-        return da, db
+        da = None
+        if needs[0]:
+            da = run(self.operation, (None, dout, b.T, plain_of(a)), options, (True,))[0]
+        if not needs[1]:
+            return (da,)
+        if options[-1] != "fp8_block":
+            return da, run(self.operation, (None, a.T, dout, plain_of(b)), options, (True,))[0]
+        # A dense product would take dout for a weight, and give it squares.
+        one_group = dout.new_full((1,), dout.shape[0], dtype=torch.int32)
+        tensors = None, None, a.T, dout, plain_of(b)[None], None, None, one_group
+        return da, run(_GROUPED_MATMUL, tensors, options, _OUT_ALONE)[0][0]
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
         a: Tensor = inputs[0]
@@ -52,7 +89,7 @@ class _GroupedMatmul(_Matmul):
         super().check(tensors, options)
         out, _, _, w = tensors[:4]
         # Rows of no group lose their old values, so that the gradient would need a mask.
-        if needs_gradient(out) and getattr(w, "ndim", 0) == 3 and self.decay(options) != 0:
+        if needs_gradient(out) and len(getattr(w, "shape", ())) == 3 and self.decay(options) != 0:
             raise Unsupported(
                 "out requires grad and beta is not 0, but the old values of out have no gradient "
                 "where groups divide M; add them to a new result instead"
@@ -60,9 +97,8 @@ class _GroupedMatmul(_Matmul):
 
     def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
         a, w, _, bias, probs, offsets = inputs
-        if w.dim() == 3:
-            a, w = super().save(inputs, outputs, options, needs)
-        return a, w, bias, probs, offsets
+        kept, w = super().save(inputs, outputs, options, needs)
+        return kept if len(w.shape) == 3 else a, w, bias, probs, offsets
 
     def backward(
         self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
@@ -75,18 +111,23 @@ class _GroupedMatmul(_Matmul):
             raise Unsupported("probs requires grad, but grouped_matmul gives it none; detach it")
         dout, options = _as_operand(incoming[0], w), _for_gradients(options)
 
-        def product(left: Tensor, right: Tensor, layout: Tensor | None) -> Any:
-            tensors = None, None, left, right, layout, None, None, offsets
+        def product(left: Any, right: Any, layout: Any) -> Any:
+            tensors = None, None, left, right, plain_of(layout), None, None, offsets
             return run(self.operation, tensors, options, _OUT_ALONE)[0]
 
-        if w.dim() == 2:
-            da = product(w, dout.mT, _dense(a).T).T if wants_a else None
+        if len(w.shape) == 2:
+            if any(getattr(x, "offsets", None) is not None for x in (a, w)):
+                raise Unsupported(
+                    "a factor has blocks that restart at each group, and backward sums across "
+                    "them; pass it dequantised, or detach the other"
+                )
+            da = product(w, dout.mT, _dense(plain_of(a)).T).T if wants_a else None
             return da, product(a.T, dout, w) if wants_w else None
         da = product(dout, w.mT, a) if wants_a else None
         if not wants_bias:
             return da, product(a.T, dout, w) if wants_w else None
         # Without dw, the product that brings dbias along has no rows.
-        left, layout = (a.T, w) if wants_w else (dout.T[:0], None)
+        left, layout = (a.T, plain_of(w)) if wants_w else (dout.T[:0], None)
         tensors = None, None, left, dout, layout, bias, probs, offsets
         dw, dbias = run(self.operation, tensors, options, (True, True))
         return da, dw if wants_w else None, None, dbias
@@ -99,7 +140,7 @@ class _GroupedMatmul(_Matmul):
         return *groups, *super().shape(inputs)
 
 
-def _as_operand(dout: Tensor, other: Tensor) -> Tensor:
+def _as_operand(dout: Tensor, other: Any) -> Tensor:
     """A float32 result has a float32 gradient."""
     return dout if dout.dtype == other.dtype else dout.to(other.dtype)
 
@@ -110,14 +151,19 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 def _for_gradients(options: Values) -> Values:
-    alpha, _beta, _out_dtype, engine = options
-    return alpha, 0.0, None, engine
+    alpha, _beta, _out_dtype, engine, precision = options
+    if precision is not None and (precision := precision.lower()) in ("mxfp4", "nvfp4"):
+        raise Unsupported(
+            f"precision is {precision}; a backward needs mxfp8, mxfp8_e5m2 or fp8_block"
+        )
+    return alpha, 0.0, None, engine, precision
 
 
-class _Glu(Rule):
+class _Glu(_Product):
     operands: tuple[str, ...] = ("x", "w1")
     addends: tuple[str, ...] = ("probs", "b1")
-    schema = "str activation, SymInt? interleave, float? limit, str? engine"
+    residuals = 1
+    schema = "str activation, SymInt? interleave, float? limit, str? engine, str? precision"
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
         x: Tensor = inputs[0]
@@ -125,20 +171,21 @@ class _Glu(Rule):
         return x.new_empty((*x.shape[:1], *[size // halves for size in inputs[1].shape[-1:]]))
 
 
-class _GluBackward(Rule):
+class _GluBackward(_Product):
+    residuals = 2
     schema = _Glu.schema
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
-        dout: Tensor = inputs[0]
-        return dout.new_empty(inputs[-1].shape)
+        c: Tensor = inputs[-1]
+        return c.new_empty(c.shape)
 
 
-class _Mlp(Rule):
+class _Mlp(_Product):
     operands = ("x", "w1", "w2")
     addends = ("probs", "expert_weights", "b1", "b2")
     wanted = (True, True)
     residuals = 1
-    schema = _Glu.schema + ", str? precision"
+    schema = _Glu.schema
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -174,7 +221,7 @@ class _Moe(_Mlp):
         return self.operation.outputs[slot] == "c"
 
 
-class _MlpBackward(Rule):
+class _MlpBackward(_Product):
     made = 3
     schema = _Mlp.schema + ", bool accumulate"
 

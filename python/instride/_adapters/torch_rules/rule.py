@@ -33,6 +33,8 @@ class Rule:
 
     # The operator's arguments that `flatten` gives.
     schema: str
+    # Whether an argument may be quantised. The methods then get it whole.
+    takes_quantized = False
 
     def __init__(self, name: str) -> None:
         self.operation = operation = OPERATIONS[name]
@@ -91,6 +93,10 @@ class Rule:
     def count_made(self, options: Values) -> int:
         """`made`, where that depends on the options."""
         return self.made
+
+    def stand_ins(self, inputs: Values) -> Values:
+        """The inputs for `new_output`, with a tensor in place of each that is quantised."""
+        return inputs
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
         """What the extension would make. A bad rank is left for the real call to report."""
