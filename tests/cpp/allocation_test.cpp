@@ -96,6 +96,9 @@ TEST(Allocation, NoneInAnyProductOnceTheThreadsExist) {
     Mlp call(rows, {.tokens = 300, .hidden = 96, .width = 80});
     EXPECT_EQ(allocations_in_plan(call, call.description, call.tensors), 0);
     EXPECT_EQ(allocations_in_plan(call, call.description, call.tensors, call.gradients), 0);
+    call.description.precision = Format::mxfp8;
+    EXPECT_EQ(allocations_in_plan(call, call.description, call.tensors), 0);
+    EXPECT_EQ(allocations_in_plan(call, call.description, call.tensors, call.gradients), 0);
   }
   Mlp call(Rows::grouped);
   EXPECT_EQ(allocations_in_plan(call, call.description, call.glu), 0);

@@ -15,11 +15,45 @@ inline Tensor transposed(Tensor tensor) {
   return tensor;
 }
 
+/// The same blocks, with the last two axes of the values exchanged.
+inline Quantized transposed(Quantized q) {
+  q.data = transposed(q.data);
+  if (q.scales && q.scale_layout == ScaleLayout::plain) q.scales = transposed(*q.scales);
+  if (q.axis == BlockAxis::both) {
+    q.length = size_at(q.data, -1);
+  } else {
+    q.axis = q.axis == BlockAxis::row ? BlockAxis::column : BlockAxis::row;
+  }
+  return q;
+}
+
+inline Tensor& plain(Factor& factor) { return std::get<Tensor>(factor); }
+inline const Tensor& plain(const Factor& factor) { return std::get<Tensor>(factor); }
+
 class ProductCall : public Memory {
  public:
   static constexpr std::int64_t kGroups = 3;
 
- protected:
+  /// Buffers for quantising `x`, untouched.
+  Quantized room_for(const Tensor& x, Format format, BlockAxis axis,
+                     ScaleLayout layout = ScaleLayout::plain,
+                     const std::optional<Tensor>& offsets = {}) {
+    Quantized q = *quantized_like(x, format, axis, layout, offsets);
+    q.data = untouched_like(q.data);
+    q.scales = untouched_like(*q.scales);
+    if (q.tensor_scale) q.tensor_scale = untouched_like(*q.tensor_scale);
+    return q;
+  }
+
+  Quantized quantize(const Tensor& x, Format format, BlockAxis axis,
+                     ScaleLayout layout = ScaleLayout::plain,
+                     const std::optional<Tensor>& offsets = {}) {
+    const Quantized q = room_for(x, format, axis, layout, offsets);
+    EXPECT_TRUE(
+        succeeded(plan_and_run(QuantDescription{x.device, x.dtype}, QuantizeTensors{x, q})));
+    return q;
+  }
+
   /// The second group is empty, and the last fifth of the rows belongs to none.
   Tensor offsets_over(std::int64_t rows) {
     const auto first = static_cast<std::int32_t>(rows / 3);
@@ -97,11 +131,11 @@ class Mlp : public ProductCall {
       t.probs = random({tokens});
       t.c = untouched({tokens, columns});
     }
-    gradients = {.dout = random_like(t.x),
-                 .dx = untouched_like(t.x),
+    gradients = {.dout = random_like(plain(t.x)),
+                 .dx = untouched_like(plain(t.x)),
                  .dprobs = untouched_like(*t.probs),
-                 .dw1 = untouched_like(t.w1),
-                 .dw2 = untouched_like(t.w2),
+                 .dw1 = untouched_like(plain(t.w1)),
+                 .dw2 = untouched_like(plain(t.w2)),
                  .db1 = untouched_like(*t.b1),
                  .db2 = untouched_like(*t.b2)};
     if (rows == Rows::routed) return;
@@ -111,7 +145,7 @@ class Mlp : public ProductCall {
                     *t.offsets,
                     *t.c,
                     untouched_like(*t.c),
-                    untouched_like(glu.a),
+                    untouched_like(*glu.a),
                     untouched_like(*t.probs),
                     t.probs,
                     t.b2};

@@ -49,7 +49,7 @@ TEST(MatmulPlan, ComputesDenseProductsAndThoseSplitByRows) {
     MatmulTensors& t = call.tensors;
     t.alpha = 0.5F;
     t.beta = -0.25F;
-    const Doubles a = doubles(t.a), b = doubles(t.b), bias = doubles(*t.bias),
+    const Doubles a = doubles(plain(t.a)), b = doubles(plain(t.b)), bias = doubles(*t.bias),
                   probs = doubles(*t.probs);
     Doubles expected(kM * kN);
     for (std::int64_t m = 0; m < kM; ++m) {
@@ -71,7 +71,7 @@ TEST(MatmulPlan, ComputesTheGradientsOfAWeightAndItsBias) {
   t.a = transposed(call.random({kK, kM}));
   t.alpha = 2;
   t.beta = 0.125F;
-  const Doubles a = doubles(t.a), b = doubles(t.b), probs = doubles(*t.probs);
+  const Doubles a = doubles(plain(t.a)), b = doubles(plain(t.b)), probs = doubles(*t.probs);
   Doubles out(call.kGroups * kM * kN, call.kUntouched / 8),
       dbias(call.kGroups * kN, call.kUntouched / 8);
   for (std::int64_t k = 0; k < kK; ++k) {
@@ -98,8 +98,8 @@ TEST(MatmulPlan, RunsExactlyWhenAnOutputHasAnElement) {
 
   Matmul no_groups(Form::split_rows);
   MatmulTensors& t = no_groups.tensors;
-  t.b.shape[0] = t.offsets->shape[0] = t.bias->shape[0] = 0;
-  t.b.data = t.offsets->data = t.bias->data = nullptr;
+  plain(t.b).shape[0] = t.offsets->shape[0] = t.bias->shape[0] = 0;
+  plain(t.b).data = t.offsets->data = t.bias->data = nullptr;
   ASSERT_TRUE(succeeded(no_groups.run()));
   EXPECT_TRUE(is_all(t.out, 0));
 
@@ -113,17 +113,17 @@ TEST(MatmulPlan, RunsExactlyWhenAnOutputHasAnElement) {
 class PlainMlp {
  public:
   explicit PlainMlp(const Mlp& call)
-      : x(doubles(call.tensors.x)),
-        w1(doubles(call.tensors.w1)),
-        w2(doubles(call.tensors.w2)),
+      : x(doubles(plain(call.tensors.x))),
+        w1(doubles(plain(call.tensors.w1))),
+        w2(doubles(plain(call.tensors.w2))),
         b1(doubles(*call.tensors.b1)),
         b2(doubles(*call.tensors.b2)),
         probs(doubles(*call.tensors.probs)),
         description_(call.description),
         dout_(doubles(call.gradients.dout)),
-        hidden_(call.tensors.w2.shape[2]),
-        width_(call.tensors.w2.shape[1]),
-        columns_(call.tensors.w1.shape[2]),
+        hidden_(plain(call.tensors.w2).shape[2]),
+        width_(plain(call.tensors.w2).shape[1]),
+        columns_(plain(call.tensors.w1).shape[2]),
         choices_(call.tensors.offsets ? 1 : call.tensors.expert_ids->shape[1]) {
     const MlpTensors& t = call.tensors;
     for (std::int64_t entry = 0; entry < std::ssize(probs); ++entry) {
@@ -203,21 +203,21 @@ class PlainMlp {
 };
 
 void expect_both_directions_right(Mlp& call) {
-  const PlainMlp plain(call);
+  const PlainMlp exact(call);
   ASSERT_TRUE(succeeded(call.run()));
-  EXPECT_TRUE(is_near(call.tensors.out, plain.out));
-  EXPECT_TRUE(is_near(*call.tensors.c, plain.c));
+  EXPECT_TRUE(is_near(call.tensors.out, exact.out));
+  EXPECT_TRUE(is_near(*call.tensors.c, exact.c));
 
   call.tensors.out = {};
   ASSERT_TRUE(succeeded(call.run_backward()));
   const MlpGradients& g = call.gradients;
   const double start = g.accumulate ? call.kUntouched : 0;
-  EXPECT_TRUE(is_near(*g.dx, plain.gradient(&PlainMlp::x)));
-  EXPECT_TRUE(is_near(*g.dprobs, plain.gradient(&PlainMlp::probs)));
-  EXPECT_TRUE(is_near(*g.dw1, plain.gradient(&PlainMlp::w1, start)));
-  EXPECT_TRUE(is_near(*g.dw2, plain.gradient(&PlainMlp::w2, start)));
-  EXPECT_TRUE(is_near(*g.db1, plain.gradient(&PlainMlp::b1, start)));
-  EXPECT_TRUE(is_near(*g.db2, plain.gradient(&PlainMlp::b2, start)));
+  EXPECT_TRUE(is_near(*g.dx, exact.gradient(&PlainMlp::x)));
+  EXPECT_TRUE(is_near(*g.dprobs, exact.gradient(&PlainMlp::probs)));
+  EXPECT_TRUE(is_near(*g.dw1, exact.gradient(&PlainMlp::w1, start)));
+  EXPECT_TRUE(is_near(*g.dw2, exact.gradient(&PlainMlp::w2, start)));
+  EXPECT_TRUE(is_near(*g.db1, exact.gradient(&PlainMlp::b1, start)));
+  EXPECT_TRUE(is_near(*g.db2, exact.gradient(&PlainMlp::b2, start)));
 }
 
 TEST(MlpPlan, ComputesEachActivationAndItsGradients) {
@@ -285,31 +285,34 @@ TEST(MlpPlan, TakesAnyOtherSizeOfZero) {
 
 TEST(GluPlans, ComputeTheFirstProductOfEachDirection) {
   Mlp call(Rows::grouped);
-  const PlainMlp plain(call);
+  const PlainMlp exact(call);
   ASSERT_TRUE(succeeded(call.run_glu()));
-  EXPECT_TRUE(is_near(call.glu.a, plain.a));
-  EXPECT_TRUE(is_near(*call.glu.c, plain.c));
+  EXPECT_TRUE(is_near(*call.glu.a, exact.a));
+  EXPECT_TRUE(is_near(*call.glu.c, exact.c));
 
   ASSERT_TRUE(succeeded(call.run_glu_backward()));
   const GluBackwardTensors& t = call.glu_backward;
-  EXPECT_TRUE(is_near(*t.a, plain.a));
-  EXPECT_TRUE(is_near(*t.dprobs, plain.gradient(&PlainMlp::probs)));
+  EXPECT_TRUE(is_near(*t.a, exact.a));
+  EXPECT_TRUE(is_near(*t.dprobs, exact.gradient(&PlainMlp::probs)));
 
   // dc is right if the product that follows it is.
   Matmul dgrad(Form::split_rows);
-  dgrad.tensors = {
-      .a = t.dc, .b = transposed(call.tensors.w1), .out = *call.gradients.dx, .offsets = t.offsets};
+  dgrad.tensors = {.a = *t.dc,
+                   .b = transposed(plain(call.tensors.w1)),
+                   .out = *call.gradients.dx,
+                   .offsets = t.offsets};
   ASSERT_TRUE(succeeded(dgrad.run()));
-  EXPECT_TRUE(is_near(dgrad.tensors.out, plain.gradient(&PlainMlp::x)));
-  EXPECT_EQ(Memory::values(t.dc).back(), 0);
+  EXPECT_TRUE(is_near(dgrad.tensors.out, exact.gradient(&PlainMlp::x)));
+  EXPECT_EQ(Memory::values(*t.dc).back(), 0);
 }
 
 TEST(MlpPlan, ExplainsBeforeAnyBufferExistsAndStaysInsideAnyWorkspace) {
   Mlp call(Rows::routed);
   const MlpPlan plan = *MlpPlan::create(call.description);
   MlpTensors planned = call.tensors;
-  for (Tensor* tensor : {&planned.x, &planned.w1, &planned.w2, &planned.out, &*planned.expert_ids,
-                         &*planned.probs, &*planned.b1, &*planned.b2, &*planned.c}) {
+  for (Tensor* tensor :
+       {&plain(planned.x), &plain(planned.w1), &plain(planned.w2), &planned.out,
+        &*planned.expert_ids, &*planned.probs, &*planned.b1, &*planned.b2, &*planned.c}) {
     tensor->data = nullptr;
   }
   const Result<Choice> explained = plan.explain(planned);

@@ -1,7 +1,6 @@
 // The programs that products lower to, and the support table on made-up cards.
 #include "gemm/engines.hpp"
-#include "gemm/support.hpp"
-#include "gemm_call.hpp"
+#include "gemm_site.hpp"
 
 namespace instride::test {
 namespace {
@@ -85,60 +84,7 @@ TEST(Lowering, IntermediatesAreAlignedApartAndInsideTheWorkspace) {
   }
 }
 
-constexpr std::array kTargets{80, 90};
 constexpr auto kUnsupported = Status::Code::unsupported;
-
-/// bfloat16 calls with no memory, on an H100.
-class ProductSupport : public testing::Test {
- protected:
-  Tensor compact(std::initializer_list<std::int64_t> shape, DType dtype = DType::bfloat16) const {
-    return Tensor::compact(nullptr, dtype, site.device, shape);
-  }
-
-  Tensor strided(std::initializer_list<std::int64_t> shape,
-                 std::initializer_list<std::int64_t> strides) const {
-    Tensor tensor = compact(shape);
-    std::copy(strides.begin(), strides.end(), tensor.strides.begin());
-    return tensor;
-  }
-
-  Lowered matmul(const Tensor& a, const Tensor& b,
-                 const std::optional<Tensor>& offsets = {}) const {
-    // Any layout of `out` is served.
-    const Tensor out = strided({a.shape[0], size_at(b, -1)}, {-3, 7});
-    return gemm::lower(MatmulDescription{site.device}, nullptr, {a, b, out, offsets});
-  }
-
-  MlpTensors moe(std::int64_t experts, std::int64_t width) const {
-    return {.x = compact({100, 64}),
-            .w1 = transposed(compact({experts, 2 * width, 64})),
-            .w2 = compact({experts, width, 64}),
-            .out = compact({100, 64}),
-            .expert_ids = compact({100, 2}, DType::int32),
-            .c = compact({200, 2 * width})};
-  }
-
-  Lowered forward(const MlpTensors& t) const {
-    return gemm::lower(MlpDescription{site.device}, nullptr, t);
-  }
-
-  Lowered backward(const MlpTensors& t, const MlpGradients& g) const {
-    return gemm::lower(MlpDescription{site.device}, nullptr, t, g);
-  }
-
-  /// "sm90", or sm90's reason if sm80 serves the call, or the error.
-  std::string answer(const Lowered& call) {
-    declined.clear();
-    const auto support = gemm::choose(site, request, &call, &declined);
-    if (!support.ok()) return support.status().message();
-    return (*support)->engine == Engine::sm80 ? declined.at(0).reason : name((*support)->engine);
-  }
-
-  Site site{Device::cuda(), {.compute_capability = 90, .multiprocessors = 132}, {kTargets, {}}};
-  gemm::Request request{"a", DType::bfloat16, {}};
-  const Tensor offsets = compact({4}, DType::int32);
-  std::vector<Choice::Declined> declined;
-};
 
 TEST_F(ProductSupport, DependsOnTheCardTheTypeAndTheForcedEngine) {
   const Lowered call = matmul(strided({1199, 6144}, {6208, 1}), compact({6144, 64}));
@@ -208,22 +154,25 @@ TEST_F(ProductSupport, ReasonsAreInTheCallersOrientation) {
 
   // Backward multiplies by the transposes of these three.
   const MlpTensors valid = moe(4, 32);
-  const MlpGradients all{.dout = valid.x, .dx = valid.x, .dw1 = valid.w1, .dw2 = valid.w2};
+  const MlpGradients all{
+      .dout = plain(valid.x), .dx = plain(valid.x), .dw1 = plain(valid.w1), .dw2 = plain(valid.w2)};
   MlpTensors t = valid;
-  t.x.strides = {1, 104};
+  plain(t.x).strides = {1, 104};
   EXPECT_EQ(answer(backward(t, all)), "x has stride 104 along its last axis; the engine needs 1");
-  t.w1.strides[2] = 66;
+  plain(t.w1).strides[2] = 66;
   EXPECT_TRUE(answer(backward(t, all)).starts_with("w1 has column stride 66"));
-  t.w2.strides[1] = 65;
+  plain(t.w2).strides[1] = 65;
   EXPECT_TRUE(answer(backward(t, all)).starts_with("w2 has row stride 65"));
   t.w2 = valid.w2;
-  EXPECT_EQ(answer(backward(t, {.dout = valid.x, .dw2 = valid.w2})), "sm90");
+  EXPECT_EQ(answer(backward(t, {.dout = plain(valid.x), .dw2 = plain(valid.w2)})), "sm90");
 }
 
 TEST_F(ProductSupport, NeitherIntermediatesNorEmptyFactorsAreAReason) {
   const MlpTensors t = moe(4, 5);
   EXPECT_EQ(answer(forward(t)), "sm90");
-  EXPECT_EQ(answer(backward(t, {.dout = t.x, .dx = t.x, .dw1 = t.w1, .dw2 = t.w2})), "sm90");
+  EXPECT_EQ(answer(backward(
+                t, {.dout = plain(t.x), .dx = plain(t.x), .dw1 = plain(t.w1), .dw2 = plain(t.w2)})),
+            "sm90");
   EXPECT_EQ(answer(matmul(strided({5, 0}, {3, 3}), strided({0, 5}, {3, 3}))), "sm90");
   EXPECT_EQ(
       answer(matmul(compact({8, 8}), strided({0, 8, 5}, {3, 3, 3}), compact({0}, DType::int32))),

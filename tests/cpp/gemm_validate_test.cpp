@@ -1,80 +1,10 @@
 // Bad input to a product is refused by name, and leaves the outputs untouched.
 #include <cmath>
 
-#include "gemm/validate.hpp"
-#include "gemm_call.hpp"
+#include "gemm_faults.hpp"
 
 namespace instride::test {
 namespace {
-
-constexpr auto kValue = Status::Code::invalid_value;
-constexpr auto kType = Status::Code::invalid_type;
-constexpr auto kUnsupported = Status::Code::unsupported;
-
-template <class Call>
-struct Fault {
-  Status::Code code;
-  const char* message;  ///< A part of it.
-  void (*apply)(Call& c);
-};
-
-#define FAULT(code, message, ...)               \
-  {                                             \
-    code, message, [](auto& c) { __VA_ARGS__; } \
-  }
-
-/// Each of the five plans: how to run it, and on which tensors.
-struct MatmulRun {
-  using Call = Matmul;
-  static auto arguments(const Call& c) { return gemm::arguments_of(c.tensors); }
-  static constexpr auto kRun = &Call::run;
-};
-
-struct MlpRun {
-  using Call = Mlp;
-  static auto arguments(const Call& c) { return gemm::arguments_of(c.tensors); }
-  static constexpr auto kRun = &Call::run;
-};
-
-struct MlpBackwardRun {
-  using Call = Mlp;
-  static auto arguments(const Call& c) { return gemm::arguments_of(c.tensors, c.gradients); }
-  static constexpr auto kRun = &Call::run_backward;
-};
-
-struct GluRun {
-  using Call = Mlp;
-  static auto arguments(const Call& c) { return gemm::arguments_of(c.glu); }
-  static constexpr auto kRun = &Call::run_glu;
-};
-
-struct GluBackwardRun {
-  using Call = Mlp;
-  static auto arguments(const Call& c) { return gemm::arguments_of(c.glu_backward); }
-  static constexpr auto kRun = &Call::run_glu_backward;
-};
-
-/// `valid` owns the memory, and `spoiled` is a copy of it with a fault.
-template <class Run>
-void expect_refusal(const typename Run::Call& valid, typename Run::Call& spoiled, Status::Code code,
-                    const std::string& message) {
-  EXPECT_TRUE(refused((spoiled.*Run::kRun)(), code, {message.c_str()})) << "expected " << message;
-  const auto list = Run::arguments(valid);
-  for (const Argument output : std::span(list.all).last(list.outputs)) {
-    EXPECT_TRUE(output.tensor == nullptr || Memory::is_untouched(*output.tensor)) << message;
-  }
-}
-
-template <class Run>
-void expect_refusals(typename Run::Call valid,
-                     std::initializer_list<Fault<typename Run::Call>> faults) {
-  for (const auto& fault : faults) {
-    auto spoiled = valid;
-    fault.apply(spoiled);
-    expect_refusal<Run>(valid, spoiled, fault.code, fault.message);
-  }
-  EXPECT_TRUE(succeeded((valid.*Run::kRun)()));
-}
 
 /// Spoils each tensor in each way that any tensor can be. `names` are the tensors, outputs last.
 template <class Run>
@@ -137,22 +67,24 @@ TEST(ValidateProducts, Matmul) {
           FAULT(kValue, "beta is inf", c.tensors.beta = INFINITY),
           FAULT(kType, "out has dtype float16; it must be float32",
                 c.tensors.out.dtype = DType::float16),
-          FAULT(kValue, "b has shape (5, 4); it must be (K, N) = (6, 4)", c.tensors.b.shape[0] = 5),
+          FAULT(kValue, "b has shape (5, 4); it must be (K, N) = (6, 4)",
+                plain(c.tensors.b).shape[0] = 5),
           FAULT(kValue, "b has shape (3, 6, 4); it must have rank 2",
                 c.tensors.b = c.zeros({3, 6, 4})),
           FAULT(kValue, "probs is given without bias", c.tensors.bias.reset()),
           FAULT(kValue, "dbias is given, but", c.tensors.dbias = c.zeros({4})),
-          FAULT(kUnsupported, "a has 1073741825 rows", c.tensors.a.shape[0] = gemm::kMaxSize + 1),
+          FAULT(kUnsupported, "a has 1073741825 rows",
+                plain(c.tensors.a).shape[0] = gemm::kMaxSize + 1),
           FAULT(kUnsupported, "b has 1073741825 columns",
-                c.tensors.b.shape[1] = gemm::kMaxSize + 1),
+                plain(c.tensors.b).shape[1] = gemm::kMaxSize + 1),
       });
-  expect_refusals<MatmulRun>(
-      Matmul(Form::split_rows),
-      {
-          FAULT(kValue, "offsets has shape (4,); it must be (G,) = (3,)",
-                c.tensors.offsets = c.integers({0, 1, 2, 3})),
-          FAULT(kUnsupported, "b has 1048577 groups", c.tensors.b.shape[0] = gemm::kMaxGroups + 1),
-      });
+  expect_refusals<MatmulRun>(Matmul(Form::split_rows),
+                             {
+                                 FAULT(kValue, "offsets has shape (4,); it must be (G,) = (3,)",
+                                       c.tensors.offsets = c.integers({0, 1, 2, 3})),
+                                 FAULT(kUnsupported, "b has 1048577 groups",
+                                       plain(c.tensors.b).shape[0] = gemm::kMaxGroups + 1),
+                             });
   expect_refusals<MatmulRun>(
       Matmul(Form::split_depth),
       {
@@ -193,9 +125,9 @@ TEST(ValidateProducts, MlpTensors) {
       {
           FAULT(kValue, "are both given", c.tensors.offsets = c.integers({1, 2, 3})),
           FAULT(kValue, "are both absent", c.tensors.expert_ids.reset()),
-          FAULT(kValue, "an even number of columns", c.tensors.w1.shape[2] = 7),
+          FAULT(kValue, "an even number of columns", plain(c.tensors.w1).shape[2] = 7),
           FAULT(kValue, "it must be (G, I, H) = (3, 4, 6)",
-                c.tensors.w2 = transposed(c.tensors.w2)),
+                c.tensors.w2 = transposed(plain(c.tensors.w2))),
           FAULT(kValue, "it must be (M * k, 2I) = (20, 8)", c.tensors.c->shape[0] = 10),
           FAULT(kUnsupported, "expert_ids has 10737418240 entries",
                 c.tensors.expert_ids->shape[1] = gemm::kMaxSize),
@@ -226,7 +158,7 @@ TEST(ValidateProducts, OnlyTheGradientsOfParametersMayBeWider) {
   Mlp call(Rows::grouped);
   MlpTensors& t = call.tensors;
   MlpGradients& g = call.gradients;
-  for (Tensor* tensor : {&t.x, &t.w1, &t.w2, &*t.b1, &*t.c, &g.dout, &*g.dx})
+  for (Tensor* tensor : {&plain(t.x), &plain(t.w1), &plain(t.w2), &*t.b1, &*t.c, &g.dout, &*g.dx})
     tensor->dtype = DType::bfloat16;
   call.description.dtype = DType::bfloat16;
   const MlpBackwardPlan plan = *MlpBackwardPlan::create(call.description);
@@ -246,7 +178,7 @@ TEST(ValidateProducts, Workspace) {
   EXPECT_TRUE(refused(plan.run(call.tensors, {memory, bytes - 1}), kValue, {"this call needs"}));
   EXPECT_TRUE(refused(plan.run(call.tensors, {memory + 8, bytes}), kValue, {"misaligned"}));
   EXPECT_TRUE(refused(plan.run(call.tensors, {nullptr, bytes}), kValue, {"null data"}));
-  call.tensors.x.data = memory;
+  plain(call.tensors.x).data = memory;
   EXPECT_TRUE(
       refused(plan.run(call.tensors, {memory, bytes}), kValue, {"workspace", "overlaps x"}));
   EXPECT_TRUE(Memory::is_untouched(call.tensors.out));

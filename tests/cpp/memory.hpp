@@ -46,9 +46,11 @@ class Memory {
 
   Tensor random(std::initializer_list<std::int64_t> shape) { return random_like(zeros(shape)); }
 
-  /// `tensor` is compact and float32.
+  /// `tensor` is compact, and float32 or uint8.
   Tensor untouched_like(Tensor tensor) {
-    tensor.data = memory_.emplace_back(count(tensor) * sizeof(float)).data();
+    const auto byte = static_cast<std::byte>(static_cast<int>(kUntouched));
+    tensor.data = memory_.emplace_back(count(tensor) * element_bytes(tensor.dtype), byte).data();
+    if (tensor.dtype == DType::uint8) return tensor;
     std::fill_n(static_cast<float*>(tensor.data), count(tensor), kUntouched);
     return tensor;
   }
@@ -77,7 +79,16 @@ class Memory {
     return {first, first + count(tensor)};
   }
 
+  /// The bytes of a compact tensor.
+  static std::vector<std::uint8_t> bytes(const Tensor& tensor) {
+    const auto* first = static_cast<const std::uint8_t*>(tensor.data);
+    return {first, first + count(tensor) * element_bytes(tensor.dtype)};
+  }
+
   static bool is_untouched(const Tensor& tensor) {
+    if (tensor.dtype == DType::uint8) {
+      return bytes(tensor) == std::vector(count(tensor), static_cast<std::uint8_t>(kUntouched));
+    }
     return values(tensor) == std::vector<float>(count(tensor), kUntouched);
   }
 
