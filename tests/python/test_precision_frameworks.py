@@ -461,7 +461,7 @@ class TestTracing:
         _, t, rest = make(cpu, "grouped_mlp")
         t |= {"dout": t["x"], "c": cpu.randn(M, 2 * N), "x": quantize(t["x"], "nvfp4")}
         t |= {"w1": quantize_weight(t["w1"].float(), "mxfp4"), "w2": quantize(t["w2"], "mxfp8")}
-        t["a_copies"] = copies_like(cpu.randn(M, N), rest["offsets"], "fp8_block")
+        t["a_copies"] = quantize(cpu.randn(M, N), "fp8_block"), None
         arguments = torch_traced.operator_arguments(*pack(getattr(instride, name), t | rest))
         operator = getattr(torch.ops.instride, name).default
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
