@@ -28,7 +28,8 @@ def _parser() -> argparse.ArgumentParser:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help="names from --list, or a family: attention, products or formats (default: all)",
+        help="names from --list, or a family: attention, products, formats or quantized "
+        "(default: all)",
     )
     bench.add_argument("--list", action="store_true", help="list the device's workloads and exit")
     bench.add_argument(
@@ -62,6 +63,20 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         choices=["compact", "fused", "head-major"],
         help="how attention's inputs are stored; repeatable (default: compact)",
+    )
+    bench.add_argument(
+        "--format",
+        action="append",
+        choices=list(_core.FORMATS),
+        help="keeps only the quantised rows in this format; repeatable (default: all)",
+    )
+    bench.add_argument(
+        "--mode",
+        action="append",
+        choices=["both", "weights", "precision", "reused"],
+        help="keeps only the quantised products with both factors already quantised, with the "
+        "weights alone, with precision=, or with that and reused weights; repeatable "
+        "(default: all)",
     )
     bench.add_argument(
         "--peer",
@@ -128,6 +143,8 @@ def _bench(options: argparse.Namespace) -> int:
             options.peer,
             options.direction,
             options.deterministic,
+            options.format,
+            options.mode,
         )
         workloads = suite.workloads_for(settings, options.workloads)
     except harness.UsageError as error:

@@ -12,6 +12,7 @@ from instride._adapters.torch import FRAMEWORK
 from instride._operation import pack
 from instride._reference import formats as oracle
 from instride._reference.formats import COLUMNS, FORMATS, ROWS, SQUARES
+from instride._reference.gguf import BLOCKS
 
 AXES = {"rows": ROWS, "columns": COLUMNS, "squares": SQUARES}
 KINDS = [
@@ -22,15 +23,7 @@ KINDS = [
 ]
 GROUPED = ["mxfp8", "mxfp8_e5m2", "fp8_block"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-# The elements and the bytes of a block.
-GGUF = {
-    "q8_0": (32, 34),
-    "q4_0": (32, 18),
-    "q4_k": (256, 144),
-    "q5_k": (256, 176),
-    "q6_k": (256, 210),
-    "iq4_nl": (32, 18),
-}
+GGUF = {format: (block.elements, block.size) for format, block in BLOCKS.items()}
 
 _AXIS_NAMES = {axis: name for name, axis in AXES.items()}
 kinds = pytest.mark.parametrize(

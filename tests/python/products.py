@@ -65,6 +65,20 @@ def optional_names(form):
     return [word.split("?")[0] for word in " ".join(_FORMS[form][1:]).split() if "?" in word]
 
 
+def judge_product(results, function, arguments, exactly=False, **rule):
+    """Small calls are judged on the CPU, where parallel workers do not wait for one another."""
+    tensors = [x for x in (*results.values(), *arguments.values()) if torch.is_tensor(x)]
+    if sum(x.numel() for x in tensors) <= 1 << 21:
+        results = {name: x.cpu() for name, x in results.items()}
+        arguments = {n: x.cpu() if torch.is_tensor(x) else x for n, x in arguments.items()}
+    if not exactly:
+        check_product(results, function, **arguments, **rule)
+        return
+    exact = product(function, dtype=torch.float64, **arguments)
+    expected = {name: exact[name].to(x.dtype) for name, x in results.items()}
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
 class Call:
     """One call with the methods of `harness.Forward`. Its results are a named tuple.
 
@@ -218,19 +232,12 @@ class Call:
         return instride.explain(self.function, **self.arguments | self._stand_ins | changes)
 
     def judge(self, results):
-        """Small calls are judged on the CPU, where parallel workers do not wait for one another."""
         results = dict(zip(self._old, results, strict=True))
         assert [x.dtype for x in results.values()] == [x.dtype for x in self._old.values()]
-        arguments = self.arguments | (self._old if self._adds else {})
-        if sum(math.prod(self.shape(name)) for name in self.tensor_names()) <= 1 << 21:
-            results = {name: x.cpu() for name, x in results.items()}
-            arguments = {n: x.cpu() if torch.is_tensor(x) else x for n, x in arguments.items()}
-        if not self.whole:
-            check_product(results, self.function, **arguments)
-            return
-        exact = product(self.function, dtype=torch.float64, **arguments)
-        expected = {name: exact[name].to(x.dtype) for name, x in results.items()}
-        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+        self._judge(results, self.arguments | (self._old if self._adds else {}))
+
+    def _judge(self, results, arguments):
+        judge_product(results, self.function, arguments, exactly=self.whole)
 
     def check(self, **changes):
         """Runs the call, judges its results and their guard bands, and returns them."""

@@ -18,6 +18,7 @@ from instride._bench import (
     products,
     products_inputs,
     products_peers,
+    quantized,
     suite,
     timing,
 )
@@ -41,6 +42,21 @@ PRODUCTS = {
     "few": replace(EXPERTS, decoding=[[1, 1], [1, 64]]),
     "step": replace(EXPERTS, from_python=True),
 }
+QUANTIZED = PRODUCTS | {
+    "padded": replace(PRODUCTS["padded"], k=256, row_stride=272),
+    "few": Product("few", "matmul", k=256, n=24, decoding=[[1, 1], [64, 64]]),
+}
+# The GPU's rows, on small shapes.
+QUANTIZED_ROWS = {
+    name: {mode: kinds for row in rows for mode, kinds in quantized.ROWS["cuda"][row].items()}
+    for name, rows in [
+        ("padded", ["G3", "G1"]),
+        ("first", ["G4"]),
+        ("mlp", ["M3"]),
+        ("few", ["N1"]),
+        ("step", ["step"]),
+    ]
+}
 
 
 @pytest.fixture
@@ -51,6 +67,8 @@ def bench(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(products, "shapes", lambda device: PRODUCTS)
     monkeypatch.setattr(products, "_HOST_SAMPLES", 3)
     monkeypatch.setitem(formats.SHAPES, "cpu", {"Q": (300, 160)})
+    monkeypatch.setattr(quantized, "shapes", lambda device: QUANTIZED)
+    monkeypatch.setitem(quantized.ROWS, "cpu", QUANTIZED_ROWS)
     monkeypatch.setattr(timing, "_PAUSE_MS", 0)
     monkeypatch.setattr(suite, "match_cpu_threads", lambda: None)
 
@@ -194,6 +212,7 @@ def test_list_names_the_built_in_workloads(capsys):
         *attention_inputs.shapes("cpu"),
         *products_inputs.shapes("cpu"),
         *formats.SHAPES["cpu"],
+        *(f"{name}q" for name in quantized.ROWS["cpu"]),
     ]
     shape = attention_inputs.shapes("cuda")["A2"]
     assert shape.operations("forward") == 4 * 16 * 16384**2 * 128
@@ -298,7 +317,7 @@ def test_a_wrong_product_is_not_timed(bench, monkeypatch, workload):
         return out
 
     name = PRODUCTS[workload].function
-    monkeypatch.setitem(products._FUNCTIONS, name, spoiled)
+    monkeypatch.setitem(products.FUNCTIONS, name, spoiled)
     status, printed, results = bench(workload, "--engine", "cpu")
     assert status == 1
     for result in results:
@@ -311,7 +330,7 @@ def test_a_wrong_product_is_not_timed(bench, monkeypatch, workload):
 @pytest.mark.parametrize("index", range(4), ids=["dx", "dw1", "dw2", "dprobs"])
 def test_the_check_of_a_step_sees_each_gradient(workload, index):
     x = products_inputs.Inputs.random(PRODUCTS[workload], torch.device("cpu"), torch.float32)
-    step = products._step(lambda inputs: products._instride(None, inputs), x)
+    step = products.step(None, x)
     outputs = step.output(step.run())
     assert 0 < products.check(x, outputs, 1) < 1e-4
     outputs[1 + index][-1] *= 1.001
@@ -373,3 +392,52 @@ def test_a_wrong_quantiser_is_not_timed(bench, monkeypatch, name):
         is_spoiled = name != "tensor_scale" or "nvfp4" in result["layout"]
         assert (result["status"] == "wrong") == (result["microseconds"] is None) == is_spoiled
     assert f"{name} has wrong bits" in printed.out
+
+
+def test_quantised_products_stand_beside_the_unquantised_one(bench):
+    status, printed, results = bench("quantized", "--dtype", "bfloat16", direction=None)
+    assert [r["reason"] for r in results if r["status"] != "ok"] == []
+    assert status == 0 and "of unquantised" in printed.out
+    ours = [result for result in results if not result["peer"]]
+    for result in ours:
+        if result["layout"] == "unquantised":
+            base = result["microseconds"]
+        else:
+            assert result["gain"] == pytest.approx(base / result["microseconds"])
+    counts = {name: sum(r["workload"] == name + "q" for r in ours) for name in QUANTIZED_ROWS}
+    assert counts == {"padded": 11, "first": 2, "mlp": 11 + 5, "few": 3, "step": 6 * 7}
+    few = [r for r in results if r["workload"] == "fewq" and r["layout"].startswith("q4_k")]
+    assert [result["contender"] for result in few] == ["cpu", "pytorch", "copy"]
+    assert "16 rows" in few[0]["what"]
+    assert few[0]["weights_gbps"] * few[0]["microseconds"] == pytest.approx(24 * 144 / 1e3)
+    assert few[0]["speedup"] == pytest.approx(few[1]["microseconds"] / few[0]["microseconds"])
+
+
+def test_formats_and_modes_choose_rows(bench):
+    choice = ["--format", "mxfp8", "--format", "nvfp4", "--mode", "weights", "--mode", "reused"]
+    _, _, results = bench("firstq", "mlpq", *choice, direction=None)
+    assert [(r["direction"], r["layout"]) for r in results if r["gain"]] == [
+        ("forward", "mxfp8, precision, weights reused"),
+        ("forward", "mxfp8, weights only"),
+        ("forward", "nvfp4, weights only"),
+        ("forward+backward", "mxfp8, precision, weights reused"),
+    ]
+    _, _, results = bench("formats", "--format", "nvfp4")
+    assert [r["layout"] for r in results] == ["nvfp4 rows", "nvfp4 columns", "copy"]
+
+
+@pytest.mark.parametrize("workload", ["padded", "first", "mlp"])
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_the_check_of_a_quantised_row_sees_each_result(workload, format):
+    x = products_inputs.Inputs.random(QUANTIZED[workload], torch.device("cpu"), torch.bfloat16)
+    trains = workload == "mlp" and format == "fp8_block"
+    x = quantized._quantized(x, format, "reused" if trains else "both")
+    call = (products.step if trains else products.forward)(None, x)
+    outputs = call.output(call.run())
+    assert quantized.check(x, None, outputs, 1) > 0
+    for result in outputs if trains else [outputs]:
+        right = result.clone()
+        result[-1] += 0.05 * result.abs().max()
+        with pytest.raises(AssertionError, match="has error"):
+            quantized.check(x, None, outputs, 1)
+        result.copy_(right)

@@ -15,8 +15,8 @@ forms = pytest.mark.parametrize("form", FORMS)
 class Trial:
     """A good call, which is spoiled in one way after another."""
 
-    def __init__(self, engine, form):
-        self.call = Call(engine, form, [4, 1, 5], H, I)
+    def __init__(self, call):
+        self.call = call
         self.expected, self.outputs = self.call.check(), self.call.blank_outputs()
         self.good = self.call.arguments | self.outputs
         # It sets the type and the device that the others must have.
@@ -37,9 +37,13 @@ class Trial:
         return untouched and self.call.gives(self.expected)
 
 
+def trial_of(engine, form):
+    return Trial(Call(engine, form, [4, 1, 5], H, I))
+
+
 @forms
 def test_each_tensor_with_a_wrong_type_or_rank(engine, form):
-    trial = Trial(engine, form)
+    trial = trial_of(engine, form)
     for name in trial.call.tensor_names():
         x = trial.good[name]
         other_kind = torch.int32 if x.is_floating_point() else torch.float32
@@ -56,7 +60,7 @@ def test_each_tensor_with_a_wrong_type_or_rank(engine, form):
 @forms
 def test_each_tensor_with_a_wrong_size(engine, form):
     """An axis that no tensor before it has sets a size, and a later tensor then disagrees."""
-    trial = Trial(engine, form)
+    trial = trial_of(engine, form)
     names, axes = trial.call.tensor_names(), trial.call.axes
     order = sorted(names, key=lambda name: name != trial.leader)
     known = set()
@@ -73,7 +77,7 @@ def test_each_tensor_with_a_wrong_size(engine, form):
 
 @forms
 def test_each_output_that_overlaps(engine, form):
-    trial = Trial(engine, form)
+    trial = trial_of(engine, form)
     first = trial.call.operands[0]
     for name, x in trial.outputs.items():
         trial.refuses(ValueError, f"^{name} .*overlaps itself", **{name: x[:1].expand_as(x)})
@@ -135,7 +139,6 @@ CASES = [
     ("mlp", TypeError, "limit must be a real number", lambda a: {"limit": (-7, 7)}),
     ("mlp", ValueError, "limit is 7, but activation geglu",
      lambda a: {"limit": 7, "activation": "geglu"}),
-    ("mlp", Unsupported, "precision is 'mxfp8'", lambda a: {"precision": "mxfp8"}),
     ("mlp", TypeError, "out has dtype float32", lambda a: {"out": a["out"].float()}),
     ("mlp", ValueError, "out .*overlaps c |c .*overlaps out ", lambda a: {"out": a["c"][:, :H]}),
     ("mlp_backward", TypeError, "c must be.*not NoneType", lambda a: {"c": None}),
@@ -150,7 +153,6 @@ CASES = [
     ("moe", TypeError, "expert_ids must be.*not NoneType", lambda a: {"expert_ids": None}),
     ("moe", Unsupported, "expert_ids has 2147483648 columns; the limit is",
      lambda a: {"expert_ids": taller(a["expert_ids"], 1)}),
-    ("moe_backward", Unsupported, "precision", lambda a: {"precision": "fp8_block"}),
     ("moe_backward", ValueError, "dexpert_weights .*expert_weights",
      lambda a: {"expert_weights": None}),
 ]
@@ -162,14 +164,14 @@ CASES = [
 )
 def test_bad_argument(cpu, form, error, pattern, change):
     """These are refused before an engine is chosen."""
-    trial = Trial(cpu, form)
+    trial = trial_of(cpu, form)
     trial.refuses(error, pattern, **change(trial.good))
     assert trial.did_no_harm()
 
 
 @forms
 def test_a_tensor_on_another_device(gpu_engine, form):
-    trial = Trial(gpu_engine, form)
+    trial = trial_of(gpu_engine, form)
     for name in trial.call.tensor_names():
         if name != trial.leader:
             trial.refuses(ValueError, f"^{name} is on cpu", **{name: trial.good[name].cpu()})
@@ -188,7 +190,7 @@ def test_more_experts_than_a_gpu_routes_to(gpu_engine):
 
 @pytest.mark.parametrize("form", ["mlp", "mlp_backward", "moe", "moe_backward"])
 def test_a_short_workspace(engine, form):
-    trial = Trial(engine, form)
+    trial = trial_of(engine, form)
     needed = trial.call.explain().workspace_bytes
     short = torch.empty((needed - 1) // 4, device=engine.device)
     with pytest.raises(ValueError, match=f"workspace has {short.nbytes} bytes.*needs {needed}"):

@@ -104,3 +104,41 @@ def test_a_sum_that_cancels_may_keep_float32_noise_and_no_more():
     check_product({"out": torch.tensor([[1e-7]])}, instride.matmul, a, b)
     with pytest.raises(AssertionError, match="out has error"):
         check_product({"out": torch.tensor([[1e-6]])}, instride.matmul, a, b)
+
+
+def test_the_baseline_rounds_the_values_of_a_quantised_factor():
+    torch.manual_seed(0)
+    a, b = torch.randn(1, 300).bfloat16(), torch.randn(300, 1)
+    b -= a.T * (a.float() @ b) / a.float().square().sum()  # The sum cancels.
+    rounded = {"out": a.float() @ b.bfloat16().float()}
+    check_product(rounded, instride.matmul, a, b, input_type=a.dtype)
+    with pytest.raises(AssertionError, match="out has error"):
+        check_product({"out": rounded["out"] + 0.3}, instride.matmul, a, b, input_type=a.dtype)
+
+
+def with_13_bits(a, b):
+    """Adds 32 terms at a time to the sum, all cut 13 bits below the largest one's leading bit."""
+
+    def cut(x, largest):
+        unit = (largest.abs().clamp(min=1e-30).log2().floor() - 13).exp2()
+        return (x / unit).trunc() * unit
+
+    total = a.new_zeros(len(a), b.shape[1])
+    for terms in (a[:, None] * b.T).split(32, -1):
+        terms = torch.cat([terms, total[..., None]], -1)
+        total = cut(terms, terms.abs().amax(-1, keepdim=True)).sum(-1)
+        total = cut(total, total)
+    return total
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(150, 128, 150), (60, 1024, 60), (1, 128, 1)])
+def test_short_sums_admit_13_bits_in_a_block_and_no_missing_term(m, k, n):
+    torch.manual_seed(0)
+    a, b = ((100 * torch.randn(s)).to(torch.float8_e4m3fn).double() / 128 for s in ((m, k), (k, n)))
+    a, b = a.nan_to_num(), b.nan_to_num()
+    out = sum(map(with_13_bits, a.split(128, 1), b.split(128))).float()
+    rule = {"input_type": torch.float16, "short_sums": True}
+    check_product({"out": out}, instride.matmul, a.float(), b.float(), **rule)
+    with pytest.raises(AssertionError, match="out has error"):
+        spoiled = {"out": out - (a[:, :1] @ b[:1]).float()}
+        check_product(spoiled, instride.matmul, a.float(), b.float(), **rule)

@@ -1,4 +1,4 @@
-"""The training example, for a few steps on the CPU."""
+"""The training examples, for a few steps on the CPU."""
 
 import importlib.util
 import math
@@ -11,14 +11,18 @@ import instride
 FEW_STEPS = ["--cpu", "--steps", "10", "--tokens", "400"]
 
 
-@pytest.fixture
-def example(monkeypatch):
-    path = Path(__file__).parents[2] / "examples" / "train.py"
-    spec = importlib.util.spec_from_file_location("train", path)
+def load(name, monkeypatch):
+    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     monkeypatch.setattr(module, "match_cpu_threads", lambda: None)
     return module
+
+
+@pytest.fixture
+def example(monkeypatch):
+    return load("train", monkeypatch)
 
 
 def test_the_loss_falls_as_it_does_with_pytorch(example, capsys):
@@ -42,4 +46,26 @@ def test_wrong_gradients_part_the_curves(example, monkeypatch, capsys, factor):
 
     monkeypatch.setattr(instride, "attention", spoiled)
     assert example.main(FEW_STEPS) == 1
+    assert "The curves part" in capsys.readouterr().out
+
+
+def test_experts_learn_in_each_precision_as_they_do_in_bfloat16(monkeypatch, capsys):
+    assert load("train_moe", monkeypatch).main(["--cpu", "--steps", "20", "--tokens", "256"]) == 0
+    curve = [line.split() for line in capsys.readouterr().out.splitlines()[2:-1]]
+    plain, *quantised = ([float(row[column]) for row in curve] for column in (1, 2, 4))
+    assert plain[-1] < 0.7 * plain[0]
+    assert all(x != plain and x == pytest.approx(plain, rel=0.02) for x in quantised)
+
+
+def test_wrong_gradients_in_one_precision_part_its_curve(monkeypatch, capsys):
+    moe = instride.moe
+
+    def spoiled(*tensors, precision):
+        out = moe(*tensors, precision=precision)
+        if precision == "mxfp8":
+            out.register_hook(lambda gradient: gradient.roll(1, 0))
+        return out
+
+    monkeypatch.setattr(instride, "moe", spoiled)
+    assert load("train_moe", monkeypatch).main(FEW_STEPS) == 1
     assert "The curves part" in capsys.readouterr().out

@@ -87,6 +87,7 @@ def _cases(shape: tuple[int, int], settings: Settings) -> Iterator[Case]:
             moved_bytes=row.moved_bytes(x),
         )
         for row in ROWS
+        if settings.wants(row.format)
         for engine in settings.engines
     ]
     copy = Contender("copy", True, "copy", partial(Call, x.clone), moved_bytes=2 * x.nbytes)

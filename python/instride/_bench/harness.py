@@ -31,6 +31,12 @@ class Settings:
     directions: tuple[str, ...]  # "forward", "backward" or both.
     deterministic: bool  # Of backward.
     dtype_chosen: bool = False  # By the user, so that it overrides a workload's own.
+    # Of the rows with quantised tensors. None of either stands for all.
+    formats: tuple[str, ...] = ()
+    modes: tuple[str, ...] = ()
+
+    def wants(self, format: str) -> bool:
+        return not self.formats or format in self.formats
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Contender:
     check: Check | None = None  # In place of the case's.
     relative_to: str | None = None  # A layout, whose time this one is also given as a multiple of.
     moved_bytes: float | None = None  # Read plus written. A peer with these sets the bandwidth.
+    unquantised: str | None = None  # A layout, whose speed this one is also given as a share of.
+    weight_bytes: int | None = None  # In place of the case's.
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,7 @@ class Result:
     share: float | None = None  # This bandwidth, over the peer's.
     speedup: float | None = None  # The best peer's time on this layout, over this time.
     ratio: float | None = None  # This time, over that of the layout which it is relative to.
+    gain: float | None = None  # The time with nothing quantised, over this time.
 
     def fail(self, error: Exception) -> None:
         self.status = "unsupported" if isinstance(error, Unsupported) else "failed"
@@ -129,8 +138,8 @@ def measure(workload: Workload, case: Case, device: torch.device) -> list[Result
         result.microseconds = microseconds
         if case.operations is not None:
             result.tflops = case.operations / microseconds / 1e6
-        if case.weight_bytes is not None:
-            result.weights_gbps = case.weight_bytes / microseconds / 1e3
+        if weight_bytes := c.weight_bytes or case.weight_bytes:
+            result.weights_gbps = weight_bytes / microseconds / 1e3
         result.gbps = bandwidths.get((c.name, c.layout))
         if result.gbps and peak and not c.peer:
             result.share = result.gbps / peak
@@ -139,6 +148,8 @@ def measure(workload: Workload, case: Case, device: torch.device) -> list[Result
             result.speedup = best / microseconds
         if base := times.get((c.name, c.relative_to)):
             result.ratio = microseconds / base
+        if base := times.get((c.name, c.unquantised)):
+            result.gain = base / microseconds
     return list(results.values())
 
 

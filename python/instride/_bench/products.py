@@ -9,14 +9,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import Unsupported, explain, grouped_matmul, grouped_mlp, grouped_mlp_backward, matmul, moe
+from .. import (
+    QuantizedWeight,
+    Unsupported,
+    explain,
+    grouped_matmul,
+    grouped_mlp,
+    grouped_mlp_backward,
+    matmul,
+    moe,
+)
 from . import products_peers
-from .harness import Case, Contender, Settings, Workload
+from .harness import Case, Check, Contender, Settings, Workload
 from .products_checks import check
 from .products_inputs import LAYOUTS, Inputs, Shape, shapes
 from .timing import Call, median_lone_time, median_times
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "matmul": matmul,
     "grouped_matmul": grouped_matmul,
     "grouped_mlp": grouped_mlp,
@@ -32,19 +41,23 @@ def workloads(settings: Settings) -> list[Workload]:
             name,
             f"decoding, {shape.what}" if shape.decoding else shape.what,
             partial(_host_time if shape.from_python else _speed, shape, settings),
-            by_default=bool(_directions(shape, settings)),
+            by_default=bool(directions(shape, settings)),
         )
         for name, shape in shapes(settings.device.type).items()
     ]
 
 
-def _directions(shape: Shape, settings: Settings) -> list[str]:
-    forward = "forward" in settings.directions and not shape.from_python
-    step = "backward" in settings.directions and shape.is_mlp and not shape.decoding
-    return ["forward"] * forward + [_STEP] * step
+def directions(shape: Shape, settings: Settings) -> list[str]:
+    has_forward = "forward" in settings.directions and not shape.from_python
+    has_step = "backward" in settings.directions and shape.is_mlp and not shape.decoding
+    return ["forward"] * has_forward + [_STEP] * has_step
 
 
-def _inputs(shape: Shape, settings: Settings) -> Inputs:
+def operations(shape: Shape, direction: str) -> int | None:
+    return None if shape.decoding else shape.operations * (3 if direction == _STEP else 1)
+
+
+def inputs(shape: Shape, settings: Settings) -> Inputs:
     dtype = settings.dtype
     if shape.dtype is not None and not settings.dtype_chosen:
         dtype = getattr(torch, shape.dtype)
@@ -52,21 +65,30 @@ def _inputs(shape: Shape, settings: Settings) -> Inputs:
     return Inputs.random(shape, settings.device, dtype)
 
 
-def _instride(engine: str | None, x: Inputs) -> Call:
+def forward(engine: str | None, x: Inputs) -> Call:
     arguments, options = x.arguments()
-    return Call(partial(_FUNCTIONS[x.shape.function], *arguments, engine=engine, **options))
+    return Call(partial(FUNCTIONS[x.shape.function], *arguments, engine=engine, **options))
 
 
 def _step(caller: Callable[[Inputs], Call], x: Inputs) -> Call:
     """Forward, then backward through autograd, as in training."""
-    leaves = [tensor.detach().requires_grad_() for tensor in (x.x, *x.weights, x.probs)]
-    forward = caller(replace(x, x=leaves[0], weights=tuple(leaves[1:-1]), probs=leaves[-1]))
+    plain = [w.weight if isinstance(w, QuantizedWeight) else w for w in x.weights]
+    leaves = [tensor.detach().requires_grad_() for tensor in (x.x, *plain, x.probs)]
+    weights = tuple(
+        QuantizedWeight(leaf, w.forward, w.backward) if isinstance(w, QuantizedWeight) else leaf
+        for leaf, w in zip(leaves[1:-1], x.weights, strict=True)
+    )
+    call = caller(replace(x, x=leaves[0], weights=weights, probs=leaves[-1]))
 
     def run() -> tuple[Tensor, ...]:
-        out = forward.run()
+        out = call.run()
         return out, *torch.autograd.grad(out, leaves, x.dout)
 
-    return Call(run, forward.context, lambda outputs: tuple(t.detach() for t in outputs))
+    return Call(run, call.context, lambda outputs: tuple(t.detach() for t in outputs))
+
+
+def step(engine: str | None, x: Inputs) -> Call:
+    return _step(partial(forward, engine), x)
 
 
 def _on_this_thread(prepare: Callable[[], Call]) -> Call:
@@ -81,26 +103,25 @@ def _on_this_thread(prepare: Callable[[], Call]) -> Call:
     return replace(call, context=context)
 
 
-def _explicit_step(engine: str | None, x: Inputs) -> Call:
+def explicit_step(engine: str | None, x: Inputs) -> Call:
     """The work of `_step`, allocations included, with no autograd."""
     w1, w2 = x.weights
     c_shape = len(x.x), w1.shape[-1]
+    options = x.arguments()[1] | {"engine": engine}
 
     def run() -> tuple[Tensor, ...]:
         c, dprobs = x.x.new_empty(c_shape), torch.empty_like(x.probs)
-        out = grouped_mlp(x.x, w1, w2, x.groups, probs=x.probs, c=c, engine=engine)
-        gradients = grouped_mlp_backward(
-            x.dout, x.x, w1, w2, x.groups, c, probs=x.probs, dprobs=dprobs, engine=engine
-        )
+        out = grouped_mlp(x.x, w1, w2, x.groups, c=c, **options)
+        gradients = grouped_mlp_backward(x.dout, x.x, w1, w2, x.groups, c, dprobs=dprobs, **options)
         return out, *gradients, dprobs
 
     return Call(run)
 
 
-def _fastest_engine(x: Inputs) -> str:
+def fastest_engine(x: Inputs) -> str:
     arguments, options = x.arguments()
     try:
-        return explain(_FUNCTIONS[x.shape.function], *arguments, **options).engine
+        return explain(FUNCTIONS[x.shape.function], *arguments, **options).engine
     except Unsupported:
         return "instride"  # The call itself will give the reason.
 
@@ -115,7 +136,7 @@ def _contenders(x: Inputs, settings: Settings, direction: str) -> list[Contender
     for layout in LAYOUTS:
         stored = x.stored(layout)
         for engine in settings.engines:
-            name, ours, base = engine or _fastest_engine(stored), partial(_instride, engine), None
+            name, ours, base = engine or fastest_engine(stored), partial(forward, engine), None
             if x.shape.function == "moe":
                 rows, base = stored.sorted(), f"{layout} grouped_mlp"
                 contenders += [
@@ -130,13 +151,13 @@ def _contenders(x: Inputs, settings: Settings, direction: str) -> list[Contender
 
 def _speed(workload: Shape, settings: Settings) -> Iterator[Case]:
     for shape in workload.cases():
-        x = _inputs(shape, settings)
+        x = inputs(shape, settings)
         weight_bytes = sum(map(math.prod, shape.weight_shapes)) * x.x.element_size()
-        for direction in _directions(shape, settings):
+        for direction in directions(shape, settings):
             yield Case(
                 x.shape.what,
                 direction,
-                None if shape.decoding else shape.operations * (3 if direction == _STEP else 1),
+                operations(shape, direction),
                 _contenders(x, settings, direction),
                 partial(check, x),
                 lambda calls: median_times(list(calls.values()), settings.device),
@@ -145,28 +166,32 @@ def _speed(workload: Shape, settings: Settings) -> Iterator[Case]:
 
 
 def _host_time(shape: Shape, settings: Settings) -> Iterator[Case]:
+    x = inputs(shape, settings)
+    explicit = [
+        Contender(engine or fastest_engine(y), False, layout, partial(explicit_step, engine, y))
+        for layout, y in zip(LAYOUTS, map(x.stored, LAYOUTS), strict=True)
+        for engine in settings.engines
+    ]
+    return host_cases(_contenders(x, settings, _STEP), explicit, partial(check, x), settings)
+
+
+def host_cases(
+    usual: list[Contender], explicit: list[Contender], check: Check, settings: Settings
+) -> Iterator[Case]:
+    """Takes the contenders' steps through autograd, and those as two explicit calls."""
+
     def time(until_idle: bool, calls: dict[tuple[str, str], Call]) -> list[float]:
         device = settings.device
         return [median_lone_time(c, device, _HOST_SAMPLES, until_idle) for c in calls.values()]
 
-    x = _inputs(shape, settings)
-    usual = _contenders(x, settings, _STEP)
     ways = {
         "": usual,
         "autograd on the calling thread, ": [
             replace(c, prepare=partial(_on_this_thread, c.prepare)) for c in usual
         ],
-        "two explicit calls, ": [
-            Contender(
-                engine or _fastest_engine(y), False, layout, partial(_explicit_step, engine, y)
-            )
-            for layout, y in zip(LAYOUTS, map(x.stored, LAYOUTS), strict=True)
-            for engine in settings.engines
-        ],
+        "two explicit calls, ": explicit,
     }
     ends = {"until the calls return": False, "until the device is idle": True}
     for way, contenders in ways.items():
         for end, until_idle in ends.items():
-            yield Case(
-                way + end, _STEP, None, contenders, partial(check, x), partial(time, until_idle)
-            )
+            yield Case(way + end, _STEP, None, contenders, check, partial(time, until_idle))

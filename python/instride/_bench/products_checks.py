@@ -37,7 +37,7 @@ def check(x: Inputs, outputs: Tensor | tuple[Tensor, ...], slack: float) -> floa
     return largest
 
 
-def _some(start: int, stop: int, count: int, device: torch.device) -> Tensor:
+def some(start: int, stop: int, count: int, device: torch.device) -> Tensor:
     """The first, the last, and others between."""
     chosen = random.Random(0).sample(range(start, stop), min(count, stop - start))
     return torch.tensor(sorted({start, *chosen, stop - 1}), device=device)
@@ -60,7 +60,7 @@ def _of_groups(x: Inputs, results: dict[str, Tensor]) -> Iterator[_Sample]:
     for group in _some_groups(x):
         start = sum(x.shape.rows[:group])
         stop = start + x.shape.rows[group]
-        rows = _some(start, stop, _SAMPLED_ROWS, device)
+        rows = some(start, stop, _SAMPLED_ROWS, device)
         where, out = f"a sample of group {group}", {"out": results["out"][rows]}
         if x.shape.is_mlp:
             yield where, out, grouped_mlp, _expert(x, group, rows), {"probs": x.probs[rows]}
@@ -75,7 +75,7 @@ def _of_groups(x: Inputs, results: dict[str, Tensor]) -> Iterator[_Sample]:
 
 
 def _of_moe(x: Inputs, results: dict[str, Tensor]) -> Iterator[_Sample]:
-    tokens = _some(0, len(x.x), _SAMPLED_TOKENS, x.x.device)
+    tokens = some(0, len(x.x), _SAMPLED_TOKENS, x.x.device)
     experts, ids = torch.unique(x.groups[tokens], return_inverse=True)
     arguments = (x.x[tokens], *(w[experts] for w in x.weights), ids, x.probs[tokens])
     where = "a sample of tokens"

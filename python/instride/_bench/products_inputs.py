@@ -78,11 +78,12 @@ def shapes(device: str) -> dict[str, Shape]:
 @dataclass(frozen=True)
 class Inputs:
     shape: Shape
-    x: Tensor
-    weights: tuple[Tensor, ...]
+    x: Any  # It and the weights are tensors, or quantised.
+    weights: tuple[Any, ...]
     groups: Tensor  # The offsets, or for `moe` the expert ids.
     probs: Tensor  # For `moe`, the expert weights.
     dout: Tensor
+    precision: str | None = None
 
     @staticmethod
     def random(shape: Shape, device: torch.device, dtype: torch.dtype) -> "Inputs":
@@ -129,11 +130,14 @@ class Inputs:
             self.dout[tokens],
         )
 
-    def arguments(self) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Of instride's function: by position, and by name."""
         operands = (self.x, *self.weights)
+        options: dict[str, Any] = {"precision": self.precision} if self.precision else {}
         if self.shape.function == "matmul":
-            return operands, {}
+            return operands, options
         if self.shape.function == "moe":
-            return (*operands, self.groups, self.probs), {}
-        return (*operands, self.groups), {"probs": self.probs} if self.shape.is_mlp else {}
+            return (*operands, self.groups, self.probs), options
+        return (*operands, self.groups), options | (
+            {"probs": self.probs} if self.shape.is_mlp else {}
+        )

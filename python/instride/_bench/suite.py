@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from . import attention, attention_peers, formats, products, products_peers
+from . import attention, attention_peers, formats, products, products_peers, quantized
 from .harness import Result, Settings, UsageError, Workload, measure
 
 # Each family of operations lists its workloads here.
@@ -16,6 +16,7 @@ _FAMILIES = {
     "attention": attention.workloads,
     "products": products.workloads,
     "formats": formats.workloads,
+    "quantized": quantized.workloads,
 }
 
 
@@ -37,6 +38,8 @@ def settings_for(
     peers: Sequence[str] | None,
     direction: str,
     deterministic: bool,
+    chosen_formats: Sequence[str] | None = None,
+    modes: Sequence[str] | None = None,
 ) -> Settings:
     """Fills in the defaults for each None."""
     if device is None:
@@ -61,6 +64,8 @@ def settings_for(
         ("forward", "backward") if direction == "both" else (direction,),
         deterministic,
         dtype is not None,
+        tuple(chosen_formats or ()),
+        tuple(modes or ()),
     )
 
 

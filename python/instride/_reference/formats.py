@@ -5,7 +5,7 @@ Each operation on float32 arrays here is one rounding of the definition, so thei
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -71,8 +71,12 @@ def quantize(
     offsets: Sequence[int] | None = None,
     unused: int = 0,
     largest: float | None = None,
+    alter: Callable[[Array, Array, Array], tuple[Array, Array]] | None = None,
 ) -> Buffers:
-    """`unused` fills the bytes that stand for nothing. `largest` is that of all, if x is a part."""
+    """`unused` fills the bytes that stand for nothing. `largest` is that of all, if x is a part.
+
+    `alter` takes a group's lines, codes and scales, and gives the codes and scales to lay out.
+    """
     element, block, _ = FORMATS[format]
     lines = _turned(x.astype(np.float32), axis)
     count, length = lines.shape[-2:]
@@ -87,7 +91,8 @@ def quantize(
     codes: Array = np.full(lines.shape, unused, np.uint8)
     groups = []
     for rows in spans(length, offsets):
-        codes[..., rows], scales = _encode(lines[..., rows], format, axis, tensor_scale)
+        encoded = _encode(lines[..., rows], format, axis, tensor_scale)
+        codes[..., rows], scales = alter(lines[..., rows], *encoded) if alter else encoded
         groups.append(scales)
     if element.per_byte == 2:
         codes = _extended(codes, up(length, 2), unused & 0xF)
@@ -157,12 +162,17 @@ def packed_place(line: Any, block: Any, blocks: int) -> Any:
     return 512 * tile + 16 * (line % 32) + 4 * (line % 128 // 32) + block % 4
 
 
+def block_maxima(lines: Array, format: str, axis: Axis) -> Array:
+    """Ignores NaN."""
+    block = FORMATS[format].block
+    maxima = _largest_of_each(lines, block)
+    return _largest_of_each(maxima.mT, block).mT if axis == SQUARES else maxima
+
+
 def _encode(x: Array, format: str, axis: Axis, tensor_scale: Array | None) -> tuple[Array, Array]:
     """The codes and the scales of lines."""
     element, block, _ = FORMATS[format]
-    a = _largest_of_each(abs(x), block)
-    if axis == SQUARES:
-        a = _largest_of_each(a.mT, block).mT
+    a = block_maxima(abs(x), format, axis)
     if tensor_scale is not None:
         scales = E4M3.encode(a * tensor_scale / np.float32(6))
         s = _spread(E4M3.decode(scales), x.shape, block, axis)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,11 @@ from .rule import Error, Output, distance, judge, largest
 # No element's limit is below this many times its `rounding_spread`. The rule itself gives more
 # unless the result has few elements.
 _LEAST_SPREADS = 5
+# FP8 tensor cores keep 13 bits of a block's running sum, so each of its 128 terms loses up to 2^-13
+# of that sum. The losses have random signs, and those of the blocks add up as the blocks' sums do.
+_SHORT_SUM_ERROR = math.sqrt(128) * 2**-13
 _BY_GROUP = {"dw1", "dw2", "db1", "db2", "dbias"}
+_FACTORS = {"a", "b", "w", "x", "w1", "w2", "dout"}
 
 
 def product(
@@ -42,14 +47,20 @@ def check_product(
     /,
     *args: Any,
     slack: float = 1,
+    input_type: torch.dtype | None = None,
+    short_sums: bool = False,
     **options: Any,
 ) -> dict[str, Error]:
     """Raises AssertionError unless `results`, any of those of `product`, meet the accuracy rule.
 
     Rows of no group, empty groups and skipped entries must be exact. Under `beta` or `accumulate`
     the arguments must hold the outputs' old values. `slack` multiplies the limits.
+
+    A quantised factor is given as its values in float32. The baseline rounds them to `input_type`,
+    which is the call's. `short_sums` is for a product that FP8 tensor cores have summed.
     """
-    call = _Call(function, args, options)
+    call = _Call(function, args, options, input_type)
+    sum_error = _SHORT_SUM_ERROR * short_sums
     exact, plain = call.evaluate(torch.float64), call.evaluate(call.dtype)
     if not results or not results.keys() <= exact.keys():
         raise ValueError(f"results has the keys {list(results)}; choose from {list(exact)}")
@@ -62,24 +73,25 @@ def check_product(
         # A baseline that overflows excuses nothing.
         baseline = largest(distance(plain[name], truth).nan_to_num(posinf=0))
         must_match = call.unused(name, truth) & (truth.to(result.dtype) == truth)
-        outputs.append(Output(name, result, result.dtype, truth, baseline, must_match))
+        output = Output(name, result, result.dtype, truth, baseline, must_match, None, sum_error)
+        outputs.append(output)
 
     factor = 3 if "dout" in call.given else 2
     try:
         return dict(zip(results, judge(outputs, factor, slack), strict=True))
     except AssertionError:  # Many more passes, so only when they could matter.
-        spread = rounding_spread(lambda: call.evaluate(torch.float64), exact, call.dtype)
+        spread = rounding_spread(lambda: call.evaluate(torch.float64), exact, call.dtype, sum_error)
     outputs = [replace(x, least_limit=_LEAST_SPREADS * spread[x.name]) for x in outputs]
     return dict(zip(results, judge(outputs, factor, slack), strict=True))
 
 
-class _Rows:
+class Rows:
     """The rows that belong to a group, in the order of the groups."""
 
     def __init__(self, given: Mapping[str, Any], total: int, device: torch.device) -> None:
         self.total, self.routed = total, "expert_ids" in given
         if self.routed:
-            ids, groups = given["expert_ids"], len(given["w1"])
+            ids, groups = given["expert_ids"], given["w1"].shape[0]
             experts, entries = ids.flatten().long().sort(stable=True)
             kept = (experts >= 0) & (experts < groups)
             self.sizes = experts[kept].bincount(minlength=groups).tolist()
@@ -112,16 +124,20 @@ class _Rows:
 
 class _Call:
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        options: dict[str, Any],
+        input_type: torch.dtype | None = None,
     ) -> None:
         arguments = inspect.signature(function).bind(*args, **options).arguments
         self.given = {name: x for name, x in arguments.items() if x is not None}
         for name in self.given.keys() & {"alpha", "beta", "limit"}:  # These are float32.
             self.given[name] = torch.tensor(self.given[name], dtype=torch.float32).item()
         first = next(iter(arguments.values()))
-        self.dtype: torch.dtype = first.dtype
+        self.dtype: torch.dtype = input_type or first.dtype
         self.splits_depth = "w" in self.given and self.given["w"].dim() == 2
-        self.rows = _Rows(self.given, first.shape[self.splits_depth], first.device)
+        self.rows = Rows(self.given, first.shape[self.splits_depth], first.device)
         self.probs_name = "expert_weights" if self.rows.routed else "probs"
         self.formula: Callable[[dict[str, Tensor]], dict[str, Tensor]] = {
             "matmul": self.matmul,
@@ -140,6 +156,9 @@ class _Call:
             for name, x in self.given.items()
             if isinstance(x, Tensor) and x.is_floating_point()
         }
+        for name in sorted(inputs.keys() & _FACTORS):
+            if (x := self.given[name]).dtype != self.dtype:  # `rounding_spread` rounds a product.
+                inputs[name] = inputs[name].where(x.to(self.dtype) == x, inputs[name] * 1)
         with torch.enable_grad(), torch.autocast(self.rows.group.device.type, enabled=False):
             return {name: x.detach() for name, x in self.formula(inputs).items()}
 

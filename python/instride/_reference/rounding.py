@@ -18,11 +18,17 @@ _OTHERS = {"add", "mul", "index_add", "sigmoid", "sigmoid_backward", "gelu", "ge
 
 
 def rounding_spread(
-    formula: Callable[[], Mapping[str, Tensor]], exact: Mapping[str, Tensor], dtype: torch.dtype
+    formula: Callable[[], Mapping[str, Tensor]],
+    exact: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    sum_error: float = 0,
 ) -> dict[str, Tensor]:
-    """Each element's root-mean-square error, if `formula` rounded to `dtype`."""
+    """Each element's root-mean-square error, if `formula` rounded to `dtype`.
+
+    A matrix product also errs by up to `sum_error` times the root of the sum of its squared terms.
+    """
     squares = {name: torch.zeros_like(x) for name, x in exact.items()}
-    errors = _RandomErrors(dtype, next(iter(exact.values())).device)
+    errors = _RandomErrors(dtype, sum_error, next(iter(exact.values())).device)
     for _ in range(_TRIALS):
         with errors:
             results = formula()
@@ -34,9 +40,9 @@ def rounding_spread(
 class _RandomErrors(TorchDispatchMode):
     """Sees the operations of autograd too."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, sum_error: float, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.info = torch.finfo(dtype)
+        self.info, self.sum_error = torch.finfo(dtype), sum_error
         self.generator = torch.Generator(device).manual_seed(0)
 
     def __torch_dispatch__(
@@ -51,5 +57,7 @@ class _RandomErrors(TorchDispatchMode):
         if name in _SUMS:  # A float32 sum errs by the size of its terms, even if they cancel.
             sizes = [x.abs() if isinstance(x, Tensor) else x for x in args]
             last_place += torch.finfo(torch.float32).eps * operator(*sizes, **(kwargs or {}))
+        if name == "mm" and self.sum_error:
+            last_place += 2 * self.sum_error * operator(*(x.square() for x in args)).sqrt()
         error = torch.empty_like(result).uniform_(-0.5, 0.5, generator=self.generator)
         return result.add_(error * last_place)

@@ -35,11 +35,12 @@ class Output:
     baseline: Tensor
     must_match: Tensor
     least_limit: Tensor | None = None
+    sum_error: float = 0  # Also allowed, as a share of the largest output.
 
     def limit(self, factor: float) -> Tensor:
         info = torch.finfo(self.dtype)
-        rounding = info.eps * largest(self.exact.nan_to_num(0, 0, 0).abs()).clamp(min=info.tiny)
-        limit = factor * self.baseline + rounding
+        size = largest(self.exact.nan_to_num(0, 0, 0).abs()).clamp(min=info.tiny)
+        limit = factor * self.baseline + (info.eps + self.sum_error) * size
         if self.least_limit is not None:
             limit = limit.maximum(self.least_limit)
         return limit.expand(self.exact.shape).masked_fill(self.must_match, 0)

@@ -1,0 +1,241 @@
+"""What `precision` means: `quantize`, and single products of quantised factors.
+
+A formula for the whole call would make a poor judge, since a last bit of an intermediate can change
+its code by a whole step. Each product here is judged by itself, at the factors that it was given.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import (
+    Quantized,
+    QuantizedWeight,
+    grouped_glu,
+    grouped_glu_backward,
+    grouped_matmul,
+    matmul,
+    quantize,
+)
+from .products import Rows
+
+_ALIGNMENT = 16  # Of the rows of a factor, in elements of any type.
+
+
+@dataclass(frozen=True)
+class Step:
+    """One product."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]  # With the old values of the outputs that it adds to.
+    results: dict[str, Tensor]
+    names: dict[str, str]  # The whole call's, for the results that are also its own.
+
+    @property
+    def splits_depth(self) -> bool:
+        return "w" in self.arguments and len(self.arguments["w"].shape) == 2
+
+    @property
+    def short_sums(self) -> bool:
+        """Whether the whole call sums this product on FP8 tensor cores."""
+        formats = [x.format for x in self.arguments.values() if isinstance(x, Quantized)]
+        return self.arguments["engine"] == "sm90" and formats == ["fp8_block"] * 2
+
+    def values(self) -> dict[str, Any]:
+        """The arguments, as `check_product` takes them."""
+        return {
+            name: x.dequantize(torch.float32) if isinstance(x, Quantized) else x
+            for name, x in self.arguments.items()
+        }
+
+    def results_in(self, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Its results, with those of the whole call in their places."""
+        return self.results | {own: whole[n] for own, n in self.names.items() if n in whole}
+
+
+class Composition:
+    """Runs a call product by product. It names its `engine`, and its outputs are only read."""
+
+    def __init__(
+        self, function: Callable[..., Any], dtype: torch.dtype, /, *args: Any, **options: Any
+    ) -> None:
+        bound = inspect.signature(function).bind(*args, **options).arguments
+        self._given = {name: x for name, x in bound.items() if x is not None}
+        self._dtype, self._precision = dtype, self._given.get("precision")
+        self.steps: list[Step] = []
+        self.results: dict[str, Tensor] = {}
+        name = function.__name__
+        if name.endswith("matmul"):
+            self._matmul()
+        elif name.startswith("moe"):
+            self._routed(self._backward if name.endswith("backward") else self._forward)
+        elif name.endswith("backward"):
+            self._backward()
+        else:
+            self._forward()
+
+    def _matmul(self) -> None:
+        given = self._given
+        options = self._chosen("alpha", "beta", "bias", "probs")
+        if "b" in given:
+            out = self._output("out", given["a"].shape[0], given["b"].shape[1])
+            factors = {"a": self._rows(given["a"]), "b": self._weight(given["b"])}
+            self._run(matmul, factors | options, {"out": out}, {"out": "out"})
+        elif len(given["w"].shape) == 3:
+            self._times("out", given["a"], self._weight(given["w"]), options)
+        else:
+            self._gradient("out", given["a"].mT, given["w"], self._chosen("alpha", "beta"))
+            if "dbias" in given:
+                self._bias_gradient("dbias", given["w"], self._chosen("beta", "probs"))
+
+    def _forward(self) -> None:
+        given = self._given
+        w1, rows = self._weight(given["w1"]), given["x"].shape[0]
+        parts = 1 if given.get("activation") == "srelu" else 2
+        a, c = self._new(rows, w1.shape[-1] // parts), self._new(rows, w1.shape[-1])
+        arguments = {"x": self._rows(given["x"]), "w1": w1} | self._glu_options("b1")
+        names = {"c": "c"} if "w2" in given else {"c": "c", "out": "out"}
+        self._run(grouped_glu, arguments, {"out": a, "c": c}, names)
+        if "w2" in given:
+            bias = {"bias": given["b2"]} | self._chosen("probs") if "b2" in given else {}
+            self._times("out", a, self._weight(given["w2"]), bias)
+
+    def _backward(self) -> None:
+        given = self._given
+        dout, w2 = given["dout"], self._weight(given["w2"], backward=True)
+        dc, a = self._new(*given["c"].shape), self._new(dout.shape[0], w2.shape[-2])
+        arguments = {"dout": self._rows(dout), "w2": w2} | self._glu_options("c")
+        outputs = {"dc": dc, "a": a}
+        if "probs" in given:
+            outputs["dprobs"] = torch.empty_like(given["probs"])
+        names = {name: name for name in outputs if name != "dprobs" or "b2" not in given}
+        self._run(grouped_glu_backward, arguments, outputs, names)
+        if "probs" in given and "b2" in given:  # Only a 16-bit dout may meet b2.
+            self.results["dprobs"] = dprobs = torch.empty_like(given["probs"])
+            more = self._chosen("b2", "precision", "engine") | {"dout": _aligned(dout)}
+            grouped_glu_backward(**arguments | more, dprobs=dprobs)
+        if "x" not in given:
+            return
+        beta = {"beta": 1} if given.get("accumulate") else {}
+        self._times("dx", dc, self._weight(given["w1"], backward=True).mT, {})
+        self._gradient("dw1", given["x"], dc, beta)
+        self._gradient("dw2", a, dout, beta)
+        if "db1" in given:
+            self._bias_gradient("db1", dc, beta)
+        if "db2" in given:
+            self._bias_gradient("db2", dout, beta | self._chosen("probs"))
+
+    def _routed(self, grouped: Callable[[], None]) -> None:
+        given = self._given
+        ids = given["expert_ids"]
+        rows = Rows(given, len(ids), ids.device)
+        given |= {name: given[name][rows.token] for name in given.keys() & {"x", "dout"}}
+        given["offsets"] = rows.counts.cumsum(0)
+        if "c" in given:
+            given["c"] = given["c"][: len(rows.token)]
+        if "expert_weights" in given:
+            given["probs"] = given["expert_weights"].flatten()[rows.entry]
+        for name in given.keys() & {"expert_ids", "out", "dx"}:
+            del given[name]
+        grouped()
+
+        def by_entry(x: Tensor) -> Tensor:
+            entries = x.new_zeros(ids.numel(), *x.shape[1:]).index_copy(0, rows.entry, x)
+            return entries.view(*ids.shape, *x.shape[1:])
+
+        if "dprobs" in self.results:
+            self.results["dexpert_weights"] = by_entry(self.results.pop("dprobs"))
+        for name in self.results.keys() & {"out", "dx"}:
+            # Each engine adds in the order of the choices, the CPU's in float64.
+            wide = torch.float64 if given["engine"] == "cpu" else torch.float32
+            choices = by_entry(self.results[name]).to(wide)
+            total = sum(choices.unbind(1), torch.zeros_like(choices.sum(1)))
+            self.results[name] = total.to(self._dtype)
+        for step in self.steps:
+            for own in [own for own, name in step.names.items() if not name.startswith("dw")]:
+                del step.names[own]
+
+    def _times(self, name: str, a: Any, w: Any, options: dict[str, Any]) -> None:
+        out = self._output(name, a.shape[0], w.shape[-1])
+        arguments = {"a": self._rows(a), "w": w} | self._chosen("offsets") | options
+        self._run(grouped_matmul, arguments, {"out": out}, {"out": name})
+
+    def _gradient(self, name: str, x: Any, dy: Any, options: dict[str, Any]) -> None:
+        offsets = self._given["offsets"]
+        out = self._output(name, len(offsets), x.shape[1], dy.shape[1])
+        a, w = (self._quantized(factor, -2, -1, offsets) for factor in (x, dy))
+        arguments = {"a": a.mT, "w": w, "offsets": offsets} | options
+        self._run(grouped_matmul, arguments, {"out": out}, {"out": name})
+
+    def _bias_gradient(self, name: str, dy: Tensor, options: dict[str, Any]) -> None:
+        """Comes with a product, which is kept narrow."""
+        dy, offsets = _aligned(dy), self._given["offsets"]
+        a = dy[:, :8].T
+        outputs = {"out": dy.new_zeros(len(offsets), len(a), dy.shape[1])}
+        outputs["dbias"] = self._given[name].clone()
+        arguments = {"a": a, "w": dy, "offsets": offsets} | options
+        self._run(grouped_matmul, arguments, outputs, {"dbias": name})
+
+    def _run(
+        self,
+        function: Callable[..., Any],
+        arguments: dict[str, Any],
+        outputs: dict[str, Tensor],
+        names: dict[str, str],
+    ) -> None:
+        arguments = arguments | self._chosen("engine")
+        old = {name: x.clone() for name, x in outputs.items()} if arguments.get("beta") else {}
+        function(**arguments, **outputs)
+        self.steps.append(Step(function, arguments | old, outputs, names))
+        self.results |= {name: outputs[own] for own, name in names.items()}
+
+    def _rows(self, x: Any) -> Any:
+        if self._precision == "nvfp4" and isinstance(x, Tensor) and "offsets" in self._given:
+            rows = Rows(self._given, len(x), x.device)
+            x = rows.combine(rows.gather(x))
+        return self._quantized(x, -1, -1)
+
+    def _weight(self, w: Any, backward: bool = False) -> Any:
+        if isinstance(w, QuantizedWeight):
+            return w.backward if backward else w.forward
+        depth = -1 if backward else -2
+        if self._precision == "fp8_block":
+            return self._quantized(w, (-2, -1), depth)
+        stored_by_columns = isinstance(w, Tensor) and w.stride(-2) < w.stride(-1)
+        return self._quantized(w, depth, -2 if stored_by_columns else -1)
+
+    def _quantized(self, x: Any, axis: Any, contiguous: int, offsets: Any = None) -> Any:
+        if self._precision is None or isinstance(x, Quantized):
+            return x
+        q = quantize(x, self._precision, axis=axis, offsets=offsets, engine=self._given["engine"])
+        q.data = _aligned(q.data) if contiguous == -1 else _aligned(q.data.mT).mT
+        return q
+
+    def _glu_options(self, *more: str) -> dict[str, Any]:
+        return self._chosen("offsets", "probs", "activation", "interleave", "limit", *more)
+
+    def _chosen(self, *names: str) -> dict[str, Any]:
+        return {name: self._given[name] for name in names if name in self._given}
+
+    def _output(self, name: str, *shape: int) -> Tensor:
+        old: Tensor | None = self._given.get(name)
+        return self._new(*shape) if old is None else old.clone()
+
+    def _new(self, *shape: int) -> Tensor:
+        device = "cpu" if self._given["engine"] == "cpu" else "cuda"
+        return _empty(shape, self._dtype, torch.device(device))
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    stride = -(-shape[-1] // _ALIGNMENT) * _ALIGNMENT
+    return torch.empty(*shape[:-1], stride, dtype=dtype, device=device)[..., : shape[-1]]
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return _empty(x.shape, x.dtype, x.device).copy_(x)
