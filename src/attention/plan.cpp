@@ -82,6 +82,14 @@ Status check_served(const AttentionDescription& description) {
 
 }  // namespace
 
+template <>
+struct plan::OperationOf<AttentionDescription, AttentionTensors> : Forward {};
+template <>
+struct plan::OperationOf<AttentionDescription, AttentionTensors, AttentionGradients> : Backward {};
+
+template class plan::CheckedCall<AttentionDescription, AttentionTensors>;
+template class plan::CheckedCall<AttentionDescription, AttentionTensors, AttentionGradients>;
+
 Result<AttentionPlan> AttentionPlan::create(const AttentionDescription& description) {
   INSTRIDE_TRY(check_served(description));
   return AttentionPlan(description);

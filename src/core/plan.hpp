@@ -17,6 +17,7 @@
 #include <instride/plan.hpp>
 
 #include "core/arguments.hpp"
+#include "core/checked_call.hpp"
 #include "core/device.hpp"
 #include "core/engine_choice.hpp"
 
@@ -91,26 +92,65 @@ std::size_t workspace_bytes(const Description& description, const Tensors&... te
                                       Operation::lower(description, nullptr, tensors...));
 }
 
+/// The second half of `run`.
+template <class Operation, class Row, class Call, class... Tensors>
+Status launch(Device device, Arguments arguments, const Row& row, const Call& call,
+              const DeviceFacts& facts, std::size_t bytes, Workspace workspace, Stream stream,
+              const Tensors&... tensors) {
+  INSTRIDE_TRY(arguments.check_buffers(workspace, bytes));
+  if (!arguments.has_work()) return {};
+
+  const ProfilerRange range(Operation::range_name(tensors...));
+  const DeviceGuard guard(device);
+  if (!guard.status().ok()) return guard.status();
+  return Operation::launch(row, call, {facts, workspace.data, stream});
+}
+
 template <class Operation, class Description, class... Tensors>
 Status run(const Description& description, Workspace workspace, Stream stream, Choice* choice,
            const Tensors&... tensors) {
-  const auto launch = [&](Arguments arguments, const auto& row, const auto& call,
-                          const DeviceFacts& facts, std::size_t bytes) -> Status {
-    INSTRIDE_TRY(arguments.check_buffers(workspace, bytes));
-    if (!arguments.has_work()) return {};
-
-    const ProfilerRange range(Operation::range_name(tensors...));
-    const DeviceGuard guard(description.device);
-    if (!guard.status().ok()) return guard.status();
-    return Operation::launch(row, call, {facts, workspace.data, stream});
+  const auto finish = [&](Arguments arguments, const auto& row, const auto& call,
+                          const DeviceFacts& facts, std::size_t bytes) {
+    return launch<Operation>(description.device, arguments, row, call, facts, bytes, workspace,
+                             stream, tensors...);
   };
-  return dispatch<Operation>(description, workspace.data, choice, launch, tensors...);
+  return dispatch<Operation>(description, workspace.data, choice, finish, tensors...);
 }
 
-/// The operation of a `Plan`, which also has `check_description(description)`. A family specialises
-/// this, and then instantiates the plan.
+/// The operation of a `CheckedCall`, or of a `Plan`, which needs `check_description(description)`
+/// too. A family specialises this, and then instantiates those.
 template <class Description, class... Tensors>
 struct OperationOf;
+
+template <class Description, class... Tensors>
+auto CheckedCall<Description, Tensors...>::create(const Description& description,
+                                                  const Tensors&... tensors)
+    -> Result<CheckedCall> {
+  using Operation = OperationOf<Description, Tensors...>;
+  CheckedCall checked;
+  const auto keep = [&](Arguments /*arguments*/, const auto& row, const auto& /*call*/,
+                        const DeviceFacts& facts, std::size_t /*bytes*/) {
+    checked.row_ = &row;
+    checked.facts_ = facts;
+    return Status();
+  };
+  INSTRIDE_TRY(dispatch<Operation>(description, nullptr, &checked.choice_, keep, tensors...));
+  return checked;
+}
+
+template <class Description, class... Tensors>
+Status CheckedCall<Description, Tensors...>::run(const Description& description,
+                                                 const Tensors&... tensors, Workspace workspace,
+                                                 Stream stream) const {
+  using Operation = OperationOf<Description, Tensors...>;
+  using RowPointer = std::remove_cvref_t<decltype(*Operation::choose(
+      std::declval<Site>(), description, nullptr, nullptr))>;
+  const auto list = Operation::arguments(tensors...);
+  // A lowered call holds addresses, so the one that was checked will not do.
+  return launch<Operation>(description.device, Arguments(list), *static_cast<RowPointer>(row_),
+                           Operation::lower(description, workspace.data, tensors...), facts_,
+                           choice_.workspace_bytes, workspace, stream, tensors...);
+}
 
 }  // namespace instride::plan
 

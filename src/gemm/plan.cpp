@@ -108,4 +108,10 @@ template class Plan<MlpDescription, MlpTensors, MlpGradients>;
 template class Plan<MlpDescription, GluTensors>;
 template class Plan<MlpDescription, GluBackwardTensors>;
 
+template class plan::CheckedCall<MatmulDescription, MatmulTensors>;
+template class plan::CheckedCall<MlpDescription, MlpTensors>;
+template class plan::CheckedCall<MlpDescription, MlpTensors, MlpGradients>;
+template class plan::CheckedCall<MlpDescription, GluTensors>;
+template class plan::CheckedCall<MlpDescription, GluBackwardTensors>;
+
 }  // namespace instride

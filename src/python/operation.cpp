@@ -24,6 +24,15 @@ bool is_dense(const Tensor& tensor) {
   return true;
 }
 
+bool have_one_layout(const Tensor& a, const Tensor& b) {
+  if (a.dtype != b.dtype || a.device != b.device || a.rank != b.rank) return false;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] != b.shape[axis]) return false;
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
 bool is_in_word(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
 /// Whether the `length` characters at `at` name an argument.
@@ -189,7 +198,7 @@ void Invocation::warn_of_layouts(const Choice& choice) const {
   }
 }
 
-nb::object Invocation::allocate_outputs() {
+nb::object Invocation::allocate_outputs(std::size_t alignment) {
   nb::object outputs = nb::steal(PyTuple_New(output_count()));
   if (!outputs.is_valid()) throw nb::python_error();
   for (int slot = 0; slot < output_count(); ++slot) {
@@ -200,7 +209,10 @@ nb::object Invocation::allocate_outputs() {
       const bool any_type = pending.any_type || stand_ins_.at(like_slot).is_valid();
       output = pending.keeps_layout ? call_.framework().empty_like(like)
                                     : call_.empty(like, *pending.tensor, any_type);
-      *pending.tensor = view(output, slot, Access::write);
+      const Tensor made = view(output, slot, Access::write);
+      as_foreseen_ = as_foreseen_ && have_one_layout(made, *pending.tensor) &&
+                     reinterpret_cast<std::uintptr_t>(made.data) % alignment == 0;
+      *pending.tensor = made;
     }
     PyTuple_SetItem(outputs.ptr(), slot, output.release().ptr());
   }

@@ -6,6 +6,7 @@
 
 #include <string_view>
 
+#include "core/checked_call.hpp"
 #include "framework.hpp"
 
 namespace instride::python {
@@ -106,19 +107,24 @@ class Invocation {
   nb::object serve(const Description& description, const Tensors&... tensors) {
     const Result<Plan> plan = Plan::create(description);
     check(plan.status());
-    const Result<Choice> choice = plan->explain(tensors...);
-    check(choice.status());
-    if (only_explains_) return explanation(*choice);
-
-    warn_of_layouts(*choice);
-    nb::object outputs = allocate_outputs();
-    const Workspace scratch = workspace(description.device, choice->workspace_bytes);
+    if (only_explains_) {
+      const Result<Choice> choice = plan->explain(tensors...);
+      check(choice.status());
+      return explanation(*choice);
+    }
+    using Checked = plan::CheckedCall<Description, Tensors...>;
+    const Result<Checked> checked = Checked::create(description, tensors...);
+    check(checked.status());
+    warn_of_layouts(checked->choice());
+    nb::object outputs = allocate_outputs(Checked::kAlignment);
+    const Workspace scratch = workspace(description.device, checked->choice().workspace_bytes);
     Stream stream = call_.stream(description.device);
     Status status;
     {
       // The cpu engine works here, and a launch blocks while the device's queue is full.
       const nb::gil_scoped_release unlocked;
-      status = plan->run(tensors..., scratch, stream);
+      status = as_foreseen_ ? checked->run(description, tensors..., scratch, stream)
+                            : plan->run(tensors..., scratch, stream);
     }
     check(status);
     note_writes();
@@ -150,7 +156,7 @@ class Invocation {
   nb::object list_declined(const Choice& choice) const;
   nb::object explanation(const Choice& choice) const;
   void warn_of_layouts(const Choice& choice) const;
-  nb::object allocate_outputs();
+  nb::object allocate_outputs(std::size_t alignment);
   Workspace workspace(Device device, std::size_t bytes);
   void note_writes() const;
 
@@ -158,6 +164,7 @@ class Invocation {
   Call call_;
   nb::handle tensors_, options_, wanted_, workspace_;
   bool only_explains_;
+  bool as_foreseen_ = true;  ///< Whether each new output is aligned, and laid out as its prototype.
   std::array<Pending, kMaxOutputs> pending_;
   std::array<nb::handle, kMaxSlots> stand_ins_;
   std::vector<nb::object> written_;

@@ -62,4 +62,7 @@ struct plan::OperationOf<QuantDescription, Tensors> : plan::OneAlgorithm {
 template class Plan<QuantDescription, QuantizeTensors>;
 template class Plan<QuantDescription, DequantizeTensors>;
 
+template class plan::CheckedCall<QuantDescription, QuantizeTensors>;
+template class plan::CheckedCall<QuantDescription, DequantizeTensors>;
+
 }  // namespace instride
