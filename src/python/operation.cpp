@@ -24,6 +24,15 @@ bool is_dense(const Tensor& tensor) {
   return true;
 }
 
+bool have_one_layout(const Tensor& a, const Tensor& b) {
+  if (a.dtype != b.dtype || a.device != b.device || a.rank != b.rank) return false;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] != b.shape[axis]) return false;
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
 bool is_in_word(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
 /// Whether the `length` characters at `at` name an argument.
@@ -189,16 +198,21 @@ void Invocation::warn_of_layouts(const Choice& choice) const {
   }
 }
 
-nb::object Invocation::allocate_outputs() {
+nb::object Invocation::allocate_outputs(std::size_t alignment) {
   nb::object outputs = nb::steal(PyTuple_New(output_count()));
   if (!outputs.is_valid()) throw nb::python_error();
   for (int slot = 0; slot < output_count(); ++slot) {
     nb::object output = nb::borrow(object(slot));
     if (const Pending& pending = pending_.at(slot); pending.tensor != nullptr) {
-      const nb::handle like = object(pending.like_slot < 0 ? output_count() : pending.like_slot);
+      const int like_slot = pending.like_slot < 0 ? output_count() : pending.like_slot;
+      const nb::handle like = tensor_for(like_slot);
+      const bool any_type = pending.any_type || stand_ins_.at(like_slot).is_valid();
       output = pending.keeps_layout ? call_.framework().empty_like(like)
-                                    : call_.empty(like, *pending.tensor, pending.any_type);
-      *pending.tensor = view(output, slot, Access::write);
+                                    : call_.empty(like, *pending.tensor, any_type);
+      const Tensor made = view(output, slot, Access::write);
+      as_foreseen_ = as_foreseen_ && have_one_layout(made, *pending.tensor) &&
+                     reinterpret_cast<std::uintptr_t>(made.data) % alignment == 0;
+      *pending.tensor = made;
     }
     PyTuple_SetItem(outputs.ptr(), slot, output.release().ptr());
   }
@@ -206,7 +220,7 @@ nb::object Invocation::allocate_outputs() {
 }
 
 Workspace Invocation::workspace(Device device, std::size_t bytes) {
-  if (workspace_.is_none()) return call_.workspace(object(output_count()), device, bytes);
+  if (workspace_.is_none()) return call_.workspace(tensor_for(output_count()), device, bytes);
   const Tensor buffer = call_.view(workspace_, "workspace", Access::write);
   if (buffer.dtype != DType::float32 || buffer.device != device || buffer.rank != 1 ||
       (buffer.shape[0] > 1 && buffer.strides[0] != 1)) {
@@ -221,8 +235,9 @@ void Invocation::note_writes() const {
   const nb::handle note_write = call_.framework().note_write;
   if (note_write.is_none()) return;
   for (int slot = 0; slot < output_count(); ++slot) {
-    if (given(slot)) note_write(object(slot));
+    if (given(slot) && call_.is_tensor(object(slot))) note_write(object(slot));
   }
+  for (const nb::object& tensor : written_) note_write(tensor);
 }
 
 }  // namespace instride::python

@@ -6,6 +6,7 @@
 
 #include <string_view>
 
+#include "core/checked_call.hpp"
 #include "framework.hpp"
 
 namespace instride::python {
@@ -91,6 +92,12 @@ class Invocation {
   /// An output that is never made.
   std::optional<Tensor> optional_output(int slot);
 
+  /// For a slot whose object is no tensor: new ones are made beside this one, or like it.
+  void stand_in(int slot, nb::handle tensor) { stand_ins_.at(slot) = call_.keep(tensor); }
+
+  /// For a tensor that an output holds.
+  void will_write(nb::handle tensor) { written_.push_back(nb::borrow(tensor)); }
+
   void check(const Status& status) const {
     if (!status.ok()) raise_status({status.code(), in_python_words(status.message())});
   }
@@ -100,19 +107,24 @@ class Invocation {
   nb::object serve(const Description& description, const Tensors&... tensors) {
     const Result<Plan> plan = Plan::create(description);
     check(plan.status());
-    const Result<Choice> choice = plan->explain(tensors...);
-    check(choice.status());
-    if (only_explains_) return explanation(*choice);
-
-    warn_of_layouts(*choice);
-    nb::object outputs = allocate_outputs();
-    const Workspace scratch = workspace(description.device, choice->workspace_bytes);
+    if (only_explains_) {
+      const Result<Choice> choice = plan->explain(tensors...);
+      check(choice.status());
+      return explanation(*choice);
+    }
+    using Checked = plan::CheckedCall<Description, Tensors...>;
+    const Result<Checked> checked = Checked::create(description, tensors...);
+    check(checked.status());
+    warn_of_layouts(checked->choice());
+    nb::object outputs = allocate_outputs(Checked::kAlignment);
+    const Workspace scratch = workspace(description.device, checked->choice().workspace_bytes);
     Stream stream = call_.stream(description.device);
     Status status;
     {
       // The cpu engine works here, and a launch blocks while the device's queue is full.
       const nb::gil_scoped_release unlocked;
-      status = plan->run(tensors..., scratch, stream);
+      status = as_foreseen_ ? checked->run(description, tensors..., scratch, stream)
+                            : plan->run(tensors..., scratch, stream);
     }
     check(status);
     note_writes();
@@ -120,7 +132,7 @@ class Invocation {
   }
 
  private:
-  static constexpr int kMaxOutputs = 8;
+  static constexpr int kMaxOutputs = 8, kMaxSlots = 24;
 
   struct Pending {
     Tensor* tensor = nullptr;
@@ -131,6 +143,10 @@ class Invocation {
 
   int output_count() const { return static_cast<int>(operation_.outputs.size()); }
 
+  nb::handle tensor_for(int slot) const {
+    return stand_ins_.at(slot).is_valid() ? stand_ins_.at(slot) : object(slot);
+  }
+
   Tensor view(nb::handle tensor, int slot, Access access) {
     const bool coded = (operation_.coded_slots >> slot & 1U) != 0;
     return call_.view(tensor, name_of(slot), access, coded ? Elements::codes : Elements::numbers);
@@ -140,7 +156,7 @@ class Invocation {
   nb::object list_declined(const Choice& choice) const;
   nb::object explanation(const Choice& choice) const;
   void warn_of_layouts(const Choice& choice) const;
-  nb::object allocate_outputs();
+  nb::object allocate_outputs(std::size_t alignment);
   Workspace workspace(Device device, std::size_t bytes);
   void note_writes() const;
 
@@ -148,7 +164,10 @@ class Invocation {
   Call call_;
   nb::handle tensors_, options_, wanted_, workspace_;
   bool only_explains_;
+  bool as_foreseen_ = true;  ///< Whether each new output is aligned, and laid out as its prototype.
   std::array<Pending, kMaxOutputs> pending_;
+  std::array<nb::handle, kMaxSlots> stand_ins_;
+  std::vector<nb::object> written_;
 };
 
 }  // namespace instride::python
