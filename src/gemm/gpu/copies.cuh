@@ -24,10 +24,30 @@ class CopyingFinisher {
   /// `meet()` waits for the piece's 128 threads.
   template <class Meet>
   INSTRIDE_DEVICE void finish(Staged& piece, Meet meet) const {
-    with_form(f_.glu, true, [&]<GluForm Form>() {
-      f_.kind == Epilogue::glu ? activate<Form>(piece) : differentiate<Form>(piece);
-    });
-    if (f_.dprob_parts == nullptr || f_.kind == Epilogue::glu) return;
+    const bool forward = f_.kind == Epilogue::glu;
+    const int across = forward && f_.glu.gated ? 2 : 4;
+    const int chunk = (warp_ & (across - 1)) * 4 + lane_ % 4, column = (block_ * 4 * across + chunk) * 8;
+    // The same in the whole warp, as the shuffle tells the compiler.
+    const int begin = __shfl_sync(kWholeWarp, column >= f_.glu.width ? PieceRows : across == 2 ? warp_ / 2 * kCopyBlock : 0, 0);
+#pragma unroll 1
+    for (int first = begin; first < tile_.rows; first += across == 2 ? 2 * kCopyBlock : kCopyBlock) {
+      Patch patches[3];
+      with_form(f_.glu, true, [&]<GluForm Form>() {
+        forward ? activate<Form>(piece, first, chunk, column, patches[0])
+                : differentiate<Form>(piece, first, chunk, column, patches);
+      });
+      // One loop, so that the code is there once.
+      const int of_out = !forward && f_.glu.gated ? 2 : 1;
+#pragma unroll 1
+      for (int i = 0; i < of_out + (forward ? 0 : 1); ++i) {
+        const CopyTargets& to = targets_[i < of_out ? 0 : 1];
+        if (to.rows.data.data != nullptr) copy_by_rows(to.rows, patches[0], first);
+        if (to.columns.data.data != nullptr) copy_by_columns(to.columns, patches[0], first);
+        patches[0] = patches[1];
+        patches[1] = patches[2];
+      }
+    }
+    if (f_.dprob_parts == nullptr || forward) return;
     meet();
     const int row = 32 * warp_ + lane_, chunks = (f_.glu.width - block_ * kBlockColumns) / 8;
     if (row >= tile_.rows || chunks <= 0) return;
@@ -52,10 +72,11 @@ class CopyingFinisher {
   using Codec = quant::Mxfp8;
   static constexpr int kPasses = 4;
 
-  /// The thread's chunks of a result. `Width` of them lie side by side in each row.
-  template <int Width>
+  /// The thread's chunks of a result.
   struct Patch {
-    Chunk<T> chunks[kPasses][Width];
+    Chunk<T> chunks[kPasses];
+    std::uint32_t row_maxima[kPasses / 2];  ///< Of their blocks, in pairs of T.
+    int column;
   };
 
   /// In the block. Neighbours are four rows apart, and so meet different banks.
@@ -69,66 +90,76 @@ class CopyingFinisher {
   }
 
   template <GluForm Form>
-  INSTRIDE_DEVICE void activate(Staged& piece) const {
-    constexpr bool kGated = Form != GluForm::ungated;
-    constexpr int kAcross = kGated ? 2 : 4;
-    const int chunk = warp_ % kAcross * 4 + lane_ % 4, column = (block_ * 4 * kAcross + chunk) * 8;
-    if (column >= f_.glu.width) return;
+  INSTRIDE_DEVICE void activate(Staged& piece, int first, int chunk, int column, Patch& out) const {
     const GluEpilogue<T, Form> epilogue(f_, tile_.group, column);
     const StagedGates<T, Form> gates(f_, chunk);
-#pragma unroll 1
-    for (int first = warp_ / kAcross * kCopyBlock; first < tile_.rows;
-         first += 4 / kAcross * kCopyBlock) {
-      Patch<1> out;
+    float probs[kPasses];
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = first + own_row(pass);
-        out.chunks[pass][0] =
-            epilogue.finish(tile_.first_row + row, row < tile_.rows, gates.read(piece, row), {},
-                            read_prob<T>(f_.probs, existing(row)), !targets_[0].only);
-      }
-      copy(targets_[0], out, first, column);
+    for (int pass = 0; pass < kPasses; ++pass) probs[pass] = read_prob<T>(f_.probs, existing(first + own_row(pass)));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = first + own_row(pass);
+      out.chunks[pass] = epilogue.finish(tile_.first_row + row, row < tile_.rows,
+                                         gates.read(piece, row), {}, probs[pass], !targets_[0].only);
     }
+    place(out, column);
   }
 
+  /// Gives one or two patches of dc, and then the activation's.
   template <GluForm Form>
-  INSTRIDE_DEVICE void differentiate(Staged& piece) const {
-    const int chunk = 4 * warp_ + lane_ % 4, column = block_ * kBlockColumns + 8 * chunk;
-    if (column >= f_.glu.width) return;
+  INSTRIDE_DEVICE void differentiate(Staged& piece, int first, int chunk, int column,
+                                     Patch (&patches)[3]) const {
+    constexpr int kLast = Form == GluForm::ungated ? 1 : 2;
     const GluBackwardEpilogue<T, Form> epilogue(f_, column);
-#pragma unroll 1
-    for (int first = 0; first < tile_.rows; first += kCopyBlock) {
-      Gated<T> fetched[kPasses];
-      float probs[kPasses];
+    Gated<T> fetched[kPasses];
+    float probs[kPasses];
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        fetched[pass] = epilogue.fetch(existing(first + own_row(pass)));
-        probs[pass] = read_prob<T>(f_.probs, existing(first + own_row(pass)));
-      }
-      Patch<1> gates, ups, activations;
-      Patch<2> both;
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = first + own_row(pass);
-        const auto got = epilogue.finish(tile_.first_row + row, row < tile_.rows,
-                                         piece.template chunk<T>(row, chunk), fetched[pass],
-                                         probs[pass], !targets_[0].only, !targets_[1].only);
-        share_of(piece, row, chunk) = got.dprob;
-        gates.chunks[pass][0] = got.dc.gate;
-        ups.chunks[pass][0] = got.dc.up;
-        activations.chunks[pass][0] = got.activations;
-        both.chunks[pass][0] = got.dc.alternated().gate;
-        both.chunks[pass][1] = got.dc.alternated().up;
-      }
-      if constexpr (Form == GluForm::alternating) copy(targets_[0], both, first, 2 * column);
-      // One loop, so that the code is there once.
-      const int gate = f_.glu.gate_column(column);
-#pragma unroll 1
-      for (int i = Form == GluForm::alternating ? 2 : Form == GluForm::ungated ? 1 : 0; i < 3; ++i) {
-        const Patch<1> patch = i == 2 ? activations : i == 1 ? gates : ups;
-        copy(targets_[i / 2], patch, first, i == 2 ? column : i == 1 ? gate : gate + f_.glu.run.value());
-      }
+    for (int pass = 0; pass < kPasses; ++pass) {
+      fetched[pass] = epilogue.fetch(existing(first + own_row(pass)));
+      probs[pass] = read_prob<T>(f_.probs, existing(first + own_row(pass)));
     }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = first + own_row(pass);
+      const auto got = epilogue.finish(tile_.first_row + row, row < tile_.rows,
+                                       piece.template chunk<T>(row, chunk), fetched[pass],
+                                       probs[pass], !targets_[0].only, !targets_[1].only);
+      share_of(piece, row, chunk) = got.dprob;
+      const Gated<T> dc = Form == GluForm::alternating ? got.dc.alternated() : got.dc;
+      patches[0].chunks[pass] = dc.gate;
+      patches[1].chunks[pass] = dc.up;
+      patches[kLast].chunks[pass] = got.activations;
+    }
+    const int gate = f_.glu.gate_column(column);
+    if constexpr (Form == GluForm::alternating) {
+      // The two lie side by side, so that a block spans two lanes.
+#pragma unroll
+      for (int i = 0; i < kPasses / 2; ++i) {
+        patches[0].row_maxima[i] = patches[1].row_maxima[i] =
+            largest_of_lanes<1, 2>(larger(own_maxima(patches[0], i), own_maxima(patches[1], i)));
+      }
+      patches[0].column = gate;
+      patches[1].column = gate + 8;
+    } else {
+      place(patches[0], gate);
+      if (kLast == 2) place(patches[1], gate + f_.glu.run.value());
+    }
+    place(patches[kLast], column);
+  }
+
+  static INSTRIDE_DEVICE void place(Patch& patch, int column) {
+    patch.column = column;
+#pragma unroll
+    for (int i = 0; i < kPasses / 2; ++i) patch.row_maxima[i] = largest_of_lanes<1, 4>(own_maxima(patch, i));
+  }
+
+  /// Of the chunks of passes 2i and 2i + 1.
+  static INSTRIDE_DEVICE std::uint32_t own_maxima(const Patch& patch, int i) {
+    const auto of = [](const Chunk<T>& chunk) {
+      return larger(larger(chunk.words[0], chunk.words[1]), larger(chunk.words[2], chunk.words[3]));
+    };
+    const std::uint32_t even = of(patch.chunks[2 * i]), odd = of(patch.chunks[2 * i + 1]);
+    return larger(__byte_perm(even, odd, 0x5410), __byte_perm(even, odd, 0x7632));
   }
 
   using Pair = std::conditional_t<kIsBFloat16<T>, __nv_bfloat162, __half2>;
@@ -141,98 +172,81 @@ class CopyingFinisher {
   }
 
   template <int FirstBit, int EndBit>
-  static INSTRIDE_DEVICE float2 largest_of_lanes(std::uint32_t pair) {
+  static INSTRIDE_DEVICE std::uint32_t largest_of_lanes(std::uint32_t pair) {
 #pragma unroll
     for (int bit = FirstBit; bit < EndBit; bit *= 2) {
       pair = larger(pair, __shfl_xor_sync(kWholeWarp, pair, bit));
     }
-    return unpack<T>(pair);
+    return pair;
+  }
+
+  /// For one half of a pair of maxima, which is NaN if all of the block is.
+  static INSTRIDE_DEVICE Codec codec_for(std::uint32_t maxima, int half) {
+    const float2 two = unpack<T>(maxima);
+    return {fmaxf(half == 0 ? two.x : two.y, 0), 1};
   }
 
   /// `codec_of(i)` is that of element i.
   template <class CodecOf>
-  static INSTRIDE_DEVICE void store_codes(std::uint8_t* target, const Chunk<T>& chunk,
-                                          CodecOf codec_of) {
+  static INSTRIDE_DEVICE uint2 codes_of(const Chunk<T>& chunk, CodecOf codec_of) {
     const auto pair = [&](int i) {
       return Codec::Element::encode_pair(codec_of(i).scaled(chunk[i]),
                                          codec_of(i + 1).scaled(chunk[i + 1]));
     };
-    *reinterpret_cast<uint2*>(target) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    return {unhoisted(pair(0) | pair(2) << 16), unhoisted(pair(4) | pair(6) << 16)};
   }
 
-  template <int Width>
-  INSTRIDE_DEVICE void copy(const CopyTargets& to, const Patch<Width>& patch, int first,
-                            int column) const {
-    if (to.rows.data.data != nullptr) copy_by_rows(to.rows, patch, first, column);
-    if (to.columns.data.data == nullptr) return;
-#pragma unroll
-    for (int i = 0; i < Width; ++i) copy_by_columns(to.columns, patch, i, first, column + 8 * i);
+  static INSTRIDE_DEVICE uint2& codes_at(void* data, std::int64_t stride, unsigned row, int column) {
+    return *reinterpret_cast<uint2*>(static_cast<std::uint8_t*>(data) + row * stride + column);
   }
 
-  template <int Width>
-  INSTRIDE_DEVICE void copy_by_rows(const quant::Problem& to, const Patch<Width>& patch, int first,
-                                    int column) const {
-    const quant::ScaleMatrix scales = to.stretch(0).scales;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; pass += 2) {
-      std::uint32_t own[2] = {};
-#pragma unroll
-      for (int i = 0; i < 2 * 4 * Width; ++i) {
-        own[i % 2] = larger(own[i % 2], patch.chunks[pass + i % 2][i / 8].words[i / 2 % 4]);
-      }
-      const float2 maxima = largest_of_lanes<1, 4 / Width>(
-          larger(__byte_perm(own[0], own[1], 0x5410), __byte_perm(own[0], own[1], 0x7632)));
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const Codec codec(i == 0 ? maxima.x : maxima.y, 1);
-        const int row = first + own_row(pass + i);
-        if (row >= tile_.rows) continue;
-        const unsigned line = tile_.first_row + row;
-        auto* codes = static_cast<std::uint8_t*>(to.data.data) + line * to.data.line + column;
-#pragma unroll
-        for (int j = 0; j < Width; ++j) {
-          store_codes(codes + 8 * j, patch.chunks[pass + i][j], [&](int /*i*/) { return codec; });
-        }
-        if (column % kCopyBlock != 0) continue;
-        static_cast<std::uint8_t*>(to.scales.data)[scales.index(line, column / kCopyBlock)] =
-            codec.scale;
-      }
-      __syncwarp();
-    }
+  static INSTRIDE_DEVICE std::uint8_t& scale_at(const quant::Problem& to, const quant::Stretch& in,
+                                                int line, unsigned position) {
+    return static_cast<std::uint8_t*>(to.scales.data)[in.scales.index(line, position / kCopyBlock)];
   }
 
-  template <int Width>
-  INSTRIDE_DEVICE void copy_by_columns(const quant::Problem& to, const Patch<Width>& patch,
-                                       int which, int first, int column) const {
-    const quant::Stretch group = to.stretch(tile_.group);
-    float2 maxima[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      std::uint32_t own = 0;
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (first + own_row(pass) < tile_.rows) own = larger(own, patch.chunks[pass][which].words[i]);
-      }
-      maxima[i] = largest_of_lanes<4, 32>(own);
-    }
-    const auto codec_of = [&](int i) { return Codec(i % 2 == 0 ? maxima[i / 2].x : maxima[i / 2].y, 1); };
-    const Codec codecs[8] = {codec_of(0), codec_of(1), codec_of(2), codec_of(3),
-                             codec_of(4), codec_of(5), codec_of(6), codec_of(7)};
+  INSTRIDE_DEVICE void copy_by_rows(const quant::Problem& to, const Patch& patch, int first) const {
+    std::uint32_t scales = 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
+      const Codec codec = codec_for(patch.row_maxima[pass / 2], pass % 2);
+      const uint2 codes = codes_of(patch.chunks[pass], [&](int /*i*/) { return codec; });
       const int row = first + own_row(pass);
-      if (row >= tile_.rows) continue;
-      store_codes(static_cast<std::uint8_t*>(to.data.data) +
-                      static_cast<unsigned>(tile_.first_row + row) * to.data.along + column,
-                  patch.chunks[pass][which], [&](int i) { return codecs[i]; });
+      if (row < tile_.rows) codes_at(to.data.data, to.data.line, tile_.first_row + row, patch.column) = codes;
+      scales += std::uint32_t{codec.scale} << 8 * pass;
+    }
+    // Each of a block's four chunks stores the scale of one pass.
+    const int pass = patch.column / 8 % 4, row = first + own_row(pass);
+    if (row < tile_.rows) {
+      scale_at(to, to.stretch(0), tile_.first_row + row, patch.column) = scales >> 8 * pass;
+    }
+    __syncwarp();
+  }
+
+  INSTRIDE_DEVICE void copy_by_columns(const quant::Problem& to, const Patch& patch, int first) const {
+    const quant::Stretch group = to.stretch(tile_.group);
+    std::uint32_t maxima[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (first + own_row(pass) < tile_.rows) maxima[i] = larger(maxima[i], patch.chunks[pass].words[i]);
+      }
+      maxima[i] = largest_of_lanes<4, 32>(maxima[i]);
+    }
+    const auto codec_of = [&](int i) { return codec_for(maxima[i / 2], i % 2); };
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint2 codes = codes_of(patch.chunks[pass], codec_of);
+      const int row = first + own_row(pass);
+      if (row < tile_.rows) codes_at(to.data.data, to.data.along, tile_.first_row + row, patch.column) = codes;
     }
     // The eight lanes that hold the same columns store one scale each.
     std::uint32_t scales[2] = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) scales[i / 4] += std::uint32_t{codecs[i].scale} << i % 4 * 8;
-    const unsigned block = tile_.first_row + first - group.origin;
-    static_cast<std::uint8_t*>(to.scales.data)[group.scales.index(column + lane_ / 4, block / kCopyBlock)] =
-        static_cast<std::uint8_t>(__byte_perm(scales[0], scales[1], lane_ / 4));
+    for (int i = 0; i < 8; ++i) scales[i / 4] += std::uint32_t{codec_of(i).scale} << i % 4 * 8;
+    scale_at(to, group, patch.column + lane_ / 4, tile_.first_row + first - group.origin) =
+        __byte_perm(scales[0], scales[1], lane_ / 4);
     __syncwarp();
   }
 
@@ -240,16 +254,13 @@ class CopyingFinisher {
   INSTRIDE_DEVICE void clear(const CopyTargets& to, int columns, int width) const {
     const int column = block_ * width + 8 * lane_;
     if (8 * lane_ >= width || column >= columns) return;
-    const quant::ScaleMatrix scales = to.rows.stretch(0).scales;
 #pragma unroll 1
     for (int row = tile_.first_row + warp_; row < tile_.first_row + tile_.rows; row += 4) {
-      const auto clear_codes = [&](void* data, std::int64_t stride) {
-        *reinterpret_cast<uint2*>(static_cast<std::uint8_t*>(data) + row * stride + column) = {};
-      };
-      if (to.columns.data.data != nullptr) clear_codes(to.columns.data.data, to.columns.data.along);
-      if (to.rows.data.data == nullptr) continue;
-      clear_codes(to.rows.data.data, to.rows.data.line);
-      static_cast<std::uint8_t*>(to.rows.scales.data)[scales.index(row, column / kCopyBlock)] = 0;
+      const quant::Lines &by_columns = to.columns.data, &by_rows = to.rows.data;
+      if (by_columns.data != nullptr) codes_at(by_columns.data, by_columns.along, row, column) = {};
+      if (by_rows.data == nullptr) continue;
+      codes_at(by_rows.data, by_rows.line, row, column) = {};
+      scale_at(to.rows, to.rows.stretch(0), row, column) = 0;
     }
   }
 

@@ -205,8 +205,7 @@ class Multiplier {
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       Sums sums = {};
       multiply(sums, tile);
-      finish_sums(params_, tile, sums, factor, shared_.pieces[warp_ / 4], warp_ / 4,
-                  *this);
+      SumsFinisher<T, Params, Multiplier>{params_, tile, shared_.pieces[warp_ / 4], warp_ / 4, *this}.finish(sums, factor);
     }
   }
 

@@ -24,75 +24,90 @@ INSTRIDE_DEVICE float factor_of(const ScaledParams& params) {
   return factor;
 }
 
-/// `stager` knows where in the pieces the thread's sums belong:
+/// Takes a tile's sums through the epilogue. The stager knows where in the pieces they belong:
 ///
 ///     meet()                   waits for every thread that writes or reads the same pieces
 ///     stage(half)              stages one half of the sums, rounded
 ///     stage_wide(sums, round)  stages 32 of each warpgroup's rows in float32, from the first sums
 ///     move_on(sums, round)     moves those of the next round there
 template <class T, class AnyParams, class Stager>
-INSTRIDE_DEVICE void finish_sums(const AnyParams& params, const Tile& tile, Sums& sums, float factor,
-                                 ShortPiece<T>& piece, int warpgroup, const Stager& stager) {
-  constexpr bool kCopies = requires { params.targets; };
-  const Finish& finish = params.work.finish;
-  const auto part_of = [&](int first, int most) {
+struct SumsFinisher {
+  const AnyParams& params;
+  const Tile& tile;
+  ShortPiece<T>& piece;
+  int warpgroup;
+  const Stager& stager;
+
+  INSTRIDE_DEVICE void finish(Sums& sums, float factor) const {
+    if (tile.steps == 0) return clear(part_of(128 * warpgroup, 128));
+    if (factor != 1) {
+      sums[0].scale_rows({factor, factor});
+      sums[1].scale_rows({factor, factor});
+    }
+    if (ShortPiece<T>::is_wide(params.work.finish)) {
+#pragma unroll 1
+      for (int round = 0, first = 0; first < tile.rows; first += round++ % 2 == 0 ? 32 : 96) {
+        stager.meet();
+        stager.stage_wide(sums, round);
+        stager.meet();
+        finish_piece<float>(part_of(first + 64 * warpgroup, 32));
+        stager.move_on(sums, round);
+      }
+      return;
+    }
+    Fragment<T, 128> half, next;
+    half.round_from(sums[0]);
+    next.round_from(sums[1]);
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += 128, half = next) {
+      stager.meet();
+      stager.stage(half);
+      stager.meet();
+      finish_piece<T>(part_of(first + 64 * warpgroup, 64));
+    }
+  }
+
+ private:
+  static constexpr bool kCopies = requires(AnyParams any) { any.targets; };
+
+  /// The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
+  static INSTRIDE_DEVICE int thread() {
+    return __shfl_sync(kWholeWarp, threadIdx.x, lane_index()) % kFinishThreads;
+  }
+
+  INSTRIDE_DEVICE Tile part_of(int first, int most) const {
     Tile part = tile;
     part.first_row += first;
     part.rows = clamped(tile.rows - first, 0, most);
     return part;
-  };
-  // The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
-  const auto thread = [] {
-    return __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index()) % kFinishThreads;
-  };
-  const auto finish_piece = [&]<class Out>(int first, int most) {
-    stager.meet();
-    const Tile part = part_of(first + 64 * warpgroup, most);
+  }
+
+  /// Each way out ends in `__syncwarp`. Without it the compiler takes the main loop for divergent.
+  template <class Out>
+  INSTRIDE_DEVICE void finish_piece(const Tile& part) const {
+    const Finish& finish = params.work.finish;
     if constexpr (kCopies && std::is_same_v<Out, T>) {
       if (params.work.copies) {
         CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread())
-            .finish(piece, [&] { __syncwarp(), meet<kFinishThreads>(1 + warpgroup); });
+            .finish(piece, [&] { meet<kFinishThreads>(1 + warpgroup); });
         return __syncwarp();
       }
     }
     Finisher<T, 64>(finish, part, own_block(tile), thread())
         .template finish_as<Out>([&]() -> auto& { return piece; }, [] {});
     __syncwarp();
-  };
-  if (tile.steps == 0) {
-    const Tile part = part_of(128 * warpgroup, 128);
+  }
+
+  INSTRIDE_DEVICE void clear(const Tile& part) const {
+    const Finish& finish = params.work.finish;
     Finisher<T, 64>(finish, part, own_block(tile), thread()).clear();
     __syncwarp();
     if constexpr (kCopies) {
-      if (params.work.copies) {
-        CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread()).clear();
-      }
+      if (!params.work.copies) return;
+      CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread()).clear();
+      __syncwarp();
     }
-    return __syncwarp();
   }
-  if (factor != 1) {
-    sums[0].scale_rows({factor, factor});
-    sums[1].scale_rows({factor, factor});
-  }
-  if (ShortPiece<T>::is_wide(finish)) {
-#pragma unroll 1
-    for (int round = 0, first = 0; first < tile.rows; first += round++ % 2 == 0 ? 32 : 96) {
-      stager.meet();
-      stager.stage_wide(sums, round);
-      finish_piece.template operator()<float>(first, 32);
-      stager.move_on(sums, round);
-    }
-    return;
-  }
-  Fragment<T, 128> half, next;
-  half.round_from(sums[0]);
-  next.round_from(sums[1]);
-#pragma unroll 1
-  for (int first = 0; first < tile.rows; first += 128, half = next) {
-    stager.meet();
-    stager.stage(half);
-    finish_piece.template operator()<T>(first, 64);
-  }
-}
+};
 
 }  // namespace instride::gemm::sm90

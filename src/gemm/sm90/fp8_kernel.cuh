@@ -94,7 +94,7 @@ class Multiplier {
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       Sums sums = {};
       params_.in_squares ? multiply<true>(sums, tile) : multiply<false>(sums, tile);
-      finish_sums(params_, tile, sums, params_.work.finish.alpha, piece(), warpgroup_, *this);
+      SumsFinisher<T, Params, Multiplier>{params_, tile, piece(), warpgroup_, *this}.finish(sums, params_.work.finish.alpha);
     }
   }
 
