@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.nn import Parameter
@@ -14,7 +14,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .. import _core
 from .._errors import Unsupported
-from .._operation import Operation, Values
+from .._operation import OPERATIONS, Operation, Values
 from .._quant import QuantizedWeight
 from . import Holder
 from .parts import plain_of, put_together, take_apart
@@ -51,6 +51,13 @@ def make_framework(exchange: object) -> _core.Framework:
 
 FRAMEWORK = make_framework(getattr(Tensor, "__dlpack_c_exchange_api__", None))
 
+# The slot of the option that follows `torch.use_deterministic_algorithms`.
+_DETERMINISTIC = {
+    operation: operation.options.index("deterministic")
+    for operation in OPERATIONS.values()
+    if operation.is_backward and "deterministic" in operation.options
+}
+
 
 def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = ()) -> Values:
     """Only gradient rules pass `wanted`, and their calls are not autocast."""
@@ -59,22 +66,24 @@ def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = 
     elif _is_any_autocast_enabled() and not wanted:
         tensors = autocast(RULES[operation.name], tensors)
     # Every call pays for these tests, so they only find out whether there is more to do.
-    recorded = forward_ad._current_level >= 0
+    recorded, tracks = forward_ad._current_level >= 0, is_grad_enabled()
     for tensor in tensors:
         if tensor is not None:
             kind = type(tensor)
             if (kind is not Tensor and kind is not Parameter) or tensor.is_neg():
                 return _run_unusual(operation, tensors, options, wanted)
-            if tensor.requires_grad and is_grad_enabled():
-                recorded = True
+            if tracks and not recorded:
+                recorded = tensor.requires_grad
     if recorded:
         return _run_recorded(RULES[operation.name], tensors, tensors, options, wanted)
     return operation.run(FRAMEWORK, tensors, options, wanted)
 
 
 def run_unrecorded(operation: Operation, tensors: Values, options: Values, wanted: Flags) -> Values:
-    """For plain tensors, with no autocast and no derivative."""
-    return operation.run(FRAMEWORK, tensors, _follow_determinism(operation, options), wanted)
+    """For tensors that `run` would accept, with no autocast and no derivative."""
+    if operation in _DETERMINISTIC:
+        options = _follow_determinism(operation, options)
+    return operation.run(FRAMEWORK, tensors, options, wanted)
 
 
 def explain(operation: Operation, tensors: Values, options: Values) -> Values:
@@ -151,12 +160,8 @@ def saved_parts(ctx: Any) -> Values:
 
 
 def _follow_determinism(operation: Operation, options: Values) -> Values:
-    if (
-        operation.is_backward
-        and "deterministic" in operation.options
-        and torch.are_deterministic_algorithms_enabled()
-    ):
-        return replaced(options, operation.options.index("deterministic"), True)
+    if operation in _DETERMINISTIC and torch.are_deterministic_algorithms_enabled():
+        return replaced(options, _DETERMINISTIC[operation], True)
     return options
 
 
@@ -193,23 +198,28 @@ def _run_recorded(
 
     `plain` has the `plain_of` each argument. It is `tensors` itself only if none is quantised.
     """
-    count = rule.count
-    rule.check(tensors, options)
+    count, is_given = rule.count, False
+    for target in tensors[:count]:
+        if target is not None:
+            is_given = True
+    if is_given:
+        rule.check(tensors, options)
     options = rule.prepare(tensors, options)
     outputs = rule.operation.run(FRAMEWORK, tensors, options, wanted or rule.wanted)
     inputs, held = plain[count:], None if plain is tensors else tensors[count:]
     slots = [slot for slot in range(count - rule.residuals) if outputs[slot] is not None]
     if not slots:
         return outputs
-    if len(slots) == 1 or all(tensors[slot] is None for slot in slots):
-        _record(tensors[slots[0]], (rule, slots, outputs, options, held), *inputs)
+    record = _Instride.apply if _are_functorch_transforms_active() else _record
+    if len(slots) == 1 or not is_given:
+        record(tensors[slots[0]], (rule, slots, outputs, options, held), *inputs)
         return outputs
     # A node that writes a view may have only one output. Nodes that saved one another's outputs
     # would never be freed, so each sees the others' detached.
     for slot in slots:
         others = tuple(x.detach() if isinstance(x, Tensor) else x for x in outputs)
         call = rule, [slot], replaced(others, slot, outputs[slot]), options, held
-        _record(tensors[slot], call, *inputs)
+        record(tensors[slot], call, *inputs)
     return outputs
 
 
@@ -236,12 +246,16 @@ class _Instride(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *arrived: Tensor | None) -> Values:
         rule, slots, options, is_plain = ctx.call
-        needs = ctx.needs_input_grad
-        incoming = arrived
-        if len(slots) < rule.count:
-            incoming = tuple(map(dict(zip(slots, arrived, strict=True)).get, range(rule.count)))
+        needs, incoming = ctx.needs_input_grad, list(rule.no_outputs)
+        # Forward has checked what it saved, so only the gradients can need `run`.
+        runner = run if is_grad_enabled() or forward_ad._current_level >= 0 else run_unrecorded
+        for slot, gradient in zip(slots, arrived, strict=True):
+            if gradient is not None:
+                incoming[slot] = gradient
+                if type(gradient) is not Tensor or gradient.is_neg():
+                    runner = run
         saved = ctx.saved_tensors if is_plain else saved_parts(ctx)
-        gradients = rule.input_gradients(run, saved, options, needs[2:], incoming)
+        gradients = rule.input_gradients(runner, saved, options, needs[2:], tuple(incoming))
         if not needs[0] or arrived[0] is None:
             return None, None, *gradients
         # None for values that were overwritten would drop the gradient of a view's base.
@@ -253,4 +267,5 @@ class _Instride(torch.autograd.Function):
         raise Unsupported("instride has no forward-mode derivative; pass the primal tensors")
 
 
-_record: Callable[..., Values] = _Instride.apply
+# `apply` without its Python wrapper, which serves only functorch's transforms.
+_record: Callable[..., Values] = super(torch.autograd.Function, _Instride).apply

@@ -39,6 +39,7 @@ class Rule:
     def __init__(self, name: str) -> None:
         self.operation = operation = OPERATIONS[name]
         self.count = len(operation.outputs)
+        self.no_outputs: Values = (None,) * self.count
         self.casts = tuple(self._cast_types(name) for name in operation.tensors)
 
     def _cast_types(self, name: str) -> tuple[torch.dtype, ...]:
@@ -47,7 +48,7 @@ class Rule:
         return _NARROW if name in self.addends else ()
 
     def check(self, tensors: Values, options: Values) -> None:
-        """Refuses a call that needs a gradient, before anything is written."""
+        """Refuses the given outputs of a call that needs a gradient, before they are written."""
         for slot, name in enumerate(self.operation.outputs):
             target = tensors[slot]
             if target is None or not needs_gradient(target):
