@@ -1,5 +1,6 @@
 #include "gemm/gpu/run.hpp"
 #include "gemm/gpu/steps.hpp"
+#include "quant/gpu/steps.hpp"
 
 namespace instride::gemm {
 namespace {
@@ -13,10 +14,33 @@ bool is_unfused(const Product& product, const Glu& glu) {
   return product.epilogue == Epilogue::glu && !can_fuse(glu);
 }
 
+/// The problems that are quantised at one point of a program.
+class Quantizations {
+ public:
+  void add(const std::optional<quant::Problem>& problem) {
+    if (problem) problems_[count_++] = &*problem;
+  }
+
+  std::span<const quant::Problem* const> all() const { return std::span(problems_).first(count_); }
+
+ private:
+  std::array<const quant::Problem*, quant::gpu::kMostProblems> problems_{};
+  std::size_t count_ = 0;
+};
+
+static_assert(std::tuple_size_v<decltype(Program::quantizations)> <= quant::gpu::kMostProblems);
+
+bool makes_nvfp4(const Program& program) {
+  for (const auto& problem : program.quantizations) {
+    if (problem) return problem->format == Format::nvfp4;
+  }
+  return false;
+}
+
 /// The engine's part of the workspace. With no workspace only `bytes` means anything.
 class Scratch {
  public:
-  Scratch(const Program& program, const Tiling& tiling, void* workspace)
+  Scratch(const Program& program, TilingOf tiling, const DeviceFacts& device, void* workspace)
       : start_(reinterpret_cast<std::uintptr_t>(workspace)) {
     const Groups& groups = program.groups;
     if (program.routing) counts = take<int>(routing_counts(groups));
@@ -24,6 +48,7 @@ class Scratch {
       ends = take<int>(groups.count);
       counters = take<int>(program.product_count);
     }
+    if (makes_nvfp4(program)) maxima = take<unsigned>(quant::gpu::kMostProblems);
     if (program.dprobs.target.present()) {
       dprob_parts =
           take<float>(std::int64_t{groups.rows} * ceil_div(program.glu.width, kBlockColumns));
@@ -31,7 +56,7 @@ class Scratch {
     for (int i = 0; i < program.product_count; ++i) {
       const Product& product = program.product_slots[i];
       if (product.split == Split::rows) tile_ends[i] = take<int>(groups.count + 2);
-      if (product.split == Split::none) parts = choose_parts(tiling, product);
+      if (product.split == Split::none) parts = choose_parts(tiling(product, device), product);
       if (parts > 1) {
         // Either side may become the rows.
         results = take<float>(parts * std::int64_t{padded(product.rows)} * padded(product.columns));
@@ -51,6 +76,7 @@ class Scratch {
   std::size_t bytes = 0;
   int *counts = nullptr, *ends = nullptr, *counters = nullptr;
   std::array<int*, 4> tile_ends{};
+  unsigned* maxima = nullptr;
   float* dprob_parts = nullptr;
   int parts = 1;            ///< Of a product with no groups, which is its program's only one.
   void* results = nullptr;  ///< Of the one product whose epilogue is a kernel of its own.
@@ -74,18 +100,28 @@ class Run {
       : program_(program),
         engine_(engine),
         queue_{launch, engine.overlaps},
-        scratch_(program, engine.tiling, launch.workspace) {}
+        scratch_(program, engine.tiling, launch.device, launch.workspace) {}
 
   Status all_steps() {
     if (program_.routing) INSTRIDE_TRY(route(program_, scratch_.counts, queue_));
-    if (program_.groups.offsets.data != nullptr) INSTRIDE_TRY(fill_tables(tables(), queue_));
-    bool may_overlap = false, scheduled = program_.groups.offsets.data == nullptr;
+    if (program_.groups.offsets.data != nullptr) {
+      INSTRIDE_TRY(fill_tables(tables(), queue_));
+      scheduled_ = false;
+    } else if (scratch_.maxima != nullptr) {
+      INSTRIDE_TRY(
+          quant::gpu::clear_maxima(scratch_.maxima, quant::gpu::kMostProblems, queue_.launch));
+    }
+    Quantizations inputs;
+    for (const auto& problem : program_.quantizations) inputs.add(problem);
+    INSTRIDE_TRY(quantize(inputs));
     for (int i = 0; i < program_.product_count; ++i) {
       const Product& product = program_.product_slots[i];
-      may_overlap = may_overlap && product.independent;
-      if (!has_tiles(product, program_.groups)) continue;
-      INSTRIDE_TRY(multiply(i, may_overlap, scheduled));
-      may_overlap = scheduled = true;
+      may_overlap_ = may_overlap_ && product.independent;
+      if (has_tiles(product, program_.groups)) {
+        INSTRIDE_TRY(multiply(i));
+        may_overlap_ = scheduled_ = true;
+      }
+      INSTRIDE_TRY(make_copies(product));
     }
     INSTRIDE_TRY(combine(program_, queue_));
     INSTRIDE_TRY(compute_dprobs(program_, scratch_.dprob_parts, scratch_.ends, queue_));
@@ -97,28 +133,57 @@ class Run {
 
  private:
   Tables tables() const {
-    Tables tables{program_.groups, engine_.tiling, scratch_.ends, program_.product_count, {}};
+    Tables tables{program_.groups, scratch_.ends,          program_.group_ends,
+                  scratch_.maxima, program_.product_count, {}};
     for (int i = 0; i < program_.product_count; ++i) {
       const Product& product = program_.product_slots[i];
-      tables.products[i] = {scratch_.counters + i, scratch_.tile_ends[i],
-                            ceil_div(product.columns, engine_.tiling.columns),
-                            unit_of(product, engine_.tiling),
+      const Tiling tiling = tiling_of(product);
+      tables.products[i] = {scratch_.counters + i,
+                            scratch_.tile_ends[i],
+                            tiling,
+                            ceil_div(product.columns, tiling.columns),
+                            unit_of(product, tiling),
                             product.clears_rest && !is_unfused(product, program_.glu)};
     }
     return tables;
   }
 
-  Status multiply(int index, bool independent, bool scheduled) const {
+  Tiling tiling_of(const Product& product) const {
+    return engine_.tiling(product, queue_.launch.device);
+  }
+
+  Status quantize(const Quantizations& problems) {
+    if (problems.all().empty()) return {};
+    may_overlap_ = false;
+    scheduled_ = true;
+    return quant::gpu::quantize_together(problems.all(), scratch_.maxima, queue_.overlaps,
+                                         queue_.launch);
+  }
+
+  Status make_copies(const Product& product) {
+    Quantizations problems;
+    for (const Copies* copies : {&product.out_copies, &product.activations_copies}) {
+      for (const auto* copy : {&copies->rows, &copies->columns}) {
+        problems.add(*copy);
+        if (*copy && copies->complete && ((*copy)->grouped || (*copy)->packed)) {
+          INSTRIDE_TRY(quant::gpu::clear_scales(**copy, queue_.launch));
+        }
+      }
+    }
+    return quantize(problems);
+  }
+
+  Status multiply(int index) const {
     const Product product = with_rows_contiguous(program_.product_slots[index]);
-    Work work = work_of(product, program_, engine_.tiling, scratch_.parts);
+    Work work = work_of(product, program_, tiling_of(product), scratch_.parts);
     work.schedule.ends = scratch_.ends;
     work.schedule.tile_ends = scratch_.tile_ends[index];
     if (product.split != Split::none) work.counter = scratch_.counters + index;
     if (program_.dprobs.target.present()) work.finish.dprob_parts = scratch_.dprob_parts;
-    work.independent = independent;
-    work.scheduled = scheduled;
+    work.independent = may_overlap_;
+    work.scheduled = scheduled_;
     if (scratch_.parts == 1 && !is_unfused(product, program_.glu)) {
-      return engine_.multiply(work, queue_.launch);
+      return engine_.multiply(work, product, queue_.launch);
     }
 
     const Matrix results = scratch_.parts > 1    ? scratch_.results_of(product, DType::float32)
@@ -127,7 +192,7 @@ class Run {
     const Finish finish = std::exchange(work.finish, {});
     work.finish.out = results;
     work.finish.aligned = results.has_aligned_rows();
-    INSTRIDE_TRY(engine_.multiply(work, queue_.launch));
+    INSTRIDE_TRY(engine_.multiply(work, product, queue_.launch));
     return scratch_.parts > 1
                ? add_parts(results, scratch_.parts, finish, program_.dtype, queue_)
                : activate(results, finish, work.schedule, product.clears_rest, queue_);
@@ -137,12 +202,15 @@ class Run {
   const GpuEngine& engine_;
   const Queue queue_;
   const Scratch scratch_;
+  /// What the next product's `Work::independent` and `Work::scheduled` can be.
+  bool may_overlap_ = false, scheduled_ = true;
 };
 
 }  // namespace
 
-std::size_t gpu_workspace_bytes(const Program& program, const Tiling& tiling) {
-  return Scratch(program, tiling, nullptr).bytes;
+std::size_t gpu_workspace_bytes(const Program& program, TilingOf tiling,
+                                const DeviceFacts& device) {
+  return Scratch(program, tiling, device, nullptr).bytes;
 }
 
 Status run_on_gpu(const Program& program, const GpuEngine& engine, const Launch& launch) {

@@ -18,18 +18,21 @@ std::int64_t routing_counts(const Groups& groups);
 /// Fills the routing's arrays.
 Status route(const Program& program, int* counts, const Queue& queue);
 
-/// What the products' schedules read from the device.
+/// What the products' schedules and the quantisers read from the device.
 struct Tables {
   struct OfProduct {
     int* counter;
     int* tile_ends;  ///< Null unless split by rows.
+    Tiling tiling;
     int column_tiles, unit;
     bool clears_rest;
   };
 
   Groups groups;
-  Tiling tiling;
   int* ends;
+  // These two are for the quantisers, and may be null.
+  quant::GroupEnd* group_ends;
+  unsigned* maxima;  ///< `quant::gpu::kMostProblems` words to clear.
   int count;
   OfProduct products[4];
 };

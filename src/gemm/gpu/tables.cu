@@ -2,6 +2,8 @@
 #include "device/launch.cuh"
 #include "device/scan.cuh"
 #include "gemm/gpu/steps.hpp"
+#include "quant/gpu/batch.hpp"
+#include "quant/gpu/group_ends.cuh"
 
 namespace instride::gemm {
 namespace {
@@ -10,8 +12,19 @@ using namespace device;
 
 constexpr int kThreads = 256;
 
-/// A block for each product, or one if there is none.
+INSTRIDE_DEVICE void prepare_quantizers(const Tables& tables) {
+  const Groups& groups = tables.groups;
+  begin_after_previous_kernel();
+  if (tables.maxima != nullptr && threadIdx.x < quant::gpu::kMostProblems) {
+    tables.maxima[threadIdx.x] = 0;
+  }
+  if (tables.group_ends == nullptr) return;
+  quant::gpu::block_fill_group_ends({groups.offsets, groups.count, tables.group_ends}, groups.rows);
+}
+
+/// A block for each product, or one if there is none. One more may follow, for the quantisers.
 __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant__ Tables tables) {
+  if (static_cast<int>(blockIdx.x) == greater(tables.count, 1)) return prepare_quantizers(tables);
   __shared__ BlockScan<Maximum>::Shared maxima;
   __shared__ BlockScan<Sum>::Shared sums;
   __shared__ int tiles_at[Heights::kCount], used_rows, tallest;
@@ -27,8 +40,9 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
     if (index == groups.count) used_rows = rows.begin;
 #pragma unroll
     for (int i = 0; i < Heights::kCount; ++i) {
-      const int own =
-          index < groups.count ? ceil_div(rows.size(), Heights::at(tables.tiling, i)) : 0;
+      const int own = index < groups.count && product.tile_ends != nullptr
+                          ? ceil_div(rows.size(), Heights::at(product.tiling, i))
+                          : 0;
       const int tiles = __reduce_add_sync(kWholeWarp, own);
       if (lane_index() == 0) atomicAdd(&tiles_at[i], tiles);
     }
@@ -36,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
   if (product.tile_ends == nullptr) return;
   __syncthreads();
 
-  const int height = Heights::cheapest(tables.tiling, used_rows, tiles_at, product.column_tiles);
+  const int height = Heights::cheapest(product.tiling, used_rows, tiles_at, product.column_tiles);
   BlockScan<Sum> scan(sums);
   block_each_group(groups.offsets, groups.count, groups.rows, maxima, [&](int index, Range rows) {
     const int tiles =
@@ -54,8 +68,10 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
 }  // namespace
 
 Status fill_tables(const Tables& tables, const Queue& queue) {
-  return launch_kernel<tables_kernel>({dim3(greater(tables.count, 1)), kThreads, 0, queue.overlaps},
-                                      tables, queue.launch);
+  const bool quantizes = tables.group_ends != nullptr || tables.maxima != nullptr;
+  const int blocks = greater(tables.count, 1) + (quantizes ? 1 : 0);
+  return launch_kernel<tables_kernel>({dim3(blocks), kThreads, 0, queue.overlaps}, tables,
+                                      queue.launch);
 }
 
 }  // namespace instride::gemm

@@ -99,13 +99,20 @@ INSTRIDE_PORTABLE bool is_aligned(const void* first, std::int64_t stride, unsign
 }
 
 template <class Word>
-INSTRIDE_PORTABLE void store_word(std::uint8_t* target, std::uint64_t bits) {
-  const auto word = static_cast<Word>(bits);
+INSTRIDE_PORTABLE void store_word(std::uint8_t* target, const Word& word) {
 #ifdef __CUDA_ARCH__
   *reinterpret_cast<Word*>(target) = word;
 #else
   std::memcpy(target, &word, sizeof word);
 #endif
+}
+
+/// The data of an element of a tile.
+template <int PerByte = 1>
+INSTRIDE_PORTABLE std::uint8_t* data_at(const Problem& p, const Tile& tile, int line,
+                                        int position) {
+  return static_cast<std::uint8_t*>(p.data.data) +
+         p.data.index(tile.stretch.matrix, line, (tile.stretch.first + position) / PerByte);
 }
 
 /// `codes` has a run of each line, of `Bytes` bytes.
@@ -116,17 +123,15 @@ INSTRIDE_PORTABLE void store_codes(const Problem& p, const Tile& tile, const Pat
   const Lines& data = p.data;
   const int bytes = ceil_div(patch.positions, kPerByte);
   if (patch.lines == 0 || bytes == 0) return;
-  std::uint8_t* first =
-      static_cast<std::uint8_t*>(data.data) +
-      data.index(tile.stretch.matrix, patch.line, (tile.stretch.first + patch.position) / kPerByte);
+  std::uint8_t* first = data_at<kPerByte>(p, tile, patch.line, patch.position);
   if (bytes == Bytes && data.along == 1 && is_aligned(first, data.line, Bytes)) {
     using Word = std::conditional_t<Bytes == 8, std::uint64_t, std::uint32_t>;
     for (int i = 0; i < kRun; ++i) {
-      if (i < patch.lines) store_word<Word>(first + i * data.line, codes[i]);
+      if (i < patch.lines) store_word(first + i * data.line, static_cast<Word>(codes[i]));
     }
   } else if (patch.lines == kRun && data.line == 1 && is_aligned(first, data.along, kRun)) {
     for (int j = 0; j < Bytes; ++j) {
-      if (j < bytes) store_word<std::uint64_t>(first + j * data.along, byte_of_each(codes, j));
+      if (j < bytes) store_word(first + j * data.along, byte_of_each(codes, j));
     }
   } else {
     for (int j = 0; j < bytes; ++j) {
@@ -138,44 +143,5 @@ INSTRIDE_PORTABLE void store_codes(const Problem& p, const Tile& tile, const Pat
     }
   }
 }
-
-/// A tile's scales in shared memory. Stored straight from the patches, each byte would be a
-/// transaction of its own.
-template <class Codec>
-struct alignas(16) TileScales {
-  using Scale = typename Codec::Scale;
-  static constexpr int kBlock = blocks_of(Codec::kFormat).elements;
-  static constexpr int kBlocks = kTile / kBlock;
-
-  Scale scales[kBlocks][kTile];
-
-  /// `own` has one for each of the patch's lines.
-  INSTRIDE_PORTABLE void put(const Patch& patch, const Scale (&own)[kRun]) {
-    if (patch.own_position % kBlock != 0) return;
-    for (int i = 0; i < kRun; ++i) scales[patch.own_position / kBlock][patch.own_line + i] = own[i];
-  }
-
-  /// After every patch's `put`. Neighbouring threads take scales that are neighbours in memory.
-  INSTRIDE_PORTABLE void store(const Problem& p, const Tile& tile, unsigned thread) const {
-    unsigned line = thread % kTile, block = thread / kTile;
-    unsigned more_lines = 0, more_blocks = kThreads / kTile;
-    if (p.packed || p.scales.along == 1) {
-      const unsigned row = thread / kPackedBlocks;
-      line = p.packed ? row % 4 * 32 + row / 4 : row;
-      block = thread % kPackedBlocks;
-      more_lines = p.packed ? 16 : 64;
-      more_blocks = 0;
-    }
-    // Each two steps cover 4 blocks of every line.
-    for (int step = 0; step < 2 * ceil_div(kBlocks, kPackedBlocks); ++step) {
-      const int own_line = static_cast<int>(line + step % 2 * more_lines);
-      const int own_block = static_cast<int>(block + step % 2 * more_blocks + step / 2 * 4);
-      if (own_line >= tile.scale_lines || own_block >= tile.scale_blocks) continue;
-      const std::int64_t index = p.scale_index(tile.stretch, tile.lines.begin + own_line,
-                                               tile.positions.begin / kBlock + own_block);
-      static_cast<Scale*>(p.scales.data)[index] = scales[own_block][own_line];
-    }
-  }
-};
 
 }  // namespace instride::quant::gpu

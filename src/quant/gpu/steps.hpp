@@ -1,12 +1,21 @@
-// What the GPU kernels' files call in one another.
+// The quantisers' launches, for one another and for the products.
 #pragma once
 
 #include "quant/engines.hpp"
+#include "quant/gpu/batch.hpp"
 
 namespace instride::quant::gpu {
 
-// These two are for a problem with groups.
 Status find_group_ends(const Problem& problem, const Launch& launch);
 Status clear_scales(const Problem& problem, const Launch& launch);
+Status clear_maxima(unsigned* maxima, int count, const Launch& launch);
+
+/// Up to `kMostProblems` of one type, whose groups' ends are filled, in one launch for each run of
+/// one format. nvfp4 takes two, and needs a cleared word of `maxima` for each problem. Scales that
+/// belong to no block may be left unwritten.
+///
+/// Each kernel waits for the one before, and only then releases the next. See `Grid`.
+Status quantize_together(std::span<const Problem* const> problems, unsigned* maxima,
+                         bool overlap_previous, const Launch& launch);
 
 }  // namespace instride::quant::gpu

@@ -1,6 +1,6 @@
-// The steps before a call with offsets.
+// The steps before a call with offsets, or one that makes nvfp4.
 #include "device/launch.cuh"
-#include "device/scan.cuh"
+#include "quant/gpu/group_ends.cuh"
 #include "quant/gpu/steps.hpp"
 
 namespace instride::quant::gpu {
@@ -12,16 +12,10 @@ constexpr int kThreads = 256;
 
 /// One block.
 __global__ void __launch_bounds__(kThreads) group_ends_kernel(const __grid_constant__ Problem p) {
-  __shared__ BlockScan<Maximum>::Shared maxima;
-  __shared__ BlockScan<Sum>::Shared block_sums, tile_sums;
-  BlockScan<Sum> blocks(block_sums), tiles(tile_sums);
-  const Groups& groups = p.groups;
-  block_each_group(groups.offsets, groups.count, p.length, maxima, [&](int index, Range own) {
-    const GroupEnd end{own.end, blocks(ceil_div(own.size(), GroupEnd::kBlock)).through,
-                       tiles(ceil_div(own.size(), kTile)).through};
-    if (index <= groups.count) groups.ends[index] = end;
-  });
+  block_fill_group_ends(p.groups, p.length);
 }
+
+__global__ void clear_maxima_kernel(unsigned* maxima) { maxima[threadIdx.x] = 0; }
 
 /// Threads follow a run when there is just one, and otherwise cross the runs, as row-major scales
 /// of columns lie.
@@ -46,6 +40,10 @@ Status find_group_ends(const Problem& problem, const Launch& launch) {
 Status clear_scales(const Problem& problem, const Launch& launch) {
   const int blocks = launch.device.multiprocessors * 4;
   return launch_kernel<clear_kernel>({dim3(blocks), kThreads}, problem, launch);
+}
+
+Status clear_maxima(unsigned* maxima, int count, const Launch& launch) {
+  return launch_kernel<clear_maxima_kernel>({dim3(1), count}, maxima, launch);
 }
 
 }  // namespace instride::quant::gpu

@@ -1,0 +1,110 @@
+// The results of a tile that pass through shared memory, so that they are stored in long runs.
+#pragma once
+
+#include "quant/gpu/patch.hpp"
+
+namespace instride::quant::gpu {
+
+/// Stored straight from the patches, each scale would be a
+/// transaction of its own.
+template <class Codec>
+struct alignas(16) TileScales {
+  using Scale = typename Codec::Scale;
+  static constexpr int kBlock = blocks_of(Codec::kFormat).elements;
+  static constexpr int kBlocks = kTile / kBlock;
+
+  Scale scales[kBlocks][kTile];
+
+  /// `own` has one for each of the patch's lines.
+  INSTRIDE_PORTABLE void put(const Patch& patch, const Scale (&own)[kRun]) {
+    if (patch.own_position % kBlock != 0) return;
+    for (int i = 0; i < kRun; ++i) scales[patch.own_position / kBlock][patch.own_line + i] = own[i];
+  }
+
+  /// After every patch's `put`. Neighbouring threads take scales that are neighbours in memory.
+  INSTRIDE_PORTABLE void store(const Problem& p, const Tile& tile, unsigned thread) const {
+    unsigned line = thread % kTile, block = thread / kTile;
+    unsigned more_lines = 0, more_blocks = kThreads / kTile;
+    if (p.packed || p.scales.along == 1) {
+      const unsigned row = thread / kPackedBlocks;
+      line = p.packed ? row % 4 * 32 + row / 4 : row;
+      block = thread % kPackedBlocks;
+      more_lines = p.packed ? 16 : 64;
+      more_blocks = 0;
+    }
+    // Each two steps cover 4 blocks of every line.
+    for (int step = 0; step < 2 * ceil_div(kBlocks, kPackedBlocks); ++step) {
+      const int own_line = static_cast<int>(line + step % 2 * more_lines);
+      const int own_block = static_cast<int>(block + step % 2 * more_blocks + step / 2 * 4);
+      if (own_line >= tile.scale_lines || own_block >= tile.scale_blocks) continue;
+      const std::int64_t index = p.scale_index(tile.stretch, tile.lines.begin + own_line,
+                                               tile.positions.begin / kBlock + own_block);
+      static_cast<Scale*>(p.scales.data)[index] = scales[own_block][own_line];
+    }
+  }
+};
+
+/// For 8-bit data that are contiguous across the values' closer axis, where a warp's own codes lie
+/// in runs of only 32 bytes. A row here is a run of the data.
+class TileCodes {
+ public:
+  static INSTRIDE_PORTABLE bool suits(const Problem& p, const Tile& tile) {
+    const Rows rows(p, tile);
+    return (p.lengthwise ? p.data.line : p.data.along) == 1 && rows.bytes % kPieceBytes == 0 &&
+           is_aligned(rows.first, rows.stride, kPieceBytes);
+  }
+
+  INSTRIDE_PORTABLE void put(const Problem& p, const Patch& patch,
+                             const std::uint64_t (&codes)[kRun]) {
+    const unsigned row = p.lengthwise ? patch.own_position : patch.own_line;
+    const unsigned word = (p.lengthwise ? patch.own_line : patch.own_position) / kRun;
+    const auto own = [&](int i) -> auto& {
+      return pieces_[row + i][permuted(row, word / 2)].words[word % 2];
+    };
+    if (p.lengthwise) {
+      for (int i = 0; i < kRun; ++i) own(i) = byte_of_each(codes, i);
+    } else {
+      for (int i = 0; i < kRun; ++i) own(i) = codes[i];
+    }
+  }
+
+  /// After every patch's `put`.
+  INSTRIDE_PORTABLE void store(const Problem& p, const Tile& tile, unsigned thread) const {
+    constexpr int kRowsAtOnce = kThreads / kPieces;
+    const Rows rows(p, tile);
+    const int piece = static_cast<int>(thread % kPieces), byte = piece * kPieceBytes;
+    for (int pass = 0; pass < kTile / kRowsAtOnce; ++pass) {
+      const int row = static_cast<int>(thread / kPieces) + pass * kRowsAtOnce;
+      if (row >= rows.count || byte >= rows.bytes) continue;
+      store_word(rows.first + row * rows.stride + byte, pieces_[row][permuted(row, piece)]);
+    }
+  }
+
+ private:
+  static constexpr int kPieceBytes = 16, kPieces = kTile / kPieceBytes;
+
+  struct alignas(kPieceBytes) Piece {
+    std::uint64_t words[2];
+  };
+
+  struct Rows {
+    INSTRIDE_PORTABLE Rows(const Problem& p, const Tile& tile)
+        : first(data_at(p, tile, tile.lines.begin, tile.positions.begin)),
+          stride(p.lengthwise ? p.data.along : p.data.line),
+          count(p.lengthwise ? tile.positions.size() : tile.lines.size()),
+          bytes(p.lengthwise ? tile.lines.size() : tile.positions.size()) {}
+
+    std::uint8_t* first;
+    std::int64_t stride;
+    int count, bytes;
+  };
+
+  /// Patches that are side by side meet different banks.
+  static INSTRIDE_PORTABLE unsigned permuted(unsigned row, unsigned piece) {
+    return (piece ^ row / kRun) % kPieces;
+  }
+
+  Piece pieces_[kTile][kPieces];
+};
+
+}  // namespace instride::quant::gpu

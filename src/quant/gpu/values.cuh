@@ -1,0 +1,175 @@
+// A patch's values in registers, and the codecs that their largest magnitudes call for.
+#pragma once
+
+#include "device/chunk.cuh"
+#include "quant/gpu/patch.hpp"
+
+namespace instride::quant::gpu {
+
+using namespace device;
+
+template <class Element>
+struct Values {
+  using Piece = Chunk<Element>;
+  static constexpr int kWords = kRun * sizeof(Element) / 4;
+
+  std::uint32_t runs[kRun][kWords] = {};
+
+  INSTRIDE_DEVICE Values(const Problem& p, const Source& source) {
+    const auto* data = static_cast<const Element*>(p.values.data);
+    if (source.outer_count == 0 || source.inner_count == 0) return;
+    if (source.inner_count == kRun && source.inner == 1 && source.inner_sources == nullptr &&
+        is_aligned(data + source.first, source.outer * sizeof(Element), sizeof(Piece))) {
+      int indices[kRun];
+#pragma unroll
+      for (int run = 0; run < kRun; ++run) {
+        const bool gathered = source.outer_sources != nullptr && run < source.outer_count;
+        indices[run] = gathered ? source.outer_sources[run] : run;
+      }
+#pragma unroll
+      for (int run = 0; run < kRun; ++run) {
+        const Element* first = data + source.first + indices[run] * source.outer;
+        if (run < source.outer_count) {
+          fill(runs[run], [&](int start) { return Piece::load(first + start); });
+        }
+      }
+      return;
+    }
+    // Unrolled, this would need registers for 64 addresses. So runs enter at the end, and move up.
+#pragma unroll 1
+    for (int run = 0; run < kRun; ++run) {
+      const bool exists = run < source.outer_count;
+      const Element* first = data + source.run(exists ? run : 0);
+#pragma unroll
+      for (int i = 0; i < (kRun - 1) * kWords; ++i) {
+        runs[i / kWords][i % kWords] = runs[i / kWords + 1][i % kWords];
+      }
+      fill(runs[kRun - 1], [&](int start) {
+        return Piece::gather(exists ? source.inner_count - start : 0,
+                             [&](int i) { return first + source.in_run(start + i); });
+      });
+    }
+  }
+
+  template <class Load>
+  static INSTRIDE_DEVICE void fill(std::uint32_t (&run)[kWords], Load load) {
+#pragma unroll
+    for (int word = 0; word < kWords; word += 4) {
+      const Piece piece = load(word / 4 * Piece::kCount);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) run[word + i] = piece.words[i];
+    }
+  }
+
+  INSTRIDE_DEVICE float at(int run, int i) const {
+    if constexpr (Piece::kWide) {
+      return __uint_as_float(runs[run][i]);
+    } else {
+      const float2 two = unpack<Element>(runs[run][i / 2]);
+      return i % 2 == 0 ? two.x : two.y;
+    }
+  }
+
+  /// The largest magnitude that is not NaN, or 0.
+  INSTRIDE_DEVICE float maximum(int run) const {
+    float largest = 0;
+    if constexpr (Piece::kWide) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) largest = fmaxf(largest, fabsf(at(run, i)));
+    } else {
+      using Pair = std::conditional_t<kIsBFloat16<Element>, __nv_bfloat162, __half2>;
+      const auto size = [&](int word) {
+        const std::uint32_t bits = runs[run][word] & 0x7fff7fffU;
+        return reinterpret_cast<const Pair&>(bits);
+      };
+      const Pair pair = __hmax2(__hmax2(size(0), size(1)), __hmax2(size(2), size(3)));
+      const float2 two = unpack<Element>(reinterpret_cast<const std::uint32_t&>(pair));
+      largest = fmaxf(fmaxf(largest, two.x), two.y);
+    }
+    return largest;
+  }
+
+  /// Of the whole tile. Every thread of the block calls this, once.
+  INSTRIDE_DEVICE float tile_maximum() const {
+    __shared__ unsigned of_warps[kThreads / 32];
+    float own = 0;
+#pragma unroll
+    for (int run = 0; run < kRun; ++run) own = fmaxf(own, maximum(run));
+    // Magnitudes are ordered as their bits are.
+    const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(own));
+    if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
+    __syncthreads();
+    return __uint_as_float(__reduce_max_sync(kWholeWarp, of_warps[threadIdx.x % (kThreads / 32)]));
+  }
+};
+
+/// Lets a type that has a constructor lie in shared memory.
+template <class T>
+union Kept {
+  INSTRIDE_DEVICE Kept() {}
+  T value;
+};
+
+/// The codec of the block that each of a patch's lines is in. Every thread of the block makes one
+/// at once, and a barrier lies between that and the next.
+template <class Codec>
+class Codecs {
+ public:
+  template <class Element>
+  INSTRIDE_DEVICE Codecs(const Problem& p, const Patch& patch, const Values<Element>& values,
+                         float tensor_scale)
+      : tensor_scale_(tensor_scale) {
+    if (kShared && p.squares) {
+      share(patch, values.tile_maximum());
+      return;
+    }
+    const int bit = Patch::lane_bit_along(p);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      float maximum = values.maximum(i);
+      maximum = fmaxf(maximum, __shfl_xor_sync(kWholeWarp, maximum, bit));
+      if (kBlock >= kShuffled)
+        maximum = fmaxf(maximum, __shfl_xor_sync(kWholeWarp, maximum, 2 * bit));
+      maxima_[i] = maximum;
+    }
+    if constexpr (kShared) share(patch, line_maximum(patch));
+  }
+
+  INSTRIDE_DEVICE Codec operator[](int line) const {
+    return kShared ? shared_[line].value : Codec(maxima_[line], tensor_scale_);
+  }
+
+ private:
+  static constexpr int kBlock = blocks_of(Codec::kFormat).elements, kShuffled = 32;
+  /// A block is a whole line of the tile, and one thread does its divisions for all.
+  static constexpr bool kShared = kBlock == kTile;
+
+  /// Of line `threadIdx.x`, if the tile has it.
+  INSTRIDE_DEVICE float line_maximum(const Patch& patch) const {
+    __shared__ __align__(16) float parts[kTile / kShuffled][kTile];
+    if (patch.own_position % kShuffled == 0) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        parts[patch.own_position / kShuffled][patch.own_line + i] = maxima_[i];
+      }
+    }
+    __syncthreads();
+    float maximum = 0;
+#pragma unroll
+    for (const auto& part : parts) maximum = fmaxf(maximum, part[threadIdx.x % kTile]);
+    return maximum;
+  }
+
+  INSTRIDE_DEVICE void share(const Patch& patch, float maximum) {
+    __shared__ __align__(16) Kept<Codec> of_lines[kTile];
+    if (threadIdx.x < kTile) of_lines[threadIdx.x].value = Codec(maximum, tensor_scale_);
+    __syncthreads();
+    shared_ = of_lines + patch.own_line;
+  }
+
+  float tensor_scale_;
+  float maxima_[kRun];
+  const Kept<Codec>* shared_ = nullptr;
+};
+
+}  // namespace instride::quant::gpu
