@@ -5,7 +5,7 @@
 namespace instride::gemm::sm80 {
 
 Status run_float16(const Program& program, const Launch& launch) {
-  return run_on_gpu(program, {tiling(launch.device), multiply<device::Float16>, false}, launch);
+  return run_on_gpu(program, {tiling, multiply<device::Float16>, false}, launch);
 }
 
 }  // namespace instride::gemm::sm80

@@ -6,7 +6,7 @@
 // Tiles. 128 rows by 128 columns, 64 of the depth at a step, in two stages. The results are staged
 // over the operands.
 //
-// Barriers. One block-wide barrier a step: this step's copies have landed, and the other stage is
+// Barriers. One block-wide barrier a step: this step's operands have landed, and the other stage is
 // free.
 #pragma once
 
@@ -31,7 +31,7 @@ union Storage {
 };
 
 template <class T>
-INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish,
+INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish, float factor,
                                    const Accumulator<64> (&sums)[4], int down, int across) {
   const bool wide = Piece<T>::is_wide(finish);
 #pragma unroll
@@ -41,8 +41,7 @@ INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish,
 #pragma unroll
     for (int entry = 0; entry < slab.kPerRow; entry += 2) {
       const int column = 64 * across + slab.column(entry);
-      const float2 two{finish.alpha * slab.at(i % 2, entry),
-                       finish.alpha * slab.at(i % 2, entry + 1)};
+      const float2 two{factor * slab.at(i % 2, entry), factor * slab.at(i % 2, entry + 1)};
       auto& narrow = shared.pieces[0].narrow;
       if (wide) {
         reinterpret_cast<float2&>(shared.pieces[down].wide_at(row, column)) = two;
@@ -54,42 +53,51 @@ INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish,
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant__ Work work) {
+/// Adds the products of a tile's steps to the warp's square of sums.
+template <class T, class Load>
+INSTRIDE_DEVICE void add_steps(Accumulator<64> (&sums)[4], const Work& work, const Tile& tile,
+                               int first_depth, Load& load_a, Load& load_b) {
+  auto& shared = shared_storage<Storage<T>>();
+  const int down = warp_index() / 2, across = warp_index() % 2;
+#pragma unroll 1
+  for (int step = -1; step < tile.steps; ++step) {
+    block_wait_for_copies();
+    auto& next = shared.stages[(step + 1) % 2];
+    const int depth = first_depth + (step + 1) * kStepDepth;
+    if (step + 1 < tile.steps) {
+      load_b.start(next.b, depth);
+      load_a.start(next.a, depth);
+    }
+    if (step >= 0 && 64 * down < tile.rows) {
+      const Square<T>&a = shared.stages[step % 2].a[down], &b = shared.stages[step % 2].b[across];
+      if (work.a.depth_outer) {
+        work.b.depth_outer ? warp_multiply_transposed<true, true>(sums, a, 0, b)
+                           : warp_multiply_transposed<true, false>(sums, a, 0, b);
+      } else {
+        work.b.depth_outer ? warp_multiply_transposed<false, true>(sums, a, 0, b)
+                           : warp_multiply_transposed<false, false>(sums, a, 0, b);
+      }
+    }
+    if (step + 1 < tile.steps) {
+      load_b.finish(next.b, depth);
+      load_a.finish(next.a, depth);
+    }
+  }
+}
+
+/// A kernel's body. `add(tile, sums)` runs the steps, and gives the factor for their sums.
+template <class T, class Add>
+INSTRIDE_DEVICE void multiply_tile(const Work& work, Add add) {
   auto& shared = shared_storage<Storage<T>>();
   const Tile tile = work.schedule.tile(static_cast<int>(blockIdx.x));
   const Finisher<T> finisher(work.finish, tile, tile.column, static_cast<int>(threadIdx.x));
   if (tile.rows == 0) return;
   if (tile.steps == 0) return finisher.clear();
 
-  const int down = warp_index() / 2, across = warp_index() % 2;
-  const Loader<T> load_a(work.a, tile, {tile.first_row, tile.first_row + 64},
-                         tile.first_row + tile.rows);
-  const Loader<T> load_b(
-      work.b, tile, {work.finish.b_column(tile.column, 0), work.finish.b_column(tile.column, 1)},
-      work.b.depth_outer ? work.b.matrix.columns : work.b.matrix.rows);
   Accumulator<64> sums[4] = {};
-#pragma unroll 1
-  for (int step = -1; step < tile.steps; ++step) {
-    block_wait_for_copies();
-    if (step + 1 < tile.steps) {
-      const int depth = tile.first_depth + (step + 1) * kStepDepth;
-      load_b(shared.stages[(step + 1) % 2].b, depth);
-      load_a(shared.stages[(step + 1) % 2].a, depth);
-    }
-    if (step < 0 || 64 * down >= tile.rows) continue;
-    const Square<T>&a = shared.stages[step % 2].a[down], &b = shared.stages[step % 2].b[across];
-    if (work.a.depth_outer) {
-      work.b.depth_outer ? warp_multiply_transposed<true, true>(sums, a, 0, b)
-                         : warp_multiply_transposed<true, false>(sums, a, 0, b);
-    } else {
-      work.b.depth_outer ? warp_multiply_transposed<false, true>(sums, a, 0, b)
-                         : warp_multiply_transposed<false, false>(sums, a, 0, b);
-    }
-  }
-
+  const float factor = add(tile, sums);
   __syncthreads();
-  stage_results(shared, work.finish, sums, down, across);
+  stage_results(shared, work.finish, factor, sums, warp_index() / 2, warp_index() % 2);
   __syncthreads();
   Piece<T>* piece = shared.pieces;
   finisher.finish(
@@ -97,9 +105,27 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
 }
 
 template <class T>
-Status multiply(const Work& work, const Launch& launch) {
-  return launch_kernel<product_kernel<T>>(
-      {dim3(work.schedule.bound()), kThreads, sizeof(Storage<T>)}, work, launch);
+__global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant__ Work work) {
+  multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&sums)[4]) {
+    const Loader<T> a(side_a(work, tile)), b(side_b(work, tile));
+    add_steps<T>(sums, work, tile, tile.first_depth, a, b);
+    return work.finish.alpha;
+  });
+}
+
+template <class T>
+Grid grid_of(const Work& work) {
+  return {dim3(work.schedule.bound()), kThreads, sizeof(Storage<T>)};
+}
+
+/// In expander.cuh, which is compiled apart.
+template <class T>
+Status multiply_quantized(const Work& work, const Product& product, const Launch& launch);
+
+template <class T>
+Status multiply(const Work& work, const Product& product, const Launch& launch) {
+  if (product.a_codes || product.b_codes) return multiply_quantized<T>(work, product, launch);
+  return launch_kernel<product_kernel<T>>(grid_of<T>(work), work, launch);
 }
 
 }  // namespace instride::gemm::sm80

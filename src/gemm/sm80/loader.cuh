@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/copy.cuh"
-#include "gemm/gpu/work.hpp"
+#include "gemm/sm80/tiling.hpp"
 
 namespace instride::gemm::sm80 {
 
@@ -10,15 +10,17 @@ using namespace device;
 
 inline constexpr int kThreads = 128;
 
-/// A line is a row of a or a column of b. What a square holds past `line_end` is unspecified: it
-/// reaches only results that are not stored.
+/// What a square holds past the side's last line is unspecified: it reaches only results that are
+/// not stored.
 template <class T>
 class Loader {
  public:
-  INSTRIDE_DEVICE Loader(const Operand& operand, const Tile& tile, int2 first_lines, int line_end)
-      : operand_(operand), tile_(tile), first_lines_(first_lines), line_end_(line_end) {
+  INSTRIDE_DEVICE explicit Loader(const Side& side) : side_(side) {
+    const Operand& operand = side.operand;
+    const Tile& tile = side.tile;
+    const int line_end = side.line_end;
     const Matrix& m = operand.matrix;
-    const bool has_ragged_chunk = line_end % 8 != 0 && first_lines.y + 64 > line_end;
+    const bool has_ragged_chunk = line_end % 8 != 0 && side.second_line + 64 > line_end;
     located_ = m.has_aligned_rows() &&
                !(operand.depth_outer && (operand.tokens != nullptr || has_ragged_chunk));
 #pragma unroll
@@ -35,15 +37,16 @@ class Loader {
     }
   }
 
-  INSTRIDE_DEVICE void operator()(Square<T> (&squares)[2], int depth) const {
-    const Matrix& m = operand_.matrix;
-    const int used = first_lines_.y < line_end_ ? 2 : 1;
-    if (!located_ || depth < 0 || depth + 64 > (operand_.depth_outer ? m.rows : m.columns)) {
+  /// The squares are complete after `finish` and `block_wait_for_copies`.
+  INSTRIDE_DEVICE void start(Square<T> (&squares)[2], int depth) const {
+    const Matrix& m = side_.operand.matrix;
+    const int used = side_.second_line < side_.line_end ? 2 : 1;
+    if (!located_ || depth < 0 || depth + 64 > side_.depth_end) {
 #pragma unroll 1
       for (int i = 0; i < used; ++i) copy_any(squares[i], first_line(i), depth);
       return;
     }
-    const std::int64_t offset = operand_.depth_outer ? depth * m.row : depth;
+    const std::int64_t offset = side_.operand.depth_outer ? depth * m.row : depth;
     const std::uint32_t target = squares->address() + squares->offset(own_row(), own_chunk());
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) {
@@ -52,36 +55,35 @@ class Loader {
     }
   }
 
+  INSTRIDE_DEVICE void finish(Square<T> (&/*squares*/)[2], int /*depth*/) const {}
+
  private:
   static constexpr int kRowsAtOnce = kThreads / 8, kPasses = 64 / kRowsAtOnce;
 
   static INSTRIDE_DEVICE int own_row() { return static_cast<int>(threadIdx.x / 8); }
   static INSTRIDE_DEVICE int own_chunk() { return static_cast<int>(threadIdx.x % 8); }
   INSTRIDE_DEVICE int first_line(int square) const {
-    return square == 0 ? first_lines_.x : first_lines_.y;
+    return square == 0 ? side_.first_line : side_.second_line;
   }
 
   /// Any layout, and the steps that overhang the depth.
   INSTRIDE_DEVICE void copy_any(Square<T>& square, int line, int depth) const {
-    const Matrix& m = operand_.matrix;
-    const int* tokens = operand_.tokens;
-    const int first_row = operand_.depth_outer ? depth : line;
-    const int row_end = !operand_.depth_outer ? line_end_ : tokens != nullptr ? depth + 64 : m.rows;
-    const int column = operand_.depth_outer ? line : depth;
+    const Matrix& m = side_.operand.matrix;
+    const int* tokens = side_.operand.tokens;
+    const int first_row = side_.operand.depth_outer ? depth : line;
+    const int row_end = side_.operand.depth_outer ? side_.depth_end : side_.line_end;
+    const int column = side_.operand.depth_outer ? line : depth;
     const RowFormat format{column < 0 ? 0 : m.columns - column, m.column, m.has_aligned_rows()};
-    const T* start = m.at<T>(tile_.group, 0, column);
+    const T* start = m.at<T>(side_.tile.group, 0, column);
     block_copy<kThreads>(square, format, [&](int index) {
       const bool present = first_row + index >= 0 && first_row + index < row_end;
-      int row = tile_.depth_origin + first_row + index;
+      int row = side_.tile.depth_origin + first_row + index;
       if (present && tokens != nullptr) row = tokens[row];
       return GlobalRow<const T>{start + row * m.row, present};
     });
   }
 
-  const Operand& operand_;
-  const Tile& tile_;
-  const int2 first_lines_;
-  const int line_end_;
+  const Side side_;
   bool located_;
   const T* sources_[2 * kPasses];  ///< The thread's chunks at depth 0, if `located_`.
 };

@@ -8,8 +8,41 @@ namespace instride::gemm::sm80 {
 
 inline constexpr int kRows = 128;
 
-inline Tiling tiling(const DeviceFacts& device) {
+inline Tiling tiling(const Product& /*product*/, const DeviceFacts& device) {
   return {kBlockColumns, kRows, kRows, kRows, kRows, 2 * device.multiprocessors};
+}
+
+/// One operand's share of a tile. A line is a row of a or a column of b, and each square has 64.
+struct Side {
+  const Operand& operand;
+  const Tile& tile;
+  int first_line, second_line;  ///< Of the two squares.
+  int line_end;
+  int depth_end;  ///< Counted from the tile's origin.
+};
+
+INSTRIDE_PORTABLE int depth_end_of(const Schedule& schedule, const Tile& tile) {
+  return schedule.split == Split::depth ? tile.first_depth + tile.steps * kStepDepth
+                                        : schedule.depth;
+}
+
+INSTRIDE_PORTABLE Side side_a(const Work& work, const Tile& tile) {
+  return {work.a,
+          tile,
+          tile.first_row,
+          tile.first_row + 64,
+          tile.first_row + tile.rows,
+          depth_end_of(work.schedule, tile)};
+}
+
+INSTRIDE_PORTABLE Side side_b(const Work& work, const Tile& tile) {
+  const Matrix& b = work.b.matrix;
+  return {work.b,
+          tile,
+          work.finish.b_column(tile.column, 0),
+          work.finish.b_column(tile.column, 1),
+          work.b.depth_outer ? b.columns : b.rows,
+          depth_end_of(work.schedule, tile)};
 }
 
 }  // namespace instride::gemm::sm80

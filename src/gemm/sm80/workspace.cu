@@ -5,7 +5,7 @@
 namespace instride::gemm::sm80 {
 
 std::size_t workspace_bytes(const Program& program, const DeviceFacts& device) {
-  return gpu_workspace_bytes(program, tiling(device));
+  return gpu_workspace_bytes(program, tiling, device);
 }
 
 }  // namespace instride::gemm::sm80

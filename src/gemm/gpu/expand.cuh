@@ -1,0 +1,115 @@
+// Turns a block-scaled format's codes into pairs of a 16-bit type, as `dequantize` rounds them.
+// nvfp4's tensor scale is left out.
+#pragma once
+
+#include "device/numeric.cuh"
+#include "quant/codecs.hpp"
+
+namespace instride::gemm {
+
+/// The float16 bits of 2^-8 times each of two E4M3 codes.
+INSTRIDE_PORTABLE constexpr std::uint32_t shifted_e4m3(std::uint32_t codes) {
+  const std::uint32_t spread = (codes & 0xff) << 7 | (codes & 0xff00) << 15;
+  const std::uint32_t sizes = spread & 0x3f803f80, nans = (sizes + 0x00800080) & 0x40004000;
+  return (spread & 0x40004000) << 1 | nans | sizes;
+}
+
+static_assert(shifted_e4m3(0xb838) == 0x9c001c00 && shifted_e4m3(0x017e) == 0x00803f00 &&
+              shifted_e4m3(0x80ff) == 0x8000ff80 && shifted_e4m3(0x7f00) == 0x7f800000);
+
+template <class T>
+INSTRIDE_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+  using Pair = std::conditional_t<device::kIsBFloat16<T>, __nv_bfloat162, __half2>;
+  const Pair product = __hmul2(reinterpret_cast<Pair&>(a), reinterpret_cast<Pair&>(b));
+  return reinterpret_cast<const std::uint32_t&>(product);
+}
+
+/// The two 8-bit codes in the low half of `codes`, in float16, which holds them exactly.
+template <class Element>
+INSTRIDE_DEVICE std::uint32_t halves_of(std::uint32_t codes) {
+  if constexpr (std::is_same_v<Element, quant::E5M2>) return __byte_perm(codes, 0, 0x1404);
+#if __CUDA_ARCH__ >= 890
+  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<std::uint16_t>(codes), __NV_E4M3);
+  return reinterpret_cast<const std::uint32_t&>(pair);
+#else
+  return multiply_pairs<device::Float16>(shifted_e4m3(codes), 0x5c005c00);
+#endif
+}
+
+/// Of numbers that T holds exactly.
+template <class T>
+INSTRIDE_DEVICE std::uint32_t from_halves(std::uint32_t halves) {
+  if constexpr (!device::kIsBFloat16<T>) return halves;
+  const float2 two = device::unpack<device::Float16>(halves);
+  return __byte_perm(__float_as_uint(two.x), __float_as_uint(two.y), 0x7632);
+}
+
+/// Eight E2M1 codes, the first in the lowest bits. Each byte of a result is looked up.
+template <class T>
+INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t codes, std::uint32_t (&pairs)[4]) {
+  constexpr bool kBrain = device::kIsBFloat16<T>;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const std::uint32_t four = codes >> 16 * i;
+    const std::uint32_t signs = __byte_perm(codes << 4, codes, i == 0 ? 0x5140 : 0x7362);
+    const std::uint32_t low = kBrain ? __byte_perm(0xc0800000, 0xc0804000, four) : 0;
+    const std::uint32_t high = (kBrain ? __byte_perm(0x3f3f3f00, 0x40404040, four)
+                                       : __byte_perm(0x3e3c3800, 0x46444240, four)) |
+                               (signs & 0x80808080);
+    pairs[2 * i] = __byte_perm(low, high, 0x5140);
+    pairs[2 * i + 1] = __byte_perm(low, high, 0x7362);
+  }
+}
+
+/// The scales of the two elements of a pair.
+template <class T, class Codec>
+class PairScale {
+ public:
+  static constexpr int kBits = Codec::Element::kBits;
+  /// The pairs in a word of codes.
+  static constexpr int kPairs = 16 / kBits;
+
+  PairScale() = default;
+
+  INSTRIDE_DEVICE PairScale(typename Codec::Scale low, typename Codec::Scale high) {
+    if constexpr (Codec::kFormat == Format::fp8_block) {
+      scale_ = {low, high};
+    } else if constexpr (Codec::kFormat == Format::nvfp4) {
+      scale_ = from_halves<T>(halves_of<quant::E4M3>(low + high * 0x100U));
+    } else if constexpr (kWide) {
+      scale_ = {quant::E8M0::decode(low), quant::E8M0::decode(high)};
+    } else {
+      // 2^-127 is subnormal, and 255, which would be infinite, is NaN.
+      const std::uint32_t bits = __vmaxu2(low * 0x80U + high * 0x800000U, 0x00400040);
+      asm("fma.rn.bf16x2 %0, %1, %2, %1;" : "=r"(scale_) : "r"(bits), "r"(0));
+    }
+  }
+
+  /// Pair i of a word of codes, but for its scale: what `operator()` takes.
+  static INSTRIDE_DEVICE void unscaled(std::uint32_t codes, std::uint32_t (&pairs)[kPairs]) {
+    if constexpr (kBits == 4) {
+      pairs_of_e2m1<T>(codes, pairs);
+    } else {
+      pairs[0] = halves_of<typename Codec::Element>(codes);
+      pairs[1] = halves_of<typename Codec::Element>(codes >> 16);
+    }
+  }
+
+  INSTRIDE_DEVICE std::uint32_t operator()(std::uint32_t pair) const {
+    if constexpr (kWide) {
+      const float2 two = device::unpack<device::Float16>(pair);
+      return device::pack<T>(two.x * scale_.x, two.y * scale_.y);
+    } else {
+      return multiply_pairs<T>(kBits == 4 ? pair : from_halves<T>(pair), scale_);
+    }
+  }
+
+ private:
+  /// T cannot hold every scale.
+  static constexpr bool kWide = Codec::kFormat == Format::fp8_block ||
+                                (Codec::kFormat != Format::nvfp4 && !device::kIsBFloat16<T>);
+
+  std::conditional_t<kWide, float2, std::uint32_t> scale_;
+};
+
+}  // namespace instride::gemm

@@ -1,0 +1,218 @@
+// A thread's part of a quantised operand in one step: 8 rows of a square, and a chunk of 8 in each.
+//
+// A chunk lies along one of the factor's lines, or across 8 of them. Either way a patch that starts
+// on a multiple of 8 has 8 scales and, if its data are contiguous, a word of codes for each row.
+#pragma once
+
+#include <cstring>
+
+#include "gemm/sm80/tiling.hpp"
+#include "quant/decode.hpp"
+
+namespace instride::gemm::sm80 {
+
+using quant::kRun;
+
+/// What the kernel needs of a quantised factor, besides its `Operand`.
+struct Coded {
+  quant::Problem problem;
+  bool present = false;
+  bool lengthwise = false;  ///< A chunk lies along a line of `problem`.
+  bool by_group = false;    ///< A tile's group picks the stretch.
+  bool in_words = false;    ///< The layout lets chunks be loaded whole.
+  quant::Blocks blocks{1, 1};
+
+  Coded() = default;
+
+  Coded(const Codes& codes, const Operand& operand, bool is_stack)
+      : problem(codes.problem),
+        present(true),
+        lengthwise(codes.along_depth != operand.depth_outer),
+        by_group(is_stack || problem.grouped),
+        blocks(quant::blocks_of(problem.format)) {
+    const quant::Lines& data = problem.data;
+    const bool gguf = quant::is_gguf(problem.format);
+    const std::uint64_t strides = data.stack | (lengthwise ? data.line : data.along);
+    const int word = gguf ? 2 : lengthwise && has_nibbles() ? 4 : 8;
+    in_words =
+        (reinterpret_cast<std::uintptr_t>(data.data) | strides) % word == 0 &&
+        (lengthwise ? data.along == 1 : data.line == 1 && !gguf && operand.tokens == nullptr);
+  }
+
+  /// Unless the format is GGUF's.
+  INSTRIDE_PORTABLE bool has_nibbles() const { return blocks.bytes < blocks.elements; }
+};
+
+template <class Word>
+INSTRIDE_PORTABLE Word load_word(const std::uint8_t* source) {
+#ifdef __CUDA_ARCH__
+  return *reinterpret_cast<const Word*>(source);
+#else
+  Word word;
+  std::memcpy(&word, source, sizeof word);
+  return word;
+#endif
+}
+
+/// Reads a block of GGUF that is contiguous and starts at an even address.
+struct EvenBlock {
+  const std::uint8_t* first;
+
+  INSTRIDE_PORTABLE std::uint32_t operator[](unsigned index) const { return first[index]; }
+  INSTRIDE_PORTABLE std::uint32_t lanes(unsigned index) const {
+    return two(index) | two(index + 2) << 16;
+  }
+  INSTRIDE_PORTABLE float float16(unsigned index) const {
+    return quant::Binary16::decode(two(index));
+  }
+  INSTRIDE_PORTABLE std::uint32_t two(unsigned index) const {
+    return load_word<std::uint16_t>(first + index);
+  }
+};
+
+/// A whole patch as it was loaded, in a format that is not GGUF's.
+struct Fetched {
+  std::uint64_t words[kRun];
+  std::uint32_t scales[kRun];  ///< The bits of each row's if lengthwise, else of each column's.
+
+  /// A row's codes, the first in the lowest bits.
+  template <int Bits, bool Lengthwise>
+  INSTRIDE_PORTABLE std::uint64_t codes(int row) const {
+    if constexpr (Bits == 8 || Lengthwise) return words[row];
+    const auto paired = [&](int half) {
+      const auto nibbles = static_cast<std::uint32_t>(words[row] >> 32 * half) >> row % 2 * 4;
+      return (nibbles & 0x000f000fU) | (nibbles >> 4 & 0x00f000f0U);
+    };
+    return quant::pick_bytes(paired(0), paired(1), 0x6420);
+  }
+
+  template <class Scale>
+  INSTRIDE_PORTABLE Scale scale(int index) const {
+    if constexpr (std::is_same_v<Scale, float>) return quant::float_of(scales[index]);
+    return static_cast<Scale>(scales[index]);
+  }
+};
+
+class Patch {
+ public:
+  /// Where a thread's patch lies in the squares.
+  static INSTRIDE_PORTABLE int square_of(unsigned thread) { return static_cast<int>(thread / 64); }
+  static INSTRIDE_PORTABLE int row_of(unsigned thread) {
+    return static_cast<int>(thread / 8 % 8 * kRun);
+  }
+  static INSTRIDE_PORTABLE int chunk_of(unsigned thread) { return static_cast<int>(thread % 8); }
+
+  static INSTRIDE_PORTABLE quant::Stretch stretch_of(const Coded& coded, const Tile& tile) {
+    return coded.problem.stretch(coded.by_group ? tile.group : 0);
+  }
+
+  /// `depth` is the step's first, and is not negative.
+  INSTRIDE_PORTABLE Patch(const Coded& coded, const quant::Stretch& stretch, const Side& side,
+                          int depth, unsigned thread)
+      : coded_(coded), stretch_(stretch), tokens_(side.operand.tokens) {
+    const bool depth_outer = side.operand.depth_outer;
+    const int line = square_of(thread) == 0 ? side.first_line : side.second_line;
+    const int depth_end =
+        coded.problem.padded ? (side.depth_end + kRun - 1) & -kRun : side.depth_end;
+    outer_ = (depth_outer ? depth : line) + row_of(thread);
+    inner_ = (depth_outer ? line : depth) + kRun * chunk_of(thread);
+    columns_ = clamped((depth_outer ? side.line_end : depth_end) - inner_, 0, kRun);
+    rows_ =
+        columns_ == 0 ? 0 : clamped((depth_outer ? depth_end : side.line_end) - outer_, 0, kRun);
+    if (!coded.problem.grouped) outer_ += side.tile.depth_origin;
+  }
+
+  /// The rows from this one on are zeros, and none of the functions below is for them.
+  INSTRIDE_PORTABLE int rows() const { return rows_; }
+
+  /// Otherwise it is read by `value`.
+  INSTRIDE_PORTABLE bool is_whole() const {
+    return coded_.in_words && rows_ > 0 && columns_ == kRun &&
+           (inner_ | (coded_.lengthwise ? 0 : outer_)) % kRun == 0;
+  }
+
+  /// As `quant::expanded` gives it.
+  INSTRIDE_PORTABLE float value(int row, int column) const {
+    if (column >= columns_) return 0;
+    const int outer = outer_of(row), inner = inner_ + column;
+    return quant::expanded({coded_.problem, stretch_, coded_.lengthwise ? outer : inner,
+                            coded_.lengthwise ? inner : outer});
+  }
+
+  /// Only starts loads: nothing here waits for the data or the scales.
+  INSTRIDE_PORTABLE void fetch(Fetched& fetched) const {
+    const quant::Problem& p = coded_.problem;
+    const bool lengthwise = coded_.lengthwise;
+    const int shift = coded_.has_nibbles() ? 1 : 0, outer_shift = lengthwise ? 0 : shift;
+    const std::uint8_t* first =
+        lengthwise ? data(0, (stretch_.first + inner_) >> shift) : data(inner_, stretch_.first);
+    const std::int64_t stride = lengthwise ? p.data.line : p.data.along;
+    unsigned outers[kRun];
+    for (int i = 0; i < kRun; ++i) outers[i] = outer_of(lesser(i, rows_ - 1));
+    const auto load = [&]<class Word>() {
+      for (int i = 0; i < kRun; ++i) {
+        fetched.words[i] = load_word<Word>(first + (outers[i] >> outer_shift) * stride);
+      }
+    };
+    if (lengthwise && shift == 1) {
+      load.template operator()<std::uint32_t>();
+    } else {
+      load.template operator()<std::uint64_t>();
+    }
+    const int block = p.block.divide(lengthwise ? inner_ : outer_);
+    const auto line = [&](int i) { return lengthwise ? static_cast<int>(outers[i]) : inner_ + i; };
+    if (p.format == Format::fp8_block) {
+      for (int i = 0; i < kRun; ++i) {
+        fetched.scales[i] = quant::bits_of(quant::read_scale<float>(p, stretch_, line(i), block));
+      }
+    } else {
+      for (int i = 0; i < kRun; ++i) {
+        fetched.scales[i] = quant::read_scale<std::uint8_t>(p, stretch_, line(i), block);
+      }
+    }
+  }
+
+  /// The block of GGUF that holds a row of a whole patch. A row past the last repeats the last.
+  INSTRIDE_PORTABLE EvenBlock block(int row) const {
+    return {data(outer_of(lesser(row, rows_ - 1)), 0) +
+            std::int64_t{coded_.problem.block.divide(inner_)} * coded_.blocks.bytes};
+  }
+
+  template <class Decoder>
+  INSTRIDE_PORTABLE void decode(EvenBlock block, float (&values)[kRun]) const {
+    const unsigned i = inner_ & (quant::blocks_of(Decoder::kFormat).elements - kRun);
+    const quant::Steps steps = Decoder::steps(block, i);
+    const std::uint32_t codes[] = {Decoder::codes(block, i), Decoder::codes(block, i | 4)};
+    for (int j = 0; j < kRun; ++j)
+      values[j] = quant::gguf_value<Decoder>(steps, codes[j / 4], j % 4);
+  }
+
+ private:
+  INSTRIDE_PORTABLE int outer_of(int row) const {
+    return tokens_ != nullptr ? tokens_[outer_ + row] : outer_ + row;
+  }
+
+  INSTRIDE_PORTABLE const std::uint8_t* data(int line, int byte) const {
+    const quant::Lines& lines = coded_.problem.data;
+    return static_cast<const std::uint8_t*>(lines.data) + lines.index(stretch_.matrix, line, byte);
+  }
+
+  const Coded& coded_;
+  const quant::Stretch& stretch_;
+  const int* tokens_;
+  /// The axis that the groups divide is the outer one, unless the data are padded.
+  int outer_, inner_;
+  int rows_, columns_;
+};
+
+/// The work of a product that has a quantised factor.
+struct CodedWork : Work {
+  Coded a_codes, b_codes;
+
+  CodedWork(const Work& work, const Product& product) : Work(work) {
+    if (product.a_codes) a_codes = {*product.a_codes, a, false};
+    if (product.b_codes) b_codes = {*product.b_codes, b, product.split == Split::rows};
+  }
+};
+
+}  // namespace instride::gemm::sm80

@@ -1,0 +1,7 @@
+#include "gemm/sm80/expander.cuh"
+
+namespace instride::gemm::sm80 {
+
+template Status multiply_quantized<device::Float16>(const Work&, const Product&, const Launch&);
+
+}  // namespace instride::gemm::sm80
