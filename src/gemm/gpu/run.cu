@@ -1,3 +1,4 @@
+#include "gemm/gpu/copies.hpp"
 #include "gemm/gpu/run.hpp"
 #include "gemm/gpu/steps.hpp"
 #include "quant/gpu/steps.hpp"
@@ -8,10 +9,6 @@ namespace {
 bool has_tiles(const Product& product, const Groups& groups) {
   return product.rows > 0 && product.columns > 0 &&
          (product.split != Split::depth || groups.count > 0);
-}
-
-bool is_unfused(const Product& product, const Glu& glu) {
-  return product.epilogue == Epilogue::glu && !can_fuse(glu);
 }
 
 /// The problems that are quantised at one point of a program.
@@ -117,11 +114,15 @@ class Run {
     for (int i = 0; i < program_.product_count; ++i) {
       const Product& product = program_.product_slots[i];
       may_overlap_ = may_overlap_ && product.independent;
+      Quantizations copies;
+      INSTRIDE_TRY(prepare_copies(product, copies));
       if (has_tiles(product, program_.groups)) {
-        INSTRIDE_TRY(multiply(i));
+        const bool fused = tiling_of(product).copies && can_copy_in_epilogue(product, program_);
+        INSTRIDE_TRY(multiply(i, fused));
         may_overlap_ = scheduled_ = true;
+        if (fused) continue;
       }
-      INSTRIDE_TRY(make_copies(product));
+      INSTRIDE_TRY(quantize(copies));
     }
     INSTRIDE_TRY(combine(program_, queue_));
     INSTRIDE_TRY(compute_dprobs(program_, scratch_.dprob_parts, scratch_.ends, queue_));
@@ -160,8 +161,8 @@ class Run {
                                          queue_.launch);
   }
 
-  Status make_copies(const Product& product) {
-    Quantizations problems;
+  /// Lists a product's copies, and clears the scales among them that belong to no block.
+  Status prepare_copies(const Product& product, Quantizations& problems) const {
     for (const Copies* copies : {&product.out_copies, &product.activations_copies}) {
       for (const auto* copy : {&copies->rows, &copies->columns}) {
         problems.add(*copy);
@@ -170,10 +171,10 @@ class Run {
         }
       }
     }
-    return quantize(problems);
+    return {};
   }
 
-  Status multiply(int index) const {
+  Status multiply(int index, bool copies) const {
     const Product product = with_rows_contiguous(program_.product_slots[index]);
     Work work = work_of(product, program_, tiling_of(product), scratch_.parts);
     work.schedule.ends = scratch_.ends;
@@ -182,6 +183,7 @@ class Run {
     if (program_.dprobs.target.present()) work.finish.dprob_parts = scratch_.dprob_parts;
     work.independent = may_overlap_;
     work.scheduled = scheduled_;
+    work.copies = copies;
     if (scratch_.parts == 1 && !is_unfused(product, program_.glu)) {
       return engine_.multiply(work, product, queue_.launch);
     }
