@@ -105,7 +105,7 @@ class Builder {
 
   Side side(const char* name, const Factor& factor) const {
     const Quantized* q = quantized(factor);
-    if (q == nullptr) return side(name, *std::get_if<Tensor>(&factor));
+    if (q == nullptr) return side(name, std::get<Tensor>(factor));
     const Tensor values = values_of(factor, program_.dtype);
     return {name,
             {stand_in(), program_.dtype, size_of(values, -2), size_of(values, -1)},

@@ -66,7 +66,7 @@ std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies
 
 Tensor values_of(const Factor& factor, DType dtype) {
   const Quantized* q = quantized(factor);
-  return q != nullptr ? quant::values_like(*q, dtype) : *std::get_if<Tensor>(&factor);
+  return q != nullptr ? quant::values_like(*q, dtype) : std::get<Tensor>(factor);
 }
 
 Status check_factor(const Names& names, const Factor& factor, Device device, GroupedDepth depth) {

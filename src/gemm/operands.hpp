@@ -34,7 +34,7 @@ inline const Quantized* quantized(const Factor& factor) { return std::get_if<Qua
 
 inline int rank_of(const Factor& factor) {
   const Quantized* q = quantized(factor);
-  return q != nullptr ? q->data.rank : std::get_if<Tensor>(&factor)->rank;
+  return q != nullptr ? q->data.rank : std::get<Tensor>(factor).rank;
 }
 
 inline bool any(const QuantizedCopies& copies) { return copies.rows || copies.columns; }
