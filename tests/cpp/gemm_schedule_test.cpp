@@ -87,8 +87,8 @@ void for_random_products(Split split, Check check) {
     for (int& rows : sizes) rows = size();
     const int rest = 1 + size();
     const int columns = 1 + size();
-    Scheduled product(i % 2 == 0 ? sm90::tiling(kCard) : sm80::tiling(kCard), split, sizes, rest,
-                      columns, size() + (split == Split::depth ? 1 : 0));
+    Scheduled product(i % 2 == 0 ? sm90::tiling(kCard) : sm80::tiling({}, kCard), split, sizes,
+                      rest, columns, size() + (split == Split::depth ? 1 : 0));
     check(product);
   }
 }

@@ -2,8 +2,8 @@
 #include <instride/quant.hpp>
 
 #include "memory.hpp"
-#include "quant/gpu/patch.hpp"
 #include "quant/lower.hpp"
+#include "quant_patches.hpp"
 
 namespace instride::quant {
 namespace {
@@ -93,48 +93,6 @@ void check_transposition() {
 TEST(Patches, Transpose) {
   check_transposition<4>();
   check_transposition<8>();
-}
-
-/// `quantize_kernel` on float32, with its exchanges between threads made through arrays.
-template <class Codec>
-void quantize_by_patches(const Problem& p, const Tile& tile) {
-  constexpr int kBlock = blocks_of(Codec::kFormat).elements;
-  std::vector<gpu::Patch> patches;
-  gpu::TileScales<Codec> tile_scales{};
-  float x[gpu::kThreads][kRun][kRun] = {}, maxima[kTile][kTile / kBlock] = {};
-  for (int thread = 0; thread < gpu::kThreads; ++thread) {
-    const gpu::Patch patch = patches.emplace_back(p, tile, thread);
-    for (const int bit : {1, 2}) {
-      const gpu::Patch other(p, tile, thread ^ bit * gpu::Patch::lane_bit_along(p));
-      ASSERT_EQ(other.own_line, patch.own_line);
-      ASSERT_EQ(other.own_position, patch.own_position ^ bit * kRun);
-    }
-    const gpu::Source from = patch.source(p, tile, p.sources);
-    for (int o = 0; o < from.outer_count; ++o) {
-      for (int i = 0; i < from.inner_count; ++i) {
-        const int line = p.lengthwise ? o : i;
-        const float value =
-            static_cast<const float*>(p.values.data)[from.first + o * from.outer + i * from.inner];
-        x[thread][line][p.lengthwise ? i : o] = value;
-        float& maximum = maxima[p.squares ? 0 : patch.own_line + line][patch.own_position / kBlock];
-        maximum = std::max(maximum, std::fabs(value));
-      }
-    }
-  }
-  for (int thread = 0; thread < gpu::kThreads; ++thread) {
-    const gpu::Patch& patch = patches[thread];
-    typename Codec::Scale scales[kRun];
-    std::uint64_t codes[kRun];
-    for (int i = 0; i < kRun; ++i) {
-      const Codec codec(maxima[p.squares ? 0 : patch.own_line + i][patch.own_position / kBlock],
-                        p.tensor_scale != nullptr ? *p.tensor_scale : 1);
-      scales[i] = codec.scale;
-      codes[i] = encode_run(codec, x[thread][i]);
-    }
-    gpu::store_codes<Codec::Element::kBits>(p, tile, patch, codes);
-    tile_scales.put(patch, scales);
-  }
-  for (int thread = 0; thread < gpu::kThreads; ++thread) tile_scales.store(p, tile, thread);
 }
 
 Tensor transposed(Tensor tensor) {
