@@ -6,9 +6,12 @@ from typing import Any, TypeAlias
 from .._operation import Values
 from .._quant import Quantized, QuantizedWeight, _blank, _blank_weight
 
-# For each `Quantized`: its slot, its role there, its format, axis, scale layout and dtype, and
-# which of its buffers it has. Its length is kept apart, since a tracer makes a symbol of that.
+# For each `Quantized`: its slot, its role there, and its format, axis, scale layout and dtype. Its
+# length is kept apart, since a tracer makes a symbol of that.
 Forms: TypeAlias = tuple[tuple[Any, ...], ...]
+
+# Of each `Quantized`, with None for those that it lacks.
+BUFFERS = 4
 
 _COPIES = ("rows", "columns")
 
@@ -18,6 +21,13 @@ def plain_of(value: Any) -> Any:
     return value.weight if isinstance(value, QuantizedWeight) else value
 
 
+def for_backward(weight: Any) -> Any:
+    """Without the copy that only forward reads."""
+    if isinstance(weight, QuantizedWeight) and weight.backward is not None:
+        return _blank_weight()._hold(weight.weight, weight.backward, None)
+    return weight
+
+
 def take_apart(values: Values) -> tuple[Values, list[Any], list[int], Forms]:
     """Returns `values` with only what can have a gradient, then the buffers, lengths and forms.
 
@@ -25,47 +35,46 @@ def take_apart(values: Values) -> tuple[Values, list[Any], list[int], Forms]:
     """
     plain, found = list(values), []
     for slot, value in enumerate(values):
-        if isinstance(value, Quantized):
-            plain[slot] = None
-            found.append((slot, "whole", value))
-        elif isinstance(value, QuantizedWeight):
+        if value is None:
+            continue
+        if isinstance(value, QuantizedWeight):
             plain[slot] = value.weight
             found.append((slot, "forward", value.forward))
             if value.backward is not None:
                 found.append((slot, "backward", value.backward))
-        elif _is_pair(value):
+        elif isinstance(value, Quantized):
+            plain[slot] = None
+            found.append((slot, "whole", value))
+        elif isinstance(value, (tuple, list)) and _are_copies(value):
             plain[slot] = None
             found += [(slot, _COPIES[at], q) for at, q in enumerate(value) if q is not None]
-    buffers = [buffer for _, _, q in found for buffer in q._buffers() if buffer is not None]
-    forms = []
+    buffers: list[Any] = []
+    lengths, forms = [], []
     for slot, role, q in found:
-        has = q.scales is not None, q.tensor_scale is not None, q.offsets is not None
-        forms.append((slot, role, q.format, q._axis, q.scale_layout, q.dtype, *has))
-    return tuple(plain), buffers, [q._length for _, _, q in found], tuple(forms)
+        buffers += q._buffers()
+        lengths.append(q._length)
+        forms.append((slot, role, q.format, q._axis, q.scale_layout, q.dtype))
+    return tuple(plain), buffers, lengths, tuple(forms)
 
 
 def put_together(
-    plain: Sequence[Any], buffers: Sequence[Any], lengths: Sequence[int], forms: Forms
+    plain: Sequence[Any], buffers: Values, lengths: Sequence[int], forms: Forms
 ) -> Values:
-    values, rest = list(plain), iter(buffers)
-    for (slot, role, format, axis, layout, dtype, *has), length in zip(forms, lengths, strict=True):
-        own = next(rest), *[next(rest) if is_there else None for is_there in has]
-        q = _blank()._hold(own, format, axis, length, layout, dtype)
-        if role == "whole":
-            values[slot] = q
-        elif role == "forward":
+    values = list(plain)
+    for at, (slot, role, format, axis, layout, dtype) in enumerate(forms):
+        own = buffers[at * BUFFERS : (at + 1) * BUFFERS]
+        q = _blank()._hold(own, format, axis, lengths[at], layout, dtype)
+        if role == "forward":
             values[slot] = _blank_weight()._hold(values[slot], q, None)
         elif role == "backward":
             values[slot].backward = q
+        elif role == "whole":
+            values[slot] = q
         else:
             rows, _ = values[slot] or (None, None)
             values[slot] = (q, None) if role == "rows" else (rows, q)
     return tuple(values)
 
 
-def _is_pair(value: object) -> bool:
-    return (
-        isinstance(value, (tuple, list))
-        and len(value) == len(_COPIES)
-        and all(q is None or isinstance(q, Quantized) for q in value)
-    )
+def _are_copies(pair: Sequence[Any]) -> bool:
+    return len(pair) == len(_COPIES) and all(q is None or isinstance(q, Quantized) for q in pair)

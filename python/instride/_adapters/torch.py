@@ -15,7 +15,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from .. import _core
 from .._errors import Unsupported
 from .._operation import OPERATIONS, Operation, Values
-from .._quant import QuantizedWeight
+from .._quant import Quantized, QuantizedWeight
 from . import Holder
 from .parts import plain_of, put_together, take_apart
 from .torch_rules import RULES
@@ -66,16 +66,26 @@ def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = 
     elif _is_any_autocast_enabled() and not wanted:
         tensors = autocast(RULES[operation.name], tensors)
     # Every call pays for these tests, so they only find out whether there is more to do.
-    recorded, tracks = forward_ad._current_level >= 0, is_grad_enabled()
+    recorded, tracks, plain = forward_ad._current_level >= 0, is_grad_enabled(), tensors
     for tensor in tensors:
-        if tensor is not None:
+        if tensor is None:
+            continue
+        kind = type(tensor)
+        if kind is QuantizedWeight or kind is Quantized:
+            if plain is tensors:
+                if torch.compiler.is_exporting():
+                    return _run_unusual(operation, tensors, options, wanted)
+                plain = tuple(map(plain_of, tensors))
+            if kind is Quantized or tensor.weight is None:
+                continue
+            tensor = tensor.weight
             kind = type(tensor)
-            if (kind is not Tensor and kind is not Parameter) or tensor.is_neg():
-                return _run_unusual(operation, tensors, options, wanted)
-            if tracks and not recorded:
-                recorded = tensor.requires_grad
+        if (kind is not Tensor and kind is not Parameter) or tensor.is_neg():
+            return _run_unusual(operation, tensors, options, wanted)
+        if tracks and not recorded:
+            recorded = tensor.requires_grad
     if recorded:
-        return _run_recorded(RULES[operation.name], tensors, tensors, options, wanted)
+        return _run_recorded(RULES[operation.name], tensors, plain, options, wanted)
     return operation.run(FRAMEWORK, tensors, options, wanted)
 
 

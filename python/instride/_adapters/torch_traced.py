@@ -42,18 +42,23 @@ def _spread(results: Sequence[Any], tensors: Values, made: Sequence[bool]) -> Va
     )
 
 
-def _forms_to_text(forms: Forms) -> str:
-    return ";".join([" ".join([f"{word}" for word in form]) for form in forms])
+def _parts_to_arguments(buffers: list[Any], lengths: list[int], forms: Forms) -> Values:
+    """An operator's list holds no None, so the text begins by saying which buffers exist."""
+    present = "".join(["0" if buffer is None else "1" for buffer in buffers])
+    text = ";".join([present] + [" ".join([f"{word}" for word in form]) for form in forms])
+    return [buffer for buffer in buffers if buffer is not None], lengths, text
+
+
+def _parts_from_arguments(buffers: list[Tensor], lengths: list[int], text: str) -> Values:
+    (present, *forms), rest = text.split(";"), iter(buffers)
+    spread = tuple([next(rest) if flag == "1" else None for flag in present])
+    return spread, lengths, tuple(map(_read_form, forms))
 
 
 @functools.cache
-def _forms_from_text(text: str) -> Forms:
-    forms = []
-    for form in filter(None, text.split(";")):
-        slot, *words, dtype, scales, tensor_scale, offsets = form.split()
-        has = [flag == "True" for flag in (scales, tensor_scale, offsets)]
-        forms.append((int(slot), *words, getattr(torch, dtype.removeprefix("torch.")), *has))
-    return tuple(forms)
+def _read_form(text: str) -> Values:
+    slot, *words, dtype = text.split()
+    return int(slot), *words, getattr(torch, dtype.removeprefix("torch."))
 
 
 def _copies_in(outputs: Values) -> list[Any]:
@@ -73,8 +78,8 @@ def _define(rule: Rule) -> Any:
     def split(arguments: Values) -> tuple[Values, Values, Flags]:
         tensors = arguments[:size]
         if parts and arguments[size]:
-            buffers, lengths, forms = arguments[size : size + len(parts)]
-            tensors = put_together(tensors, buffers, lengths, _forms_from_text(forms))
+            given = _parts_from_arguments(*arguments[size : size + len(parts)])
+            tensors = put_together(tensors, *given)
         return tensors, rule.unflatten(arguments[size + len(parts) : -1]), tuple(arguments[-1])
 
     def compute(*arguments: Any) -> list[Tensor]:
@@ -144,7 +149,7 @@ def operator_arguments(
     rule = RULES[operation.name]
     if rule.takes_quantized:
         plain, buffers, lengths, forms = take_apart(tensors)
-        tensors = *plain, buffers, lengths, _forms_to_text(forms)
+        tensors = *plain, *_parts_to_arguments(buffers, lengths, forms)
     for name, tensor in zip(operation.tensors, tensors, strict=False):
         if tensor is not None and not isinstance(tensor, Tensor):
             raise TypeError(f"{name} cannot be this {type(tensor).__name__}")

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..._errors import Unsupported
 from ..._operation import OPERATIONS, Values
+from ..._quant import QuantizedWeight
 from .. import Holder
-from ..parts import plain_of
+from ..parts import for_backward, plain_of
 from .rule import Flags, Rule, Run, empty_like, needs_gradient
 
 _OUT_ALONE = (True, False)
@@ -192,7 +193,10 @@ class _Mlp(_Product):
         self._backward = OPERATIONS[name + "_backward"]
 
     def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
-        return *inputs, outputs[1]
+        x, w1, w2, c = *inputs[:3], outputs[1]
+        if c is None or (type(w1) is not QuantizedWeight and type(w2) is not QuantizedWeight):
+            return *inputs, c
+        return x, for_backward(w1), for_backward(w2), *inputs[3:], c
 
     def backward(
         self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
