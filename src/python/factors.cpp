@@ -6,17 +6,28 @@
 namespace instride::python {
 namespace {
 
-struct Classes {
-  nb::handle quantized, weight;
+/// The two classes, and the names of their members, which would otherwise be made at each use.
+struct Known {
+  nb::handle quantized_class, weight_class;
+  nb::handle data, scales, tensor_scale, offsets, format, axis, length, scale_layout, dtype;
+  nb::handle weight, forward, backward;
 };
 
-/// They are looked up on first use, since their module imports this one, and are never released.
-const Classes& classes() {
-  static Classes found;
-  if (!found.weight.is_valid()) {
+/// Made on first use, since the classes' module imports this one, and never released.
+const Known& known() {
+  static Known found;
+  if (!found.quantized_class.is_valid()) {
     const nb::object module = nb::module_::import_("instride._quant");
-    found = {nb::object(module.attr("Quantized")).release(),
-             nb::object(module.attr("QuantizedWeight")).release()};
+    const auto type = [&](const char* name) { return nb::getattr(module, name).release(); };
+    const auto word = [](const char* text) {
+      PyObject* interned = PyUnicode_InternFromString(text);
+      if (interned == nullptr) throw nb::python_error();
+      return nb::handle(interned);
+    };
+    found = {type("Quantized"),    type("QuantizedWeight"), word("data"),   word("scales"),
+             word("tensor_scale"), word("offsets"),         word("format"), word("_axis"),
+             word("_length"),      word("scale_layout"),    word("dtype"),  word("weight"),
+             word("forward"),      word("backward")};
   }
   return found;
 }
@@ -28,23 +39,23 @@ bool is_a(nb::handle object, nb::handle type) {
 /// With `Access::write`, its data and scales are noted as written.
 Quantized read_quantized(Invocation& call, nb::handle object, const std::string& name,
                          Access access) {
-  if (!is_a(object, classes().quantized)) raise_wrong_type(name.c_str(), "a Quantized", object);
+  if (!is_a(object, known().quantized_class)) raise_wrong_type(name.c_str(), "a Quantized", object);
   Call& framework = call.framework_call();
-  const auto buffer = [&](const char* member, Access use, Elements elements) {
+  const auto buffer = [&](nb::handle member, const char* suffix, Access use, Elements elements) {
     const nb::object tensor = object.attr(member);
     if (tensor.is_none()) return std::optional<Tensor>();
     if (use == Access::write) call.will_write(tensor);
     return std::optional(
-        framework.view(framework.keep(tensor), (name + "." + member).c_str(), use, elements));
+        framework.view(framework.keep(tensor), (name + suffix).c_str(), use, elements));
   };
-  Quantized q = to_blocks(object.attr("format"), object.attr("_axis"), object.attr("_length"),
-                          object.attr("scale_layout"));
-  const std::optional<Tensor> data = buffer("data", access, Elements::codes);
+  Quantized q = to_blocks(object.attr(known().format), object.attr(known().axis),
+                          object.attr(known().length), object.attr(known().scale_layout));
+  const std::optional<Tensor> data = buffer(known().data, ".data", access, Elements::codes);
   if (!data) raise_wrong_type((name + ".data").c_str(), "a tensor", nb::none());
   q.data = *data;
-  q.scales = buffer("scales", access, Elements::codes);
-  q.tensor_scale = buffer("tensor_scale", Access::read, Elements::numbers);
-  q.offsets = buffer("offsets", Access::read, Elements::numbers);
+  q.scales = buffer(known().scales, ".scales", access, Elements::codes);
+  q.tensor_scale = buffer(known().tensor_scale, ".tensor_scale", Access::read, Elements::numbers);
+  q.offsets = buffer(known().offsets, ".offsets", Access::read, Elements::numbers);
   return q;
 }
 
@@ -63,21 +74,21 @@ Tensor values_of(const Quantized& q, DType dtype) {
 Factor Factors::read(int slot, Depth depth) {
   nb::object object = nb::borrow(call_.object(slot));
   const bool is_plain = call_.framework_call().is_tensor(object);
-  const bool is_weight = !is_plain && is_a(object, classes().weight);
+  const bool is_weight = !is_plain && is_a(object, known().weight_class);
   const int index = count_++;
-  if (is_plain || (!is_weight && !is_a(object, classes().quantized))) {
+  if (is_plain || (!is_weight && !is_a(object, known().quantized_class))) {
     const Tensor tensor = call_.input(slot);
     if (index == 0) device_ = tensor.device;
     if (!dtype_) dtype_ = tensor.dtype;
     return tensor;
   }
   if (is_weight) {
-    const bool backward = depth == Depth::last && !object.attr("backward").is_none();
-    object = nb::getattr(object, backward ? "backward" : "forward");
+    const bool backward = depth == Depth::last && !object.attr(known().backward).is_none();
+    object = nb::getattr(object, backward ? known().backward : known().forward);
   }
   const Quantized q = read_quantized(call_, object, call_.name_of(slot), Access::read);
   if (index == 0) device_ = q.data.device;
-  call_.stand_in(slot, object.attr("data"));
+  call_.stand_in(slot, object.attr(known().data));
   quantized_.at(index) = object;
   return q;
 }
@@ -85,7 +96,8 @@ Factor Factors::read(int slot, Depth depth) {
 void Factors::settle(std::optional<DType> otherwise) {
   if (!dtype_) dtype_ = otherwise;
   for (int index = 0; index < count_ && !dtype_; ++index) {
-    const DType own = call_.framework_call().dtype(quantized_.at(index).attr("dtype"), "dtype");
+    const DType own =
+        call_.framework_call().dtype(quantized_.at(index).attr(known().dtype), "dtype");
     if (own != DType::float32) dtype_ = own;
   }
   if (!dtype_) dtype_ = device_.kind == Device::Kind::cpu ? DType::float32 : DType::bfloat16;
@@ -104,7 +116,7 @@ void Factors::gradient(int slot, std::optional<Tensor>& tensor, int primal_slot,
   if (!call_.wants(slot, true)) return;
   const nb::handle object = call_.object(primal_slot);
   nb::object weight = nb::none();
-  if (is_a(object, classes().weight)) weight = object.attr("weight");
+  if (is_a(object, known().weight_class)) weight = object.attr(known().weight);
   if (weight.is_none()) return call_.output(slot, tensor.emplace(), {values(primal), primal_slot});
   const std::string name = std::string(call_.name_of(primal_slot)) + ".weight";
   const Tensor view = call_.framework_call().view(weight, name.c_str());
