@@ -95,8 +95,8 @@ def compare(curves: dict[str, list[float]]) -> bool:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300, help="default: 300")
-    parser.add_argument("--tokens", type=int, help="in a batch (default: 8192, on the CPU 512)")
+    parser.add_argument("--steps", type=int, help="default: 300, on the CPU 100")
+    parser.add_argument("--tokens", type=int, help="in a batch (default: 8192, on the CPU 256)")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     options = parser.parse_args(arguments)
     for name in ("steps", "tokens"):
@@ -104,17 +104,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.error(f"--{name} is {value}; it must be at least 1")
 
     if reason := "--cpu was given" if options.cpu else why_no_gpu():
-        device, tokens = torch.device("cpu"), options.tokens or 512
+        device, steps, tokens = torch.device("cpu"), options.steps or 100, options.tokens or 256
         where = f"the CPU, because {reason}"
         match_cpu_threads()
     else:
-        device, tokens = torch.device("cuda"), options.tokens or 8192
+        device, steps, tokens = torch.device("cuda"), options.steps or 300, options.tokens or 8192
         where = torch.cuda.get_device_name()
-    print(f"{options.steps} steps of {tokens} tokens on {where}", flush=True)
+    print(f"{steps} steps of {tokens} tokens on {where}", flush=True)
 
     torch.manual_seed(0)
     model = Model().to(device)
-    batches = make_batches(options.steps, tokens, device)
+    batches = make_batches(steps, tokens, device)
     together = compare(
         {name: train(copy.deepcopy(model), batches, x) for name, x in PRECISIONS.items()}
     )

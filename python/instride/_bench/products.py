@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,7 +108,7 @@ def explicit_step(engine: str | None, x: Inputs) -> Call:
     """The work of `_step`, allocations included, with no autograd."""
     w1, w2 = x.weights
     c_shape = len(x.x), w1.shape[-1]
-    options = x.arguments()[1] | {"engine": engine}
+    options: dict[str, Any] = x.arguments()[1] | {"engine": engine}
 
     def run() -> tuple[Tensor, ...]:
         c, dprobs = x.x.new_empty(c_shape), torch.empty_like(x.probs)

@@ -16,7 +16,7 @@ _SAMPLED_ROWS = 128
 _SAMPLED_TOKENS = 16  # Each brings its experts' weights along.
 
 # Where it lies, some results, and the call that should give them.
-_Sample = tuple[str, dict[str, Tensor], Callable[..., Any], tuple[Any, ...], dict[str, Tensor]]
+_Sample = tuple[str, dict[str, Tensor], Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 def check(x: Inputs, outputs: Tensor | tuple[Tensor, ...], slack: float) -> float:

@@ -164,9 +164,9 @@ def _peers(row: str, x: Inputs, settings: Settings) -> list[Contender]:
     if b.format in gguf.BLOCKS:
         return [peer(lambda: torch.matmul(a, b.T.dequantize().T)), _floor(b)]
     if b.format == "fp8_block" and isinstance(a, Quantized) and on_gpu:
-        data = [q.data.view(torch.float8_e4m3fn) for q in (a, b)]
-        scales = [q.scales.T.contiguous().T for q in (a, b)]
-        return [peer(partial(torch._scaled_mm, *data, *scales, out_dtype=a.dtype))]
+        left, right = (q.data.view(torch.float8_e4m3fn) for q in (a, b))
+        of_left, of_right = (q.scales.T.contiguous().T for q in (a, b))
+        return [peer(partial(torch._scaled_mm, left, right, of_left, of_right, out_dtype=a.dtype))]
     return []
 
 

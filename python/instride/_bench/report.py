@@ -85,7 +85,7 @@ def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
     legend = "Medians. The speed-up is over the best peer in the row."
     if any(result.ratio is not None for result in results):
         legend += " The ratio is to the time in the row above."
-    if any(result.gain is not None for result in results):
+    if any(result.family == "quantized" and result.contender == "copy" for result in results):
         legend += " Against GGUF the peer's time includes instride's dequantize."
     if any(result.gbps is not None for result in results):
         legend += " A quantiser's GB/s count its input once, and its outputs."

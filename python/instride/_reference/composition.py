@@ -110,7 +110,7 @@ class Composition:
         given = self._given
         dout, w2 = given["dout"], self._weight(given["w2"], backward=True)
         dc, a = self._new(*given["c"].shape), self._new(dout.shape[0], w2.shape[-2])
-        arguments = {"dout": self._rows(dout), "w2": w2} | self._glu_options("c")
+        arguments: dict[str, Any] = {"dout": self._rows(dout), "w2": w2} | self._glu_options("c")
         outputs = {"dc": dc, "a": a}
         if "probs" in given:
             outputs["dprobs"] = torch.empty_like(given["probs"])
@@ -118,8 +118,9 @@ class Composition:
         self._run(grouped_glu_backward, arguments, outputs, names)
         if "probs" in given and "b2" in given:  # Only a 16-bit dout may meet b2.
             self.results["dprobs"] = dprobs = torch.empty_like(given["probs"])
-            more = self._chosen("b2", "precision", "engine") | {"dout": _aligned(dout)}
-            grouped_glu_backward(**arguments | more, dprobs=dprobs)
+            again = arguments | self._chosen("b2", "precision", "engine")
+            again["dout"] = _aligned(dout)
+            grouped_glu_backward(**again, dprobs=dprobs)
         if "x" not in given:
             return
         beta = {"beta": 1} if given.get("accumulate") else {}
