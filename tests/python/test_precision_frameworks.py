@@ -437,12 +437,24 @@ class TestTracing:
         compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
         assert same_bits(compiled(*inputs), function(*inputs))
 
-    def test_autocast(self, cpu):
+    def test_a_weight_is_wrapped_updated_and_returned(self, cpu):
+        def function(w, forward, backward):
+            return QuantizedWeight(w, forward, backward).update().T
+
+        w, old = cpu.randn(H, N), quantize_weight(cpu.randn(H, N), "nvfp4")
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+        new, expected = compiled(w, old.forward, old.backward).T, quantize_weight(w, "nvfp4")
+        for weight in (old, new):
+            assert same_bits(buffers(weight.forward), buffers(expected.forward))
+            assert same_bits(buffers(weight.backward), buffers(expected.backward))
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+    def test_autocast(self, cpu, dtype):
         def function(x, w):
             with torch.autocast("cpu", torch.bfloat16):
                 return (instride.matmul(x, quantize_weight(w, "mxfp8"), precision="mxfp8"),)
 
-        inputs = cpu.randn(9, H).float(), cpu.randn(H, N).float()
+        inputs = cpu.randn(9, H).float(), cpu.randn(H, N).to(dtype)
         compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
         assert same_bits(step(compiled, *inputs), step(function, *inputs))
 

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import instride
+from instride._adapters import torch as adapter
 from instride._operation import OPERATIONS
 from instride._reference import check_product
 
@@ -443,6 +444,33 @@ def test_autocast_leaves_alone_a_call_with_out_and_backward(cpu):
         out = function(**inputs, **rest, out=torch.empty(M, N))
         found = gradients(cpu, out, inputs)
     assert same_bits((out.detach(), *found), (plain.detach(), *gradients(cpu, plain, inputs)))
+
+
+def test_a_lazily_negated_dout_is_refused(cpu):
+    function, inputs, rest = make(cpu, "grouped_mlp")
+    with pytest.raises(ValueError, match="dout is a lazily negated view"):
+        function(**leaves(inputs), **rest).backward(torch._neg_view(cpu.randn(M, H)))
+
+
+def test_a_new_output_that_is_not_as_asked_is_checked_again(cpu, monkeypatch):
+    a, b = cpu.randn(M, H), cpu.randn(H, N)
+    expected = instride.matmul(a, b)
+
+    def allocate_with(new_empty):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "new_empty", new_empty)
+            framework = adapter.make_framework(exchange=None)
+        monkeypatch.setattr(adapter, "FRAMEWORK", framework)
+
+    def by_columns(like, *shape, dtype=None):
+        return torch.empty(shape[::-1], dtype=dtype or like.dtype).t()
+
+    allocate_with(by_columns)
+    out = instride.matmul(a, b)
+    assert out.stride() == (1, M) and same_bits(out, expected)
+    allocate_with(lambda like, *shape, dtype=None: by_columns(like, *shape, dtype=dtype)[:1])
+    with pytest.raises(ValueError, match=r"out has shape \(1, 32\)"):
+        instride.matmul(a, b)
 
 
 def test_subclasses_and_inference_mode(cpu):
