@@ -84,6 +84,12 @@ INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFor
   }
 }
 
+/// Closes a batch of this thread's copies, and waits for all batches but the last `Pending`.
+template <int Pending>
+INSTRIDE_DEVICE void wait_for_earlier_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 INSTRIDE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 INSTRIDE_DEVICE void block_wait_for_copies() {

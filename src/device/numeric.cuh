@@ -8,6 +8,8 @@
 #include <type_traits>
 
 #define INSTRIDE_DEVICE __device__ __forceinline__
+/// For a lambda that is too long for the compiler to inline unasked.
+#define INSTRIDE_INLINED __attribute__((always_inline))
 
 namespace instride::device {
 

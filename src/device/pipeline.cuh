@@ -38,10 +38,18 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// Arrives at this barrier of the pair's block of that rank, if `wanted`. A branch around it could
-  /// make the compiler take the rest of a loop for divergent.
-  INSTRIDE_DEVICE void arrive_in(int rank, bool wanted) {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(in_block(rank, address())), "r"(int{wanted})
+  /// One arrival for a warp, if `wanted`, at this barrier of the pair's block of that rank. A branch
+  /// around it could make the compiler take the rest of a loop for divergent.
+  INSTRIDE_DEVICE void warp_arrive_in(int rank, bool wanted = true) {
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(in_block(rank, address())), "r"(int{wanted})
+                 : "memory");
+  }
+
+  /// The same in this block.
+  INSTRIDE_DEVICE void warp_arrive(bool wanted = true) {
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
+                 "@p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address()), "r"(int{wanted})
                  : "memory");
   }
 
@@ -209,6 +217,10 @@ class Ring {
     for (int left = stages; left > 0; --left, cursor.advance_within(stages)) acquire(cursor);
   }
 
+  INSTRIDE_DEVICE bool is_full(Cursor<Stages> cursor) const {
+    return full_[cursor.stage()].is_complete(cursor.parity());
+  }
+
   INSTRIDE_DEVICE bool is_free(Cursor<Stages> cursor) const {
     return empty_[cursor.stage()].is_complete(cursor.parity() ^ 1);
   }
@@ -222,16 +234,18 @@ class Ring {
   }
 
   INSTRIDE_DEVICE void announce(Cursor<Stages> cursor) { full_[cursor.stage()].arrive(); }
+  INSTRIDE_DEVICE void warp_announce(Cursor<Stages> cursor) { full_[cursor.stage()].warp_arrive(); }
   INSTRIDE_DEVICE void release(Cursor<Stages> cursor) { empty_[cursor.stage()].arrive(); }
 
-  /// These two make one arrival for a warp: in the block of that rank, and in both or its own.
+  /// These two make one arrival for a warp: in the block of that rank, and in `blocks` of the pair,
+  /// its own first.
   INSTRIDE_DEVICE void warp_release_in(int rank, Cursor<Stages> cursor) {
-    empty_[cursor.stage()].arrive_in(rank, lane_index() == 0);
+    empty_[cursor.stage()].warp_arrive_in(rank);
   }
 
-  INSTRIDE_DEVICE void warp_release_in_pair(Cursor<Stages> cursor, bool both = true) {
-    const int rank = both ? lane_index() % 2 : rank_in_pair();
-    empty_[cursor.stage()].arrive_in(rank, lane_index() < (both ? 2 : 1));
+  INSTRIDE_DEVICE void warp_release_in_pair(Cursor<Stages> cursor, int blocks = 2) {
+    empty_[cursor.stage()].warp_arrive(blocks > 0);
+    empty_[cursor.stage()].warp_arrive_in(1 - rank_in_pair(), blocks > 1);
   }
 
   /// Also advances the cursor. `EveryLane` makes 32 arrivals, for a stage that the lanes read with

@@ -31,6 +31,14 @@ struct Bytes {
   }
 };
 
+/// Of an element in its block. A kernel knows the second part when it is compiled.
+struct Position {
+  unsigned run, own;  ///< Counts runs of 64, and elements in that run.
+
+  INSTRIDE_PORTABLE Position(unsigned element) : run(element / 64), own(element % 64) {}
+  INSTRIDE_PORTABLE Position(unsigned run_of_64, unsigned in_run) : run(run_of_64), own(in_run) {}
+};
+
 struct Steps {
   float step, minimum = 0;
 };
@@ -50,7 +58,7 @@ INSTRIDE_PORTABLE std::uint32_t nibbles(Block block, unsigned index, unsigned wi
 /// A block of 32 elements opens with their step, in float16.
 struct OneStep {
   template <class Block>
-  static INSTRIDE_PORTABLE Steps steps(Block block, unsigned /*i*/) {
+  static INSTRIDE_PORTABLE Steps steps(Block block, Position /*i*/) {
     return {block.float16(0)};
   }
 };
@@ -61,8 +69,8 @@ struct Q8_0 : OneStep {
   static constexpr int kZero = 128;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
-    return block.lanes(2 + i) ^ 0x80808080U;
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+    return block.lanes(2 + i.own) ^ 0x80808080U;
   }
 };
 
@@ -72,8 +80,8 @@ struct Q4_0 : OneStep {
   static constexpr int kZero = 8;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
-    return nibbles(block, 2, 16, i);
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+    return nibbles(block, 2, 16, i.own);
   }
 };
 
@@ -83,8 +91,8 @@ struct Iq4Nl : OneStep {
   static constexpr int kZero = 128;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
-    const std::uint32_t levels = nibbles(block, 2, 16, i);
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+    const std::uint32_t levels = nibbles(block, 2, 16, i.own);
     const std::uint32_t digits = pick_bytes(levels | levels >> 4, 0, 0x4420);
     const std::uint32_t below = pick_bytes(0x3f'2d'18'01, 0x76'6a'5d'4f, digits & 0x7777);
     const std::uint32_t above = pick_bytes(0xa6'99'8d'81, 0xf1'd9'c5'b5, digits & 0x7777);
@@ -98,14 +106,13 @@ struct StepsOf32 {
   static constexpr int kZero = 0;
 
   template <class Block>
-  static INSTRIDE_PORTABLE Steps steps(Block block, unsigned i) {
-    const unsigned part = i / 32;
-    const std::uint32_t own = block[4 + part % 4] | block[8 + part % 4] << 8;
-    const std::uint32_t low = block[12 + part % 4];
-    const std::uint32_t both =
-        part < 4 ? own & 0x3f3f : (own >> 2 & 0x3030) | ((low | low << 4) & 0xf0f);
-    return {block.float16(0) * static_cast<float>(both & 0xff),
-            block.float16(2) * static_cast<float>(both >> 8)};
+  static INSTRIDE_PORTABLE Steps steps(Block block, Position i) {
+    const unsigned part = i.run % 2 * 2 + i.own / 32;
+    const std::uint32_t own = block[4 + part] + block[8 + part] * 0x10000;
+    const std::uint32_t later = (own >> 2 & 0x300030) | (block[12 + part] * 0x1001 & 0xf000f);
+    const std::uint32_t multiples = i.run < 2 ? own & 0x3f003f : later;
+    return {block.float16(0) * static_cast<float>(multiples & 0xff),
+            block.float16(2) * static_cast<float>(multiples >> 16)};
   }
 };
 
@@ -114,8 +121,8 @@ struct Q4K : StepsOf32 {
   static constexpr Format kFormat = Format::q4_k;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
-    return nibbles(block, 16 + i / 64 * 32, 32, i % 64);
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+    return nibbles(block, 16 + i.run * 32, 32, i.own);
   }
 };
 
@@ -124,9 +131,9 @@ struct Q5K : StepsOf32 {
   static constexpr Format kFormat = Format::q5_k;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
-    return fields(block, 16 + i % 32, i / 32, 1) * 16 +
-           nibbles(block, 48 + i / 64 * 32, 32, i % 64);
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+    return fields(block, 16 + i.own % 32, 2 * i.run + i.own / 32, 1) * 16 +
+           nibbles(block, 48 + i.run * 32, 32, i.own);
   }
 };
 
@@ -137,15 +144,15 @@ struct Q6K {
   static constexpr int kZero = 32;
 
   template <class Block>
-  static INSTRIDE_PORTABLE Steps steps(Block block, unsigned i) {
-    return {block.float16(208) * static_cast<float>(static_cast<std::int8_t>(block[192 + i / 16]))};
+  static INSTRIDE_PORTABLE Steps steps(Block block, Position i) {
+    return {block.float16(208) * static_cast<float>(static_cast<std::int8_t>(block[192 + 4 * i.run + i.own / 16]))};
   }
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, unsigned i) {
-    const unsigned run = i / 128, j = i % 128;
-    return fields(block, 128 + run * 32 + j % 32, j / 32 * 2, 2) * 16 +
-           nibbles(block, run * 64, 64, j);
+  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+    const unsigned half = i.run / 2, shift = i.run % 2 * 4;
+    return fields(block, 128 + half * 32 + i.own % 32, shift + i.own / 32 * 2, 2) * 16 +
+           fields(block, half * 64 + i.own, shift, 4);
   }
 };
 

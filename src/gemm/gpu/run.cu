@@ -157,8 +157,9 @@ class Run {
     if (problems.all().empty()) return {};
     may_overlap_ = false;
     scheduled_ = true;
-    return quant::gpu::quantize_together(problems.all(), scratch_.maxima, queue_.overlaps,
-                                         queue_.launch);
+    unsigned* maxima = scratch_.maxima == nullptr ? nullptr : scratch_.maxima + used_maxima_;
+    used_maxima_ += problems.all().size();
+    return quant::gpu::quantize_together(problems.all(), maxima, queue_.overlaps, queue_.launch);
   }
 
   /// Lists a product's copies, and clears the scales among them that belong to no block.
@@ -206,6 +207,7 @@ class Run {
   const Scratch scratch_;
   /// What the next product's `Work::independent` and `Work::scheduled` can be.
   bool may_overlap_ = false, scheduled_ = true;
+  std::size_t used_maxima_ = 0;  ///< A program in nvfp4 has at most four problems in all.
 };
 
 }  // namespace

@@ -30,20 +30,22 @@ constexpr int pitch_of(Format format) {
 struct alignas(16) StepScales {
   std::uint32_t words[2][kBlockColumns];
 
-  /// Of the step's run of 16 elements with that number.
+  /// Of one `half` of the step's run of 32 elements with the number `run`.
   template <class Codec>
-  INSTRIDE_DEVICE typename Codec::Scale at(unsigned line, unsigned run) const {
-    const unsigned block = run * 16 / quant::blocks_of(Codec::kFormat).elements;
-    constexpr unsigned kInWord = 4 / sizeof(typename Codec::Scale);
+  INSTRIDE_DEVICE typename Codec::Scale at(unsigned line, unsigned run, unsigned half) const {
+    constexpr int kBlock = quant::blocks_of(Codec::kFormat).elements;
+    const unsigned word = kBlock == 16 ? run / 2 : 0;
     return reinterpret_cast<const typename Codec::Scale*>(
-        &words[block / kInWord][line])[block % kInWord];
+        &words[word][line])[kBlock == 16 ? run % 2 * 2 + half : kBlock == 32 ? run : 0];
   }
 };
 
 struct QuantizedSide {
   quant::Problem codes;
   int step_bytes = 0, slab_bytes = 0;
-  bool word_scales = false;  ///< Each word of `StepScales` is an aligned word of global memory.
+  int scale_words = 0;       ///< Of a line's `StepScales`. GGUF has none.
+  bool word_scales = false;  ///< Each is an aligned word of global memory.
+  std::int64_t word_stride = 0, byte_stride = 0;  ///< There, in bytes.
 };
 
 struct ScaledParams {
@@ -61,6 +63,9 @@ inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes
   const quant::Problem& p = side.codes = codes.problem;
   side.step_bytes = step_bytes_of(p.format);
   side.slab_bytes = kSlabLines * pitch_of(p.format);
+  side.scale_words = quant::is_gguf(p.format) ? 0 : p.format == Format::nvfp4 ? 2 : 1;
+  side.byte_stride = p.packed ? 1 : p.scales.along;
+  side.word_stride = p.packed ? quant::kPackedBytes : 4 * p.scales.along;
   const bool in_words =
       p.packed || (!p.grouped && p.scales.along == 1 && (p.scales.line | p.scales.stack) % 4 == 0);
   side.word_scales = p.format == Format::fp8_block ||
@@ -88,94 +93,107 @@ INSTRIDE_DEVICE Range steps_of(const Schedule& schedule, const Tile& tile) {
   return {first, first + (tile.first_depth == -schedule.step_depth ? 0 : tile.steps)};
 }
 
-/// Of the factor's stack, or of its groups. a has no stack.
-INSTRIDE_DEVICE int stretch_index(const Schedule& schedule, const Tile& tile, bool is_b) {
-  return schedule.split == Split::depth || (is_b && schedule.split == Split::rows) ? tile.group : 0;
+INSTRIDE_DEVICE quant::Stretch stretch_of_a(const ScaledParams& params, const Tile& tile) {
+  return params.a_side.codes.stretch(params.work.schedule.split == Split::depth ? tile.group : 0);
 }
 
-/// Serves one tile, from a whole warp.
-class CodeLoader {
- public:
-  INSTRIDE_DEVICE CodeLoader(const ScaledParams& params, const Tile& tile, bool is_b)
-      : side_(is_b ? params.b_side : params.a_side),
-        map_(is_b ? params.b : params.a),
-        across_((is_b ? params.work.b : params.work.a).depth_outer),
-        index_(stretch_index(params.work.schedule, tile, is_b)),
-        stretch_(side_.codes.stretch(index_)) {}
+INSTRIDE_DEVICE quant::Stretch stretch_of_b(const ScaledParams& params, const Tile& tile) {
+  return params.b_side.codes.stretch(params.work.schedule.split == Split::none ? 0 : tile.group);
+}
 
-  /// From one thread.
+/// Loads one tile's slabs. A lone warp is slow at arithmetic, so little is left for each step.
+class SlabLoader {
+ public:
+  INSTRIDE_DEVICE SlabLoader(const QuantizedSide& side, const CUtensorMap& map, const Operand& operand,
+                             const quant::Stretch& stretch)
+      : map_(map),
+        across_(operand.depth_outer),
+        in_boxes_(across_ && side.codes.grouped),
+        step_bytes_(side.step_bytes),
+        matrix_(stretch.matrix),
+        first_(stretch.first),
+        length_(stretch.length) {}
+
+  /// From one thread: the slabs from two lines, the second if `both`.
   template <bool ToPair>
-  INSTRIDE_DEVICE void load_slab(std::uint32_t target, int line, int step, Barrier& full) const {
-    const int byte = step * side_.step_bytes;
-    const bool grouped = side_.codes.grouped;
-    if (!across_) {
-      const int3 at{line, grouped ? 0 : index_, 0};
-      load_box<ToPair>(target, map_, (stretch_.first + byte) & -16, at, full);
-    } else if (!grouped) {
-      load_box<ToPair>(target, map_, line, {byte, index_, 0}, full);
-    } else {
+  INSTRIDE_DEVICE void load(std::uint32_t target, int apart, int2 lines, bool both, int step,
+                            Barrier& full) const {
+    const auto load_both = [&](std::uint32_t first, int byte, int outer) {
+      load_box<ToPair>(first, map_, across_ ? lines.x : byte, {across_ ? byte : lines.x, outer, 0}, full);
+      if (!both) return;
+      load_box<ToPair>(first + apart, map_, across_ ? lines.y : byte, {across_ ? byte : lines.y, outer, 0}, full);
+    };
+    const int byte = step * step_bytes_;
+    if (!in_boxes_) return load_both(target, (first_ + byte) & -16, matrix_);
 #pragma unroll 1
-      for (int row = 0; row < kScaledStepDepth; row += kGroupedBoxRows) {
-        const int missing = clamped(byte + row + kGroupedBoxRows - stretch_.length, 0, kGroupedBoxRows);
-        load_box<ToPair>(target + row * kSlabLines, map_, line,
-                         {-missing, stretch_.first + byte + row, 0}, full);
-      }
+    for (int row = 0; row < kScaledStepDepth; row += kGroupedBoxRows) {
+      load_both(target + row * kSlabLines, lesser(length_ - byte - row - kGroupedBoxRows, 0),
+                first_ + byte + row);
     }
   }
 
-  /// For two slabs, of which `lines` gives the first lines. Slot `place(i)` of `words` gets those of
-  /// line i of the two, or zeros for what does not exist. Every lane then arrives at `full`.
-  template <class Place>
-  INSTRIDE_DEVICE void load_scales(std::uint32_t* words, int2 lines, int step, Barrier& full,
-                                   Place place) const {
-    const quant::Problem& p = side_.codes;
+ private:
+  const CUtensorMap& map_;
+  const bool across_, in_boxes_;
+  const int step_bytes_, matrix_, first_, length_;
+};
+
+/// A whole warp. Loads the scales of two slabs for each of a tile's steps in turn, with zeros for
+/// what does not exist. A lane takes every 32nd line.
+class ScaleLoader {
+ public:
+  INSTRIDE_DEVICE ScaleLoader(const QuantizedSide& side, const quant::Stretch& stretch, int2 lines,
+                              int line_end, int first_step)
+      : side_(side) {
+    const quant::Problem& p = side.codes;
     const bool floats = p.format == Format::fp8_block;
-    const int blocks = p.blocks_in(stretch_.length), count = p.format == Format::nvfp4 ? 2 : 1;
-#pragma unroll 1
-    for (int word = 0; word < count; ++word, words += kBlockColumns) {
-      const int block = floats ? step : 4 * (step * count + word);
-      const int present = floats ? 4 : clamped(blocks - block, 0, 4);
+    const int blocks = p.blocks_in(stretch.length);
+    const int first = first_step * (floats ? 1 : 4 * side.scale_words);
+    bytes_left_ = (blocks - first) * (floats ? 4 : 1);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int line = (i < 2 ? lines.x : lines.y) + i % 2 * 32 + lane_index();
       // Only the offsets say how many packed scales the groups need, and the host never sees them.
-      const auto each_line = [&](auto use) {
+      const bool exists = line < line_end &&
+                          !(p.packed && p.scale_index(stretch, line, greater(blocks - 1, 0)) >= p.scale_count);
+      limits_[i] = exists ? 4 : 0;
+      sources_[i] = static_cast<const std::uint8_t*>(p.scales.data) +
+                    p.scale_index(stretch, line, first) * (floats ? 4 : 1);
+    }
+  }
+
+  /// `own` is the place of the lane's first word. Every lane then arrives at `full`.
+  INSTRIDE_DEVICE void load(std::uint32_t* own, Barrier& full) {
+#pragma unroll 1
+    for (int left = side_.scale_words; left > 0; --left, own += kBlockColumns) {
+      const int present = greater(bytes_left_, 0);
+      if (side_.word_scales) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) copy_word_async(own + 32 * i, sources_[i], lesser(present, limits_[i]));
+      } else {
+        std::uint32_t got[4][4];
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          const int line = i % 4, byte = i / 4;
+          got[line][byte] = byte < lesser(present, limits_[line]) ? sources_[line][byte * side_.byte_stride] : 0;
+        }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int own = unhoisted(lane_index()) + 32 * i;
-          const int line = (i < 2 ? lines.x : lines.y - kSlabLines) + own;
-          const std::int64_t index = stretch_.scales.index(p.squares ? line / 128 : line, block);
-          const bool exists = line < p.lines && !(p.packed && index + present > p.scale_count);
-          use(words[place(own)], static_cast<const std::uint8_t*>(p.scales.data) + (floats ? 4 * index : index),
-              exists ? present : 0, i);
+          own[32 * i] = got[i][0] + got[i][1] * 0x100 + got[i][2] * 0x10000 + got[i][3] * 0x1000000;
         }
-      };
-      if (side_.word_scales) {
-        each_line([](std::uint32_t& slot, const std::uint8_t* source, int bytes, int /*i*/) {
-          copy_word_async(&slot, source, bytes);
-        });
-        continue;
       }
-      const std::int64_t stride = p.packed ? 1 : p.scales.along;
-      std::uint32_t got[4][4];
-      each_line([&](std::uint32_t& /*slot*/, const std::uint8_t* source, int bytes, int i) {
+      bytes_left_ -= 4;
 #pragma unroll
-        for (int j = 0; j < 4; ++j) got[i][j] = j < bytes ? source[j * stride] : 0;
-      });
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        words[place(lane_index() + 32 * i)] =
-            got[i][0] | got[i][1] << 8 | got[i][2] << 16 | got[i][3] << 24;
-      }
+      for (const std::uint8_t*& source : sources_) source = unhoisted(source + side_.word_stride);
     }
     side_.word_scales ? full.arrive_after_copies() : full.arrive();
   }
 
-  INSTRIDE_DEVICE const quant::Stretch& stretch() const { return stretch_; }
-
  private:
   const QuantizedSide& side_;
-  const CUtensorMap& map_;
-  const bool across_;
-  const int index_;
-  const quant::Stretch stretch_;
+  const std::uint8_t* sources_[4];
+  int limits_[4];
+  int bytes_left_;
 };
 
 /// A whole warp: asks L2 for what the epilogue of a tile will read.
@@ -195,10 +213,10 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& til
 }
 
 /// A whole warp. For each step it loads the block's two slabs of b to `slabs(cursor)`, and their
-/// scales to `scales(cursor)`. It also sets the pace at which tiles are claimed.
-template <int Stages, class Slabs, class Scales, class Place>
+/// scales to `scales(cursor)`, which is the lane's first. It also sets the pace at which tiles are claimed.
+template <int Stages, class Slabs, class Scales>
 INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, Ring<Stages>& ring,
-                                  int stages, Slabs slabs, Scales scales, Place place) {
+                                  int stages, Slabs slabs, Scales scales) {
   constexpr int kClaimSteps = TileFeed::kClaimSteps / 2;
   const Work& work = params.work;
   const int slab_bytes = params.b_side.slab_bytes;
@@ -207,38 +225,36 @@ INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, R
   for (Tile tile; (tile = tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of(work.schedule, tile);
     if (steps.size() < kClaimSteps) tiles.warp_ask_for_next();
-    const CodeLoader loader(params, tile, true);
     const int2 lines{work.finish.b_column(own_block(tile), 0),
                      work.finish.b_column(own_block(tile), 1)};
+    const quant::Stretch stretch = stretch_of_b(params, tile);
+    const SlabLoader slab_loader(params.b_side, params.b, work.b, stretch);
+    ScaleLoader scale_loader(params.b_side, stretch, lines, params.b_side.codes.lines, steps.begin);
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance_within(stages)) {
       if (steps.end - step == kClaimSteps) tiles.warp_ask_for_next();
       Barrier& full = ring.acquire(cursor);
       __syncwarp();
       if (elect_one()) {
         full.arrive_expecting(2 * slab_bytes);
-        loader.load_slab<false>(slabs(cursor), lines.x, step, full);
-        loader.load_slab<false>(slabs(cursor) + slab_bytes, lines.y, step, full);
+        slab_loader.load<false>(slabs(cursor), slab_bytes, lines, true, step, full);
       }
       __syncwarp();
-      if (!quant::is_gguf(params.b_side.codes.format)) {
-        loader.load_scales(scales(cursor), lines, step, full, place);
-      }
-      if (step + 1 == steps.end) prefetch_for_epilogue(work.finish, tile);
+      if (params.b_side.scale_words > 0) scale_loader.load(scales(cursor), full);
     }
+    if (steps.size() > 0) prefetch_for_epilogue(work.finish, tile);
   }
   wait_for_copies();
 }
 
 /// From one thread: arrives at `full`, and loads this block's half of a's slabs, for both blocks.
-INSTRIDE_DEVICE void load_a_slabs(const ScaledParams& params, const CodeLoader& loader,
+INSTRIDE_DEVICE void load_a_slabs(const ScaledParams& params, const SlabLoader& loader,
                                   const Tile& tile, int step, std::uint32_t target, Barrier& full) {
   const int slabs = ceil_div(tile.rows, kSlabLines), slab_bytes = params.a_side.slab_bytes;
   full.arrive_expecting(slabs * slab_bytes);
-#pragma unroll 1
-  for (int slab = rank_in_pair(); slab < slabs; slab += 2) {
-    loader.load_slab<true>(target + slab * slab_bytes, tile.first_row + slab * kSlabLines, step,
-                           full);
-  }
+  const int own = rank_in_pair(), line = tile.first_row + own * kSlabLines;
+  if (own >= slabs) return;
+  loader.load<true>(target + own * slab_bytes, 2 * slab_bytes, {line, line + 2 * kSlabLines},
+                    own + 2 < slabs, step, full);
 }
 
 }  // namespace instride::gemm::sm90

@@ -24,7 +24,7 @@ namespace {
 template <class T>
 Status multiply(const Work& work, const Product& product, const Launch& launch) {
   if (!product.b_codes) return plain::multiply<T>(work, product, launch);
-  if (is_fp8_block(product) && !work.a.depth_outer && !work.b.depth_outer) {
+  if (is_fp8_block(product) && !work.a.depth_outer && !work.b.depth_outer && !product.a_codes->problem.squares) {
     return fp8::multiply<T>(work, product, launch);
   }
   return expanding::multiply<T>(work, product, launch);

@@ -12,22 +12,23 @@ struct CodeStage {
   alignas(1024) unsigned char slabs[kMostRows * kScaledStepDepth];
 };
 
-/// Expands half of a step.
-template <class T>
+/// Expands half of a step. `acquire()` waits until the squares are free.
+template <class T, class Codec>
 struct Expander {
+  using Scale = PairScale<T, Codec>;
+
   const unsigned char* slabs;
   const StepScales* scales;  ///< For each 128 lines.
   unsigned char* squares;
-  int rows, warp, lane;
-  unsigned half;
+  int rows;
+  unsigned warp, lane, half;
 
   /// In a round a thread takes 32 elements of a line, and the warpgroup a slab.
-  template <class Codec>
-  INSTRIDE_DEVICE void expand_along() const {
-    using Scale = PairScale<T, Codec>;
+  template <class Acquire>
+  INSTRIDE_DEVICE void expand_along(Acquire acquire) const {
     constexpr int kChunks = Scale::kBits / 4, kRowBytes = 16 * Scale::kBits;
-    const int line = 16 * warp + lane % 16, block = lane / 16;
-    const int swizzle = Scale::kBits == 8 ? line % 8 : line / 2 % 4;
+    const unsigned line = 16 * warp + lane % 16, block = lane / 16;
+    const unsigned swizzle = Scale::kBits == 8 ? line % 8 : line / 2 % 4;
     struct Loaded {
       Chunk<T> codes[kChunks];
       typename Codec::Scale scales[2];
@@ -36,39 +37,38 @@ struct Expander {
       Loaded loaded;
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
-        const int chunk = ((2 * half + block) * kChunks + i) ^ swizzle;
+        const unsigned chunk = ((2 * half + block) * kChunks + i) ^ swizzle;
         loaded.codes[i] = Chunk<T>::load(slabs + (slab * kSlabLines + line) * kRowBytes + 16 * chunk);
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         loaded.scales[i] = scales[slab / 2].template at<Codec>(slab % 2 * kSlabLines + line,
-                                                               4 * (half % 2) + 2 * (block % 2) + i);
+                                                               2 * half + block, i);
       }
       return loaded;
     };
     Loaded next = load(0);
+    acquire();
 #pragma unroll
     for (int slab = 0; slab < kMostRows / kSlabLines; ++slab) {
-      if (slab * kSlabLines + 16 * warp >= rows) break;
+      if (slab % 2 == 0 && slab * kSlabLines >= rows) break;
       const Loaded loaded = next;
       if (slab + 1 < kMostRows / kSlabLines) next = load(slab + 1);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Scale scale(loaded.scales[i / 2], loaded.scales[i / 2]);
-        store<Scale>(slab, line, 4 * block + i, loaded.codes[i * kChunks / 4].words + i * kChunks % 4,
+        store(slab, line, 4 * block + i, loaded.codes[i * kChunks / 4].words + i * kChunks % 4,
                      [&](int /*pair*/) { return scale; });
       }
     }
   }
 
   /// A warp takes a slab, four rows at a time, and a thread 8 lines. Only for 8-bit formats.
-  template <class Codec>
-  INSTRIDE_DEVICE void expand_across() const {
-    using Scale = PairScale<T, Codec>;
-    if (warp * kSlabLines >= rows) return;
-    const int chunk = lane % 8;
-    const auto load = [&](int row) {
-      const int swizzled = chunk ^ row / 2 % 4 * 2;
+  template <class Acquire>
+  INSTRIDE_DEVICE void expand_across(Acquire acquire) const {
+    const unsigned chunk = lane % 8;
+    const auto load = [&](unsigned row) {
+      const unsigned swizzled = chunk ^ row / 2 % 4 * 2;
       return *reinterpret_cast<const uint2*>(
           slabs + (warp * kScaledStepDepth + 64 * half + row) * kSlabLines + 8 * swizzled);
     };
@@ -81,6 +81,7 @@ struct Expander {
     load_batch(0);
     const std::uint32_t* words = scales[warp / 2].words[0] + warp % 2 * kSlabLines + 8 * chunk;
     const Chunk<float> of_lines[2] = {Chunk<float>::load(words), Chunk<float>::load(words + 4)};
+    acquire();
     Scale of_pairs[4];
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
@@ -96,7 +97,7 @@ struct Expander {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const std::uint32_t two[2] = {codes[batch][i].x, codes[batch][i].y};
-        store<Scale>(warp, 4 * (kBatch * batch + i) + lane / 8 % 4, chunk, two,
+        store(warp, 4 * (kBatch * batch + i) + lane / 8 % 4, chunk, two,
                      [&](int pair) { return of_pairs[pair]; });
       }
     }
@@ -104,14 +105,14 @@ struct Expander {
 
  private:
   /// Eight elements.
-  template <class Scale, class ScaleOf>
-  INSTRIDE_DEVICE void store(int square, int row, int chunk, const std::uint32_t* codes,
+  template <class ScaleOf>
+  INSTRIDE_DEVICE void store(unsigned square, unsigned row, unsigned chunk, const std::uint32_t* codes,
                              ScaleOf scale_of) const {
     std::uint32_t pairs[4 / Scale::kPairs][Scale::kPairs];
 #pragma unroll
     for (int i = 0; i < 4 / Scale::kPairs; ++i) Scale::unscaled(codes[i], pairs[i]);
     const auto word = [&](int i) { return scale_of(i)(pairs[i / Scale::kPairs][i % Scale::kPairs]); };
-    *reinterpret_cast<uint4*>(squares + square * sizeof(Square<T>) + Square<T>::offset(row, chunk)) =
+    *reinterpret_cast<uint4*>(squares + square * sizeof(Square<T>) + row * kPanelRowBytes + (chunk ^ row % 8) * 16) =
         {word(0), word(1), word(2), word(3)};
   }
 };

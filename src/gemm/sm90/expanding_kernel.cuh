@@ -25,18 +25,20 @@ namespace instride::gemm::sm90::expanding {
 
 inline constexpr int kAStages = 4, kCodeStages = 2, kMostBStages = 8, kBRoom = 62 * 1024;
 
+/// A stage of b is two slabs, and then their scales.
+constexpr int b_stage_bytes_of(Format format) {
+  return 2 * kSlabLines * pitch_of(format) + (quant::is_gguf(format) ? 0 : sizeof(StepScales));
+}
+
+constexpr int b_stages_of(Format format) { return lesser(kBRoom / b_stage_bytes_of(format), kMostBStages); }
+
 struct Params : ScaledParams {
   enum class Source : std::uint8_t { plain, gathered, quantized };
 
   Source a_source;
   int a_box;  ///< The rows of a plain a that one copy takes.
-  int b_stages, b_stage_bytes;
-  int zero;
+  int a_stages, b_stages, b_stage_bytes;
   CopyTargets targets[2];  ///< Of `out`, and of `activations`, if `Work::copies`.
-
-  INSTRIDE_DEVICE int a_stages() const {
-    return a_source == Source::quantized ? kAStages - kCodeStages : kAStages;
-  }
 };
 
 /// a's codes come in steps of 128, also where b's are longer.
@@ -55,7 +57,6 @@ struct Storage {
   };
 
   AStage a[kAStages];
-  /// A stage is two slabs, and then their scales.
   alignas(1024) unsigned char b[kBRoom];
   ShortPiece<T> pieces[2];
   StepScales a_scales[kCodeStages][kMostRows / kBlockColumns];
@@ -80,7 +81,7 @@ struct Storage {
     const bool plain = params.a_source == Params::Source::plain;
     const bool gathered = params.a_source == Params::Source::gathered;
     tiles.initialize(1 + kProductWarps + (plain ? 1 : gathered ? 4 : 6));
-    a_ring.initialize((plain ? 2 : 1) * kProductWarps, plain ? 1 : gathered ? kWarpgroupThreads : 4);
+    a_ring.initialize((plain ? 2 : 1) * kProductWarps, plain ? 1 : 4);
     code_ring.initialize(2 * 4, 1 + 2 * 32);
     b_ring.initialize(kProductWarps, quant::is_gguf(params.b_side.codes.format) ? 1 : 1 + 32);
     publish_barriers();
@@ -116,8 +117,10 @@ INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared, int 
   Cursor<kCodeStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of_a(params.work.schedule, tile);
-    const CodeLoader loader(params, tile, false);
+    const quant::Stretch stretch = stretch_of_a(params, tile);
+    const SlabLoader loader(params.a_side, params.a, params.work.a, stretch);
     const int line = tile.first_row + 128 * which;
+    ScaleLoader scales(params.a_side, stretch, {line, line + kSlabLines}, tile.first_row + tile.rows, steps.begin);
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
       Barrier& full = shared.code_ring.acquire(cursor);
       __syncwarp();
@@ -125,72 +128,82 @@ INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared, int 
         load_a_slabs(params, loader, tile, step, shared_address(shared.a_codes(cursor)), full);
       }
       __syncwarp();
-      if (128 * which >= tile.rows) {
-        full.arrive();
-        continue;
-      }
-      loader.load_scales(shared.a_scales[cursor.stage()][which].words[0],
-                         {line, line + kSlabLines}, step, full, [](int row) { return row; });
+      scales.load(shared.a_scales[cursor.stage()][which].words[0] + lane_index(), full);
     }
   }
   wait_for_copies();
   shared.code_ring.drain(cursor, kCodeStages);
 }
 
+/// A stage is announced two later, once its copies have landed.
 template <class T>
 INSTRIDE_DEVICE void gather_a(const Params& params, Storage<T>& shared) {
+  constexpr int kLag = 2;
   const Work& work = params.work;
   Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kAStages> cursor;
+  Cursor<kAStages> cursor, announced;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
-    int left = 2 * steps_of_a(work.schedule, tile).size();
-    if (left == 0) continue;
+    const int stages = 2 * steps_of_a(work.schedule, tile).size();
+    if (stages == 0) continue;
     TokenCopier<T> copier(work.a, tile, threadIdx.x % kWarpgroupThreads);
 #pragma unroll 1
-    for (; left > 0; --left, cursor.advance()) {
-      Barrier& full = shared.a_ring.acquire(cursor);
-      copier.copy(shared.a[cursor.stage()].squares);
-      full.arrive_after_copies();
+    for (int done = 0; done < stages + kLag; ++done) {
+      if (done < stages) {
+        shared.a_ring.acquire(cursor);
+        copier.copy(shared.a[cursor.stage()].squares);
+        cursor.advance();
+      }
+      wait_for_earlier_copies<kLag>();
+      if (done < kLag) continue;
+      warp_publish_stores();
+      shared.a_ring.warp_announce(announced);
+      announced.advance();
     }
   }
-  wait_for_copies();
 }
 
-template <class T>
+/// a's codes have two stages, and so has what is made of them: one for each half of a step.
+template <class T, class Codec, bool Across>
 INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, int warp) {
   Cursor<TileFeed::kSlots> tile_cursor;
   Cursor<kCodeStages> code_cursor;
   Cursor<kAStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
-    const int halves = 2 * steps_of_a(params.work.schedule, tile).size();
-    quant::with_decoder(params.a_side.codes.format, [&]<class Codec>() {
 #pragma unroll 1
-      for (int done = 0; done < halves; ++done, cursor.advance_within(kAStages - kCodeStages)) {
-        shared.code_ring.wait(code_cursor);
-        shared.a_ring.acquire(cursor);
-        const Expander<T> expander{shared.a_codes(code_cursor),
+    for (int left = steps_of_a(params.work.schedule, tile).size(); left > 0; --left) {
+      shared.code_ring.wait(code_cursor);
+#pragma unroll 1
+      for (unsigned half = 0; half < 2; ++half, cursor.advance_within(2)) {
+        const Expander<T, Codec> expander{shared.a_codes(code_cursor),
                                    shared.a_scales[code_cursor.stage()],
-                                   shared.a[cursor.stage()].squares->bytes,
+                                   shared.a[half].squares->bytes,
                                    tile.rows,
-                                   warp,
-                                   unhoisted(lane_index()) & 31,
-                                   done % 2U};
-        if constexpr (quant::is_gguf(Codec::kFormat)) {
-          return;
-        } else if constexpr (Codec::Element::kBits == 8) {
-          params.work.a.depth_outer ? expander.template expand_across<Codec>()
-                                    : expander.template expand_along<Codec>();
+                                   static_cast<unsigned>(warp) % 4,
+                                   threadIdx.x % 32,
+                                   half};
+        const auto acquire = [&] { shared.a_ring.acquire(cursor); };
+        if constexpr (Across) {
+          expander.expand_across(acquire);
         } else {
-          expander.template expand_along<Codec>();
+          expander.expand_along(acquire);
         }
         warp_publish_stores();
-        if (lane_index() == 0) shared.a_ring.announce(cursor);
-        if (done % 2 == 0) continue;
-        shared.code_ring.warp_release_in_pair(code_cursor);
-        code_cursor.advance();
+        shared.a_ring.warp_announce(cursor);
       }
-    });
+      shared.code_ring.warp_release_in_pair(code_cursor);
+      code_cursor.advance();
+    }
   }
+}
+
+template <class T>
+INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, int warp) {
+  quant::with_decoder(params.a_side.codes.format, [&]<class Codec>() {
+    if constexpr (!quant::is_gguf(Codec::kFormat)) {
+      params.work.a.depth_outer ? expand_a<T, Codec, Codec::Element::kBits == 8>(params, shared, warp)
+                                : expand_a<T, Codec, false>(params, shared, warp);
+    }
+  });
 }
 
 template <class T>
@@ -260,81 +273,78 @@ class Multiplier {
   }
 
  private:
+  /// A branch in the loop costs as much as twenty instructions, so each case has a loop of its own.
   INSTRIDE_DEVICE void multiply(Sums& sums, const Tile& tile) {
     const Range steps = steps_of(params_.work.schedule, tile);
-    const unsigned quarters = params_.work.schedule.step_depth / 64;
-    const bool shares_a = params_.a_source == Params::Source::plain;
-#if VARIANT & 1
-    Cursor<kAStages> previous;
-    bool started = false;
-    const auto finish_previous = [&] {
-      warpgroup_wait<0>(sums[0], sums[1]);
-      if (started) shared_.a_ring.warp_release_in_pair(previous, shares_a);
-    };
+    if (steps.size() == 0) return;
+    quant::with_decoder(params_.b_side.codes.format, [&]<class Decoder>() INSTRIDE_INLINED {
+      constexpr bool kTurns = !quant::is_gguf(Decoder::kFormat);
+#ifdef ONLY
+      if constexpr (Decoder::kFormat != Format::mxfp8 && Decoder::kFormat != Format::q6_k && Decoder::kFormat != Format::q4_k) {} else
 #endif
-#pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step) {
-      shared_.b_ring.wait(b_cursor_);
-#pragma unroll 1
-      for (unsigned quarter = 0; quarter < quarters; ++quarter) {
-        Fragment<T, 64> b;
-        expand_b(b, step, quarter);
-#if VARIANT & 1
-        finish_previous();
-#pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          asm volatile("xor.b32 %0, %0, %1;" : "+r"(b.slices[i / 4][i % 4]) : "r"(params_.zero));
-        }
-#endif
-        shared_.a_ring.wait(a_cursor_);
-        if (params_.a_source == Params::Source::gathered) fence_for_async_reads();
-        params_.work.a.depth_outer ? multiply<true>(sums, b, tile.rows)
-                                   : multiply<false>(sums, b, tile.rows);
-#if VARIANT & 1
-        previous = a_cursor_;
-        started = true;
-#else
-        shared_.a_ring.warp_release_in_pair(a_cursor_, shares_a);
-#endif
-        a_cursor_.advance_within(params_.a_stages());
-      }
-      shared_.b_ring.warp_release_in_pair(b_cursor_, false);
-      b_cursor_.advance_within(params_.b_stages);
-    }
-#if VARIANT & 1
-    finish_previous();
-#endif
-  }
-
-  template <bool TransposedA>
-  INSTRIDE_DEVICE void multiply(Sums& sums, const Fragment<T, 64>& b, int rows) const {
-    const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
-    with_width<TransposedA ? kTransposedUnit : kUnit, kMostRows>(rows, [&]<int Rows>() {
-      warpgroup_multiply_squares<lesser(Rows, 128), Rows - 128, false, TransposedA, T>(
-          sums, {&b, &b}, {a, a + 2}, true);
-#if !(VARIANT & 1)
-      warpgroup_wait<0>(sums[0], sums[1]);
-#endif
-    });
-  }
-
-  INSTRIDE_DEVICE void expand_b(Fragment<T, 64>& b, int step, unsigned quarter) const {
-    const FragmentSource<T> source{
-        shared_.b_slabs(params_, b_cursor_) + warp_ / 4 * params_.b_side.slab_bytes,
-        shared_.b_scales(params_, b_cursor_),
-        static_cast<unsigned>(warp_) % 8,
-        unhoisted(threadIdx.x) % 32,
-        static_cast<unsigned>(step),
-        quarter};
-    quant::with_decoder(params_.b_side.codes.format, [&]<class Decoder>() {
-      if constexpr (quant::is_gguf(Decoder::kFormat)) {
-        source.template expand_gguf<Decoder>(b);
-      } else if (params_.work.b.depth_outer) {
-        source.template expand_across<Decoder>(b);
+      if (kTurns && params_.work.b.depth_outer) {
+        multiply<BExpander<T, Decoder, kTurns>>(sums, tile.rows, steps);
       } else {
-        source.template expand_along<Decoder>(b);
+        multiply<BExpander<T, Decoder, false>>(sums, tile.rows, steps);
       }
     });
+  }
+
+  /// Below 192 rows expanding takes longer than multiplying, so few widths are enough there.
+  template <class Source>
+  INSTRIDE_DEVICE void multiply(Sums& sums, int rows, Range steps) {
+    if (params_.work.a.depth_outer) return take_steps<Source, 256, true>(sums, steps);
+    if (rows > 224) return take_steps<Source, 256>(sums, steps);
+    if (rows > 192) return take_steps<Source, 224>(sums, steps);
+    if (rows > 128) return take_steps<Source, 192>(sums, steps);
+    if (rows > 32) return take_steps<Source, 128>(sums, steps);
+    take_steps<Source, 32>(sums, steps);
+  }
+
+  /// Each 32 of the depth is expanded while the 32 before are multiplied.
+  template <class Source, int Rows, bool TransposedA = false>
+  INSTRIDE_DEVICE void take_steps(Sums& sums, Range steps) {
+    constexpr int kStages = b_stages_of(Source::kFormat), kSlabBytes = kSlabLines * pitch_of(Source::kFormat);
+    constexpr int kStageBytes = b_stage_bytes_of(Source::kFormat);
+    const Source source(warp_, unhoisted(threadIdx.x) % 32);
+    const int readers = params_.a_source == Params::Source::plain ? 2 : 1;
+    Cursor<kAStages> previous;
+    int previous_readers = 0;
+    const auto release_previous = [&] {
+      shared_.a_ring.warp_release_in_pair(previous, previous_readers);
+      previous_readers = 0;
+    };
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step, b_cursor_.advance_within(kStages)) {
+      shared_.b_ring.wait(b_cursor_);
+      const unsigned char* stage = shared_.b + b_cursor_.stage() * kStageBytes;
+      const auto& scales = *reinterpret_cast<const StepScales*>(stage + 2 * kSlabBytes);
+#pragma unroll 1
+      for (unsigned quarter = 0; quarter < Source::kQuarters; ++quarter) {
+        const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
+        const auto multiply = [&]<int Half>(const Fragment<T, 32>& b) {
+          warpgroup_multiply_squares<lesser(Rows, 128), Rows - 128, false, TransposedA, T, 2 * Half, 2>(
+              sums, {&b, &b}, {a, a + 2}, true);
+          warpgroup_wait<1>();
+        };
+        const auto first = source.template expand<0>(stage, scales, step, quarter);
+        if (!warp_any(shared_.a_ring.is_full(a_cursor_))) {
+          // Whoever fills the ring may be waiting for the stage before.
+          warpgroup_wait<0>();
+          release_previous();
+          shared_.a_ring.wait(a_cursor_);
+        }
+        multiply.template operator()<0>(first);
+        release_previous();
+        multiply.template operator()<1>(source.template expand<1>(stage, scales, step, quarter));
+        previous = a_cursor_;
+        previous_readers = readers;
+        a_cursor_.advance_within(params_.a_stages);
+      }
+      shared_.b_ring.warp_release_in_pair(b_cursor_, 1);
+    }
+    warpgroup_wait<0>(sums[0], sums[1]);
+    shared_.a_ring.warp_release_in_pair(previous, readers);
   }
 
   const Params& params_;
@@ -365,8 +375,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
       load_b_codes(
           params, shared.tiles, shared.b_ring, params.b_stages,
           [&](Cursor<kMostBStages> at) { return shared_address(shared.b_slabs(params, at)); },
-          [&](Cursor<kMostBStages> at) { return shared.b_scales(params, at).words[0]; },
-          [](int column) { return column; });
+          [&](Cursor<kMostBStages> at) { return shared.b_scales(params, at).words[0] + lane_index(); });
     } else if (params.a_source == Source::quantized) {
       load_a_codes(params, shared, warp / 3);
     } else if (params.a_source == Source::plain && warp == 0) {
@@ -399,9 +408,9 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
     params.targets[0] = CopyTargets::of(product.out_copies);
     params.targets[1] = CopyTargets::of(product.activations_copies);
   }
-  const bool has_scales = !quant::is_gguf(params.b_side.codes.format);
-  params.b_stage_bytes = 2 * params.b_side.slab_bytes + (has_scales ? sizeof(StepScales) : 0);
-  params.b_stages = lesser(kBRoom / params.b_stage_bytes, kMostBStages);
+  params.a_stages = product.a_codes ? kAStages - kCodeStages : kAStages;
+  params.b_stages = b_stages_of(params.b_side.codes.format);
+  params.b_stage_bytes = b_stage_bytes_of(params.b_side.codes.format);
   return launch_pairs<product_kernel<T>, Storage<T>>(4, params, launch);
 }
 

@@ -50,12 +50,12 @@ struct Storage {
   }
 };
 
-INSTRIDE_DEVICE const float* scale_of_a(const ScaledParams& params, const quant::ScaleMatrix& scales,
-                                        const Tile& tile, int row, int step) {
-  const quant::Problem& a = params.a_side.codes;
-  const unsigned line = tile.first_row + lesser(row, tile.rows - 1);
-  return static_cast<const float*>(a.scales.data) + scales.first +
-         (a.squares ? line / 128 : line) * a.scales.line + static_cast<unsigned>(step) * a.scales.along;
+/// a is not in squares.
+INSTRIDE_DEVICE const float* scale_of_a(const ScaledParams& params, const quant::Stretch& stretch,
+                                        unsigned line, unsigned step) {
+  const quant::Lines& scales = params.a_side.codes.scales;
+  return static_cast<const float*>(scales.data) + stretch.scales.first + line * scales.line +
+         step * scales.along;
 }
 
 /// A whole warp.
@@ -65,19 +65,26 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
   Cursor<kStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of(params.work.schedule, tile);
-    const CodeLoader loader(params, tile, false);
+    const quant::Stretch stretch = stretch_of_a(params, tile);
+    const SlabLoader loader(params.a_side, params.a, params.work.a, stretch);
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
       Barrier& full = shared.ring.acquire(cursor);
       __syncwarp();
       if (elect_one()) {
         load_a_slabs(params, loader, tile, step, shared.stages[cursor.stage()].a->address(), full);
       }
-      // The multipliers fetch all later scales ahead for themselves.
-      if (step >= steps.begin + 4) continue;
+      __syncwarp();
+      // Brings a's scales to L2, where the multipliers fetch them four steps at a time. Between them
+      // the pair's lanes reach every sector, whether a row's scales are adjacent or a step's.
+      const int done = step - steps.begin, ahead = done / 4 * 4 + lane_index() % 4;
+      const int row = lane_index() + 32 * rank_in_pair() + 64 * (done % 4);
+      const auto prefetch = [&](int of_row, int of_step) {
+        prefetch_to_l2(scale_of_a(params, stretch, tile.first_row + lesser(of_row, tile.rows - 1),
+                                  lesser(steps.begin + of_step, steps.end - 1)));
+      };
+      prefetch(row, ahead + 4);
 #pragma unroll 1
-      for (int row = lane_index() + 32 * rank_in_pair(); row < tile.rows; row += 64) {
-        prefetch_to_l2(scale_of_a(params, loader.stretch().scales, tile, row, step));
-      }
+      for (int i = 0; i < 4 && done == 0; ++i) prefetch(row + 64 * i, ahead);
     }
   }
   shared.ring.drain(cursor, kStages);
@@ -125,55 +132,76 @@ class Multiplier {
     float of[2][2];
   };
 
+  /// Of the thread's rows. The threads of a quad hold those of four steps.
+  template <int Slabs>
+  struct RowScales {
+    const float* source;
+    std::int64_t line_stride, step_stride;
+    int rows_left, steps_left;
+    float of[Slabs][2];
+
+    INSTRIDE_DEVICE void fetch() {
+#pragma unroll
+      for (int i = 0; i < 2 * Slabs; ++i) {
+        const int row = i / 2 * 128 + i % 2 * 8;
+        if (row < rows_left && steps_left > 0) of[i / 2][i % 2] = source[row * line_stride];
+      }
+      source += 4 * step_stride;
+      steps_left -= 4;
+    }
+  };
+
   INSTRIDE_DEVICE ShortPiece<T>& piece() const { return shared_.pieces[warpgroup_]; }
 
   template <bool InSquares>
   INSTRIDE_DEVICE void multiply(Sums& sums, const Tile& tile) {
-    const Schedule& schedule = params_.work.schedule;
-    const Range steps = steps_of(schedule, tile);
-    if (steps.size() == 0) return;
-    const quant::ScaleMatrix matrix =
-        params_.a_side.codes.stretch(stretch_index(schedule, tile, false)).scales;
-    // The threads of a quad hold a's scales for four steps, and L2 holds the next four.
-    float of_quad[2][2];
-    const auto fetch = [&](int first_step) {
-      const int lane = unhoisted(lane_index()) & 31;
-      const int step = lesser(first_step + lane % 4, steps.end - 1);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = 128 * (i / 2) + 64 * warpgroup_ + 16 * warp_ + 8 * (i % 2) + lane / 4;
-        const float* scale = scale_of_a(params_, matrix, tile, row, step);
-        of_quad[i / 2][i % 2] = *scale;
-        if (step + 4 < steps.end) prefetch_to_l2(scale + 4 * params_.a_side.codes.scales.along);
-      }
-    };
-    fetch(steps.begin);
+    const Range steps = steps_of(params_.work.schedule, tile);
     const int own_rows = tile.rows - 64 * warpgroup_;
+    if (own_rows > 0 && steps.size() > 0) {
+      return own_rows > 128 ? take_steps<InSquares, 2>(sums, tile, steps)
+                            : take_steps<InSquares, 1>(sums, tile, steps);
+    }
 #pragma unroll 1
-    for (int done = 0; done < steps.size(); ++done, cursor_.advance()) {
-#if VARIANT & 1
-      if (done == 0 || own_rows <= 128) shared_.ring.wait(cursor_);
-#else
+    for (int left = steps.size(); left > 0; --left, cursor_.advance()) {
       shared_.ring.wait(cursor_);
-#endif
-      if (own_rows <= 0) {
-        release();
-        continue;
-      }
-      Accumulator<128> part;
-      start(part, 0);
-      const Factors factors[2] = {factors_of<InSquares>(of_quad[0], done),
-                                  factors_of<InSquares>(of_quad[1], done)};
-      if (done % 4 == 3) fetch(steps.begin + done + 1);
-      promote<InSquares>(sums[0], part, factors[0]);
-      if (own_rows > 128) {
+      release(cursor_);
+    }
+  }
+
+  /// Only the promotion lies between one product's end and the next one's start. All else is done
+  /// while a product runs, and a branch before each wait keeps ptxas from moving it past that.
+  template <bool InSquares, int Slabs>
+  INSTRIDE_DEVICE void take_steps(Sums& sums, const Tile& tile, Range steps) {
+    const int lane = unhoisted(lane_index()) & 31, row = 64 * warpgroup_ + 16 * warp_ + lane / 4;
+    const quant::Lines& strides = params_.a_side.codes.scales;
+    RowScales<Slabs> scales{scale_of_a(params_, stretch_of_a(params_, tile), tile.first_row + row,
+                                       steps.begin + lane % 4),
+                            strides.line, strides.along, tile.rows - row, steps.size() - lane % 4, {}};
+    scales.fetch();
+    Accumulator<128> part;
+    shared_.ring.wait(cursor_);
+    start(part, 0);
+    Cursor<kStages> previous;
+#pragma unroll 1
+    for (int done = 0;;) {
+      Factors factors[Slabs];
+#pragma unroll
+      for (int slab = 0; slab < Slabs; ++slab) factors[slab] = factors_of<InSquares>(scales.of[slab], done);
+      release(previous, done > 0);
+      if (++done % 4 == 0) scales.fetch();
+      if constexpr (Slabs == 2) {
+        promote<InSquares>(sums[0], part, factors[0], cursor_);
         start(part, 1);
-#if VARIANT & 1
-        if (done + 1 < steps.size()) shared_.ring.wait(cursor_.next());
-#endif
-        promote<InSquares>(sums[1], part, factors[1]);
       }
-      release();
+      previous = cursor_;
+      cursor_.advance();
+      if (done == steps.size()) {
+        promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], previous);
+        return release(previous);
+      }
+      shared_.ring.wait(cursor_);
+      promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], previous);
+      start(part, 0);
     }
   }
 
@@ -200,7 +228,7 @@ class Multiplier {
   /// Waits for `part`, and adds it.
   template <bool InSquares>
   INSTRIDE_DEVICE void promote(Accumulator<128>& sums, Accumulator<128>& part,
-                               const Factors& factors) const {
+                               const Factors& factors, Cursor<kStages> at) const {
     if constexpr (InSquares) {
       warpgroup_wait<0>(part);
 #pragma unroll
@@ -209,7 +237,7 @@ class Multiplier {
       }
     } else {
       constexpr int kAhead = 3;
-      const float* of_b = shared_.b_scales[cursor_.stage()];
+      const float* of_b = shared_.b_scales[at.stage()];
       Chunk<float> fours[8];
       const auto load = [&](int i) { fours[i] = Chunk<float>::load(of_b + 16 * i + lane_index() % 4 * 4); };
 #pragma unroll
@@ -230,9 +258,9 @@ class Multiplier {
     return value;
   }
 
-  INSTRIDE_DEVICE void release() const {
+  INSTRIDE_DEVICE void release(Cursor<kStages> at, bool wanted = true) const {
     __syncwarp();
-    shared_.ring.warp_release_in_pair(cursor_);
+    shared_.ring.warp_release_in_pair(at, wanted ? 2 : 0);
   }
 
   const Params& params_;
@@ -263,9 +291,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
           params, shared.tiles, shared.ring, kStages,
           [&](Cursor<kStages> at) { return shared.stages[at.stage()].b.address(); },
           [&](Cursor<kStages> at) {
-            return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]);
-          },
-          [](int column) { return Storage<T>::place_of(column); });
+            return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) + Storage<T>::place_of(lane_index());
+          });
     }
   } else {
     set_registers<kMultiplierRegisters, kAtLaunch>();

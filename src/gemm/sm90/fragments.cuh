@@ -1,4 +1,4 @@
-// Expands b from its slab straight into wgmma's left operand, 64 of the depth at a time.
+// Expands b from its slab straight into wgmma's left operand, 32 of the depth at a time.
 #pragma once
 
 #include "device/chunk.cuh"
@@ -8,96 +8,115 @@
 
 namespace instride::gemm::sm90 {
 
-/// A warp's view of a slab, in which it has 16 lines. A thread has lines g and g + 8 of those, with
-/// g = lane / 4, or lines 2g and 2g + 1 if the slab is stored across the depth.
-template <class T>
-struct FragmentSource {
-  using Result = Fragment<T, 64>;
+/// A warp has 16 lines. A thread has lines g and g + 8 of those, with g = lane / 4, or lines 2g and
+/// 2g + 1 if the slabs are stored `Across` the depth.
+template <class T, class Decoder, bool Across>
+class BExpander {
+ public:
+  using Result = Fragment<T, 32>;
+  static constexpr Format kFormat = Decoder::kFormat;
+  static constexpr unsigned kQuarters = greater(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
 
-  const unsigned char* slab;
-  const StepScales& scales;
-  unsigned warp;  ///< Of the block's eight.
-  unsigned lane;
-  unsigned step;
-  unsigned quarter;  ///< Counts 64s in the step.
+  /// `warp` is one of the block's eight.
+  INSTRIDE_DEVICE BExpander(unsigned warp, unsigned lane) : warp_(warp % 8), lane_(lane) {}
 
-  template <class Codec>
-  INSTRIDE_DEVICE void expand_along(Result& result) const {
-    using Scale = PairScale<T, Codec>;
-    const unsigned q = lane % 4;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const unsigned line = 16 * warp + lane / 4 + 8 * half;
-      const unsigned char* row = slab + (16 * (warp % 4) + lane / 4 + 8 * half) * 16 * Scale::kBits;
-#pragma unroll
-      for (int block = 0; block < 2; ++block) {
-        std::uint32_t pairs[4];
-        if constexpr (Scale::kBits == 4) {
-          const auto [words] = Chunk<T>::load(row + ((2 * quarter + block) ^ lane / 8) * 16);
-          const unsigned own = q * 0x11 + 0x40;
-          Scale::unscaled(__byte_perm(__byte_perm(words[0], words[1], own),
-                                      __byte_perm(words[2], words[3], own), 0x5410),
-                          pairs);
-        } else {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const unsigned chunk = (4 * quarter + 2 * block + i / 2) ^ lane / 4;
-            pairs[i] = halves_of<typename Codec::Element>(
-                *reinterpret_cast<const std::uint16_t*>(row + 16 * chunk + 2 * q + i % 2 * 8));
-          }
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int slice = 2 * block + i / 2;
-          result.slices[slice][i % 2 * 2 + half] = scale_of<Codec>(line, slice)(pairs[i]);
-        }
-      }
+  /// One `Half` of the step's run of 64 with the number `quarter`.
+  template <unsigned Half>
+  INSTRIDE_DEVICE Result expand(const unsigned char* slabs, const StepScales& scales,
+                              unsigned step, unsigned quarter) const {
+    const Place at{slabs, scales, step, quarter % kQuarters, Half};
+    if constexpr (quant::is_gguf(kFormat)) {
+      return expand_gguf(at);
+    } else if constexpr (Across) {
+      return expand_across(at);
+    } else {
+      return expand_along(at);
     }
   }
 
-  /// ldmatrix takes a byte from each of two lines for one element, and transposes those.
-  template <class Codec>
-  INSTRIDE_DEVICE void expand_across(Result& result) const {
-    using Scale = PairScale<T, Codec>;
-    // A thread gets two adjacent rows. With 4 bits it needs two that are four apart.
-    const unsigned row = Scale::kBits == 8 ? lane : lane / 8 * 8 + lane % 8 / 2 + lane % 2 * 4;
-    std::uint32_t words[Scale::kBits / 4][4];
+ private:
+  struct Place {
+    const unsigned char* slabs;
+    const StepScales& scales;
+    unsigned step, quarter, half;
+
+    INSTRIDE_DEVICE unsigned run_of_32() const { return 2 * quarter + half; }
+  };
+
+  INSTRIDE_DEVICE Result expand_along(const Place& at) const {
+    using Scale = PairScale<T, Decoder>;
+    constexpr unsigned kRowBytes = 16 * Scale::kBits;
+    const unsigned line = 16 * warp_ + lane_ / 4, q = lane_ % 4;
+    // Within the row, xor finds any chunk from the swizzle's first.
+    const unsigned own = line * kRowBytes + (Scale::kBits == 8 ? lane_ / 4 * 16 + 2 * q : lane_ / 8 * 16);
+    Result result;
 #pragma unroll
-    for (int i = 0; i < Scale::kBits / 4; ++i) {
-      load_matrices<true>(words[i], shared_address(slab) +
-                                        (8 * Scale::kBits * quarter + 32 * i + row) * kSlabLines +
-                                        ((warp ^ row / 2) & 3) * 16);
+    for (int second = 0; second < 2; ++second) {
+      const unsigned char* rows = at.slabs + 8 * second * kRowBytes;
+      std::uint32_t pairs[4];
+      if constexpr (Scale::kBits == 4) {
+        const auto [words] = Chunk<T>::load(rows + (own ^ 16 * at.run_of_32()));
+        const unsigned picks = q * 0x11 + 0x40;
+        Scale::unscaled(__byte_perm(__byte_perm(words[0], words[1], picks),
+                                    __byte_perm(words[2], words[3], picks), 0x5410),
+                        pairs);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const unsigned chunk = 2 * at.run_of_32() + i / 2;
+          pairs[i] = halves_of<typename Decoder::Element>(
+              *reinterpret_cast<const std::uint16_t*>(rows + (own ^ 16 * chunk) + i % 2 * 8));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        result.slices[i / 2][i % 2 * 2 + second] = scale_of(at, line + 8 * second, i / 2)(pairs[i]);
+      }
     }
+    return result;
+  }
+
+  /// ldmatrix takes a byte from each of two lines for one element, and transposes those.
+  INSTRIDE_DEVICE Result expand_across(const Place& at) const {
+    using Scale = PairScale<T, Decoder>;
+    // A thread gets two adjacent rows. With 4 bits it needs two that are four apart, and only two
+    // matrices.
+    const unsigned row = Scale::kBits == 8 ? lane_ : (lane_ & 8) + lane_ % 8 / 2 + lane_ % 2 * 4;
+    const unsigned first_row = (warp_ / 4 * 4 + at.run_of_32()) * 4 * Scale::kBits;
+    std::uint32_t words[4];
+    load_matrices<true>(words, shared_address(at.slabs) + (first_row + row) * kSlabLines + ((warp_ ^ row / 2) & 3) * 16);
+    Result result;
 #pragma unroll
-    for (int i = 0; i < Scale::kBits; ++i) {
-      const std::uint32_t word = words[i / 4][i % 4];
+    for (int i = 0; i < Scale::kBits / 2; ++i) {
       std::uint32_t pairs[Scale::kPairs];
-      Scale::unscaled(Scale::kBits == 8 ? __byte_perm(word, 0, 0x3120) : word, pairs);
+      Scale::unscaled(Scale::kBits == 8 ? __byte_perm(words[i], 0, 0x3120) : words[i], pairs);
 #pragma unroll
       for (int j = 0; j < Scale::kPairs; ++j) {
         const int index = i * Scale::kPairs + j;
         result.slices[index / 4][index % 4] =
-            scale_of<Codec>(16 * warp + lane / 4 * 2 + j % 2, index / 4)(pairs[j]);
+            scale_of(at, 16 * warp_ + lane_ / 4 * 2 + j % 2, index / 4)(pairs[j]);
       }
     }
+    return result;
   }
 
-  template <class Decoder>
-  INSTRIDE_DEVICE void expand_gguf(Result& result) const {
-    constexpr quant::Blocks kBlocks = quant::blocks_of(Decoder::kFormat);
-    constexpr int kPitch = pitch_of(Decoder::kFormat);
+  INSTRIDE_DEVICE Result expand_gguf(const Place& at) const {
+    constexpr quant::Blocks kBlocks = quant::blocks_of(kFormat);
+    constexpr int kPitch = pitch_of(kFormat);
+    constexpr bool kShort = kBlocks.elements == 32;
+    static_assert(kShort || kBlocks.elements == 64 * kQuarters);
     // A code in one byte of this float adds itself to it.
     constexpr bool kSmall = Decoder::kZero < 128;
     constexpr float kBase = kSmall ? 128 : 32768;
-    const unsigned char* first = slab + (16 * (warp % 4) + lane / 4) * kPitch +
-                                 step * step_bytes_of(Decoder::kFormat) % 16;
+    const unsigned char* first = at.slabs + (16 * warp_ + lane_ / 4) * kPitch +
+                                 at.step * step_bytes_of(kFormat) % 16 + (kShort ? at.run_of_32() * kBlocks.bytes : 0);
+    Result result;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int second = 0; second < 2; ++second) {
+      const GgufBlock block{first + 8 * second * kPitch, lane_ % 4 * 2};
 #pragma unroll
-      for (int slice = 0; slice < 4; ++slice) {
-        const unsigned position = 64 * (quarter % 4) + 16 * slice, i = position % kBlocks.elements;
-        const GgufBlock block{first + 8 * half * kPitch + position / kBlocks.elements * kBlocks.bytes,
-                              lane % 4 * 2};
+      for (unsigned slice = 0; slice < 2; ++slice) {
+        const quant::Position i{kShort ? 0 : at.quarter, (kShort ? 0 : 32 * at.half) + 16 * slice};
         const quant::Steps steps = Decoder::steps(block, i);
         const float offset = fmaf(steps.step, -(kBase + Decoder::kZero), -steps.minimum);
         const std::uint32_t codes = Decoder::codes(block, i);
@@ -106,13 +125,13 @@ struct FragmentSource {
                                                  kSmall ? 0x7044 + 0x100 * index : 0x7404 + 0x10 * index);
           return fmaf(__uint_as_float(bits), steps.step, offset);
         };
-        result.slices[slice][half] = pack<T>(value(0), value(1));
-        result.slices[slice][2 + half] = pack<T>(value(2), value(3));
+        result.slices[slice][second] = pack<T>(value(0), value(1));
+        result.slices[slice][2 + second] = pack<T>(value(2), value(3));
       }
     }
+    return result;
   }
 
- private:
   /// Its lanes are the thread's four elements of a slice.
   struct GgufBlock {
     const unsigned char* first;
@@ -130,11 +149,12 @@ struct FragmentSource {
     }
   };
 
-  template <class Codec>
-  INSTRIDE_DEVICE PairScale<T, Codec> scale_of(unsigned line, int slice) const {
-    const auto scale = scales.at<Codec>(line, 4 * (quarter % 2) + slice);
+  INSTRIDE_DEVICE PairScale<T, Decoder> scale_of(const Place& at, unsigned line, int slice) const {
+    const auto scale = at.scales.template at<Decoder>(line, at.run_of_32(), slice);
     return {scale, scale};
   }
+
+  const unsigned warp_, lane_;
 };
 
 }  // namespace instride::gemm::sm90

@@ -23,12 +23,8 @@ inline Tiling tiling(const Product& product, const DeviceFacts& device) {
   Tiling tiling{2 * kBlockColumns, kMostRows, kUnit, 2 * kUnit, kTransposedUnit, pairs_of(device)};
   if (!product.b_codes) return tiling;
   tiling.step_depth = greater(kScaledStepDepth, product.b_codes->problem.block.value());
-  if (is_fp8_block(product)) tiling.unit = kTransposedUnit;
   tiling.copies = !is_fp8_block(product);
-  if (tiling.copies && (product.out_copies.columns || product.activations_copies.columns)) {
-    tiling.unit = kCopyBlock;
-  }
-  tiling.gathered_unit = tiling.unit;
+  tiling.unit = tiling.gathered_unit = is_fp8_block(product) ? kTransposedUnit : kCopyBlock;
   return tiling;
 }
 
