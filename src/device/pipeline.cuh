@@ -217,10 +217,6 @@ class Ring {
     for (int left = stages; left > 0; --left, cursor.advance_within(stages)) acquire(cursor);
   }
 
-  INSTRIDE_DEVICE bool is_full(Cursor<Stages> cursor) const {
-    return full_[cursor.stage()].is_complete(cursor.parity());
-  }
-
   INSTRIDE_DEVICE bool is_free(Cursor<Stages> cursor) const {
     return empty_[cursor.stage()].is_complete(cursor.parity() ^ 1);
   }

@@ -37,6 +37,7 @@ struct Params : ScaledParams {
 
   Source a_source;
   int a_box;  ///< The rows of a plain a that one copy takes.
+  int never;
   int a_stages, b_stages, b_stage_bytes;
   CopyTargets targets[2];  ///< Of `out`, and of `activations`, if `Work::copies`.
 };
@@ -280,7 +281,7 @@ class Multiplier {
     quant::with_decoder(params_.b_side.codes.format, [&]<class Decoder>() INSTRIDE_INLINED {
       constexpr bool kTurns = !quant::is_gguf(Decoder::kFormat);
 #ifdef ONLY
-      if constexpr (Decoder::kFormat != Format::mxfp8 && Decoder::kFormat != Format::q6_k && Decoder::kFormat != Format::q4_k) {} else
+      if constexpr (Decoder::kFormat != Format::mxfp8 && Decoder::kFormat != Format::mxfp4 && Decoder::kFormat != Format::q8_0 && Decoder::kFormat != Format::q6_k && Decoder::kFormat != Format::q4_k) {} else
 #endif
       if (kTurns && params_.work.b.depth_outer) {
         multiply<BExpander<T, Decoder, kTurns>>(sums, tile.rows, steps);
@@ -308,43 +309,51 @@ class Multiplier {
     constexpr int kStageBytes = b_stage_bytes_of(Source::kFormat);
     const Source source(warp_, unhoisted(threadIdx.x) % 32);
     const int readers = params_.a_source == Params::Source::plain ? 2 : 1;
-    Cursor<kAStages> previous;
-    int previous_readers = 0;
-    const auto release_previous = [&] {
-      shared_.a_ring.warp_release_in_pair(previous, previous_readers);
-      previous_readers = 0;
-    };
-#pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step, b_cursor_.advance_within(kStages)) {
-      shared_.b_ring.wait(b_cursor_);
+    unsigned turn = steps.begin * Source::kQuarters;
+    const auto expand = [&]<int Half>() {
       const unsigned char* stage = shared_.b + b_cursor_.stage() * kStageBytes;
-      const auto& scales = *reinterpret_cast<const StepScales*>(stage + 2 * kSlabBytes);
+      return source.template expand<Half>(stage, *reinterpret_cast<const StepScales*>(stage + 2 * kSlabBytes),
+                                          turn / Source::kQuarters, turn % Source::kQuarters);
+    };
+    const auto multiply = [&]<int Half>(const Fragment<T, 32>& b) {
+      const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
+      warpgroup_multiply_squares<lesser(Rows, 128), Rows - 128, false, TransposedA, T, 2 * Half, 2>(
+          sums, {&b, &b}, {a, a + 2}, true);
+    };
+    const auto finish = [&] {
+      warpgroup_wait<0>(sums[0], sums[1]);
+      shared_.a_ring.warp_release_in_pair(a_cursor_, readers);
+      a_cursor_.advance_within(params_.a_stages);
+    };
+    shared_.b_ring.wait(b_cursor_);
+    Fragment<T, 32> first = expand.template operator()<0>();
 #pragma unroll 1
-      for (unsigned quarter = 0; quarter < Source::kQuarters; ++quarter) {
-        const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
-        const auto multiply = [&]<int Half>(const Fragment<T, 32>& b) {
-          warpgroup_multiply_squares<lesser(Rows, 128), Rows - 128, false, TransposedA, T, 2 * Half, 2>(
-              sums, {&b, &b}, {a, a + 2}, true);
-          warpgroup_wait<1>();
-        };
-        const auto first = source.template expand<0>(stage, scales, step, quarter);
-        if (!warp_any(shared_.a_ring.is_full(a_cursor_))) {
-          // Whoever fills the ring may be waiting for the stage before.
-          warpgroup_wait<0>();
-          release_previous();
-          shared_.a_ring.wait(a_cursor_);
-        }
-        multiply.template operator()<0>(first);
-        release_previous();
-        multiply.template operator()<1>(source.template expand<1>(stage, scales, step, quarter));
-        previous = a_cursor_;
-        previous_readers = readers;
-        a_cursor_.advance_within(params_.a_stages);
+    for (;;) {
+      shared_.a_ring.wait(a_cursor_);
+      multiply.template operator()<0>(first);
+      multiply.template operator()<1>(expand.template operator()<1>());
+      if (++turn % Source::kQuarters == 0) {
+        shared_.b_ring.warp_release_in_pair(b_cursor_, 1);
+        b_cursor_.advance_within(kStages);
+        if (turn == steps.end * Source::kQuarters) return finish();
+        shared_.b_ring.wait(b_cursor_);
       }
-      shared_.b_ring.warp_release_in_pair(b_cursor_, 1);
+      warpgroup_wait<1>();
+      first = expand.template operator()<0>();
+#if VARIANT & 1
+      hold_back(first, params_.never);
+#endif
+      // Were a product in flight here, ptxas would keep its registers for every loop at once.
+      finish();
     }
-    warpgroup_wait<0>(sums[0], sums[1]);
-    shared_.a_ring.warp_release_in_pair(previous, readers);
+  }
+
+  static INSTRIDE_DEVICE void hold_back(const Fragment<T, 32>& fragment, int never) {
+    const auto& w = fragment.slices;
+#pragma unroll 1
+    for (; never > 0; --never) {
+      __nanosleep(w[0][0] ^ w[0][1] ^ w[0][2] ^ w[0][3] ^ w[1][0] ^ w[1][1] ^ w[1][2] ^ w[1][3]);
+    }
   }
 
   const Params& params_;
