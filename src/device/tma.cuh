@@ -90,6 +90,29 @@ INSTRIDE_DEVICE void load_box(std::uint32_t target, const CUtensorMap& map, int 
 
 #undef INSTRIDE_LOAD_BOX
 
+/// From one thread: the reverse. What falls outside the map is not written.
+INSTRIDE_DEVICE void store_box(std::uint32_t source, const CUtensorMap& map, int column, int3 at) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+      "cp.async.bulk.commit_group;" ::"r"(source),
+      "l"(&map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z)
+      : "memory");
+}
+
+/// Waits until the thread's stores and additions have read shared memory. Must come before the
+/// block ends.
+INSTRIDE_DEVICE void wait_for_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+/// From one thread: copies shared memory to the same place in the pair's other block, and counts
+/// the bytes at `full` there.
+INSTRIDE_DEVICE void copy_to_other_block(std::uint32_t address, int bytes, Barrier& full) {
+  const int other = 1 - rank_in_pair();
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(in_block(other, address)),
+      "r"(address), "r"(bytes), "r"(in_block(other, full.address()))
+      : "memory");
+}
+
 /// From one thread: arrives at `full` and fills `tile` from the box at the three outer coordinates.
 template <class Shared>
 INSTRIDE_DEVICE void load_tile(Shared& tile, const CUtensorMap& map, int3 at, Barrier& full) {
@@ -127,7 +150,7 @@ struct alignas(128) SharedAdder {
 
   /// Waits until the buffer has been read. Must come before the block ends.
   INSTRIDE_DEVICE void warp_finish() const {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    wait_for_bulk_reads();
     __syncwarp();
   }
 };

@@ -50,7 +50,9 @@ struct QuantizedSide {
 
 struct ScaledParams {
   CUtensorMap a, b;  ///< Unset for an a that is gathered, and with no depth.
+  CUtensorMap out;   ///< Set if `stores_boxes`.
   Work work;
+  bool stores_boxes;  ///< The epilogue only copies, and TMA can address `out`.
   QuantizedSide a_side, b_side;  ///< The first is unset for a 16-bit a.
 };
 
@@ -114,13 +116,14 @@ class SlabLoader {
         first_(stretch.first),
         length_(stretch.length) {}
 
-  /// From one thread: the slabs from two lines, the second if `both`.
+  /// From one thread: the slabs from the first `count` of two lines.
   template <bool ToPair>
-  INSTRIDE_DEVICE void load(std::uint32_t target, int apart, int2 lines, bool both, int step,
+  INSTRIDE_DEVICE void load(std::uint32_t target, int apart, int2 lines, int count, int step,
                             Barrier& full) const {
     const auto load_both = [&](std::uint32_t first, int byte, int outer) {
+      if (count == 0) return;
       load_box<ToPair>(first, map_, across_ ? lines.x : byte, {across_ ? byte : lines.x, outer, 0}, full);
-      if (!both) return;
+      if (count == 1) return;
       load_box<ToPair>(first + apart, map_, across_ ? lines.y : byte, {across_ ? byte : lines.y, outer, 0}, full);
     };
     const int byte = step * step_bytes_;
@@ -217,7 +220,7 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& til
 template <int Stages, class Slabs, class Scales>
 INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, Ring<Stages>& ring,
                                   int stages, Slabs slabs, Scales scales) {
-  constexpr int kClaimSteps = TileFeed::kClaimSteps / 2;
+  constexpr int kClaimSteps = TileFeed::kClaimSteps;
   const Work& work = params.work;
   const int slab_bytes = params.b_side.slab_bytes;
   Cursor<TileFeed::kSlots> tile_cursor;
@@ -236,7 +239,7 @@ INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, R
       __syncwarp();
       if (elect_one()) {
         full.arrive_expecting(2 * slab_bytes);
-        slab_loader.load<false>(slabs(cursor), slab_bytes, lines, true, step, full);
+        slab_loader.load<false>(slabs(cursor), slab_bytes, lines, 2, step, full);
       }
       __syncwarp();
       if (params.b_side.scale_words > 0) scale_loader.load(scales(cursor), full);
@@ -246,15 +249,14 @@ INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, R
   wait_for_copies();
 }
 
-/// From one thread: arrives at `full`, and loads this block's half of a's slabs, for both blocks.
-INSTRIDE_DEVICE void load_a_slabs(const ScaledParams& params, const SlabLoader& loader,
-                                  const Tile& tile, int step, std::uint32_t target, Barrier& full) {
-  const int slabs = ceil_div(tile.rows, kSlabLines), slab_bytes = params.a_side.slab_bytes;
-  full.arrive_expecting(slabs * slab_bytes);
-  const int own = rank_in_pair(), line = tile.first_row + own * kSlabLines;
-  if (own >= slabs) return;
-  loader.load<true>(target + own * slab_bytes, 2 * slab_bytes, {line, line + 2 * kSlabLines},
-                    own + 2 < slabs, step, full);
+/// A block loads every other slab of a's. These are the first lines of its own.
+INSTRIDE_DEVICE int2 own_lines_of_a(const Tile& tile) {
+  const int line = tile.first_row + rank_in_pair() * kSlabLines;
+  return {line, line + 2 * kSlabLines};
+}
+
+INSTRIDE_DEVICE int own_slabs_of_a(const Tile& tile) {
+  return (ceil_div(tile.rows, kSlabLines) + 1 - rank_in_pair()) / 2;
 }
 
 }  // namespace instride::gemm::sm90

@@ -7,114 +7,82 @@
 
 namespace instride::gemm::sm90 {
 
-/// A step of a quantised a.
-struct CodeStage {
-  alignas(1024) unsigned char slabs[kMostRows * kScaledStepDepth];
-};
+/// Expands half of a step of two slabs. A warp makes 32 rows of one square: 32 lines, or 32 of the
+/// depth if the slabs are stored `Across` that, which only 8-bit ones are.
+template <class T, class Codec, bool Across>
+class AExpander {
+ public:
+  static constexpr int kWarpBytes = 32 * kPanelRowBytes;
 
-/// Expands half of a step. `acquire()` waits until the squares are free.
-template <class T, class Codec>
-struct Expander {
-  using Scale = PairScale<T, Codec>;
+  /// The thread's codes for eight chunks, and their scales.
+  struct Loaded {
+    std::uint32_t codes[8][Codec::Element::kBits / 4];
+    std::uint32_t scales[Across ? 8 : 1];
+  };
 
-  const unsigned char* slabs;
-  const StepScales* scales;  ///< For each 128 lines.
-  unsigned char* squares;
-  int rows;
-  unsigned warp, lane, half;
+  INSTRIDE_DEVICE AExpander(unsigned warp, unsigned lane) : warp_(warp % 4), lane_(lane) {}
 
-  /// In a round a thread takes 32 elements of a line, and the warpgroup a slab.
-  template <class Acquire>
-  INSTRIDE_DEVICE void expand_along(Acquire acquire) const {
-    constexpr int kChunks = Scale::kBits / 4, kRowBytes = 16 * Scale::kBits;
-    const unsigned line = 16 * warp + lane % 16, block = lane / 16;
-    const unsigned swizzle = Scale::kBits == 8 ? line % 8 : line / 2 % 4;
-    struct Loaded {
-      Chunk<T> codes[kChunks];
-      typename Codec::Scale scales[2];
-    };
-    const auto load = [&](int slab) {
-      Loaded loaded;
+  INSTRIDE_DEVICE Loaded load(const unsigned char* slabs, const StepScales& scales, unsigned half) const {
+    Loaded loaded;
+    if constexpr (Across) {
+      // A thread has 8 lines, in every fourth row.
+      const unsigned first = warp_ / 2 * kScaledStepDepth + 64 * half + warp_ % 2 * 32;
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        const unsigned chunk = ((2 * half + block) * kChunks + i) ^ swizzle;
-        loaded.codes[i] = Chunk<T>::load(slabs + (slab * kSlabLines + line) * kRowBytes + 16 * chunk);
+      for (unsigned i = 0; i < 8; ++i) {
+        const unsigned row = 4 * i + lane_ / 8, swizzled = lane_ % 8 ^ (2 * i % 4 + lane_ / 16) * 2;
+        const uint2 two = *reinterpret_cast<const uint2*>(slabs + (first + row) * kSlabLines + 8 * swizzled);
+        loaded.codes[i][0] = two.x;
+        loaded.codes[i][1] = two.y;
       }
+      const std::uint32_t* words = scales.words[0] + warp_ / 2 * kSlabLines + lane_ % 8 * 8;
+      const Chunk<T> fours[2] = {Chunk<T>::load(words), Chunk<T>::load(words + 4)};
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        loaded.scales[i] = scales[slab / 2].template at<Codec>(slab % 2 * kSlabLines + line,
-                                                               2 * half + block, i);
+      for (int i = 0; i < 8; ++i) loaded.scales[i] = fours[i / 4].words[i % 4];
+    } else {
+      // A thread has a line.
+      constexpr unsigned kRowBytes = 16 * Scale::kBits, kChunks = Scale::kBits / 2;
+      const unsigned line = 32 * warp_ + lane_;
+      const unsigned own = line * kRowBytes + 16 * (Scale::kBits == 8 ? lane_ % 8 : lane_ / 2 % 4);
+#pragma unroll
+      for (unsigned i = 0; i < kChunks; ++i) {
+        const auto [words] = Chunk<T>::load(slabs + (own ^ 16 * kChunks * half ^ 16 * i));
+#pragma unroll
+        for (unsigned j = 0; j < 4; ++j) loaded.codes[(4 * i + j) / kWords][j % kWords] = words[j];
       }
-      return loaded;
-    };
-    Loaded next = load(0);
-    acquire();
-#pragma unroll
-    for (int slab = 0; slab < kMostRows / kSlabLines; ++slab) {
-      if (slab % 2 == 0 && slab * kSlabLines >= rows) break;
-      const Loaded loaded = next;
-      if (slab + 1 < kMostRows / kSlabLines) next = load(slab + 1);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Scale scale(loaded.scales[i / 2], loaded.scales[i / 2]);
-        store(slab, line, 4 * block + i, loaded.codes[i * kChunks / 4].words + i * kChunks % 4,
-                     [&](int /*pair*/) { return scale; });
-      }
+      loaded.scales[0] = scales.words[Codec::kFormat == Format::nvfp4 ? half : 0][line];
     }
+    return loaded;
   }
 
-  /// A warp takes a slab, four rows at a time, and a thread 8 lines. Only for 8-bit formats.
-  template <class Acquire>
-  INSTRIDE_DEVICE void expand_across(Acquire acquire) const {
-    const unsigned chunk = lane % 8;
-    const auto load = [&](unsigned row) {
-      const unsigned swizzled = chunk ^ row / 2 % 4 * 2;
-      return *reinterpret_cast<const uint2*>(
-          slabs + (warp * kScaledStepDepth + 64 * half + row) * kSlabLines + 8 * swizzled);
-    };
-    constexpr int kBatch = 4, kBatches = 64 / 4 / kBatch;
-    uint2 codes[kBatches][kBatch];
-    const auto load_batch = [&](int batch) {
+  INSTRIDE_DEVICE void expand(const Loaded& loaded, unsigned char* rows, unsigned half) const {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) codes[batch][i] = load(4 * (kBatch * batch + i) + lane / 8 % 4);
-    };
-    load_batch(0);
-    const std::uint32_t* words = scales[warp / 2].words[0] + warp % 2 * kSlabLines + 8 * chunk;
-    const Chunk<float> of_lines[2] = {Chunk<float>::load(words), Chunk<float>::load(words + 4)};
-    acquire();
-    Scale of_pairs[4];
+    for (unsigned i = 0; i < 8; ++i) {
+      std::uint32_t pairs[kWords][Scale::kPairs];
 #pragma unroll
-    for (int batch = 0; batch < kBatches; ++batch) {
-      if (batch + 1 < kBatches) load_batch(batch + 1);
-      const auto scale = [&](int line) -> typename Codec::Scale {
-        if constexpr (Codec::kFormat == Format::fp8_block) return of_lines[line / 4][line % 4];
-        return __byte_perm(of_lines[line / 4].words[line % 4], 0, 0x4440 + 2 * half + batch / 2);
+      for (int j = 0; j < kWords; ++j) Scale::unscaled(loaded.codes[i][j], pairs[j]);
+      const auto word = [&](int pair) {
+        return scale_of(loaded, half, i, pair)(pairs[pair / Scale::kPairs][pair % Scale::kPairs]);
       };
-#pragma unroll
-      for (int pair = 0; pair < 4 && batch % 2 == 0; ++pair) {
-        of_pairs[pair] = Scale(scale(2 * pair), scale(2 * pair + 1));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const std::uint32_t two[2] = {codes[batch][i].x, codes[batch][i].y};
-        store(warp, 4 * (kBatch * batch + i) + lane / 8 % 4, chunk, two,
-                     [&](int pair) { return of_pairs[pair]; });
-      }
+      const unsigned row = Across ? 4 * i + lane_ / 8 : lane_, chunk = Across ? lane_ % 8 : i;
+      const unsigned swizzle = Across ? 4 * i % 8 + lane_ / 8 : lane_ % 8;
+      *reinterpret_cast<uint4*>(rows + row * kPanelRowBytes + (chunk ^ swizzle) * 16) = {word(0), word(1), word(2), word(3)};
     }
   }
 
  private:
-  /// Eight elements.
-  template <class ScaleOf>
-  INSTRIDE_DEVICE void store(unsigned square, unsigned row, unsigned chunk, const std::uint32_t* codes,
-                             ScaleOf scale_of) const {
-    std::uint32_t pairs[4 / Scale::kPairs][Scale::kPairs];
-#pragma unroll
-    for (int i = 0; i < 4 / Scale::kPairs; ++i) Scale::unscaled(codes[i], pairs[i]);
-    const auto word = [&](int i) { return scale_of(i)(pairs[i / Scale::kPairs][i % Scale::kPairs]); };
-    *reinterpret_cast<uint4*>(squares + square * sizeof(Square<T>) + row * kPanelRowBytes + (chunk ^ row % 8) * 16) =
-        {word(0), word(1), word(2), word(3)};
+  using Scale = PairScale<T, Codec>;
+  static constexpr int kWords = Scale::kBits / 4;
+
+  INSTRIDE_DEVICE Scale scale_of(const Loaded& loaded, unsigned half, unsigned chunk, int pair) const {
+    const unsigned byte = Codec::kFormat == Format::nvfp4 ? chunk / 2 : 2 * half + (Across ? warp_ % 2 : chunk / 4);
+    const auto of = [&](std::uint32_t word) -> typename Codec::Scale {
+      if constexpr (Codec::kFormat == Format::fp8_block) return __uint_as_float(word);
+      return __byte_perm(word, 0, 0x4440 + byte);
+    };
+    return {of(loaded.scales[Across ? 2 * pair : 0]), of(loaded.scales[Across ? 2 * pair + 1 : 0])};
   }
+
+  const unsigned warp_, lane_;
 };
 
 /// Copies the rows of a that are one tile's tokens. In a pass a thread takes a chunk of a row.

@@ -37,7 +37,6 @@ struct Params : ScaledParams {
 
   Source a_source;
   int a_box;  ///< The rows of a plain a that one copy takes.
-  int never;
   int a_stages, b_stages, b_stage_bytes;
   CopyTargets targets[2];  ///< Of `out`, and of `activations`, if `Work::copies`.
 };
@@ -51,23 +50,23 @@ INSTRIDE_DEVICE Range steps_of_a(const Schedule& schedule, const Tile& tile) {
 
 template <class T>
 struct Storage {
-  /// a's codes take the last ones.
+  /// a's codes take the last one.
   union AStage {
     Square<T> squares[kMostRows / 64];
-    CodeStage codes;
+    unsigned char codes[kCodeStages][2][kSlabLines * kScaledStepDepth];
   };
 
   AStage a[kAStages];
   alignas(1024) unsigned char b[kBRoom];
   ShortPiece<T> pieces[2];
-  StepScales a_scales[kCodeStages][kMostRows / kBlockColumns];
+  StepScales a_scales[kCodeStages];
   TileFeed tiles;
   Ring<kAStages> a_ring;
   Ring<kCodeStages> code_ring;
   Ring<kMostBStages> b_ring;
 
   INSTRIDE_DEVICE unsigned char* a_codes(Cursor<kCodeStages> at) {
-    return a[kAStages - kCodeStages + at.stage()].codes.slabs;
+    return a[kAStages - 1].codes[at.stage()][0];
   }
 
   INSTRIDE_DEVICE unsigned char* b_slabs(const Params& params, Cursor<kMostBStages> at) {
@@ -81,9 +80,9 @@ struct Storage {
   INSTRIDE_DEVICE void initialize(const Params& params) {
     const bool plain = params.a_source == Params::Source::plain;
     const bool gathered = params.a_source == Params::Source::gathered;
-    tiles.initialize(1 + kProductWarps + (plain ? 1 : gathered ? 4 : 6));
-    a_ring.initialize((plain ? 2 : 1) * kProductWarps, plain ? 1 : 4);
-    code_ring.initialize(2 * 4, 1 + 2 * 32);
+    tiles.initialize(1 + kProductWarps + (plain ? 1 : gathered ? 4 : 5));
+    a_ring.initialize((gathered ? 1 : 2) * kProductWarps, plain ? 1 : 4);
+    code_ring.initialize(4, 1 + 32);
     b_ring.initialize(kProductWarps, quant::is_gguf(params.b_side.codes.format) ? 1 : 1 + 32);
     publish_barriers();
   }
@@ -111,29 +110,30 @@ INSTRIDE_DEVICE void load_plain_a(const Params& params, Storage<T>& shared) {
   shared.a_ring.drain(cursor, kAStages);
 }
 
-/// Two warps, each with the scales of 128 rows. The first also loads the codes.
+/// A whole warp. It loads the slabs that this block expands.
 template <class T>
-INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared, int which) {
+INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared) {
   Cursor<TileFeed::kSlots> tile_cursor;
   Cursor<kCodeStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of_a(params.work.schedule, tile);
     const quant::Stretch stretch = stretch_of_a(params, tile);
     const SlabLoader loader(params.a_side, params.a, params.work.a, stretch);
-    const int line = tile.first_row + 128 * which;
-    ScaleLoader scales(params.a_side, stretch, {line, line + kSlabLines}, tile.first_row + tile.rows, steps.begin);
+    const int2 lines = own_lines_of_a(tile);
+    const int slabs = own_slabs_of_a(tile), slab_bytes = params.a_side.slab_bytes;
+    ScaleLoader scales(params.a_side, stretch, lines, tile.first_row + tile.rows, steps.begin);
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
       Barrier& full = shared.code_ring.acquire(cursor);
       __syncwarp();
-      if (which == 0 && elect_one()) {
-        load_a_slabs(params, loader, tile, step, shared_address(shared.a_codes(cursor)), full);
+      if (elect_one()) {
+        full.arrive_expecting(slabs * slab_bytes);
+        loader.load<false>(shared_address(shared.a_codes(cursor)), slab_bytes, lines, slabs, step, full);
       }
       __syncwarp();
-      scales.load(shared.a_scales[cursor.stage()][which].words[0] + lane_index(), full);
+      scales.load(shared.a_scales[cursor.stage()].words[0] + lane_index(), full);
     }
   }
   wait_for_copies();
-  shared.code_ring.drain(cursor, kCodeStages);
 }
 
 /// A stage is announced two later, once its copies have landed.
@@ -163,38 +163,39 @@ INSTRIDE_DEVICE void gather_a(const Params& params, Storage<T>& shared) {
   }
 }
 
-/// a's codes have two stages, and so has what is made of them: one for each half of a step.
+/// Each block expands every other square of a stage, and copies it to the other.
 template <class T, class Codec, bool Across>
-INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, int warp) {
+INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, unsigned warp) {
+  using Expander = AExpander<T, Codec, Across>;
+  constexpr int kStages = kAStages - 1;
+  const Expander expander(warp, threadIdx.x % 32);
+  const int square = warp % 4 / 2 * 2 + rank_in_pair();
   Cursor<TileFeed::kSlots> tile_cursor;
   Cursor<kCodeStages> code_cursor;
   Cursor<kAStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
+    const bool expands = 64 * square < tile.rows, receives = 64 * (square ^ 1) < tile.rows;
 #pragma unroll 1
     for (int left = steps_of_a(params.work.schedule, tile).size(); left > 0; --left) {
       shared.code_ring.wait(code_cursor);
 #pragma unroll 1
-      for (unsigned half = 0; half < 2; ++half, cursor.advance_within(2)) {
-        const Expander<T, Codec> expander{shared.a_codes(code_cursor),
-                                   shared.a_scales[code_cursor.stage()],
-                                   shared.a[half].squares->bytes,
-                                   tile.rows,
-                                   static_cast<unsigned>(warp) % 4,
-                                   threadIdx.x % 32,
-                                   half};
-        const auto acquire = [&] { shared.a_ring.acquire(cursor); };
-        if constexpr (Across) {
-          expander.expand_across(acquire);
-        } else {
-          expander.expand_along(acquire);
-        }
+      for (unsigned half = 0; half < 2; ++half, cursor.advance_within(kStages)) {
+        const auto loaded = expander.load(shared.a_codes(code_cursor), shared.a_scales[code_cursor.stage()], half);
+        Barrier& full = shared.a_ring.acquire(cursor);
+        unsigned char* own = shared.a[cursor.stage()].squares[square].bytes + warp % 2 * Expander::kWarpBytes;
+        if (expands) expander.expand(loaded, own, half);
         warp_publish_stores();
-        shared.a_ring.warp_announce(cursor);
+        if (elect_one()) {
+          full.arrive_expecting(receives ? Expander::kWarpBytes : 0);
+          if (expands) copy_to_other_block(shared_address(own), Expander::kWarpBytes, full);
+        }
+        __syncwarp();
       }
-      shared.code_ring.warp_release_in_pair(code_cursor);
+      shared.code_ring.warp_release_in_pair(code_cursor, 1);
       code_cursor.advance();
     }
   }
+  shared.a_ring.drain(cursor, kStages);
 }
 
 template <class T>
@@ -221,6 +222,7 @@ class Multiplier {
       multiply(sums, tile);
       SumsFinisher<T, Params, Multiplier>{params_, tile, shared_.pieces[warp_ / 4], warp_ / 4, *this}.finish(sums, factor);
     }
+    wait_for_bulk_reads();
   }
 
   INSTRIDE_DEVICE void meet() const { device::meet<32 * kProductWarps>(); }
@@ -308,7 +310,7 @@ class Multiplier {
     constexpr int kStages = b_stages_of(Source::kFormat), kSlabBytes = kSlabLines * pitch_of(Source::kFormat);
     constexpr int kStageBytes = b_stage_bytes_of(Source::kFormat);
     const Source source(warp_, unhoisted(threadIdx.x) % 32);
-    const int readers = params_.a_source == Params::Source::plain ? 2 : 1;
+    const int readers = params_.a_source == Params::Source::gathered ? 1 : 2;
     unsigned turn = steps.begin * Source::kQuarters;
     const auto expand = [&]<int Half>() {
       const unsigned char* stage = shared_.b + b_cursor_.stage() * kStageBytes;
@@ -340,19 +342,8 @@ class Multiplier {
       }
       warpgroup_wait<1>();
       first = expand.template operator()<0>();
-#if VARIANT & 1
-      hold_back(first, params_.never);
-#endif
       // Were a product in flight here, ptxas would keep its registers for every loop at once.
       finish();
-    }
-  }
-
-  static INSTRIDE_DEVICE void hold_back(const Fragment<T, 32>& fragment, int never) {
-    const auto& w = fragment.slices;
-#pragma unroll 1
-    for (; never > 0; --never) {
-      __nanosleep(w[0][0] ^ w[0][1] ^ w[0][2] ^ w[0][3] ^ w[1][0] ^ w[1][1] ^ w[1][2] ^ w[1][3]);
     }
   }
 
@@ -385,8 +376,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
           params, shared.tiles, shared.b_ring, params.b_stages,
           [&](Cursor<kMostBStages> at) { return shared_address(shared.b_slabs(params, at)); },
           [&](Cursor<kMostBStages> at) { return shared.b_scales(params, at).words[0] + lane_index(); });
-    } else if (params.a_source == Source::quantized) {
-      load_a_codes(params, shared, warp / 3);
+    } else if (params.a_source == Source::quantized && warp == 0) {
+      load_a_codes(params, shared);
     } else if (params.a_source == Source::plain && warp == 0) {
       load_plain_a(params, shared);
     }
@@ -417,9 +408,10 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
     params.targets[0] = CopyTargets::of(product.out_copies);
     params.targets[1] = CopyTargets::of(product.activations_copies);
   }
-  params.a_stages = product.a_codes ? kAStages - kCodeStages : kAStages;
+  params.a_stages = product.a_codes ? kAStages - 1 : kAStages;
   params.b_stages = b_stages_of(params.b_side.codes.format);
   params.b_stage_bytes = b_stage_bytes_of(params.b_side.codes.format);
+  INSTRIDE_TRY(map_out(params));
   return launch_pairs<product_kernel<T>, Storage<T>>(4, params, launch);
 }
 

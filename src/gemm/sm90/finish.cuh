@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/store.cuh"
+#include "gemm/engines.hpp"
 #include "gemm/gpu/copies.cuh"
 #include "gemm/sm90/codes.cuh"
 
@@ -15,6 +16,18 @@ using ShortPiece = Piece<T, 64>;
 /// For the first 128 rows of a tile, and for the rest.
 using Sums = Accumulator<128>[2];
 
+inline Status map_out(ScaledParams& params) {
+  const Finish& finish = params.work.finish;
+  const Matrix& out = finish.out;
+  const auto is_mapped = [](std::int64_t stride) { return stride >= 0 && stride <= kMaxStride; };
+  params.stores_boxes = finish.kind == Epilogue::store && finish.aligned && finish.beta == 0 &&
+                        !finish.bias.present() && out.dtype != DType::float32 && out.columns % 8 == 0 &&
+                        is_mapped(out.row) && is_mapped(out.group);
+  if (!params.stores_boxes) return {};
+  const MapAxis groups{greater(params.work.schedule.groups, 1), out.group, 1};
+  return make_tensor_map(params.out, out.data, {out.columns}, {{{out.rows, out.row, 64}, groups, {1, 0, 1}}});
+}
+
 /// The product's alpha over nvfp4's tensor scales.
 INSTRIDE_DEVICE float factor_of(const ScaledParams& params) {
   float factor = params.work.finish.alpha;
@@ -24,7 +37,7 @@ INSTRIDE_DEVICE float factor_of(const ScaledParams& params) {
   return factor;
 }
 
-/// Takes a tile's sums through the epilogue. The stager knows where in the pieces they belong:
+/// Takes a tile's sums through the epilogue. `wait_for_bulk_reads` must follow the last tile. The stager knows where in the pieces they belong:
 ///
 ///     meet()                   waits for every thread that writes or reads the same pieces
 ///     stage(half)              stages one half of the sums, rounded
@@ -60,10 +73,13 @@ struct SumsFinisher {
     next.round_from(sums[1]);
 #pragma unroll 1
     for (int first = 0; first < tile.rows; first += 128, half = next) {
+      wait_for_bulk_reads();
       stager.meet();
       stager.stage(half);
+      fence_for_async_reads();
       stager.meet();
-      finish_piece<T>(part_of(first + 64 * warpgroup, 64));
+      const Tile part = part_of(first + 64 * warpgroup, 64);
+      params.stores_boxes && part.rows == 64 ? store_boxes(part) : finish_piece<T>(part);
     }
   }
 
@@ -80,6 +96,15 @@ struct SumsFinisher {
     part.first_row += first;
     part.rows = clamped(tile.rows - first, 0, most);
     return part;
+  }
+
+  INSTRIDE_DEVICE void store_boxes(const Tile& part) const {
+    const int panel = warp_index() % 4;
+    if (panel < 2 && elect_one()) {
+      store_box(piece.narrow.address() + panel * piece.narrow.kPanelBytes, params.out,
+                own_block(tile) * kBlockColumns + panel * kPanelColumns, {part.first_row, part.group, 0});
+    }
+    __syncwarp();
   }
 
   /// Each way out ends in `__syncwarp`. Without it the compiler takes the main loop for divergent.

@@ -20,6 +20,7 @@ namespace instride::gemm::sm90::fp8 {
 inline constexpr int kStages = 4;
 
 struct Params : ScaledParams {
+  int never;
   bool in_squares;  ///< Each half of a block's columns lies in one of b's squares.
 };
 
@@ -71,7 +72,9 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
       Barrier& full = shared.ring.acquire(cursor);
       __syncwarp();
       if (elect_one()) {
-        load_a_slabs(params, loader, tile, step, shared.stages[cursor.stage()].a->address(), full);
+        full.arrive_expecting(ceil_div(tile.rows, kSlabLines) * sizeof(Square<T>));
+        loader.load<true>(shared.stages[cursor.stage()].a[rank_in_pair()].address(), 2 * sizeof(Square<T>),
+                          own_lines_of_a(tile), own_slabs_of_a(tile), step, full);
       }
       __syncwarp();
       // Brings a's scales to L2, where the multipliers fetch them four steps at a time. Between them
@@ -103,6 +106,7 @@ class Multiplier {
       params_.in_squares ? multiply<true>(sums, tile) : multiply<false>(sums, tile);
       SumsFinisher<T, Params, Multiplier>{params_, tile, piece(), warpgroup_, *this}.finish(sums, params_.work.finish.alpha);
     }
+    wait_for_bulk_reads();
   }
 
   INSTRIDE_DEVICE void meet() const { device::meet<kWarpgroupThreads>(warpgroup_); }
@@ -135,16 +139,18 @@ class Multiplier {
   /// Of the thread's rows. The threads of a quad hold those of four steps.
   template <int Slabs>
   struct RowScales {
-    const float* source;
+    const float* source;  ///< Of the warp's first row.
     std::int64_t line_stride, step_stride;
     int rows_left, steps_left;
     float of[Slabs][2];
 
     INSTRIDE_DEVICE void fetch() {
+      const int lane = fresh_lane_index() & 31;
+      const float* own = source + lane / 4 * line_stride + lane % 4 * step_stride;
 #pragma unroll
       for (int i = 0; i < 2 * Slabs; ++i) {
         const int row = i / 2 * 128 + i % 2 * 8;
-        if (row < rows_left && steps_left > 0) of[i / 2][i % 2] = source[row * line_stride];
+        if (lane / 4 < rows_left - row && lane % 4 < steps_left) of[i / 2][i % 2] = own[row * line_stride];
       }
       source += 4 * step_stride;
       steps_left -= 4;
@@ -172,12 +178,77 @@ class Multiplier {
   /// while a product runs, and a branch before each wait keeps ptxas from moving it past that.
   template <bool InSquares, int Slabs>
   INSTRIDE_DEVICE void take_steps(Sums& sums, const Tile& tile, Range steps) {
-    const int lane = unhoisted(lane_index()) & 31, row = 64 * warpgroup_ + 16 * warp_ + lane / 4;
+    const int row = 64 * warpgroup_ + 16 * warp_;
     const quant::Lines& strides = params_.a_side.codes.scales;
     RowScales<Slabs> scales{scale_of_a(params_, stretch_of_a(params_, tile), tile.first_row + row,
-                                       steps.begin + lane % 4),
-                            strides.line, strides.along, tile.rows - row, steps.size() - lane % 4, {}};
+                                       steps.begin),
+                            strides.line, strides.along, tile.rows - row, steps.size(), {}};
     scales.fetch();
+#if VARIANT & 1
+    Accumulator<64> low, high = {};
+    Cursor<kStages> previous = cursor_;
+    Factors before = {};
+    shared_.ring.wait(cursor_);
+#pragma unroll 1
+    for (int done = 0; done < steps.size(); ++done) {
+      const Cursor<kStages> at = cursor_;
+      const auto& stage = shared_.stages[at.stage()];
+      const auto* b = reinterpret_cast<const Square<T>*>(&stage.b);
+#pragma unroll
+      for (int slab = 0; slab < Slabs; ++slab) {
+        Fragment<T, 64> a;
+#pragma unroll
+        for (int slice = 0; slice < 4; ++slice) {
+          warp_load_block<Role::left>(a.slices[slice], stage.a[2 * slab + warpgroup_], 16 * warp_, slice);
+        }
+#if VARIANT & 4
+        const Factors now = factors_of<InSquares>(scales.of[slab], done);
+#endif
+        warpgroup_multiply_e4m3(low, a, b[0]);
+        promote_half<InSquares, 1>(sums[(slab + Slabs - 1) % Slabs], high, before, slab == 0 ? previous : at);
+        warpgroup_multiply_e4m3(high, a, b[1]);
+        if (slab == 0) release(previous, done > 0);
+#if VARIANT & 4
+        before = now;
+#else
+        before = factors_of<InSquares>(scales.of[slab], done);
+#endif
+        if (slab + 1 == Slabs && done % 4 == 3) scales.fetch();
+        warpgroup_wait<1>(low);
+        promote_half<InSquares, 0>(sums[slab], low, before, at);
+        if (slab + 1 == Slabs) {
+          cursor_.advance();
+          if (done + 1 < steps.size()) shared_.ring.wait(cursor_);
+        } else if (VARIANT & 4) {
+#pragma unroll 1
+          for (int never = params_.never; never > 0; --never) {
+#pragma unroll
+            for (int i = 0; i < 32; ++i) sums[slab].values[i] = pinned(sums[slab].values[i] * 3);
+          }
+        } else {
+          shared_.ring.wait(at);
+        }
+        warpgroup_wait<0>(high);
+      }
+      previous = at;
+    }
+    promote_half<InSquares, 1>(sums[Slabs - 1], high, before, previous);
+    release(previous);
+  }
+
+  template <bool InSquares, int Half>
+  INSTRIDE_DEVICE void promote_half(Accumulator<128>& sums, const Accumulator<64>& part,
+                                    const Factors& factors, Cursor<kStages> at) const {
+    const float* of_b = shared_.b_scales[at.stage()] + 64 * Half + lane_index() % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      float factor = factors.of[InSquares ? Half : 0][i / 2 % 2];
+      if (!InSquares) factor *= Chunk<float>::load(of_b + i / 8 * 16)[i / 4 % 2 * 2 + i % 2];
+      float& sum = sums.values[32 * Half + i];
+      sum = pinned(fmaf(part.values[i], factor, sum));
+    }
+  }
+#else
     Accumulator<128> part;
     shared_.ring.wait(cursor_);
     start(part, 0);
@@ -204,6 +275,7 @@ class Multiplier {
       start(part, 0);
     }
   }
+#endif
 
   INSTRIDE_DEVICE void start(Accumulator<128>& part, int slab) const {
     const auto& stage = shared_.stages[cursor_.stage()];
@@ -272,7 +344,7 @@ class Multiplier {
 template <class T>
 __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
     product_kernel(const __grid_constant__ Params params) {
-  constexpr int kAtLaunch = 168, kLoaderRegisters = 40, kMultiplierRegisters = 232;
+  constexpr int kAtLaunch = 168, kLoaderRegisters = VARIANT & 8 ? 24 : 40, kMultiplierRegisters = VARIANT & 8 ? 240 : 232;
   auto& shared = shared_storage<Storage<T>>();
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.initialize();
@@ -308,6 +380,7 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
                       !(work.finish.spreads() && work.finish.glu.run.value() % 64 != 0);
   INSTRIDE_TRY(set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule));
   INSTRIDE_TRY(set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule));
+  INSTRIDE_TRY(map_out(params));
   return launch_pairs<product_kernel<T>, Storage<T>>(3, params, launch);
 }
 
