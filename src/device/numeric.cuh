@@ -89,9 +89,6 @@ INSTRIDE_DEVICE Word unhoisted(Word value) {
 
 INSTRIDE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
-/// The same, but read anew: not even ptxas keeps what is computed from it from one call to the next.
-INSTRIDE_DEVICE int fresh_lane_index() { return __shfl_sync(kWholeWarp, lane_index(), lane_index()); }
-
 /// The whole warp must call this together. The shuffle tells the compiler that the value is the
 /// same across the warp, which lets it use the uniform registers that wgmma and TMA read.
 INSTRIDE_DEVICE int warp_index() {

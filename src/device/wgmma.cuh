@@ -134,14 +134,4 @@ INSTRIDE_DEVICE void warpgroup_multiply_e4m3(Accumulator<128>& d, const A& a, co
   detail::end_product();
 }
 
-template <class T>
-INSTRIDE_DEVICE void warpgroup_multiply_e4m3(Accumulator<64>& d, const Fragment<T, 64>& a, const Square<T>& b) {
-  detail::begin_product();
-#pragma unroll
-  for (int slice = 0; slice < 4; ++slice) {
-    wgmma_e4m3(d.values, a.slices[slice], detail::column_slice(b, slice), slice > 0);
-  }
-  detail::end_product();
-}
-
 }  // namespace instride::device

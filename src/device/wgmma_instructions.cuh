@@ -112,16 +112,6 @@ INSTRIDE_DEVICE void wgmma_e4m3(float (&d)[64], std::uint32_t a, std::uint32_t b
                : "+f"(d[0]) INSTRIDE_N128(INSTRIDE_BIND)
                : "r"(a), "r"(b), "n"(kDescriptorHigh), "r"(int{add}));
 }
-
-INSTRIDE_DEVICE void wgmma_e4m3(float (&d)[32], const std::uint32_t (&a)[4], std::uint32_t b,
-                                bool add) {
-  asm volatile("{.reg .b64 b; .reg .pred add; mov.b64 b, {%32, %33}; setp.ne.b32 add, %34, 0;"
-               "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3"
-               " {%0" INSTRIDE_N64(INSTRIDE_NAME) "}, {%35, %36, %37, %38}, b, add, 1, 1;}"
-               : "+f"(d[0]) INSTRIDE_N64(INSTRIDE_BIND)
-               : "r"(b), "n"(kDescriptorHigh), "r"(int{add}),
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-}
 // clang-format on
 
 }  // namespace instride::device

@@ -148,6 +148,7 @@ class ScaleLoader {
   INSTRIDE_DEVICE ScaleLoader(const QuantizedSide& side, const quant::Stretch& stretch, int2 lines,
                               int line_end, int first_step)
       : side_(side) {
+    if (side.scale_words == 0) return;
     const quant::Problem& p = side.codes;
     const bool floats = p.format == Format::fp8_block;
     const int blocks = p.blocks_in(stretch.length);
@@ -194,9 +195,9 @@ class ScaleLoader {
 
  private:
   const QuantizedSide& side_;
-  const std::uint8_t* sources_[4];
-  int limits_[4];
-  int bytes_left_;
+  const std::uint8_t* sources_[4] = {};
+  int limits_[4] = {};
+  int bytes_left_ = 0;
 };
 
 /// A whole warp: asks L2 for what the epilogue of a tile will read.

@@ -1,4 +1,6 @@
 // Sends each product to the one of Hopper's three kernels that serves it.
+#include <climits>
+
 #include "device/numeric.cuh"
 #include "gemm/engines.hpp"
 #include "gemm/gpu/run.hpp"
@@ -21,12 +23,17 @@ Status multiply(const Work& work, const Product& product, const Launch& launch);
 
 namespace {
 
+bool suits_fp8(const Work& work, const Product& product) {
+  if (!is_fp8_block(product) || work.a.depth_outer || work.b.depth_outer) return false;
+  const quant::Problem& a = product.a_codes->problem;
+  // The kernel finds the scales of a tile's rows with an int.
+  return !a.squares && std::abs(a.scales.line) <= INT_MAX / kMostRows;
+}
+
 template <class T>
 Status multiply(const Work& work, const Product& product, const Launch& launch) {
   if (!product.b_codes) return plain::multiply<T>(work, product, launch);
-  if (is_fp8_block(product) && !work.a.depth_outer && !work.b.depth_outer && !product.a_codes->problem.squares) {
-    return fp8::multiply<T>(work, product, launch);
-  }
+  if (suits_fp8(work, product)) return fp8::multiply<T>(work, product, launch);
   return expanding::multiply<T>(work, product, launch);
 }
 

@@ -282,9 +282,6 @@ class Multiplier {
     if (steps.size() == 0) return;
     quant::with_decoder(params_.b_side.codes.format, [&]<class Decoder>() INSTRIDE_INLINED {
       constexpr bool kTurns = !quant::is_gguf(Decoder::kFormat);
-#ifdef ONLY
-      if constexpr (Decoder::kFormat != Format::mxfp8 && Decoder::kFormat != Format::mxfp4 && Decoder::kFormat != Format::q8_0 && Decoder::kFormat != Format::q6_k && Decoder::kFormat != Format::q4_k) {} else
-#endif
       if (kTurns && params_.work.b.depth_outer) {
         multiply<BExpander<T, Decoder, kTurns>>(sums, tile.rows, steps);
       } else {

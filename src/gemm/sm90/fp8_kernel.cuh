@@ -20,7 +20,6 @@ namespace instride::gemm::sm90::fp8 {
 inline constexpr int kStages = 4;
 
 struct Params : ScaledParams {
-  int never;
   bool in_squares;  ///< Each half of a block's columns lies in one of b's squares.
 };
 
@@ -77,17 +76,14 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
                           own_lines_of_a(tile), own_slabs_of_a(tile), step, full);
       }
       __syncwarp();
-      // Brings a's scales to L2, where the multipliers fetch them four steps at a time. Between them
-      // the pair's lanes reach every sector, whether a row's scales are adjacent or a step's.
-      const int done = step - steps.begin, ahead = done / 4 * 4 + lane_index() % 4;
-      const int row = lane_index() + 32 * rank_in_pair() + 64 * (done % 4);
-      const auto prefetch = [&](int of_row, int of_step) {
-        prefetch_to_l2(scale_of_a(params, stretch, tile.first_row + lesser(of_row, tile.rows - 1),
-                                  lesser(steps.begin + of_step, steps.end - 1)));
-      };
-      prefetch(row, ahead + 4);
+      if (step != steps.begin) continue;
+      // The multipliers fetch a's scales four steps ahead, but for the first four. Between them the
+      // pair's lanes reach every sector, whether a row's scales are adjacent or a step's.
 #pragma unroll 1
-      for (int i = 0; i < 4 && done == 0; ++i) prefetch(row + 64 * i, ahead);
+      for (int row = lane_index() + 32 * rank_in_pair(); row < tile.rows; row += 64) {
+        prefetch_to_l2(scale_of_a(params, stretch, tile.first_row + row,
+                                  lesser(step + lane_index() % 4, steps.end - 1)));
+      }
     }
   }
   shared.ring.drain(cursor, kStages);
@@ -139,22 +135,27 @@ class Multiplier {
   /// Of the thread's rows. The threads of a quad hold those of four steps.
   template <int Slabs>
   struct RowScales {
-    const float* source;  ///< Of the warp's first row.
-    std::int64_t line_stride, step_stride;
-    int rows_left, steps_left;
-    float of[Slabs][2];
+    const float* source;  ///< In the first row.
+    int later_rows, steps_left;
+    float of[Slabs][2], next[Slabs][2];
 
-    INSTRIDE_DEVICE void fetch() {
-      const int lane = fresh_lane_index() & 31;
-      const float* own = source + lane / 4 * line_stride + lane % 4 * step_stride;
+    /// Moves on by four steps.
+    INSTRIDE_DEVICE void fetch(const quant::Lines& strides) {
 #pragma unroll
       for (int i = 0; i < 2 * Slabs; ++i) {
-        const int row = i / 2 * 128 + i % 2 * 8;
-        if (lane / 4 < rows_left - row && lane % 4 < steps_left) of[i / 2][i % 2] = own[row * line_stride];
+        const int row = lesser(i / 2 * 128 + i % 2 * 8, unhoisted(later_rows));
+        of[i / 2][i % 2] = next[i / 2][i % 2];
+        if (steps_left > 0) next[i / 2][i % 2] = source[row * static_cast<int>(strides.line)];
       }
-      source += 4 * step_stride;
+      source += 4 * strides.along;
       steps_left -= 4;
     }
+  };
+
+  /// The warpgroup's operands in a stage.
+  struct Operands {
+    const Square<T>* a;
+    const SharedTile<T, kBlockColumns, kPanelColumns>* b;
   };
 
   INSTRIDE_DEVICE ShortPiece<T>& piece() const { return shared_.pieces[warpgroup_]; }
@@ -175,111 +176,57 @@ class Multiplier {
   }
 
   /// Only the promotion lies between one product's end and the next one's start. All else is done
-  /// while a product runs, and a branch before each wait keeps ptxas from moving it past that.
+  /// while a product runs, and in the turn before it is needed: ptxas would move it to its use.
   template <bool InSquares, int Slabs>
   INSTRIDE_DEVICE void take_steps(Sums& sums, const Tile& tile, Range steps) {
-    const int row = 64 * warpgroup_ + 16 * warp_;
+    const int lane = unhoisted(lane_index()) & 31;
+    const int row = lesser(64 * warpgroup_ + 16 * warp_ + lane / 4, tile.rows - 1);
     const quant::Lines& strides = params_.a_side.codes.scales;
-    RowScales<Slabs> scales{scale_of_a(params_, stretch_of_a(params_, tile), tile.first_row + row,
-                                       steps.begin),
-                            strides.line, strides.along, tile.rows - row, steps.size(), {}};
-    scales.fetch();
-#if VARIANT & 1
-    Accumulator<64> low, high = {};
-    Cursor<kStages> previous = cursor_;
-    Factors before = {};
-    shared_.ring.wait(cursor_);
-#pragma unroll 1
-    for (int done = 0; done < steps.size(); ++done) {
-      const Cursor<kStages> at = cursor_;
-      const auto& stage = shared_.stages[at.stage()];
-      const auto* b = reinterpret_cast<const Square<T>*>(&stage.b);
-#pragma unroll
-      for (int slab = 0; slab < Slabs; ++slab) {
-        Fragment<T, 64> a;
-#pragma unroll
-        for (int slice = 0; slice < 4; ++slice) {
-          warp_load_block<Role::left>(a.slices[slice], stage.a[2 * slab + warpgroup_], 16 * warp_, slice);
-        }
-#if VARIANT & 4
-        const Factors now = factors_of<InSquares>(scales.of[slab], done);
-#endif
-        warpgroup_multiply_e4m3(low, a, b[0]);
-        promote_half<InSquares, 1>(sums[(slab + Slabs - 1) % Slabs], high, before, slab == 0 ? previous : at);
-        warpgroup_multiply_e4m3(high, a, b[1]);
-        if (slab == 0) release(previous, done > 0);
-#if VARIANT & 4
-        before = now;
-#else
-        before = factors_of<InSquares>(scales.of[slab], done);
-#endif
-        if (slab + 1 == Slabs && done % 4 == 3) scales.fetch();
-        warpgroup_wait<1>(low);
-        promote_half<InSquares, 0>(sums[slab], low, before, at);
-        if (slab + 1 == Slabs) {
-          cursor_.advance();
-          if (done + 1 < steps.size()) shared_.ring.wait(cursor_);
-        } else if (VARIANT & 4) {
-#pragma unroll 1
-          for (int never = params_.never; never > 0; --never) {
-#pragma unroll
-            for (int i = 0; i < 32; ++i) sums[slab].values[i] = pinned(sums[slab].values[i] * 3);
-          }
-        } else {
-          shared_.ring.wait(at);
-        }
-        warpgroup_wait<0>(high);
-      }
-      previous = at;
-    }
-    promote_half<InSquares, 1>(sums[Slabs - 1], high, before, previous);
-    release(previous);
-  }
+    RowScales<Slabs> scales{scale_of_a(params_, stretch_of_a(params_, tile), tile.first_row + row, steps.begin + lane % 4),
+                            tile.rows - 1 - row, steps.size() - lane % 4, {}, {}};
+    scales.fetch(strides);
 
-  template <bool InSquares, int Half>
-  INSTRIDE_DEVICE void promote_half(Accumulator<128>& sums, const Accumulator<64>& part,
-                                    const Factors& factors, Cursor<kStages> at) const {
-    const float* of_b = shared_.b_scales[at.stage()] + 64 * Half + lane_index() % 4 * 4;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      float factor = factors.of[InSquares ? Half : 0][i / 2 % 2];
-      if (!InSquares) factor *= Chunk<float>::load(of_b + i / 8 * 16)[i / 4 % 2 * 2 + i % 2];
-      float& sum = sums.values[32 * Half + i];
-      sum = pinned(fmaf(part.values[i], factor, sum));
-    }
-  }
-#else
     Accumulator<128> part;
-    shared_.ring.wait(cursor_);
-    start(part, 0);
-    Cursor<kStages> previous;
-#pragma unroll 1
-    for (int done = 0;;) {
-      Factors factors[Slabs];
+    Factors factors[Slabs];
+    Operands now, next = operands_at(cursor_);
+    const auto begin_step = [&](int done, bool first = false) {
+      warpgroup_multiply_e4m3(part, next.a[0], *next.b);
+      now = std::exchange(next, operands_at(cursor_.next()));
+      if (first) scales.fetch(strides);
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab) factors[slab] = factors_of<InSquares>(scales.of[slab], done);
-      release(previous, done > 0);
-      if (++done % 4 == 0) scales.fetch();
+    };
+    shared_.ring.wait(cursor_);
+    begin_step(0, true);
+#pragma unroll 1
+    for (int done = 1;; ++done) {
       if constexpr (Slabs == 2) {
         promote<InSquares>(sums[0], part, factors[0], cursor_);
-        start(part, 1);
+        warpgroup_multiply_e4m3(part, now.a[2], *now.b);
       }
-      previous = cursor_;
+      const Cursor<kStages> at = cursor_;
       cursor_.advance();
+      if (done % 4 == 0) scales.fetch(strides);
+#if VARIANT & 1
       if (done == steps.size()) {
-        promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], previous);
-        return release(previous);
+        promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
+        return release(at);
       }
       shared_.ring.wait(cursor_);
-      promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], previous);
-      start(part, 0);
+      promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
+#else
+      if (done < steps.size()) shared_.ring.wait(cursor_);
+      promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
+      if (unhoisted(done) >= steps.size()) return release(at);
+#endif
+      begin_step(done);
+      release(at);
     }
   }
-#endif
 
-  INSTRIDE_DEVICE void start(Accumulator<128>& part, int slab) const {
-    const auto& stage = shared_.stages[cursor_.stage()];
-    warpgroup_multiply_e4m3(part, stage.a[2 * slab + warpgroup_], stage.b);
+  INSTRIDE_DEVICE Operands operands_at(Cursor<kStages> at) const {
+    const auto& stage = shared_.stages[at.stage()];
+    return {stage.a + warpgroup_, &stage.b};
   }
 
   template <bool InSquares>
@@ -291,7 +238,7 @@ class Multiplier {
 #pragma unroll
       for (int half = 0; half < (InSquares ? 2 : 1); ++half) {
         factors.of[half][row] =
-            pinned(InSquares ? of_a * shared_.b_scales[cursor_.stage()][64 * half] : of_a);
+            InSquares ? of_a * shared_.b_scales[cursor_.stage()][64 * half] : of_a;
       }
     }
     return factors;
@@ -325,14 +272,9 @@ class Multiplier {
     pin(sums);
   }
 
-  static INSTRIDE_DEVICE float pinned(float value) {
-    asm volatile("" : "+f"(value));
-    return value;
-  }
-
-  INSTRIDE_DEVICE void release(Cursor<kStages> at, bool wanted = true) const {
+  INSTRIDE_DEVICE void release(Cursor<kStages> at) const {
     __syncwarp();
-    shared_.ring.warp_release_in_pair(at, wanted ? 2 : 0);
+    shared_.ring.warp_release_in_pair(at);
   }
 
   const Params& params_;
@@ -344,7 +286,7 @@ class Multiplier {
 template <class T>
 __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
     product_kernel(const __grid_constant__ Params params) {
-  constexpr int kAtLaunch = 168, kLoaderRegisters = VARIANT & 8 ? 24 : 40, kMultiplierRegisters = VARIANT & 8 ? 240 : 232;
+  constexpr int kAtLaunch = 168, kLoaderRegisters = 40, kMultiplierRegisters = 232;
   auto& shared = shared_storage<Storage<T>>();
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.initialize();

@@ -24,7 +24,7 @@ inline Tiling tiling(const Product& product, const DeviceFacts& device) {
   if (!product.b_codes) return tiling;
   tiling.step_depth = greater(kScaledStepDepth, product.b_codes->problem.block.value());
   tiling.copies = !is_fp8_block(product);
-  tiling.unit = tiling.gathered_unit = is_fp8_block(product) ? kTransposedUnit : kCopyBlock;
+  tiling.unit = tiling.gathered_unit = is_fp8_block(product) ? kMostRows / 2 : kCopyBlock;
   return tiling;
 }
 
