@@ -38,19 +38,23 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// One arrival for a warp, if `wanted`, at this barrier of the pair's block of that rank. A branch
-  /// around it could make the compiler take the rest of a loop for divergent.
+  /// One arrival for a warp, if `wanted`, at this barrier of the pair's block of that rank. A
+  /// branch around it could make the compiler take the rest of a loop for divergent.
   INSTRIDE_DEVICE void warp_arrive_in(int rank, bool wanted = true) {
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
-                 "@p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(in_block(rank, address())), "r"(int{wanted})
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
+        "@p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(in_block(rank, address())),
+        "r"(int{wanted})
+        : "memory");
   }
 
   /// The same in this block.
   INSTRIDE_DEVICE void warp_arrive(bool wanted = true) {
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
-                 "@p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address()), "r"(int{wanted})
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
+        "@p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address()),
+        "r"(int{wanted})
+        : "memory");
   }
 
   /// Writes `value` over `target` in the block of that rank, and arrives at this barrier there.

@@ -138,8 +138,8 @@ INSTRIDE_DEVICE void load_matrices(std::uint32_t (&words)[4], std::uint32_t addr
 #undef INSTRIDE_LDMATRIX
 }
 
-/// Loads the block of `block_address` as a slice of a Fragment, or as two right operands of 8 columns in two words
-/// each.
+/// Loads the block of `block_address` as a slice of a Fragment, or as two right operands of 8
+/// columns in two words each.
 template <Role As, class Shared>
 INSTRIDE_DEVICE void warp_load_block(std::uint32_t (&words)[4], const Shared& tile, int first_row,
                                      int slice) {

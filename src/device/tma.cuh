@@ -55,11 +55,10 @@ inline Status make_tensor_map(CUtensorMap& map, void* data, const MapRows& rows,
                                                   : CU_TENSOR_MAP_SWIZZLE_NONE;
   const CUtensorMapDataType type =
       rows.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  const CUresult result =
-      encode(&map, type, 4, data, sizes, byte_strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             whole_rows ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(
+      &map, type, 4, data, sizes, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      whole_rows ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return {Status::Code::device_error,
           "CUDA failed to make a tensor map: driver error " + std::to_string(result)};
@@ -101,14 +100,17 @@ INSTRIDE_DEVICE void store_box(std::uint32_t source, const CUtensorMap& map, int
 
 /// Waits until the thread's stores and additions have read shared memory. Must come before the
 /// block ends.
-INSTRIDE_DEVICE void wait_for_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+INSTRIDE_DEVICE void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 /// From one thread: copies shared memory to the same place in the pair's other block, and counts
 /// the bytes at `full` there.
 INSTRIDE_DEVICE void copy_to_other_block(std::uint32_t address, int bytes, Barrier& full) {
   const int other = 1 - rank_in_pair();
   asm volatile(
-      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(in_block(other, address)),
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(in_block(other, address)),
       "r"(address), "r"(bytes), "r"(in_block(other, full.address()))
       : "memory");
 }

@@ -91,8 +91,10 @@ INSTRIDE_DEVICE void warpgroup_transposed_multiply(Accumulator<kPanelColumns>& d
 
 /// Starts two products at once: d[i] = a[i] * transpose(b[i]), or adds that, in the first `N0` and
 /// `N1` columns. Each b is a run of squares with that many rows in all. The squares of an operand
-/// that is `Transposed` hold their transposes. Each a is a Square or a Fragment. The sum is over `Slices` of 16, from the start of a and from slice `First` of b.
-template <int N0, int N1, bool TransposedA, bool TransposedB, class T, int First = 0, int Slices = 4, class A, int Columns>
+/// that is `Transposed` hold their transposes. Each a is a Square or a Fragment. The sum is over
+/// `Slices` of 16, from the start of a and from slice `First` of b.
+template <int N0, int N1, bool TransposedA, bool TransposedB, class T, int First = 0,
+          int Slices = 4, class A, int Columns>
 INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<Columns> (&d)[2],
                                                 const A* const (&a)[2],
                                                 const Square<T>* const (&b)[2], bool add) {
@@ -106,7 +108,8 @@ INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<Columns> (&d)[2],
     const auto run = [&]<int Index, int Width>() {
       auto& sums = reinterpret_cast<float(&)[Width / 2]>(d[Index].values);
       const std::uint32_t right =
-          detail::describe(*b[Index], (First + slice) * (TransposedB ? kDown : kAcross)) - rank_bits;
+          detail::describe(*b[Index], (First + slice) * (TransposedB ? kDown : kAcross)) -
+          rank_bits;
       if constexpr (TransposedA) {
         WgmmaInstruction<Width>::template run<T, TransposedB, true>(
             sums, detail::describe(*a[Index], slice * kDown), right, add || slice > 0);

@@ -62,23 +62,37 @@ INSTRIDE_PORTABLE auto with_decoder(Format format, const Function& function) {
   return function.template operator()<Iq4Nl>();
 }
 
-/// The value, but that nvfp4's tensor scale has yet to divide it.
-template <class Decoder>
-INSTRIDE_PORTABLE float expanded(const Place& at) {
+/// The values of `Count` elements of one run of 16, but that nvfp4's tensor scale has yet to divide
+/// them.
+template <class Decoder, int Count>
+INSTRIDE_PORTABLE void expand(const Place& at, float (&values)[Count]) {
   constexpr Blocks kBlocks = blocks_of(Decoder::kFormat);
   const int block = at.position / kBlocks.elements;
   if constexpr (is_gguf(Decoder::kFormat)) {
     const Bytes bytes = at.bytes().from(std::int64_t{block} * kBlocks.bytes);
-    const unsigned i = at.position % kBlocks.elements;
-    return gguf_value<Decoder>(Decoder::steps(bytes, i), Decoder::codes(bytes, i), 0);
+    const unsigned first = at.position % kBlocks.elements;
+    const Steps steps = Decoder::steps(bytes, first);
+    for (int i = 0; i < Count; ++i) {
+      values[i] = gguf_value<Decoder>(steps, Decoder::codes(bytes, first + i), 0);
+    }
   } else {
-    const unsigned position = at.stretch.first + at.position;
-    const std::uint32_t code = Decoder::Element::kBits == 8
-                                   ? at.bytes()[position]
-                                   : at.bytes()[position / 2] >> position % 2 * 4 & 0xf;
-    return Decoder::decode(
-        code, read_scale<typename Decoder::Scale>(at.problem, at.stretch, at.line, block), 1);
+    const auto scale = read_scale<typename Decoder::Scale>(at.problem, at.stretch, at.line, block);
+    const Bytes bytes = at.bytes();
+    for (int i = 0; i < Count; ++i) {
+      const unsigned position = at.stretch.first + at.position + i;
+      const std::uint32_t code = Decoder::Element::kBits == 8
+                                     ? bytes[position]
+                                     : bytes[position / 2] >> position % 2 * 4 & 0xf;
+      values[i] = Decoder::decode(code, scale, 1);
+    }
   }
+}
+
+template <class Decoder>
+INSTRIDE_PORTABLE float expanded(const Place& at) {
+  float value[1];
+  expand<Decoder>(at, value);
+  return value[0];
 }
 
 INSTRIDE_PORTABLE float expanded(const Place& at) {

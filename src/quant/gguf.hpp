@@ -145,7 +145,8 @@ struct Q6K {
 
   template <class Block>
   static INSTRIDE_PORTABLE Steps steps(Block block, Position i) {
-    return {block.float16(208) * static_cast<float>(static_cast<std::int8_t>(block[192 + 4 * i.run + i.own / 16]))};
+    return {block.float16(208) *
+            static_cast<float>(static_cast<std::int8_t>(block[192 + 4 * i.run + i.own / 16]))};
   }
 
   template <class Block>

@@ -87,7 +87,7 @@ void for_random_products(Split split, Check check) {
     for (int& rows : sizes) rows = size();
     const int rest = 1 + size();
     const int columns = 1 + size();
-    Scheduled product(i % 2 == 0 ? sm90::tiling(kCard) : sm80::tiling({}, kCard), split, sizes,
+    Scheduled product(i % 2 == 0 ? sm90::tiling({}, kCard) : sm80::tiling({}, kCard), split, sizes,
                       rest, columns, size() + (split == Split::depth ? 1 : 0));
     check(product);
   }
@@ -139,7 +139,7 @@ TEST(ProductSchedule, EndsAGroupsStepsAtItsLastRow) {
 }
 
 TEST(ProductSchedule, FillsOneWaveRatherThanLeaveSlotsIdle) {
-  const Scheduled product(sm90::tiling(kCard), Split::none, {1199}, 0, 2560, 6144);
+  const Scheduled product(sm90::tiling({}, kCard), Split::none, {1199}, 0, 2560, 6144);
   EXPECT_EQ(product.schedule.bound(), 60);
   EXPECT_EQ(product.schedule.tile(0).tallest, 200);
 }
@@ -150,7 +150,7 @@ TEST(ProductSchedule, PairsEachGateWithItsUpInOneBlock) {
     finish.kind = Epilogue::glu;
     finish.glu.width = width;
     finish.glu.run = Divisor(run);
-    ASSERT_TRUE(can_fuse(finish.glu));
+    ASSERT_FALSE(is_unfused({.epilogue = Epilogue::glu}, finish.glu));
     const int apart = finish.spreads() ? 64 : run;
     for (int column = 0; column < width; ++column) {
       const int gate = column % 64 + column % 64 / apart * apart;

@@ -1,7 +1,7 @@
 // The MLP's epilogues, for a product whose results are also wanted in mxfp8.
 //
-// A warp takes a block of 32 rows by 32 of the activation's columns, and a thread a chunk in each of
-// four rows. The maxima along rows and down columns then come from shuffles alone.
+// A warp takes a block of 32 rows by 32 of the activation's columns, and a thread a chunk in each
+// of four rows. The maxima along rows and down columns then come from shuffles alone.
 #pragma once
 
 #include "gemm/gpu/copies.hpp"
@@ -19,18 +19,29 @@ class CopyingFinisher {
   /// `tile` has the piece's rows alone.
   INSTRIDE_DEVICE CopyingFinisher(const Finish& finish, const CopyTargets (&targets)[2],
                                   const Tile& tile, int block, unsigned thread)
-      : f_(finish), targets_(targets), tile_(tile), block_(block), warp_(thread / 32), lane_(thread % 32) {}
+      : f_(finish),
+        targets_(targets),
+        tile_(tile),
+        block_(block),
+        warp_(thread / 32),
+        lane_(thread % 32) {}
 
   /// `meet()` waits for the piece's 128 threads.
   template <class Meet>
   INSTRIDE_DEVICE void finish(Staged& piece, Meet meet) const {
     const bool forward = f_.kind == Epilogue::glu;
     const int across = forward && f_.glu.gated ? 2 : 4;
-    const int chunk = (warp_ & (across - 1)) * 4 + lane_ % 4, column = (block_ * 4 * across + chunk) * 8;
+    const int chunk = (warp_ & (across - 1)) * 4 + lane_ % 4,
+              column = (block_ * 4 * across + chunk) * 8;
     // The same in the whole warp, as the shuffle tells the compiler.
-    const int begin = __shfl_sync(kWholeWarp, column >= f_.glu.width ? PieceRows : across == 2 ? warp_ / 2 * kCopyBlock : 0, 0);
+    const int begin = __shfl_sync(kWholeWarp,
+                                  column >= f_.glu.width ? PieceRows
+                                  : across == 2          ? warp_ / 2 * kCopyBlock
+                                                         : 0,
+                                  0);
 #pragma unroll 1
-    for (int first = begin; first < tile_.rows; first += across == 2 ? 2 * kCopyBlock : kCopyBlock) {
+    for (int first = begin; first < tile_.rows;
+         first += across == 2 ? 2 * kCopyBlock : kCopyBlock) {
       Patch patches[3];
       with_form(f_.glu, true, [&]<GluForm Form>() {
         forward ? activate<Form>(piece, first, chunk, column, patches[0])
@@ -82,7 +93,9 @@ class CopyingFinisher {
   /// In the block. Neighbours are four rows apart, and so meet different banks.
   INSTRIDE_DEVICE int own_row(int pass) const { return 8 * pass + lane_ / 8 + lane_ / 4 % 2 * 4; }
 
-  INSTRIDE_DEVICE int existing(int row) const { return tile_.first_row + lesser(row, tile_.rows - 1); }
+  INSTRIDE_DEVICE int existing(int row) const {
+    return tile_.first_row + lesser(row, tile_.rows - 1);
+  }
 
   /// A thread leaves its share of dprob where its chunk was staged.
   static INSTRIDE_DEVICE float& share_of(Staged& piece, int row, int chunk) {
@@ -95,12 +108,14 @@ class CopyingFinisher {
     const StagedGates<T, Form> gates(f_, chunk);
     float probs[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) probs[pass] = read_prob<T>(f_.probs, existing(first + own_row(pass)));
+    for (int pass = 0; pass < kPasses; ++pass)
+      probs[pass] = read_prob<T>(f_.probs, existing(first + own_row(pass)));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = first + own_row(pass);
-      out.chunks[pass] = epilogue.finish(tile_.first_row + row, row < tile_.rows,
-                                         gates.read(piece, row), {}, probs[pass], !targets_[0].only);
+      out.chunks[pass] =
+          epilogue.finish(tile_.first_row + row, row < tile_.rows, gates.read(piece, row), {},
+                          probs[pass], !targets_[0].only);
     }
     place(out, column);
   }
@@ -150,7 +165,8 @@ class CopyingFinisher {
   static INSTRIDE_DEVICE void place(Patch& patch, int column) {
     patch.column = column;
 #pragma unroll
-    for (int i = 0; i < kPasses / 2; ++i) patch.row_maxima[i] = largest_of_lanes<1, 4>(own_maxima(patch, i));
+    for (int i = 0; i < kPasses / 2; ++i)
+      patch.row_maxima[i] = largest_of_lanes<1, 4>(own_maxima(patch, i));
   }
 
   /// Of the chunks of passes 2i and 2i + 1.
@@ -196,7 +212,8 @@ class CopyingFinisher {
     return {unhoisted(pair(0) | pair(2) << 16), unhoisted(pair(4) | pair(6) << 16)};
   }
 
-  static INSTRIDE_DEVICE uint2& codes_at(void* data, std::int64_t stride, unsigned row, int column) {
+  static INSTRIDE_DEVICE uint2& codes_at(void* data, std::int64_t stride, unsigned row,
+                                         int column) {
     return *reinterpret_cast<uint2*>(static_cast<std::uint8_t*>(data) + row * stride + column);
   }
 
@@ -212,7 +229,8 @@ class CopyingFinisher {
       const Codec codec = codec_for(patch.row_maxima[pass / 2], pass % 2);
       const uint2 codes = codes_of(patch.chunks[pass], [&](int /*i*/) { return codec; });
       const int row = first + own_row(pass);
-      if (row < tile_.rows) codes_at(to.data.data, to.data.line, tile_.first_row + row, patch.column) = codes;
+      if (row < tile_.rows)
+        codes_at(to.data.data, to.data.line, tile_.first_row + row, patch.column) = codes;
       scales += std::uint32_t{codec.scale} << 8 * pass;
     }
     // Each of a block's four chunks stores the scale of one pass.
@@ -223,14 +241,16 @@ class CopyingFinisher {
     __syncwarp();
   }
 
-  INSTRIDE_DEVICE void copy_by_columns(const quant::Problem& to, const Patch& patch, int first) const {
+  INSTRIDE_DEVICE void copy_by_columns(const quant::Problem& to, const Patch& patch,
+                                       int first) const {
     const quant::Stretch group = to.stretch(tile_.group);
     std::uint32_t maxima[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (first + own_row(pass) < tile_.rows) maxima[i] = larger(maxima[i], patch.chunks[pass].words[i]);
+        if (first + own_row(pass) < tile_.rows)
+          maxima[i] = larger(maxima[i], patch.chunks[pass].words[i]);
       }
       maxima[i] = largest_of_lanes<4, 32>(maxima[i]);
     }
@@ -239,7 +259,8 @@ class CopyingFinisher {
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint2 codes = codes_of(patch.chunks[pass], codec_of);
       const int row = first + own_row(pass);
-      if (row < tile_.rows) codes_at(to.data.data, to.data.along, tile_.first_row + row, patch.column) = codes;
+      if (row < tile_.rows)
+        codes_at(to.data.data, to.data.along, tile_.first_row + row, patch.column) = codes;
     }
     // The eight lanes that hold the same columns store one scale each.
     std::uint32_t scales[2] = {};

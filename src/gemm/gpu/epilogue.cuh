@@ -93,8 +93,8 @@ class GluEpilogue {
   INSTRIDE_DEVICE Fetched fetch(int /*row*/) const { return {}; }
 
   /// Returns the chunk of `out`.
-  INSTRIDE_DEVICE Chunk<T> finish(int row, bool wanted, Gated<T> c, Fetched /*nothing*/,
-                              float prob, bool stores_out = true) const {
+  INSTRIDE_DEVICE Chunk<T> finish(int row, bool wanted, Gated<T> c, Fetched /*nothing*/, float prob,
+                                  bool stores_out = true) const {
     if (f_.bias.present()) c = {biased(c.gate, gate_bias_), biased(c.up, up_bias_)};
     c_.store_if(wanted && f_.c.present(), row, c);
     float values[8];
@@ -141,8 +141,8 @@ class GluBackwardEpilogue {
   };
 
   INSTRIDE_DEVICE Results finish(int row, bool wanted, const Chunk<T>& results,
-                               const Fetched& fetched, float prob, bool stores_dc = true,
-                               bool stores_activations = true) const {
+                                 const Fetched& fetched, float prob, bool stores_dc = true,
+                                 bool stores_activations = true) const {
     const Gated<T> c = c_.arranged(fetched);
     float by_gate[8], by_up[8], values[8], dprob = 0;
 #pragma unroll
@@ -154,9 +154,11 @@ class GluBackwardEpilogue {
       values[i] = prob * h.value;
       if (Form != GluForm::any || i < count_) dprob = fmaf(results[i], h.value, dprob);
     }
-    const Results got{{Chunk<T>::round(by_gate), Chunk<T>::round(by_up)}, Chunk<T>::round(values), dprob};
+    const Results got{
+        {Chunk<T>::round(by_gate), Chunk<T>::round(by_up)}, Chunk<T>::round(values), dprob};
     dc_.store_if(wanted && stores_dc, row, got.dc);
-    activations_.store_if(wanted && stores_activations && f_.activations.present(), row, got.activations);
+    activations_.store_if(wanted && stores_activations && f_.activations.present(), row,
+                          got.activations);
     return got;
   }
 

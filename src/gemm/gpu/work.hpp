@@ -18,8 +18,8 @@ struct Operand {
   const int* tokens = nullptr;  ///< If not null, row i is row `tokens[i]` of the matrix.
 };
 
-/// Whether the activation is a kernel of its own: the tile that holds a gate cannot hold its up too,
-/// at a place that `b_column` can arrange and that starts a chunk of b.
+/// Whether the activation is a kernel of its own: the tile that holds a gate cannot hold its up
+/// too, at a place that `b_column` can arrange and that starts a chunk of b.
 inline bool is_unfused(const Product& product, const Glu& glu) {
   const int run = glu.run.value(), chunk = product.b_codes ? 16 : 8;
   const bool fits = run == 1 || (run % 8 == 0 && 64 % run == 0) || run % 64 == 0 ||

@@ -36,15 +36,17 @@ struct alignas(16) StepScales {
     constexpr int kBlock = quant::blocks_of(Codec::kFormat).elements;
     const unsigned word = kBlock == 16 ? run / 2 : 0;
     return reinterpret_cast<const typename Codec::Scale*>(
-        &words[word][line])[kBlock == 16 ? run % 2 * 2 + half : kBlock == 32 ? run : 0];
+        &words[word][line])[kBlock == 16   ? run % 2 * 2 + half
+                            : kBlock == 32 ? run
+                                           : 0];
   }
 };
 
 struct QuantizedSide {
   quant::Problem codes;
   int step_bytes = 0, slab_bytes = 0;
-  int scale_words = 0;       ///< Of a line's `StepScales`. GGUF has none.
-  bool word_scales = false;  ///< Each is an aligned word of global memory.
+  int scale_words = 0;                            ///< Of a line's `StepScales`. GGUF has none.
+  bool word_scales = false;                       ///< Each is an aligned word of global memory.
   std::int64_t word_stride = 0, byte_stride = 0;  ///< There, in bytes.
 };
 
@@ -52,12 +54,13 @@ struct ScaledParams {
   CUtensorMap a, b;  ///< Unset for an a that is gathered, and with no depth.
   CUtensorMap out;   ///< Set if `stores_boxes`.
   Work work;
-  bool stores_boxes;  ///< The epilogue only copies, and TMA can address `out`.
+  bool stores_boxes;             ///< The epilogue only copies, and TMA can address `out`.
   QuantizedSide a_side, b_side;  ///< The first is unset for a 16-bit a.
 };
 
-/// With groups down the depth a box is 32 rows, and the outer axis is the box's first row. A group's
-/// last box then starts at a negative row, so that it loads zeros instead of the next group.
+/// With groups down the depth a box is 32 rows, and the outer axis is the box's first row. A
+/// group's last box then starts at a negative row, so that it loads zeros instead of the next
+/// group.
 inline constexpr int kGroupedBoxRows = 32;
 
 inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes,
@@ -74,9 +77,9 @@ inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes
                      (in_words && reinterpret_cast<std::uintptr_t>(p.scales.data) % 4 == 0);
   if (schedule.depth == 0) return {};
 
-  const std::int64_t bytes = p.padded ? (p.length / quant::kTile + p.groups.count) *
-                                            std::int64_t{quant::kTile}
-                                      : quant::line_bytes(p.format, p.length);
+  const std::int64_t bytes =
+      p.padded ? (p.length / quant::kTile + p.groups.count) * std::int64_t{quant::kTile}
+               : quant::line_bytes(p.format, p.length);
   const MapAxis stack{greater(schedule.groups, 1), p.data.stack, 1}, none{1, 0, 1};
   if (!operand.depth_outer) {
     return make_tensor_map(map, p.data.data, {bytes, 1, pitch_of(p.format)},
@@ -88,8 +91,8 @@ inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes
                          {{rows, p.grouped ? MapAxis{bytes, p.data.along, 1} : stack, none}}, true);
 }
 
-/// A tile's steps, counted from the start of its group or of the depth. Unlike 16-bit steps they are
-/// flush with that start, as the blocks are. With no depth there are none.
+/// A tile's steps, counted from the start of its group or of the depth. Unlike 16-bit steps they
+/// are flush with that start, as the blocks are. With no depth there are none.
 INSTRIDE_DEVICE Range steps_of(const Schedule& schedule, const Tile& tile) {
   const int first = greater(tile.first_depth, 0) >> floor_log2(schedule.step_depth);
   return {first, first + (tile.first_depth == -schedule.step_depth ? 0 : tile.steps)};
@@ -106,8 +109,8 @@ INSTRIDE_DEVICE quant::Stretch stretch_of_b(const ScaledParams& params, const Ti
 /// Loads one tile's slabs. A lone warp is slow at arithmetic, so little is left for each step.
 class SlabLoader {
  public:
-  INSTRIDE_DEVICE SlabLoader(const QuantizedSide& side, const CUtensorMap& map, const Operand& operand,
-                             const quant::Stretch& stretch)
+  INSTRIDE_DEVICE SlabLoader(const QuantizedSide& side, const CUtensorMap& map,
+                             const Operand& operand, const quant::Stretch& stretch)
       : map_(map),
         across_(operand.depth_outer),
         in_boxes_(across_ && side.codes.grouped),
@@ -122,9 +125,11 @@ class SlabLoader {
                             Barrier& full) const {
     const auto load_both = [&](std::uint32_t first, int byte, int outer) {
       if (count == 0) return;
-      load_box<ToPair>(first, map_, across_ ? lines.x : byte, {across_ ? byte : lines.x, outer, 0}, full);
+      load_box<ToPair>(first, map_, across_ ? lines.x : byte, {across_ ? byte : lines.x, outer, 0},
+                       full);
       if (count == 1) return;
-      load_box<ToPair>(first + apart, map_, across_ ? lines.y : byte, {across_ ? byte : lines.y, outer, 0}, full);
+      load_box<ToPair>(first + apart, map_, across_ ? lines.y : byte,
+                       {across_ ? byte : lines.y, outer, 0}, full);
     };
     const int byte = step * step_bytes_;
     if (!in_boxes_) return load_both(target, (first_ + byte) & -16, matrix_);
@@ -158,8 +163,9 @@ class ScaleLoader {
     for (int i = 0; i < 4; ++i) {
       const int line = (i < 2 ? lines.x : lines.y) + i % 2 * 32 + lane_index();
       // Only the offsets say how many packed scales the groups need, and the host never sees them.
-      const bool exists = line < line_end &&
-                          !(p.packed && p.scale_index(stretch, line, greater(blocks - 1, 0)) >= p.scale_count);
+      const bool exists =
+          line < line_end &&
+          !(p.packed && p.scale_index(stretch, line, greater(blocks - 1, 0)) >= p.scale_count);
       limits_[i] = exists ? 4 : 0;
       sources_[i] = static_cast<const std::uint8_t*>(p.scales.data) +
                     p.scale_index(stretch, line, first) * (floats ? 4 : 1);
@@ -173,13 +179,15 @@ class ScaleLoader {
       const int present = greater(bytes_left_, 0);
       if (side_.word_scales) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) copy_word_async(own + 32 * i, sources_[i], lesser(present, limits_[i]));
+        for (int i = 0; i < 4; ++i)
+          copy_word_async(own + 32 * i, sources_[i], lesser(present, limits_[i]));
       } else {
         std::uint32_t got[4][4];
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           const int line = i % 4, byte = i / 4;
-          got[line][byte] = byte < lesser(present, limits_[line]) ? sources_[line][byte * side_.byte_stride] : 0;
+          got[line][byte] =
+              byte < lesser(present, limits_[line]) ? sources_[line][byte * side_.byte_stride] : 0;
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -210,14 +218,16 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& til
     const int own = glu.gate_column(column) + (up ? greater(glu.run.value(), 64) : 0);
 #pragma unroll 1
     for (int row = lane_index() / 4; row < tile.rows; row += 8) {
-      prefetch_to_l2(finish.c.at<std::uint16_t>(0, tile.first_row + row, lesser(own, finish.c.columns - 1)));
+      prefetch_to_l2(
+          finish.c.at<std::uint16_t>(0, tile.first_row + row, lesser(own, finish.c.columns - 1)));
     }
   }
   __syncwarp();
 }
 
 /// A whole warp. For each step it loads the block's two slabs of b to `slabs(cursor)`, and their
-/// scales to `scales(cursor)`, which is the lane's first. It also sets the pace at which tiles are claimed.
+/// scales to `scales(cursor)`, which is the lane's first. It also sets the pace at which tiles are
+/// claimed.
 template <int Stages, class Slabs, class Scales>
 INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, Ring<Stages>& ring,
                                   int stages, Slabs slabs, Scales scales) {

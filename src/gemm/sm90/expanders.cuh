@@ -22,7 +22,8 @@ class AExpander {
 
   INSTRIDE_DEVICE AExpander(unsigned warp, unsigned lane) : warp_(warp % 4), lane_(lane) {}
 
-  INSTRIDE_DEVICE Loaded load(const unsigned char* slabs, const StepScales& scales, unsigned half) const {
+  INSTRIDE_DEVICE Loaded load(const unsigned char* slabs, const StepScales& scales,
+                              unsigned half) const {
     Loaded loaded;
     if constexpr (Across) {
       // A thread has 8 lines, in every fourth row.
@@ -30,7 +31,8 @@ class AExpander {
 #pragma unroll
       for (unsigned i = 0; i < 8; ++i) {
         const unsigned row = 4 * i + lane_ / 8, swizzled = lane_ % 8 ^ (2 * i % 4 + lane_ / 16) * 2;
-        const uint2 two = *reinterpret_cast<const uint2*>(slabs + (first + row) * kSlabLines + 8 * swizzled);
+        const uint2 two =
+            *reinterpret_cast<const uint2*>(slabs + (first + row) * kSlabLines + 8 * swizzled);
         loaded.codes[i][0] = two.x;
         loaded.codes[i][1] = two.y;
       }
@@ -65,7 +67,8 @@ class AExpander {
       };
       const unsigned row = Across ? 4 * i + lane_ / 8 : lane_, chunk = Across ? lane_ % 8 : i;
       const unsigned swizzle = Across ? 4 * i % 8 + lane_ / 8 : lane_ % 8;
-      *reinterpret_cast<uint4*>(rows + row * kPanelRowBytes + (chunk ^ swizzle) * 16) = {word(0), word(1), word(2), word(3)};
+      *reinterpret_cast<uint4*>(rows + row * kPanelRowBytes + (chunk ^ swizzle) * 16) = {
+          word(0), word(1), word(2), word(3)};
     }
   }
 
@@ -73,8 +76,10 @@ class AExpander {
   using Scale = PairScale<T, Codec>;
   static constexpr int kWords = Scale::kBits / 4;
 
-  INSTRIDE_DEVICE Scale scale_of(const Loaded& loaded, unsigned half, unsigned chunk, int pair) const {
-    const unsigned byte = Codec::kFormat == Format::nvfp4 ? chunk / 2 : 2 * half + (Across ? warp_ % 2 : chunk / 4);
+  INSTRIDE_DEVICE Scale scale_of(const Loaded& loaded, unsigned half, unsigned chunk,
+                                 int pair) const {
+    const unsigned byte =
+        Codec::kFormat == Format::nvfp4 ? chunk / 2 : 2 * half + (Across ? warp_ % 2 : chunk / 4);
     const auto of = [&](std::uint32_t word) -> typename Codec::Scale {
       if constexpr (Codec::kFormat == Format::fp8_block) return __uint_as_float(word);
       return __byte_perm(word, 0, 0x4440 + byte);
@@ -90,7 +95,10 @@ template <class T>
 class TokenCopier {
  public:
   INSTRIDE_DEVICE TokenCopier(const Operand& a, const Tile& tile, int thread)
-      : row_(thread / 8), chunk_(thread % 8), rows_(tile.rows), left_(a.matrix.columns - 8 * chunk_) {
+      : row_(thread / 8),
+        chunk_(thread % 8),
+        rows_(tile.rows),
+        left_(a.matrix.columns - 8 * chunk_) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = a.tokens[tile.first_row + lesser(16 * pass + row_, tile.rows - 1)];

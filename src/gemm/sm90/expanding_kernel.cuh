@@ -2,17 +2,18 @@
 // bits on the way to wgmma.
 //
 // Warp roles. Blocks run in pairs, one a multiprocessor, until the tiles run out. In warpgroup 0
-// one warp loads a, one thread claims tiles, one warp loads b and its scales, and one helps with
-// a's scales. Warpgroup 1 expands a, or gathers it. Warpgroups 2 and 3 each expand 64 columns of b
-// into registers and multiply, one while the other expands, and they run the epilogue.
+// one warp loads a, one thread claims tiles, and one warp loads b. Warpgroup 1 expands a, or
+// gathers it. Warpgroups 2 and 3 each expand 64 columns of b into registers and multiply, and they
+// run the epilogue.
 //
 // Tiles. A pair takes up to 256 rows by 256 columns, and each block half of the columns. The
-// product is computed transposed. Codes come a step of 128 or 256 at a time, and are multiplied 64
-// at a time.
+// product is computed transposed. Codes come a step of 128 or 256 at a time, and a in 16 bits 64 at
+// a time.
 //
 // Barriers. A full and an empty barrier for each slot of the tile feed, and for each stage of three
-// rings: b's codes, a's codes, and a in 16 bits. A stage that TMA fills for both blocks is empty
-// once both have read it. A named barrier for both pieces, and one for each.
+// rings: b's codes, a's codes, and a in 16 bits. Unless a is gathered, each block fills half of a
+// stage of the last for both, and it is empty once both have read it. A named barrier for both
+// pieces, and one for each.
 #pragma once
 
 #include "device/wgmma.cuh"
@@ -30,7 +31,9 @@ constexpr int b_stage_bytes_of(Format format) {
   return 2 * kSlabLines * pitch_of(format) + (quant::is_gguf(format) ? 0 : sizeof(StepScales));
 }
 
-constexpr int b_stages_of(Format format) { return lesser(kBRoom / b_stage_bytes_of(format), kMostBStages); }
+constexpr int b_stages_of(Format format) {
+  return lesser(kBRoom / b_stage_bytes_of(format), kMostBStages);
+}
 
 struct Params : ScaledParams {
   enum class Source : std::uint8_t { plain, gathered, quantized };
@@ -127,7 +130,8 @@ INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared) {
       __syncwarp();
       if (elect_one()) {
         full.arrive_expecting(slabs * slab_bytes);
-        loader.load<false>(shared_address(shared.a_codes(cursor)), slab_bytes, lines, slabs, step, full);
+        loader.load<false>(shared_address(shared.a_codes(cursor)), slab_bytes, lines, slabs, step,
+                           full);
       }
       __syncwarp();
       scales.load(shared.a_scales[cursor.stage()].words[0] + lane_index(), full);
@@ -180,9 +184,11 @@ INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, unsigned
       shared.code_ring.wait(code_cursor);
 #pragma unroll 1
       for (unsigned half = 0; half < 2; ++half, cursor.advance_within(kStages)) {
-        const auto loaded = expander.load(shared.a_codes(code_cursor), shared.a_scales[code_cursor.stage()], half);
+        const auto loaded =
+            expander.load(shared.a_codes(code_cursor), shared.a_scales[code_cursor.stage()], half);
         Barrier& full = shared.a_ring.acquire(cursor);
-        unsigned char* own = shared.a[cursor.stage()].squares[square].bytes + warp % 2 * Expander::kWarpBytes;
+        unsigned char* own =
+            shared.a[cursor.stage()].squares[square].bytes + warp % 2 * Expander::kWarpBytes;
         if (expands) expander.expand(loaded, own, half);
         warp_publish_stores();
         if (elect_one()) {
@@ -202,8 +208,9 @@ template <class T>
 INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, int warp) {
   quant::with_decoder(params.a_side.codes.format, [&]<class Codec>() {
     if constexpr (!quant::is_gguf(Codec::kFormat)) {
-      params.work.a.depth_outer ? expand_a<T, Codec, Codec::Element::kBits == 8>(params, shared, warp)
-                                : expand_a<T, Codec, false>(params, shared, warp);
+      params.work.a.depth_outer
+          ? expand_a<T, Codec, Codec::Element::kBits == 8>(params, shared, warp)
+          : expand_a<T, Codec, false>(params, shared, warp);
     }
   });
 }
@@ -220,7 +227,9 @@ class Multiplier {
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       Sums sums = {};
       multiply(sums, tile);
-      SumsFinisher<T, Params, Multiplier>{params_, tile, shared_.pieces[warp_ / 4], warp_ / 4, *this}.finish(sums, factor);
+      SumsFinisher<T, Params, Multiplier>{params_, tile, shared_.pieces[warp_ / 4], warp_ / 4,
+                                          *this}
+          .finish(sums, factor);
     }
     wait_for_bulk_reads();
   }
@@ -304,15 +313,17 @@ class Multiplier {
   /// Each 32 of the depth is expanded while the 32 before are multiplied.
   template <class Source, int Rows, bool TransposedA = false>
   INSTRIDE_DEVICE void take_steps(Sums& sums, Range steps) {
-    constexpr int kStages = b_stages_of(Source::kFormat), kSlabBytes = kSlabLines * pitch_of(Source::kFormat);
+    constexpr int kStages = b_stages_of(Source::kFormat),
+                  kSlabBytes = kSlabLines * pitch_of(Source::kFormat);
     constexpr int kStageBytes = b_stage_bytes_of(Source::kFormat);
     const Source source(warp_, unhoisted(threadIdx.x) % 32);
     const int readers = params_.a_source == Params::Source::gathered ? 1 : 2;
     unsigned turn = steps.begin * Source::kQuarters;
     const auto expand = [&]<int Half>() {
       const unsigned char* stage = shared_.b + b_cursor_.stage() * kStageBytes;
-      return source.template expand<Half>(stage, *reinterpret_cast<const StepScales*>(stage + 2 * kSlabBytes),
-                                          turn / Source::kQuarters, turn % Source::kQuarters);
+      return source.template expand<Half>(
+          stage, *reinterpret_cast<const StepScales*>(stage + 2 * kSlabBytes),
+          turn / Source::kQuarters, turn % Source::kQuarters);
     };
     const auto multiply = [&]<int Half>(const Fragment<T, 32>& b) {
       const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
@@ -372,7 +383,9 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
       load_b_codes(
           params, shared.tiles, shared.b_ring, params.b_stages,
           [&](Cursor<kMostBStages> at) { return shared_address(shared.b_slabs(params, at)); },
-          [&](Cursor<kMostBStages> at) { return shared.b_scales(params, at).words[0] + lane_index(); });
+          [&](Cursor<kMostBStages> at) {
+            return shared.b_scales(params, at).words[0] + lane_index();
+          });
     } else if (params.a_source == Source::quantized && warp == 0) {
       load_a_codes(params, shared);
     } else if (params.a_source == Source::plain && warp == 0) {

@@ -21,11 +21,12 @@ inline Status map_out(ScaledParams& params) {
   const Matrix& out = finish.out;
   const auto is_mapped = [](std::int64_t stride) { return stride >= 0 && stride <= kMaxStride; };
   params.stores_boxes = finish.kind == Epilogue::store && finish.aligned && finish.beta == 0 &&
-                        !finish.bias.present() && out.dtype != DType::float32 && out.columns % 8 == 0 &&
-                        is_mapped(out.row) && is_mapped(out.group);
+                        !finish.bias.present() && out.dtype != DType::float32 &&
+                        out.columns % 8 == 0 && is_mapped(out.row) && is_mapped(out.group);
   if (!params.stores_boxes) return {};
   const MapAxis groups{greater(params.work.schedule.groups, 1), out.group, 1};
-  return make_tensor_map(params.out, out.data, {out.columns}, {{{out.rows, out.row, 64}, groups, {1, 0, 1}}});
+  return make_tensor_map(params.out, out.data, {out.columns},
+                         {{{out.rows, out.row, 64}, groups, {1, 0, 1}}});
 }
 
 /// The product's alpha over nvfp4's tensor scales.
@@ -37,7 +38,8 @@ INSTRIDE_DEVICE float factor_of(const ScaledParams& params) {
   return factor;
 }
 
-/// Takes a tile's sums through the epilogue. `wait_for_bulk_reads` must follow the last tile. The stager knows where in the pieces they belong:
+/// Takes a tile's sums through the epilogue. `wait_for_bulk_reads` must follow the last tile. The
+/// stager knows where in the pieces they belong:
 ///
 ///     meet()                   waits for every thread that writes or reads the same pieces
 ///     stage(half)              stages one half of the sums, rounded
@@ -79,7 +81,7 @@ struct SumsFinisher {
       fence_for_async_reads();
       stager.meet();
       const Tile part = part_of(first + 64 * warpgroup, 64);
-      params.stores_boxes && part.rows == 64 ? store_boxes(part) : finish_piece<T>(part);
+      params.stores_boxes&& part.rows == 64 ? store_boxes(part) : finish_piece<T>(part);
     }
   }
 
@@ -102,7 +104,8 @@ struct SumsFinisher {
     const int panel = warp_index() % 4;
     if (panel < 2 && elect_one()) {
       store_box(piece.narrow.address() + panel * piece.narrow.kPanelBytes, params.out,
-                own_block(tile) * kBlockColumns + panel * kPanelColumns, {part.first_row, part.group, 0});
+                own_block(tile) * kBlockColumns + panel * kPanelColumns,
+                {part.first_row, part.group, 0});
     }
     __syncwarp();
   }
@@ -119,7 +122,8 @@ struct SumsFinisher {
       }
     }
     Finisher<T, 64>(finish, part, own_block(tile), thread())
-        .template finish_as<Out>([&]() -> auto& { return piece; }, [] {});
+        .template finish_as<Out>(
+            [&]() -> auto& { return piece; }, [] {});
     __syncwarp();
   }
 

@@ -72,18 +72,22 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
       __syncwarp();
       if (elect_one()) {
         full.arrive_expecting(ceil_div(tile.rows, kSlabLines) * sizeof(Square<T>));
-        loader.load<true>(shared.stages[cursor.stage()].a[rank_in_pair()].address(), 2 * sizeof(Square<T>),
-                          own_lines_of_a(tile), own_slabs_of_a(tile), step, full);
+        loader.load<true>(shared.stages[cursor.stage()].a[rank_in_pair()].address(),
+                          2 * sizeof(Square<T>), own_lines_of_a(tile), own_slabs_of_a(tile), step,
+                          full);
       }
       __syncwarp();
-      if (step != steps.begin) continue;
-      // The multipliers fetch a's scales four steps ahead, but for the first four. Between them the
-      // pair's lanes reach every sector, whether a row's scales are adjacent or a step's.
+      // Brings a's scales to L2, where the multipliers fetch them four steps at a time. Between
+      // them the pair's lanes reach every sector, whether a row's scales are adjacent or a step's.
+      const int done = step - steps.begin, ahead = done / 4 * 4 + lane_index() % 4;
+      const int row = lane_index() + 32 * rank_in_pair() + 64 * (done % 4);
+      const auto prefetch = [&](int of_row, int of_step) {
+        prefetch_to_l2(scale_of_a(params, stretch, tile.first_row + lesser(of_row, tile.rows - 1),
+                                  lesser(steps.begin + of_step, steps.end - 1)));
+      };
+      prefetch(row, ahead + 4);
 #pragma unroll 1
-      for (int row = lane_index() + 32 * rank_in_pair(); row < tile.rows; row += 64) {
-        prefetch_to_l2(scale_of_a(params, stretch, tile.first_row + row,
-                                  lesser(step + lane_index() % 4, steps.end - 1)));
-      }
+      for (int i = 0; i < 4 && done == 0; ++i) prefetch(row + 64 * i, ahead);
     }
   }
   shared.ring.drain(cursor, kStages);
@@ -100,7 +104,8 @@ class Multiplier {
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       Sums sums = {};
       params_.in_squares ? multiply<true>(sums, tile) : multiply<false>(sums, tile);
-      SumsFinisher<T, Params, Multiplier>{params_, tile, piece(), warpgroup_, *this}.finish(sums, params_.work.finish.alpha);
+      SumsFinisher<T, Params, Multiplier>{params_, tile, piece(), warpgroup_, *this}.finish(
+          sums, params_.work.finish.alpha);
     }
     wait_for_bulk_reads();
   }
@@ -137,25 +142,18 @@ class Multiplier {
   struct RowScales {
     const float* source;  ///< In the first row.
     int later_rows, steps_left;
-    float of[Slabs][2], next[Slabs][2];
+    float of[Slabs][2];
 
     /// Moves on by four steps.
     INSTRIDE_DEVICE void fetch(const quant::Lines& strides) {
 #pragma unroll
       for (int i = 0; i < 2 * Slabs; ++i) {
         const int row = lesser(i / 2 * 128 + i % 2 * 8, unhoisted(later_rows));
-        of[i / 2][i % 2] = next[i / 2][i % 2];
-        if (steps_left > 0) next[i / 2][i % 2] = source[row * static_cast<int>(strides.line)];
+        if (steps_left > 0) of[i / 2][i % 2] = source[row * static_cast<int>(strides.line)];
       }
       source += 4 * strides.along;
       steps_left -= 4;
     }
-  };
-
-  /// The warpgroup's operands in a stage.
-  struct Operands {
-    const Square<T>* a;
-    const SharedTile<T, kBlockColumns, kPanelColumns>* b;
   };
 
   INSTRIDE_DEVICE ShortPiece<T>& piece() const { return shared_.pieces[warpgroup_]; }
@@ -182,31 +180,31 @@ class Multiplier {
     const int lane = unhoisted(lane_index()) & 31;
     const int row = lesser(64 * warpgroup_ + 16 * warp_ + lane / 4, tile.rows - 1);
     const quant::Lines& strides = params_.a_side.codes.scales;
-    RowScales<Slabs> scales{scale_of_a(params_, stretch_of_a(params_, tile), tile.first_row + row, steps.begin + lane % 4),
-                            tile.rows - 1 - row, steps.size() - lane % 4, {}, {}};
+    RowScales<Slabs> scales{scale_of_a(params_, stretch_of_a(params_, tile), tile.first_row + row,
+                                       steps.begin + lane % 4),
+                            tile.rows - 1 - row,
+                            steps.size() - lane % 4,
+                            {}};
     scales.fetch(strides);
 
     Accumulator<128> part;
     Factors factors[Slabs];
-    Operands now, next = operands_at(cursor_);
-    const auto begin_step = [&](int done, bool first = false) {
-      warpgroup_multiply_e4m3(part, next.a[0], *next.b);
-      now = std::exchange(next, operands_at(cursor_.next()));
-      if (first) scales.fetch(strides);
+    const auto begin_step = [&](int done) {
+      start(part, 0);
 #pragma unroll
-      for (int slab = 0; slab < Slabs; ++slab) factors[slab] = factors_of<InSquares>(scales.of[slab], done);
+      for (int slab = 0; slab < Slabs; ++slab)
+        factors[slab] = factors_of<InSquares>(scales.of[slab], done);
     };
     shared_.ring.wait(cursor_);
-    begin_step(0, true);
+    begin_step(0);
 #pragma unroll 1
     for (int done = 1;; ++done) {
       if constexpr (Slabs == 2) {
         promote<InSquares>(sums[0], part, factors[0], cursor_);
-        warpgroup_multiply_e4m3(part, now.a[2], *now.b);
+        start(part, 1);
       }
       const Cursor<kStages> at = cursor_;
       cursor_.advance();
-      if (done % 4 == 0) scales.fetch(strides);
 #if VARIANT & 1
       if (done == steps.size()) {
         promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
@@ -221,12 +219,13 @@ class Multiplier {
 #endif
       begin_step(done);
       release(at);
+      if (done % 4 == 3) scales.fetch(strides);
     }
   }
 
-  INSTRIDE_DEVICE Operands operands_at(Cursor<kStages> at) const {
-    const auto& stage = shared_.stages[at.stage()];
-    return {stage.a + warpgroup_, &stage.b};
+  INSTRIDE_DEVICE void start(Accumulator<128>& part, int slab) const {
+    const auto& stage = shared_.stages[cursor_.stage()];
+    warpgroup_multiply_e4m3(part, stage.a[2 * slab + warpgroup_], stage.b);
   }
 
   template <bool InSquares>
@@ -258,7 +257,9 @@ class Multiplier {
       constexpr int kAhead = 3;
       const float* of_b = shared_.b_scales[at.stage()];
       Chunk<float> fours[8];
-      const auto load = [&](int i) { fours[i] = Chunk<float>::load(of_b + 16 * i + lane_index() % 4 * 4); };
+      const auto load = [&](int i) {
+        fours[i] = Chunk<float>::load(of_b + 16 * i + lane_index() % 4 * 4);
+      };
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) load(i);
       warpgroup_wait<0>(part);
@@ -305,7 +306,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
           params, shared.tiles, shared.ring, kStages,
           [&](Cursor<kStages> at) { return shared.stages[at.stage()].b.address(); },
           [&](Cursor<kStages> at) {
-            return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) + Storage<T>::place_of(lane_index());
+            return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) +
+                   Storage<T>::place_of(lane_index());
           });
     }
   } else {

@@ -15,15 +15,16 @@ class BExpander {
  public:
   using Result = Fragment<T, 32>;
   static constexpr Format kFormat = Decoder::kFormat;
-  static constexpr unsigned kQuarters = greater(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
+  static constexpr unsigned kQuarters =
+      greater(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
 
   /// `warp` is one of the block's eight.
   INSTRIDE_DEVICE BExpander(unsigned warp, unsigned lane) : warp_(warp % 8), lane_(lane) {}
 
   /// One `Half` of the step's run of 64 with the number `quarter`.
   template <unsigned Half>
-  INSTRIDE_DEVICE Result expand(const unsigned char* slabs, const StepScales& scales,
-                              unsigned step, unsigned quarter) const {
+  INSTRIDE_DEVICE Result expand(const unsigned char* slabs, const StepScales& scales, unsigned step,
+                                unsigned quarter) const {
     const Place at{slabs, scales, step, quarter % kQuarters, Half};
     if constexpr (quant::is_gguf(kFormat)) {
       return expand_gguf(at);
@@ -48,7 +49,8 @@ class BExpander {
     constexpr unsigned kRowBytes = 16 * Scale::kBits;
     const unsigned line = 16 * warp_ + lane_ / 4, q = lane_ % 4;
     // Within the row, xor finds any chunk from the swizzle's first.
-    const unsigned own = line * kRowBytes + (Scale::kBits == 8 ? lane_ / 4 * 16 + 2 * q : lane_ / 8 * 16);
+    const unsigned own =
+        line * kRowBytes + (Scale::kBits == 8 ? lane_ / 4 * 16 + 2 * q : lane_ / 8 * 16);
     Result result;
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
@@ -84,7 +86,8 @@ class BExpander {
     const unsigned row = Scale::kBits == 8 ? lane_ : (lane_ & 8) + lane_ % 8 / 2 + lane_ % 2 * 4;
     const unsigned first_row = (warp_ / 4 * 4 + at.run_of_32()) * 4 * Scale::kBits;
     std::uint32_t words[4];
-    load_matrices<true>(words, shared_address(at.slabs) + (first_row + row) * kSlabLines + ((warp_ ^ row / 2) & 3) * 16);
+    load_matrices<true>(words, shared_address(at.slabs) + (first_row + row) * kSlabLines +
+                                   ((warp_ ^ row / 2) & 3) * 16);
     Result result;
 #pragma unroll
     for (int i = 0; i < Scale::kBits / 2; ++i) {
@@ -109,7 +112,8 @@ class BExpander {
     constexpr bool kSmall = Decoder::kZero < 128;
     constexpr float kBase = kSmall ? 128 : 32768;
     const unsigned char* first = at.slabs + (16 * warp_ + lane_ / 4) * kPitch +
-                                 at.step * step_bytes_of(kFormat) % 16 + (kShort ? at.run_of_32() * kBlocks.bytes : 0);
+                                 at.step * step_bytes_of(kFormat) % 16 +
+                                 (kShort ? at.run_of_32() * kBlocks.bytes : 0);
     Result result;
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
@@ -121,8 +125,9 @@ class BExpander {
         const float offset = fmaf(steps.step, -(kBase + Decoder::kZero), -steps.minimum);
         const std::uint32_t codes = Decoder::codes(block, i);
         const auto value = [&](int index) {
-          const std::uint32_t bits = __byte_perm(codes, __float_as_uint(kBase),
-                                                 kSmall ? 0x7044 + 0x100 * index : 0x7404 + 0x10 * index);
+          const std::uint32_t bits =
+              __byte_perm(codes, __float_as_uint(kBase),
+                          kSmall ? 0x7044 + 0x100 * index : 0x7404 + 0x10 * index);
           return fmaf(__uint_as_float(bits), steps.step, offset);
         };
         result.slices[slice][second] = pack<T>(value(0), value(1));

@@ -236,7 +236,8 @@ Status multiply(const Work& work, const Product& /*product*/, const Launch& laun
   params.work = work;
   params.divides_rows = work.a.tokens != nullptr;
   params.gathers = work.a.tokens != nullptr || work.b.tokens != nullptr;
-  params.one_tile_each = work.counter == nullptr && work.schedule.bound() <= pairs_of(launch.device);
+  params.one_tile_each =
+      work.counter == nullptr && work.schedule.bound() <= pairs_of(launch.device);
   params.a_box = work.a.depth_outer || params.divides_rows ? 64 : params.one_tile_each ? 16 : 32;
   INSTRIDE_TRY(map_operand(params.a, work.a, work, params.a_box));
   INSTRIDE_TRY(map_operand(params.b, work.b, work, 64));

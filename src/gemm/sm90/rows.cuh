@@ -23,8 +23,9 @@ inline Status map_operand(CUtensorMap& map, const Operand& operand, const Work& 
 }
 
 /// From one thread: this block's half of the boxes for one step of a's `rows`, for both blocks.
-INSTRIDE_DEVICE void load_shared_rows(const CUtensorMap& map, const Operand& a, std::uint32_t target,
-                                      Range rows, int box, int depth, int origin, Barrier& full) {
+INSTRIDE_DEVICE void load_shared_rows(const CUtensorMap& map, const Operand& a,
+                                      std::uint32_t target, Range rows, int box, int depth,
+                                      int origin, Barrier& full) {
 #pragma unroll 1
   for (int row = rank_in_pair() * box; row < rows.size(); row += 2 * box) {
     const int line = rows.begin + row;

@@ -15,7 +15,9 @@ inline int pairs_of(const DeviceFacts& device) { return greater(device.multiproc
 
 /// On both sides.
 inline bool is_fp8_block(const Product& product) {
-  const auto is = [](const auto& codes) { return codes && codes->problem.format == Format::fp8_block; };
+  const auto is = [](const auto& codes) {
+    return codes && codes->problem.format == Format::fp8_block;
+  };
   return is(product.a_codes) && is(product.b_codes);
 }
 

@@ -1,6 +1,8 @@
-// A block for each tile, with neighbouring threads on neighbouring elements of the result.
+// A block for each tile, with neighbouring threads on neighbouring parts of the result.
+#include "device/chunk.cuh"
 #include "device/launch.cuh"
 #include "quant/decode.hpp"
+#include "quant/gpu/patch.hpp"
 #include "quant/gpu/steps.hpp"
 
 namespace instride::quant::gpu {
@@ -8,10 +10,9 @@ namespace {
 
 using namespace device;
 
-constexpr int kThreads = 256;
-
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_constant__ Problem p) {
-  const Tile tile = p.tile(static_cast<int>(blockIdx.x));
+/// Any layout, an element at a time.
+template <class Element>
+INSTRIDE_DEVICE void by_elements(const Problem& p, const Tile& tile) {
   const Range inner = p.lengthwise ? tile.positions : tile.lines;
   const Range outer = p.lengthwise ? tile.lines : tile.positions;
   const int i = inner.begin + static_cast<int>(threadIdx.x % kTile);
@@ -19,16 +20,41 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_const
 #pragma unroll 1
   for (int o = outer.begin + threadIdx.x / kTile; o < outer.end; o += kThreads / kTile) {
     const int line = p.lengthwise ? o : i, position = p.lengthwise ? i : o;
-    const float value = dequantized(p, tile, line, position);
-    const std::int64_t index = p.value_index(tile.stretch, line, position);
-    if (p.dtype == DType::bfloat16) {
-      static_cast<BFloat16*>(p.values.data)[index] = __float2bfloat16_rn(value);
-    } else if (p.dtype == DType::float16) {
-      static_cast<Float16*>(p.values.data)[index] = __float2half_rn(value);
-    } else {
-      static_cast<float*>(p.values.data)[index] = value;
-    }
+    static_cast<Element*>(p.values.data)[p.value_index(tile.stretch, line, position)] =
+        static_cast<Element>(dequantized(p, tile, line, position));
   }
+}
+
+/// A chunk of a line at a time, whose elements share their scales.
+template <class Element, class Decoder>
+INSTRIDE_DEVICE void by_chunks(const Problem& p, const Tile& tile) {
+  constexpr int kCount = Chunk<Element>::kCount, kAcross = kTile / kCount;
+  const int position = tile.positions.begin + threadIdx.x % kAcross * kCount;
+  if (position >= tile.positions.end) return;
+#pragma unroll 1
+  for (int line = tile.lines.begin + threadIdx.x / kAcross; line < tile.lines.end;
+       line += kThreads / kAcross) {
+    typename Chunk<Element>::Values values;
+    expand<Decoder>({p, tile.stretch, line, position}, values);
+    if constexpr (Decoder::kFormat == Format::nvfp4) {
+      for (float& value : values) value /= *p.tensor_scale;
+    }
+    Chunk<Element>::round(values).store_global_if(
+        true,
+        static_cast<Element*>(p.values.data) + p.values.index(tile.stretch.matrix, line, position));
+  }
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_constant__ Problem p) {
+  const Tile tile = p.tile(static_cast<int>(blockIdx.x));
+  const Lines& values = p.values;
+  if (p.grouped || values.along != 1 || p.data.along != 1 ||
+      p.length % Chunk<Element>::kCount != 0 ||
+      !is_aligned(values.data, (values.line | values.stack) * sizeof(Element), 16)) {
+    return by_elements<Element>(p, tile);
+  }
+  with_decoder(p.format, [&]<class Decoder>() { by_chunks<Element, Decoder>(p, tile); });
 }
 
 }  // namespace
@@ -36,7 +62,12 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_const
 /// A call with no tile has no output, and never comes here.
 Status dequantize(const Problem& problem, const Launch& launch) {
   if (problem.grouped) INSTRIDE_TRY(find_group_ends(problem, launch));
-  return launch_kernel<dequantize_kernel>({dim3(problem.tiles), kThreads}, problem, launch);
+  const auto launch_for = [&]<class Element>() {
+    return launch_kernel<dequantize_kernel<Element>>({dim3(problem.tiles), kThreads}, problem,
+                                                     launch);
+  };
+  return problem.dtype == DType::float32 ? launch_for.operator()<float>()
+                                         : with_element_type(problem.dtype, launch_for);
 }
 
 }  // namespace instride::quant::gpu
