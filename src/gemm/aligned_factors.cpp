@@ -98,6 +98,10 @@ bool has_usable_blocks(const Product& product, const Side& side, Decline decline
   return true;
 }
 
+bool has_gguf_a(const Product& product) {
+  return product.a_codes && quant::is_gguf(product.a_codes->problem.format);
+}
+
 bool are_usable_together(const Product& product, const Side& a, const Side& b, Decline decline) {
   if (!a.codes && !b.codes) return true;
   if (!b.codes || (!a.codes && product.split == Split::depth)) {
@@ -105,7 +109,7 @@ bool are_usable_together(const Product& product, const Side& a, const Side& b, D
         .refuse(decline, " is quantised but ", (a.codes ? b : a).name,
                 " is not; the engine needs both to be, as precision makes them");
   }
-  if (a.codes && quant::is_gguf(a.codes->problem.format)) {
+  if (has_gguf_a(product)) {
     return a.refuse(decline, " is in ", name(a.codes->problem.format),
                     "; the engine takes GGUF's formats for the second factor alone");
   }
@@ -137,7 +141,9 @@ Need need_of(const Product& product, const Side& side, bool is_a) {
 bool has_aligned_factors(const Lowered& call, std::int64_t max_stride, Decline decline) {
   for (int index = 0; index < call.program.product_count; ++index) {
     const Product& p = call.program.product_slots[index];
-    if (p.rows == 0 || p.columns == 0 || p.depth == 0) continue;
+    // With no depth nothing is read, but the kernel for a quantised b still has a role for a's
+    // format.
+    if (p.rows == 0 || p.columns == 0 || (p.depth == 0 && !has_gguf_a(p))) continue;
     const Lowered::Transposed turned = call.transposed[index];
     const Side a{p.a_name, turned.a ? p.a.transposed() : p.a, p.a_codes, p.gather == Gather::a,
                  !turned.a};

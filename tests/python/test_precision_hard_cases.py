@@ -81,6 +81,20 @@ def test_small_inputs_keep_their_relative_accuracy(engine, dtype, form, precisio
     assert 0 < call.check()[0].abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("precision", MADE)
+def test_precision_may_quantise_the_activations_alone(engine, precision):
+    factors = dict.fromkeys(("x", "w1", "w2"), precision)
+    ScaledCall(engine, "mlp", [70, 0, 33], 128, 64, precision=precision, **factors).check()
+
+
+def test_a_first_factor_in_gguf_with_no_depth_gives_zeros(engine):
+    call = matmul(engine, 4, 0, 8, "q8_0", "mxfp8")
+    if engine.name == "sm90":
+        assert call.explain(engine=None).engine == "sm80"
+    else:
+        assert not call.check()[0].any()
+
+
 @pairs("q4_k", "q8_0", "mxfp8")
 def test_an_activation_with_row_stride_6208_gives_the_bits_of_the_compact_call(engine, a, b):
     m, n = (47, 24) if engine.name == "cpu" else (1199, 264)

@@ -28,10 +28,9 @@ class Quantizations {
 static_assert(std::tuple_size_v<decltype(Program::quantizations)> <= quant::gpu::kMostProblems);
 
 bool makes_nvfp4(const Program& program) {
-  for (const auto& problem : program.quantizations) {
-    if (problem) return problem->format == Format::nvfp4;
-  }
-  return false;
+  const auto is = [](const auto& problem) { return problem && problem->format == Format::nvfp4; };
+  // The activations of a forward are the only result that is copied in 4 bits.
+  return is(program.quantizations[0]) || is(program.product_slots[0].out_copies.rows);
 }
 
 /// The engine's part of the workspace. With no workspace only `bytes` means anything.

@@ -51,7 +51,7 @@ struct QuantizedSide {
 };
 
 struct ScaledParams {
-  CUtensorMap a, b;  ///< Unset for an a that is gathered, and with no depth.
+  CUtensorMap a, b;  ///< Unset for an a that is gathered, and for codes with no depth.
   CUtensorMap out;   ///< Set if `stores_boxes`.
   Work work;
   bool stores_boxes;             ///< The epilogue only copies, and TMA can address `out`.

@@ -1,6 +1,4 @@
 // Sends each product to the one of Hopper's three kernels that serves it.
-#include <climits>
-
 #include "device/numeric.cuh"
 #include "gemm/engines.hpp"
 #include "gemm/gpu/run.hpp"
@@ -24,10 +22,8 @@ Status multiply(const Work& work, const Product& product, const Launch& launch);
 namespace {
 
 bool suits_fp8(const Work& work, const Product& product) {
-  if (!is_fp8_block(product) || work.a.depth_outer || work.b.depth_outer) return false;
-  const quant::Problem& a = product.a_codes->problem;
-  // The kernel finds the scales of a tile's rows with an int.
-  return !a.squares && std::abs(a.scales.line) <= INT_MAX / kMostRows;
+  return is_fp8_block(product) && !work.a.depth_outer && !work.b.depth_outer &&
+         !product.a_codes->problem.squares;
 }
 
 template <class T>

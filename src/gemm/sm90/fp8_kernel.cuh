@@ -149,7 +149,7 @@ class Multiplier {
 #pragma unroll
       for (int i = 0; i < 2 * Slabs; ++i) {
         const int row = lesser(i / 2 * 128 + i % 2 * 8, unhoisted(later_rows));
-        if (steps_left > 0) of[i / 2][i % 2] = source[row * static_cast<int>(strides.line)];
+        if (steps_left > 0) of[i / 2][i % 2] = source[static_cast<unsigned>(row) * strides.line];
       }
       source += 4 * strides.along;
       steps_left -= 4;
@@ -205,18 +205,12 @@ class Multiplier {
       }
       const Cursor<kStages> at = cursor_;
       cursor_.advance();
-#if VARIANT & 1
       if (done == steps.size()) {
         promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
         return release(at);
       }
       shared_.ring.wait(cursor_);
       promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
-#else
-      if (done < steps.size()) shared_.ring.wait(cursor_);
-      promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
-      if (unhoisted(done) >= steps.size()) return release(at);
-#endif
       begin_step(done);
       release(at);
       if (done % 4 == 3) scales.fetch(strides);

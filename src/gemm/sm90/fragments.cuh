@@ -108,9 +108,6 @@ class BExpander {
     constexpr int kPitch = pitch_of(kFormat);
     constexpr bool kShort = kBlocks.elements == 32;
     static_assert(kShort || kBlocks.elements == 64 * kQuarters);
-    // A code in one byte of this float adds itself to it.
-    constexpr bool kSmall = Decoder::kZero < 128;
-    constexpr float kBase = kSmall ? 128 : 32768;
     const unsigned char* first = at.slabs + (16 * warp_ + lane_ / 4) * kPitch +
                                  at.step * step_bytes_of(kFormat) % 16 +
                                  (kShort ? at.run_of_32() * kBlocks.bytes : 0);
@@ -121,17 +118,9 @@ class BExpander {
 #pragma unroll
       for (unsigned slice = 0; slice < 2; ++slice) {
         const quant::Position i{kShort ? 0 : at.quarter, (kShort ? 0 : 32 * at.half) + 16 * slice};
-        const quant::Steps steps = Decoder::steps(block, i);
-        const float offset = fmaf(steps.step, -(kBase + Decoder::kZero), -steps.minimum);
-        const std::uint32_t codes = Decoder::codes(block, i);
-        const auto value = [&](int index) {
-          const std::uint32_t bits =
-              __byte_perm(codes, __float_as_uint(kBase),
-                          kSmall ? 0x7044 + 0x100 * index : 0x7404 + 0x10 * index);
-          return fmaf(__uint_as_float(bits), steps.step, offset);
-        };
-        result.slices[slice][second] = pack<T>(value(0), value(1));
-        result.slices[slice][2 + second] = pack<T>(value(2), value(3));
+        const uint2 pairs = pairs_of(block, i);
+        result.slices[slice][second] = pairs.x;
+        result.slices[slice][2 + second] = pairs.y;
       }
     }
     return result;
@@ -153,6 +142,34 @@ class BExpander {
       return *reinterpret_cast<const Float16*>(first + index);
     }
   };
+
+  /// A code becomes a number by taking a byte of a constant, to which it then adds itself.
+  static INSTRIDE_DEVICE uint2 pairs_of(const GgufBlock& block, quant::Position i) {
+    const std::uint32_t codes = Decoder::codes(block, i);
+    if constexpr (std::is_base_of_v<quant::OneStep, Decoder> && !kIsBFloat16<T>) {
+      // The step is a float16 too, so one rounding gives the value.
+      const auto pair = [&](unsigned picks) {
+        const std::uint32_t bits = __byte_perm(codes, 0x64, picks);
+        const __half2 sum = __hsub2(reinterpret_cast<const __half2&>(bits),
+                                    __float2half2_rn(1024 + Decoder::kZero));
+        const __half2 two =
+            __hmul2(sum, __half2half2(*reinterpret_cast<const Float16*>(block.first)));
+        return reinterpret_cast<const std::uint32_t&>(two);
+      };
+      return {pair(0x4140), pair(0x4342)};
+    } else {
+      constexpr bool kSmall = Decoder::kZero < 128;
+      constexpr float kBase = kSmall ? 128 : 32768;
+      const quant::Steps steps = Decoder::steps(block, i);
+      const float offset = fmaf(steps.step, -(kBase + Decoder::kZero), -steps.minimum);
+      const auto value = [&](int lane) {
+        const std::uint32_t bits = __byte_perm(
+            codes, __float_as_uint(kBase), kSmall ? 0x7044 + 0x100 * lane : 0x7404 + 0x10 * lane);
+        return fmaf(__uint_as_float(bits), steps.step, offset);
+      };
+      return {pack<T>(value(0), value(1)), pack<T>(value(2), value(3))};
+    }
+  }
 
   INSTRIDE_DEVICE PairScale<T, Decoder> scale_of(const Place& at, unsigned line, int slice) const {
     const auto scale = at.scales.template at<Decoder>(line, at.run_of_32(), slice);

@@ -18,9 +18,8 @@ struct Batch {
   Problem problems[Capacity];
   /// The problem before this one crosses it, and is made by this one's blocks.
   bool crossed[Capacity] = {};
-  int ends[Capacity] = {};   ///< Of each problem's blocks.
-  int ahead[Capacity] = {};  ///< How far each problem's blocks prefetch.
-  unsigned* maxima;          ///< For nvfp4: the bits of each problem's largest magnitude.
+  int ends[Capacity] = {};  ///< Of each problem's blocks.
+  unsigned* maxima;         ///< For nvfp4: the bits of each problem's largest magnitude.
 
   Batch(std::span<const Problem* const> list, unsigned* workspace) : maxima(workspace) {
     const int count = static_cast<int>(list.size());

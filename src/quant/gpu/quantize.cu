@@ -25,20 +25,6 @@ INSTRIDE_DEVICE Values<Element> load_patch(const Problem& p, const Tile& tile) {
   return {p, Patch(p, tile, threadIdx.x).source(p, tile, Capacity > 1 ? p.sources : nullptr)};
 }
 
-/// Asks L2 for the values that lie `ahead` further along the farther axis, which a later block
-/// takes. The eight threads that share a patch's cache lines ask for one each.
-template <class Element>
-INSTRIDE_DEVICE void prefetch_patch(const Problem& p, const Tile& tile, int ahead) {
-  const Patch patch(p, tile, threadIdx.x);
-  const Source source = patch.source(p, tile, nullptr);
-  const int skipped = ahead + static_cast<int>(threadIdx.x % kRun);
-  const int left =
-      p.lengthwise ? p.lines - patch.line : p.length - tile.stretch.origin - patch.position;
-  if (ahead == 0 || p.sources != nullptr || source.inner_count == 0 || skipped >= left) return;
-  prefetch_to_l2(static_cast<const Element*>(p.values.data) + source.first +
-                 skipped * source.outer);
-}
-
 /// It takes the tiles last to first, which leaves the quantiser's first ones in L2.
 template <class Element, int Capacity>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Capacity>)
@@ -94,7 +80,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Capacity, C
   __shared__ Kept<Tile> kept;  // It spares registers once the loads are on their way.
   if (threadIdx.x == 0) kept.value = tile;
   Values<Element> values = load_patch<Element, Capacity>(p, tile);
-  if (Capacity > 1) prefetch_patch<Element>(p, tile, batch.ahead[own.problem]);
   __syncthreads();
   float tensor_scale = 1;
   if constexpr (Codec::kFormat == Format::nvfp4) {
@@ -115,14 +100,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Capacity, C
 }
 
 template <class Element, int Capacity>
-Status launch_batch(Batch<Capacity> batch, bool overlap_previous, const Launch& launch) {
+Status launch_batch(const Batch<Capacity>& batch, bool overlap_previous, const Launch& launch) {
   const Format format = batch.problems[0].format;
-  const int waves = getenv("IQ") ? atoi(getenv("IQ")) : 0;
-  for (int i = 0; i < Capacity; ++i) {
-    const Problem& p = batch.problems[i];
-    batch.ahead[i] = kTile * ceil_div(waves * launch.device.multiprocessors,
-                                      (p.lengthwise ? p.tiles_along : p.tiles_across).value());
-  }
   const Grid grid{dim3(batch.blocks()), kThreads, 0, overlap_previous};
   if (format == Format::nvfp4) {
     INSTRIDE_TRY((launch_kernel<maximum_kernel<Element, Capacity>>(grid, batch, launch)));
