@@ -92,11 +92,14 @@ struct Iq4Nl : OneStep {
 
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
-    const std::uint32_t levels = nibbles(block, 2, 16, i.own);
-    const std::uint32_t digits = pick_bytes(levels | levels >> 4, 0, 0x4420);
-    const std::uint32_t below = pick_bytes(0x3f'2d'18'01, 0x76'6a'5d'4f, digits & 0x7777);
-    const std::uint32_t above = pick_bytes(0xa6'99'8d'81, 0xf1'd9'c5'b5, digits & 0x7777);
-    return pick_bytes(below, above, 0x3210 | (digits >> 1 & 0x4444));
+    // Four nibbles are looked up at once, as they lie.
+    const auto levels = [](std::uint32_t digits) {
+      return pick_bytes(pick_bytes(as_table(0x3f'2d'18'01), 0x76'6a'5d'4f, digits & 0x7777),
+                        pick_bytes(as_table(0xa6'99'8d'81), 0xf1'd9'c5'b5, digits & 0x7777),
+                        0x3210 | (digits >> 1 & 0x4444));
+    };
+    const std::uint32_t both = block.lanes(2 + i.own % 16);
+    return pick_bytes(levels(both), levels(both >> 16), i.own < 16 ? 0x6420 : 0x7531);
   }
 };
 

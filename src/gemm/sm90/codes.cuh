@@ -228,7 +228,7 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& til
 /// A whole warp. For each step it loads the block's two slabs of b to `slabs(cursor)`, and their
 /// scales to `scales(cursor)`, which is the lane's first. It also sets the pace at which tiles are
 /// claimed.
-template <int Stages, class Slabs, class Scales>
+template <class ScalesLoader = ScaleLoader, int Stages, class Slabs, class Scales>
 INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, Ring<Stages>& ring,
                                   int stages, Slabs slabs, Scales scales) {
   constexpr int kClaimSteps = TileFeed::kClaimSteps;
@@ -243,7 +243,8 @@ INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, R
                      work.finish.b_column(own_block(tile), 1)};
     const quant::Stretch stretch = stretch_of_b(params, tile);
     const SlabLoader slab_loader(params.b_side, params.b, work.b, stretch);
-    ScaleLoader scale_loader(params.b_side, stretch, lines, params.b_side.codes.lines, steps.begin);
+    ScalesLoader scale_loader(params.b_side, stretch, lines, params.b_side.codes.lines,
+                              steps.begin);
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance_within(stages)) {
       if (steps.end - step == kClaimSteps) tiles.warp_ask_for_next();
       Barrier& full = ring.acquire(cursor);

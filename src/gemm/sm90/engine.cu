@@ -1,4 +1,4 @@
-// Sends each product to the one of Hopper's three kernels that serves it.
+// Sends each product to the Hopper kernel that serves it.
 #include "device/numeric.cuh"
 #include "gemm/engines.hpp"
 #include "gemm/gpu/run.hpp"
@@ -15,7 +15,7 @@ template <class T>
 Status multiply(const Work& work, const Product& product, const Launch& launch);
 }
 namespace expanding {
-template <class T>
+template <class T, bool Gguf>
 Status multiply(const Work& work, const Product& product, const Launch& launch);
 }
 
@@ -30,7 +30,9 @@ template <class T>
 Status multiply(const Work& work, const Product& product, const Launch& launch) {
   if (!product.b_codes) return plain::multiply<T>(work, product, launch);
   if (suits_fp8(work, product)) return fp8::multiply<T>(work, product, launch);
-  return expanding::multiply<T>(work, product, launch);
+  return quant::is_gguf(product.b_codes->problem.format)
+             ? expanding::multiply<T, true>(work, product, launch)
+             : expanding::multiply<T, false>(work, product, launch);
 }
 
 }  // namespace

@@ -2,6 +2,6 @@
 
 namespace instride::gemm::sm90::expanding {
 
-template Status multiply<BFloat16>(const Work&, const Product&, const Launch&);
+template Status multiply<BFloat16, false>(const Work&, const Product&, const Launch&);
 
 }  // namespace instride::gemm::sm90::expanding

@@ -17,207 +17,16 @@
 #pragma once
 
 #include "device/wgmma.cuh"
-#include "gemm/sm90/expanders.cuh"
-#include "gemm/sm90/finish.cuh"
+#include "gemm/sm90/expanding_loaders.cuh"
 #include "gemm/sm90/fragments.cuh"
-#include "gemm/sm90/rows.cuh"
 
 namespace instride::gemm::sm90::expanding {
 
-inline constexpr int kAStages = 4, kCodeStages = 2, kMostBStages = 8, kBRoom = 62 * 1024;
-
-/// A stage of b is two slabs, and then their scales.
-constexpr int b_stage_bytes_of(Format format) {
-  return 2 * kSlabLines * pitch_of(format) + (quant::is_gguf(format) ? 0 : sizeof(StepScales));
-}
-
-constexpr int b_stages_of(Format format) {
-  return lesser(kBRoom / b_stage_bytes_of(format), kMostBStages);
-}
-
-struct Params : ScaledParams {
-  enum class Source : std::uint8_t { plain, gathered, quantized };
-
-  Source a_source;
-  int a_box;  ///< The rows of a plain a that one copy takes.
-  int a_stages, b_stages, b_stage_bytes;
-  CopyTargets targets[2];  ///< Of `out`, and of `activations`, if `Work::copies`.
-};
-
-/// a's codes come in steps of 128, also where b's are longer.
-INSTRIDE_DEVICE Range steps_of_a(const Schedule& schedule, const Tile& tile) {
-  const Range steps = steps_of(schedule, tile);
-  const int times = schedule.step_depth / kScaledStepDepth;
-  return {times * steps.begin, times * steps.end};
-}
-
-template <class T>
-struct Storage {
-  /// a's codes take the last one.
-  union AStage {
-    Square<T> squares[kMostRows / 64];
-    unsigned char codes[kCodeStages][2][kSlabLines * kScaledStepDepth];
-  };
-
-  AStage a[kAStages];
-  alignas(1024) unsigned char b[kBRoom];
-  ShortPiece<T> pieces[2];
-  StepScales a_scales[kCodeStages];
-  TileFeed tiles;
-  Ring<kAStages> a_ring;
-  Ring<kCodeStages> code_ring;
-  Ring<kMostBStages> b_ring;
-
-  INSTRIDE_DEVICE unsigned char* a_codes(Cursor<kCodeStages> at) {
-    return a[kAStages - 1].codes[at.stage()][0];
-  }
-
-  INSTRIDE_DEVICE unsigned char* b_slabs(const Params& params, Cursor<kMostBStages> at) {
-    return b + at.stage() * params.b_stage_bytes;
-  }
-
-  INSTRIDE_DEVICE StepScales& b_scales(const Params& params, Cursor<kMostBStages> at) {
-    return *reinterpret_cast<StepScales*>(b_slabs(params, at) + 2 * params.b_side.slab_bytes);
-  }
-
-  INSTRIDE_DEVICE void initialize(const Params& params) {
-    const bool plain = params.a_source == Params::Source::plain;
-    const bool gathered = params.a_source == Params::Source::gathered;
-    tiles.initialize(1 + kProductWarps + (plain ? 1 : gathered ? 4 : 5));
-    a_ring.initialize((gathered ? 1 : 2) * kProductWarps, plain ? 1 : 4);
-    code_ring.initialize(4, 1 + 32);
-    b_ring.initialize(kProductWarps, quant::is_gguf(params.b_side.codes.format) ? 1 : 1 + 32);
-    publish_barriers();
-  }
-};
-
-/// A whole warp. Each block loads half of a, for both.
-template <class T>
-INSTRIDE_DEVICE void load_plain_a(const Params& params, Storage<T>& shared) {
-  const Work& work = params.work;
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kAStages> cursor;
-  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
-    const Range steps = steps_of_a(work.schedule, tile);
-    const int rows = (tile.rows + params.a_box - 1) & -params.a_box;
-    for (int depth = steps.begin * kScaledStepDepth; depth < steps.end * kScaledStepDepth;
-         depth += 64, cursor.advance()) {
-      Barrier& full = shared.a_ring.acquire(cursor);
-      __syncwarp();
-      if (!elect_one()) continue;
-      full.arrive_expecting(rows * kPanelRowBytes);
-      load_shared_rows(params.a, work.a, shared.a[cursor.stage()].squares->address(),
-                       {tile.first_row, tile.first_row + rows}, params.a_box, depth, 0, full);
-    }
-  }
-  shared.a_ring.drain(cursor, kAStages);
-}
-
-/// A whole warp. It loads the slabs that this block expands.
-template <class T>
-INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared) {
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kCodeStages> cursor;
-  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
-    const Range steps = steps_of_a(params.work.schedule, tile);
-    const quant::Stretch stretch = stretch_of_a(params, tile);
-    const SlabLoader loader(params.a_side, params.a, params.work.a, stretch);
-    const int2 lines = own_lines_of_a(tile);
-    const int slabs = own_slabs_of_a(tile), slab_bytes = params.a_side.slab_bytes;
-    ScaleLoader scales(params.a_side, stretch, lines, tile.first_row + tile.rows, steps.begin);
-    for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
-      Barrier& full = shared.code_ring.acquire(cursor);
-      __syncwarp();
-      if (elect_one()) {
-        full.arrive_expecting(slabs * slab_bytes);
-        loader.load<false>(shared_address(shared.a_codes(cursor)), slab_bytes, lines, slabs, step,
-                           full);
-      }
-      __syncwarp();
-      scales.load(shared.a_scales[cursor.stage()].words[0] + lane_index(), full);
-    }
-  }
-  wait_for_copies();
-}
-
-/// A stage is announced two later, once its copies have landed.
-template <class T>
-INSTRIDE_DEVICE void gather_a(const Params& params, Storage<T>& shared) {
-  constexpr int kLag = 2;
-  const Work& work = params.work;
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kAStages> cursor, announced;
-  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
-    const int stages = 2 * steps_of_a(work.schedule, tile).size();
-    if (stages == 0) continue;
-    TokenCopier<T> copier(work.a, tile, threadIdx.x % kWarpgroupThreads);
-#pragma unroll 1
-    for (int done = 0; done < stages + kLag; ++done) {
-      if (done < stages) {
-        shared.a_ring.acquire(cursor);
-        copier.copy(shared.a[cursor.stage()].squares);
-        cursor.advance();
-      }
-      wait_for_earlier_copies<kLag>();
-      if (done < kLag) continue;
-      warp_publish_stores();
-      shared.a_ring.warp_announce(announced);
-      announced.advance();
-    }
-  }
-}
-
-/// Each block expands every other square of a stage, and copies it to the other.
-template <class T, class Codec, bool Across>
-INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, unsigned warp) {
-  using Expander = AExpander<T, Codec, Across>;
-  constexpr int kStages = kAStages - 1;
-  const Expander expander(warp, threadIdx.x % 32);
-  const int square = warp % 4 / 2 * 2 + rank_in_pair();
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kCodeStages> code_cursor;
-  Cursor<kAStages> cursor;
-  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
-    const bool expands = 64 * square < tile.rows, receives = 64 * (square ^ 1) < tile.rows;
-#pragma unroll 1
-    for (int left = steps_of_a(params.work.schedule, tile).size(); left > 0; --left) {
-      shared.code_ring.wait(code_cursor);
-#pragma unroll 1
-      for (unsigned half = 0; half < 2; ++half, cursor.advance_within(kStages)) {
-        const auto loaded =
-            expander.load(shared.a_codes(code_cursor), shared.a_scales[code_cursor.stage()], half);
-        Barrier& full = shared.a_ring.acquire(cursor);
-        unsigned char* own =
-            shared.a[cursor.stage()].squares[square].bytes + warp % 2 * Expander::kWarpBytes;
-        if (expands) expander.expand(loaded, own, half);
-        warp_publish_stores();
-        if (elect_one()) {
-          full.arrive_expecting(receives ? Expander::kWarpBytes : 0);
-          if (expands) copy_to_other_block(shared_address(own), Expander::kWarpBytes, full);
-        }
-        __syncwarp();
-      }
-      shared.code_ring.warp_release_in_pair(code_cursor, 1);
-      code_cursor.advance();
-    }
-  }
-  shared.a_ring.drain(cursor, kStages);
-}
-
-template <class T>
-INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, int warp) {
-  quant::with_decoder(params.a_side.codes.format, [&]<class Codec>() {
-    if constexpr (!quant::is_gguf(Codec::kFormat)) {
-      params.work.a.depth_outer
-          ? expand_a<T, Codec, Codec::Element::kBits == 8>(params, shared, warp)
-          : expand_a<T, Codec, false>(params, shared, warp);
-    }
-  });
-}
-
-template <class T>
+template <class T, bool Gguf>
 class Multiplier {
  public:
+  static constexpr bool kCopies = !Gguf;
+
   INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
@@ -290,11 +99,12 @@ class Multiplier {
     const Range steps = steps_of(params_.work.schedule, tile);
     if (steps.size() == 0) return;
     quant::with_decoder(params_.b_side.codes.format, [&]<class Decoder>() INSTRIDE_INLINED {
-      constexpr bool kTurns = !quant::is_gguf(Decoder::kFormat);
-      if (kTurns && params_.work.b.depth_outer) {
-        multiply<BExpander<T, Decoder, kTurns>>(sums, tile.rows, steps);
-      } else {
-        multiply<BExpander<T, Decoder, false>>(sums, tile.rows, steps);
+      if constexpr (quant::is_gguf(Decoder::kFormat) == Gguf) {
+        if (!Gguf && params_.work.b.depth_outer) {
+          multiply<BExpander<T, Decoder, !Gguf>>(sums, tile.rows, steps);
+        } else {
+          multiply<BExpander<T, Decoder, false>>(sums, tile.rows, steps);
+        }
       }
     });
   }
@@ -319,11 +129,15 @@ class Multiplier {
     const Source source(warp_, unhoisted(threadIdx.x) % 32);
     const int readers = params_.a_source == Params::Source::gathered ? 1 : 2;
     unsigned turn = steps.begin * Source::kQuarters;
-    const auto expand = [&]<int Half>() {
-      const unsigned char* stage = shared_.b + b_cursor_.stage() * kStageBytes;
+    const unsigned char* stage;
+    const auto begin_step = [&] {
+      shared_.b_ring.wait(b_cursor_);
+      stage = shared_.b + b_cursor_.stage() * kStageBytes;
+    };
+    const auto expand = [&]<int Half>(unsigned quarter) {
       return source.template expand<Half>(
           stage, *reinterpret_cast<const StepScales*>(stage + 2 * kSlabBytes),
-          turn / Source::kQuarters, turn % Source::kQuarters);
+          turn / Source::kQuarters, quarter);
     };
     const auto multiply = [&]<int Half>(const Fragment<T, 32>& b) {
       const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
@@ -335,23 +149,34 @@ class Multiplier {
       shared_.a_ring.warp_release_in_pair(a_cursor_, readers);
       a_cursor_.advance_within(params_.a_stages);
     };
-    shared_.b_ring.wait(b_cursor_);
-    Fragment<T, 32> first = expand.template operator()<0>();
-#pragma unroll 1
-    for (;;) {
+    begin_step();
+    Fragment<T, 32> first = expand.template operator()<0>(0);
+    // Whether there is another turn.
+    const auto take_turn = [&](unsigned quarter) INSTRIDE_INLINED {
       shared_.a_ring.wait(a_cursor_);
       multiply.template operator()<0>(first);
-      multiply.template operator()<1>(expand.template operator()<1>());
-      if (++turn % Source::kQuarters == 0) {
+      multiply.template operator()<1>(expand.template operator()<1>(quarter));
+      ++turn;
+      if ((quarter + 1) % Source::kQuarters == 0) {
         shared_.b_ring.warp_release_in_pair(b_cursor_, 1);
         b_cursor_.advance_within(kStages);
-        if (turn == steps.end * Source::kQuarters) return finish();
-        shared_.b_ring.wait(b_cursor_);
+        if (turn == steps.end * Source::kQuarters) return finish(), false;
+        begin_step();
       }
       warpgroup_wait<1>();
-      first = expand.template operator()<0>();
+      first = expand.template operator()<0>(quarter + 1);
       // Were a product in flight here, ptxas would keep its registers for every loop at once.
-      finish();
+      return finish(), true;
+    };
+    // A long block is far cheaper to take apart where the compiler knows the places.
+#pragma unroll 1
+    for (;;) {
+      if constexpr (Source::kQuarters == 4) {
+        take_turn(0), take_turn(1), take_turn(2);
+        if (!take_turn(3)) return;
+      } else if (!take_turn(turn)) {
+        return;
+      }
     }
   }
 
@@ -362,7 +187,9 @@ class Multiplier {
   Cursor<kMostBStages> b_cursor_;
 };
 
-template <class T>
+/// GGUF's formats have a kernel of their own, as the time to compile grows faster than a kernel
+/// does.
+template <class T, bool Gguf>
 __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     product_kernel(const __grid_constant__ Params params) {
   constexpr int kAtLaunch = 128, kLoaderRegisters = 48, kExpanderRegisters = 64;
@@ -397,11 +224,11 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     if (params.a_source == Source::gathered) gather_a(params, shared);
   } else {
     set_registers<kMultiplierRegisters, kAtLaunch>();
-    Multiplier<T>(params, shared, warp - 8).run();
+    Multiplier<T, Gguf>(params, shared, warp - 8).run();
   }
 }
 
-template <class T>
+template <class T, bool Gguf>
 Status multiply(const Work& work, const Product& product, const Launch& launch) {
   using Source = Params::Source;
   Params params{};
@@ -422,7 +249,7 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
   params.b_stages = b_stages_of(params.b_side.codes.format);
   params.b_stage_bytes = b_stage_bytes_of(params.b_side.codes.format);
   INSTRIDE_TRY(map_out(params));
-  return launch_pairs<product_kernel<T>, Storage<T>>(4, params, launch);
+  return launch_pairs<product_kernel<T, Gguf>, Storage<T>>(4, params, launch);
 }
 
 }  // namespace instride::gemm::sm90::expanding

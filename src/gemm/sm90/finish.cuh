@@ -41,6 +41,7 @@ INSTRIDE_DEVICE float factor_of(const ScaledParams& params) {
 /// Takes a tile's sums through the epilogue. `wait_for_bulk_reads` must follow the last tile. The
 /// stager knows where in the pieces they belong:
 ///
+///     kCopies                  whether the epilogue can write `params.targets`
 ///     meet()                   waits for every thread that writes or reads the same pieces
 ///     stage(half)              stages one half of the sums, rounded
 ///     stage_wide(sums, round)  stages 32 of each warpgroup's rows in float32, from the first sums
@@ -86,7 +87,7 @@ struct SumsFinisher {
   }
 
  private:
-  static constexpr bool kCopies = requires(AnyParams any) { any.targets; };
+  static constexpr bool kCopies = Stager::kCopies;
 
   /// The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
   static INSTRIDE_DEVICE int thread() {

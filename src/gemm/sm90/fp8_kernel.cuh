@@ -11,6 +11,9 @@
 // Barriers. A full and an empty barrier for each slot of the tile feed and for each stage. A stage
 // is empty once the warps of both blocks have read it. A named barrier for each warpgroup's piece.
 #pragma once
+#ifndef VARIANT
+#define VARIANT 0
+#endif
 
 #include "device/wgmma.cuh"
 #include "gemm/sm90/finish.cuh"
@@ -43,9 +46,9 @@ struct Storage {
     return (column & ~14) | (column & 6) * 2 | (column & 8) / 4;
   }
 
-  INSTRIDE_DEVICE void initialize() {
+  INSTRIDE_DEVICE void initialize(bool in_squares) {
     tiles.initialize(2 + kProductWarps);
-    ring.initialize(2 * kProductWarps, 2 + 32);
+    ring.initialize(2 * kProductWarps, 2 + (in_squares && (VARIANT & 2) ? 2 : 32));
     publish_barriers();
   }
 };
@@ -77,25 +80,51 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
                           full);
       }
       __syncwarp();
-      // Brings a's scales to L2, where the multipliers fetch them four steps at a time. Between
-      // them the pair's lanes reach every sector, whether a row's scales are adjacent or a step's.
-      const int done = step - steps.begin, ahead = done / 4 * 4 + lane_index() % 4;
-      const int row = lane_index() + 32 * rank_in_pair() + 64 * (done % 4);
-      const auto prefetch = [&](int of_row, int of_step) {
-        prefetch_to_l2(scale_of_a(params, stretch, tile.first_row + lesser(of_row, tile.rows - 1),
-                                  lesser(steps.begin + of_step, steps.end - 1)));
-      };
-      prefetch(row, ahead + 4);
+#if !(VARIANT & 1)
+      if (step != steps.begin) continue;
+        // The multipliers fetch a's scales a step ahead, but for the first four. Between them the
+        // pair's lanes reach every sector, whether a row's scales are adjacent or a step's.
 #pragma unroll 1
-      for (int i = 0; i < 4 && done == 0; ++i) prefetch(row + 64 * i, ahead);
+      for (int row = lane_index() + 32 * rank_in_pair(); row < tile.rows; row += 64) {
+        prefetch_to_l2(scale_of_a(params, stretch, tile.first_row + row,
+                                  lesser(step + lane_index() % 4, steps.end - 1)));
+      }
+#endif
     }
   }
   shared.ring.drain(cursor, kStages);
 }
 
+/// A `ScaleLoader` for when only the first line of each slab is needed. Two lanes take one each.
+class SquareScaleLoader {
+ public:
+  INSTRIDE_DEVICE SquareScaleLoader(const QuantizedSide& side, const quant::Stretch& stretch,
+                                    int2 lines, int line_end, int first_step)
+      : side_(side),
+        line_(lane_index() == 0 ? lines.x : lines.y),
+        bytes_(line_ < line_end ? 4 : 0),
+        source_(static_cast<const float*>(side.codes.scales.data) +
+                side.codes.scale_index(stretch, line_, first_step)) {}
+
+  INSTRIDE_DEVICE void load(std::uint32_t* own, Barrier& full) {
+    if (lane_index() < 2) {
+      copy_word_async(own + 63 * lane_index(), source_, bytes_);
+      full.arrive_after_copies();
+    }
+    source_ += side_.codes.scales.along;
+  }
+
+ private:
+  const QuantizedSide& side_;
+  const int line_, bytes_;
+  const float* source_;
+};
+
 template <class T>
 class Multiplier {
  public:
+  static constexpr bool kCopies = false;
+
   INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warpgroup_(warp / 4), warp_(warp % 4) {}
 
@@ -284,7 +313,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
   constexpr int kAtLaunch = 168, kLoaderRegisters = 40, kMultiplierRegisters = 232;
   auto& shared = shared_storage<Storage<T>>();
   const int warp = warp_index();
-  if (threadIdx.x == 0) shared.initialize();
+  if (threadIdx.x == 0) shared.initialize(params.in_squares);
   if (threadIdx.x == 32) prefetch_tensor_map(params.a);
   if (threadIdx.x == 64) prefetch_tensor_map(params.b);
   const Tile first = begin_pair(params.work, warp);
@@ -296,13 +325,15 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
     } else if (warp == 1) {
       claim_tiles(params.work, shared.tiles, first);
     } else if (warp == 2) {
-      load_b_codes(
-          params, shared.tiles, shared.ring, kStages,
-          [&](Cursor<kStages> at) { return shared.stages[at.stage()].b.address(); },
-          [&](Cursor<kStages> at) {
-            return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) +
-                   Storage<T>::place_of(lane_index());
-          });
+      const auto slabs = [&](Cursor<kStages> at) { return shared.stages[at.stage()].b.address(); };
+      const auto scales = [&](Cursor<kStages> at) {
+        return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) +
+               Storage<T>::place_of(lane_index());
+      };
+      params.in_squares && (VARIANT & 2)
+          ? load_b_codes<SquareScaleLoader>(params, shared.tiles, shared.ring, kStages, slabs,
+                                            scales)
+          : load_b_codes(params, shared.tiles, shared.ring, kStages, slabs, scales);
     }
   } else {
     set_registers<kMultiplierRegisters, kAtLaunch>();

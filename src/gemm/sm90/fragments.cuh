@@ -138,9 +138,11 @@ class BExpander {
       return twos[0] + twos[4] * 0x10000U;
     }
 
-    INSTRIDE_DEVICE float float16(unsigned index) const {
+    INSTRIDE_DEVICE Float16 half(unsigned index) const {
       return *reinterpret_cast<const Float16*>(first + index);
     }
+
+    INSTRIDE_DEVICE float float16(unsigned index) const { return half(index); }
   };
 
   /// A code becomes a number by taking a byte of a constant, to which it then adds itself.
@@ -152,8 +154,7 @@ class BExpander {
         const std::uint32_t bits = __byte_perm(codes, 0x64, picks);
         const __half2 sum = __hsub2(reinterpret_cast<const __half2&>(bits),
                                     __float2half2_rn(1024 + Decoder::kZero));
-        const __half2 two =
-            __hmul2(sum, __half2half2(*reinterpret_cast<const Float16*>(block.first)));
+        const __half2 two = __hmul2(sum, __half2half2(block.half(0)));
         return reinterpret_cast<const std::uint32_t&>(two);
       };
       return {pair(0x4140), pair(0x4342)};

@@ -15,7 +15,7 @@
 
 #include "device/store.cuh"
 #include "device/wgmma.cuh"
-#include "gemm/sm90/loaders.cuh"
+#include "gemm/sm90/plain_loaders.cuh"
 
 namespace instride::gemm::sm90::plain {
 

@@ -25,7 +25,7 @@ inline Tiling tiling(const Product& product, const DeviceFacts& device) {
   Tiling tiling{2 * kBlockColumns, kMostRows, kUnit, 2 * kUnit, kTransposedUnit, pairs_of(device)};
   if (!product.b_codes) return tiling;
   tiling.step_depth = greater(kScaledStepDepth, product.b_codes->problem.block.value());
-  tiling.copies = !is_fp8_block(product);
+  tiling.copies = !is_fp8_block(product) && !quant::is_gguf(product.b_codes->problem.format);
   tiling.unit = tiling.gathered_unit = is_fp8_block(product) ? kMostRows / 2 : kCopyBlock;
   return tiling;
 }

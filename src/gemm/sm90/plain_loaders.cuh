@@ -2,8 +2,8 @@
 #pragma once
 
 #include "device/copy.cuh"
+#include "gemm/sm90/plain_shared.cuh"
 #include "gemm/sm90/rows.cuh"
-#include "gemm/sm90/shared.cuh"
 
 namespace instride::gemm::sm90::plain {
 

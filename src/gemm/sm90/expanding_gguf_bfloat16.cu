@@ -1,0 +1,7 @@
+#include "gemm/sm90/expanding_kernel.cuh"
+
+namespace instride::gemm::sm90::expanding {
+
+template Status multiply<BFloat16, true>(const Work&, const Product&, const Launch&);
+
+}  // namespace instride::gemm::sm90::expanding
