@@ -4,6 +4,7 @@
 #include "gemm/sm90/expanders.cuh"
 #include "gemm/sm90/expanding_shared.cuh"
 #include "gemm/sm90/rows.cuh"
+#include "quant/decode.hpp"
 
 namespace instride::gemm::sm90::expanding {
 
