@@ -150,7 +150,9 @@ TEST(ProductSchedule, PairsEachGateWithItsUpInOneBlock) {
     finish.kind = Epilogue::glu;
     finish.glu.width = width;
     finish.glu.run = Divisor(run);
-    ASSERT_FALSE(is_unfused({.epilogue = Epilogue::glu}, finish.glu));
+    Product product;
+    product.epilogue = finish.kind;
+    ASSERT_FALSE(is_unfused(product, finish.glu));
     const int apart = finish.spreads() ? 64 : run;
     for (int column = 0; column < width; ++column) {
       const int gate = column % 64 + column % 64 / apart * apart;
