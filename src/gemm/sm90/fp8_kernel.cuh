@@ -11,9 +11,6 @@
 // Barriers. A full and an empty barrier for each slot of the tile feed and for each stage. A stage
 // is empty once the warps of both blocks have read it. A named barrier for each warpgroup's piece.
 #pragma once
-#ifndef VARIANT
-#define VARIANT 0
-#endif
 
 #include "device/wgmma.cuh"
 #include "gemm/sm90/finish.cuh"
@@ -48,18 +45,10 @@ struct Storage {
 
   INSTRIDE_DEVICE void initialize(bool in_squares) {
     tiles.initialize(2 + kProductWarps);
-    ring.initialize(2 * kProductWarps, 2 + (in_squares && (VARIANT & 2) ? 2 : 32));
+    ring.initialize(2 * kProductWarps, 2 + (in_squares ? 2 : 32));
     publish_barriers();
   }
 };
-
-/// a is not in squares.
-INSTRIDE_DEVICE const float* scale_of_a(const ScaledParams& params, const quant::Stretch& stretch,
-                                        unsigned line, unsigned step) {
-  const quant::Lines& scales = params.a_side.codes.scales;
-  return static_cast<const float*>(scales.data) + stretch.scales.first + line * scales.line +
-         step * scales.along;
-}
 
 /// A whole warp.
 template <class T>
@@ -68,8 +57,7 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
   Cursor<kStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of(params.work.schedule, tile);
-    const quant::Stretch stretch = stretch_of_a(params, tile);
-    const SlabLoader loader(params.a_side, params.a, params.work.a, stretch);
+    const SlabLoader loader(params.a_side, params.a, params.work.a, stretch_of_a(params, tile));
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
       Barrier& full = shared.ring.acquire(cursor);
       __syncwarp();
@@ -80,16 +68,6 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
                           full);
       }
       __syncwarp();
-#if !(VARIANT & 1)
-      if (step != steps.begin) continue;
-        // The multipliers fetch a's scales a step ahead, but for the first four. Between them the
-        // pair's lanes reach every sector, whether a row's scales are adjacent or a step's.
-#pragma unroll 1
-      for (int row = lane_index() + 32 * rank_in_pair(); row < tile.rows; row += 64) {
-        prefetch_to_l2(scale_of_a(params, stretch, tile.first_row + row,
-                                  lesser(step + lane_index() % 4, steps.end - 1)));
-      }
-#endif
     }
   }
   shared.ring.drain(cursor, kStages);
@@ -108,6 +86,7 @@ class SquareScaleLoader {
 
   INSTRIDE_DEVICE void load(std::uint32_t* own, Barrier& full) {
     if (lane_index() < 2) {
+      // The second lane's own place is 1, and its line's is 64.
       copy_word_async(own + 63 * lane_index(), source_, bytes_);
       full.arrive_after_copies();
     }
@@ -209,11 +188,12 @@ class Multiplier {
     const int lane = unhoisted(lane_index()) & 31;
     const int row = lesser(64 * warpgroup_ + 16 * warp_ + lane / 4, tile.rows - 1);
     const quant::Lines& strides = params_.a_side.codes.scales;
-    RowScales<Slabs> scales{scale_of_a(params_, stretch_of_a(params_, tile), tile.first_row + row,
-                                       steps.begin + lane % 4),
-                            tile.rows - 1 - row,
-                            steps.size() - lane % 4,
-                            {}};
+    // a is not in squares.
+    const float* source = static_cast<const float*>(strides.data) +
+                          stretch_of_a(params_, tile).scales.first +
+                          static_cast<unsigned>(tile.first_row + row) * strides.line +
+                          static_cast<unsigned>(steps.begin + lane % 4) * strides.along;
+    RowScales<Slabs> scales{source, tile.rows - 1 - row, steps.size() - lane % 4, {}};
     scales.fetch(strides);
 
     Accumulator<128> part;
@@ -330,10 +310,9 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
         return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) +
                Storage<T>::place_of(lane_index());
       };
-      params.in_squares && (VARIANT & 2)
-          ? load_b_codes<SquareScaleLoader>(params, shared.tiles, shared.ring, kStages, slabs,
-                                            scales)
-          : load_b_codes(params, shared.tiles, shared.ring, kStages, slabs, scales);
+      params.in_squares ? load_b_codes<SquareScaleLoader>(params, shared.tiles, shared.ring,
+                                                          kStages, slabs, scales)
+                        : load_b_codes(params, shared.tiles, shared.ring, kStages, slabs, scales);
     }
   } else {
     set_registers<kMultiplierRegisters, kAtLaunch>();
