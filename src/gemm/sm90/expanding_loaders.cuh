@@ -114,8 +114,7 @@ INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, unsigned
         }
         __syncwarp();
       }
-      shared.code_ring.warp_release_in_pair(code_cursor, 1);
-      code_cursor.advance();
+      shared.code_ring.template warp_release<true>(code_cursor);
     }
   }
   shared.a_ring.drain(cursor, kStages);

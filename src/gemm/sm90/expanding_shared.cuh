@@ -66,7 +66,7 @@ struct Storage {
     const bool gathered = params.a_source == Params::Source::gathered;
     tiles.initialize(1 + kProductWarps + (plain ? 1 : gathered ? 4 : 5));
     a_ring.initialize((gathered ? 1 : 2) * kProductWarps, plain ? 1 : 4);
-    code_ring.initialize(4, 1 + 32);
+    code_ring.initialize(kWarpgroupThreads, 1 + 32);
     b_ring.initialize(kProductWarps, quant::is_gguf(params.b_side.codes.format) ? 1 : 1 + 32);
     publish_barriers();
   }
