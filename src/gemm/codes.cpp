@@ -104,8 +104,7 @@ void CopyMaker::place(Problem& p, int matrices, Order order) const {
 }
 
 void CopyMaker::place_data(Problem& p, int matrices, Order order) const {
-  const std::int64_t bytes = p.padded ? std::int64_t{p.length / kTile + p.groups.count} * kTile
-                                      : quant::line_bytes(format_, p.length);
+  const std::int64_t bytes = p.line_bytes();
   const std::int64_t line = aligned(bytes), along = aligned(p.lines);
   // The workspace must not depend on a stride, so `as_values` has room for either order.
   const std::int64_t stack = greater<std::int64_t>(order == Order::across ? 0 : p.lines * line,
@@ -117,7 +116,7 @@ void CopyMaker::place_data(Problem& p, int matrices, Order order) const {
 
 void CopyMaker::place_scales(Problem& p, int matrices) const {
   const std::int64_t blocks =
-      p.grouped ? std::int64_t{p.length / kTile + p.groups.count} * p.blocks_in(kTile)
+      p.grouped ? quant::tiles_for_groups(p.length, p.groups.count) * p.blocks_in(kTile)
                 : p.blocks_in(p.length);
   if (p.packed) {
     const std::int64_t stack = quant::packed_bytes(p.lines, blocks);

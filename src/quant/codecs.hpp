@@ -21,6 +21,20 @@ class Divider {
   INSTRIDE_PORTABLE explicit Divider(float divisor)
       : divisor_(divisor > FLT_MAX ? 0 : divisor), reciprocal_(1 / divisor) {}
 
+  /// By an E4M3 number that is positive or 0, which counts as the least.
+  static INSTRIDE_PORTABLE Divider by_e4m3(std::uint8_t code) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    // In this range one Newton step rounds the reciprocal correctly, with no test for the ends.
+    Divider by;
+    by.divisor_ = raised(__half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3)), E4M3::kSmallest);
+    const float estimate = __fdividef(1, by.divisor_);
+    by.reciprocal_ = fmaf(fmaf(-by.divisor_, estimate, 1), estimate, estimate);
+    return by;
+#else
+    return Divider(raised(E4M3::decode(code), E4M3::kSmallest));
+#endif
+  }
+
   INSTRIDE_PORTABLE float operator()(float dividend) const {
     const float estimate = dividend * reciprocal_;
     // With the remainder negated, a zero keeps its sign.
@@ -72,7 +86,7 @@ struct Nvfp4 {
   INSTRIDE_PORTABLE Nvfp4(float maximum, float S) : tensor_scale(S) {
     const float wanted = Divider(E2M1::kLargest)(capped(maximum * S, kLargest));
     scale = static_cast<Scale>(E4M3::encode_pair(wanted, 0));
-    by_scale = Divider(raised(E4M3::decode(scale), E4M3::kSmallest));
+    by_scale = Divider::by_e4m3(scale);
   }
 
   /// An overflow gives NaN, which saturates in E2M1.

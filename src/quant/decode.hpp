@@ -62,30 +62,36 @@ INSTRIDE_PORTABLE auto with_decoder(Format format, const Function& function) {
   return function.template operator()<Iq4Nl>();
 }
 
-/// The values of `Count` elements of one run of 16, but that nvfp4's tensor scale has yet to divide
-/// them.
-template <class Decoder, int Count>
-INSTRIDE_PORTABLE void expand(const Place& at, float (&values)[Count]) {
+/// The values of `count` elements that share a scale, which in GGUF are those of one run of 16.
+template <class Decoder>
+INSTRIDE_PORTABLE void expand(const Place& at, int count, float tensor_scale,
+                              float* __restrict values) {
   constexpr Blocks kBlocks = blocks_of(Decoder::kFormat);
   const int block = at.position / kBlocks.elements;
   if constexpr (is_gguf(Decoder::kFormat)) {
     const Bytes bytes = at.bytes().from(std::int64_t{block} * kBlocks.bytes);
     const unsigned first = at.position % kBlocks.elements;
     const Steps steps = Decoder::steps(bytes, first);
-    for (int i = 0; i < Count; ++i) {
+    for (int i = 0; i < count; ++i) {
       values[i] = gguf_value<Decoder>(steps, Decoder::codes(bytes, first + i), 0);
     }
   } else {
     const auto scale = read_scale<typename Decoder::Scale>(at.problem, at.stretch, at.line, block);
     const Bytes bytes = at.bytes();
-    for (int i = 0; i < Count; ++i) {
+    for (int i = 0; i < count; ++i) {
       const unsigned position = at.stretch.first + at.position + i;
       const std::uint32_t code = Decoder::Element::kBits == 8
                                      ? bytes[position]
                                      : bytes[position / 2] >> position % 2 * 4 & 0xf;
-      values[i] = Decoder::decode(code, scale, 1);
+      values[i] = Decoder::decode(code, scale, tensor_scale);
     }
   }
+}
+
+/// The same, but that nvfp4's tensor scale has yet to divide them.
+template <class Decoder, int Count>
+INSTRIDE_PORTABLE void expand(const Place& at, float (&values)[Count]) {
+  expand<Decoder>(at, Count, 1, values);
 }
 
 template <class Decoder>

@@ -11,6 +11,12 @@ namespace instride::quant {
 /// whole tiles of packed scales.
 inline constexpr int kTile = 128;
 
+/// Enough tiles for a line whose groups each start a new one.
+INSTRIDE_PORTABLE constexpr std::int64_t tiles_for_groups(std::int64_t length,
+                                                          std::int64_t groups) {
+  return length / kTile + groups;
+}
+
 /// A stack of lines. Strides count elements.
 struct Lines {
   void* data = nullptr;
@@ -142,6 +148,12 @@ struct Problem {
       own.scales = {false, scales.index(matrix, 0, blocks), scales.line, scales.along};
     }
     return own;
+  }
+
+  /// Of a line's data.
+  std::int64_t line_bytes() const {
+    return padded ? tiles_for_groups(length, groups.count) * kTile
+                  : quant::line_bytes(format, length);
   }
 
   INSTRIDE_PORTABLE int blocks_in(int elements) const {

@@ -86,7 +86,7 @@ Tensor scales_like(const Tensor& like, const Quantized& q) {
   const std::int64_t groups = q.offsets ? q.offsets->shape[0] : 0;
   if (q.scale_layout == ScaleLayout::packed) {
     const std::int64_t blocks =
-        q.offsets ? kPackedBlocks * (q.length / kTile + groups) : ceil_div(q.length, block);
+        q.offsets ? kPackedBlocks * tiles_for_groups(q.length, groups) : ceil_div(q.length, block);
     return Tensor::compact(nullptr, DType::uint8, like.device,
                            {size_at(like, -3) * packed_bytes(lines, blocks)});
   }

@@ -77,9 +77,7 @@ inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes
                      (in_words && reinterpret_cast<std::uintptr_t>(p.scales.data) % 4 == 0);
   if (schedule.depth == 0) return {};
 
-  const std::int64_t bytes =
-      p.padded ? (p.length / quant::kTile + p.groups.count) * std::int64_t{quant::kTile}
-               : quant::line_bytes(p.format, p.length);
+  const std::int64_t bytes = p.line_bytes();
   const MapAxis stack{greater(schedule.groups, 1), p.data.stack, 1}, none{1, 0, 1};
   if (!operand.depth_outer) {
     return make_tensor_map(map, p.data.data, {bytes, 1, pitch_of(p.format)},
@@ -231,14 +229,13 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& til
 template <class ScalesLoader = ScaleLoader, int Stages, class Slabs, class Scales>
 INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, Ring<Stages>& ring,
                                   int stages, Slabs slabs, Scales scales) {
-  constexpr int kClaimSteps = TileFeed::kClaimSteps;
   const Work& work = params.work;
   const int slab_bytes = params.b_side.slab_bytes;
   Cursor<TileFeed::kSlots> tile_cursor;
   Cursor<Stages> cursor;
   for (Tile tile; (tile = tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of(work.schedule, tile);
-    if (steps.size() < kClaimSteps) tiles.warp_ask_for_next();
+    if (steps.size() < TileFeed::kClaimSteps) tiles.warp_ask_for_next();
     const int2 lines{work.finish.b_column(own_block(tile), 0),
                      work.finish.b_column(own_block(tile), 1)};
     const quant::Stretch stretch = stretch_of_b(params, tile);
@@ -246,7 +243,7 @@ INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, R
     ScalesLoader scale_loader(params.b_side, stretch, lines, params.b_side.codes.lines,
                               steps.begin);
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance_within(stages)) {
-      if (steps.end - step == kClaimSteps) tiles.warp_ask_for_next();
+      if (steps.end - step == TileFeed::kClaimSteps) tiles.warp_ask_for_next();
       Barrier& full = ring.acquire(cursor);
       __syncwarp();
       if (elect_one()) {

@@ -18,7 +18,7 @@
 
 #include "device/wgmma.cuh"
 #include "gemm/sm90/expanding_loaders.cuh"
-#include "gemm/sm90/fragments.cuh"
+#include "gemm/sm90/gguf_fragments.cuh"
 
 namespace instride::gemm::sm90::expanding {
 
@@ -99,9 +99,11 @@ class Multiplier {
     const Range steps = steps_of(params_.work.schedule, tile);
     if (steps.size() == 0) return;
     quant::with_decoder(params_.b_side.codes.format, [&]<class Decoder>() INSTRIDE_INLINED {
-      if constexpr (quant::is_gguf(Decoder::kFormat) == Gguf) {
-        if (!Gguf && params_.work.b.depth_outer) {
-          multiply<BExpander<T, Decoder, !Gguf>>(sums, tile.rows, steps);
+      if constexpr (Gguf && quant::is_gguf(Decoder::kFormat)) {
+        multiply<GgufExpander<T, Decoder>>(sums, tile.rows, steps);
+      } else if constexpr (!Gguf && !quant::is_gguf(Decoder::kFormat)) {
+        if (params_.work.b.depth_outer) {
+          multiply<BExpander<T, Decoder, true>>(sums, tile.rows, steps);
         } else {
           multiply<BExpander<T, Decoder, false>>(sums, tile.rows, steps);
         }
@@ -123,21 +125,14 @@ class Multiplier {
   /// Each 32 of the depth is expanded while the 32 before are multiplied.
   template <class Source, int Rows, bool TransposedA = false>
   INSTRIDE_DEVICE void take_steps(Sums& sums, Range steps) {
-    constexpr int kStages = b_stages_of(Source::kFormat),
-                  kSlabBytes = kSlabLines * pitch_of(Source::kFormat);
+    constexpr int kStages = b_stages_of(Source::kFormat);
     constexpr int kStageBytes = b_stage_bytes_of(Source::kFormat);
-    const Source source(warp_, unhoisted(threadIdx.x) % 32);
+    Source source(warp_, unhoisted(threadIdx.x) % 32);
     const int readers = params_.a_source == Params::Source::gathered ? 1 : 2;
     unsigned turn = steps.begin * Source::kQuarters;
-    const unsigned char* stage;
     const auto begin_step = [&] {
       shared_.b_ring.wait(b_cursor_);
-      stage = shared_.b + b_cursor_.stage() * kStageBytes;
-    };
-    const auto expand = [&]<int Half>(unsigned quarter) {
-      return source.template expand<Half>(
-          stage, *reinterpret_cast<const StepScales*>(stage + 2 * kSlabBytes),
-          turn / Source::kQuarters, quarter);
+      source.begin_step(shared_.b + b_cursor_.stage() * kStageBytes, turn / Source::kQuarters);
     };
     const auto multiply = [&]<int Half>(const Fragment<T, 32>& b) {
       const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
@@ -150,12 +145,12 @@ class Multiplier {
       a_cursor_.advance_within(params_.a_stages);
     };
     begin_step();
-    Fragment<T, 32> first = expand.template operator()<0>(0);
+    Fragment<T, 32> first = source.template expand<0>(0);
     // Whether there is another turn.
     const auto take_turn = [&](unsigned quarter) INSTRIDE_INLINED {
       shared_.a_ring.wait(a_cursor_);
       multiply.template operator()<0>(first);
-      multiply.template operator()<1>(expand.template operator()<1>(quarter));
+      multiply.template operator()<1>(source.template expand<1>(quarter));
       ++turn;
       if ((quarter + 1) % Source::kQuarters == 0) {
         shared_.b_ring.warp_release_in_pair(b_cursor_, 1);
@@ -164,7 +159,7 @@ class Multiplier {
         begin_step();
       }
       warpgroup_wait<1>();
-      first = expand.template operator()<0>(quarter + 1);
+      first = source.template expand<0>(quarter + 1);
       // Were a product in flight here, ptxas would keep its registers for every loop at once.
       return finish(), true;
     };

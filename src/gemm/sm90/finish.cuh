@@ -82,13 +82,15 @@ struct SumsFinisher {
       fence_for_async_reads();
       stager.meet();
       const Tile part = part_of(first + 64 * warpgroup, 64);
-      params.stores_boxes&& part.rows == 64 ? store_boxes(part) : finish_piece<T>(part);
+      if (params.stores_boxes && part.rows == 64) {
+        store_boxes(part);
+      } else {
+        finish_piece<T>(part);
+      }
     }
   }
 
  private:
-  static constexpr bool kCopies = Stager::kCopies;
-
   /// The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
   static INSTRIDE_DEVICE int thread() {
     return __shfl_sync(kWholeWarp, threadIdx.x, lane_index()) % kFinishThreads;
@@ -115,7 +117,7 @@ struct SumsFinisher {
   template <class Out>
   INSTRIDE_DEVICE void finish_piece(const Tile& part) const {
     const Finish& finish = params.work.finish;
-    if constexpr (kCopies && std::is_same_v<Out, T>) {
+    if constexpr (Stager::kCopies && std::is_same_v<Out, T>) {
       if (params.work.copies) {
         CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread())
             .finish(piece, [&] { meet<kFinishThreads>(1 + warpgroup); });
@@ -132,7 +134,7 @@ struct SumsFinisher {
     const Finish& finish = params.work.finish;
     Finisher<T, 64>(finish, part, own_block(tile), thread()).clear();
     __syncwarp();
-    if constexpr (kCopies) {
+    if constexpr (Stager::kCopies) {
       if (!params.work.copies) return;
       CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread()).clear();
       __syncwarp();
