@@ -181,7 +181,10 @@ INSTRIDE_DEVICE void finish_tiles(const Params& params, Storage<T>& shared) {
     shared.piece_ring.wait_idly(cursor, kNapNanoseconds);
     return shared.piece;
   };
-  const auto release = [&] { shared.piece_ring.template warp_release<true>(cursor); };
+  const auto release = [&] {
+    __syncwarp();
+    shared.piece_ring.warp_release(cursor);
+  };
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     tile = params.own_part(tile);
     int block = params.divides_rows ? 2 * tile.column : own_block(tile);

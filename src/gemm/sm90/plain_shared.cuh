@@ -81,7 +81,7 @@ struct Storage {
   INSTRIDE_DEVICE void initialize(bool gathers) {
     tiles.initialize(1 + (gathers ? kGatherWarps : 0) + kFinishWarps + kProductWarps);
     stage_ring.initialize(2 * kProductWarps, 1 + (gathers ? 32 * kGatherWarps : 0));
-    piece_ring.initialize(32 * kFinishWarps, kProductWarps);
+    piece_ring.initialize(kFinishWarps, kProductWarps);
     publish_barriers();
   }
 };
