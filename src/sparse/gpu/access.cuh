@@ -1,0 +1,51 @@
+// Single numbers and rows of an `Array`, and the end of a row's softmax.
+#pragma once
+
+#include "attention/gpu/softmax.cuh"
+#include "sparse/problem.hpp"
+
+namespace instride::sparse {
+
+using attention::Correction;
+using attention::OnlineSoftmax;
+using attention::StepSums;
+
+/// Of an array that is float32 or T.
+template <class T>
+INSTRIDE_DEVICE float read_number(const Array& array, int row, int head = 0, int column = 0) {
+  return array.dtype == DType::float32 ? *array.at<const float>(row, head, column)
+                                       : static_cast<float>(*array.at<const T>(row, head, column));
+}
+
+template <class T>
+INSTRIDE_DEVICE void write_number(const Array& array, int row, int head, int column, float value) {
+  if (array.dtype == DType::float32) {
+    *array.at<float>(row, head, column) = value;
+  } else {
+    *array.at<T>(row, head, column) = static_cast<T>(value);
+  }
+}
+
+INSTRIDE_DEVICE device::RowFormat row_format(const Array& array, int columns) {
+  return {columns, array.column, array.has_aligned_rows()};
+}
+
+/// `OnlineSoftmax` needs a positive scale. Any other is applied to the scores beforehand.
+INSTRIDE_PORTABLE float softmax_scale(const Attention& p) { return p.scale > 0 ? p.scale : 1; }
+
+/// From a whole warp: writes the lse of one of the thread's two rows, unless its `head` is past the
+/// last, and returns the factor on its output.
+template <class T>
+INSTRIDE_DEVICE float finish_row(const Attention& p, const OnlineSoftmax& softmax, int half,
+                                 int row, int head) {
+  const attention::RowResult result = softmax.finish(half, softmax_scale(p));
+  if (p.lse.present() && head < p.heads && device::lane_index() % 4 == 0) {
+    *p.lse.at<float>(row, head) = result.lse;
+  }
+  __syncwarp();
+  if (!p.sinks.present()) return result.factor;
+  const float sink = read_number<T>(p.sinks, 0, lesser(head, p.heads - 1));
+  return softmax.finish(half, softmax_scale(p), sink).factor;
+}
+
+}  // namespace instride::sparse

@@ -1,0 +1,34 @@
+// What both engines' backward kernels share, and the steps before and after them.
+#pragma once
+
+#include "core/launch.hpp"
+#include "sparse/gpu/key_sums.cuh"
+#include "sparse/problem.hpp"
+
+namespace instride::sparse {
+
+/// Of one head of one row.
+struct alignas(8) RowStatistics {
+  float shift;  ///< Minus the lse with the sink, in base 2. -inf for an empty row.
+  float delta;  ///< out . dout
+
+  /// `scale2` is the scale in base 2. Rounding could push a probability past 1, and on to infinity.
+  INSTRIDE_DEVICE float probability(float score, float scale2) const {
+    return device::fast_exp2(device::at_most(fmaf(score, scale2, shift), 0));
+  }
+};
+
+struct BackwardWork {
+  AttentionBackward problem;
+  const RowStatistics* statistics;  ///< (T, H), compact.
+  KeySums sums;                     ///< Cleared.
+};
+
+/// Queues an engine's kernel, which writes all of dq and adds to the sums. There are rows and
+/// heads.
+using BackwardKernel = Status (*)(const BackwardWork& work, const Launch& launch);
+
+/// Fills the statistics, runs `kernel`, and writes dkv and dsinks.
+Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, const Launch& launch);
+
+}  // namespace instride::sparse
