@@ -16,6 +16,16 @@ from ._products import (
     preferred_row_stride,
 )
 from ._quant import Quantized, QuantizedWeight, quantize, quantize_weight
+from ._sparse import (
+    indexer_loss,
+    indexer_loss_backward,
+    indexer_scores,
+    indexer_scores_backward,
+    indexer_topk,
+    sparse_attention,
+    sparse_attention_backward,
+    topk,
+)
 
 __version__: str = _core.build_info()["version"]
 
@@ -34,10 +44,18 @@ __all__ = [
     "grouped_matmul",
     "grouped_mlp",
     "grouped_mlp_backward",
+    "indexer_loss",
+    "indexer_loss_backward",
+    "indexer_scores",
+    "indexer_scores_backward",
+    "indexer_topk",
     "matmul",
     "moe",
     "moe_backward",
     "preferred_row_stride",
     "quantize",
     "quantize_weight",
+    "sparse_attention",
+    "sparse_attention_backward",
+    "topk",
 ]

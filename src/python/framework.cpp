@@ -23,18 +23,34 @@ std::string attribute_text(nb::handle object, const char* attribute) {
   return nb::str(nb::getattr(object, attribute, nb::str("unknown"))).c_str();
 }
 
+/// By name, since NumPy exports every float8 type as uint8.
+bool holds_e4m3(nb::handle object) {
+  const std::string dtype = attribute_text(object, "dtype");
+  return dtype.ends_with("float8_e4m3fn") || dtype.ends_with("uint8");
+}
+
+const char* known_types(Elements elements) {
+  if (elements == Elements::codes) {
+    return "codes are uint8, int8, a float8 type or pairs of float4, and fp8_block's scales "
+           "float32";
+  }
+  if (elements == Elements::numbers_or_e4m3) {
+    return "values are bfloat16, float16 or float32, and E4M3 codes float8_e4m3fn or uint8";
+  }
+  return "values are bfloat16, float16 or float32, indices int32 or int64, and masks bool";
+}
+
 DType to_dtype(dlpack::DataType type, Elements elements, nb::handle object, const char* name) {
   for (const auto& [theirs, ours] : kTypes) {
     if (theirs == type) return ours;
   }
-  const bool codes = elements == Elements::codes;
-  if (codes && type.bits * type.lanes == 8) return DType::uint8;
-  const char* known =
-      codes ? "; codes are uint8, int8, a float8 type or pairs of float4, and fp8_block's scales "
-              "float32"
-            : "; values are bfloat16, float16 or float32, indices int32 or int64, and masks bool";
-  raise_status({Status::Code::invalid_type,
-                std::string(name) + " has dtype " + attribute_text(object, "dtype") + known});
+  if (elements != Elements::numbers && type.bits * type.lanes == 8 &&
+      (elements == Elements::codes || holds_e4m3(object))) {
+    return DType::uint8;
+  }
+  raise_status({Status::Code::invalid_type, std::string(name) + " has dtype " +
+                                                attribute_text(object, "dtype") + "; " +
+                                                known_types(elements)});
 }
 
 Device to_device(const dlpack::Tensor& tensor, nb::handle object, const char* name) {

@@ -24,8 +24,9 @@ Tensor row_major(Tensor tensor);
 
 enum class Access : std::uint8_t { read, write };
 
-/// A tensor of `codes` may have any one-byte type, and is then seen as uint8.
-enum class Elements : std::uint8_t { numbers, codes };
+/// A tensor of `codes` may have any one-byte type, and one of `numbers_or_e4m3` may be
+/// float8_e4m3fn or uint8. Either is then seen as uint8.
+enum class Elements : std::uint8_t { numbers, codes, numbers_or_e4m3 };
 
 /// One call's dealings with a framework. Views and workspace stay valid while it lives.
 class Call {

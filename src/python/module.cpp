@@ -47,4 +47,5 @@ NB_MODULE(_core, module) {
   bind_attention(module);
   bind_products(module);
   bind_quant(module);
+  bind_sparse(module);
 }

@@ -73,6 +73,10 @@ class Invocation {
 
   Tensor input(int slot) { return view(object(slot), slot, Access::read); }
 
+  Tensor input(int slot, Elements elements) {
+    return call_.view(object(slot), name_of(slot), Access::read, elements);
+  }
+
   /// Leaves `tensor` alone if the input is absent.
   void optional_input(int slot, std::optional<Tensor>& tensor) {
     if (given(slot)) tensor = input(slot);

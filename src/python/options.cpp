@@ -63,6 +63,16 @@ std::optional<std::int64_t> to_optional_integer(nb::handle value, const char* na
   return integer;
 }
 
+std::int64_t to_count(nb::handle value, const char* name) {
+  if (PyBool_Check(value.ptr()) || !is_integer(value)) raise_wrong_type(name, "an integer", value);
+  const std::int64_t count = to_optional_integer(value, name).value_or(0);
+  if (count < 0) {
+    raise_status({Status::Code::invalid_value,
+                  std::string(name) + " is " + repr_of(value) + "; it must not be negative"});
+  }
+  return count;
+}
+
 std::optional<std::uint64_t> to_low_bits(nb::handle value) {
   if (PyBool_Check(value.ptr()) || !is_integer(value)) return std::nullopt;
   const std::uint64_t bits = PyLong_AsUnsignedLongLongMask(value.ptr());

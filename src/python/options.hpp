@@ -19,6 +19,9 @@ std::optional<float> to_optional_float(nb::handle value, const char* name);
 /// An integer beyond int64 becomes the nearest int64.
 std::optional<std::int64_t> to_optional_integer(nb::handle value, const char* name);
 
+/// An integer that is not negative.
+std::int64_t to_count(nb::handle value, const char* name);
+
 /// An integer modulo 2^64, or nothing for a value of another type.
 std::optional<std::uint64_t> to_low_bits(nb::handle value);
 

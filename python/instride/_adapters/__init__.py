@@ -27,6 +27,9 @@ class Adapter(Protocol):
     def empty_bytes(self, like: Any, *shape: int) -> Any:
         """A new compact uint8 tensor on the device of `like`."""
 
+    def as_bytes(self, tensor: Any) -> Any:
+        """A uint8 view of a tensor of any one-byte type."""
+
     def ask(self, question: str, like: Any, *sizes: int) -> int:
         """Calls the extension's function of this name, which needs only a type and a device."""
 

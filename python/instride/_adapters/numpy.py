@@ -84,6 +84,10 @@ def strides(tensor: Any) -> tuple[int, ...]:
 empty_bytes = _empty_typed("uint8")
 
 
+def as_bytes(tensor: Any) -> Any:
+    return tensor.view(np.uint8)
+
+
 def ask(question: str, like: Any, *sizes: int) -> int:
     answer: int = getattr(_core, question)(FRAMEWORK, like, *sizes)
     return answer

@@ -124,6 +124,10 @@ def empty_bytes(like: Any, *shape: int) -> Any:
     return like.new_empty(shape, dtype=torch.uint8)
 
 
+def as_bytes(tensor: Any) -> Any:
+    return tensor if tensor.dtype == torch.uint8 else tensor.view(torch.uint8)
+
+
 def ask(question: str, like: Any, *sizes: int) -> int:
     answer: int = getattr(_core, question)(FRAMEWORK, like, *sizes)
     return answer
@@ -217,6 +221,8 @@ def _run_recorded(
     options = rule.prepare(tensors, options)
     outputs = rule.operation.run(FRAMEWORK, tensors, options, wanted or rule.wanted)
     inputs, held = plain[count:], None if plain is tensors else tensors[count:]
+    if rule.constants:
+        inputs = rule.detach_constants(inputs)
     slots = [slot for slot in range(count - rule.residuals) if outputs[slot] is not None]
     if not slots:
         return outputs

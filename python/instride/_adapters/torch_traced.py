@@ -27,10 +27,11 @@ from .torch_rules import RULES
 from .torch_rules.rule import Flags, Rule, empty_like, needs_gradient
 
 
-def _made(rule: Rule, options: Values, wanted: Flags) -> list[bool]:
+def _made(rule: Rule, tensors: Values, options: Values, wanted: Flags) -> list[bool]:
     if wanted:
         return list(wanted)
-    return [slot < rule.count_made(options) for slot in range(rule.count)]
+    made = rule.count_made(tensors[rule.count :], options)
+    return [slot < made for slot in range(rule.count)]
 
 
 def _spread(results: Sequence[Any], tensors: Values, made: Sequence[bool]) -> Values:
@@ -153,7 +154,7 @@ def operator_arguments(
     for name, tensor in zip(operation.tensors, tensors, strict=False):
         if tensor is not None and not isinstance(tensor, Tensor):
             raise TypeError(f"{name} cannot be this {type(tensor).__name__}")
-    return *tensors, *rule.flatten(options), _made(rule, options, wanted)
+    return *tensors, *rule.flatten(options), _made(rule, tensors, options, wanted)
 
 
 def _call(operation: Operation, tensors: Values, options: Values, wanted: Flags) -> Values:
@@ -169,6 +170,8 @@ def _call(operation: Operation, tensors: Values, options: Values, wanted: Flags)
 def run(operation: Operation, tensors: Values, options: Values) -> Values:
     rule = RULES[operation.name]
     tensors = eager.autocast(rule, tensors)
+    if rule.constants:
+        tensors = *tensors[: rule.count], *rule.detach_constants(tensors[rule.count :])
     wanted: Flags = ()
     if needs_gradient(*map(plain_of, tensors)):
         rule.check(tensors, options)
@@ -188,7 +191,8 @@ def is_tracing() -> bool:
     return True
 
 
-dtype_or_float32, strides, empty_bytes = eager.dtype_or_float32, eager.strides, eager.empty_bytes
+dtype_or_float32, strides = eager.dtype_or_float32, eager.strides
+empty_bytes, as_bytes = eager.empty_bytes, eager.as_bytes
 
 
 def ask(question: str, like: Any, *sizes: int) -> int:

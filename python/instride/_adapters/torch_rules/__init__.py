@@ -1,8 +1,9 @@
 """What PyTorch needs to know of each operation, in one module a family."""
 
-from . import attention, products, quant
+from . import attention, products, quant, sparse
 from .rule import Rule
 
 RULES: dict[str, Rule] = {
-    rule.operation.name: rule for rule in (*attention.RULES, *products.RULES, *quant.RULES)
+    rule.operation.name: rule
+    for rule in (*attention.RULES, *products.RULES, *quant.RULES, *sparse.RULES)
 }

@@ -19,7 +19,7 @@ class _Quantize(Rule):
     residuals = 3
     schema = _SCHEMA + ", str? engine"
 
-    def count_made(self, options: Values) -> int:
+    def count_made(self, inputs: Values, options: Values) -> int:
         return 3 if options[0] == "nvfp4" else 2
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:

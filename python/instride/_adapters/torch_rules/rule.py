@@ -23,6 +23,8 @@ class Rule:
     # Autocast casts these inputs, and the `addends` too unless they are float32.
     operands: tuple[str, ...] = ()
     addends: tuple[str, ...] = ()
+    # Inputs that get no gradient, even if they require one.
+    constants: tuple[str, ...] = ()
 
     # How many of the first outputs are made when they are not given.
     made = 1
@@ -58,6 +60,13 @@ class Rule:
             if slot >= self.count - self.residuals:
                 raise Unsupported(f"{name} requires grad, but it has no gradient; detach it")
 
+    def detach_constants(self, inputs: Values) -> Values:
+        """Backward would walk and free the graph behind an input whose gradient is only None."""
+        return tuple(
+            x.detach() if name in self.constants and isinstance(x, Tensor) else x
+            for name, x in zip(self.operation.inputs, inputs, strict=True)
+        )
+
     def prepare(self, tensors: Values, options: Values) -> Values:
         """The options of a call that will be recorded or traced."""
         return options
@@ -91,8 +100,8 @@ class Rule:
 
     # Only tracing uses the rest.
 
-    def count_made(self, options: Values) -> int:
-        """`made`, where that depends on the options."""
+    def count_made(self, inputs: Values, options: Values) -> int:
+        """`made`, where that depends on the call."""
         return self.made
 
     def stand_ins(self, inputs: Values) -> Values:
