@@ -3,6 +3,7 @@
 #include "build_config.hpp"
 #include "gemm/support.hpp"
 #include "quant/support.hpp"
+#include "sparse/support.hpp"
 
 namespace instride {
 namespace {
@@ -22,7 +23,8 @@ BuildInfo build_info() {
     if (!is_built(engine, targets)) continue;
     info.engines.push_back({engine, text(summary_in(attention::support_table(), engine), ". ",
                                          summary_in(gemm::support_table(), engine), ". ",
-                                         summary_in(quant::support_table(), engine))});
+                                         summary_in(quant::support_table(), engine), ". ",
+                                         summary_in(sparse::support_table(), engine))});
   }
   return info;
 }

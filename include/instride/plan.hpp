@@ -1,12 +1,12 @@
-// The form of plan that the products and the quantisers share.
+// The form of plan that the products, the quantisers and the sparse family share.
 #pragma once
 
 #include <instride/core.hpp>
 
 namespace instride {
 
-/// An operation on `Arguments`, with the methods of `AttentionPlan`. Immutable, cheap to make and
-/// to copy, and safe to share between threads and streams. Results are the same bits on every run.
+/// An operation with `AttentionPlan`'s methods. Immutable, cheap, and safe to share between threads
+/// and streams. Results repeat bit for bit, but sparse's key gradients only with `deterministic`.
 template <class Description, class... Arguments>
 class Plan {
  public:

@@ -11,7 +11,7 @@ namespace instride::sparse {
 inline constexpr int kValueSize = 512, kMostHeadSize = 576, kIndexSize = 128;
 
 /// A tensor of up to three axes, with strides in elements. An axis that it lacks or that has size 1
-/// has the stride 0, or 1 for `column`. Null when absent.
+/// has the stride 0, or 1 for `column`, as has every axis of an empty tensor. Null when absent.
 ///
 /// (T, H, D) uses all three; (S, D), (T, K) and (T, S) `row` and `column`; (T, H) `row` and `head`;
 /// (H,) `head`; and (S,) `row`.
@@ -93,7 +93,7 @@ struct AttentionBackward {
 struct Indexer {
   DType dtype = DType::bfloat16;  ///< The description's. q and k have it, or else uint8.
   int rows = 0, heads = 0;
-  Array q, k, weights;
+  Array q, k, weights;       ///< With fewer than two keys, k's row stride is `kIndexSize`.
   Array q_scales, k_scales;  ///< Either may be absent.
   Ranges ranges;
   float scale = 1;
@@ -123,6 +123,13 @@ struct Topk {
   int rows = 0, count = 0;
   Array scores, values, indices;
   Ranges ranges;
+};
+
+/// Scores and then top-k, which `chunks.hpp` composes from an engine's own.
+struct IndexerTopk {
+  Indexer indexer;
+  int count = 0;
+  Array values, indices;
 };
 
 struct Loss {
