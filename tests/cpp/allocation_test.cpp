@@ -10,6 +10,7 @@
 #include "core/threads.hpp"
 #include "gemm/support.hpp"
 #include "gemm_call.hpp"
+#include "sparse_call.hpp"
 
 namespace {
 
@@ -117,6 +118,17 @@ TEST(Allocation, NoneInTheQuantisersOnceTheThreadsExist) {
                     .offsets = memory.integers({70, 290})};
   EXPECT_EQ(allocations_in_plan(memory, description, QuantizeTensors{x, q}), 0);
   EXPECT_EQ(allocations_in_plan(memory, description, DequantizeTensors{q, x}), 0);
+}
+
+TEST(Allocation, NoneInAnySparsePlanOnceTheThreadsExist) {
+  share_work(thread_count(), [](int /*worker*/) {});
+  SparseCall call;
+  const auto count = [&](const auto&... tensors) {
+    return allocations_in_plan(call, call.description, tensors...);
+  };
+  for (int operation = 0; operation <= SparseCall::kLossBackward; ++operation) {
+    EXPECT_EQ(call.with(static_cast<SparseCall::Operation>(operation), count), 0) << operation;
+  }
 }
 
 TEST(Allocation, NoneInChoosingSm90EvenWhenTheChoiceIsRecorded) {

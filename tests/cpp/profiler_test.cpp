@@ -2,6 +2,7 @@
 #include "build_config.hpp"
 #include "call.hpp"
 #include "gemm_call.hpp"
+#include "sparse_call.hpp"
 
 #if INSTRIDE_WITH_CUDA
 
@@ -67,6 +68,22 @@ TEST(Profiler, SeesEachProductUnderItsPythonName) {
                                  "moe", "moe_backward", "grouped_glu", "grouped_glu_backward"}) {
     expected.insert(expected.end(), {"instride::" + name, "end"});
   }
+  EXPECT_EQ(seen, expected);
+}
+
+TEST(Profiler, SeesEachSparseCallUnderItsPythonName) {
+  using instride::test::SparseCall;
+  SparseCall call;
+  std::vector<std::string> seen, expected;
+  events = &seen;
+  int operation = 0;
+  for (const std::string name : {"sparse_attention", "sparse_attention_backward", "indexer_scores",
+                                 "indexer_scores_backward", "topk", "indexer_topk", "indexer_loss",
+                                 "indexer_loss_backward"}) {
+    EXPECT_TRUE(call.run(static_cast<SparseCall::Operation>(operation++)).ok());
+    expected.insert(expected.end(), {"instride::" + name, "end"});
+  }
+  events = nullptr;
   EXPECT_EQ(seen, expected);
 }
 
