@@ -299,7 +299,7 @@ def _codes_and_scales(x: Any, scales: Any, name: str) -> tuple[Any, Any]:
             "along axis -1, with no offsets"
         )
     if x.shape[-1] != _INDEX_SIZE:
-        raise Unsupported(f"{name} has shape {x.shape}; an indexer's head size is {_INDEX_SIZE}")
+        raise ValueError(f"{name} has head size {x.shape[-1]}; it must be {_INDEX_SIZE}")
     return adapter_for(x, name).as_bytes(x.data), x.scales[..., 0]
 
 

@@ -41,6 +41,7 @@ bool is_name(std::string_view message, std::size_t at, std::size_t length) {
   if ((at > 0 && is_in_word(message[at - 1])) || (!rest.empty() && is_in_word(rest[0]))) {
     return false;
   }
+  if (message.substr(0, at).ends_with("'s ")) return false;  // As in "the indexer's loss".
   // "a" is an article too. As a name it opens a message, or comes before a tensor's description.
   return message.substr(at, length) != "a" || at == 0 || rest.starts_with(" (");
 }

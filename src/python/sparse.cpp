@@ -228,7 +228,8 @@ void bind_sparse(nb::module_& module) {
   const Names loss{"index_q", "index_k", "weights", "starts",  "ends",
                    "q",       "kv",      "lse",     "indices", "lengths"};
   const Names loss_options = joined(options, {"attention_scale"});
-  bind_operation(module, {"indexer_loss", indexer_loss, {"out"}, loss, loss_options});
+  bind_operation(module,
+                 {"indexer_loss", indexer_loss, {"out"}, loss, loss_options, {{"loss", "out"}}});
   bind_operation(module, {"indexer_loss_backward", indexer_loss_backward, gradients,
                           joined(loss, {"dloss"}), loss_options});
 }

@@ -89,7 +89,7 @@ class _Topk(Rule):
         if no_rows.shape[1] == 0:
             return (dscores,)
         # The end of a short row adds zeros to column 0.
-        dvalues = torch.where(indices < 0, 0, dvalues)
+        dvalues = dvalues.masked_fill(indices < 0, 0)
         return (dscores.scatter_add_(1, indices.clamp(min=0).long(), dvalues),)
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
