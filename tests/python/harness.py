@@ -244,16 +244,16 @@ class Engine:
     def __init__(self, name, direction=Forward, *, seed=0):
         self.name, self.direction = name, direction
         self.device = torch.device("cpu" if name == "cpu" else "cuda")
-        self._generator = torch.Generator().manual_seed(seed)
+        self.generator = torch.Generator().manual_seed(seed)
 
     def host_randn(self, *shape):
-        return torch.randn(shape, generator=self._generator)
+        return torch.randn(shape, generator=self.generator)
 
     def randn(self, *shape, dtype=torch.bfloat16):
         return self.host_randn(*shape).to(dtype).to(self.device)
 
     def keep_mask(self, *shape):
-        return (torch.rand(shape, generator=self._generator) < 0.6).to(self.device)
+        return (torch.rand(shape, generator=self.generator) < 0.6).to(self.device)
 
     def ints(self, values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=self.device)

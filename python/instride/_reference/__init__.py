@@ -4,6 +4,7 @@ from .checks import check_attention, check_gradients
 from .dropout import keep_mask
 from .formulas import attention, attention_backward
 from .products import check_product, product
+from .sparse_checks import check_sparse, check_topk
 
 __all__ = [
     "attention",
@@ -11,6 +12,8 @@ __all__ = [
     "check_attention",
     "check_gradients",
     "check_product",
+    "check_sparse",
+    "check_topk",
     "keep_mask",
     "product",
 ]
