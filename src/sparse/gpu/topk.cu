@@ -13,12 +13,12 @@ namespace {
 
 using namespace device;
 
-constexpr int kThreads = 256, kWarps = kThreads / 32, kCapacity = 5056;
+constexpr int kThreads = 256, kWarps = kThreads / 32, kCapacity = 39 * kSelectBatch;
 using Select = BlockSelect<kThreads>;
 
 struct Storage {
-  float values[kCapacity];
-  int offsets[kCapacity];  ///< From the start of the row's range.
+  /// The list's scores, and then the bits of their offsets from the start of the row's range.
+  float values[2 * kCapacity];
   Select::Shared select;
   int warp_counts[2][kWarps];  ///< Of alternate steps, so that a step needs one barrier.
 };
@@ -32,13 +32,19 @@ struct Row {
 
   INSTRIDE_DEVICE T element(unsigned index) const { return __ldg(data + index * stride); }
   INSTRIDE_DEVICE float value(unsigned index) const { return static_cast<float>(element(index)); }
+
+  INSTRIDE_DEVICE unsigned order(unsigned index) const {
+    const unsigned last = size - 1, found = Order::of(value(min(index, last)));
+    return index <= last ? found : Order::kAbsent;
+  }
 };
 
+/// Has no NaN, and is padded with -inf.
 struct List {
   const float* values;
   int size;
 
-  INSTRIDE_DEVICE float value(unsigned index) const { return values[index]; }
+  INSTRIDE_DEVICE unsigned order(unsigned index) const { return Order::of_number(values[index]); }
 };
 
 /// Of a row that is longer than the list. Any threshold is correct: a poor one only costs time.
@@ -54,7 +60,8 @@ INSTRIDE_DEVICE float estimate_threshold(const Row<T>& row, int count, Select& s
 #pragma unroll
     for (unsigned i = 0; i < kLoads; ++i) {
       const unsigned sample = first + i * kThreads;
-      storage.values[sample] = row.value(sample / kRun * spacing / kRun * kRun + sample % kRun);
+      const unsigned index = sample / kRun * spacing / kRun * kRun + sample % kRun;
+      storage.values[sample] = fmaxf(row.value(index), -kInfinity);
     }
   }
   // Four standard deviations to spare, unless that makes too many more likely than too few.
@@ -72,6 +79,17 @@ struct Stretch {
   Chunk<T> chunks[kChunks];
 
   static INSTRIDE_DEVICE unsigned offset(int chunk) { return (32 * chunk + lane_index()) * kCount; }
+
+  /// Bit `kCount * chunk + i` says whether that element reaches `threshold`. The bits are added up
+  /// as floats, which halves the integer instructions; their sum is the mantissa of one past 2^23.
+  INSTRIDE_DEVICE unsigned reaching(float threshold) const {
+    float bits = 0x1p23F;
+#pragma unroll
+    for (int i = 0; i < kChunks * kCount; ++i) {
+      bits = fmaf(chunks[i / kCount][i % kCount] >= threshold ? 1.F : 0.F, 1 << i, bits);
+    }
+    return __float_as_uint(bits);
+  }
 
   /// From element `first`, which may have wrapped below 0. What is outside the row becomes NaN.
   static INSTRIDE_DEVICE Stretch load(const Row<T>& row, unsigned first) {
@@ -117,11 +135,12 @@ INSTRIDE_DEVICE int collect(const Row<T>& row, float threshold, Storage& storage
     const Part part = next;
     if (steps > 1) next = Part::load(row, first + kStep);
 
+    const unsigned kept = part.reaching(threshold);
     unsigned own = 0;
 #pragma unroll
-    for (int i = 0; i < Part::kChunks * Part::kCount; ++i) {
-      const int chunk = i / Part::kCount;
-      if (part.chunks[chunk][i % Part::kCount] >= threshold) own += 1U << kFieldBits * chunk;
+    for (int chunk = 0; chunk < Part::kChunks; ++chunk) {
+      own += __popc(kept & ((1U << Part::kCount) - 1) << Part::kCount * chunk)
+             << kFieldBits * chunk;
     }
     unsigned through = own;
 #pragma unroll
@@ -146,18 +165,18 @@ INSTRIDE_DEVICE int collect(const Row<T>& row, float threshold, Storage& storage
 
 #pragma unroll
     for (int chunk = 0; chunk < Part::kChunks; ++chunk) {
-      int place = start + (before >> kFieldBits * chunk & kField);
+      float* entry = storage.values + start + (before >> kFieldBits * chunk & kField);
       start += totals >> kFieldBits * chunk & kField;
 #pragma unroll
       for (int i = 0; i < Part::kCount; ++i) {
-        const float value = part.chunks[chunk][i];
-        if (value >= threshold) {
-          storage.values[place] = value;
-          storage.offsets[place++] = static_cast<int>(first + Part::offset(chunk) + i);
-        }
+        if ((kept & 1U << (Part::kCount * chunk + i)) == 0) continue;
+        entry[0] = part.chunks[chunk][i];
+        entry[kCapacity] = __uint_as_float(first + Part::offset(chunk) + i);
+        ++entry;
       }
     }
   }
+  if (threadIdx.x < -size % kSelectBatch) storage.values[size + threadIdx.x] = -kInfinity;
   return size;
 }
 
@@ -183,7 +202,8 @@ __global__ void __launch_bounds__(kThreads, 4) topk_kernel(const __grid_constant
   if (list.size >= p.count) {
     // The list has no NaN, so its values round to the bits that they came from.
     select.list(list, select.find<T>(list, p.count), [&](int place, unsigned i) {
-      write(place, static_cast<T>(storage.values[i]), range.begin + storage.offsets[i]);
+      const int offset = __float_as_int(storage.values[kCapacity + i]);
+      write(place, static_cast<T>(storage.values[i]), range.begin + offset);
     });
     return;
   }

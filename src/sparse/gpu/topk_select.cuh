@@ -1,6 +1,7 @@
 // Exact selection by one block: a radix search for the cut, and the listing of what makes it.
 //
-// A source has a `size` and gives `value(i)` as a float. Each warp reads one run of it.
+// A source has a `size`, and gives `order(i)` up to the next multiple of `kSelectBatch`. Past its
+// size the order is no better than any before. Each warp reads one run of the source.
 #pragma once
 
 #include <climits>
@@ -9,15 +10,19 @@
 
 namespace instride::sparse {
 
+inline constexpr unsigned kSelectBatch = 128;
+
 /// A score as an integer that is less for a better one. Both zeros have the same, as do all NaNs.
 struct Order {
   static constexpr unsigned kZero = 0x80000000, kMinusInfinity = 0xff800000, kNan = 0xffc00000;
   static constexpr unsigned kAbsent = 0xffffffff;
 
-  static INSTRIDE_DEVICE unsigned of(float score) {
+  static INSTRIDE_DEVICE unsigned of_number(float score) {
     const unsigned bits = __float_as_uint(score);
-    return score != score ? kNan : bits >= kZero ? bits : kZero - bits;
+    return bits >= kZero ? bits : kZero - bits;
   }
+
+  static INSTRIDE_DEVICE unsigned of(float score) { return isnan(score) ? kNan : of_number(score); }
 
   /// The least number whose order is at most `order`.
   static INSTRIDE_DEVICE float score(unsigned order) {
@@ -115,23 +120,20 @@ class BlockSelect {
   }
 
  private:
-  /// Calls `use(i, order)` from the whole warp, 32 neighbours at a time. Past the source's end the
-  /// order is `kAbsent`.
+  /// Calls `use(i, order)` from the whole warp, 32 neighbours at a time.
   template <class Source, class Use>
   static INSTRIDE_DEVICE void warp_each(const Source& source, Use use) {
-    constexpr unsigned kLoads = 4;
-    const unsigned size = source.size, run = ceil_div(size, kLoads * Threads) * kLoads * 32;
+    constexpr unsigned kLoads = kSelectBatch / 32;
+    const unsigned size = source.size, run = ceil_div(size, kLoads * Threads) * kSelectBatch;
     const unsigned begin = threadIdx.x / 32 * run, end = min(begin + run, size);
 #pragma unroll 1
-    for (unsigned first = begin; first < end; first += kLoads * 32) {
+    for (unsigned first = begin; first < end; first += kSelectBatch) {
       const unsigned own = first + threadIdx.x % 32;
-      float values[kLoads];
+      unsigned orders[kLoads];
 #pragma unroll
-      for (unsigned i = 0; i < kLoads; ++i) values[i] = source.value(min(own + 32 * i, end - 1));
+      for (unsigned i = 0; i < kLoads; ++i) orders[i] = source.order(own + 32 * i);
 #pragma unroll
-      for (unsigned i = 0; i < kLoads; ++i) {
-        use(own + 32 * i, own + 32 * i < end ? Order::of(values[i]) : Order::kAbsent);
-      }
+      for (unsigned i = 0; i < kLoads; ++i) use(own + 32 * i, orders[i]);
     }
   }
 
