@@ -124,6 +124,58 @@ INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<Columns> (&d)[2],
   detail::end_product();
 }
 
+/// Products that are started piece by piece, and waited for as one. Each piece has the N rows of
+/// its `b` from `first_row`, a multiple of 8.
+class WarpgroupBatch {
+ public:
+  INSTRIDE_DEVICE WarpgroupBatch() { detail::begin_product(); }
+  INSTRIDE_DEVICE ~WarpgroupBatch() { detail::end_product(); }
+
+  /// d = a * transpose(b), or d += that, over `Slices` of 16 columns: from the start of a, and
+  /// from slice `First` of b.
+  template <int Slices, int First = 0, int N, class A, class B>
+  INSTRIDE_DEVICE void multiply_transposed(Accumulator<N>& d, const A& a, const B& b, bool add,
+                                           int first_row = 0) const {
+    const auto left = slices_of(a);
+    const auto right = slices_of(b, first_row);
+#pragma unroll
+    for (int slice = 0; slice < Slices; ++slice) {
+      WgmmaInstruction<N>::template run<typename B::Element, false>(
+          d.values, left(slice), right(First + slice), add || slice > 0);
+    }
+  }
+
+  /// d += transpose(a) * transpose(b), with b's columns from slice `First`.
+  template <int First = 0, int N, class T, int K, class B>
+  INSTRIDE_DEVICE void add_both_transposed(Accumulator<N>& d,
+                                           const SharedTile<T, K, kPanelColumns>& a, const B& b,
+                                           int first_row = 0) const {
+    const auto right = slices_of(b, first_row);
+#pragma unroll
+    for (int slice = 0; slice < K / 16; ++slice) {
+      WgmmaInstruction<N>::template run<T, false, true>(d.values, slices_of(a, 16 * slice)(0),
+                                                        right(First + slice), true);
+    }
+  }
+
+ private:
+  /// Hoisted out of a loop, the descriptors of a long batch would each take a register.
+  template <class T, int Rows, int Columns>
+  static INSTRIDE_DEVICE auto slices_of(const SharedTile<T, Rows, Columns>& tile,
+                                        int first_row = 0) {
+    const std::uint32_t first =
+        unhoisted(detail::describe(tile, 0)) + first_row * kPanelRowBytes / 16;
+    return [first](int slice) {
+      return first + (slice / 4 * Rows * kPanelRowBytes + slice % 4 * 32) / 16;
+    };
+  }
+
+  template <class T, int Columns>
+  static INSTRIDE_DEVICE auto slices_of(const Fragment<T, Columns>& fragment) {
+    return [&fragment](int slice) -> auto& { return fragment.slices[slice]; };
+  }
+};
+
 /// Starts d = a * transpose(b). A row of either tile is 128 E4M3 elements. The sums keep about 13
 /// bits.
 template <class A, class B>

@@ -1,0 +1,71 @@
+// How Hopper's attention kernels bring rows into shared memory. TMA cannot gather, so each warp
+// copies eight rows of a tile with cp.async.
+#pragma once
+
+#include "device/copy.cuh"
+#include "device/launch.cuh"
+#include "sparse/gpu/access.cuh"
+
+namespace instride::sparse::sm90 {
+
+using namespace device;
+
+inline constexpr int kTileKeys = 64, kWarpRows = 8;
+
+/// `Slots::key` in two halves, so that the load can start a whole tile before it is needed.
+class PendingKey {
+ public:
+  /// That of the lane's row, in the tile from `first_slot`.
+  INSTRIDE_DEVICE void fetch(const Slots& slots, int row, int first_slot, int length, int warp) {
+    const int slot = first_slot + kWarpRows * warp + lane_index() % kWarpRows;
+    const bool wide = slots.indices.dtype == DType::int64;
+    const auto* words = static_cast<const unsigned*>(slots.indices.data) +
+                        (slots.indices.index(row, 0, slot) << int{wide});
+    low_ = slot < length ? __ldg(words) : ~0U;
+    high_ = slot < length && wide ? __ldg(words + 1) : 0;
+  }
+
+  INSTRIDE_DEVICE int get(const Slots& slots) const {
+    return high_ == 0 && low_ < static_cast<unsigned>(slots.keys) ? static_cast<int>(low_) : -1;
+  }
+
+ private:
+  unsigned low_ = 0, high_ = 0;
+};
+
+/// Starts to copy the first `Columns` of the warp's rows. Lane l has the `index` of row l % 8,
+/// which counts `stride` from `origin`. A negative one gives zeros.
+template <int Columns, class T, int Rows, int TileColumns>
+INSTRIDE_DEVICE void warp_gather(SharedTile<T, Rows, TileColumns>& tile, int warp, const T* origin,
+                                 std::int64_t stride, int index) {
+  const int lane = unhoisted(lane_index()) & 31;
+#pragma unroll
+  for (int first = 0; first < kWarpRows; first += 4) {
+    const int row = first + lane / 8, own = __shfl_sync(kWholeWarp, index, row);
+    const T* source = origin + static_cast<unsigned>(greater(own, 0)) * stride + lane % 8 * 8;
+    const std::uint32_t target =
+        tile.address() + kWarpRows * warp * kPanelRowBytes + tile.offset(row, lane % 8);
+#pragma unroll
+    for (int panel = 0; panel < Columns / kPanelColumns; ++panel) {
+      copy_async(target + panel * tile.kPanelBytes, source + panel * kPanelColumns,
+                 own < 0 ? 0 : 16);
+    }
+  }
+}
+
+/// The `index` for a tile of heads.
+INSTRIDE_DEVICE int head_to_gather(const Attention& p, int first_head, int warp) {
+  const int head = first_head + kWarpRows * warp + lane_index() % kWarpRows;
+  return head < p.heads ? head : -1;
+}
+
+/// Calls `function<T, D>()` for the call's type and head size.
+template <class Function>
+Status with_shape(const Attention& p, Function function) {
+  return with_element_type(p.dtype, [&]<class T>() {
+    return p.head_size == kValueSize ? function.template operator()<T, kValueSize>()
+                                     : function.template operator()<T, kMostHeadSize>();
+  });
+}
+
+}  // namespace instride::sparse::sm90
