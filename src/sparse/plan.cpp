@@ -36,7 +36,7 @@ struct plan::OperationOf<SparseDescription, Tensors...> : plan::OneAlgorithm {
   static const char* range_name(const Tensors&... /*tensors*/) { return kRangeName<Tensors...>; }
 
   static Status check_description(const SparseDescription& description) {
-    return check_floating(sparse::kLeader<Problem>, description.dtype);
+    return check_floating(sparse::request_for<Problem>(description).name, description.dtype);
   }
 
   static auto arguments(const Tensors&... tensors) { return sparse::arguments_of(tensors...); }
@@ -54,7 +54,9 @@ struct plan::OperationOf<SparseDescription, Tensors...> : plan::OneAlgorithm {
   static Result<const Support*> choose(const Site& site, const SparseDescription& description,
                                        const Problem* call,
                                        std::vector<Choice::Declined>* declined) {
-    return sparse::choose(site, description.engine, description.dtype, call, declined);
+    return sparse::choose(site, sparse::request_for<Problem>(description),
+                          call != nullptr ? sparse::factors_of(*call) : sparse::Factors{},
+                          declined);
   }
 
   static std::size_t workspace_bytes(const Support& support, const Problem& call,
@@ -64,12 +66,8 @@ struct plan::OperationOf<SparseDescription, Tensors...> : plan::OneAlgorithm {
 
   static std::size_t largest_workspace(const Site& site, const SparseDescription& description,
                                        const Problem& call) {
-    const auto may_serve = [&](const Support& support, Decline decline) {
-      return sparse::takes<Problem>(support, description.dtype, decline);
-    };
-    return largest_among(
-        sparse::support_table(), site, description.engine, may_serve,
-        [&](const Support& support) { return workspace_bytes(support, call, site.facts); });
+    // `create` has seen that an engine serves the description.
+    return workspace_bytes(**choose(site, description, nullptr, nullptr), call, site.facts);
   }
 
   static Status launch(const Support& support, const Problem& call, const Launch& where) {

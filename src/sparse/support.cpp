@@ -59,7 +59,12 @@ bool addresses(const Support& support, const char* name, const Array& array, Dec
                      *support.max_aligned_stride, decline);
 }
 
-bool scores(const Support& support, const Indexer& indexer, Decline decline) {
+bool serves(const Support& support, const Attention& attention, Decline decline) {
+  return addresses(support, "q", attention.q, decline) &&
+         addresses(support, "kv", attention.kv, decline);
+}
+
+bool serves(const Support& support, const Indexer& indexer, Decline decline) {
   if (support.most_indexer_heads && indexer.heads > *support.most_indexer_heads) {
     return decline("q has ", indexer.heads, " heads; the limit is ", *support.most_indexer_heads);
   }
@@ -85,22 +90,16 @@ std::string summary(const Support& support) {
       ". top-k: bfloat16, float16, float32; any layout");
 }
 
-bool serves(const Support& support, const Attention& problem, Decline decline) {
-  return addresses(support, "q", problem.q, decline) &&
-         addresses(support, "kv", problem.kv, decline);
-}
-
-bool serves(const Support& support, const AttentionBackward& problem, Decline decline) {
-  return serves(support, problem.forward, decline) &&
-         addresses(support, "dout", problem.dout, decline);
-}
-
-bool serves(const Support& support, const Scores& problem, Decline decline) {
-  return scores(support, problem.indexer, decline);
-}
-
-bool serves(const Support& support, const IndexerTopk& problem, Decline decline) {
-  return scores(support, problem.indexer, decline);
+Result<const Support*> choose(const Site& site, const Request& request, const Factors& factors,
+                              std::vector<Choice::Declined>* declined) {
+  const auto serves_call = [&](const Support& support, Decline decline) {
+    return (support.takes_float32 || request.only_selects ||
+            is_16_bit(request.name, request.dtype, decline)) &&
+           (factors.attention == nullptr || serves(support, *factors.attention, decline)) &&
+           (factors.dout == nullptr || addresses(support, "dout", *factors.dout, decline)) &&
+           (factors.indexer == nullptr || serves(support, *factors.indexer, decline));
+  };
+  return choose_engine(support_table(), site, request.engine, serves_call, declined);
 }
 
 }  // namespace instride::sparse

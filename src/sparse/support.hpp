@@ -1,6 +1,7 @@
 // What each engine serves. Planning, explaining, running and `build_info` all read this one table.
 #pragma once
 
+#include <instride/sparse.hpp>
 #include <tuple>
 
 #include "core/engine_choice.hpp"
@@ -35,43 +36,45 @@ std::span<const Support> support_table();
 /// One line for people to read.
 std::string summary(const Support& support);
 
-/// Whether the engine serves a problem of a type that it takes.
-bool serves(const Support& support, const Attention& problem, Decline decline);
-bool serves(const Support& support, const AttentionBackward& problem, Decline decline);
-bool serves(const Support& support, const Scores& problem, Decline decline);
-bool serves(const Support& support, const IndexerTopk& problem, Decline decline);
+/// What a valid description asks for.
+struct Request {
+  const char* name;  ///< Of a tensor that has the type.
+  DType dtype;
+  bool only_selects;  ///< Top-k.
+  std::optional<Engine> engine;
+};
+
+/// What an engine's own kernels multiply in one call. Any may be null.
+struct Factors {
+  const Attention* attention = nullptr;
+  const Array* dout = nullptr;
+  const Indexer* indexer = nullptr;
+};
+
+inline Factors factors_of(const Attention& p) { return {.attention = &p}; }
+inline Factors factors_of(const AttentionBackward& p) { return {&p.forward, &p.dout}; }
+inline Factors factors_of(const Scores& p) { return {.indexer = &p.indexer}; }
+inline Factors factors_of(const IndexerTopk& p) { return {.indexer = &p.indexer}; }
 
 /// The GPU engines share the kernels of every other problem, which take any layout.
 template <class Problem>
-bool serves(const Support& /*support*/, const Problem& /*problem*/, Decline /*decline*/) {
-  return true;
+Factors factors_of(const Problem& /*problem*/) {
+  return {};
 }
 
-/// The tensor that has the description's type.
 template <class Problem>
-inline constexpr const char* kLeader = "q";
-template <>
-inline constexpr const char* kLeader<Topk> = "scores";
-template <>
-inline constexpr const char* kLeader<Loss> = "index_q";
-
-template <class Problem>
-bool takes(const Support& support, DType dtype, Decline decline) {
-  return support.takes_float32 || std::is_same_v<Problem, Topk> ||
-         is_16_bit(kLeader<Problem>, dtype, decline);
+Request request_for(const SparseDescription& description) {
+  constexpr bool kSelects = std::is_same_v<Problem, Topk>, kLoss = std::is_same_v<Problem, Loss>;
+  return {kSelects ? "scores"
+          : kLoss  ? "index_q"
+                   : "q",
+          description.dtype, kSelects, description.engine};
 }
 
-/// The fastest engine for a valid description's type and, unless it is null, one call's `problem`.
-template <class Problem>
-Result<const Support*> choose(const Site& site, std::optional<Engine> forced, DType dtype,
-                              const Problem* problem, std::vector<Choice::Declined>* declined) {
-  const auto serves_call = [&](const Support& support, Decline decline) {
-    return takes<Problem>(support, dtype, decline) &&
-           (problem == nullptr || serves(support, *problem, decline));
-  };
-  return choose_engine(support_table(), site, forced, serves_call, declined);
-}
+Result<const Support*> choose(const Site& site, const Request& request, const Factors& factors,
+                              std::vector<Choice::Declined>* declined);
 
+/// The same on both GPU engines.
 template <class Problem>
 std::size_t workspace_bytes(const Support& support, const Problem& problem,
                             const DeviceFacts& device) {

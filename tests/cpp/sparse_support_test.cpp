@@ -136,8 +136,9 @@ class SparseSupport : public testing::Test {
   template <class... Tensors>
   std::string answer(const Tensors&... tensors) {
     std::vector<Choice::Declined> declined;
-    const auto problem = sparse::lower(description, tensors...);
-    const auto support = sparse::choose(site, {}, description.dtype, &problem, &declined);
+    auto problem = sparse::lower(description, tensors...);
+    const auto support = sparse::choose(site, sparse::request_for<decltype(problem)>(description),
+                                        sparse::factors_of(problem), &declined);
     if (!support.ok()) return support.status().message();
     if ((*support)->engine != Engine::sm80) return name((*support)->engine);
     return text(declined.at(0).operand, ": ", declined.at(0).reason);
