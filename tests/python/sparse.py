@@ -16,6 +16,8 @@ INT32_MAX = 2**31 - 1
 E4M3_NAN = 0x7F
 UNALIGNED = {"align": 1, "pad": 1, "shift": 1}
 STRIDED = {"align": 1, "step": 2}
+# sm90 needs aligned rows in these, where it has kernels of its own.
+ALIGNED = ["q", "kv", "k", "dout"]
 
 _UNWRITTEN = -7  # In an output of indices.
 
@@ -24,7 +26,7 @@ def many_rows(engine):
     """On a GPU, enough that each block of a persistent grid takes several."""
     if engine.name == "cpu":
         return 24
-    return 2 * torch.cuda.get_device_properties().multi_processor_count + 29
+    return 2 * torch.cuda.get_device_properties(engine.device).multi_processor_count + 29
 
 
 def randint(engine, low, high, *shape):

@@ -24,7 +24,12 @@ def assert_exact(call):
 @formats
 @head_counts
 def test_head_counts(engine, e4m3, heads):
-    scores(engine, 7, heads, 300, "causal", e4m3=e4m3).check()
+    call = scores(engine, 7, heads, 300, "causal", e4m3=e4m3)
+    if engine.name == "sm90" and heads > 128:
+        assert "130 heads" in call.explain(engine=None).declined["sm90"]
+        call.check(engine=None)
+        return
+    call.check()
     assert_exact(scores(engine, 7, heads, 300, "scattered", e4m3=e4m3, whole=True))
 
 

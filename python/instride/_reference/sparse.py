@@ -148,7 +148,7 @@ def _attention_backward(
     return results
 
 
-def decoded(x: Tensor) -> Tensor:
+def _decoded(x: Tensor) -> Tensor:
     """E4M3 codes as bfloat16, which holds them exactly. Other types stay."""
     return x.view(torch.float8_e4m3fn).bfloat16() if x.element_size() == 1 else x
 
@@ -162,7 +162,7 @@ class _Indexer:
     ) -> None:  # fmt: skip
         rounded = run.rounded
         self.run, self.scale, self.key_count = run, scale, len(k)
-        self.q, self.keys = rounded(decoded(q)), rounded(decoded(run.gather(k)))
+        self.q, self.keys = rounded(_decoded(q)), rounded(run.gather(_decoded(k)))
         self.weights = rounded(weights)[..., None]
         self.u = run.dot(self.q, self.keys.mT)
         if q_scales is not None:

@@ -43,7 +43,8 @@ def check_sparse(
 
     q = arguments["q"]
     dtype = torch.bfloat16 if q.element_size() == 1 else q.dtype
-    exact, baselines = evaluate(), baselines_in(Precision(dtype))
+    exact = evaluate()
+    baselines = baselines_in(Precision(dtype))
     if dtype == torch.float16 and torch.stack(list(baselines.values())).isinf().any():
         baselines = baselines_in(Precision(dtype, wide=True))  # It overflowed.
 
