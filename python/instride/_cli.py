@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help="names from --list, or a family: attention, products, formats or quantized "
+        help="names from --list, or a family: attention, products, formats, quantized or sparse "
         "(default: all)",
     )
     bench.add_argument("--list", action="store_true", help="list the device's workloads and exit")
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         "--direction",
         choices=["forward", "backward", "both"],
         default="both",
-        help="backward is attention's backward call alone, and an MLP's forward and backward "
+        help="backward is the backward call alone, but for an MLP forward and backward "
         "together (default: both)",
     )
     bench.add_argument(
@@ -82,8 +82,8 @@ def _parser() -> argparse.ArgumentParser:
         "--peer",
         action="append",
         metavar="NAME",
-        help="cudnn, fa2, fa3, cublas or grouped_mm on cuda, pytorch on cpu, or none; repeatable "
-        "(default: all that are installed)",
+        help="cudnn, fa2, fa3, cublas, grouped_mm or topk on cuda, pytorch on cpu, or none; "
+        "repeatable (default: all that are installed)",
     )
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="also write the results")
     bench.add_argument("--plot", type=_new_file, metavar="FILE", help="a .png, .svg or .pdf chart")

@@ -1,5 +1,6 @@
 """The `instride` command, and the benchmarks behind it."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from instride._bench import (
     products_inputs,
     products_peers,
     quantized,
+    sparse,
     suite,
     timing,
 )
@@ -58,6 +60,12 @@ QUANTIZED_ROWS = {
     ]
 }
 
+SPARSE = {
+    "S": sparse.Shape("few keys", "attention", 20, 90, 24, 3, 576, also_deterministic=True),
+    "I": sparse.Shape("causal", "indexer", 20, 90, 24, index_heads=4),
+    "L": sparse.Shape("both", "loss", 40, 90, 24, 3, 512, index_heads=4),
+}
+
 
 @pytest.fixture
 def bench(monkeypatch, capsys, tmp_path):
@@ -69,6 +77,7 @@ def bench(monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(formats.SHAPES, "cpu", {"Q": (300, 160)})
     monkeypatch.setattr(quantized, "shapes", lambda device: QUANTIZED)
     monkeypatch.setitem(quantized.ROWS, "cpu", QUANTIZED_ROWS)
+    monkeypatch.setattr(sparse, "shapes", lambda device: SPARSE)
     monkeypatch.setattr(timing, "_PAUSE_MS", 0)
     monkeypatch.setattr(suite, "match_cpu_threads", lambda: None)
 
@@ -213,6 +222,7 @@ def test_list_names_the_built_in_workloads(capsys):
         *products_inputs.shapes("cpu"),
         *formats.SHAPES["cpu"],
         *(f"{name}q" for name in quantized.ROWS["cpu"]),
+        *sparse.shapes("cpu"),
     ]
     shape = attention_inputs.shapes("cuda")["A2"]
     assert shape.operations("forward") == 4 * 16 * 16384**2 * 128
@@ -441,3 +451,57 @@ def test_the_check_of_a_quantised_row_sees_each_result(workload, format):
         with pytest.raises(AssertionError, match="has error"):
             quantized.check(x, None, outputs, 1)
         result.copy_(right)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_sparse_has_a_row_for_each_operation(bench, dtype):
+    status, _, results = bench("sparse", "--dtype", dtype, direction=None)
+    assert status == 0
+    assert all(r["status"] == "ok" and r["microseconds"] > 0 for r in results)
+    assert [(r["what"], r["direction"], r["layout"]) for r in results if not r["peer"]] == [
+        ("few keys", "forward", "compact"),
+        *(("few keys", "backward", layout) for layout in ("compact", "deterministic")),
+        *(("scores", "forward", layout) for layout in ("E4M3", dtype)),
+        *(("top 24", "forward", layout) for layout in ("normal", "the indexer's")),
+        *(("scores and top 24", "forward", layout) for layout in ("E4M3", dtype)),
+        *(("both", direction, "compact") for direction in ("forward", "backward")),
+    ]
+    assert all(r["speedup"] for r in results if r["what"] == "top 24")
+
+
+@pytest.mark.parametrize(
+    ("workload", "function", "outputs"),
+    [
+        *[("S", "sparse_attention", 2), ("S", "sparse_attention_backward", 2)],
+        *[("I", "indexer_scores", 1), ("I", "topk", 2), ("I", "indexer_topk", 2)],
+        *[("L", "indexer_loss", 1), ("L", "indexer_loss_backward", 3)],
+    ],
+)
+def test_a_wrong_sparse_result_is_not_timed(bench, monkeypatch, workload, function, outputs):
+    real = getattr(instride, function)
+    direction = "backward" if function.endswith("backward") else "forward"
+
+    @functools.wraps(real)
+    def spoiled(**arguments):
+        results = real(**arguments)
+        x = results if torch.is_tensor(results) else results[which]
+        (x[-1] if x.dim() else x).add_(0.1 if x.is_floating_point() else -1)
+        return results
+
+    monkeypatch.setattr(sparse, function, spoiled)
+    for which in range(outputs):
+        status, _, results = bench(workload, direction=direction)
+        assert (status, {r["status"] for r in results} - {"ok"}) == (1, {"wrong"}), which
+
+
+def test_sparse_workloads_name_distinct_keys_and_count_their_operations():
+    settings = suite.settings_for("cpu", None, None, None, None, "both", False)
+    for shape in SPARSE.values():
+        inputs = sparse.Inputs(shape, settings)
+        indices = inputs.indices()
+        assert all(len(set(row)) == shape.topk for row in indices.tolist())
+        assert (indices < inputs.ends()[:, None]).all() == (shape.kind != "attention")
+    shapes = sparse.shapes("cuda")
+    assert shapes["S1"].operations("forward") == 2 * 4096 * 2048 * 128 * (576 + 512)
+    assert shapes["S1"].operations("backward") == pytest.approx(5.91e12, rel=1e-3)
+    assert shapes["I1"].operations("forward") == pytest.approx(2.062e12, rel=1e-3)

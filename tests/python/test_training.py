@@ -69,3 +69,24 @@ def test_wrong_gradients_in_one_precision_part_its_curve(monkeypatch, capsys):
     monkeypatch.setattr(instride, "moe", spoiled)
     assert load("train_moe", monkeypatch).main(FEW_STEPS) == 1
     assert "The curves part" in capsys.readouterr().out
+
+
+def test_an_indexers_loss_falls_and_its_recall_rises(monkeypatch, capsys):
+    assert load("train_indexer", monkeypatch).main(["--cpu"]) == 0
+    curve = [line.split() for line in capsys.readouterr().out.splitlines()[2:-1]]
+    assert [row[1] for row in curve] == ["start"] + ["dense"] * 5 + ["sparse"] * 5
+    losses, recalls = ([float(row[column].rstrip("%")) for row in curve] for column in (2, 3))
+    assert losses[-1] < 0.5 * losses[0]
+    assert recalls[-1] > 2.5 * recalls[0]
+
+
+def test_with_wrong_gradients_an_indexer_does_not_learn(monkeypatch, capsys):
+    indexer_loss = instride.indexer_loss
+
+    def spoiled(*tensors, **options):
+        loss = indexer_loss(*tensors, **options)
+        return 2 * loss.detach() - loss
+
+    monkeypatch.setattr(instride, "indexer_loss", spoiled)
+    assert load("train_indexer", monkeypatch).main(["--cpu", "--steps", "10"]) == 1
+    assert "has not learned" in capsys.readouterr().out

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from . import attention, attention_peers, formats, products, products_peers, quantized
+from . import attention, attention_peers, formats, products, products_peers, quantized, sparse
 from .harness import Result, Settings, UsageError, Workload, measure
 
 # Each family of operations lists its workloads here.
@@ -17,6 +17,7 @@ _FAMILIES = {
     "products": products.workloads,
     "formats": formats.workloads,
     "quantized": quantized.workloads,
+    "sparse": sparse.workloads,
 }
 
 
@@ -49,7 +50,8 @@ def settings_for(
     for engine in engines or ():
         if (engine == "cpu") != (device == "cpu"):
             raise UsageError(f"--engine {engine} does not run on the device, which is {device}")
-    installed = dict.fromkeys(attention_peers.installed(device) + products_peers.installed(device))
+    of_families = attention_peers.installed(device) + products_peers.installed(device)
+    installed = dict.fromkeys([*of_families, sparse.PEERS[device]])
     for peer in peers or ():
         if peer not in (*installed, "none"):
             raise UsageError(
