@@ -8,6 +8,7 @@ tokens that it never trains on, over all their keys. The exit status is 1 unless
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ SHARE = 8  # The indexer picks one key for this many tokens.
 LEARNING_RATE = 1e-2
 POINTS = 10  # On the printed curve.
 
+Index = tuple[Tensor, Tensor, Tensor]  # An indexer's q, k and weights.
+
 
 class Indexer(nn.Module):
     def __init__(self) -> None:
@@ -29,7 +32,7 @@ class Indexer(nn.Module):
         self.k = nn.Linear(WIDTH, INDEX_SIZE)
         self.weights = nn.Linear(WIDTH, INDEX_HEADS)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor) -> Index:
         q = self.q(x).unflatten(1, (INDEX_HEADS, INDEX_SIZE))
         return q.bfloat16(), self.k(x).bfloat16(), self.weights(x)
 
@@ -51,16 +54,17 @@ class Task:
         q = (x @ self.to_q).unflatten(1, (HEADS, HEAD_SIZE))
         return q.bfloat16(), (x @ self.to_kv).bfloat16()
 
-    def pick(self, index: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+    def pick(self, index: Index) -> Tensor:
         top = instride.indexer_topk(*index, self.count, ends=self.ends, scale=INDEX_SCALE)
         indices: Tensor = top[1]
         return indices
 
     def loss(self, indexer: Indexer, x: Tensor, dense: bool) -> Tensor:
-        index, (q, kv) = indexer(x), self.q_and_kv(x)
+        index: Index = indexer(x)
+        q, kv = self.q_and_kv(x)
         indices = self.every_key if dense else self.pick(index)
         _, lse = instride.sparse_attention(q, kv, indices, lengths=self.ends, return_lse=True)
-        keys = {"ends": self.ends} if dense else {"indices": indices}
+        keys: dict[str, Any] = {"ends": self.ends} if dense else {"indices": indices}
         loss: Tensor = instride.indexer_loss(*index, q, kv, lse, scale=INDEX_SCALE, **keys)
         return loss
 
@@ -72,7 +76,8 @@ class Task:
         weights = logits.masked_fill(later[:, None], -torch.inf).softmax(-1).sum(1)
         half = self.tokens // 2
         picked, true = self.pick(indexer(x))[half:], weights[half:].topk(self.count).indices
-        return (picked[:, :, None] == true[:, None]).any(1).float().mean()
+        found: Tensor = (picked[:, :, None] == true[:, None]).any(1)
+        return found.float().mean()
 
 
 def train(task: Task, steps: int) -> list[tuple[float, float]]:

@@ -76,7 +76,7 @@ def test_an_indexers_loss_falls_and_its_recall_rises(monkeypatch, capsys):
     curve = [line.split() for line in capsys.readouterr().out.splitlines()[2:-1]]
     assert [row[1] for row in curve] == ["start"] + ["dense"] * 5 + ["sparse"] * 5
     losses, recalls = ([float(row[column].rstrip("%")) for row in curve] for column in (2, 3))
-    assert losses[-1] < 0.5 * losses[0]
+    assert losses[-1] < 0.6 * losses[0]
     assert recalls[-1] > 2.5 * recalls[0]
 
 

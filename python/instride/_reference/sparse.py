@@ -161,7 +161,7 @@ class _Indexer:
         q_scales: Any = None, k_scales: Any = None, **_: Any,
     ) -> None:  # fmt: skip
         rounded = run.rounded
-        self.run, self.scale, self.key_count = run, scale, len(k)
+        self.run, self.scale, self.key_count, self.dtype = run, scale, len(k), q.dtype
         self.q, self.keys = rounded(_decoded(q)), rounded(run.gather(_decoded(k)))
         self.weights = rounded(weights)[..., None]
         self.u = run.dot(self.q, self.keys.mT)
@@ -190,7 +190,10 @@ class _Indexer:
         )
         either_sign = (self.u != 0) & (self.u.abs() <= self.in_u())
         m = self.weights.abs() * (noise * (self.u > 0) + size * either_sign)
-        return self._products(m, self.q.abs(), self.keys.abs(), self.u.relu() @ noise.mT)
+        # dweights may be float32 and have few elements: a small sample of its terms' roundings.
+        roundings = torch.finfo(self.dtype).eps / 2 * _norm(self.u.relu() * size)
+        dweights = self.u.relu() @ noise.mT + roundings
+        return self._products(m, self.q.abs(), self.keys.abs(), dweights)
 
     def _products(self, m: Tensor, q: Tensor, keys: Tensor, dweights: Tensor) -> Results:
         dk = self.run.scatter(self.run.dot(m.mT, q), self.key_count)
