@@ -15,12 +15,6 @@
 #include "sparse/engines.hpp"
 #include "sparse/sm90/gather.cuh"
 
-#ifndef FEWHEADS
-#define FEWHEADS 32
-#endif
-#ifndef EARLY
-#define EARLY 20
-#endif
 namespace instride::sparse::sm90 {
 namespace {
 
@@ -153,14 +147,10 @@ class Scorer {
           block_address<Role::left_stored_k_by_m>(shared_.q_rest, 16 * slice - kHeldColumns, warp_),
           words);
     }
-    const auto load = [&](auto& part, int first) {
 #pragma unroll
-      for (int slice = 0; slice < part.kSlices; ++slice) {
-        warp_load_block<Role::left>(part.slices[slice], stage, 16 * warp_, first + slice);
-      }
-    };
-    load(q_early_, 0);
-    load(q_late_, q_early_.kSlices);
+    for (int slice = 0; slice < q_.kSlices; ++slice) {
+      warp_load_block<Role::left>(q_.slices[slice], stage, 16 * warp_, slice);
+    }
     fence_for_async_reads();
     meet<kWarpgroupThreads>();
   }
@@ -168,17 +158,14 @@ class Scorer {
   /// The weights before are handed over only once this product is under way. Theirs then runs
   /// beside the next softmax, which would otherwise leave the tensor cores idle.
   INSTRIDE_DEVICE void score(Accumulator<kTileKeys>& scores) {
-    constexpr int kEarly = decltype(q_early_)::kSlices, kLate = decltype(q_late_)::kSlices;
     Barrier& before = next_stage();
     const auto& keys = shared_.stages[cursor_.stage()];
-    if (EARLY == 1) before.arrive();
     shared_.loaded[cursor_.stage()].wait(cursor_.parity());
     fence_for_async_reads();
     const WarpgroupBatch batch;
-    batch.multiply_transposed<kEarly>(scores, q_early_, keys, false);
-    if (EARLY != 1) before.arrive();
-    batch.multiply_transposed<kLate, kEarly>(scores, q_late_, keys, true);
-    batch.add_both_transposed<kEarly + kLate>(scores, shared_.q_rest, keys);
+    batch.multiply_transposed<kHeldColumns / 16>(scores, q_, keys, false);
+    before.arrive();
+    batch.add_both_transposed<kHeldColumns / 16>(scores, shared_.q_rest, keys);
   }
 
   INSTRIDE_DEVICE void weigh(Accumulator<kTileKeys>& scores, OnlineSoftmax& softmax) {
@@ -207,8 +194,7 @@ class Scorer {
   Storage<T, D>& shared_;
   const int warp_;
   Cursor<kStages> cursor_;
-  Fragment<T, 16 * EARLY> q_early_;
-  Fragment<T, kHeldColumns - 16 * EARLY> q_late_;
+  Fragment<T, kHeldColumns> q_;
 };
 
 /// `warp` is one of the eight of warpgroups 1 and 2.
@@ -284,7 +270,7 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
 
 Status forward(const Attention& p, const Launch& launch) {
   // wgmma has 64 rows, so mma.sync serves few heads with less work. It also takes any scale.
-  if (p.heads <= FEWHEADS || p.scale <= 0) return sm80::forward(p, launch);
+  if (p.heads <= 32 || p.scale <= 0) return sm80::forward(p, launch);
   const int head_blocks = ceil_div(p.heads, kHeads);
   const Params params{p, Divisor(head_blocks), p.rows * head_blocks};
   return with_shape(p, [&]<class T, int D>() {
