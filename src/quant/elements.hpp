@@ -56,16 +56,6 @@ INSTRIDE_PORTABLE float raised(float value, float bound) {
 #endif
 }
 
-/// A constant for `pick_bytes` to look up in. On a GPU it stays in a register, since the compiler
-/// does not know that blocks are flat. Otherwise each use would first move it to one.
-INSTRIDE_PORTABLE std::uint32_t as_table(std::uint32_t bytes) {
-#ifdef __CUDA_ARCH__
-  return bytes + threadIdx.y;
-#else
-  return bytes;
-#endif
-}
-
 inline constexpr std::uint32_t kInfinityBits = 0x7f800000U;
 inline constexpr std::uint32_t kNanBits = 0x7fc00000U;
 

@@ -8,6 +8,7 @@
 //
 // `block.lanes(index)` has byte `index` in its low byte. A reader may put later bytes of the same
 // 16 in the other three, and `codes` then has the codes of the elements that lie as much later.
+// `block.table(word)` is that constant, in a form that suits `pick_bytes`.
 #pragma once
 
 #include "quant/elements.hpp"
@@ -25,6 +26,8 @@ struct Bytes {
   }
   INSTRIDE_PORTABLE std::uint32_t operator[](unsigned index) const { return first[index * stride]; }
   INSTRIDE_PORTABLE std::uint32_t lanes(unsigned index) const { return (*this)[index]; }
+
+  static INSTRIDE_PORTABLE std::uint32_t table(std::uint32_t word) { return word; }
 
   INSTRIDE_PORTABLE float float16(unsigned index) const {
     return Binary16::decode((*this)[index] | (*this)[index + 1] << 8);
@@ -93,9 +96,9 @@ struct Iq4Nl : OneStep {
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
     // Four nibbles are looked up at once, as they lie.
-    const auto levels = [](std::uint32_t digits) {
-      return pick_bytes(pick_bytes(as_table(0x3f'2d'18'01), 0x76'6a'5d'4f, digits & 0x7777),
-                        pick_bytes(as_table(0xa6'99'8d'81), 0xf1'd9'c5'b5, digits & 0x7777),
+    const auto levels = [&](std::uint32_t digits) {
+      return pick_bytes(pick_bytes(block.table(0x3f'2d'18'01), 0x76'6a'5d'4f, digits & 0x7777),
+                        pick_bytes(block.table(0xa6'99'8d'81), 0xf1'd9'c5'b5, digits & 0x7777),
                         0x3210 | (digits >> 1 & 0x4444));
     };
     const std::uint32_t both = block.lanes(2 + i.own % 16);

@@ -1,6 +1,6 @@
 #include "sparse/chunks.hpp"
 
-#include "core/tensor.hpp"
+#include "sparse/from_row.hpp"
 
 namespace instride::sparse {
 namespace {
@@ -19,22 +19,6 @@ Chunk chunk_of(const Support& support, const Indexer& indexer) {
   std::int64_t rows = support.most_chunk_scores / greater(stride, kLine);
   if (rows > kRowTile && rows < indexer.rows) rows -= rows % kRowTile;
   return {static_cast<int>(clamped<std::int64_t>(rows, 1, indexer.rows)), stride};
-}
-
-Array from_row(Array array, int row) {
-  if (array.present()) {
-    array.data =
-        static_cast<std::byte*>(array.data) + array.index(row) * element_bytes(array.dtype);
-  }
-  return array;
-}
-
-Integers from_row(Integers vector, int row) {
-  if (vector.data != nullptr) {
-    vector.data =
-        static_cast<const std::byte*>(vector.data) + row * vector.stride * (vector.wide ? 8 : 4);
-  }
-  return vector;
 }
 
 Scores scores_of(Indexer indexer, Chunk chunk, int first, void* workspace) {

@@ -108,6 +108,7 @@ class TestIndexerTopk:
     def test_the_workspace_is_bounded(self, engine):
         call, tokens = indexer_topk(engine, 1, 64, 1, 2048, "causal"), 128 * 1024
         large = {name: x.expand(tokens, *x.shape[1:]) for name, x in call.tensors().items()}
+        large["k"] = large["k"].contiguous()
         assert call.explain(**large).workspace_bytes <= 260 << 20
 
     @pytest.mark.parametrize("e4m3", [False, True], ids=["16-bit", "e4m3"])

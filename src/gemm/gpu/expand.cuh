@@ -48,6 +48,10 @@ INSTRIDE_DEVICE std::uint32_t from_halves(std::uint32_t halves) {
   return __byte_perm(__float_as_uint(two.x), __float_as_uint(two.y), 0x7632);
 }
 
+/// A constant for `__byte_perm` to look up in. It stays in a register, since the compiler does not
+/// know that blocks are flat. Otherwise each use would first move it to one.
+INSTRIDE_DEVICE std::uint32_t as_table(std::uint32_t bytes) { return bytes + threadIdx.y; }
+
 /// Eight E2M1 codes, the first in the lowest bits. Each byte of a result is looked up.
 template <class T>
 INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t codes, std::uint32_t (&pairs)[4]) {
@@ -57,10 +61,10 @@ INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t codes, std::uint32_t (&pairs)[4
     const std::uint32_t four = codes >> 16 * i;
     const std::uint32_t signs = __byte_perm(codes << 4, codes, i == 0 ? 0x5140 : 0x7362);
     const std::uint32_t low =
-        kBrain ? __byte_perm(quant::as_table(0xc0800000), 0xc0804000, four) : 0;
+        kBrain ? __byte_perm(as_table(0xc0800000), 0xc0804000, four) : 0;
     const std::uint32_t high =
-        (kBrain ? __byte_perm(quant::as_table(0x3f3f3f00), 0x40404040, four)
-                : __byte_perm(quant::as_table(0x3e3c3800), 0x46444240, four)) |
+        (kBrain ? __byte_perm(as_table(0x3f3f3f00), 0x40404040, four)
+                : __byte_perm(as_table(0x3e3c3800), 0x46444240, four)) |
         (signs & 0x80808080);
     pairs[2 * i] = __byte_perm(low, high, 0x5140);
     pairs[2 * i + 1] = __byte_perm(low, high, 0x7362);

@@ -14,7 +14,9 @@ class GgufExpander {
   static constexpr unsigned kQuarters =
       greater(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
 
-  INSTRIDE_DEVICE GgufExpander(unsigned warp, unsigned lane) : warp_(warp % 8), lane_(lane) {}
+  /// After the shuffle ptxas keeps what follows from the lane, and does not read it again in a loop.
+  INSTRIDE_DEVICE GgufExpander(unsigned warp, unsigned lane)
+      : warp_(warp % 8), lane_(__shfl_sync(kWholeWarp, lane, lane)) {}
 
   /// A long block's codes go to registers at once. The compiler would load them again after every
   /// wgmma.
@@ -72,7 +74,10 @@ class GgufExpander {
   /// Its lanes are the thread's four elements of a slice.
   struct Block {
     const unsigned char* first;
-    unsigned own;
+    unsigned own, zero;
+
+    /// In a register, where a known constant would be moved for each use.
+    INSTRIDE_DEVICE std::uint32_t table(std::uint32_t word) const { return word + zero; }
 
     INSTRIDE_DEVICE std::uint32_t operator[](unsigned index) const { return first[index]; }
 
@@ -100,7 +105,7 @@ class GgufExpander {
   };
 
   INSTRIDE_DEVICE Block block_at(int second, unsigned index) const {
-    return {first_ + 8 * second * kPitch + index * kBlockBytes, lane_ % 4 * 2};
+    return {first_ + 8 * second * kPitch + index * kBlockBytes, lane_ % 4 * 2, lane_ / 32};
   }
 
   static INSTRIDE_DEVICE Map map_of(const Block& block, quant::Position i) {
@@ -128,7 +133,7 @@ class GgufExpander {
     if constexpr (std::is_base_of_v<quant::OneStep, Decoder> && !kIsBFloat16<T>) {
       // The step is a float16 too, so one rounding gives the value.
       const auto pair = [&](unsigned picks) {
-        const std::uint32_t bits = __byte_perm(codes, 0x64, picks);
+        const std::uint32_t bits = __byte_perm(codes, block.table(0x64), picks);
         const __half2 sum = __hsub2(reinterpret_cast<const __half2&>(bits),
                                     __float2half2_rn(1024 + Decoder::kZero));
         const __half2 two = __hmul2(sum, __half2half2(block.half(0)));

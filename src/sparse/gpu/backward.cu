@@ -1,12 +1,13 @@
-// The steps around an engine's backward kernel. The workspace holds the sums of dkv, the
-// statistics and, for a deterministic call, a byte for each key.
+// The steps around an engine's backward kernel. The workspace holds the sums of dkv, a
+// byte for each key if the call is deterministic, the statistics, and any ordered slots.
 #include "sparse/gpu/backward.cuh"
 
 #include "device/launch.cuh"
 #include "sparse/engines.hpp"
 #include "sparse/gpu/access.cuh"
 #include "sparse/gpu/dkv_bound.cuh"
-#include "sparse/gpu/sums.cuh"
+#include "sparse/gpu/ordered_slots.cuh"
+#include "sparse/from_row.hpp"
 
 namespace instride::sparse {
 namespace {
@@ -25,8 +26,29 @@ INSTRIDE_PORTABLE std::size_t all_heads(const Attention& p) {
   return static_cast<std::size_t>(p.rows) * p.heads;
 }
 
-SumsSpace space_of(const AttentionBackward& problem) {
-  return {problem.forward.slots.keys, problem.forward.head_size, problem.deterministic};
+struct Layout {
+  Layout(const AttentionBackward& problem, const DeviceFacts& device)
+      : sums{problem.forward.slots.keys, problem.forward.head_size, problem.deterministic},
+        ordered(problem.forward, sums, device),
+        statistics(sums.bytes() + (sums.fixed_point ? ceil_div(sums.keys, 16) * 16 : 0)),
+        slots(statistics + all_heads(problem.forward) * sizeof(RowStatistics)) {}
+
+  SumsSpace sums;
+  OrderedSlots ordered;
+  std::size_t statistics, slots;  ///< Where each starts.
+};
+
+/// For an engine's kernel, which reads neither `out` nor `lse`.
+BackwardWork rows_of(BackwardWork work, int first, int most) {
+  AttentionBackward& problem = work.problem;
+  Attention& p = problem.forward;
+  p.rows = lesser(most, p.rows - first);
+  for (Array* array : {&p.q, &p.slots.indices, &problem.dout, &problem.dq}) {
+    *array = from_row(*array, first);
+  }
+  p.slots.lengths = from_row(p.slots.lengths, first);
+  work.statistics += std::int64_t{first} * p.heads;
+  return work;
 }
 
 /// A warp for each head of each row. Every layout sums in the same order.
@@ -83,16 +105,17 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
 
 }  // namespace
 
-std::size_t gpu::backward_workspace_bytes(const AttentionBackward& problem, const DeviceFacts&) {
-  return space_of(problem).bytes() + all_heads(problem.forward) * sizeof(RowStatistics) +
-         (problem.deterministic ? problem.forward.slots.keys : 0);
+std::size_t gpu::backward_workspace_bytes(const AttentionBackward& problem, const DeviceFacts& device) {
+  const Layout layout(problem, device);
+  return layout.slots + layout.ordered.bytes();
 }
 
 Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, const Launch& launch) {
   const Attention& p = problem.forward;
-  const SumsSpace space = space_of(problem);
-  auto* statistics =
-      reinterpret_cast<RowStatistics*>(static_cast<char*>(launch.workspace) + space.bytes());
+  const Layout layout(problem, launch.device);
+  const SumsSpace& space = layout.sums;
+  auto* workspace = static_cast<char*>(launch.workspace);
+  auto* statistics = reinterpret_cast<RowStatistics*>(workspace + layout.statistics);
   const Params params{problem, statistics};
   const bool has_heads = all_heads(p) > 0;
 
@@ -104,14 +127,22 @@ Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, con
     if (!problem.dsinks.present() || p.heads == 0) return {};
     return launch_kernel<dsinks_kernel<T>>({dim3(p.heads), 32 * kSinkWarps}, params, launch);
   }));
-  INSTRIDE_TRY(space.clear(launch));
+  INSTRIDE_TRY(space.clear(launch, layout.statistics - space.bytes()));
   if (has_heads) {
     const BackwardWork work{problem, statistics, space.sums(launch)};
     if (problem.deterministic) {
-      auto* named = reinterpret_cast<bool*>(statistics + all_heads(p));
+      auto* named = reinterpret_cast<bool*>(workspace + space.bytes());
       INSTRIDE_TRY(bound_dkv(work, space.maxima(launch), named, launch));
     }
-    INSTRIDE_TRY(kernel(work, launch));
+    const bool orders = layout.ordered.rows() > 0;
+    const int most = orders ? layout.ordered.rows() : p.rows;
+    for (int first = 0; first < p.rows; first += most) {
+      BackwardWork part = rows_of(work, first, most);
+      if (orders) {
+        INSTRIDE_TRY(layout.ordered.order(part.problem.forward, workspace + layout.slots, launch));
+      }
+      INSTRIDE_TRY(kernel(part, launch));
+    }
   }
   return space.round_into(problem.dkv, launch);
 }

@@ -94,8 +94,6 @@ __global__ void bound_kernel(const __grid_constant__ Params params) {
 Status bound_dkv(const BackwardWork& work, Maxima* maxima, bool* named, const Launch& launch) {
   const Attention& p = work.problem.forward;
   if (p.slots.keys == 0) return {};
-  INSTRIDE_TRY(
-      cuda_status(cudaMemsetAsync(named, 0, p.slots.keys, launch.stream), "clear the keys' marks"));
   const Params params{work, maxima, named};
   return with_element_type(p.dtype, [&]<class T>() -> Status {
     INSTRIDE_TRY(launch_kernel<rows_kernel<T>>({dim3(p.rows), kThreads}, params, launch));

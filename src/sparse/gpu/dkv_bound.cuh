@@ -14,8 +14,8 @@ INSTRIDE_DEVICE device::Chunk<T> read_chunk(const Array& array, int row, int hea
   return device::Chunk<T>::gather(8, [&](int i) { return first + i * array.column; });
 }
 
-/// Sets the bound of cleared `maxima`, once the statistics are there. `named` is scratch, a byte
-/// for each key. There are rows and heads.
+/// Sets the bound of cleared `maxima`, once the statistics are there. `named` is scratch, a cleared
+/// byte for each key. There are rows and heads.
 Status bound_dkv(const BackwardWork& work, Maxima* maxima, bool* named, const Launch& launch);
 
 }  // namespace instride::sparse

@@ -58,11 +58,22 @@ __global__ void __launch_bounds__(kThreads) round_kernel(const __grid_constant__
   }
 }
 
+struct Chunks {
+  uint4* first;
+  std::size_t count;
+};
+
+__global__ void __launch_bounds__(kThreads) clear_kernel(const Chunks chunks) {
+  const std::size_t own = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (own < chunks.count) chunks.first[own] = {};
+}
+
 }  // namespace
 
-Status SumsSpace::clear(const Launch& launch) const {
-  return cuda_status(cudaMemsetAsync(launch.workspace, 0, bytes(), launch.stream),
-                     "clear the keys' gradients");
+Status SumsSpace::clear(const Launch& launch, std::size_t more_bytes) const {
+  const Chunks chunks{static_cast<uint4*>(launch.workspace), (bytes() + more_bytes) / sizeof(uint4)};
+  const dim3 blocks(ceil_div<std::size_t>(chunks.count, kThreads));
+  return launch_kernel<clear_kernel>({blocks, kThreads}, chunks, launch);
 }
 
 Status SumsSpace::round_into(const Array& target, const Launch& launch) const {

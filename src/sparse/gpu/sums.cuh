@@ -55,8 +55,9 @@ struct SumsSpace {
     return {launch.workspace, columns, fixed_point ? &maxima(launch)->steps_per_unit : nullptr};
   }
 
-  /// Zeroes the sums and the maxima. If nothing is added then, no bound need be set.
-  Status clear(const Launch& launch) const;
+  /// Zeroes the sums, the maxima, and `more_bytes` after them, a multiple of 16. If nothing is
+  /// added then, no bound need be set.
+  Status clear(const Launch& launch, std::size_t more_bytes = 0) const;
 
   /// Writes all of `target`: (keys, columns), 16-bit, in any layout.
   Status round_into(const Array& target, const Launch& launch) const;

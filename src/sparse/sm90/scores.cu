@@ -15,12 +15,21 @@
 #include "sparse/engines.hpp"
 #include "sparse/gpu/access.cuh"
 
+#ifndef FADD
+#define FADD 1
+#endif
+#ifndef UNROLL
+#define UNROLL 1
+#endif
+#ifndef WGS
+#define WGS 3
+#endif
 namespace instride::sparse::sm90 {
 namespace {
 
 using namespace device;
 
-constexpr int kWarpgroups = 3, kThreads = kWarpgroups * kWarpgroupThreads + 32;
+constexpr int kWarpgroups = WGS, kThreads = kWarpgroups * kWarpgroupThreads + 32;
 constexpr int kStepKeys = 64, kColumns = kMostIndexerHeads, kStages = 4;
 
 struct Params {
@@ -75,36 +84,39 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
   float weights[Rows * kPerRow];
 #pragma unroll
   for (int i = 0; i < Rows * kPerRow; ++i) {
-    weights[i] = read_weight(p, first_row + i / kPerRow, products.column(i % kPerRow));
+    weights[i] = read_weight(p, first_row + i / kPerRow, products.column(i % kPerRow)) * (E4m3 && FADD ? 0.5F : 1);
   }
-  int key = keys.begin + warp % 4 * 16 + products.row(lane_index() % 2);
-  Range ranges[kOwnRows];
-  float* targets[kOwnRows];  // Null for a row that does not exist.
+  // From here on keys count from the thread's first.
+  const int first_key = keys.begin + warp % 4 * 16 + products.row(lane_index() % 2);
+  struct Own {
+    float* target;
+    int stored, begin;  ///< A row that does not exist stores nothing.
+    unsigned scored;
+  } rows[kOwnRows];
 #pragma unroll
   for (int i = 0; i < kOwnRows; ++i) {
     const int own = 2 * i + lane_index() / 2 % 2, row = first_row + own;
     const bool exists = own < Rows && row < p.rows;
-    ranges[i] = exists ? p.ranges.of(row) : Range{};
-    targets[i] = exists ? problem.scores.at<float>(row) : nullptr;
+    const Range range = exists ? p.ranges.of(row) : Range{};
+    rows[i] = {problem.scores.at<float>(row, 0, first_key), exists ? keys.end - first_key : 0,
+               range.begin - first_key, static_cast<unsigned>(range.size())};
   }
-  const auto scale_of = [&](int index) {
-    return E4m3 && p.k_scales.present() && index < keys.end
-               ? __ldg(p.k_scales.at<const float>(index))
-               : 1;
-  };
-  float next_scale = scale_of(key);
+  const int scaled = E4m3 && p.k_scales.present() ? keys.end - first_key : 0;
+  const float* k_scale = p.k_scales.at<const float>(first_key);
+  float next_scale = scaled > 0 ? __ldg(k_scale) : 1;
   __syncwarp();
 
-  Cursor<kStages> cursor;
-#pragma unroll 1
-  for (int left = keys.size(); left > 0; left -= kStepKeys, key += kStepKeys) {
+  // The count of instructions sets the speed, and with known stages there are fewer.
+  const auto take_step = [&](Cursor<kStages> cursor, int key) INSTRIDE_INLINED {
     shared.ring.wait(cursor);
     if constexpr (E4m3) {
       warpgroup_multiply_e4m3(products, shared.k[cursor.stage()], shared.q[warp / 4]);
     } else {
       warpgroup_multiply_transposed(products, shared.k[cursor.stage()], shared.q[warp / 4]);
     }
-    const float scale = std::exchange(next_scale, scale_of(key + kStepKeys));
+    const float scale = next_scale;
+    k_scale += kStepKeys * p.k_scales.row;
+    if (E4m3 && key + kStepKeys < scaled) next_scale = __ldg(k_scale);
     warpgroup_wait<0>(products);
     shared.ring.warp_release(cursor);
     float sums[Rows];
@@ -114,20 +126,37 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
 #pragma unroll
       for (int i = 0; i < 2 * kPerRow; ++i) {
         const int entry = row * kPerRow + i / 2;
-        halves[i % 2] = fmaf(at_least(products.at(i % 2, entry), 0), weights[entry], halves[i % 2]);
+        const float product = products.at(i % 2, entry);
+        // A sum runs at twice the rate of a maximum, and E4M3's products cannot overflow.
+        const float active = (E4m3 && FADD) ? product + fabsf(product) : at_least(product, 0);
+        halves[i % 2] = fmaf(active, weights[entry], halves[i % 2]);
       }
       sums[row] = add_across(halves[0], halves[1], 1);
     }
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
+      Own& own = rows[i];
       const float sum = add_across(sums[2 * i], sums[lesser(2 * i + 1, Rows - 1)], 2) * scale;
-      if (targets[i] != nullptr && key < keys.end) {
-        targets[i][static_cast<unsigned>(key) * problem.scores.column] =
-            key >= ranges[i].begin && key < ranges[i].end ? sum : -kInfinity;
-      }
+      const float score = static_cast<unsigned>(key - own.begin) < own.scored ? sum : -kInfinity;
+      if (key < own.stored) *own.target = score;
+      own.target += kStepKeys * problem.scores.column;
     }
     __syncwarp();
+  };
+#if UNROLL
+#pragma unroll 1
+  for (unsigned lap = 0;; ++lap) {
+#pragma unroll
+    for (unsigned stage = 0; stage < kStages; ++stage) {
+      const unsigned step = lap * kStages + stage;
+      if (step * kStepKeys >= static_cast<unsigned>(keys.size())) return;
+      take_step(Cursor<kStages>(step), static_cast<int>(step * kStepKeys));
+    }
   }
+#else
+#pragma unroll 1
+  for (int step = 0; step * kStepKeys < keys.size(); ++step) take_step(Cursor<kStages>(step), step * kStepKeys);
+#endif
 }
 
 template <int Rows, class T, bool E4m3>
