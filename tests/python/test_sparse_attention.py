@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness import INF, NAN, same_bits
-from sparse import attention, many_rows, randint, slots
+from sparse import attention, many_rows, mixed_lengths, randint, slots
 
 import instride
 from instride._reference import check_attention, check_gradients
@@ -163,6 +163,21 @@ class TestLogits:
         assert same_bits(tuple(x[::2] for x in spoiled), (out[::2], lse[::2], dq[::2]))
         assert spoiled[0][1::2].isnan().all()
         assert backward.run()[1][:150].isfinite().all()
+
+
+@pytest.mark.parametrize(("rows", "count"), [(5, 300), (700, 8000)], ids=["at once", "in chunks"])
+@pytest.mark.parametrize("deterministic", [False, True], ids=["float32", "integers"])
+def test_sums_that_outgrow_l2(gpu_engine, rows, count, deterministic):
+    """The slots are then put in order, for as many rows as half of dkv's bytes hold."""
+    keys, used = 16_000, 300
+    indices = slots(gpu_engine, rows, used, keys)
+    lengths = mixed_lengths(gpu_engine, rows, used)
+    call = attention(gpu_engine, rows, 3, used, keys=keys, indices=indices, lengths=lengths)
+    call = call.backward(deterministic=deterministic)
+    longer = torch.nn.functional.pad(call.arguments["indices"], (0, count - used))
+    sums = keys * 576 * (8 if deterministic else 4)
+    assert call.explain(indices=longer).workspace_bytes > sums + 4 * count * min(rows, 200)
+    assert call.agree(call.check(indices=longer), call.run(indices=longer))
 
 
 class TestDeterministic:

@@ -20,9 +20,14 @@ def test_attention(engine, heads, d, deterministic):
     attention(engine, 3, heads, 200, **options).check_both_ways(deterministic=deterministic)
 
 
-def test_a_block_takes_several_rows(engine):
+@pytest.mark.parametrize("heads", [2, 17, 33])
+def test_a_block_takes_several_rows(engine, heads):
     rows = many_rows(engine) // 2
-    attention(engine, rows, 2, 70, keys=90, lengths="mixed", guard=0).check()
+    attention(engine, rows, heads, 70, keys=90, lengths="mixed", guard=0).check()
+
+
+def test_ordered_slots(gpu_engine):
+    attention(gpu_engine, 5, 2, 300, keys=16_000, lengths="mixed", guard=0).check_both_ways()
 
 
 @pytest.mark.parametrize("heads", [8, 64, 100])

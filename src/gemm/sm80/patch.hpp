@@ -68,6 +68,8 @@ struct EvenBlock {
   INSTRIDE_PORTABLE std::uint32_t two(unsigned index) const {
     return load_word<std::uint16_t>(first + index);
   }
+
+  static INSTRIDE_PORTABLE std::uint32_t table(std::uint32_t word) { return word; }
 };
 
 /// A whole patch as it was loaded, in a format that is not GGUF's.
