@@ -60,12 +60,10 @@ INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t codes, std::uint32_t (&pairs)[4
   for (int i = 0; i < 2; ++i) {
     const std::uint32_t four = codes >> 16 * i;
     const std::uint32_t signs = __byte_perm(codes << 4, codes, i == 0 ? 0x5140 : 0x7362);
-    const std::uint32_t low =
-        kBrain ? __byte_perm(as_table(0xc0800000), 0xc0804000, four) : 0;
-    const std::uint32_t high =
-        (kBrain ? __byte_perm(as_table(0x3f3f3f00), 0x40404040, four)
-                : __byte_perm(as_table(0x3e3c3800), 0x46444240, four)) |
-        (signs & 0x80808080);
+    const std::uint32_t low = kBrain ? __byte_perm(as_table(0xc0800000), 0xc0804000, four) : 0;
+    const std::uint32_t high = (kBrain ? __byte_perm(as_table(0x3f3f3f00), 0x40404040, four)
+                                       : __byte_perm(as_table(0x3e3c3800), 0x46444240, four)) |
+                               (signs & 0x80808080);
     pairs[2 * i] = __byte_perm(low, high, 0x5140);
     pairs[2 * i + 1] = __byte_perm(low, high, 0x7362);
   }

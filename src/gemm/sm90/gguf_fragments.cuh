@@ -14,7 +14,8 @@ class GgufExpander {
   static constexpr unsigned kQuarters =
       greater(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
 
-  /// After the shuffle ptxas keeps what follows from the lane, and does not read it again in a loop.
+  /// After the shuffle ptxas keeps what follows from the lane, and does not read it again in a
+  /// loop.
   INSTRIDE_DEVICE GgufExpander(unsigned warp, unsigned lane)
       : warp_(warp % 8), lane_(__shfl_sync(kWholeWarp, lane, lane)) {}
 

@@ -4,10 +4,10 @@
 
 #include "device/launch.cuh"
 #include "sparse/engines.hpp"
+#include "sparse/from_row.hpp"
 #include "sparse/gpu/access.cuh"
 #include "sparse/gpu/dkv_bound.cuh"
 #include "sparse/gpu/ordered_slots.cuh"
-#include "sparse/from_row.hpp"
 
 namespace instride::sparse {
 namespace {
@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
 
 }  // namespace
 
-std::size_t gpu::backward_workspace_bytes(const AttentionBackward& problem, const DeviceFacts& device) {
+std::size_t gpu::backward_workspace_bytes(const AttentionBackward& problem,
+                                          const DeviceFacts& device) {
   const Layout layout(problem, device);
   return layout.slots + layout.ordered.bytes();
 }

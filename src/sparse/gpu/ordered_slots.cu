@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
     for (int first = 0; first < length; first += 32 * kAtOnce) {
       int keys[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) keys[i] = params.slots.key(row, first + 32 * i + lane, length);
+      for (int i = 0; i < kAtOnce; ++i)
+        keys[i] = params.slots.key(row, first + 32 * i + lane, length);
 #pragma unroll
       for (const int key : keys) visit(key, key < 0 ? -1 : params.bucket_keys.divide(key));
     }

@@ -71,7 +71,8 @@ __global__ void __launch_bounds__(kThreads) clear_kernel(const Chunks chunks) {
 }  // namespace
 
 Status SumsSpace::clear(const Launch& launch, std::size_t more_bytes) const {
-  const Chunks chunks{static_cast<uint4*>(launch.workspace), (bytes() + more_bytes) / sizeof(uint4)};
+  const Chunks chunks{static_cast<uint4*>(launch.workspace),
+                      (bytes() + more_bytes) / sizeof(uint4)};
   const dim3 blocks(ceil_div<std::size_t>(chunks.count, kThreads));
   return launch_kernel<clear_kernel>({blocks, kThreads}, chunks, launch);
 }

@@ -15,21 +15,12 @@
 #include "sparse/engines.hpp"
 #include "sparse/gpu/access.cuh"
 
-#ifndef FADD
-#define FADD 1
-#endif
-#ifndef UNROLL
-#define UNROLL 1
-#endif
-#ifndef WGS
-#define WGS 3
-#endif
 namespace instride::sparse::sm90 {
 namespace {
 
 using namespace device;
 
-constexpr int kWarpgroups = WGS, kThreads = kWarpgroups * kWarpgroupThreads + 32;
+constexpr int kWarpgroups = 3, kThreads = kWarpgroups * kWarpgroupThreads + 32;
 constexpr int kStepKeys = 64, kColumns = kMostIndexerHeads, kStages = 4;
 
 struct Params {
@@ -84,7 +75,8 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
   float weights[Rows * kPerRow];
 #pragma unroll
   for (int i = 0; i < Rows * kPerRow; ++i) {
-    weights[i] = read_weight(p, first_row + i / kPerRow, products.column(i % kPerRow)) * (E4m3 && FADD ? 0.5F : 1);
+    weights[i] =
+        read_weight(p, first_row + i / kPerRow, products.column(i % kPerRow)) * (E4m3 ? 0.5F : 1);
   }
   // From here on keys count from the thread's first.
   const int first_key = keys.begin + warp % 4 * 16 + products.row(lane_index() % 2);
@@ -127,8 +119,8 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
       for (int i = 0; i < 2 * kPerRow; ++i) {
         const int entry = row * kPerRow + i / 2;
         const float product = products.at(i % 2, entry);
-        // A sum runs at twice the rate of a maximum, and E4M3's products cannot overflow.
-        const float active = (E4m3 && FADD) ? product + fabsf(product) : at_least(product, 0);
+        // This sum is twice the maximum, and faster. E4M3's products cannot overflow it.
+        const float active = E4m3 ? product + fabsf(product) : at_least(product, 0);
         halves[i % 2] = fmaf(active, weights[entry], halves[i % 2]);
       }
       sums[row] = add_across(halves[0], halves[1], 1);
@@ -143,7 +135,6 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
     }
     __syncwarp();
   };
-#if UNROLL
 #pragma unroll 1
   for (unsigned lap = 0;; ++lap) {
 #pragma unroll
@@ -153,10 +144,6 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
       take_step(Cursor<kStages>(step), static_cast<int>(step * kStepKeys));
     }
   }
-#else
-#pragma unroll 1
-  for (int step = 0; step * kStepKeys < keys.size(); ++step) take_step(Cursor<kStages>(step), step * kStepKeys);
-#endif
 }
 
 template <int Rows, class T, bool E4m3>
