@@ -24,7 +24,8 @@ struct AttentionDescription {
   Align align = Align::bottom_right;
   std::optional<float> softcap = {};
   float dropout = 0;  ///< The probability, below 1, that a weight is dropped.
-  /// Backward gives the same bits on every run. Forward always does.
+  /// Backward gives the same bits on every run, as forward always does. In forward, a sequence's
+  /// bits do not depend on the batch's other sequences.
   bool deterministic = false;
   std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
 };
@@ -48,6 +49,13 @@ struct AttentionTensors {
   /// replayed graph reads again.
   std::uint64_t seed = 0;
   std::optional<Tensor> seed_offset = {};
+  /// (B, pages a sequence), int32 or int64. k and v are then (pages, page size, Hk, D), whether q
+  /// is dense or packed, and there is no `cu_seqlens_k`. Entries are clamped to the pages that
+  /// exist.
+  std::optional<Tensor> page_table = {};
+  /// k and v may both be uint8 that holds E4M3 codes, with these float32 factors: one, or (Hk,).
+  /// Default: 1. Neither pages nor E4M3 have a backward.
+  std::optional<Tensor> k_scale = {}, v_scale = {};
 };
 
 /// The gradients of one backward call. Each has the shape and type of the tensor that it belongs

@@ -92,7 +92,8 @@ Problem lower(const AttentionDescription& description, const AttentionTensors& t
           .sinks = head_values_of(tensors.sinks),
           .alibi_slopes = head_values_of(tensors.alibi_slopes),
           .bias = bias_of(tensors.bias),
-          .dropout = dropout_of(description, tensors)};
+          .dropout = dropout_of(description, tensors),
+          .deterministic = description.deterministic};
 }
 
 BackwardProblem lower(const AttentionDescription& description, const AttentionTensors& tensors,
@@ -105,8 +106,7 @@ BackwardProblem lower(const AttentionDescription& description, const AttentionTe
           .dv = operand_of(gradients.dv, packed),
           .dlse = statistic_of(gradients.dlse, packed),
           .dsinks = head_values_of(gradients.dsinks),
-          .dbias = bias_of(gradients.dbias),
-          .deterministic = description.deterministic};
+          .dbias = bias_of(gradients.dbias)};
 }
 
 }  // namespace instride::attention

@@ -57,6 +57,44 @@ struct Side {
   }
 };
 
+/// The pages of the keys and values. Their side is then dense, with all that a row of the table can
+/// name, and their operands' `outer` counts pages.
+struct Pages {
+  /// For `Operand::at`.
+  struct Place {
+    int outer, row;
+  };
+
+  Integers table;          ///< Of the first sequence. Null when there are no pages.
+  std::int64_t batch = 0;  ///< From one sequence's entries to the next one's.
+  Divisor size;
+  int count = 0;  ///< If it is 0, so are the keys' rows.
+
+  INSTRIDE_PORTABLE bool present() const { return table.data != nullptr; }
+
+  INSTRIDE_PORTABLE Integers entries_of(int sequence) const {
+    return {static_cast<const char*>(table.data) + sequence * batch * (table.wide ? 8 : 4),
+            table.stride, table.wide};
+  }
+
+  /// Of a used key of the sequence with this `Sequence::outer`, with pages or without.
+  INSTRIDE_PORTABLE Place place(int outer, int key) const {
+    if (!present()) return {outer, key};
+    const int entry = size.divide(key);
+    return {entries_of(outer).read_clamped(entry, 0, count - 1), key - entry * size.value()};
+  }
+};
+
+/// A float32 factor for each KV head. Null stands for 1.
+struct CacheScale {
+  const float* data = nullptr;
+  std::int64_t head = 0;
+
+  INSTRIDE_PORTABLE float of(int kv_head) const {
+    return data != nullptr ? data[kv_head * head] : 1;
+  }
+};
+
 /// One number for each sequence and query head: float32 or the problem's type. Null when absent.
 struct HeadValues {
   const void* data = nullptr;
@@ -86,11 +124,20 @@ struct Problem {
   HeadValues sinks, alibi_slopes;
   Bias bias;
   Dropout dropout;
+  bool deterministic = false;
+  Pages pages;
+  bool e4m3 = false;  ///< k and v hold codes, and their strides count bytes.
+  CacheScale k_scale, v_scale;
+  /// A GPU engine's main kernel leaves sequences of at most this many queries to the split kernel.
+  int most_split_queries = 0;
+
+  /// Whether keys and values need more than a plain copy of a run of rows.
+  INSTRIDE_PORTABLE bool has_cache() const { return pages.present() || e4m3; }
 
   /// Whether the weights are the softmax of the products under a positive scale, and no more.
   INSTRIDE_PORTABLE bool has_plain_scores() const {
     return scale > 0 && softcap == 0 && bias.data == nullptr && alibi_slopes.data == nullptr &&
-           !dropout.on();
+           !dropout.on() && !e4m3;
   }
 };
 
@@ -104,7 +151,6 @@ struct BackwardProblem {
   /// An output, null when not wanted. Entries that no kept score reads become 0. Its batch and head
   /// strides are 0 exactly where it has size 1.
   Bias dbias;
-  bool deterministic = false;
 };
 
 }  // namespace instride::attention

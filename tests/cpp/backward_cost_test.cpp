@@ -46,7 +46,7 @@ TEST(BackwardCosts, ShortOrWindowedRowsAreNot) {
 TEST(BackwardCosts, TheFusedPassServesOnlyPlainNarrowCallsThatMayVary) {
   std::array<BackwardProblem, 3> problems;
   problems.fill(causal(2, 8192, 8192, 128));
-  problems[0].deterministic = true;
+  problems[0].forward.deterministic = true;
   problems[1].forward.softcap = 30;
   problems[2].forward.value_size = 129;
   for (const BackwardProblem& problem : problems) {

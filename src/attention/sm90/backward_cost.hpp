@@ -47,7 +47,7 @@ struct BackwardCosts {
     costs.two_passes =
         total(pass(0.101 + 0.070 * wide, key_tile) + pass(0.073 + 0.051 * wide, query_tile),
               29 + 8 * wide);
-    if (!backward.deterministic && p.has_plain_scores() && size <= 128) {
+    if (!p.deterministic && p.has_plain_scores() && size <= 128) {
       costs.fused =
           size <= 64 ? total(pass(0.140, key_tile), 65) : total(pass(0.256, key_tile), 92);
     }
