@@ -2,6 +2,7 @@
 
 from . import _core
 from ._attention import attention, attention_backward
+from ._cache import append_to_cache, merge_attention, merge_attention_backward
 from ._errors import LayoutWarning, Unsupported
 from ._explain import Explanation, explain
 from ._products import (
@@ -36,6 +37,7 @@ __all__ = [
     "QuantizedWeight",
     "Unsupported",
     "__version__",
+    "append_to_cache",
     "attention",
     "attention_backward",
     "explain",
@@ -50,6 +52,8 @@ __all__ = [
     "indexer_scores_backward",
     "indexer_topk",
     "matmul",
+    "merge_attention",
+    "merge_attention_backward",
     "moe",
     "moe_backward",
     "preferred_row_stride",

@@ -22,6 +22,8 @@ def attention(
     seqlens_q: Any = None,
     seqlens_k: Any = None,
     page_table: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
     softcap: float | None = None,
     sinks: Any = None,
     bias: Any = None,
@@ -37,12 +39,14 @@ def attention(
 
     All tensors come from one framework (PyTorch or NumPy) and lie on one device. GPU work is
     queued on the framework's current stream. In PyTorch both results are differentiable with
-    respect to q, k, v, sinks and bias, and autocast and `torch.compile` work.
+    respect to q, k, v, sinks and bias, and autocast and `torch.compile` work. With pages or E4M3
+    there is no gradient, and backward raises `Unsupported`.
 
     Args:
         q: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`. bfloat16 or float16; on the CPU also
             float32.
-        k: (B, Sk, Hk, D) or (Tk, Hk, D), where Hk divides H.
+        k: (B, Sk, Hk, D) or (Tk, Hk, D), where Hk divides H; with `page_table`,
+            (pages, page size, Hk, D). Of q's type, or E4M3 codes as float8_e4m3fn or uint8.
         v: As `k`, with its own head size Dv.
         causal: Hides the keys after the diagonal.
         scale: Multiplies the logits. The default is D ** -0.5.
@@ -52,7 +56,9 @@ def attention(
         cu_seqlens_k: The same for `k` and `v`. The default is `cu_seqlens_q`.
         seqlens_q: (B,) int32 or int64: how many query rows of each sequence are used.
         seqlens_k: The same for `k` and `v`. The default is every row.
-        page_table: Not served; must be None.
+        page_table: (B, pages a sequence) int32 or int64. Key j of sequence b is row j % page size
+            of page `page_table[b, j // page size]`. There is then no `cu_seqlens_k`.
+        k_scale, v_scale: Multiply E4M3 codes: float32, one element or (Hk,). The default is 1.
         softcap: Replaces each logit x by softcap * tanh(x / softcap).
         sinks: (H,) logits that join each softmax and have no value.
         bias: Broadcasts to (B, H, Sq, Sk). Added to the logits or, if boolean, True keeps a key.
@@ -60,7 +66,8 @@ def attention(
         dropout: The probability, below 1, that a weight is dropped. The rest are scaled up.
         seed: Decides which weights are dropped: an integer, or a one-element int64 tensor beside
             `q`. The default comes from PyTorch's generator, or for NumPy from the system.
-        deterministic: Makes backward give the same bits on every run, as forward always does.
+        deterministic: Makes backward give the same bits on every run, as forward always does, and
+            a sequence's bits in forward independent of the rest of the batch.
             `torch.use_deterministic_algorithms` turns it on too.
         return_lse: Also returns the log of each softmax's sum: float32, (B, H, Sq) or (H, T).
         out: Receives the result, in any layout that overlaps neither itself nor an input.
@@ -78,9 +85,8 @@ def attention(
     results = adapter_for(q, "q").run(
         _FORWARD,
         (out, None, q, k, v, sinks, bias, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqlens_q,
-         seqlens_k),
-        (causal, scale, window, align, page_table, softcap, dropout, seed, deterministic, engine,
-         return_lse),
+         seqlens_k, page_table, k_scale, v_scale),
+        (causal, scale, window, align, softcap, dropout, seed, deterministic, engine, return_lse),
     )
     # fmt: on
     return results if return_lse else results[0]
@@ -123,6 +129,7 @@ def attention_backward(
     Each gradient has the shape and type of the tensor that it belongs to. Those that are written
     may have any layout that overlaps nothing else in the call, such as slices of one dQKV buffer.
     The options after `dbias` must be those of the forward call, and dropout needs its `seed`.
+    Pages and E4M3 are `Unsupported`.
 
     Args:
         dout: The gradient of `out`.
@@ -142,7 +149,7 @@ def attention_backward(
     return adapter_for(q, "q").run(
         _BACKWARD,
         (dq, dk, dv, dsinks, dbias, q, k, v, sinks, bias, alibi_slopes, cu_seqlens_q, cu_seqlens_k,
-         seqlens_q, seqlens_k, out, lse, dout, dlse),
-        (causal, scale, window, align, page_table, softcap, dropout, seed, deterministic, engine),
+         seqlens_q, seqlens_k, page_table, out, lse, dout, dlse),
+        (causal, scale, window, align, softcap, dropout, seed, deterministic, engine),
     )[:3]
     # fmt: on

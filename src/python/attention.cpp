@@ -11,11 +11,10 @@ namespace {
 // clang-format off
 enum Input : std::uint8_t {
   kQ, kK, kV, kSinks, kBias, kAlibiSlopes, kCuSeqlensQ, kCuSeqlensK, kSeqlensQ, kSeqlensK,
-  kInputCount,
+  kPageTable, kInputCount,
 };
 enum Option : std::uint8_t {
-  kCausal, kScale, kWindow, kAlign, kPageTable, kSoftcap, kDropout, kSeed, kDeterministic, kEngine,
-  kReturnLse,
+  kCausal, kScale, kWindow, kAlign, kSoftcap, kDropout, kSeed, kDeterministic, kEngine, kReturnLse,
 };
 // clang-format on
 
@@ -31,15 +30,12 @@ struct HeadShape {
 
 /// With a wrong rank no axis has a known meaning. All ones then make a plan, which reports it.
 HeadShape head_shape(const AttentionTensors& t) {
-  const int rank = t.cu_seqlens_q ? 3 : 4;
-  if (t.q.rank != rank || t.k.rank != rank || t.v.rank != rank) return {};
-  return {t.q.shape[rank - 2], t.k.shape[rank - 2], t.q.shape[rank - 1], t.v.shape[rank - 1]};
+  const int rank = t.cu_seqlens_q ? 3 : 4, kv_rank = t.page_table ? 4 : rank;
+  if (t.q.rank != rank || t.k.rank != kv_rank || t.v.rank != kv_rank) return {};
+  return {t.q.shape[rank - 2], t.k.shape[kv_rank - 2], t.q.shape[rank - 1], t.v.shape[kv_rank - 1]};
 }
 
 AttentionDescription describe(const Invocation& call, const AttentionTensors& tensors) {
-  if (!call.option(kPageTable).is_none()) {
-    raise_status({Status::Code::unsupported, "page_table is given; no engine serves paged keys"});
-  }
   const HeadShape shape = head_shape(tensors);
   AttentionDescription description;
   description.device = tensors.q.device;
@@ -61,11 +57,15 @@ AttentionDescription describe(const Invocation& call, const AttentionTensors& te
 }
 
 AttentionTensors read_inputs(Invocation& call, int first) {
-  AttentionTensors t{call.input(first + kQ), call.input(first + kK), call.input(first + kV), {}};
+  AttentionTensors t{call.input(first + kQ),
+                     call.input(first + kK, Elements::numbers_or_e4m3),
+                     call.input(first + kV, Elements::numbers_or_e4m3),
+                     {}};
   call.optional_input(first + kCuSeqlensQ, t.cu_seqlens_q);
   call.optional_input(first + kCuSeqlensK, t.cu_seqlens_k);
   call.optional_input(first + kSeqlensQ, t.seqlens_q);
   call.optional_input(first + kSeqlensK, t.seqlens_k);
+  call.optional_input(first + kPageTable, t.page_table);
   call.optional_input(first + kSinks, t.sinks);
   call.optional_input(first + kBias, t.bias);
   call.optional_input(first + kAlibiSlopes, t.alibi_slopes);
@@ -98,7 +98,10 @@ NewTensor new_lse(const Tensor& q) {
 
 nb::object forward(Invocation& call) {
   enum Slot : std::uint8_t { kOut, kLse, kInputs };
+  enum LastSlot : std::uint8_t { kKScale = int{kInputs} + kInputCount, kVScale };
   AttentionTensors t = read_inputs(call, kInputs);
+  call.optional_input(kKScale, t.k_scale);
+  call.optional_input(kVScale, t.v_scale);
   const AttentionDescription description = describe(call, t);
   nb::object seed = nb::borrow(call.option(kSeed));
   if (description.dropout > 0 && seed.is_none() && !call.only_explains()) {
@@ -138,15 +141,26 @@ nb::object backward(Invocation& call) {
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  const Names inputs{
-      "q",         "k",        "v", "sinks", "bias", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k",
-      "seqlens_q", "seqlens_k"};
-  const Names options{"causal",  "scale",   "window", "align",         "page_table",
-                      "softcap", "dropout", "seed",   "deterministic", "engine"};
+  const Names inputs{"q",
+                     "k",
+                     "v",
+                     "sinks",
+                     "bias",
+                     "alibi_slopes",
+                     "cu_seqlens_q",
+                     "cu_seqlens_k",
+                     "seqlens_q",
+                     "seqlens_k",
+                     "page_table"};
+  const Names options{"causal",  "scale", "window",        "align", "softcap",
+                      "dropout", "seed",  "deterministic", "engine"};
   const std::vector<Alias> aliases{{"seed_offset", "seed"}};
-  bind_operation(
-      module,
-      {"attention", forward, {"out", "lse"}, inputs, joined(options, {"return_lse"}), aliases});
+  bind_operation(module, {"attention",
+                          forward,
+                          {"out", "lse"},
+                          joined(inputs, {"k_scale", "v_scale"}),
+                          joined(options, {"return_lse"}),
+                          aliases});
   bind_operation(module, {"attention_backward",
                           backward,
                           {"dq", "dk", "dv", "dsinks", "dbias"},

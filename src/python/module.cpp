@@ -45,6 +45,7 @@ NB_MODULE(_core, module) {
   bind_framework(module);
   bind_operation_class(module);
   bind_attention(module);
+  bind_cache(module);
   bind_products(module);
   bind_quant(module);
   bind_sparse(module);

@@ -6,7 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_deterministic_algorithms,
+    _is_any_autocast_enabled,
+)
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.nn import Parameter
@@ -19,7 +23,7 @@ from .._quant import Quantized, QuantizedWeight
 from . import Holder
 from .parts import plain_of, put_together, take_apart
 from .torch_rules import RULES
-from .torch_rules.rule import Flags, Rule, draw_seed, needs_gradient, replaced, zeros_for
+from .torch_rules.rule import FLOATS, Flags, Rule, draw_seed, needs_gradient, replaced, zeros_for
 
 
 def _name_dtype(dtype: Any) -> str | None:
@@ -55,15 +59,16 @@ FRAMEWORK = make_framework(getattr(Tensor, "__dlpack_c_exchange_api__", None))
 _DETERMINISTIC = {
     operation: operation.options.index("deterministic")
     for operation in OPERATIONS.values()
-    if operation.is_backward and "deterministic" in operation.options
+    if "deterministic" in operation.options
+    and (operation.is_backward or operation.name == "attention")
 }
 
 
 def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = ()) -> Values:
     """Only gradient rules pass `wanted`, and their calls are not autocast."""
-    if operation.is_backward:
+    if _get_deterministic_algorithms():
         options = _follow_determinism(operation, options)
-    elif _is_any_autocast_enabled() and not wanted:
+    if _is_any_autocast_enabled() and not wanted and not operation.is_backward:
         tensors = autocast(RULES[operation.name], tensors)
     # Every call pays for these tests, so they only find out whether there is more to do.
     recorded, tracks, plain = forward_ad._current_level >= 0, is_grad_enabled(), tensors
@@ -138,15 +143,18 @@ def autocast(rule: Rule, tensors: Values) -> Values:
     first = tensors[rule.count]
     device = (first._held() if isinstance(first, Holder) else first).device.type
     if (
-        tensors[0] is not None
+        (tensors[0] is not None and not rule.in_place)
         or device not in ("cpu", "cuda")
         or not torch.is_autocast_enabled(device)
     ):
         return tensors
     dtype = torch.get_autocast_dtype(device)
+    kept = rule.cache_slots if rule.has_cache(tensors[rule.count :]) else ()
+    if kept and isinstance(cache := tensors[kept[0]], Tensor) and cache.dtype in FLOATS:
+        dtype = cache.dtype
     return tuple(
-        _cast(x, sources, dtype) if sources else x
-        for x, sources in zip(tensors, rule.casts, strict=True)
+        _cast(x, sources, dtype) if sources and slot not in kept else x
+        for slot, (x, sources) in enumerate(zip(tensors, rule.casts, strict=True))
     )
 
 
@@ -174,7 +182,7 @@ def saved_parts(ctx: Any) -> Values:
 
 
 def _follow_determinism(operation: Operation, options: Values) -> Values:
-    if operation in _DETERMINISTIC and torch.are_deterministic_algorithms_enabled():
+    if operation in _DETERMINISTIC and _get_deterministic_algorithms():
         return replaced(options, _DETERMINISTIC[operation], True)
     return options
 

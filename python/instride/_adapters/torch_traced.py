@@ -5,7 +5,8 @@ microseconds a call, so eager calls never come here.
 
 An operator takes the operation's tensors, its flattened options and which outputs to make. It
 returns the outputs that are given or made. One with a derivative cannot write its arguments, so a
-given output is only a model for a new one, which is then copied into it.
+given output is only a model for a new one, which is then copied into it. The operator of an
+`in_place` rule does write them, and returns nothing.
 
 A product's quantised arguments come in parts, which follow its tensors. The data and the scales of
 each quantised copy that it fills follow its other results.
@@ -126,18 +127,25 @@ def _define(rule: Rule) -> Any:
         rest = [[None] * len(need) if isinstance(need, list) else None for need in needs[size:]]
         return *old, *gradients, *rest
 
-    tensors = ", ".join([f"Tensor? {name}" for name in operation.tensors] + parts)
+    def write(*arguments: Any) -> None:
+        eager.run_unrecorded(operation, *split(arguments))
+
+    written = operation.outputs if rule.in_place else ()
+    tensors = [f"Tensor({name}!)? {name}" for name in written]
+    tensors += [f"Tensor? {name}" for name in operation.tensors[len(written) :]] + parts
+    returned = "()" if written else "Tensor[]"
     defined = torch.library.custom_op(
         f"instride::{operation.name}",
-        compute,
-        mutates_args=(),
-        schema=f"({tensors}, {rule.schema}, bool[] made) -> Tensor[]",
+        write if written else compute,
+        mutates_args=written,
+        schema=f"({', '.join(tensors)}, {rule.schema}, bool[] made) -> {returned}",
         # With any other tag the compiler could change a layout, and with it the engine and the
         # strides of the gradients.
         tags=(torch.Tag.needs_exact_strides,),
     )
-    defined.register_fake(foresee)
-    defined.register_autograd(differentiate, setup_context=save)
+    if not written:
+        defined.register_fake(foresee)
+        defined.register_autograd(differentiate, setup_context=save)
     return defined
 
 
@@ -176,6 +184,9 @@ def run(operation: Operation, tensors: Values, options: Values) -> Values:
     if needs_gradient(*map(plain_of, tensors)):
         rule.check(tensors, options)
         wanted = rule.wanted
+    if rule.in_place:
+        _OPERATORS[operation.name](*operator_arguments(operation, tensors, options))
+        return tensors[: rule.count]
     outputs = _call(operation, tensors, rule.prepare(tensors, options), wanted)
     return tuple(
         target.copy_(output) if isinstance(target, Tensor) else output

@@ -13,14 +13,15 @@ from .rule import Flags, Rule, Run, draw_seed, replaced, zeros_for
 
 _BACKWARD = OPERATIONS["attention_backward"]
 _DROPOUT, _SEED = _BACKWARD.options.index("dropout"), _BACKWARD.options.index("seed")
+_PAGE_TABLE = _BACKWARD.inputs.index("page_table")
 
 
 class _Backward(Rule):
     made = 3
     schema = (
         "bool causal, float? scale, SymInt? window_left, SymInt? window_right, str align, "
-        "Tensor? page_table, float? softcap, float dropout, Tensor? seed_tensor, SymInt? seed, "
-        "bool deterministic, str? engine"
+        "float? softcap, float dropout, Tensor? seed_tensor, SymInt? seed, bool deterministic, "
+        "str? engine"
     )
 
     def flatten(self, options: Values) -> Values:
@@ -35,18 +36,22 @@ class _Backward(Rule):
         return causal, scale, left, right, *options[3:_SEED], *seeds, *options[_SEED + 1 :]
 
     def unflatten(self, arguments: Sequence[Any]) -> Values:
-        causal, scale, left, right, align, page_table, softcap, dropout, *rest = arguments
-        seed_tensor, seed, *rest = rest
+        causal, scale, left, right, align, softcap, dropout, seed_tensor, seed, *rest = arguments
         seed = seed if seed_tensor is None else seed_tensor
-        return causal, scale, (left, right), align, page_table, softcap, dropout, seed, *rest
+        return causal, scale, (left, right), align, softcap, dropout, seed, *rest
 
 
 class _Forward(_Backward):
     operands = ("q", "k", "v")
     addends = ("sinks", "bias", "alibi_slopes")
+    caches = ("k", "v")
     made = 2
     wanted = (True, True)
     schema = _Backward.schema + ", bool return_lse"
+
+    def has_cache(self, inputs: Values) -> bool:
+        k = inputs[1]
+        return inputs[_PAGE_TABLE] is not None or (isinstance(k, Tensor) and k.element_size() == 1)
 
     def prepare(self, tensors: Values, options: Values) -> Values:
         dropout = options[_DROPOUT]
@@ -55,12 +60,20 @@ class _Forward(_Backward):
         return options
 
     def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
+        if self.has_cache(inputs):
+            return ()
         seed = options[_SEED]
-        return *inputs, *outputs, seed if isinstance(seed, Tensor) else None
+        # All the inputs but the scales.
+        return *inputs[:-2], *outputs, seed if isinstance(seed, Tensor) else None
 
     def backward(
         self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
     ) -> Values:
+        if not saved:
+            raise Unsupported(
+                "attention with a page_table or E4M3 keys has no gradient; detach its inputs, or "
+                "call it under torch.no_grad()"
+            )
         _, _, _, wants_sinks, wants_bias, wants_slopes = needs[:6]
         if wants_slopes:
             raise Unsupported("alibi_slopes requires grad, but it has no gradient; detach it")

@@ -15,6 +15,7 @@ Flags: TypeAlias = tuple[bool, ...]
 Run: TypeAlias = Callable[[Operation, Values, Values, Flags], Values]
 
 _NARROW = (torch.bfloat16, torch.float16)
+FLOATS = (*_NARROW, torch.float32)
 
 
 class Rule:
@@ -23,6 +24,8 @@ class Rule:
     # Autocast casts these inputs, and the `addends` too unless they are float32.
     operands: tuple[str, ...] = ()
     addends: tuple[str, ...] = ()
+    # If `has_cache`, it leaves these alone, and the others take their type unless that is E4M3.
+    caches: tuple[str, ...] = ()
     # Inputs that get no gradient, even if they require one.
     constants: tuple[str, ...] = ()
 
@@ -32,6 +35,9 @@ class Rule:
     wanted: Flags = ()
     # How many of the last outputs have no gradient, as those that exist only for backward.
     residuals = 0
+    # Whether the outputs are always given and only partly written, so that a graph changes them in
+    # place. They have no gradient.
+    in_place = False
 
     # The operator's arguments that `flatten` gives.
     schema: str
@@ -43,11 +49,15 @@ class Rule:
         self.count = len(operation.outputs)
         self.no_outputs: Values = (None,) * self.count
         self.casts = tuple(self._cast_types(name) for name in operation.tensors)
+        self.cache_slots = tuple(operation.tensors.index(name) for name in self.caches)
 
     def _cast_types(self, name: str) -> tuple[torch.dtype, ...]:
         if name in self.operands:
-            return (*_NARROW, torch.float32)
+            return FLOATS
         return _NARROW if name in self.addends else ()
+
+    def has_cache(self, inputs: Values) -> bool:
+        return bool(self.caches)
 
     def check(self, tensors: Values, options: Values) -> None:
         """Refuses the given outputs of a call that needs a gradient, before they are written."""
