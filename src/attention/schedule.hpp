@@ -110,7 +110,10 @@ struct Schedule {
   /// sequence's end. Takes the widest packing among those that need the fewest tiles.
   static int best_pack_shift(const Problem& problem, int group, int tile_rows) {
     const int sequences = problem.queries.packed() ? greater(problem.batch, 1) : 1;
-    const int length = ceil_div(problem.queries.rows, sequences);
+    // A row's bits depend on the packing. And where short sequences are split, long ones are left.
+    constexpr int kLong = 3072;
+    const bool is_fixed = problem.deterministic || problem.most_split_queries > 0;
+    const int length = is_fixed ? kLong : ceil_div(problem.queries.rows, sequences);
     const auto count = [&](int shift) {
       return std::int64_t{ceil_div(group, 1 << shift)} * ceil_div(length, tile_rows >> shift);
     };
@@ -167,6 +170,7 @@ struct Schedule {
 
   INSTRIDE_PORTABLE Tile tile_at(const Problem& problem, int batch, const Sequence& queries,
                                  const Sequence& keys, Place place) const {
+    if (queries.length <= problem.most_split_queries) return {};
     const int skipped = place.block * tile_queries.value();
     const int query_end = from_start ? lesser(skipped + tile_queries.value(), queries.length)
                                      : queries.length - skipped;

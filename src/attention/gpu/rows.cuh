@@ -163,7 +163,7 @@ struct WarpRows {
             half == 0 ? results[0].lse : results[1].lse;
       }
     }
-    const float gain = General ? problem.dropout.gain : 1.0f;
+    const float gain = General ? problem.dropout.gain * problem.v_scale.of(tile.kv_head) : 1.0f;
     store(out, {results[0].factor * gain, results[1].factor * gain}, problem.out, format, transpose,
           first_column);
   }
@@ -184,8 +184,9 @@ struct WarpRows {
   template <int Keys>
   INSTRIDE_DEVICE void modify(device::Accumulator<Keys>& scores, int first_key,
                               device::Accumulator<Keys>* slopes) const {
+    const float scale = problem.scale * problem.k_scale.of(tile.kv_head);
     if (problem.softcap > 0.0f) {
-      const float inner = __fdividef(problem.scale, problem.softcap);
+      const float inner = __fdividef(scale, problem.softcap);
 #pragma unroll
       for (int i = 0; i < Keys / 2; ++i) {
         const float squashed = device::fast_tanh(scores.values[i] * inner);
@@ -193,7 +194,7 @@ struct WarpRows {
         if (slopes != nullptr) slopes->values[i] *= fmaf(-squashed, squashed, 1.0f);
       }
     } else {
-      scores.scale_rows({problem.scale, problem.scale});
+      scores.scale_rows({scale, scale});
     }
     if (problem.alibi_slopes.data != nullptr) add_alibi(scores, first_key);
     if (problem.bias.data == nullptr) return;

@@ -8,12 +8,13 @@
 namespace instride::attention {
 
 /// A variant serves heads up to its sizes, whose missing columns it loads as zeros.
-template <class T, int HeadSize, int ValueSize, bool General>
+template <class T, int HeadSize, int ValueSize, bool General, bool Cached = false>
 struct Variant {
   using Element = T;
   static constexpr int kHeadSize = HeadSize;
   static constexpr int kValueSize = ValueSize;
   static constexpr bool kGeneral = General;  ///< Also serves scores that are not plain.
+  static constexpr bool kCached = Cached;    ///< Is for the problems that `has_cache`.
 
   static bool serves(const Problem& problem) {
     return (General || problem.has_plain_scores()) && problem.head_size <= HeadSize &&

@@ -10,6 +10,8 @@
 // Barriers. Two block-wide ones a step, each after a wait for the copies in flight.
 #pragma once
 
+#include "attention/engines.hpp"
+#include "attention/gpu/cached.cuh"
 #include "attention/gpu/prepare.hpp"
 #include "attention/gpu/rows.cuh"
 #include "device/copy.cuh"
@@ -26,6 +28,7 @@ struct Params {
   Problem problem;
   Schedule schedule;
   RowFormat q, k, v, out;
+  CachedOperand cached_k, cached_v[2];  ///< For each part of the value head.
 };
 
 template <class Config>
@@ -59,11 +62,32 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
   value_format.columns -= first_column;
   int first_key = tile.key_end - kKeys;
 
+  const WarpCachedRows<kKeys / 4, Config::kGeneral, true> cached{problem, warp_index() * kKeys / 4};
+  const auto copy_keys = [&](int first) {
+    if constexpr (Config::kCached) {
+      cached.copy(shared.k, params.cached_k, tile, first);
+    } else {
+      block_copy<kThreads>(shared.k, params.k, keys, problem.k.row, first);
+    }
+  };
+  const auto copy_values = [&] {
+    if constexpr (Config::kCached) {
+      cached.copy(shared.v, params.cached_v[blockIdx.y], tile, first_key);
+    } else {
+      block_copy<kThreads>(shared.v, value_format, values, problem.v.row, first_key);
+    }
+  };
+  const auto wait_for = [&](auto& target) {
+    wait_for_copies();
+    if constexpr (Config::kCached) cached.expand(target);
+    __syncthreads();
+  };
+
   block_copy<kThreads>(shared.q, params.q, [&](int index) {
     const QueryRow row = params.schedule.row(tile, index);
     return GlobalRow<const T>{problem.q.at<T>(tile.query_outer, row.query, row.head), row.used};
   });
-  block_copy<kThreads>(shared.k, params.k, keys, problem.k.row, first_key);
+  copy_keys(first_key);
 
   const int first_row = warp_index() * 16 * kSlabs;
   const auto rows = [&](int slab) {
@@ -75,14 +99,13 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
   Accumulator<Config::kValueSize> out[kSlabs] = {};
 
   for (; steps_left > 0; --steps_left, first_key -= kKeys) {
-    block_wait_for_copies();
-    block_copy<kThreads>(shared.v, value_format, values, problem.v.row, first_key);
+    wait_for(shared.k);
+    copy_values();
     Accumulator<kKeys> scores[kSlabs] = {};
     warp_multiply_transposed(scores, shared.q, first_row, shared.k);
 
-    block_wait_for_copies();
-    if (steps_left > 1)
-      block_copy<kThreads>(shared.k, params.k, keys, problem.k.row, first_key - kKeys);
+    wait_for(shared.v);
+    if (steps_left > 1) copy_keys(first_key - kKeys);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       rows(slab).prepare(scores[slab], first_key,
@@ -110,14 +133,19 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
 template <class Config>
 Status launch_forward(const Problem& problem, const Launch& launch) {
   static_assert(sizeof(Storage<Config>) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
-  const Params params{problem,
-                      Schedule::make(problem, {64 * Config::kSlabs, Config::kKeys}, launch.device),
-                      format_of(problem.q, problem.head_size),
-                      format_of(problem.k, problem.head_size),
-                      format_of(problem.v, problem.value_size),
-                      format_of(problem.out, problem.value_size)};
+  const Params params{
+      problem,
+      Schedule::make(problem, {64 * Config::kSlabs, Config::kKeys}, launch.device),
+      format_of(problem.q, problem.head_size),
+      format_of(problem.k, problem.head_size),
+      format_of(problem.v, problem.value_size),
+      format_of(problem.out, problem.value_size),
+      CachedOperand::of(problem, problem.k, problem.head_size),
+      {CachedOperand::of(problem, problem.v, problem.value_size),
+       CachedOperand::of(problem, problem.v, problem.value_size, Config::kValueSize)}};
   INSTRIDE_TRY(prepare(Preparation::of_forward(problem), launch));
   if (params.schedule.tiles == 0) return {};
+  if (problem.most_split_queries > 0) INSTRIDE_TRY(forward_split(problem, launch));
   const dim3 blocks(params.schedule.tiles, ceil_div(problem.value_size, Config::kValueSize));
   return launch_kernel<forward_kernel<Config>>({blocks, kThreads, sizeof(Storage<Config>)}, params,
                                                launch);

@@ -6,8 +6,9 @@
 
 namespace instride::attention::sm80 {
 
-template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false>
-struct Config : Variant<T, HeadSize, ValueSize, General> {
+template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false,
+          bool Cached = false>
+struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
   /// Two where the registers allow: each load of K and V from shared memory then serves twice.
   static constexpr int kSlabs = HeadSize <= 128 && !General ? 2 : 1;
   static constexpr int kKeys = HeadSize > 256 ? 16 : HeadSize <= 64 && !General ? 128 : 64;
@@ -24,6 +25,16 @@ Status forward_in(const Problem& problem, const Launch& launch) {
                               Config<T, 256>, Config<T, 64, 64, true>, Config<T, 128, 128, true>,
                               Config<T, 256, 256, true>, Config<T, 512, 256, true>>(problem,
                                                                                     launch);
+}
+
+template <class T, int Size, bool General = false>
+using CachedConfig = Config<T, Size, Size, General, true>;
+
+template <class T>
+Status forward_cached_in(const Problem& problem, const Launch& launch) {
+  return launch_first_serving<CachedConfig<T, 64>, CachedConfig<T, 128>, CachedConfig<T, 256>,
+                              CachedConfig<T, 128, true>, CachedConfig<T, 256, true>,
+                              Config<T, 512, 256, true, true>>(problem, launch);
 }
 
 }  // namespace instride::attention::sm80

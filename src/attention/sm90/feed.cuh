@@ -35,7 +35,7 @@ class TileFeed {
   /// and no sooner, since a tile claimed early may wait while another block is idle.
   static constexpr int kClaimSteps = 3;
 
-  INSTRIDE_DEVICE void initialize() { ring_.initialize(1); }
+  INSTRIDE_DEVICE void initialize(int asking_threads = 1) { ring_.initialize(asking_threads); }
 
   INSTRIDE_DEVICE const Tile& operator[](unsigned ordinal) const {
     return tiles_[ordinal % kSlots];
@@ -46,7 +46,7 @@ class TileFeed {
     return (*this)[ordinal];
   }
 
-  /// From one thread, once for each tile that has steps.
+  /// From each asking thread, once for each tile that has steps.
   INSTRIDE_DEVICE void ask_for_next() { ring_.release({}); }
 
   INSTRIDE_DEVICE void run(const Problem& problem, const Schedule& schedule, const Claims& claims) {

@@ -1,8 +1,8 @@
 // Attention forward on Hopper. docs/kernels.md gives the reasons for this design.
 //
 // Warp roles. One block a multiprocessor, which lives until the tiles run out. In warpgroup 0 one
-// thread claims tiles, another issues every load, and two warps write the rows of no sequence. Each
-// other warpgroup owns 64 rows of the tile.
+// thread claims tiles, another issues every load, and two warps write the rows of no sequence. With
+// a cache those two load instead. Each other warpgroup owns 64 rows of the tile.
 //
 // Tiles. Q is 64 x kHeadSize a warpgroup; a step takes kKeys rows of K and of V. The steps of all a
 // block's tiles form one stream: a step starts Q * K for its own keys and weights * V for the step
@@ -15,7 +15,7 @@
 #include "attention/engines.hpp"
 #include "attention/gpu/gaps.cuh"
 #include "attention/gpu/rows.cuh"
-#include "attention/sm90/forward_loader.cuh"
+#include "attention/sm90/cached_loader.cuh"
 #include "device/wgmma.cuh"
 
 namespace instride::attention::sm90 {
@@ -166,26 +166,33 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     prefetch_tensor_map(params.q);
-    prefetch_tensor_map(params.k);
-    prefetch_tensor_map(params.v);
-    shared.tiles.initialize();
+    if (!Config::kCached) prefetch_tensor_map(params.k), prefetch_tensor_map(params.v);
+    const int writers = Config::kCached ? 32 : 1;
+    shared.tiles.initialize(Config::kCached ? 2 * writers : 1);
     for (auto& ring : shared.q_ring) ring.initialize(4);
-    shared.k_ring.initialize(4 * Config::kWarpgroups);
-    shared.v_ring.initialize(4 * Config::kWarpgroups);
+    shared.k_ring.initialize(4 * Config::kWarpgroups, writers);
+    shared.v_ring.initialize(4 * Config::kWarpgroups, writers);
     publish_barriers();
   }
   __syncthreads();
 
+  using Own = Roles<Config::kWarpgroups>;
+  // Beside two consumers the producer has too few registers for a cache's loaders.
+  constexpr int kGiven = Config::kCached && Config::kWarpgroups == 2 ? 8 : 0;
   if (warp < 4) {
-    Roles<Config::kWarpgroups>::become_producer();
-    if (warp == 0 && elect_one()) Loader<Config>(params, shared).run();
+    set_registers<Own::kProducerRegisters + 2 * kGiven, Own::kAtLaunch>();
     if (warp == 1 && elect_one()) shared.tiles.run(params.problem, params.schedule, params.claims);
-    if (warp >= 2) {
+    if constexpr (Config::kCached) {
+      if (warp == 2) CachedLoader<Config, true>(params, shared).run();
+      if (warp == 3) CachedLoader<Config, false>(params, shared).run();
+    } else if (warp == 0) {
+      if (elect_one()) Loader<Config>(params, shared).run();
+    } else if (warp >= 2) {
       warp_clear_gaps(GappedOutput::of_forward(params.problem), params.problem.batch,
                       2 * blockIdx.x + warp - 2, 2 * gridDim.x);
     }
   } else {
-    Roles<Config::kWarpgroups>::become_consumer();
+    set_registers<Own::kConsumerRegisters - kGiven, Own::kAtLaunch>();
     Consumer<Config>(params, shared, warp - 4).run();
   }
 }
@@ -198,18 +205,32 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   params.out = format_of(problem.out, problem.value_size);
   params.schedule =
       Schedule::make(problem, {64 * Config::kWarpgroups, Config::kKeys}, launch.device);
-  void* counter = workspace_bytes(problem, launch.device) > 0 ? launch.workspace : nullptr;
-  params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(counter), true);
+  void* counter = counter_bytes(problem, launch.device) > 0 ? launch.workspace : nullptr;
+  const bool splits = problem.most_split_queries > 0;
+  params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(counter), !splits);
   if (params.claims.blocks == 0) return prepare(Preparation::of_forward(problem), launch);
 
   const OperandMapper mapper{problem, params.schedule};
   INSTRIDE_TRY(mapper.map_queries(params.q, problem.q, problem.head_size));
-  INSTRIDE_TRY(mapper.map_keys(params.k, problem.k, problem.head_size, problem.kv_heads));
-  INSTRIDE_TRY(mapper.map_keys(params.v, problem.v, problem.value_size, problem.kv_heads));
-  INSTRIDE_TRY(prepare({0, {}, params.claims.counter}, launch));
+  Preparation preparation;
+  if constexpr (Config::kCached) {
+    params.cached_k = CachedOperand::of(problem, problem.k, problem.head_size);
+    params.cached_v = CachedOperand::of(problem, problem.v, problem.value_size);
+    preparation = Preparation::of_forward(problem);
+  } else {
+    INSTRIDE_TRY(mapper.map_keys(params.k, problem.k, problem.head_size, problem.kv_heads));
+    INSTRIDE_TRY(mapper.map_keys(params.v, problem.v, problem.value_size, problem.kv_heads));
+  }
+  preparation.counter = params.claims.counter;
+  INSTRIDE_TRY(prepare(preparation, launch));
+  if (splits) {
+    Launch rest = launch;
+    rest.workspace = static_cast<char*>(launch.workspace) + counter_bytes(problem, launch.device);
+    INSTRIDE_TRY(forward_split(problem, rest));
+  }
   return launch_kernel<forward_kernel<Config>>(
       {dim3(params.claims.blocks), Roles<Config::kWarpgroups>::kThreads, sizeof(Storage<Config>),
-       params.claims.counter != nullptr},
+       splits || params.claims.counter != nullptr},
       params, launch);
 }
 

@@ -1,17 +1,19 @@
 // What the roles of the Hopper forward kernel share, and the role that loads.
 #pragma once
 
+#include "attention/gpu/cached.cuh"
 #include "attention/sm90/feed.cuh"
 #include "device/store.cuh"
 
 namespace instride::attention::sm90 {
 
 struct Params {
-  CUtensorMap q, k, v;
+  CUtensorMap q, k, v;  ///< With a cache, the last two give way to `cached_k` and `cached_v`.
   Problem problem;
   Schedule schedule;
   RowFormat out;
   Claims claims;
+  CachedOperand cached_k, cached_v;
 };
 
 template <class Config>
@@ -29,6 +31,18 @@ struct Storage {
   Ring<Config::kStages> k_ring;
   Ring<Config::kStages> v_ring;
 };
+
+/// From one thread.
+template <class Config>
+INSTRIDE_DEVICE void load_queries(const Params& params, Storage<Config>& shared, const Tile& tile,
+                                  Cursor<Config::kQueryStages> at) {
+#pragma unroll
+  for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup) {
+    const QueryRow row = params.schedule.row(tile, 64 * warpgroup);
+    load_tile(shared.q[warpgroup][at.stage()], params.q, {row.head, row.query, tile.query_outer},
+              shared.q_ring[warpgroup].acquire(at));
+  }
+}
 
 template <class Config>
 class Loader {
@@ -62,13 +76,7 @@ class Loader {
   static constexpr bool kQueryFreedEarly = Config::kQueryStages > 1;
 
   INSTRIDE_DEVICE void load_queries(const Tile& tile) {
-#pragma unroll
-    for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup) {
-      const QueryRow row = params_.schedule.row(tile, 64 * warpgroup);
-      load_tile(shared_.q[warpgroup][q_cursor_.stage()], params_.q,
-                {row.head, row.query, tile.query_outer},
-                shared_.q_ring[warpgroup].acquire(q_cursor_));
-    }
+    sm90::load_queries(params_, shared_, tile, q_cursor_);
     q_cursor_.advance();
   }
 

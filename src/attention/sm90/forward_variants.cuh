@@ -6,8 +6,9 @@
 
 namespace instride::attention::sm90 {
 
-template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false>
-struct Config : Variant<T, HeadSize, ValueSize, General> {
+template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false,
+          bool Cached = false>
+struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
   /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
   static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= 128 && !General ? 3 : 2;
   /// The widest step whose scores and weights fit beside the output without spills.
@@ -42,6 +43,16 @@ Status forward_in(const Problem& problem, const Launch& launch) {
                               Config<T, 192, 128>, Config<T, 192>, Config<T, 256>,
                               Config<T, 64, 64, true>, Config<T, 128, 128, true>,
                               Config<T, 256, 256, true>>(problem, launch);
+}
+
+template <class T, int Size, bool General = false>
+using CachedConfig = Config<T, Size, Size, General, true>;
+
+template <class T>
+Status forward_cached_in(const Problem& problem, const Launch& launch) {
+  return launch_first_serving<CachedConfig<T, 64>, CachedConfig<T, 128>, CachedConfig<T, 256>,
+                              CachedConfig<T, 128, true>, CachedConfig<T, 256, true>>(problem,
+                                                                                      launch);
 }
 
 }  // namespace instride::attention::sm90
