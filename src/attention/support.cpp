@@ -51,14 +51,17 @@ bool serves(const Support& support, const AttentionDescription& description, Dec
   return true;
 }
 
-bool addresses(const Support& support, const char* name, const Operand& operand, Decline decline) {
+/// `outer` names the first axis.
+bool addresses(const Support& support, const char* name, const Operand& operand, Decline decline,
+               const char* outer = "batch", int element_bytes = 2) {
   return !support.max_aligned_stride ||
          are_aligned(
              {.tensor = name,
               .data = operand.data,
               .kind = "rows",
               .along = {"last", operand.column},
-              .across = {{"head", operand.head}, {"row", operand.row}, {"batch", operand.outer}}},
+              .across = {{"head", operand.head}, {"row", operand.row}, {outer, operand.outer}},
+              .element_bytes = element_bytes},
              *support.max_aligned_stride, decline);
 }
 
@@ -81,8 +84,11 @@ bool counts_both_sides(const Support& support, const Problem& problem, Decline d
 }
 
 bool addresses_inputs(const Support& support, const Problem& problem, Decline decline) {
+  const char* outer = problem.pages.present() ? "page" : "batch";
+  const int bytes = problem.e4m3 ? 1 : 2;
   return addresses(support, "q", problem.q, decline) &&
-         addresses(support, "k", problem.k, decline) && addresses(support, "v", problem.v, decline);
+         addresses(support, "k", problem.k, decline, outer, bytes) &&
+         addresses(support, "v", problem.v, decline, outer, bytes);
 }
 
 bool serves(const Support& support, const Problem& problem, Decline decline) {
@@ -113,7 +119,7 @@ std::span<const Support> support_table() { return kTable; }
 std::string summary(const Support& support) {
   return text(
       "attention forward and backward: bfloat16, float16", support.takes_float32 ? ", float32" : "",
-      "; head sizes 1 to ", support.max_head_size, "; ",
+      "; head sizes 1 to ", support.max_head_size, "; pages and E4M3 caches in forward; ",
       support.max_aligned_stride ? "q, k, v and dout with 16-byte-aligned rows" : "any layout");
 }
 
@@ -135,7 +141,9 @@ template Result<const Support*> choose(const Site&, const AttentionDescription&,
 std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
                               const Problem& problem) {
   return largest(site, description, [&](const Support& support) {
-    return support.workspace_bytes(problem, site.facts);
+    return counts(support, "q", problem.queries, problem, Decline(support.engine, nullptr))
+               ? support.workspace_bytes(problem, site.facts)
+               : 0;
   });
 }
 

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "attention/mask.hpp"
 #include "core/engine_choice.hpp"
 
 namespace instride::attention {
@@ -51,8 +50,7 @@ Status check_options(const AttentionDescription& d) {
 
 Status check_dtypes(DType dtype, const AttentionTensors& t) {
   INSTRIDE_TRY(check_dtype({"q", t.q}, {dtype}));
-  INSTRIDE_TRY(check_dtype({"k", t.k}, {dtype}));
-  INSTRIDE_TRY(check_dtype({"v", t.v}, {dtype}));
+  INSTRIDE_TRY(check_cache_dtypes({"k", t.k}, {"v", t.v}, dtype));
   INSTRIDE_TRY(check_dtype({"out", t.out}, {dtype}));
   INSTRIDE_TRY(check_dtype({"lse", t.lse}, {DType::float32}));
   for (const Argument integers :
@@ -68,6 +66,10 @@ Status check_dtypes(DType dtype, const AttentionTensors& t) {
 
 /// That the tensors agree on whether the batch is dense or packed.
 Status check_form(const AttentionTensors& t) {
+  if (t.cu_seqlens_k && t.page_table) {
+    return invalid_value(
+        "cu_seqlens_k is given with page_table; paged keys take their lengths from seqlens_k");
+  }
   if (t.cu_seqlens_k && !t.cu_seqlens_q) {
     return invalid_value(
         "cu_seqlens_k is given without cu_seqlens_q; a packed batch needs that too");
@@ -81,6 +83,7 @@ Status check_form(const AttentionTensors& t) {
                                   : "; without cu_seqlens_q it must have rank 4, (batch, rows, "
                                     "heads, head size)");
     }
+    if (t.page_table) break;  // k and v are then pages in either form.
   }
   if (packed && (t.cu_seqlens_q->rank != 1 || is_empty(*t.cu_seqlens_q))) {
     return invalid_value("cu_seqlens_q has shape ", shape_of(*t.cu_seqlens_q),
@@ -99,18 +102,22 @@ Status check_packed_bias(const Tensor& bias, Sizes scores) {
   return {};
 }
 
+bool has_one_element(const Tensor& tensor) {
+  const Sizes shape = shape_of(tensor);
+  return std::count(shape.begin(), shape.end(), 1) == std::ssize(shape);
+}
+
 Status check_one_element(Argument argument) {
-  if (argument.tensor == nullptr) return {};
-  const Sizes shape = shape_of(*argument.tensor);
-  if (std::count(shape.begin(), shape.end(), 1) == std::ssize(shape)) return {};
-  return invalid_value(argument.name, " has shape ", shape, "; it must have one element");
+  if (argument.tensor == nullptr || has_one_element(*argument.tensor)) return {};
+  return invalid_value(argument.name, " has shape ", shape_of(*argument.tensor),
+                       "; it must have one element");
 }
 
 Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
   const bool packed = t.cu_seqlens_q.has_value();
   const std::int64_t batch = batch_of(t);
   const std::int64_t queries = size_at(t.q, -3);
-  const std::int64_t keys = size_at(t.k, -3);
+  const std::int64_t keys = t.page_table ? room_of(*t.page_table, t.k) : size_at(t.k, -3);
 
   const auto check_operand = [&](Argument argument, std::int64_t rows, std::int64_t heads,
                                  std::int64_t columns) {
@@ -118,9 +125,14 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
                   : check_shape(argument, {batch, rows, heads, columns},
                                 "(batch, rows, heads, head size)");
   };
+  const auto check_keys = [&](Argument argument, std::int64_t columns) {
+    return t.page_table ? check_shape(argument, {t.k.shape[0], t.k.shape[1], d.kv_heads, columns},
+                                      "(pages, page size, heads, head size)")
+                        : check_operand(argument, keys, d.kv_heads, columns);
+  };
   INSTRIDE_TRY(check_operand({"q", t.q}, queries, d.heads, d.head_size));
-  INSTRIDE_TRY(check_operand({"k", t.k}, keys, d.kv_heads, d.head_size));
-  INSTRIDE_TRY(check_operand({"v", t.v}, keys, d.kv_heads, value_size_of(d)));
+  INSTRIDE_TRY(check_keys({"k", t.k}, d.head_size));
+  INSTRIDE_TRY(check_keys({"v", t.v}, value_size_of(d)));
   INSTRIDE_TRY(check_operand({"out", t.out}, queries, d.heads, value_size_of(d)));
   INSTRIDE_TRY(
       packed ? check_shape({"lse", t.lse}, {d.heads, queries}, "(heads, tokens)")
@@ -131,6 +143,8 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
   INSTRIDE_TRY(check_shape({"seqlens_k", t.seqlens_k}, {batch}, "(batch,)"));
   INSTRIDE_TRY(check_shape({"sinks", t.sinks}, {d.heads}, "(heads,)"));
   INSTRIDE_TRY(check_one_element({"seed_offset", t.seed_offset}));
+  INSTRIDE_TRY(check_cache_scale({"k_scale", t.k_scale}, {"k", t.k}, d.kv_heads));
+  INSTRIDE_TRY(check_cache_scale({"v_scale", t.v_scale}, {"v", t.v}, d.kv_heads));
   const Argument slopes{"alibi_slopes", t.alibi_slopes};
   INSTRIDE_TRY(t.alibi_slopes && t.alibi_slopes->rank == 1
                    ? check_shape(slopes, {d.heads}, "(batch, heads) or (heads,)")
@@ -156,6 +170,39 @@ Status check_gradient(Argument gradient, Argument primal, const char* axes) {
 
 }  // namespace
 
+Status check_cache_dtypes(Argument k, Argument v, DType dtype) {
+  INSTRIDE_TRY(check_dtype(k, {dtype, DType::uint8}));
+  if (v.tensor->dtype == k.tensor->dtype) return {};
+  return invalid_type(v.name, " has dtype ", v.tensor->dtype, "; it must be ", k.tensor->dtype,
+                      ", as ", k.name, " is");
+}
+
+Status check_cache_scale(Argument scale, Argument cache, std::int64_t kv_heads) {
+  if (scale.tensor == nullptr) return {};
+  if (cache.tensor->dtype != DType::uint8) {
+    return invalid_value(scale.name, " is given, but ", cache.name, " has dtype ",
+                         cache.tensor->dtype, "; only E4M3 codes have a scale");
+  }
+  INSTRIDE_TRY(check_dtype(scale, {DType::float32}));
+  if (has_one_element(*scale.tensor)) return {};
+  return check_shape(scale, {kv_heads}, "one element, or (KV heads,)");
+}
+
+Status check_pages(const Tensor& table, Argument cache, std::int64_t batch) {
+  INSTRIDE_TRY(check_dtype({"page_table", table}, {DType::int32, DType::int64}));
+  if (table.rank != 2 || table.shape[0] != batch) {
+    return invalid_value("page_table has shape ", shape_of(table),
+                         "; it must be (batch, pages of a sequence) = (", batch, ", any)");
+  }
+  if (cache.tensor->rank != 4) {
+    return invalid_value(cache.name, " has shape ", shape_of(*cache.tensor),
+                         "; with page_table it must have rank 4, (pages, page size, heads, head "
+                         "size)");
+  }
+  INSTRIDE_TRY(check_count(cache.name, cache.tensor->shape[0], "pages", kMaxRows));
+  return check_count(cache.name, cache.tensor->shape[1], "rows in a page", kMaxRows);
+}
+
 Status check_description(const AttentionDescription& description) {
   INSTRIDE_TRY(check_floating("q", description.dtype));
   INSTRIDE_TRY(check_heads(description));
@@ -169,13 +216,20 @@ Status check_views(const AttentionDescription& description, const AttentionTenso
   INSTRIDE_TRY(check_count(tensors.cu_seqlens_q ? "cu_seqlens_q" : "q", batch_of(tensors),
                            "sequences", kMaxRows));
   INSTRIDE_TRY(check_count("q", size_at(tensors.q, -3), "rows", kMaxRows));
-  INSTRIDE_TRY(check_count("k", size_at(tensors.k, -3), "rows", kMaxRows));
+  INSTRIDE_TRY(tensors.page_table
+                   ? check_pages(*tensors.page_table, {"k", tensors.k}, batch_of(tensors))
+                   : check_count("k", size_at(tensors.k, -3), "rows", kMaxRows));
   return check_shapes(description, tensors);
 }
 
 Status check_views(const AttentionDescription& description, const AttentionTensors& tensors,
                    const AttentionGradients& gradients) {
   INSTRIDE_TRY(check_views(description, tensors));
+  if (tensors.page_table) return unsupported("page_table is given; paged keys have no backward");
+  if (tensors.k.dtype == DType::uint8) {
+    return unsupported("k and v hold E4M3 codes; backward needs them in q's type, ",
+                       description.dtype);
+  }
   if (!tensors.lse) return invalid_value("lse is absent; backward needs the forward call's");
   const AttentionTensors& t = tensors;
   const AttentionGradients& g = gradients;

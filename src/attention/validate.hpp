@@ -3,6 +3,7 @@
 
 #include <instride/attention.hpp>
 
+#include "attention/mask.hpp"
 #include "core/arguments.hpp"
 
 namespace instride::attention {
@@ -16,6 +17,12 @@ inline std::int64_t value_size_of(const AttentionDescription& description) {
 /// The number of sequences, once q and `cu_seqlens_q` are known to have the right ranks.
 inline std::int64_t batch_of(const AttentionTensors& tensors) {
   return tensors.cu_seqlens_q ? tensors.cu_seqlens_q->shape[0] - 1 : tensors.q.shape[0];
+}
+
+/// The keys that one row of `table` can name, once `check_pages` has passed.
+inline std::int64_t room_of(const Tensor& table, const Tensor& cache) {
+  const std::int64_t entries = std::min<std::int64_t>(table.shape[1], kMaxRows);
+  return std::min<std::int64_t>(entries * cache.shape[1], kMaxRows);
 }
 
 /// Every tensor of a forward call, then `more`.
@@ -32,6 +39,9 @@ auto forward_tensors_and(const AttentionTensors& t, More... more) {
                                   {"alibi_slopes", t.alibi_slopes},
                                   {"bias", t.bias},
                                   {"seed_offset", t.seed_offset},
+                                  {"page_table", t.page_table},
+                                  {"k_scale", t.k_scale},
+                                  {"v_scale", t.v_scale},
                                   {"out", t.out},
                                   {"lse", t.lse},
                                   more...});
@@ -48,6 +58,17 @@ inline auto arguments_of(const AttentionTensors& t, const AttentionGradients& g)
                           Argument{"dsinks", g.dsinks}, Argument{"dbias", g.dbias}),
       /*outputs=*/5};
 }
+
+// These three are also the rules of the calls that write a cache. The views are well formed.
+
+/// That `k` and `v` both have type `dtype`, or both hold E4M3 codes.
+Status check_cache_dtypes(Argument k, Argument v, DType dtype);
+
+/// That `scale`, if given, belongs to E4M3 codes and is float32, with one element or one a head.
+Status check_cache_scale(Argument scale, Argument cache, std::int64_t kv_heads);
+
+/// The type and shape of `table`, and the rank, pages and page size of `cache`.
+Status check_pages(const Tensor& table, Argument cache, std::int64_t batch);
 
 Status check_description(const AttentionDescription& description);
 

@@ -50,7 +50,11 @@ class Forward {
     }
     const Range keys = scores_.seen_by_any(first, rows);
     for (int tile = tile_of(keys.begin); tile < keys.end; tile += kTileKeys) {
-      load(within(keys, tile));
+      if (problem_.e4m3) {
+        load<Code>(within(keys, tile));
+      } else {
+        load<T>(within(keys, tile));
+      }
       for (int i = 0; i < count; ++i) {
         const Range seen = within(panels[i].seen_by_any, tile);
         if (seen.size() <= 0) continue;
@@ -77,11 +81,12 @@ class Forward {
     return scratch_ + layout_.v + std::ptrdiff_t{key % kTileKeys} * layout_.v_pitch;
   }
 
+  template <class Element>
   INSTRIDE_ISA_TARGET void load(Range keys) const {
     for (int key = keys.begin; key < keys.end; ++key) {
-      scores_.load(problem_.k, key, k_);
-      convert(scores_.key_row(problem_.v, key, problem_.value_size), problem_.v.column,
-              problem_.value_size, loaded_v(key));
+      scores_.template load<Element>(problem_.k, key, k_);
+      convert(scores_.template key_row<Element>(problem_.v, key, problem_.value_size),
+              problem_.v.column, problem_.value_size, loaded_v(key));
     }
   }
 
@@ -151,6 +156,7 @@ class Forward {
         factor = std::exp(peak - top);
         total = total * factor + std::exp(sink - top);
       }
+      factor *= problem_.v_scale.of(stack_.kv_head);
       scores_.store(panel, row, panel.out, factor / total, problem_.out, problem_.value_size);
       store_lse(at, static_cast<float>(top + std::log(total)));
     }

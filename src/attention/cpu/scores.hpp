@@ -24,6 +24,19 @@ using simd::INSTRIDE_ISA::Simd;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr int kPanelVectors = 2;
 
+/// An element of an E4M3 cache, without its scale.
+struct Code {
+  std::uint8_t bits;
+
+  /// Its fields, moved into a float16's, are its value over 256. Loops over this vectorise.
+  explicit operator float() const {
+    const int magnitude = bits & 0x7f;
+    const int nan = magnitude == 0x7f ? 0x7c00 : 0;
+    const auto moved = static_cast<std::uint16_t>((bits & 0x80) << 8 | magnitude << 7 | nan);
+    return static_cast<float>(std::bit_cast<Float16>(moved)) * 256;
+  }
+};
+
 template <class T, class Real>
 INSTRIDE_SIMD void convert(const T* __restrict from, std::int64_t stride, int count,
                            Real* __restrict to) {
@@ -57,7 +70,7 @@ struct ChunkedTile {
   }
 };
 
-/// Works on one stack. `T` is the type of q, k and v, and `Real` that of the arithmetic.
+/// Works on one stack. `T` is the type of q, and `Real` that of the arithmetic.
 template <class T, class Real>
 class Scorer {
   using Math = Simd<Real>;
@@ -103,6 +116,7 @@ class Scorer {
       q_scale_ = std::ldexp(1.0F, std::ilogb(problem.scale));
     }
     score_scale_ = q_scale_ == 0 ? 1 : problem.scale / q_scale_;
+    score_scale_ *= problem.k_scale.of(stack.kv_head);
   }
 
   template <class Element>
@@ -179,19 +193,21 @@ class Scorer {
   }
 
   /// Rows of one head often lie pages apart, where the hardware does not fetch ahead.
-  INSTRIDE_SIMD const T* key_row(const Operand& operand, int key, int columns) const {
+  template <class Element>
+  INSTRIDE_SIMD const Element* key_row(const Operand& operand, int key, int columns) const {
     constexpr int kAhead = 8;
-    const T* row = operand.at<const T>(stack_.keys.outer, key, stack_.kv_head);
     if (operand.column == 1 && key + kAhead < stack_.keys.length) {
-      for (int column = 0; column < columns; column += kCacheLine / sizeof(T)) {
-        __builtin_prefetch(row + kAhead * operand.row + column);
+      const auto* ahead = address_of<Element>(operand, key + kAhead);
+      for (int column = 0; column < columns; column += kCacheLine / sizeof(Element)) {
+        __builtin_prefetch(ahead + column);
       }
     }
-    return row;
+    return address_of<Element>(operand, key);
   }
 
+  template <class Element = T>
   INSTRIDE_SIMD void load(const Operand& operand, int key, ChunkedTile<Real> tile) const {
-    const T* row = key_row(operand, key, tile.columns);
+    const auto* row = key_row<Element>(operand, key, tile.columns);
     for (int column = 0; column < tile.columns; column += kChunkColumns) {
       convert(row + column * operand.column, operand.column,
               lesser(kChunkColumns, tile.columns - column), tile.at(key, column));
@@ -275,6 +291,12 @@ class Scorer {
   }
 
  private:
+  template <class Element>
+  INSTRIDE_SIMD const Element* address_of(const Operand& operand, int key) const {
+    const Pages::Place at = problem_.pages.place(stack_.keys.outer, key);
+    return operand.at<const Element>(at.outer, at.row, stack_.kv_head);
+  }
+
   Range queries_of(std::int64_t first, std::int64_t rows) const {
     return {stack_.place(first).query, stack_.place(first + rows - 1).query + 1};
   }
