@@ -1,6 +1,7 @@
 // Gathers what every family's support table says about this build.
 #include "attention/support.hpp"
 #include "build_config.hpp"
+#include "cache/support.hpp"
 #include "gemm/support.hpp"
 #include "quant/support.hpp"
 #include "sparse/support.hpp"
@@ -22,6 +23,7 @@ BuildInfo build_info() {
   for (const Engine engine : {Engine::sm90, Engine::sm80, Engine::cpu}) {
     if (!is_built(engine, targets)) continue;
     info.engines.push_back({engine, text(summary_in(attention::support_table(), engine), ". ",
+                                         summary_in(cache::support_table(), engine), ". ",
                                          summary_in(gemm::support_table(), engine), ". ",
                                          summary_in(quant::support_table(), engine), ". ",
                                          summary_in(sparse::support_table(), engine))});

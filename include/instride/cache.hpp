@@ -13,7 +13,8 @@ struct CacheDescription {
 
 /// Writes each sequence's new rows as its last ones, so that an attention call with the same table,
 /// offsets and lengths reads them. Nothing else in the caches changes. A row is dropped if its
-/// position lies outside the sequence's room, or its table entry names no page.
+/// position lies outside the sequence's room, or its table entry names no page. No two new rows
+/// may go to one place.
 struct AppendTensors {
   Tensor k, v;  ///< (B, Sq, Hk, D), or (T, Hk, D) with `cu_seqlens_q`.
   /// (pages, page size, Hk, D), or (B, Sk, Hk, D) with no table. Both of k's type, or both uint8 to
@@ -36,7 +37,7 @@ struct MergeTensors {
   AttentionPart a, b, merged;
 };
 
-/// Each has the shape and type of the tensor that it belongs to. `merged` is now an input.
+/// Each has the shape and type of the tensor that it belongs to. `merged` is not written.
 struct MergeGradients {
   Tensor dout;                      ///< Input.
   std::optional<Tensor> dlse = {};  ///< Input.

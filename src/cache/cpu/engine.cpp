@@ -1,0 +1,119 @@
+// The `cpu` engine: plain loops, with a run of rows or lines for each task.
+#include <cstring>
+
+#include "cache/arithmetic.hpp"
+#include "cache/engines.hpp"
+#include "core/elements.hpp"
+#include "core/team.hpp"
+#include "core/tensor.hpp"
+
+namespace instride::cache::cpu {
+namespace {
+
+/// Calls `work(number)` for the numbers below `count`, each of which stands for some `elements`.
+template <class Work>
+void for_each(int count, std::int64_t elements, const Work& work) {
+  constexpr std::int64_t kElementsPerTask = 1 << 14;
+  constexpr double kMultipliesPerElement = 32;  // That take as long.
+  const std::int64_t run = ceil_div(kElementsPerTask, elements + 1);
+  Team(Team::threads_for(kMultipliesPerElement * count * (elements + 1)), nullptr, 0)
+      .share(Numbers{ceil_div<std::int64_t>(count, run)},
+             [&](std::int64_t task, void* /*scratch*/) {
+               const auto end = static_cast<int>(lesser<std::int64_t>((task + 1) * run, count));
+               for (auto number = static_cast<int>(task * run); number < end; ++number)
+                 work(number);
+             });
+}
+
+/// The elements of one line.
+class Elements {
+ public:
+  Elements(const Array& array, Line line)
+      : array_(array),
+        first_(line.outer * array.outer + line.row * array.row + line.head * array.head) {}
+
+  float operator[](int column) const {
+    return read_element(array_.dtype, array_.data, index(column));
+  }
+
+  void set(int column, float value) const {
+    write_element(array_.dtype, array_.data, index(column), value);
+  }
+
+  std::uint8_t* address(int column) const {
+    return static_cast<std::uint8_t*>(array_.data) + index(column) * element_bytes(array_.dtype);
+  }
+
+ private:
+  std::int64_t index(int column) const { return first_ + column * array_.column; }
+
+  const Array& array_;
+  std::int64_t first_;
+};
+
+void transfer_head(const Transfer& t, const Append::Move& move, int head) {
+  const Elements source(t.source, {move.from.outer, move.from.row, head});
+  const Elements cache(t.cache, {move.to.outer, move.to.row, head});
+  if (t.cache.dtype == DType::uint8) {
+    const float scale = t.scale.of(head);
+    for (int i = 0; i < t.size; i += 2) {
+      const int next = lesser(i + 1, t.size - 1);
+      const std::uint32_t codes = encode_pair(source[i], source[next], scale);
+      *cache.address(i) = static_cast<std::uint8_t>(codes);
+      *cache.address(next) = static_cast<std::uint8_t>(codes >> 8);
+    }
+    return;
+  }
+  const int run = t.source.column == 1 && t.cache.column == 1 ? t.size : 1;
+  const std::size_t bytes = static_cast<std::size_t>(run) * element_bytes(t.cache.dtype);
+  for (int i = 0; i < t.size; i += run) std::memcpy(cache.address(i), source.address(i), bytes);
+}
+
+}  // namespace
+
+Status append(const Append& problem, const Launch& /*launch*/) {
+  const auto& [k, v] = problem.transfers;
+  for_each(problem.rows, problem.heads * (std::int64_t{k.size} + v.size), [&](int row) {
+    const Append::Move move = problem.move(row);
+    if (!move.kept) return;
+    for (const Transfer& transfer : problem.transfers) {
+      for (int head = 0; head < problem.heads; ++head) transfer_head(transfer, move, head);
+    }
+  });
+  return {};
+}
+
+Status merge(const Merge& problem, const Launch& /*launch*/) {
+  const Merge& p = problem;
+  for_each(p.lines, p.size, [&](int number) {
+    const Line line = p.line(number);
+    const Weights weights = Weights::of(p, line);
+    const Elements a(p.a.out, line), b(p.b.out, line), out(p.merged.out, line);
+    for (int i = 0; i < p.size; ++i) {
+      out.set(i, weights.mix(weights.a.empty ? 0 : a[i], weights.b.empty ? 0 : b[i]));
+    }
+    *line.in<float>(p.merged.lse) = weights.lse;
+  });
+  return {};
+}
+
+Status merge_backward(const MergeBackward& problem, const Launch& /*launch*/) {
+  const Merge& p = problem.forward;
+  for_each(p.lines, p.size, [&](int number) {
+    const Line line = p.line(number);
+    const Weights weights = Weights::of(p, line);
+    const Elements a(p.a.out, line), b(p.b.out, line), dout(problem.dout, line);
+    const Elements da(problem.da.out, line), db(problem.db.out, line);
+    float contrast = 0;
+    for (int i = 0; i < p.size; ++i) {
+      const float gradient = dout[i];
+      if (weights.has_both()) contrast += gradient * (a[i] - b[i]);
+      da.set(i, weights.a.gradient(gradient));
+      db.set(i, weights.b.gradient(gradient));
+    }
+    write_lse_gradients(problem, line, weights, contrast);
+  });
+  return {};
+}
+
+}  // namespace instride::cache::cpu
