@@ -131,6 +131,16 @@ TEST_F(Support, Sm90ServesExactlyTheRowsThatItsKernelCallsAligned) {
   }
 }
 
+TEST_F(Support, Sm90NeedsSixteenBytesOfCodesAndNamesThePageAxis) {
+  tensors.k = tensors.v = Tensor::compact(nullptr, DType::uint8, site.device, {9, 16, 8, 128});
+  tensors.page_table = Tensor::compact(nullptr, DType::int32, site.device, {2, 4});
+  EXPECT_EQ(chosen(), "sm90");
+  tensors.v.strides[0] += 8;
+  expect_fallback("v", "page stride 16392; the engine needs a multiple of 16 elements");
+  tensors.k.dtype = tensors.v.dtype = DType::bfloat16;
+  EXPECT_EQ(chosen(), "sm90");
+}
+
 TEST_F(Support, StridesThatAreNeverUsedDoNotCount) {
   reshape(1, 1, 1);
   tensors.q.strides = tensors.k.strides = tensors.v.strides = {3, -5, 8, 7};

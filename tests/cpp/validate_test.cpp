@@ -47,6 +47,13 @@ void expect_refusals(Call (*make_call)(), std::initializer_list<Fault> faults) {
 Call dense() { return Call(); }
 Call packed() { return Call::packed({0, 2, 6}); }
 
+Call paged() {
+  Call call = packed();
+  call.tensors.k = call.tensors.v = call.zeros({5, 4, 2, 8}, DType::uint8);
+  call.tensors.page_table = call.zeros({2, 3}, DType::int32);
+  return call;
+}
+
 void* shifted(void* data, int bytes) { return static_cast<char*>(data) + bytes; }
 
 TEST(Validate, Description) {
@@ -261,6 +268,30 @@ TEST(Validate, AnAbsentCardIsAnError) {
   const Result<AttentionPlan> plan = AttentionPlan::create(call.description);
   EXPECT_FALSE(plan.ok());
   EXPECT_NE(plan.status().message().find("CUDA"), std::string::npos) << plan.status().message();
+}
+
+TEST(Validate, PagesAndScales) {
+  expect_refusals(
+      paged,
+      {
+          FAULT(kType, "page_table has dtype float32", t.page_table = c.zeros({2, 3})),
+          FAULT(kValue, "page_table has shape (2,)", t.page_table = c.integers({0, 1})),
+          FAULT(kValue, "= (2, any)", t.page_table->shape[0] = 1),
+          FAULT(kValue, "page_table is on cuda", t.page_table->device = Device::cuda()),
+          FAULT(kValue, "page_table", t.page_table->data = nullptr),
+          FAULT(kValue, "overlap", t.page_table->data = t.out.data),
+          FAULT(kValue, "cu_seqlens_k is given with page_table", t.cu_seqlens_k = t.cu_seqlens_q),
+          FAULT(kValue, "with page_table it must have rank 4", t.k.rank = 3),
+          FAULT(kValue, "v has shape (5, 4, 2)", t.v.rank = 3),
+          FAULT(kValue, "head size) = (5, 4, 2, 8)", t.v.shape[1] = 2),
+          FAULT(kUnsupported, "k has 536870913 pages", t.k.shape[0] = attention::kMaxRows + 1),
+          FAULT(kUnsupported, "rows in a page; the limit", t.k.shape[1] = attention::kMaxRows + 1),
+          FAULT(kType, "v has dtype float32; it must be uint8", t.v = c.zeros({5, 4, 2, 8})),
+          FAULT(kType, "k_scale has dtype int32", t.k_scale = c.integers({1})),
+          FAULT(kValue, "v_scale has shape (4,)", t.v_scale = c.zeros({4})),
+          FAULT(kValue, "k_scale is given, but k has dtype float32",
+                t.k = t.v = c.zeros({5, 4, 2, 8}), t.k_scale = c.zeros({})),
+      });
 }
 
 }  // namespace

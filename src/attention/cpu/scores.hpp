@@ -28,12 +28,15 @@ inline constexpr int kPanelVectors = 2;
 struct Code {
   std::uint8_t bits;
 
-  /// Its fields, moved into a float16's, are its value over 256. Loops over this vectorise.
+  /// `quant::E4M3::decode` with masks for branches, so that loops over it vectorise.
   explicit operator float() const {
-    const int magnitude = bits & 0x7f;
-    const int nan = magnitude == 0x7f ? 0x7c00 : 0;
-    const auto moved = static_cast<std::uint16_t>((bits & 0x80) << 8 | magnitude << 7 | nan);
-    return static_cast<float>(std::bit_cast<Float16>(moved)) * 256;
+    const std::int32_t magnitude = bits & 0x7f;
+    const std::uint32_t is_subnormal = (magnitude - 8) >> 31;
+    const std::uint32_t is_nan = (0x7e - magnitude) >> 31;
+    const std::uint32_t normal = ((magnitude << 20) + ((127 - 7) << 23)) | (is_nan & 0x7fc00000U);
+    const auto subnormal = std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+    return std::bit_cast<float>((subnormal & is_subnormal) | (normal & ~is_subnormal) |
+                                ((bits & 0x80U) << 24));
   }
 };
 
