@@ -24,7 +24,7 @@ constexpr std::array<Support, 3> kTable{{
      .max_head_size = sm80::kMaxHeadSize,
      .max_row_heads = kMaxGpuRowHeads,
      .max_aligned_stride = std::nullopt,
-     .workspace_bytes = [](const Problem&, const DeviceFacts&) { return std::size_t{0}; },
+     .workspace_bytes = sm80::workspace_bytes,
      .forward = INSTRIDE_WITH_CUDA ? sm80::forward : nullptr,
      .backward_workspace_bytes = INSTRIDE_WITH_CUDA ? sm80::backward_workspace_bytes : nullptr,
      .backward = INSTRIDE_WITH_CUDA ? sm80::backward : nullptr},

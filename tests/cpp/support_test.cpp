@@ -210,6 +210,18 @@ TEST_F(Support, WorkspaceCoversEveryEngineThatMayServe) {
   EXPECT_EQ(largest(1000, Engine::sm80), 0U);
 }
 
+TEST_F(Support, BothGpuEnginesAskForTheSplitKernelsWorkspace) {
+  reshape(2, 1, 128);
+  tensors.k = tensors.v = Tensor::compact(nullptr, DType::bfloat16, site.device, {9, 16, 8, 128});
+  tensors.page_table = Tensor::compact(nullptr, DType::int32, site.device, {2, 512});
+  const attention::Problem problem = attention::lower(description, tensors);
+  for (const Engine engine : {Engine::sm90, Engine::sm80}) {
+    description.engine = engine;
+    // Two pieces of each sequence's result, at the least.
+    EXPECT_GE(attention::largest_workspace(site, description, problem), 2U * 2 * 8 * 128 * 4);
+  }
+}
+
 TEST(BuildInfo, ListsTheEnginesThatCanBeCalled) {
   const BuildInfo info = build_info();
   for (const attention::Support& support : attention::support_table()) {
