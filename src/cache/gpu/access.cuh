@@ -6,23 +6,31 @@
 
 namespace instride::cache::gpu {
 
-/// From column `first`, a multiple of the chunk's count. Columns from `size` on are 0.
+/// The address of each element from column `first` on. A loop would otherwise keep them all.
 template <class T>
+INSTRIDE_DEVICE auto addresses(T* line, const Array& array, int first) {
+  const std::int64_t stride = device::unhoisted(array.column);
+  return [start = line + first * stride, stride](int i) { return start + i * stride; };
+}
+
+/// From column `first`, a multiple of the chunk's count. Columns from `size` on are 0.
+/// `Whole` promises that every chunk is aligned and whole.
+template <class T, bool Whole = false>
 INSTRIDE_DEVICE device::Chunk<T> load_chunk(const Array& array, Line line, int first, int size) {
   using Chunk = device::Chunk<T>;
   const T* start = line.in<const T>(array);
-  if (array.aligned && first + Chunk::kCount <= size) return Chunk::load(start + first);
-  return Chunk::gather(size - first, [&](int i) { return start + (first + i) * array.column; });
+  if (Whole || (array.aligned && first + Chunk::kCount <= size)) return Chunk::load(start + first);
+  return Chunk::gather(size - first, addresses(start, array, first));
 }
 
-template <class T>
+template <class T, bool Whole = false>
 INSTRIDE_DEVICE void store_chunk(const device::Chunk<T>& chunk, const Array& array, Line line,
                                  int first, int size) {
   T* start = line.in<T>(array);
-  if (array.aligned && first + device::Chunk<T>::kCount <= size) {
+  if (Whole || (array.aligned && first + device::Chunk<T>::kCount <= size)) {
     chunk.store_global_if(true, start + first);
   } else {
-    chunk.scatter(size - first, [&](int i) { return start + (first + i) * array.column; });
+    chunk.scatter(size - first, addresses(start, array, first));
   }
 }
 
