@@ -24,58 +24,70 @@ struct CachedOperand {
   }
 };
 
-/// A warp's `Rows` of a tile, from `first_row`, a multiple of 4. Eight lanes take each row.
-template <int Rows, bool MayBeE4m3, bool MayBeUnaligned>
+/// Where one key of a tile's step lies. One that no query of the tile sees is absent, since its
+/// page may have been freed.
+class CachedKey {
+ public:
+  CachedKey() = default;
+
+  INSTRIDE_DEVICE CachedKey(const Problem& problem, const Tile& tile, int key)
+      : present_(key >= tile.mask.seen_by(problem.window, greater(tile.first_query, 0)).begin) {
+    // With no branch on the key, several keys' reads of the table overlap.
+    if (problem.keys.rows > 0) place_ = problem.pages.place(tile.key_outer, greater(key, 0));
+  }
+
+  /// Null if it is absent.
+  INSTRIDE_DEVICE const char* in(const CachedOperand& operand, const Tile& tile) const {
+    return present_ ? operand.rows.at<const char>(place_.outer, place_.row, tile.kv_head) : nullptr;
+  }
+
+ private:
+  bool present_ = false;
+  Pages::Place place_{};
+};
+
+/// A warp's `Rows` of a step, from `first_row`, a multiple of 4. Eight lanes take each row. With
+/// E4M3 a tile's columns are a multiple of 128.
+template <int Rows, bool MayBeUnaligned>
 struct WarpCachedRows {
-  const Problem& problem;
+  bool e4m3;
   int first_row = 0;
 
-  /// Starts to copy the step from `first_key`. Keys that no query of the tile sees become 0, since
-  /// their pages may have been given away.
-  template <class Shared>
-  INSTRIDE_DEVICE void copy(Shared& target, const CachedOperand& operand, const Tile& tile,
-                            int first_key) const {
+  /// `source(i)` is row `4 * i + lane / 8` of the warp's, and null gives zeros.
+  template <class Shared, class Source>
+  INSTRIDE_DEVICE void copy(Shared& target, const CachedOperand& operand, Source source) const {
     using namespace device;
-    const int lane = unhoisted(lane_index()) & 31;
-    const int least = tile.mask.seen_by(problem.window, greater(tile.first_query, 0)).begin;
-    const bool in_chunks =
-        !is_e4m3() && operand.columns % 8 == 0 && (operand.aligned || !MayBeUnaligned);
+    const int lane = unhoisted(lane_index()) & 31, size = e4m3 ? 1 : 2;
+    const int bytes = operand.columns * size - lane % 8 * 16;
+    const bool aligned = operand.aligned || !MayBeUnaligned;
+    if (!aligned || operand.columns * size % 16 != 0) {
 #pragma unroll 1
-    for (int first = first_row; first < first_row + Rows; first += 32) {
-      const int key = first_key + first + lane,
-                count = Rows % 32 == 0 ? 32 : lesser(first_row + Rows - first, 32);
-      Pages::Place place{};
-      if (key >= least && lane < count) place = problem.pages.place(tile.key_outer, key);
-      const auto own = reinterpret_cast<std::uintptr_t>(
-          operand.rows.at<const char>(place.outer, place.row, tile.kv_head));
-      const int absent = least - first_key - first - lane / 8;
-      const auto source = [&](int row) {
-        return reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, own, row + lane / 8));
-      };
-      if (!in_chunks) {
-#pragma unroll 2
-        for (int row = 0; row < count; row += 4) {
-          copy_row(target, first + row + lane / 8, operand, source(row), row >= absent);
-        }
-        continue;
+      for (int i = 0; i < Rows / 4; ++i) {
+        copy_row(target, first_row + 4 * i + lane / 8, operand, source(i));
       }
-      const std::uint32_t start = target.address() + target.offset(first + lane / 8, lane % 8);
-#pragma unroll
-      for (int row = 0; row < lesser(Rows, 32); row += 4) {
-        if (row >= count) break;
-        const char* chunk = source(row) + lane % 8 * 16;
-#pragma unroll
-        for (int panel = 0; panel < target.kPanels; ++panel) {
-          // Four rows on, the swizzle has flipped one bit.
-          const std::uint32_t address = (start ^ row % 8 * 16) + row * kPanelRowBytes;
-          const bool present =
-              row >= absent && panel * kPanelColumns + lane % 8 * 8 < operand.columns;
-          copy_async(address + panel * target.kPanelBytes, chunk + panel * kPanelRowBytes,
-                     present ? 16 : 0);
-        }
-      }
+      return;
     }
-    __syncwarp();
+    // A lone warp issues slowly, so here a copy costs little more than its own instruction.
+    const auto copy_all = [&]<int Spread>() INSTRIDE_INLINED {
+      const std::uint32_t start =
+          target.address() + target.offset(first_row + lane / 8, lane % 8 * Spread);
+      constexpr int kAtOnce = lesser(Rows / 4, 8);  // No load moves ahead of a copy by itself.
+      const char* rows[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < Rows / 4; ++i) {
+#pragma unroll
+        for (int j = 0; j < kAtOnce && i % kAtOnce == 0; ++j) rows[j] = source(i + j);
+        const char* row = rows[i % kAtOnce];
+        // Four rows on, the swizzle has flipped one bit.
+        const std::uint32_t address = (start ^ i % 2 * 64) + 4 * i * kPanelRowBytes;
+#pragma unroll
+        for (int part = 0; part < Shared::kPanels / Spread; ++part) {
+          copy_async(address + part * Spread * target.kPanelBytes, row + lane % 8 * 16 + part * 128,
+                     row != nullptr && part * 128 < bytes ? 16 : 0);
+        }
+      }
+    };
+    e4m3 ? copy_all.template operator()<2>() : copy_all.template operator()<1>();
   }
 
   /// Once the lane's own copies are complete. A chunk of codes lies where its first values belong.
@@ -83,7 +95,7 @@ struct WarpCachedRows {
   INSTRIDE_DEVICE void expand(Shared& target) const {
     using namespace device;
     using T = typename Shared::Element;
-    if (!is_e4m3()) return;
+    if (!e4m3) return;
     const int lane = unhoisted(lane_index()) & 31;
 #pragma unroll 2
     for (int row = first_row + lane / 8; row < first_row + Rows; row += 4) {
@@ -109,14 +121,12 @@ struct WarpCachedRows {
   }
 
  private:
-  INSTRIDE_DEVICE bool is_e4m3() const { return MayBeE4m3 && problem.e4m3; }
-
   template <class Shared>
   INSTRIDE_DEVICE void copy_row(Shared& target, int row, const CachedOperand& operand,
-                                const char* source, bool present) const {
+                                const char* source) const {
     using namespace device;
-    const int size = is_e4m3() ? 1 : 2;
-    const int bytes = present ? operand.columns * size : 0;
+    const int size = e4m3 ? 1 : 2;
+    const int bytes = source != nullptr ? operand.columns * size : 0;
 #pragma unroll 1
     for (int byte = lane_index() % 8 * 16; byte < Shared::kColumns * size; byte += 128) {
       const int offset = target.offset(row, byte / 8 >> (size - 1));

@@ -62,17 +62,25 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
   value_format.columns -= first_column;
   int first_key = tile.key_end - kKeys;
 
-  const WarpCachedRows<kKeys / 4, Config::kGeneral, true> cached{problem, warp_index() * kKeys / 4};
+  const WarpCachedRows<kKeys / 4, true> cached{Config::kGeneral && problem.e4m3,
+                                               static_cast<int>(threadIdx.x / 32) * (kKeys / 4)};
+  const auto copy_cached = [&](auto& target, const CachedOperand& operand, int first) {
+    const CachedKey key(problem, tile, first + cached.first_row + lane_index() % (kKeys / 4));
+    const auto own = reinterpret_cast<std::uintptr_t>(key.in(operand, tile));
+    cached.copy(target, operand, [&](int i) {
+      return reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, own, 4 * i + lane_index() / 8));
+    });
+  };
   const auto copy_keys = [&](int first) {
     if constexpr (Config::kCached) {
-      cached.copy(shared.k, params.cached_k, tile, first);
+      copy_cached(shared.k, params.cached_k, first);
     } else {
       block_copy<kThreads>(shared.k, params.k, keys, problem.k.row, first);
     }
   };
   const auto copy_values = [&] {
     if constexpr (Config::kCached) {
-      cached.copy(shared.v, params.cached_v[blockIdx.y], tile, first_key);
+      copy_cached(shared.v, params.cached_v[blockIdx.y], first_key);
     } else {
       block_copy<kThreads>(shared.v, value_format, values, problem.v.row, first_key);
     }

@@ -1,82 +1,98 @@
 // The roles that load for the Hopper forward kernel from a paged or E4M3 cache. TMA can neither
-// follow a table nor expand codes, so one warp copies K with cp.async, and another V.
+// follow a table nor expand codes. So one warp finds each step's rows and loads Q, one copies K
+// with cp.async, and one V. Together that is more than one warp can issue in a step.
 #pragma once
 
 #include "attention/sm90/forward_loader.cuh"
 
 namespace instride::attention::sm90 {
 
-/// The warp that has the `Keys` also loads Q.
-template <class Config, bool Keys>
-class CachedLoader {
- public:
-  INSTRIDE_DEVICE CachedLoader(const Params& params, Storage<Config>& shared)
-      : params_(params), shared_(shared) {}
-
-  INSTRIDE_DEVICE void run() {
-    Cursor<Config::kQueryStages> q_cursor;
-    for (unsigned ordinal = 0;; ++ordinal, q_cursor.advance()) {
-      const Tile& tile = shared_.tiles.wait(ordinal);
-      const int steps = __reduce_max_sync(kWholeWarp, tile.steps);
-      if (steps == 0) break;
+template <class Config>
+INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& shared) {
+  constexpr int kPasses = Config::kKeys / 32;
+  auto& found = shared.found;
+  Cursor<Config::kQueryStages> q_cursor;
+  Cursor<kFoundSlots> cursor;
+  for (unsigned ordinal = 0;; ++ordinal, q_cursor.advance()) {
+    const Tile& tile = shared.tiles.wait(ordinal);
+    const int steps = __reduce_max_sync(kWholeWarp, tile.steps);
+    if (steps == 0) break;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        if (step == greater(steps - TileFeed::kClaimSteps, 0)) shared_.tiles.ask_for_next();
-        load_step(tile, step);
-        if (Keys && step == 0) {
-          if (elect_one()) load_queries(params_, shared_, tile, q_cursor);
-          __syncwarp();
-        }
+    for (int step = 0; step < steps; ++step, cursor.advance()) {
+      if (step == greater(steps - TileFeed::kClaimSteps, 0)) shared.tiles.ask_for_next();
+      const int first_key = tile.key_end - (step + 1) * Config::kKeys + lane_index();
+      CachedKey keys[kPasses];
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) keys[i] = {params.problem, tile, first_key + 32 * i};
+      found.acquire(cursor);
+      auto& slot = found.slots[cursor.stage()];
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) {
+        slot.rows[0][lane_index() % 4][8 * i + lane_index() / 4] =
+            keys[i].in(params.cached_k, tile);
+        slot.rows[1][lane_index() % 4][8 * i + lane_index() / 4] =
+            keys[i].in(params.cached_v, tile);
       }
-      announce<0>();
-    }
-    if (Keys && elect_one()) {
-      for (auto& ring : shared_.q_ring) ring.acquire(q_cursor).arrive();
-    }
-  }
-
- private:
-  INSTRIDE_DEVICE auto& ring() const { return Keys ? shared_.k_ring : shared_.v_ring; }
-
-  INSTRIDE_DEVICE auto& stage(Cursor<Config::kStages> at) const {
-    if constexpr (Keys) {
-      return shared_.k[at.stage()];
-    } else {
-      return shared_.v[at.stage()];
+      if (lane_index() == 0) slot.exists = true;
+      found.full[cursor.stage()].arrive();
+      __syncwarp();
+      if (step == 0 && elect_one()) load_queries(params, shared, tile, q_cursor);
+      __syncwarp();
     }
   }
-
-  INSTRIDE_DEVICE WarpCachedRows<Config::kKeys, Config::kGeneral, false> rows() const {
-    return {params_.problem};
+  if (elect_one()) {
+    found.acquire(cursor);
+    found.slots[cursor.stage()].exists = false;
+    for (auto& ring : shared.q_ring) ring.acquire(q_cursor).arrive();
   }
+  __syncwarp();
+  found.full[cursor.stage()].arrive();
+}
 
-  /// The step before stays in flight under this one's copies, unless the warp would be idle.
-  INSTRIDE_DEVICE void load_step(const Tile& tile, int step) {
-    if (warp_any(!ring().is_free(cursor_))) announce<0>();
-    ring().acquire(cursor_);
-    rows().copy(stage(cursor_), Keys ? params_.cached_k : params_.cached_v, tile,
-                tile.key_end - (step + 1) * Config::kKeys);
-    announce<1>();
-    due_ = true;
-    cursor_.advance();
-  }
-
-  /// Finishes the step before the cursor, if it is due. `Later` steps have been started since.
-  template <int Later>
-  INSTRIDE_DEVICE void announce() {
-    wait_for_earlier_copies<Later>();
-    if (!due_) return;
-    rows().expand(stage(announced_));
+/// `Which` is 0 for K, and 1 for V. A step stays in flight under the next one's copies, unless the
+/// warp would be idle.
+template <int Which, class Config, class Shared>
+INSTRIDE_DEVICE void copy_cached_rows(const Params& params, Storage<Config>& shared,
+                                      Shared (&stages)[Config::kStages],
+                                      Ring<Config::kStages>& ring) {
+  auto& found = shared.found;
+  const WarpCachedRows<Config::kKeys, false> rows{Config::kGeneral && params.problem.e4m3};
+  Cursor<kFoundSlots> found_cursor;
+  Cursor<Config::kStages> cursor, due;
+  bool is_due = false;
+  const auto announce = [&] {
+    if (!is_due) return;
+    rows.expand(stages[due.stage()]);
     fence_for_async_reads();
-    ring().announce(announced_);
-    announced_.advance();
-    due_ = false;
+    ring.announce(due);
+  };
+  const auto finish = [&] {
+    wait_for_copies();
+    announce();
+    is_due = false;
+  };
+#pragma unroll 1
+  for (;; cursor.advance()) {
+    if (warp_any(!ring.is_free(cursor) ||
+                 !found.full[found_cursor.stage()].is_complete(found_cursor.parity()))) {
+      finish();
+      found.full[found_cursor.stage()].wait(found_cursor.parity());
+      ring.acquire(cursor);
+      __syncwarp();
+    }
+    const auto& slot = found.slots[found_cursor.stage()];
+    if (!warp_any(slot.exists)) return finish();
+    const auto* own = static_cast<const char* const*>(
+        __builtin_assume_aligned(slot.rows[Which][lane_index() / 8], 16));
+    rows.copy(stages[cursor.stage()], Which == 0 ? params.cached_k : params.cached_v,
+              [&](int i) { return own[i]; });
+    found.empty[found_cursor.stage()].arrive();
+    found_cursor.advance();
+    wait_for_earlier_copies<1>();
+    announce();
+    due = cursor;
+    is_due = true;
   }
-
-  const Params& params_;
-  Storage<Config>& shared_;
-  Cursor<Config::kStages> cursor_, announced_;
-  bool due_ = false;
-};
+}
 
 }  // namespace instride::attention::sm90

@@ -2,7 +2,7 @@
 //
 // Warp roles. One block a multiprocessor, which lives until the tiles run out. In warpgroup 0 one
 // thread claims tiles, another issues every load, and two warps write the rows of no sequence. With
-// a cache those two load instead. Each other warpgroup owns 64 rows of the tile.
+// a cache three warps load instead. Each other warpgroup owns 64 rows of the tile.
 //
 // Tiles. Q is 64 x kHeadSize a warpgroup; a step takes kKeys rows of K and of V. The steps of all a
 // block's tiles form one stream: a step starts Q * K for its own keys and weights * V for the step
@@ -168,7 +168,8 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     prefetch_tensor_map(params.q);
     if (!Config::kCached) prefetch_tensor_map(params.k), prefetch_tensor_map(params.v);
     const int writers = Config::kCached ? 32 : 1;
-    shared.tiles.initialize(Config::kCached ? 2 * writers : 1);
+    shared.tiles.initialize(writers);
+    if constexpr (Config::kCached) shared.found.initialize();
     for (auto& ring : shared.q_ring) ring.initialize(4);
     shared.k_ring.initialize(4 * Config::kWarpgroups, writers);
     shared.v_ring.initialize(4 * Config::kWarpgroups, writers);
@@ -183,8 +184,9 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     set_registers<Own::kProducerRegisters + 2 * kGiven, Own::kAtLaunch>();
     if (warp == 1 && elect_one()) shared.tiles.run(params.problem, params.schedule, params.claims);
     if constexpr (Config::kCached) {
-      if (warp == 2) CachedLoader<Config, true>(params, shared).run();
-      if (warp == 3) CachedLoader<Config, false>(params, shared).run();
+      if (warp == 0) find_cached_rows(params, shared);
+      if (warp == 2) copy_cached_rows<0>(params, shared, shared.k, shared.k_ring);
+      if (warp == 3) copy_cached_rows<1>(params, shared, shared.v, shared.v_ring);
     } else if (warp == 0) {
       if (elect_one()) Loader<Config>(params, shared).run();
     } else if (warp >= 2) {

@@ -16,6 +16,26 @@ struct Params {
   CachedOperand cached_k, cached_v;
 };
 
+inline constexpr int kFoundSlots = 2;
+
+/// Where the rows of a cache's next steps lie.
+template <int Keys>
+struct FoundRows {
+  struct alignas(16) Slot {
+    const char* rows[2][4][Keys / 4];  ///< Of K and V, by the row's remainder and quotient by 4.
+    bool exists;
+  };
+
+  Slot slots[kFoundSlots];
+  Barrier full[kFoundSlots], empty[kFoundSlots];
+
+  INSTRIDE_DEVICE void initialize() {
+    for (int i = 0; i < kFoundSlots; ++i) full[i].initialize(32), empty[i].initialize(2 * 32);
+  }
+
+  INSTRIDE_DEVICE void acquire(Cursor<kFoundSlots> at) { empty[at.stage()].wait(at.parity() ^ 1); }
+};
+
 template <class Config>
 struct Storage {
   using T = typename Config::Element;
@@ -30,6 +50,7 @@ struct Storage {
   Ring<Config::kQueryStages> q_ring[Config::kWarpgroups];
   Ring<Config::kStages> k_ring;
   Ring<Config::kStages> v_ring;
+  std::conditional_t<Config::kCached, FoundRows<Config::kKeys>, char> found;
 };
 
 /// From one thread.

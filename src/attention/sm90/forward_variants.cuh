@@ -17,6 +17,7 @@ struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
                                : ValueSize <= 96  ? 80
                                : ValueSize <= 128 ? (kWarpgroups == 3 ? 64 : 128)
                                : ValueSize <= 192 ? 96
+                               : Cached           ? 64
                                                   : 80;
   static constexpr int kQueryStages = HeadSize <= 128 ? 2 : 1;
 
