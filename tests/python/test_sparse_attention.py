@@ -180,6 +180,15 @@ def test_sums_that_outgrow_l2(gpu_engine, rows, count, deterministic):
     assert call.agree(call.check(indices=longer), call.run(indices=longer))
 
 
+def test_small_float16_gradients_keep_their_precision(engine):
+    dout = (1e-3 * engine.host_randn(2, 16, 512)).half()
+    call = attention(engine, 2, 16, 2048, keys=4000, dtype=torch.float16).backward(dout)
+    exact = {n: x.cpu() for n, x in call.tensors().items()}
+    exact |= {n: x.float() for n, x in exact.items() if x.dtype == torch.float16}
+    expected = instride.sparse_attention_backward(**exact)[0]
+    assert (call.run()[0].cpu() - expected).norm() < 2e-3 * expected.norm()
+
+
 class TestDeterministic:
     @pytest.mark.parametrize(("heads", "d"), [(16, 512), (70, 576)])
     def test_every_run_has_the_same_bits(self, engine, heads, d):

@@ -110,7 +110,22 @@ def test_nan_stays_in_its_own_sequence(engine, e4m3):
         assert c.agree(*first_sequence)
 
 
+def test_a_weight_of_zero_does_not_hide_nan(engine):
+    call = scores(engine, 2, 4, 20)
+    call.arguments["weights"][0], call.arguments["q"][0] = 0, NAN
+    (result,) = call.run()
+    assert result[0].isnan().all()
+    assert result[1].isfinite().all()
+
+
 class TestGradients:
+    def test_a_row_without_a_gradient_is_not_used(self, engine):
+        call = scores(engine, 4, 4, 20).backward()
+        call.arguments["dscores"][3] = 0
+        expected = call.check()
+        call.arguments["q"][3] = call.arguments["weights"][3] = NAN
+        assert call.agree(call.run(), expected)
+
     @head_counts
     def test_head_counts(self, engine, heads):
         scores(engine, 7, heads, 150, "scattered").backward().check()

@@ -54,8 +54,9 @@ struct IndexerRow {
     Vector sum{};
     for (int panel = 0; panel < q.panels(); ++panel) {
       // A lane without a head has the weight 0, but a NaN product with an infinite key.
-      const Vector weight = weights.panel(panel);
-      sum += weight == 0 ? Vector{} : weight * rectified(products_of(panel)[place]);
+      Vector terms = weights.panel(panel) * rectified(products_of(panel)[place]);
+      for (int lane = p.heads - panel * T::kLanes; lane < T::kLanes; ++lane) terms[lane] = 0;
+      sum += terms;
     }
     return T::sum_of_lanes(sum) * p.scale;
   }
@@ -186,7 +187,12 @@ class ScoresGradients {
   const auto& key_sums() const { return sums_.keys(); }
 
   void differentiate(int row, Pass pass) {
-    Selection keys(p_.indexer.ranges.of(row), pass.share);
+    // A row without a gradient may be padding, so nothing else of it is used.
+    Range range = p_.indexer.ranges.of(row);
+    int first = range.begin;
+    while (first < range.end && read(p_.dscores, row, 0, first) == 0) ++first;
+    if (first == range.end) range = {};
+    Selection keys(range, pass.share);
     if (!keys.done()) row_.load(row);
     sums_.start_row(pass);
     for (; !keys.done(); keys.advance()) {

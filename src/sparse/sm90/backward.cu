@@ -31,7 +31,8 @@ struct Storage {
   SharedTile<T, kTileKeys, D> kv;  ///< In the end, dq.
   SharedTile<T, Heads, D> q;
   SharedTile<T, Heads, kValueSize> dout;
-  SharedTile<T, Heads, kTileKeys> p, ds;  ///< The second includes the scale.
+  SharedTile<T, Heads, kTileKeys> p,
+      ds;  ///< Without the scale, under which float16 would underflow.
   alignas(16) RowStatistics statistics[Heads];
   int keys[2][kTileKeys];
   Ring<1> ring;
@@ -138,7 +139,7 @@ class QueryWarp {
     warpgroup_wait<0>(product);
 #pragma unroll
     for (int i = 0; i < 2 * p.kPerRow; ++i) {
-      const float slope = (product.at(i % 2, i / 2) - statistics(i / 2).delta) * p_.scale;
+      const float slope = product.at(i % 2, i / 2) - statistics(i / 2).delta;
       ds.at(i % 2, i / 2) = p.at(i % 2, i / 2) * slope;
     }
     Barrier& full = shared_.ring.acquire(cursor);
@@ -162,9 +163,10 @@ class QueryWarp {
     for (Result& part : dq) pin(part);
   }
 
-  INSTRIDE_DEVICE void store_dq(const Result (&dq)[kPanels]) {
+  INSTRIDE_DEVICE void store_dq(Result (&dq)[kPanels]) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
+      dq[panel].scale_rows({p_.scale, p_.scale});
       warp_store_transposed(shared_.kv, own_heads(), panel * kPanelColumns + warp_ % 4 * 16,
                             dq[panel]);
     }
@@ -190,7 +192,7 @@ class QueryWarp {
 };
 
 template <class T, int Heads, int D>
-INSTRIDE_DEVICE void add_to_dkv(const KeySums& sums, Storage<T, Heads, D>& shared, int length,
+INSTRIDE_DEVICE void add_to_dkv(const BackwardWork& work, Storage<T, Heads, D>& shared, int length,
                                 int warp) {
   constexpr int kSlices = Heads / 16;
   Cursor<1> cursor;
@@ -209,12 +211,15 @@ INSTRIDE_DEVICE void add_to_dkv(const KeySums& sums, Storage<T, Heads, D>& share
     shared.ring.template warp_release<true>(cursor);
     const auto add_panel = [&](int panel, bool has_values) INSTRIDE_INLINED {
       warpgroup_multiply<0, kSlices>(dkv, ds, shared.q.template part<kPanelColumns>(panel), false);
+      warpgroup_wait<0>(dkv);
+      dkv.scale_rows({work.problem.forward.scale, work.problem.forward.scale});
       if (has_values) {
+        pin(dkv);
         warpgroup_multiply<0, kSlices>(dkv, p, shared.dout.template part<kPanelColumns>(panel),
                                        true);
+        warpgroup_wait<0>(dkv);
       }
-      warpgroup_wait<0>(dkv);
-      sums.warp_add(dkv, keys, panel * kPanelColumns);
+      work.sums.warp_add(dkv, keys, panel * kPanelColumns);
     };
 #pragma unroll 1
     for (int panel = 0; panel < kValueSize / kPanelColumns; ++panel) add_panel(panel, true);
@@ -238,7 +243,7 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
     QueryWarp<T, Heads, D>(params.work, shared, row, first_head, warp).run(length);
   } else {
     set_registers<kKeyRegisters, kAtLaunch>();
-    add_to_dkv(params.work.sums, shared, length, warp - 8);
+    add_to_dkv(params.work, shared, length, warp - 8);
   }
 }
 
