@@ -1,17 +1,46 @@
 // Forward for sequences of few queries, as in decoding, whose keys are split across the card.
 #pragma once
 
-#include "attention/problem.hpp"
+#include "attention/gpu/split_pieces.hpp"
 #include "core/launch.hpp"
 
 namespace instride::attention {
 
 /// What `Problem::most_split_queries` should be: 0 if no sequence is to be split. With
 /// `deterministic` it depends on neither the batch's size nor a packed batch's rows.
-int most_split_queries(const Problem& problem);
+inline int most_split_queries(const Problem& problem) {
+  // Past this many rows of a KV head, reading its keys once for all of them wins.
+  constexpr int kMostRows = 64;
+  // Up to this many keys, a sequence is over before more launches would pay.
+  constexpr int kFewKeys = 512;
+  // Up to this many tiles, all of them read their keys sooner than one multiprocessor would.
+  constexpr int kFewTiles = 160;
+
+  const Side& queries = problem.queries;
+  const int size = greater(problem.head_size, problem.value_size);
+  if (size > split::kMostHeadSize || problem.batch == 0) return 0;
+  const auto packing = split::Packing::of(problem, split::most_slabs(size));
+  const int most = greater(kMostRows / (packing.group_lanes.value() << packing.head_shift), 1);
+
+  const int mean_queries = ceil_div(queries.rows, queries.packed() ? problem.batch : 1);
+  const int mean_keys = problem.keys.rows / (problem.keys.packed() ? problem.batch : 1);
+  const int seen_keys = lesser(mean_keys, problem.window.left + problem.window.right);
+  if (!problem.deterministic && seen_keys >= 4 * kFewKeys && seen_keys / 8 >= queries.rows) {
+    const std::int64_t tiles =
+        std::int64_t{packing.tiles(queries.rows)} * (queries.packed() ? 1 : problem.batch);
+    if (tiles <= kFewTiles / packing.lanes.value()) return greater(most, queries.rows);
+  }
+
+  if (!queries.packed() && queries.lengths.data == nullptr && queries.rows > most) return 0;
+  if (problem.has_cache()) return most;
+  if (queries.packed() && (problem.deterministic || mean_queries > most)) return 0;
+  return mean_keys > kFewKeys ? most : 0;
+}
 
 /// These two take a problem in which that is set, and is not 0. The bytes are a multiple of 16.
-std::size_t split_workspace_bytes(const Problem& problem, const DeviceFacts& device);
+inline std::size_t split_workspace_bytes(const Problem& problem, const DeviceFacts& /*device*/) {
+  return split::Layout::of(problem, split::Cutter::of(problem)).end;
+}
 
 /// Writes `out` and `lse` of every sequence that has from 1 to `most_split_queries` queries, and no
 /// other row. The first of its kernels is an ordinary launch.

@@ -1,0 +1,118 @@
+// A warp's products with keys and values that lie in shared memory as E4M3 codes.
+//
+// ldmatrix moves two codes as one element, so a thread gets 4 neighbours out of 16 columns where
+// mma.sync expects two pairs. Instead of moving the codes, q and the output are reordered, once.
+#pragma once
+
+#include "device/mma.cuh"
+#include "gemm/gpu/expand.cuh"
+
+namespace instride::attention::split {
+
+using namespace device;
+
+/// Of every 16 columns, puts the even pairs first.
+template <class T, int Rows, int Size>
+INSTRIDE_DEVICE void warp_reorder_queries(SharedTile<T, Rows, Size>& q) {
+  const int row = lane_index() % Rows;
+#pragma unroll 2
+  for (int slice = lane_index() / Rows; slice < Size / 16; slice += 32 / Rows) {
+    auto& first = reinterpret_cast<uint4&>(q.bytes[q.offset(row, 2 * slice)]);
+    auto& second = reinterpret_cast<uint4&>(q.bytes[q.offset(row, 2 * slice + 1)]);
+    const uint4 a = first, b = second;
+    first = {a.x, a.z, b.x, b.z};
+    second = {a.y, a.w, b.y, b.w};
+  }
+}
+
+/// scores += q * transpose(keys), for q after `warp_reorder_queries`.
+template <int Slabs, class T, int Rows, int Keys, int Size>
+INSTRIDE_DEVICE void warp_multiply_key_codes(Accumulator<Keys> (&scores)[Slabs],
+                                             const SharedTile<T, Rows, Size>& q,
+                                             const SharedTile<T, Keys, Size / 2>& keys) {
+  using gemm::from_halves, gemm::halves_of, quant::E4M3;
+#pragma unroll
+  for (int pair = 0; pair < Size / 32; ++pair) {
+    std::uint32_t codes[Keys / 16][4];
+#pragma unroll
+    for (int block = 0; block < Keys / 16; ++block) {
+      warp_load_block<Role::right_stored_n_by_k>(codes[block], keys, 16 * block, pair);
+    }
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      std::uint32_t left[Slabs][4];
+#pragma unroll
+      for (int slab = 0; slab < Slabs; ++slab) {
+        warp_load_block<Role::left>(left[slab], q, 16 * slab, 2 * pair + side);
+      }
+#pragma unroll
+      for (int block = 0; block < Keys / 16; ++block) {
+        const std::uint32_t early = codes[block][side], late = codes[block][2 + side];
+        const std::uint32_t right[4] = {
+            from_halves<T>(halves_of<E4M3>(early)), from_halves<T>(halves_of<E4M3, 1>(early)),
+            from_halves<T>(halves_of<E4M3>(late)), from_halves<T>(halves_of<E4M3, 1>(late))};
+#pragma unroll
+        for (int slab = 0; slab < Slabs; ++slab) {
+          device::detail::multiply_block<T>(scores[slab], block, left[slab], right);
+        }
+      }
+    }
+  }
+}
+
+/// out += weights * values, with the even columns of every 16 first. The weights are float16
+/// whatever q is, since codes reach that type soonest.
+template <int Slabs, class T, int Keys, int Size>
+INSTRIDE_DEVICE void warp_multiply_value_codes(Accumulator<Size>* out,
+                                               const Fragment<Float16, Keys> (&weights)[Slabs],
+                                               const SharedTile<T, Keys, Size / 2>& values) {
+  using gemm::halves_of, quant::E4M3;
+#pragma unroll
+  for (int slice = 0; slice < Keys / 16; ++slice) {
+#pragma unroll
+    for (int pair = 0; pair < Size / 32; ++pair) {
+      std::uint32_t codes[4];
+      warp_load_block<Role::right_stored_k_by_n>(codes, values, 16 * slice, pair);
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        // A word holds two columns of one key and then of the next.
+        const std::uint32_t early = __byte_perm(codes[2 * side], 0, 0x3120);
+        const std::uint32_t late = __byte_perm(codes[2 * side + 1], 0, 0x3120);
+        const std::uint32_t right[4] = {halves_of<E4M3>(early), halves_of<E4M3>(late),
+                                        halves_of<E4M3, 1>(early), halves_of<E4M3, 1>(late)};
+#pragma unroll
+        for (int slab = 0; slab < Slabs; ++slab) {
+          device::detail::multiply_block<Float16>(out[slab], 2 * pair + side,
+                                                  weights[slab].slices[slice], right);
+        }
+      }
+    }
+  }
+}
+
+/// Puts the columns from `warp_multiply_value_codes` in order. Of every 16, a quad's thread t has
+/// the pairs 2t and 2t + 1, and needs t and t + 4.
+template <int Size>
+INSTRIDE_DEVICE void warp_reorder_output(Accumulator<Size>& out) {
+  const int lane = lane_index();
+  const bool is_odd = lane % 2 == 1, is_upper = lane % 4 >= 2;
+  const int partner = lane / 4 * 4 + lane % 4 / 2 + lane % 2 * 2;
+#pragma unroll
+  for (int first = 0; first < out.kPerRow; first += 4) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float own[4] = {out.at(half, first), out.at(half, first + 1), out.at(half, first + 2),
+                            out.at(half, first + 3)};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float a = __shfl_sync(kWholeWarp, is_upper ? own[2 * i + 1] : own[2 * i], partner);
+        const float b =
+            __shfl_sync(kWholeWarp, is_upper ? own[2 * i] : own[2 * i + 1], partner ^ 2);
+        out.at(half, first + i) = is_odd ? b : a;
+        out.at(half, first + 2 + i) = is_odd ? a : b;
+      }
+    }
+  }
+}
+
+}  // namespace instride::attention::split
