@@ -23,6 +23,7 @@ from torch import Tensor
 from .._errors import Unsupported
 from .._operation import Operation, Values
 from . import torch as eager
+from . import torch_append
 from .parts import Forms, plain_of, put_together, take_apart
 from .torch_rules import RULES
 from .torch_rules.rule import Flags, Rule, empty_like, needs_gradient
@@ -150,6 +151,7 @@ def _define(rule: Rule) -> Any:
 
 
 _OPERATORS = {name: _define(rule) for name, rule in RULES.items()}
+torch_append.register(_OPERATORS["append_to_cache"])
 
 
 def operator_arguments(
