@@ -7,7 +7,7 @@
 namespace instride::attention {
 
 /// What `Problem::most_split_queries` should be: 0 if no sequence is to be split. With
-/// `deterministic` it depends on neither the batch's size nor a packed batch's rows.
+/// `deterministic` it depends on neither the batch's size, its keys, nor a packed batch's rows.
 inline int most_split_queries(const Problem& problem) {
   // Past this many rows of a KV head, reading its keys once for all of them wins.
   constexpr int kMostRows = 64;
@@ -34,7 +34,8 @@ inline int most_split_queries(const Problem& problem) {
   if (!queries.packed() && queries.lengths.data == nullptr && queries.rows > most) return 0;
   if (problem.has_cache()) return most;
   if (queries.packed() && (problem.deterministic || mean_queries > most)) return 0;
-  return mean_keys > kFewKeys ? most : 0;
+  // A padded batch's keys are as many as its longest sequence has.
+  return problem.deterministic || mean_keys > kFewKeys ? most : 0;
 }
 
 /// These two take a problem in which that is set, and is not 0. The bytes are a multiple of 16.
