@@ -57,10 +57,11 @@ AttentionDescription describe(const Invocation& call, const AttentionTensors& te
 }
 
 AttentionTensors read_inputs(Invocation& call, int first) {
-  AttentionTensors t{call.input(first + kQ),
-                     call.input(first + kK, Elements::numbers_or_e4m3),
-                     call.input(first + kV, Elements::numbers_or_e4m3),
-                     {}};
+  AttentionTensors t{
+      call.input(first + kQ), call.input(first + kK, Elements::numbers_or_e4m3), {}, {}};
+  // Beside other keys, E4M3 values are refused under the framework's own name for their type.
+  const bool coded = t.k.dtype == DType::uint8;
+  t.v = call.input(first + kV, coded ? Elements::numbers_or_e4m3 : Elements::numbers);
   call.optional_input(first + kCuSeqlensQ, t.cu_seqlens_q);
   call.optional_input(first + kCuSeqlensK, t.cu_seqlens_k);
   call.optional_input(first + kSeqlensQ, t.seqlens_q);

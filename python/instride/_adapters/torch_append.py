@@ -49,7 +49,8 @@ def _take_apart(mode: Any, _operator: Any, _types: Any, arguments: Values, _opti
         raise TypeError("k, v, k_cache and v_cache must all be tensors, not None")
     with mode:
         for is_v, cache, rows, scale in (False, k_cache, k, k_scale), (True, v_cache, v, v_scale):
-            base = cache if get_base(cache) is None else get_base(cache)
+            base = get_base(cache)  # type: ignore[no-untyped-call]
+            base = cache if base is None else base
             offset = cache.storage_offset() - base.storage_offset()
             view = base, cache.shape, cache.stride(), offset
             _append_to_view(*view, is_v, rows, *batch, scale, engine)
