@@ -109,7 +109,7 @@ def loss_backward(x: Arguments, results: Results, slack: float) -> float:
     for name, result in zip(("index_q", "index_k", "weights"), results, strict=True):
         check_whole(f"the gradient of {name}", result, x[name].shape)
     last = slice(-min(_LAST_ROWS, len(dq)), None)
-    rows = torch.cat([_sample(dq), torch.arange(len(dq), device=dq.device)[last]]).unique()
+    rows = torch.unique(torch.cat([_sample(dq), torch.arange(len(dq), device=dq.device)[last]]))
     sample = of_rows(x, rows) | {"dloss": x["dloss"] * len(rows) / len(dq)}
     found = {"dq": dq[rows], "dk": dk[last], "dweights": dweights[rows]}
     errors = check_sparse(found, "indexer_loss_backward", sample, keys=last, slack=slack)
