@@ -31,7 +31,12 @@ INSTRIDE_DEVICE void warp_multiply_key_codes(Accumulator<Keys> (&scores)[Slabs],
                                              const SharedTile<T, Rows, Size>& q,
                                              const SharedTile<T, Keys, Size / 2>& keys) {
   using gemm::from_halves, gemm::halves_of, quant::E4M3;
+  // Without an instruction to expand codes, two slabs leave no registers for looking ahead.
+#if __CUDA_ARCH__ >= 890
 #pragma unroll
+#else
+#pragma unroll(Slabs == 1 ? Size / 32 : 1)
+#endif
   for (int pair = 0; pair < Size / 32; ++pair) {
     std::uint32_t codes[Keys / 16][4];
 #pragma unroll
