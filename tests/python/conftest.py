@@ -5,7 +5,7 @@ from harness import Engine, directed_engines, engines
 # The reference works on small tensors, where PyTorch's threads only wait for one another.
 torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("formats", "observers", "precision", "products", "sparse")
+pytest.register_assert_rewrite("formats", "observers", "precision", "products", "serving", "sparse")
 
 
 def pytest_configure(config):

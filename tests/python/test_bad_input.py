@@ -105,7 +105,7 @@ CASES = [
      lambda e, a: {"seed": e.ints([1, 2], torch.int64)}),
     (TypeError, "seed must be an integer.*not float", lambda e, a: {"seed": 1.0}),
     (TypeError, "seed must be an integer", lambda e, a: {"seed": "1"}),
-    (Unsupported, "page_table", lambda e, a: {"page_table": e.ints([[0], [1]])}),
+    (ValueError, "page_table has shape", lambda e, a: {"page_table": e.ints([0, 1])}),
     (Unsupported, "q has head size 520; the limit is",
      lambda e, a: {"q": e.randn(B, SQ, H, 520), "k": e.randn(B, SK, HK, 520)}),
     (Unsupported, "k has 1073741824 rows; the limit is",

@@ -79,8 +79,8 @@ class TestNoAllocationAndNoStagingCopy:
     @all_calls
     def test_a_graph_holds_only_kernels(self, gpu_engine, make_call):
         kernels = observers.launched_kernels(make_call(gpu_engine))
-        # Forward has its main kernel, and at most one that prepares its schedule.
-        assert len(kernels) <= (2 if gpu_engine.direction is Forward else 8)
+        # Forward has its main kernel, one that prepares its schedule, and three for split keys.
+        assert len(kernels) <= (5 if gpu_engine.direction is Forward else 8)
 
     def test_the_process_does_not_grow_by_a_broadcast_operand(self):
         """A compact k or v would take 128 MB, and one row of scores for each query 64 MB."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .cache import decode, gather, used_rows
 from .dropout import as_float32, keep_mask
 
 # Scores held at once. A GPU takes more, because there the launches are what costs time.
@@ -83,6 +84,9 @@ class Call:
         cu_seqlens_k: Tensor | None = None,
         seqlens_q: Tensor | None = None,
         seqlens_k: Tensor | None = None,
+        page_table: Tensor | None = None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
@@ -96,6 +100,10 @@ class Call:
     ) -> None:
         if dropout and seed is None:
             raise ValueError(f"dropout is {dropout}, so the reference needs the seed that was used")
+        if page_table is not None:
+            packed = cu_seqlens_q is not None
+            k, v, cu_seqlens_k, seqlens_k = gather(k, v, page_table, seqlens_k, packed)
+        k, v = decode(k, k_scale), decode(v, v_scale)
         self.q, self.k, self.v, self.sinks, self.bias = q, k, v, sinks, bias
         self.scale = q.shape[-1] ** -0.5 if scale is None else scale
         self.softcap = softcap
@@ -103,10 +111,8 @@ class Call:
         self.lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3])
 
         self._packed = cu_seqlens_q is not None
-        self._queries = _used_rows(q, cu_seqlens_q, seqlens_q)
-        self._keys = _used_rows(
-            k, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, seqlens_k
-        )
+        self._queries = used_rows(q, cu_seqlens_q, seqlens_q)
+        self._keys = used_rows(k, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, seqlens_k)
         reach = q.shape[-3] + k.shape[-3]
         left, right = (reach if side is None else min(side, reach) for side in window)
         self._left, self._right = left, 0 if causal else right
@@ -176,19 +182,4 @@ def _entries(bias: Tensor, queries: range, keys: range) -> list[Tensor]:
     return [
         torch.arange(positions.start, positions.stop, device=bias.device).clamp(max=size - 1)
         for positions, size in zip((queries, keys), bias.shape[2:], strict=True)
-    ]
-
-
-def _used_rows(x: Tensor, offsets: Tensor | None, lengths: Tensor | None) -> list[range]:
-    """The rows of each sequence in `x`, clamped as the engines clamp them."""
-    rows = x.shape[-3]
-    if offsets is None:
-        spans = [(0, rows)] * x.shape[0]
-    else:
-        edges = [min(max(edge, 0), rows) for edge in offsets.tolist()]
-        spans = [(edges[i], max(edges[i : i + 2])) for i in range(len(edges) - 1)]
-    used = [rows] * len(spans) if lengths is None else lengths.tolist()
-    return [
-        range(begin, min(begin + max(length, 0), end))
-        for (begin, end), length in zip(spans, used, strict=True)
     ]
