@@ -28,8 +28,8 @@ def _parser() -> argparse.ArgumentParser:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help="names from --list, or a family: attention, products, formats, quantized or sparse "
-        "(default: all)",
+        help="names from --list, or a family: attention, products, formats, quantized, sparse "
+        "or serving (default: all)",
     )
     bench.add_argument("--list", action="store_true", help="list the device's workloads and exit")
     bench.add_argument(
@@ -151,7 +151,7 @@ def _bench(options: argparse.Namespace) -> int:
         return _refuse(str(error))
     if options.list:
         for workload in workloads:
-            print(f"{workload.name:<5} {workload.what}")
+            print(f"{workload.name:<7} {workload.what}")
         return 0
     if any(w.family == "formats" for w in workloads) and (reason := _missing("ml_dtypes")):
         return _refuse(reason)

@@ -1,8 +1,10 @@
 """Makes inputs for an engine, lays them out in memory, and judges the results."""
 
+import importlib.util
 import itertools
 import math
 import mmap
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +55,15 @@ def directed_engines(*names, forward=True):
         for name, param in zip(names, engines(*names), strict=True)
         for direction in [Forward] * forward + [Backward] + [Deterministic] * (name == "sm90")
     ]
+
+
+def load_example(name, monkeypatch):
+    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    monkeypatch.setattr(module, "match_cpu_threads", lambda: None)
+    return module
 
 
 def embed(tensor, *, order=None, pad=0, step=1, shift=0, align=1, fill=NAN, guard=256):

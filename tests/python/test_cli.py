@@ -20,6 +20,8 @@ from instride._bench import (
     products_inputs,
     products_peers,
     quantized,
+    serving,
+    serving_inputs,
     sparse,
     suite,
     timing,
@@ -66,6 +68,19 @@ SPARSE = {
     "L": sparse.Shape("both", "loss", 40, 90, 24, 3, 512, index_heads=4),
 }
 
+SERVING = {
+    name: serving_inputs.Shape("small", kind, groups, heads=4, kv_heads=2, d=16)
+    for name, kind, groups in [
+        ("D", "decode", [(3, 1, 100)]),
+        ("P", "prefill", [(1, 70, 70), (2, 9, 50)]),
+        ("chunk", "prefill", [(1, 20, 90)]),
+        ("mixed", "mixed", [(3, 1, 100), (2, 30, 45)]),
+        ("append", "append", [(1, 70, 70), (2, 9, 50)]),
+        ("append1", "append", [(3, 1, 100)]),
+        ("merge", "merge", [(2, 30, 30)]),
+    ]
+}
+
 
 @pytest.fixture
 def bench(monkeypatch, capsys, tmp_path):
@@ -78,6 +93,7 @@ def bench(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(quantized, "shapes", lambda device: QUANTIZED)
     monkeypatch.setitem(quantized.ROWS, "cpu", QUANTIZED_ROWS)
     monkeypatch.setattr(sparse, "shapes", lambda device: SPARSE)
+    monkeypatch.setattr(serving, "shapes", lambda device: SERVING)
     monkeypatch.setattr(timing, "_PAUSE_MS", 0)
     monkeypatch.setattr(suite, "match_cpu_threads", lambda: None)
 
@@ -223,6 +239,7 @@ def test_list_names_the_built_in_workloads(capsys):
         *formats.SHAPES["cpu"],
         *(f"{name}q" for name in quantized.ROWS["cpu"]),
         *sparse.shapes("cpu"),
+        *serving.shapes("cpu"),
     ]
     shape = attention_inputs.shapes("cuda")["A2"]
     assert shape.operations("forward") == 4 * 16 * 16384**2 * 128
@@ -505,3 +522,45 @@ def test_sparse_workloads_name_distinct_keys_and_count_their_operations():
     assert shapes["S1"].operations("forward") == 2 * 4096 * 2048 * 128 * (576 + 512)
     assert shapes["S1"].operations("backward") == pytest.approx(5.91e12, rel=1e-3)
     assert shapes["I1"].operations("forward") == pytest.approx(2.062e12, rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_serving_is_reported_beside_what_it_should_match(bench, dtype):
+    status, printed, results = bench("serving", "--dtype", dtype)
+    assert status == 0
+    assert all(result["status"] == "ok" for result in results), printed.out
+    rows = {(r["workload"], r["layout"], r["contender"]): r for r in results}
+    assert len(rows) == len(results) == 32
+
+    def time(*key):
+        return rows[key]["microseconds"]
+
+    decode = rows["D", "pages of 16", "cpu"]
+    peer = time("D", "pages of 16", "pytorch")
+    assert decode["speedup"] == pytest.approx(peer / decode["microseconds"])
+    e4m3 = rows["D", "E4M3", "cpu"]
+    assert e4m3["gbps"] * e4m3["microseconds"] == pytest.approx(2 * 300 * 2 * 16 / 1e3)
+    for name, layout, base in [("P", "pages of 16", "unpaged"), ("mixed", "one call", "two calls")]:
+        ratio = time(name, layout, "cpu") / time(name, base, "cpu")
+        assert rows[name, layout, "cpu"]["ratio"] == pytest.approx(ratio)
+    assert rows["merge", "compact", "cpu"]["share"] > 0
+    assert rows["append", "E4M3", "cpu"]["share"] > 0
+
+
+def test_a_wrong_serving_result_is_not_timed(bench, monkeypatch):
+    def spoiled(name, operand):
+        function = getattr(instride, name)
+
+        @functools.wraps(function)
+        def call(**arguments):
+            return function(**arguments | {operand: arguments[operand] * 1.2})
+
+        monkeypatch.setattr(serving, name, call)
+
+    spoiled("attention", "q")
+    spoiled("append_to_cache", "v")
+    spoiled("merge_attention", "lse_b")
+    status, _, results = bench("serving")
+    assert status == 1
+    for result in results:
+        assert (result["status"] == "wrong") == (result["microseconds"] is None) != result["peer"]

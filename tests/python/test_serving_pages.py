@@ -35,10 +35,10 @@ def test_unaligned_pages(any_layout_engine, page_size, layout):
 @pytest.mark.parametrize("e4m3", [None, "one"])
 def test_sm90_leaves_unaligned_pages_to_sm80(sm90, e4m3):
     call = served(sm90, MIXES["mixed"], layout={"align": 4, "pad": 1}, e4m3=e4m3)
-    with pytest.raises(instride.Unsupported, match="k has stride"):
+    with pytest.raises(instride.Unsupported, match=r"k has \w+ stride"):
         call.run()
     assert call.explain(engine=None).engine == "sm80"
-    with pytest.warns(instride.LayoutWarning, match="k has stride"):
+    with pytest.warns(instride.LayoutWarning, match=r"k has \w+ stride"):
         call.judge(call.run(engine=None))
 
 

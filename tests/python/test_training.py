@@ -1,28 +1,18 @@
 """The training examples, for a few steps on the CPU."""
 
-import importlib.util
 import math
-from pathlib import Path
 
 import pytest
+from harness import load_example
 
 import instride
 
 FEW_STEPS = ["--cpu", "--steps", "10", "--tokens", "400"]
 
 
-def load(name, monkeypatch):
-    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
-    spec = importlib.util.spec_from_file_location(name, path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    monkeypatch.setattr(module, "match_cpu_threads", lambda: None)
-    return module
-
-
 @pytest.fixture
 def example(monkeypatch):
-    return load("train", monkeypatch)
+    return load_example("train", monkeypatch)
 
 
 def test_the_loss_falls_as_it_does_with_pytorch(example, capsys):
@@ -50,7 +40,10 @@ def test_wrong_gradients_part_the_curves(example, monkeypatch, capsys, factor):
 
 
 def test_experts_learn_in_each_precision_as_they_do_in_bfloat16(monkeypatch, capsys):
-    assert load("train_moe", monkeypatch).main(["--cpu", "--steps", "20", "--tokens", "256"]) == 0
+    assert (
+        load_example("train_moe", monkeypatch).main(["--cpu", "--steps", "20", "--tokens", "256"])
+        == 0
+    )
     curve = [line.split() for line in capsys.readouterr().out.splitlines()[2:-1]]
     plain, *quantised = ([float(row[column]) for row in curve] for column in (1, 2, 4))
     assert plain[-1] < 0.7 * plain[0]
@@ -67,12 +60,12 @@ def test_wrong_gradients_in_one_precision_part_its_curve(monkeypatch, capsys):
         return out
 
     monkeypatch.setattr(instride, "moe", spoiled)
-    assert load("train_moe", monkeypatch).main(FEW_STEPS) == 1
+    assert load_example("train_moe", monkeypatch).main(FEW_STEPS) == 1
     assert "The curves part" in capsys.readouterr().out
 
 
 def test_an_indexers_loss_falls_and_its_recall_rises(monkeypatch, capsys):
-    assert load("train_indexer", monkeypatch).main(["--cpu"]) == 0
+    assert load_example("train_indexer", monkeypatch).main(["--cpu"]) == 0
     curve = [line.split() for line in capsys.readouterr().out.splitlines()[2:-1]]
     assert [row[1] for row in curve] == ["start"] + ["dense"] * 5 + ["sparse"] * 5
     losses, recalls = ([float(row[column].rstrip("%")) for row in curve] for column in (2, 3))
@@ -88,5 +81,5 @@ def test_with_wrong_gradients_an_indexer_does_not_learn(monkeypatch, capsys):
         return 2 * loss.detach() - loss
 
     monkeypatch.setattr(instride, "indexer_loss", spoiled)
-    assert load("train_indexer", monkeypatch).main(["--cpu", "--steps", "10"]) == 1
+    assert load_example("train_indexer", monkeypatch).main(["--cpu", "--steps", "10"]) == 1
     assert "has not learned" in capsys.readouterr().out

@@ -83,12 +83,18 @@ def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
             reasons.setdefault(reason, {})[result.workload] = None
     notes = [f"{', '.join(workloads)}: {reason}" for reason, workloads in reasons.items()]
     legend = "Medians. The speed-up is over the best peer in the row."
-    if any(result.ratio is not None for result in results):
+    others = [result for result in results if result.family != "serving"]
+    if any(result.ratio is not None for result in others):
         legend += " The ratio is to the time in the row above."
     if any(result.family == "quantized" and result.contender == "copy" for result in results):
         legend += " Against GGUF the peer's time includes instride's dequantize."
-    if any(result.gbps is not None for result in results):
+    if any(result.gbps is not None for result in others):
         legend += " A quantiser's GB/s count its input once, and its outputs."
+    if len(others) < len(results):
+        legend += (
+            " In serving, the ratio is to the workload's first row, peers read unpaged keys, and"
+            " decode's GB/s count the keys and values."
+        )
     return "\n".join([_title(setup), "", *text, legend, *notes])
 
 

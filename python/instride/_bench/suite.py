@@ -8,7 +8,16 @@ from typing import Any
 import torch
 
 from .. import _core
-from . import attention, attention_peers, formats, products, products_peers, quantized, sparse
+from . import (
+    attention,
+    attention_peers,
+    formats,
+    products,
+    products_peers,
+    quantized,
+    serving,
+    sparse,
+)
 from .harness import Result, Settings, UsageError, Workload, measure
 
 # Each family of operations lists its workloads here.
@@ -18,6 +27,7 @@ _FAMILIES = {
     "formats": formats.workloads,
     "quantized": quantized.workloads,
     "sparse": sparse.workloads,
+    "serving": serving.workloads,
 }
 
 
