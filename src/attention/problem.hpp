@@ -79,9 +79,12 @@ struct Pages {
 
   /// Of a used key of the sequence with this `Sequence::outer`, with pages or without.
   INSTRIDE_PORTABLE Place place(int outer, int key) const {
-    if (!present()) return {outer, key};
+    return present() ? place(entries_of(outer), key) : Place{outer, key};
+  }
+
+  INSTRIDE_PORTABLE Place place(const Integers& entries, int key) const {
     const int entry = size.divide(key);
-    return {entries_of(outer).read_clamped(entry, 0, count - 1), key - entry * size.value()};
+    return {entries.read_clamped(entry, 0, count - 1), key - entry * size.value()};
   }
 };
 

@@ -40,6 +40,8 @@ struct Tiling {
   bool from_start = false;
   /// Lays every tile's steps on one grid, from the end of the keys.
   bool common_steps = false;
+  /// Steps start on multiples of this power of two, and the first may then pass the keys' end.
+  int key_unit = 1;
 };
 
 /// A lane is a run of tiles down one sequence, for one set of heads. A block is a place in a lane.
@@ -53,12 +55,14 @@ struct Schedule {
   int cached_keys;      ///< Keys whose K and V fit in half of L2, which may hold each line twice.
   int level_tiles;      ///< A section has about this many tiles even if L2 cannot hold its keys.
   bool from_start, common_steps;
+  int key_unit;
   int tiles;  ///< Numbers below this are valid. Some stand for no tile.
 
   static Schedule make(const Problem& problem, const Tiling& tiling, const DeviceFacts& device) {
     Schedule s{};
     s.from_start = tiling.from_start;
     s.common_steps = tiling.common_steps;
+    s.key_unit = tiling.key_unit;
     s.group = problem.heads / problem.kv_heads;
     s.pack_shift = tiling.pack_heads ? best_pack_shift(problem, s.group, tiling.rows) : 0;
     s.tile_queries = Divisor(tiling.rows >> s.pack_shift);
@@ -192,6 +196,7 @@ struct Schedule {
     } else if (common_steps) {
       seen.end = keys.length - step_keys.divide(keys.length - seen.end) * step_keys.value();
     }
+    seen.end = (seen.end + key_unit - 1) & -key_unit;
     const bool overlaps = from_start && used.begin > tile.first_query;
     tile.unmasked = overlaps ? Range{} : tile.mask.seen_by_all(problem.window, used);
     tile.key_end = seen.end;

@@ -24,26 +24,48 @@ struct CachedOperand {
   }
 };
 
-/// Where one key of a tile's step lies. One that no query of the tile sees is absent, since its
-/// page may have been freed.
-class CachedKey {
+/// Finds a tile's keys. Those past the sequence's end are absent. So are those before the tile's
+/// windows, since their pages may have been freed.
+class CachedKeys {
  public:
-  CachedKey() = default;
+  INSTRIDE_DEVICE CachedKeys(const Problem& problem, const Tile& tile)
+      : problem_(problem),
+        entries_(problem.pages.entries_of(tile.key_outer)),
+        least_(tile.mask.seen_by(problem.window, greater(tile.first_query, 0)).begin),
+        end_(tile.mask.keys),
+        outer_(tile.key_outer),
+        head_(tile.kv_head) {}
 
-  INSTRIDE_DEVICE CachedKey(const Problem& problem, const Tile& tile, int key)
-      : present_(key >= tile.mask.seen_by(problem.window, greater(tile.first_query, 0)).begin) {
-    // With no branch on the key, several keys' reads of the table overlap.
-    if (problem.keys.rows > 0) place_ = problem.pages.place(tile.key_outer, greater(key, 0));
+  INSTRIDE_DEVICE bool has(int key) const { return key >= least_ && key < end_; }
+
+  /// Of `Count` keys, 32 apart. Their reads of the table overlap.
+  template <int Count>
+  INSTRIDE_DEVICE void find(Pages::Place (&places)[Count], int first) const {
+    const Pages& pages = problem_.pages;
+    const auto each = [&](bool wide) INSTRIDE_INLINED {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        places[i] = pages.place({entries_.data, pages.table.stride, wide},
+                                clamped(first + 32 * i, 0, problem_.keys.rows - 1));
+      }
+    };
+    if (pages.present() && problem_.keys.rows > 0)
+      return pages.table.wide ? each(true) : each(false);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) places[i] = {outer_, first + 32 * i};
   }
 
   /// Null if it is absent.
-  INSTRIDE_DEVICE const char* in(const CachedOperand& operand, const Tile& tile) const {
-    return present_ ? operand.rows.at<const char>(place_.outer, place_.row, tile.kv_head) : nullptr;
+  INSTRIDE_DEVICE const char* row(const CachedOperand& operand, Pages::Place place, int key) const {
+    const char* data =
+        device::unhoisted(operand.rows.at<const char>(place.outer, place.row, head_));
+    return has(key) ? data : nullptr;
   }
 
  private:
-  bool present_ = false;
-  Pages::Place place_{};
+  const Problem& problem_;
+  const Integers entries_;
+  const int least_, end_, outer_, head_;
 };
 
 /// A warp's `Rows` of a step, from `first_row`, a multiple of 4. Eight lanes take each row. With

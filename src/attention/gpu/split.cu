@@ -1,4 +1,5 @@
 // The kernels before and after the attending one, and the launch of all three.
+#include "attention/gpu/gaps.cuh"
 #include "attention/gpu/rows.cuh"
 #include "attention/gpu/split.hpp"
 #include "attention/gpu/split_params.cuh"
@@ -47,11 +48,17 @@ INSTRIDE_DEVICE Demand block_demand(const Params& params) {
   return warp_total(lane_index() < blockDim.x / 32 ? of_warps[lane_index()] : Demand{});
 }
 
-/// One block.
+/// The first block plans. Any others write the rows of no sequence, which saves a launch.
 __global__ void __launch_bounds__(32 * kMostPlanWarps)
     plan_kernel(const __grid_constant__ Params params) {
   release_next_kernel();
   const Problem& problem = params.problem;
+  if (blockIdx.x > 0) {
+    const unsigned warps = blockDim.x / 32;
+    return warp_clear_gaps(GappedOutput::of_forward(problem), problem.batch,
+                           (blockIdx.x - 1) * warps + warp_index(), (gridDim.x - 1) * warps);
+  }
+  if (params.counter != nullptr && threadIdx.x == 0) *params.counter = 0;
   const Cutter& cutter = params.cutter;
   const int piece_keys =
       problem.deterministic ? 0 : cutter.piece_keys(block_demand(params), params.teams);
@@ -116,12 +123,11 @@ INSTRIDE_DEVICE Partial warp_add_pieces(const Params& params, std::int64_t first
     Partial loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int piece = start + i * depth;
-      if (piece >= pieces) continue;
+      const int piece = lesser(start + i * depth, pieces - 1);
       loaded[i] = {weights[piece], *reinterpret_cast<const float4*>(values + piece * columns)};
     }
 #pragma unroll
-    for (const Partial& piece : loaded) sum.add(piece);
+    for (int i = 0; i < kAtOnce; ++i) sum.add(start + i * depth < pieces ? loaded[i] : Partial{});
   }
 #pragma unroll 1
   for (int bit = 1 << width_shift; bit < 32; bit *= 2) sum.add(sum.of_lane(lane_index() ^ bit));
@@ -144,6 +150,8 @@ INSTRIDE_DEVICE void warp_merge(const Params& params, int number) {
   const int width = 1 << merging.width_shift;
   const int column = 4 * (part * width + (lane_index() & (width - 1)));
 
+  wait_for_previous_kernel();
+  release_next_kernel();
   Partial sum = warp_add_pieces(params, params.first_result(placement, query, head),
                                 placement.cut.pieces, merging.width_shift, column);
   // An absent sink weighs nothing beside a key, and gives a row without keys a total of 1.
@@ -163,17 +171,17 @@ INSTRIDE_DEVICE void warp_merge(const Params& params, int number) {
   }
 }
 
+/// It starts only once the plan is complete, so it finds its first result before it waits.
 template <class T>
 __global__ void __launch_bounds__(32 * kMergeWarps, kResidentMergeBlocks)
     merge_kernel(const __grid_constant__ Params params) {
-  wait_for_previous_kernel();
-  release_next_kernel();
   const int merges = params.counts->merges;
   const auto warps = static_cast<int>(gridDim.x * kMergeWarps);
 #pragma unroll 1
   for (int number = blockIdx.x * kMergeWarps + warp_index(); number < merges; number += warps) {
     warp_merge<T>(params, number);
   }
+  wait_for_previous_kernel();
 }
 
 /// The attending blocks that the card holds at once.
@@ -207,10 +215,10 @@ Params params_of(const Problem& p, void* workspace) {
 }  // namespace
 }  // namespace split
 
-Status forward_split(const Problem& problem, const Launch& launch) {
+Status forward_split(const Problem& problem, const Launch& launch, int* counter) {
   using namespace split;
-  if (problem.batch == 0) return {};
   Params params = params_of(problem, launch.workspace);
+  params.counter = counter;
   const Attender attender =
       problem.dtype == DType::bfloat16 ? attender_bfloat16(params) : attender_float16(params);
   params.packing = Packing::of(problem, attender.slabs);
@@ -228,7 +236,9 @@ Status forward_split(const Problem& problem, const Launch& launch) {
 
   const bool overlap = launch.device.compute_capability >= 90;
   const int plan_warps = lesser(ceil_div(problem.batch, 32), kMostPlanWarps);
-  INSTRIDE_TRY(launch_kernel<plan_kernel>({dim3(1), 32 * plan_warps}, params, launch));
+  const bool has_gaps = Preparation::of_forward(problem).has_gaps();
+  const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.multiprocessors, plan_warps) : 0;
+  INSTRIDE_TRY(launch_kernel<plan_kernel>({dim3(1 + gap_blocks), 32 * plan_warps}, params, launch));
   INSTRIDE_TRY(
       attender.launch({dim3(params.workers), 32, attender.shared_bytes, overlap}, params, launch));
   if (slots == 0) return {};

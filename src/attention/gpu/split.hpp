@@ -43,8 +43,9 @@ inline std::size_t split_workspace_bytes(const Problem& problem, const DeviceFac
   return split::Layout::of(problem, split::Cutter::of(problem)).end;
 }
 
-/// Writes `out` and `lse` of every sequence that has from 1 to `most_split_queries` queries, and no
-/// other row. The first of its kernels is an ordinary launch.
-Status forward_split(const Problem& problem, const Launch& launch);
+/// Writes `out` and `lse` of every sequence that has from 1 to `most_split_queries` queries, and of
+/// the rows of no sequence, and zeroes any `counter`. The first of its kernels is an ordinary
+/// launch.
+Status forward_split(const Problem& problem, const Launch& launch, int* counter = nullptr);
 
 }  // namespace instride::attention

@@ -19,8 +19,9 @@ struct Params {
   Cutter cutter;
   RowFormat q, out;
   CachedOperand k, v;
-  int teams;    ///< Tiles of each lane that the card runs at once.
-  int workers;  ///< Blocks of the attending kernel. Each starts with the task of its own number.
+  int teams;     ///< Tiles of each lane that the card runs at once.
+  int workers;   ///< Blocks of the attending kernel. Each starts with the task of its own number.
+  int* counter;  ///< The main kernel's, or null.
   Counts* counts;
   Placement* placements;
   Weight* weights;

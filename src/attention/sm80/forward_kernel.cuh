@@ -65,8 +65,11 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
   const WarpCachedRows<kKeys / 4, true> cached{Config::kGeneral && problem.e4m3,
                                                static_cast<int>(threadIdx.x / 32) * (kKeys / 4)};
   const auto copy_cached = [&](auto& target, const CachedOperand& operand, int first) {
-    const CachedKey key(problem, tile, first + cached.first_row + lane_index() % (kKeys / 4));
-    const auto own = reinterpret_cast<std::uintptr_t>(key.in(operand, tile));
+    const CachedKeys finder(problem, tile);
+    const int key = first + cached.first_row + lane_index() % (kKeys / 4);
+    Pages::Place place[1];
+    finder.find(place, key);
+    const auto own = reinterpret_cast<std::uintptr_t>(finder.row(operand, place[0], key));
     cached.copy(target, operand, [&](int i) {
       return reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, own, 4 * i + lane_index() / 8));
     });
@@ -151,9 +154,9 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
       CachedOperand::of(problem, problem.k, problem.head_size),
       {CachedOperand::of(problem, problem.v, problem.value_size),
        CachedOperand::of(problem, problem.v, problem.value_size, Config::kValueSize)}};
-  INSTRIDE_TRY(prepare(Preparation::of_forward(problem), launch));
+  INSTRIDE_TRY(problem.most_split_queries > 0 ? forward_split(problem, launch)
+                                              : prepare(Preparation::of_forward(problem), launch));
   if (params.schedule.tiles == 0) return {};
-  if (problem.most_split_queries > 0) INSTRIDE_TRY(forward_split(problem, launch));
   const dim3 blocks(params.schedule.tiles, ceil_div(problem.value_size, Config::kValueSize));
   return launch_kernel<forward_kernel<Config>>({blocks, kThreads, sizeof(Storage<Config>)}, params,
                                                launch);

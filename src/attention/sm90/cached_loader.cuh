@@ -1,6 +1,6 @@
-// The roles that load for the Hopper forward kernel from a paged or E4M3 cache. TMA can neither
-// follow a table nor expand codes. So one warp finds each step's rows and loads Q, one copies K
-// with cp.async, and one V. Together that is more than one warp can issue in a step.
+// The roles that load for the Hopper forward kernel from a paged or E4M3 cache. One warp finds
+// each step's rows and loads Q, one loads K, and one V. They use TMA where a step is whole boxes of
+// pages, and otherwise cp.async.
 #pragma once
 
 #include "attention/sm90/forward_loader.cuh"
@@ -17,23 +17,34 @@ INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& sha
     const Tile& tile = shared.tiles.wait(ordinal);
     const int steps = __reduce_max_sync(kWholeWarp, tile.steps);
     if (steps == 0) break;
+    const CachedKeys keys(params.problem, tile);
+    int first_key = tile.key_end;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
       if (step == greater(steps - TileFeed::kClaimSteps, 0)) shared.tiles.ask_for_next();
-      const int first_key = tile.key_end - (step + 1) * Config::kKeys + lane_index();
-      CachedKey keys[kPasses];
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i) keys[i] = {params.problem, tile, first_key + 32 * i};
+      first_key -= Config::kKeys;
+      Pages::Place places[kPasses];
+      keys.find(places, first_key + lane_index());
       found.acquire(cursor);
       auto& slot = found.slots[cursor.stage()];
+      const bool in_boxes =
+          params.page_boxes && keys.has(first_key) && keys.has(first_key + Config::kKeys - 1);
+      if (in_boxes) {
 #pragma unroll
-      for (int i = 0; i < kPasses; ++i) {
-        slot.rows[0][lane_index() % 4][8 * i + lane_index() / 4] =
-            keys[i].in(params.cached_k, tile);
-        slot.rows[1][lane_index() % 4][8 * i + lane_index() / 4] =
-            keys[i].in(params.cached_v, tile);
+        for (int i = 0; i < kPasses; ++i) {
+          if (lane_index() % kBoxKeys == 0)
+            slot.boxes[(32 * i + lane_index()) / kBoxKeys] = places[i];
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < 2 * kPasses; ++i) {
+          slot.rows[i % 2][lane_index() % 4][i / 2 * 8 + lane_index() / 4] =
+              keys.row(i % 2 == 0 ? params.cached_k : params.cached_v, places[i / 2],
+                       first_key + i / 2 * 32 + lane_index());
+        }
       }
-      if (lane_index() == 0) slot.exists = true;
+      if (lane_index() == 0)
+        slot.kv_head = tile.kv_head, slot.exists = true, slot.in_boxes = in_boxes;
       found.full[cursor.stage()].arrive();
       __syncwarp();
       if (step == 0 && elect_one()) load_queries(params, shared, tile, q_cursor);
@@ -47,6 +58,28 @@ INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& sha
   }
   __syncwarp();
   found.full[cursor.stage()].arrive();
+}
+
+/// Every lane arrives at `full`.
+template <class Shared, class Slot>
+INSTRIDE_DEVICE void load_boxes(Shared& target, const CUtensorMap& map, const Slot& slot,
+                                Barrier& full) {
+  __syncwarp();
+  if (elect_one()) {
+    full.arrive_expecting(sizeof(Shared));
+#pragma unroll
+    for (int i = 0; i < Shared::kRows / kBoxKeys; ++i) {
+      const int3 at{slot.kv_head, slot.boxes[i].row, slot.boxes[i].outer};
+#pragma unroll
+      for (int panel = 0; panel < Shared::kPanels; ++panel) {
+        load_box(target.address() + target.offset(i * kBoxKeys, 8 * panel), map,
+                 panel * kPanelColumns, at, full);
+      }
+    }
+  } else {
+    full.arrive();
+  }
+  __syncwarp();
 }
 
 /// `Which` is 0 for K, and 1 for V. A step stays in flight under the next one's copies, unless the
@@ -82,6 +115,14 @@ INSTRIDE_DEVICE void copy_cached_rows(const Params& params, Storage<Config>& sha
     }
     const auto& slot = found.slots[found_cursor.stage()];
     if (!warp_any(slot.exists)) return finish();
+    if (warp_any(slot.in_boxes)) {
+      load_boxes(stages[cursor.stage()], Which == 0 ? params.k : params.v, slot,
+                 ring.acquire(cursor));
+      found.empty[found_cursor.stage()].arrive();
+      found_cursor.advance();
+      if (is_due) finish();
+      continue;
+    }
     const auto* own = static_cast<const char* const*>(
         __builtin_assume_aligned(slot.rows[Which][lane_index() / 8], 16));
     rows.copy(stages[cursor.stage()], Which == 0 ? params.cached_k : params.cached_v,

@@ -93,6 +93,14 @@ struct OperandMapper {
                 columns, heads, 1, schedule.step_keys.value());
   }
 
+  /// For loads of `rows` of one page.
+  Status map_pages(CUtensorMap& map, const Operand& operand, int columns, int rows) const {
+    return make_tensor_map(map, operand.data, {columns},
+                           {{{problem.kv_heads, operand.head, 1},
+                             {problem.pages.size.value(), operand.row, rows},
+                             {problem.pages.count, operand.outer, 1}}});
+  }
+
  private:
   Status make(CUtensorMap& map, const Operand& operand, const Side& side, int columns, int heads,
               int box_heads, int box_rows) const {

@@ -205,8 +205,11 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   Params params;
   params.problem = problem;
   params.out = format_of(problem.out, problem.value_size);
-  params.schedule =
-      Schedule::make(problem, {64 * Config::kWarpgroups, Config::kKeys}, launch.device);
+  params.schedule = Schedule::make(problem,
+                                   {.rows = 64 * Config::kWarpgroups,
+                                    .step_keys = Config::kKeys,
+                                    .key_unit = Config::kCached ? kBoxKeys : 1},
+                                   launch.device);
   void* counter = counter_bytes(problem, launch.device) > 0 ? launch.workspace : nullptr;
   const bool splits = problem.most_split_queries > 0;
   params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(counter), !splits);
@@ -218,17 +221,24 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   if constexpr (Config::kCached) {
     params.cached_k = CachedOperand::of(problem, problem.k, problem.head_size);
     params.cached_v = CachedOperand::of(problem, problem.v, problem.value_size);
+    params.page_boxes = problem.pages.present() && problem.keys.rows > 0 && !problem.e4m3 &&
+                        problem.pages.size.value() % kBoxKeys == 0;
+    if (params.page_boxes) {
+      INSTRIDE_TRY(mapper.map_pages(params.k, problem.k, problem.head_size, kBoxKeys));
+      INSTRIDE_TRY(mapper.map_pages(params.v, problem.v, problem.value_size, kBoxKeys));
+    }
     preparation = Preparation::of_forward(problem);
   } else {
     INSTRIDE_TRY(mapper.map_keys(params.k, problem.k, problem.head_size, problem.kv_heads));
     INSTRIDE_TRY(mapper.map_keys(params.v, problem.v, problem.value_size, problem.kv_heads));
   }
   preparation.counter = params.claims.counter;
-  INSTRIDE_TRY(prepare(preparation, launch));
   if (splits) {
     Launch rest = launch;
     rest.workspace = static_cast<char*>(launch.workspace) + counter_bytes(problem, launch.device);
-    INSTRIDE_TRY(forward_split(problem, rest));
+    INSTRIDE_TRY(forward_split(problem, rest, params.claims.counter));
+  } else {
+    INSTRIDE_TRY(prepare(preparation, launch));
   }
   return launch_kernel<forward_kernel<Config>>(
       {dim3(params.claims.blocks), Roles<Config::kWarpgroups>::kThreads, sizeof(Storage<Config>),

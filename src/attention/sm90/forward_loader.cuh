@@ -8,22 +8,27 @@
 namespace instride::attention::sm90 {
 
 struct Params {
-  CUtensorMap q, k, v;  ///< With a cache, the last two give way to `cached_k` and `cached_v`.
+  CUtensorMap q, k, v;  ///< With a cache, the last two are set only with `page_boxes`.
   Problem problem;
   Schedule schedule;
   RowFormat out;
   Claims claims;
   CachedOperand cached_k, cached_v;
+  bool page_boxes;  ///< Pages hold 16-bit elements, in whole boxes.
 };
 
 inline constexpr int kFoundSlots = 2;
+/// Of a box that TMA loads from a page.
+inline constexpr int kBoxKeys = 16;
 
 /// Where the rows of a cache's next steps lie.
 template <int Keys>
 struct FoundRows {
   struct alignas(16) Slot {
-    const char* rows[2][4][Keys / 4];  ///< Of K and V, by the row's remainder and quotient by 4.
-    bool exists;
+    const char* rows[2][4][Keys / 4];     ///< Of K and V, by the row's remainder and quotient by 4.
+    Pages::Place boxes[Keys / kBoxKeys];  ///< With `kv_head`, instead of the rows if `in_boxes`.
+    int kv_head;
+    bool exists, in_boxes;
   };
 
   Slot slots[kFoundSlots];
