@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kMostPlanWarps = 32;
 constexpr int kMergeWarps = 4;
-constexpr int kResidentMergeBlocks = 6;
+/// That is 64 registers, which `Config::kRegisters` leaves free.
+constexpr int kResidentMergeBlocks = 8;
 
 /// Overlapping sequences can ask for any amount of work. Counts stop here, short of overflowing.
 constexpr std::int64_t kMostCount = 0x7f000000;
@@ -112,7 +113,7 @@ struct Partial {
 /// Of the results from `first` on. The lanes below 2^`width_shift` receive the sum.
 INSTRIDE_DEVICE Partial warp_add_pieces(const Params& params, std::int64_t first, int pieces,
                                         int width_shift, int column) {
-  constexpr int kAtOnce = 8;
+  constexpr int kAtOnce = 4;
   const int columns = params.cutter.columns();
   const Weight* weights = params.weights + first;
   const float* values = params.values + first * columns + lesser(column, columns - 4);

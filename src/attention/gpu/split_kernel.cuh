@@ -27,6 +27,8 @@ struct Config {
   static constexpr int kRowBytes = E4m3 ? Size : 2 * Size;
   static constexpr int kKeys = kRowBytes <= 128 ? 32 : 16;
   static_assert(kKeyUnit % kKeys == 0);
+  /// Where it costs no spills, a block of the merging kernel has room to start early.
+  static constexpr int kRegisters = E4m3 || General ? 255 : 224;
 };
 
 template <class Config>
@@ -240,7 +242,7 @@ INSTRIDE_DEVICE void warp_run(const Params& params, const Task& task, Storage<Co
 }
 
 template <class Config>
-__global__ void __launch_bounds__(32, kMostResident)
+__global__ void __maxnreg__(Config::kRegisters)
     attend_kernel(const __grid_constant__ Params params) {
   wait_for_previous_kernel();
   release_next_kernel();
