@@ -24,8 +24,8 @@ class Case {
     problem.window = {pick(0, 1) == 1 ? kMaxRows : pick(0, 90),
                       pick(0, 1) == 1 ? kMaxRows : pick(0, 1) * pick(0, 90), pick(0, 1) == 1};
     tile_rows = std::array{32, 64, 128, 192}[pick(0, 3)];
-    const Tiling tiling{tile_rows, 16 * pick(1, 8), pick(0, 3) > 0, pick(0, 1) == 1,
-                        pick(0, 1) == 1};
+    Tiling tiling{tile_rows, 16 * pick(1, 8), pick(0, 3) > 0, pick(0, 1) == 1, pick(0, 1) == 1};
+    if (!tiling.common_steps) tiling.key_unit = 1 << 4 * pick(0, 1);
     schedule = Schedule::make(problem, tiling, {0, 90, pick(1, 132), 1 << pick(14, 22)});
   }
 
@@ -74,6 +74,7 @@ void expect_keys_covered(const Case& c, const Tile& tile, int query) {
   const Range seen = tile.mask.seen_by(c.problem.window, query);
   if (seen.size() > 0) {
     EXPECT_LE(seen.end, tile.key_end);
+    EXPECT_EQ(tile.key_end % c.schedule.key_unit, 0);
     if (c.schedule.common_steps) {
       EXPECT_EQ((tile.mask.keys - tile.key_end) % c.schedule.step_keys.value(), 0);
     }
@@ -127,7 +128,9 @@ TEST(Schedule, CorruptOffsetsAndLengthsStayInsideTheTensors) {
       ASSERT_GE(lesser(tile.query_outer, tile.key_outer), 0);
       const int query_end = tile.first_query + c.schedule.tile_queries.value();
       ASSERT_LE(flat_row(p.queries, tile.query_outer, query_end), p.queries.total_rows(p.batch));
-      ASSERT_LE(flat_row(p.keys, tile.key_outer, tile.key_end), p.keys.total_rows(p.batch));
+      // The loader drops what rounding up to the unit adds.
+      ASSERT_LT(tile.key_end, tile.mask.keys + c.schedule.key_unit);
+      ASSERT_LE(flat_row(p.keys, tile.key_outer, tile.mask.keys), p.keys.total_rows(p.batch));
       ASSERT_LE(tile.steps, p.keys.rows / c.schedule.step_keys.value() + 1);
     }
   }

@@ -81,6 +81,15 @@ def launched_kernels(call):
     return [_ask_driver(driver.cuGraphKernelNodeGetParams, node)[0] for node in nodes]
 
 
+def assert_launches_only_kernels_that_fit(call):
+    """And waits for nothing. sm80's must fit the smallest shared memory of its cards."""
+    kernels = launched_kernels(call)
+    if call.engine.name == "sm80":
+        assert max(kernel.sharedMemBytes for kernel in kernels) <= 99 * 1024
+    assert_sync_debug_mode_finds_nothing(call)
+    assert_may_be_a_threads_first_cuda_work(call)
+
+
 def _occupy_current_stream():
     """For about a quarter of a second."""
     torch.cuda._sleep(500_000_000)

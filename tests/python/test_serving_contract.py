@@ -103,12 +103,7 @@ def test_appending_runs_no_operator_and_explaining_it_writes_nothing(engine, cap
 class TestOnAGpu:
     @pytest.mark.parametrize("form", FORMS)
     def test_only_kernels_are_launched_and_nothing_waits(self, gpu_engine, form):
-        call = FORMS[form](gpu_engine)
-        kernels = observers.launched_kernels(call)
-        if gpu_engine.name == "sm80":
-            assert max(kernel.sharedMemBytes for kernel in kernels) <= 99 * 1024
-        observers.assert_sync_debug_mode_finds_nothing(call)
-        observers.assert_may_be_a_threads_first_cuda_work(call)
+        observers.assert_launches_only_kernels_that_fit(FORMS[form](gpu_engine))
 
     def test_appending_is_one_kernel(self, gpu_engine):
         assert len(observers.launched_kernels(Append(gpu_engine, MIXES["mixed"]))) == 1

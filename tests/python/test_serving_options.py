@@ -125,3 +125,9 @@ class TestE4M3:
         scale = engine.floats([0.008])
         k, v = (cache.encode(x, scale) for x in (k, v))
         engine.check(q, k, v, k_scale=scale, v_scale=scale, causal=True)
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 256])
+@pytest.mark.parametrize("queries", [3, 70, 127, 200])
+def test_keys_after_every_window_may_hold_nan(engine, page_size, queries):
+    served(engine, [(queries, 400)], page_size=page_size, align="top_left").check()

@@ -51,12 +51,7 @@ def test_threads_and_streams_run_at_once(engine):
 class TestOnAGpu:
     @forms
     def test_only_kernels_are_launched_and_nothing_waits(self, gpu_engine, form):
-        call = FORMS[form](gpu_engine)
-        kernels = observers.launched_kernels(call)
-        if gpu_engine.name == "sm80":
-            assert max(kernel.sharedMemBytes for kernel in kernels) <= 99 * 1024
-        observers.assert_sync_debug_mode_finds_nothing(call)
-        observers.assert_may_be_a_threads_first_cuda_work(call)
+        observers.assert_launches_only_kernels_that_fit(FORMS[form](gpu_engine))
 
     def test_the_device_allocator_sees_only_the_workspace(self, gpu_engine):
         for form in ("attention_deterministic", "indexer_topk", "loss_backward"):

@@ -24,15 +24,20 @@ struct CachedOperand {
   }
 };
 
-/// Finds a tile's keys. Those past the sequence's end are absent. So are those before the tile's
-/// windows, since their pages may have been freed.
+/// Finds a tile's keys. One that no query of the sequence sees is absent, since its page may have
+/// been freed, and so is one before the tile's windows.
 class CachedKeys {
  public:
-  INSTRIDE_DEVICE CachedKeys(const Problem& problem, const Tile& tile)
+  INSTRIDE_DEVICE CachedKeys(const Problem& problem, const Schedule& schedule, const Tile& tile)
       : problem_(problem),
         entries_(problem.pages.entries_of(tile.key_outer)),
         least_(tile.mask.seen_by(problem.window, greater(tile.first_query, 0)).begin),
-        end_(tile.mask.keys),
+        end_(
+            problem.window.top_left
+                ? tile.mask
+                      .seen_by(problem.window, tile.first_query + schedule.tile_queries.value() - 1)
+                      .end
+                : tile.mask.keys),
         outer_(tile.key_outer),
         head_(tile.kv_head) {}
 

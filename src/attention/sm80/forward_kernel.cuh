@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
   const WarpCachedRows<kKeys / 4, true> cached{Config::kGeneral && problem.e4m3,
                                                static_cast<int>(threadIdx.x / 32) * (kKeys / 4)};
   const auto copy_cached = [&](auto& target, const CachedOperand& operand, int first) {
-    const CachedKeys finder(problem, tile);
+    const CachedKeys finder(problem, params.schedule, tile);
     const int key = first + cached.first_row + lane_index() % (kKeys / 4);
     Pages::Place place[1];
     finder.find(place, key);

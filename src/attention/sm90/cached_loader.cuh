@@ -17,7 +17,7 @@ INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& sha
     const Tile& tile = shared.tiles.wait(ordinal);
     const int steps = __reduce_max_sync(kWholeWarp, tile.steps);
     if (steps == 0) break;
-    const CachedKeys keys(params.problem, tile);
+    const CachedKeys keys(params.problem, params.schedule, tile);
     int first_key = tile.key_end;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
