@@ -42,6 +42,16 @@ struct Tiling {
   bool common_steps = false;
   /// Steps start on multiples of this power of two, and the first may then pass the keys' end.
   int key_unit = 1;
+  /// Packs heads as for long sequences, whatever the batch holds.
+  bool fixed_packing = false;
+
+  /// A row's bits depend on the packing. And where short sequences are split, long ones are left.
+  static Tiling of_forward(const Problem& problem, int rows, int step_keys, int key_unit = 1) {
+    return {.rows = rows,
+            .step_keys = step_keys,
+            .key_unit = key_unit,
+            .fixed_packing = problem.deterministic || problem.most_split_queries > 0};
+  }
 };
 
 /// A lane is a run of tiles down one sequence, for one set of heads. A block is a place in a lane.
@@ -64,7 +74,7 @@ struct Schedule {
     s.common_steps = tiling.common_steps;
     s.key_unit = tiling.key_unit;
     s.group = problem.heads / problem.kv_heads;
-    s.pack_shift = tiling.pack_heads ? best_pack_shift(problem, s.group, tiling.rows) : 0;
+    s.pack_shift = tiling.pack_heads ? best_pack_shift(problem, s.group, tiling) : 0;
     s.tile_queries = Divisor(tiling.rows >> s.pack_shift);
     s.step_keys = Divisor(tiling.step_keys);
     s.group_lanes = Divisor(ceil_div(s.group, 1 << s.pack_shift));
@@ -112,12 +122,11 @@ struct Schedule {
 
   /// Packing heads narrows a tile's span of positions, so less of it hangs over a mask's edge or a
   /// sequence's end. Takes the widest packing among those that need the fewest tiles.
-  static int best_pack_shift(const Problem& problem, int group, int tile_rows) {
+  static int best_pack_shift(const Problem& problem, int group, const Tiling& tiling) {
     const int sequences = problem.queries.packed() ? greater(problem.batch, 1) : 1;
-    // A row's bits depend on the packing. And where short sequences are split, long ones are left.
     constexpr int kLong = 3072;
-    const bool is_fixed = problem.deterministic || problem.most_split_queries > 0;
-    const int length = is_fixed ? kLong : ceil_div(problem.queries.rows, sequences);
+    const int tile_rows = tiling.rows;
+    const int length = tiling.fixed_packing ? kLong : ceil_div(problem.queries.rows, sequences);
     const auto count = [&](int shift) {
       return std::int64_t{ceil_div(group, 1 << shift)} * ceil_div(length, tile_rows >> shift);
     };

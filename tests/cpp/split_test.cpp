@@ -64,5 +64,15 @@ TEST(Split, PiecesCoverTheKeysAndTheirResultsFitTheWorkspace) {
   }
 }
 
+TEST(Split, APaddedTrainingBatchIsLeftWhole) {
+  const std::vector<int> lengths(8, 4000);
+  Problem p;
+  p.batch = p.kv_heads = 8;
+  p.heads = 32;
+  p.head_size = p.value_size = 128;
+  p.queries = p.keys = {{}, {lengths.data(), 1}, 4096};
+  EXPECT_EQ(most_split_queries(p), 0);
+}
+
 }  // namespace
 }  // namespace instride::attention::split

@@ -242,10 +242,6 @@ def _run_recorded(
     # would never be freed, so each sees the others' detached.
     for slot in slots:
         others = tuple(x.detach() if isinstance(x, Tensor) else x for x in outputs)
-        for later in slots:
-            # Recording a given output counts as a write to it, after this node has saved it.
-            if later > slot and tensors[later] is not None:
-                others = replaced(others, later, others[later].clone())
         call = rule, [slot], replaced(others, slot, outputs[slot]), options, held
         record(tensors[slot], call, *inputs)
     return outputs

@@ -33,7 +33,7 @@ inline int most_split_queries(const Problem& problem) {
 
   if (!queries.packed() && queries.lengths.data == nullptr && queries.rows > most) return 0;
   if (problem.has_cache()) return most;
-  if (queries.packed() && (problem.deterministic || mean_queries > most)) return 0;
+  if (problem.deterministic ? queries.packed() : mean_queries > most) return 0;
   // A padded batch's keys are as many as its longest sequence has.
   return problem.deterministic || mean_keys > kFewKeys ? most : 0;
 }

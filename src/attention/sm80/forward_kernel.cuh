@@ -146,7 +146,8 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   static_assert(sizeof(Storage<Config>) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
   const Params params{
       problem,
-      Schedule::make(problem, {64 * Config::kSlabs, Config::kKeys}, launch.device),
+      Schedule::make(problem, Tiling::of_forward(problem, 64 * Config::kSlabs, Config::kKeys),
+                     launch.device),
       format_of(problem.q, problem.head_size),
       format_of(problem.k, problem.head_size),
       format_of(problem.v, problem.value_size),

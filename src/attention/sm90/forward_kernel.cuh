@@ -205,11 +205,9 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   Params params;
   params.problem = problem;
   params.out = format_of(problem.out, problem.value_size);
-  params.schedule = Schedule::make(problem,
-                                   {.rows = 64 * Config::kWarpgroups,
-                                    .step_keys = Config::kKeys,
-                                    .key_unit = Config::kCached ? kBoxKeys : 1},
-                                   launch.device);
+  const Tiling tiling = Tiling::of_forward(problem, 64 * Config::kWarpgroups, Config::kKeys,
+                                           Config::kCached ? kBoxKeys : 1);
+  params.schedule = Schedule::make(problem, tiling, launch.device);
   void* counter = counter_bytes(problem, launch.device) > 0 ? launch.workspace : nullptr;
   const bool splits = problem.most_split_queries > 0;
   params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(counter), !splits);

@@ -28,13 +28,15 @@ class _Merge(Rule):
     schema = _MergeBackward.schema + ", ScalarType? out_dtype"
 
     def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
-        return *inputs, *outputs
+        return inputs
 
     def backward(
         self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
     ) -> Values:
         dout, dlse = incoming
-        tensors = *[None] * 4, *saved, zeros_for(saved[-2]) if dout is None else dout, dlse
+        dout = zeros_for(saved[0]) if dout is None else dout
+        # Backward reads only the shapes and types of the merged results, so these stand in.
+        tensors = *[None] * 4, *saved, dout, saved[1], dout, dlse
         return run(_MERGE_BACKWARD, tensors, options[:-1], (True,) * 4)
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
