@@ -114,6 +114,16 @@ struct Schedule {
         locate(local, lanes.value(), blocks, section_shift(problem.window, keys.length)));
   }
 
+  /// Holds the numbers of the tiles of these sequences.
+  INSTRIDE_PORTABLE Range numbers_of(const Problem& problem, Range sequences) const {
+    if (sequences.size() == 0) return {};
+    if (!problem.queries.packed()) return {0, tiles};
+    const auto first = [&](int batch) {
+      return first_block(batch, problem.queries.offset(batch)) * lanes.value();
+    };
+    return {first(sequences.begin), first(sequences.end)};
+  }
+
  private:
   struct Place {
     int lane;

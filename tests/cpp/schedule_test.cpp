@@ -101,6 +101,8 @@ TEST(Schedule, TilesAndGapsWriteEveryRowOnceAndCoverItsKeys) {
         const QueryRow row = c.schedule.row(tile, index);
         if (!row.used) continue;
         write(tile.query_outer, row.query, row.head);
+        const Range numbers = c.schedule.numbers_of(p, {tile.batch, tile.batch + 1});
+        ASSERT_TRUE(number >= numbers.begin && number < numbers.end);
         ASSERT_EQ(tile.kv_head, row.head / (p.heads / p.kv_heads));
         ASSERT_EQ(tile.mask.keys, p.keys.sequence(tile.batch).length);
         expect_keys_covered(c, tile, row.query);

@@ -49,17 +49,31 @@ INSTRIDE_DEVICE Demand block_demand(const Params& params) {
   return warp_total(lane_index() < blockDim.x / 32 ? of_warps[lane_index()] : Demand{});
 }
 
-/// The first block plans. Any others write the rows of no sequence, which saves a launch.
+INSTRIDE_DEVICE void block_write_remainder(const Problem& problem, Remainder* remainder) {
+  __shared__ int first, end;
+  if (threadIdx.x == 0) first = problem.batch, end = 0;
+  __syncthreads();
+  for (int batch = threadIdx.x; batch < problem.batch; batch += blockDim.x) {
+    if (problem.queries.sequence(batch).length <= problem.most_split_queries) continue;
+    atomicMin(&first, batch);
+    atomicMax(&end, batch + 1);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) *remainder = {0, {lesser(first, end), end}};
+}
+
+/// The first block plans. The others write the remainder and the rows of no sequence.
 __global__ void __launch_bounds__(32 * kMostPlanWarps)
     plan_kernel(const __grid_constant__ Params params) {
   release_next_kernel();
   const Problem& problem = params.problem;
   if (blockIdx.x > 0) {
+    if (blockIdx.x == 1 && params.remainder != nullptr)
+      block_write_remainder(problem, params.remainder);
     const unsigned warps = blockDim.x / 32;
     return warp_clear_gaps(GappedOutput::of_forward(problem), problem.batch,
                            (blockIdx.x - 1) * warps + warp_index(), (gridDim.x - 1) * warps);
   }
-  if (params.counter != nullptr && threadIdx.x == 0) *params.counter = 0;
   const Cutter& cutter = params.cutter;
   const int piece_keys =
       problem.deterministic ? 0 : cutter.piece_keys(block_demand(params), params.teams);
@@ -216,10 +230,10 @@ Params params_of(const Problem& p, void* workspace) {
 }  // namespace
 }  // namespace split
 
-Status forward_split(const Problem& problem, const Launch& launch, int* counter) {
+Status forward_split(const Problem& problem, const Launch& launch, Remainder* remainder) {
   using namespace split;
   Params params = params_of(problem, launch.workspace);
-  params.counter = counter;
+  params.remainder = remainder;
   const Attender attender =
       problem.dtype == DType::bfloat16 ? attender_bfloat16(params) : attender_float16(params);
   params.packing = Packing::of(problem, attender.slabs);
@@ -238,7 +252,7 @@ Status forward_split(const Problem& problem, const Launch& launch, int* counter)
   const bool overlap = launch.device.compute_capability >= 90;
   const int plan_warps = lesser(ceil_div(problem.batch, 32), kMostPlanWarps);
   const bool has_gaps = Preparation::of_forward(problem).has_gaps();
-  const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.multiprocessors, plan_warps) : 0;
+  const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.multiprocessors, plan_warps) : 1;
   INSTRIDE_TRY(launch_kernel<plan_kernel>({dim3(1 + gap_blocks), 32 * plan_warps}, params, launch));
   INSTRIDE_TRY(
       attender.launch({dim3(params.workers), 32, attender.shared_bytes, overlap}, params, launch));

@@ -43,9 +43,15 @@ inline std::size_t split_workspace_bytes(const Problem& problem, const DeviceFac
   return split::Layout::of(problem, split::Cutter::of(problem)).end;
 }
 
+/// What the split kernels leave for a persistent main kernel.
+struct alignas(16) Remainder {
+  int claimed = 0;  ///< Its counter of tiles.
+  Range sequences;  ///< Holds all that have more queries.
+};
+
 /// Writes `out` and `lse` of every sequence that has from 1 to `most_split_queries` queries, and of
-/// the rows of no sequence, and zeroes any `counter`. The first of its kernels is an ordinary
+/// the rows of no sequence, and any `remainder`. The first of its kernels is an ordinary
 /// launch.
-Status forward_split(const Problem& problem, const Launch& launch, int* counter = nullptr);
+Status forward_split(const Problem& problem, const Launch& launch, Remainder* remainder = nullptr);
 
 }  // namespace instride::attention

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/gpu/cached.cuh"
-#include "attention/gpu/split_pieces.hpp"
+#include "attention/gpu/split.hpp"
 #include "device/launch.cuh"
 
 namespace instride::attention::split {
@@ -19,9 +19,9 @@ struct Params {
   Cutter cutter;
   RowFormat q, out;
   CachedOperand k, v;
-  int teams;     ///< Tiles of each lane that the card runs at once.
-  int workers;   ///< Blocks of the attending kernel. Each starts with the task of its own number.
-  int* counter;  ///< The main kernel's, or null.
+  int teams;    ///< Tiles of each lane that the card runs at once.
+  int workers;  ///< Blocks of the attending kernel. Each starts with the task of its own number.
+  Remainder* remainder;  ///< May be null.
   Counts* counts;
   Placement* placements;
   Weight* weights;

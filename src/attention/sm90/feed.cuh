@@ -1,6 +1,7 @@
 // How a persistent Hopper kernel gets its tiles and addresses its operands.
 #pragma once
 
+#include "attention/gpu/split.hpp"
 #include "attention/schedule.hpp"
 #include "device/launch.cuh"
 #include "device/tma.cuh"
@@ -14,6 +15,8 @@ struct Claims {
   int blocks;
   int* counter;  ///< Of the tiles claimed after the first. Null with a block for each tile.
   bool zeroed_by_previous_kernel;
+  /// If set, it holds the counter, and numbers count from its sequences' first.
+  const Remainder* remainder = nullptr;
 
   static Claims of(const Schedule& schedule, const DeviceFacts& device, int* counter,
                    bool zeroed_by_previous_kernel) {
@@ -50,14 +53,17 @@ class TileFeed {
   INSTRIDE_DEVICE void ask_for_next() { ring_.release({}); }
 
   INSTRIDE_DEVICE void run(const Problem& problem, const Schedule& schedule, const Claims& claims) {
+    const Range numbers = claims.remainder != nullptr
+                              ? schedule.numbers_of(problem, claims.remainder->sequences)
+                              : Range{0, schedule.tiles};
     const auto claim = [&] {
       if (claims.counter == nullptr) return schedule.tiles;
       if (claims.zeroed_by_previous_kernel) wait_for_previous_kernel();
-      return claims.blocks + atomicAdd(claims.counter, 1);
+      return numbers.begin + claims.blocks + atomicAdd(claims.counter, 1);
     };
     unsigned ordinal = 0;
     Barrier& full = ring_.acquire({});
-    for (int number = blockIdx.x; number < schedule.tiles; number = claim()) {
+    for (int number = numbers.begin + blockIdx.x; number < numbers.end; number = claim()) {
       const Tile tile = schedule.tile(problem, number);
       if (tile.steps == 0) continue;
       tiles_[ordinal % kSlots] = tile;

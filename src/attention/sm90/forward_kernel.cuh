@@ -234,7 +234,9 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   if (splits) {
     Launch rest = launch;
     rest.workspace = static_cast<char*>(launch.workspace) + counter_bytes(problem, launch.device);
-    INSTRIDE_TRY(forward_split(problem, rest, params.claims.counter));
+    auto* remainder = reinterpret_cast<Remainder*>(params.claims.counter);
+    params.claims.remainder = remainder;
+    INSTRIDE_TRY(forward_split(problem, rest, remainder));
   } else {
     INSTRIDE_TRY(prepare(preparation, launch));
   }
