@@ -24,7 +24,8 @@ struct Packing {
   static Packing of(const Problem& p, int slabs) {
     const int group = p.heads / p.kv_heads;
     const int row_shift = floor_log2(16 * slabs);
-    const int head_shift = floor_log2(2 * lesser(group, 16 * slabs) - 1);
+    int head_shift = 0;
+    while (head_shift < row_shift && 1 << head_shift < group) ++head_shift;
     const int group_lanes = ceil_div(group, 1 << head_shift);
     return {head_shift, row_shift - head_shift, group, Divisor(group_lanes),
             Divisor(group_lanes * p.kv_heads)};
