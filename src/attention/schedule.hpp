@@ -28,6 +28,7 @@ struct alignas(16) Tile {
   int key_outer, kv_head;
   int batch;
   int first_used;  ///< Rows before this position are another tile's, or lie before the sequence.
+  int part;        ///< Which share of its rows' steps it takes.
 };
 
 /// What a kernel asks of a schedule.
@@ -44,6 +45,8 @@ struct Tiling {
   int key_unit = 1;
   /// Packs heads as for long sequences, whatever the batch holds.
   bool fixed_packing = false;
+  /// Cuts the steps of each run of rows into this many tiles, whose results the caller adds up.
+  int parts = 1;
 
   /// A row's bits depend on the packing. And where short sequences are split, long ones are left.
   static Tiling of_forward(const Problem& problem, int rows, int step_keys, int key_unit = 1) {
@@ -66,6 +69,7 @@ struct Schedule {
   int level_tiles;      ///< A section has about this many tiles even if L2 cannot hold its keys.
   bool from_start, common_steps;
   int key_unit;
+  Divisor parts;
   int tiles;  ///< Numbers below this are valid. Some stand for no tile.
 
   static Schedule make(const Problem& problem, const Tiling& tiling, const DeviceFacts& device) {
@@ -84,7 +88,8 @@ struct Schedule {
     const int blocks = problem.queries.packed()
                            ? s.tile_queries.divide(problem.queries.rows) + problem.batch
                            : s.dense_blocks(problem) * problem.batch;
-    s.tiles = problem.batch == 0 ? 0 : blocks * s.lanes.value();
+    s.parts = Divisor(tiling.parts);
+    s.tiles = problem.batch == 0 ? 0 : blocks * s.lanes.value() * tiling.parts;
     return s;
   }
 
@@ -112,6 +117,20 @@ struct Schedule {
     return tile_at(
         problem, batch, queries, keys,
         locate(local, lanes.value(), blocks, section_shift(problem.window, keys.length)));
+  }
+
+  /// `tile`, for a schedule that may have parts. One with no steps left takes a step over negative
+  /// positions.
+  INSTRIDE_PORTABLE Tile part(const Problem& problem, int number) const {
+    const int whole = parts.divide(number);
+    Tile tile = this->tile(problem, whole);
+    if (tile.steps == 0) return tile;
+    tile.part = number - whole * parts.value();
+    const int share = parts.divide(tile.steps + parts.value() - 1);
+    const int left = tile.steps - tile.part * share;
+    tile.key_end = left > 0 ? tile.key_end - tile.part * share * step_keys.value() : 0;
+    tile.steps = clamped(left, 1, share);
+    return tile;
   }
 
   /// Holds the numbers of the tiles of these sequences.

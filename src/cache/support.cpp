@@ -28,10 +28,4 @@ std::string summary(const Support& /*support*/) {
   return "appending and merging: bfloat16, float16, float32; any layout";
 }
 
-Result<const Support*> choose(const Site& site, std::optional<Engine> forced,
-                              std::vector<Choice::Declined>* declined) {
-  const auto any = [](const Support& /*support*/, Decline /*decline*/) { return true; };
-  return choose_engine(support_table(), site, forced, any, declined);
-}
-
 }  // namespace instride::cache

@@ -20,7 +20,4 @@ std::span<const Support> support_table();
 /// One line for people to read.
 std::string summary(const Support& support);
 
-Result<const Support*> choose(const Site& site, std::optional<Engine> forced,
-                              std::vector<Choice::Declined>* declined);
-
 }  // namespace instride::cache

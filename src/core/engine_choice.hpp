@@ -91,6 +91,15 @@ Result<const Row*> choose_engine(std::span<const Row> table, const Site& site,
   return unserved(site.device, forced, reasons);
 }
 
+/// For a table whose rows serve every call.
+template <class Row>
+Result<const Row*> choose_engine(std::span<const Row> table, const Site& site,
+                                 std::optional<Engine> forced,
+                                 std::vector<Choice::Declined>* declined) {
+  const auto any = [](const Row& /*row*/, Decline /*decline*/) { return true; };
+  return choose_engine(table, site, forced, any, declined);
+}
+
 /// The largest `bytes_of(row)` among the rows that `choose_engine` might pick with `serves`.
 template <class Row, class Serves, class BytesOf>
 std::size_t largest_among(std::span<const Row> table, const Site& site,

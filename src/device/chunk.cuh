@@ -37,6 +37,17 @@ struct alignas(16) Chunk {
     store_chunk_if(condition, static_cast<uint4*>(target), words);
   }
 
+  /// Stores the first `count` elements, `stride` apart. `aligned` says that they are contiguous and
+  /// start on a 16-byte boundary.
+  INSTRIDE_DEVICE void store_global(Element* target, std::int64_t stride, bool aligned,
+                                    int count = kCount) const {
+    if (aligned && count >= kCount) {
+      store_global_if(true, target);
+    } else {
+      scatter(count, [&](int i) { return target + i * stride; });
+    }
+  }
+
   /// Element i from `address(i)` for i below `count`, and zeros after them.
   template <class Address>
   static INSTRIDE_DEVICE Chunk gather(int count, Address address) {

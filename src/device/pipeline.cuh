@@ -301,12 +301,12 @@ INSTRIDE_DEVICE void set_registers() {
 }
 
 /// A block of one producing warpgroup, which gives its registers up to `Consumers` others.
-template <int Consumers>
+template <int Consumers, int LeastForProducer = 24>
 struct Roles {
   static constexpr int kThreads = (Consumers + 1) * kWarpgroupThreads;
   static constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
   static constexpr int kPool = kAtLaunch * (Consumers + 1);
-  static constexpr int kConsumerRegisters = (kPool - 24) / Consumers / 8 * 8;
+  static constexpr int kConsumerRegisters = (kPool - LeastForProducer) / Consumers / 8 * 8;
   static constexpr int kProducerRegisters = kPool - Consumers * kConsumerRegisters;
 
   static INSTRIDE_DEVICE void become_producer() { set_registers<kProducerRegisters, kAtLaunch>(); }

@@ -91,6 +91,11 @@ struct Accumulator {
   }
 };
 
+/// Where a column goes if each thread's four entries of a row and slice are to lie side by side.
+INSTRIDE_PORTABLE int place_by_thread(int column) {
+  return (column & ~14) | (column & 6) * 2 | (column & 8) / 4;
+}
+
 /// A warp's 16 rows of 16-bit elements as the left operand of a product, in slices of 16 columns.
 template <class T, int Columns>
 struct Fragment {

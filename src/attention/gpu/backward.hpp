@@ -1,6 +1,9 @@
 // What the GPU engines' backward shares: the workspace, and the kernels around the main passes.
 #pragma once
 
+#include <limits>
+#include <numbers>
+
 #include "attention/problem.hpp"
 #include "core/launch.hpp"
 #include "core/try.hpp"
@@ -11,43 +14,78 @@ namespace instride::attention {
 struct alignas(8) Statistics {
   float shift;  ///< -lse, in base 2 if the scores are plain; -inf for a row that sees no key.
   float delta;  ///< dout . out - dlse.
+
+  static INSTRIDE_PORTABLE Statistics of(const Problem& problem, float lse, float delta) {
+    constexpr float kNothing = -std::numeric_limits<float>::infinity();
+    if (lse == kNothing) return {kNothing, 0};
+    return {problem.has_plain_scores() ? -lse * std::numbers::log2e_v<float> : -lse, delta};
+  }
 };
 
-/// The workspace: a counter for each pass, the statistics, and sums of dq if the engine wants them.
+/// The workspace: a counter for each pass, the statistics, and what the engine asks for.
 struct BackwardScratch {
   static constexpr int kCounters = 4;
 
+  struct Wanted {
+    std::int64_t sum_count = 0;  ///< Of dq, a multiple of 4.
+    int parts = 1;               ///< Of each tile of keys.
+    /// The pass for dq comes first and computes the statistics, so they need no kernel.
+    bool statistics_with_dq = false;
+  };
+
   int* counters = nullptr;
   Operand statistics;
+  bool statistics_with_dq = false;
   float* sums = nullptr;
-  std::int64_t sum_count = 0;  ///< A multiple of 4.
+  std::int64_t sum_count = 0;
+  int parts = 1;
+  /// With several parts. Their heads count parts, and within each the KV heads.
+  Operand partial_dk, partial_dv;
   std::size_t bytes = 0;
 
-  static BackwardScratch carve(const Problem& problem, std::int64_t sum_count, void* workspace) {
-    const Side& side = problem.queries;
-    const std::int64_t rows = side.total_rows(problem.batch);
-    const std::size_t statistics_at = kCounters * sizeof(int);
-    const std::size_t sums_at = statistics_at + ceil_div<std::size_t>(rows * problem.heads, 2) * 16;
-    // The sums move up to a cache line, so that no update is split.
-    constexpr std::size_t kLine = 128;
+  static BackwardScratch carve(const Problem& problem, const Wanted& wanted, void* workspace) {
     BackwardScratch scratch;
-    scratch.sum_count = sum_count;
-    scratch.bytes = sums_at + (sum_count > 0 ? kLine + sum_count * sizeof(float) : 0);
-    if (workspace == nullptr) return scratch;
-    auto* start = static_cast<char*>(workspace);
-    scratch.counters = static_cast<int*>(workspace);
-    scratch.statistics = {start + statistics_at, side.packed() ? 1 : side.rows, 1, rows, 1};
-    if (sum_count > 0) {
-      const std::size_t excess = reinterpret_cast<std::uintptr_t>(start + sums_at) % kLine;
-      scratch.sums = reinterpret_cast<float*>(start + sums_at + (kLine - excess) % kLine);
+    scratch.statistics_with_dq = wanted.statistics_with_dq;
+    scratch.sum_count = wanted.sum_count;
+    scratch.parts = wanted.parts;
+    const auto take = [&](std::size_t bytes) {
+      char* start = workspace != nullptr ? static_cast<char*>(workspace) + scratch.bytes : nullptr;
+      scratch.bytes += ceil_div<std::size_t>(bytes, 16) * 16;
+      return start;
+    };
+    scratch.counters = reinterpret_cast<int*>(take(kCounters * sizeof(int)));
+    const std::int64_t rows = problem.queries.total_rows(problem.batch);
+    scratch.statistics = {take(rows * problem.heads * sizeof(Statistics)),
+                          problem.queries.packed() ? 1 : problem.queries.rows, 1, rows, 1};
+    if (wanted.sum_count > 0) {
+      // The sums move up to a cache line, so that no update is split.
+      constexpr std::size_t kLine = 128;
+      char* start = take(kLine + wanted.sum_count * sizeof(float));
+      const std::size_t excess = reinterpret_cast<std::uintptr_t>(start) % kLine;
+      scratch.sums = reinterpret_cast<float*>(start + (kLine - excess) % kLine);
+    }
+    const auto partial = [&](int columns) {
+      const std::int64_t head = ceil_div<std::int64_t>(columns, 8) * 8;
+      const std::int64_t row = head * problem.kv_heads * wanted.parts;
+      return Operand{take(2 * row * problem.keys.total_rows(problem.batch)),
+                     problem.keys.packed() ? row : row * problem.keys.rows, row, head, 1};
+    };
+    if (wanted.parts > 1) {
+      scratch.partial_dk = partial(problem.head_size);
+      scratch.partial_dv = partial(problem.value_size);
     }
     return scratch;
   }
 };
 
-/// Clears the gradients' unused rows, the counters and the sums, and computes the statistics.
+/// Clears the gradients' unused rows, the counters and the sums, and computes the statistics unless
+/// a pass will.
 Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
                       const Launch& launch);
+
+/// Adds up the parts of dk and dv, if there are any, in a fixed order.
+Status add_parts(const BackwardProblem& problem, const BackwardScratch& scratch,
+                 const Launch& launch);
 
 /// Each launches nothing unless its gradient is wanted.
 Status compute_dsinks(const BackwardProblem& problem, const BackwardScratch& scratch,
@@ -62,6 +100,7 @@ inline Status run_backward(const BackwardProblem& problem, const BackwardScratch
                            const Launch& launch, Passes* passes) {
   INSTRIDE_TRY(begin_backward(problem, scratch, launch));
   INSTRIDE_TRY(passes(problem, scratch, launch));
+  INSTRIDE_TRY(add_parts(problem, scratch, launch));
   INSTRIDE_TRY(compute_dsinks(problem, scratch, launch));
   return compute_dbias(problem, scratch, launch);
 }

@@ -3,7 +3,7 @@
 
 #include "attention/schedule.hpp"
 #include "device/copy.cuh"
-#include "gemm/gpu/expand.cuh"
+#include "quant/gpu/expand.cuh"
 
 namespace instride::attention {
 
@@ -134,7 +134,7 @@ struct WarpCachedRows {
           return reinterpret_cast<uint4&>(target.bytes[target.offset(row, chunk + half)]);
         };
         const auto eight = [](std::uint32_t low, std::uint32_t high) {
-          using gemm::from_halves, gemm::halves_of, quant::E4M3;
+          using quant::from_halves, quant::halves_of, quant::E4M3;
           return uint4{
               from_halves<T>(halves_of<E4M3>(low)), from_halves<T>(halves_of<E4M3, 1>(low)),
               from_halves<T>(halves_of<E4M3>(high)), from_halves<T>(halves_of<E4M3, 1>(high))};

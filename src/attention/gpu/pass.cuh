@@ -61,12 +61,17 @@ struct PassParams {
       std::swap(p.window.left, p.window.right);
       std::swap(p.bias.query, p.bias.key);
       std::swap(p.bias.last_query, p.bias.last_key);
+      if (scratch.parts > 1) {
+        params.from_slopes = scratch.partial_dk;
+        params.from_weights = scratch.partial_dv;
+      }
     }
     const Tiling tiling{.rows = rows,
                         .step_keys = step,
                         .pack_heads = Traits::kPackHeads,
                         .from_start = Traits::kTransposed,
-                        .common_steps = Traits::kFused};
+                        .common_steps = Traits::kFused,
+                        .parts = Traits::kTransposed ? scratch.parts : 1};
     params.schedule = Schedule::make(p, tiling, device);
     if (p.queries.rows == 0) params.schedule.tiles = 0;
     params.from_slopes_format = format_of(params.from_slopes, p.head_size);
@@ -160,14 +165,19 @@ struct PassSums {
   template <class Rows, class Transpose>
   INSTRIDE_DEVICE void store(const Rows& rows, const PassParams& params, Transpose&& transpose,
                              int part = 0) const {
+    const auto own_heads = [&](Operand operand) {
+      using T = typename Traits::Element;
+      if (Traits::kTransposed) operand.data = operand.at<T>(0, 0, rows.tile.part * rows.problem.heads);
+      return operand;
+    };
     if constexpr (Traits::kFromWeights) {
       const float gain = params.problem.dropout.gain;
-      rows.store(from_weights, {gain, gain}, params.from_weights, params.from_weights_format,
+      rows.store(from_weights, {gain, gain}, own_heads(params.from_weights), params.from_weights_format,
                  transpose, part * WeightColumns);
     }
     if constexpr (Traits::kFromSlopes) {
       const float scale = params.problem.scale;
-      rows.store(from_slopes, {scale, scale}, params.from_slopes, params.from_slopes_format,
+      rows.store(from_slopes, {scale, scale}, own_heads(params.from_slopes), params.from_slopes_format,
                  transpose, part * SlopeColumns);
     }
   }

@@ -8,7 +8,9 @@ constexpr int kWarps = 8;
 
 __global__ void prepare_kernel(const __grid_constant__ Preparation work) {
   device::release_next_kernel();
-  if (work.counter != nullptr && blockIdx.x + threadIdx.x == 0) *work.counter = 0;
+  if (work.counter != nullptr && blockIdx.x == 0 && threadIdx.x <= work.more_counters) {
+    work.counter[threadIdx.x] = 0;
+  }
 #pragma unroll 1
   for (const GappedOutput& output : work.outputs) {
     warp_clear_gaps(output, work.batch, blockIdx.x * kWarps + device::warp_index(),

@@ -22,7 +22,8 @@ struct GappedOutput {
 struct Preparation {
   int batch = 0;
   GappedOutput outputs[3];
-  int* counter = nullptr;  ///< Zeroed unless null.
+  int* counter = nullptr;  ///< Zeroed unless null, with the `more_counters` after it.
+  int more_counters = 0;
 
   static Preparation of_forward(const Problem& p) {
     return {p.batch, {GappedOutput::of_forward(p)}};

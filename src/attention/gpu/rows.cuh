@@ -1,7 +1,7 @@
 // What a warp does to 16 rows of a tile between and after the products, on every GPU engine.
 #pragma once
 
-#include "attention/gpu/softmax.cuh"
+#include "device/softmax.cuh"
 #include "attention/schedule.hpp"
 #include "device/store.cuh"
 
@@ -141,11 +141,11 @@ struct WarpRows {
 
   /// Writes the LSE and, normalised, `out`, which holds the columns from `first_column`.
   template <int Columns, class Transpose>
-  INSTRIDE_DEVICE void write(const device::Accumulator<Columns>& out, const OnlineSoftmax& softmax,
+  INSTRIDE_DEVICE void write(const device::Accumulator<Columns>& out, const device::OnlineSoftmax& softmax,
                              device::RowFormat format, Transpose&& transpose,
                              int first_column = 0) const {
     const QueryRow rows[2] = {own_row(0), own_row(1)};
-    RowResult results[2];
+    device::RowResult results[2];
     if (problem.sinks.data == nullptr) {
       results[0] = softmax.finish(0, softmax_scale());
       results[1] = softmax.finish(1, softmax_scale());
@@ -168,11 +168,11 @@ struct WarpRows {
           first_column);
   }
 
- private:
   INSTRIDE_DEVICE QueryRow own_row(int half) const {
     return schedule.row(tile, first_row + device::Accumulator<16>::row(half));
   }
 
+ private:
   INSTRIDE_DEVICE int query_head(const QueryRow& row) const {
     return Transposed ? step_head : lesser(row.head, tile.head_end - 1);
   }

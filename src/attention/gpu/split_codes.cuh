@@ -5,7 +5,7 @@
 #pragma once
 
 #include "device/mma.cuh"
-#include "gemm/gpu/expand.cuh"
+#include "quant/gpu/expand.cuh"
 
 namespace instride::attention::split {
 
@@ -30,7 +30,7 @@ template <int Slabs, class T, int Rows, int Keys, int Size>
 INSTRIDE_DEVICE void warp_multiply_key_codes(Accumulator<Keys> (&scores)[Slabs],
                                              const SharedTile<T, Rows, Size>& q,
                                              const SharedTile<T, Keys, Size / 2>& keys) {
-  using gemm::from_halves, gemm::halves_of, quant::E4M3;
+  using quant::from_halves, quant::halves_of, quant::E4M3;
   // Without an instruction to expand codes, two slabs leave no registers for looking ahead.
 #if __CUDA_ARCH__ >= 890
 #pragma unroll
@@ -71,7 +71,7 @@ template <int Slabs, class T, int Keys, int Size>
 INSTRIDE_DEVICE void warp_multiply_value_codes(Accumulator<Size>* out,
                                                const Fragment<Float16, Keys> (&weights)[Slabs],
                                                const SharedTile<T, Keys, Size / 2>& values) {
-  using gemm::halves_of, quant::E4M3;
+  using quant::halves_of, quant::E4M3;
 #pragma unroll
   for (int slice = 0; slice < Keys / 16; ++slice) {
 #pragma unroll

@@ -2,7 +2,7 @@
 #include "attention/gpu/backward.hpp"
 #include "attention/gpu/prepare.hpp"
 #include "attention/gpu/rows.cuh"
-#include "device/chunk.cuh"
+#include "attention/gpu/statistics.cuh"
 #include "device/launch.cuh"
 
 namespace instride::attention {
@@ -16,15 +16,7 @@ constexpr int kSinkWarps = 32;
 struct Params {
   BackwardProblem problem;
   BackwardScratch scratch;
-  float shift_unit = 0;
 };
-
-template <class T>
-INSTRIDE_DEVICE float add_dot(const Chunk<T>& a, const Chunk<T>& b, float sum) {
-#pragma unroll
-  for (int i = 0; i < a.kCount; ++i) sum = fmaf(a[i], b[i], sum);
-  return sum;
-}
 
 /// A quad's share of dout . out. Every layout sums in the same order.
 template <class T>
@@ -59,6 +51,7 @@ __global__ void __launch_bounds__(kThreads)
   const Problem& forward = params.problem.forward;
   const BackwardScratch& scratch = params.scratch;
   const std::uint64_t thread = std::uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  release_next_kernel();
   if (thread < scratch.kCounters) scratch.counters[thread] = 0;
   const std::uint64_t threads = std::uint64_t{gridDim.x} * kThreads;
   for (std::uint64_t i = thread; i < scratch.sum_count / 4; i += threads) {
@@ -81,8 +74,7 @@ __global__ void __launch_bounds__(kThreads)
   sum = quad_sum(sum);
   if (!inside || thread % 4 != 0) return;
   *scratch.statistics.at<Statistics>(outer, row, head) =
-      lse == -kInfinity ? Statistics{-kInfinity, 0}
-                        : Statistics{-lse * params.shift_unit, sum - dlse};
+      Statistics::of(forward, lse, sum - dlse);
 }
 
 /// A block for each head, which sums in a fixed order.
@@ -117,8 +109,14 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
 
 Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
                       const Launch& launch) {
-  INSTRIDE_TRY(prepare(Preparation::of_backward(problem), launch));
-  const Params params{problem, scratch, problem.forward.has_plain_scores() ? kLog2E : 1.0f};
+  Preparation preparation = Preparation::of_backward(problem);
+  if (scratch.statistics_with_dq) {
+    preparation.counter = scratch.counters;
+    preparation.more_counters = scratch.kCounters - 1;
+    return prepare(preparation, launch);
+  }
+  INSTRIDE_TRY(prepare(preparation, launch));
+  const Params params{problem, scratch};
   const std::int64_t threads =
       32 * ceil_div<std::int64_t>(scratch.statistics.head, 8) * problem.forward.heads;
   const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)),

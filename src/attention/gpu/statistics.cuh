@@ -3,9 +3,17 @@
 
 #include "attention/gpu/backward.hpp"
 #include "attention/schedule.hpp"
+#include "device/chunk.cuh"
 #include "device/copy.cuh"
 
 namespace instride::attention {
+
+template <class T>
+INSTRIDE_DEVICE float add_dot(const device::Chunk<T>& a, const device::Chunk<T>& b, float sum) {
+#pragma unroll
+  for (int i = 0; i < a.kCount; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
 
 /// The statistics of `Count` queries in shared memory, ordered so that a thread finds its four
 /// columns of a slice side by side.
@@ -23,8 +31,8 @@ struct alignas(16) SharedStatistics {
       const int index = first + thread;
       if (Count % Threads != 0 && index >= Count) break;
       const device::GlobalRow<const Statistics> row = source(index);
-      device::copy_word_async(&shifts[place(index)], &row.data->shift, row.present ? 4 : 0);
-      device::copy_word_async(&deltas[place(index)], &row.data->delta, row.present ? 4 : 0);
+      device::copy_word_async(&shifts[device::place_by_thread(index)], &row.data->shift, row.present ? 4 : 0);
+      device::copy_word_async(&deltas[device::place_by_thread(index)], &row.data->delta, row.present ? 4 : 0);
     }
   }
 
@@ -48,19 +56,16 @@ struct alignas(16) SharedStatistics {
       return device::GlobalRow<const Statistics>{start + index, first + index >= 0};
     });
   }
-
-  static INSTRIDE_DEVICE int place(unsigned index) {
-    return static_cast<int>(index / 16 * 16 + index % 8 / 2 * 4 + index / 8 % 2 * 2 + index % 2);
-  }
 };
 
 /// One statistic for each of an accumulator's rows.
 struct RowValues {
   float values[2];
 
+  RowValues() = default;
   INSTRIDE_DEVICE RowValues(const float* shared, int first_row)
-      : values{shared[SharedStatistics<16>::place(first_row + device::Accumulator<16>::row(0))],
-               shared[SharedStatistics<16>::place(first_row + device::Accumulator<16>::row(1))]} {}
+      : values{shared[device::place_by_thread(first_row + device::Accumulator<16>::row(0))],
+               shared[device::place_by_thread(first_row + device::Accumulator<16>::row(1))]} {}
 
   /// Replaces each entry by `function(entry, value)`.
   template <int Columns, class Function>
@@ -76,6 +81,7 @@ struct RowValues {
 struct ColumnValues {
   const float* shared;
 
+  ColumnValues() = default;
   INSTRIDE_DEVICE ColumnValues(const float* values, int /*first_row*/) : shared(values) {}
 
   template <int Columns, class Function>
@@ -98,6 +104,8 @@ struct ColumnValues {
 template <bool Transposed>
 struct WarpStatistics {
   std::conditional_t<Transposed, ColumnValues, RowValues> shifts, deltas;
+
+  WarpStatistics() = default;
 
   template <int Count>
   INSTRIDE_DEVICE WarpStatistics(const SharedStatistics<Count>& shared, int first_row)

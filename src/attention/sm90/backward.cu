@@ -9,8 +9,18 @@ namespace {
 /// Only the fused pass has sums, which is how the variants learn of the choice.
 BackwardScratch carve(const BackwardProblem& problem, const DeviceFacts& device, void* workspace) {
   const Problem& p = problem.forward;
-  const bool fused = BackwardCosts::of(problem, device).prefer_fused();
-  return BackwardScratch::carve(p, fused ? DqSums::of(p, nullptr).count(p.heads) : 0, workspace);
+  const BackwardCosts costs = BackwardCosts::of(problem, device);
+  bool fused = costs.prefer_fused(), fill = costs.passes_fill_card;
+  int parts = costs.chosen().parts;
+  if (const char* e = getenv("IF")) fused = atoi(e) && costs.fused, parts = fused ? costs.fused->parts : costs.two_passes.parts;  // TUNE
+  if (const char* e = getenv("IP")) parts = atoi(e);  // TUNE
+  if (const char* e = getenv("IS")) fill = atoi(e);  // TUNE
+  const BackwardScratch::Wanted wanted{
+      .sum_count = fused ? DqSums::of(p, nullptr).count(p.heads) : 0,
+      .parts = parts,
+      .statistics_with_dq =
+          !fused && fill && p.out.has_aligned_rows() && p.value_size % 8 == 0};
+  return BackwardScratch::carve(p, wanted, workspace);
 }
 
 }  // namespace
@@ -22,10 +32,10 @@ std::size_t backward_workspace_bytes(const BackwardProblem& problem, const Devic
 std::vector<Choice::Estimate> backward_estimates(const BackwardProblem& problem,
                                                  const DeviceFacts& device) {
   const BackwardCosts costs = BackwardCosts::of(problem, device);
-  std::vector<Choice::Estimate> estimates{{"two passes", costs.two_passes}};
+  std::vector<Choice::Estimate> estimates{{"two passes", costs.two_passes.microseconds}};
   if (costs.fused) {
     estimates.insert(costs.prefer_fused() ? estimates.begin() : estimates.end(),
-                     {"fused", *costs.fused});
+                     {"fused", costs.fused->microseconds});
   }
   return estimates;
 }

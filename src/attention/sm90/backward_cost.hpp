@@ -1,6 +1,8 @@
-// Chooses between the Hopper engine's two backward algorithms, from shapes alone.
+// Chooses how the Hopper engine runs a backward, from shapes alone.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "attention/problem.hpp"
@@ -8,53 +10,97 @@
 
 namespace instride::attention::sm90 {
 
-/// Estimated microseconds, without the kernels that both algorithms share.
+/// Estimates for the two algorithms, without the kernels that both have.
 ///
 /// Two passes take seven products and write each gradient once. The fused pass takes five, but each
 /// query row pays for float32 sums that are zeroed, added to atomically and read back.
 struct BackwardCosts {
-  double two_passes = 0;
-  std::optional<double> fused;  ///< Absent where it does not serve.
+  struct Estimate {
+    double microseconds = 0;
+    int parts = 1;  ///< Of each tile of keys.
+  };
 
-  bool prefer_fused() const { return fused && *fused < two_passes; }
+  Estimate two_passes;
+  std::optional<Estimate> fused;  ///< Absent where it does not serve.
+  /// Whether two passes have so many tiles that neither needs the other to fill the card.
+  bool passes_fill_card = false;
+
+  bool prefer_fused() const { return fused && fused->microseconds < two_passes.microseconds; }
+  const Estimate& chosen() const { return prefer_fused() ? *fused : two_passes; }
 
   static BackwardCosts of(const BackwardProblem& backward, const DeviceFacts& device) {
     const Problem& p = backward.forward;
-    // A packed batch counts as one of equal lengths.
-    const double sequences = greater(p.batch, 1);
-    const double queries = p.queries.rows / (p.queries.packed() ? sequences : 1);
-    const double keys = p.keys.rows / (p.keys.packed() ? sequences : 1);
-    const double rows = sequences * queries * p.heads;
-    const double keys_seen =
-        mean_keys_seen(p.window, static_cast<int>(queries), static_cast<int>(keys));
-    const double scores = rows * keys_seen;
-
-    // A pass with too few tiles takes as long as its longest, here taken to see all that it can.
-    const auto pass = [&](double per_score, double tile_scores) {
-      return per_score * greater(scores / device.multiprocessors, lesser(tile_scores, scores));
-    };
-    const double reach = 1.0 + p.window.left + p.window.right;
-    const double key_tile = 128.0 * lesser(queries, reach) * p.heads / p.kv_heads;
-    const double query_tile = lesser(192.0, queries * p.heads / p.kv_heads) * lesser(keys, reach);
-    const auto total = [&](double passes, double per_row) {
-      return (passes + per_row * rows / device.multiprocessors) / 1000;
-    };
-
-    // Nanoseconds of one multiprocessor, fitted to head sizes 64 and 128 on an H200.
+    const Load load = Load::of(p, device);
+    // Nanoseconds of one multiprocessor, fitted to head sizes 64 and 128.
     const int size = greater(p.head_size, p.value_size);
     const double wide = greater(size - 64, 0) / 64.0;
+    const double for_keys = 0.101 + 0.070 * wide, for_queries = 0.073 + 0.051 * wide;
+    const double row_cost = load.rows_each * (29 + 8 * wide);
+
     BackwardCosts costs;
-    costs.two_passes =
-        total(pass(0.101 + 0.070 * wide, key_tile) + pass(0.073 + 0.051 * wide, query_tile),
-              29 + 8 * wide);
+    costs.two_passes = load.best_parts([&](int parts) {
+      // The pass for dq runs on the multiprocessors that the other leaves.
+      const double all = (for_keys + for_queries) * load.scores_each + row_cost;
+      return std::max({all, for_keys * load.key_pass(parts), for_queries * load.query_tile});
+    });
+    costs.passes_fill_card = 4 * greater(load.key_tile, load.query_tile) <= load.scores_each;
     if (!p.deterministic && p.has_plain_scores() && size <= 128) {
-      costs.fused =
-          size <= 64 ? total(pass(0.140, key_tile), 65) : total(pass(0.256, key_tile), 92);
+      costs.fused = load.best_parts([&](int parts) {
+        return size <= 64 ? 0.140 * load.key_pass(parts) + 65 * load.rows_each
+                          : 0.256 * load.key_pass(parts) + 92 * load.rows_each;
+      });
     }
     return costs;
   }
 
  private:
+  /// A call's work, counted in scores. A packed batch counts as one of equal lengths.
+  struct Load {
+    double rows_each, scores_each;  ///< For each multiprocessor.
+    double key_tile, query_tile;    ///< The longest, here taken to see all that it can.
+    double rounds;                  ///< Steps of 128 queries in that tile of keys.
+    double key_waves;               ///< Tiles of keys for each multiprocessor.
+    double part_bytes;              ///< Of dk and dv.
+    bool even;                      ///< All tiles of keys are about as long.
+
+    static Load of(const Problem& p, const DeviceFacts& device) {
+      const double sequences = greater(p.batch, 1), group = 1.0 * p.heads / p.kv_heads;
+      const double queries = p.queries.rows / (p.queries.packed() ? sequences : 1);
+      const double keys = p.keys.rows / (p.keys.packed() ? sequences : 1);
+      const double seen = mean_keys_seen(p.window, static_cast<int>(queries), static_cast<int>(keys));
+      const double reach = 1.0 + p.window.left + p.window.right;
+      Load load{};
+      load.rows_each = sequences * queries * p.heads / device.multiprocessors;
+      load.scores_each = load.rows_each * seen;
+      load.rounds = lesser(queries, reach) / 128;
+      load.key_tile = 128 * 128 * load.rounds * group;
+      load.query_tile = lesser(192.0, queries * group) * lesser(keys, reach);
+      load.key_waves = sequences * p.kv_heads * std::ceil(keys / 128) / device.multiprocessors;
+      load.part_bytes = sequences * p.kv_heads * keys * 2 * (p.head_size + p.value_size);
+      load.even = seen >= 0.8 * lesser(keys, reach);
+      return load;
+    }
+
+    /// The scores of the multiprocessor that finishes last.
+    double key_pass(int parts) const {
+      const double longest = key_tile / parts;
+      return even ? std::ceil(key_waves * parts) * longest : greater(scores_each, longest);
+    }
+
+    /// `nanoseconds(parts)` leaves out what cutting costs: a kernel, more tiles, and their results.
+    template <class Time>
+    Estimate best_parts(const Time& nanoseconds) const {
+      constexpr double kKernel = 2500, kTile = 3000, kByte = 0.0005, kMostWaves = 8;
+      Estimate best{nanoseconds(1) / 1000};
+      for (int parts = 2; parts <= rounds && key_waves * parts <= kMostWaves; parts += 1 + parts / 4) {
+        const double cutting = kKernel + kTile * key_waves * (parts - 1) + kByte * part_bytes * parts;
+        const double time = (nanoseconds(parts) + cutting) / 1000;
+        if (time < best.microseconds) best = {time, parts};
+      }
+      return best;
+    }
+  };
+
   static double mean_keys_seen(const Window& window, int queries, int keys) {
     constexpr int kSamples = 16;
     const Mask mask = Mask::of(window, queries, keys);

@@ -14,6 +14,7 @@
 
 #include "attention/sm90/backward_loader.cuh"
 #include "attention/sm90/dq_adder.cuh"
+#include "attention/sm90/row_statistics.cuh"
 #include "device/wgmma.cuh"
 
 namespace instride::attention::sm90 {
@@ -23,7 +24,8 @@ class BackwardConsumer {
  public:
   INSTRIDE_DEVICE BackwardConsumer(const BackwardParams& params, BackwardStorage<Config>& shared,
                                    int warp)
-      : pass_(params.pass),
+      : params_(params),
+        pass_(params.pass),
         shared_(shared),
         warp_(warp),
         turns_(warp / 4),
@@ -51,6 +53,7 @@ class BackwardConsumer {
 
   INSTRIDE_DEVICE void run_tile(const Tile& tile) {
     Rows rows{pass_.problem, pass_.schedule, tile, 16 * warp_};
+    auto row_statistics = load_statistics(rows);
     const Range own{pass_.schedule.row(tile, warp_ / 4 * 64).query,
                     pass_.schedule.row(tile, warp_ / 4 * 64 + 63).query + 1};
     // In the fused pass each consumer needs the other's dS, so neither skips a step.
@@ -65,8 +68,9 @@ class BackwardConsumer {
     StepWalk<Config> walk(pass_, tile);
     while (walk.more() && walk.place().first_key >= seen.end) skip(walk);
     if (walk.reaches(seen.begin)) {
-      run_steps(sums, rows, walk, seen.begin, unmasked);
+      run_steps(sums, rows, walk, seen.begin, unmasked, row_statistics);
     } else {
+      row_statistics();
       release_rows();
       turns_.wait();
       turns_.pass();
@@ -86,20 +90,21 @@ class BackwardConsumer {
   }
 
   /// Takes the steps down to the one that holds `lowest_key`.
+  template <class Finish>
   INSTRIDE_DEVICE void run_steps(Sums& sums, Rows& rows, StepWalk<Config>& walk, int lowest_key,
-                                 Range unmasked) {
+                                 Range unmasked, Finish& row_statistics) {
     Accumulator<kStep> scores, slopes;
     Fragment<T, kStep> p, ds;
-    auto statistics = own_statistics();
     turns_.wait();
     start_scores(scores, k_cursor_);
     start_slopes(slopes);
     turns_.pass();
+    auto statistics = row_statistics();
     StepPlace place;
     for (;;) {
       place = walk.place();
       rows.step_head = place.head;
-      if (Config::kTransposed) statistics = own_statistics();
+      if constexpr (Config::kTransposed) statistics = {shared_.statistics[k_cursor_.stage()], 0};
       const auto kept = rows.template kept_entries<kStep>(place.first_key, unmasked);
       warpgroup_wait<0>(scores);
       if constexpr (Config::kFromSlopes) pin(slopes);
@@ -132,11 +137,18 @@ class BackwardConsumer {
     }
   }
 
-  INSTRIDE_DEVICE WarpStatistics<Config::kTransposed> own_statistics() const {
+  /// Returns the function that gives them. A transposed pass has statistics for each step instead.
+  INSTRIDE_DEVICE auto load_statistics(const Rows& rows) const {
     if constexpr (Config::kTransposed) {
-      return {shared_.statistics[k_cursor_.stage()], 0};
+      return [] { return WarpStatistics<true>{}; };
     } else {
-      return {shared_.statistics[warp_ / 4][row_cursor_.stage()], warp_ % 4 * 16};
+#if defined(VARIANT) && VARIANT == 1
+      return [s = RowStatistics<Config>(params_, rows).finish(params_, rows, shared_.out[warp_ / 4][row_cursor_.stage()])] { return s; };
+#else
+      return [&, pending = RowStatistics<Config>(params_, rows)]() mutable {
+        return pending.finish(params_, rows, shared_.out[warp_ / 4][row_cursor_.stage()]);
+      };
+#endif
     }
   }
 
@@ -196,6 +208,7 @@ class BackwardConsumer {
     }
   }
 
+  const BackwardParams& params_;
   const PassParams& pass_;
   BackwardStorage<Config>& shared_;
   const int warp_;
@@ -213,13 +226,15 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.initialize();
   __syncthreads();
+  if (params.reads_previous_kernel) wait_for_previous_kernel();
   release_next_kernel();
 
   if (warp < 4) {
     Roles<Config::kWarpgroups>::become_producer();
     if (warp == 0) BackwardLoader<Config>(params, shared).run();
-    if (warp == 1 && elect_one())
-      shared.tiles.run(params.pass.problem, params.pass.schedule, params.claims);
+    if (warp == 1 && elect_one()) {
+      shared.tiles.template run<Config::kTransposed>(params.pass.problem, params.pass.schedule, params.claims);
+    }
   } else {
     Roles<Config::kWarpgroups>::become_consumer();
     BackwardConsumer<Config>(params, shared, warp - 4).run();
@@ -227,20 +242,21 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
 }
 
 /// Launches the passes of one call. They write different gradients, so each starts on the
-/// multiprocessors that the one before has left.
+/// multiprocessors that the one before has left, unless that computes the statistics.
 class PassLauncher {
  public:
   PassLauncher(const BackwardProblem& problem, const BackwardScratch& scratch, const Launch& launch)
       : problem_(problem), scratch_(scratch), launch_(launch) {}
 
-  template <class First, class... Rest>
+  /// The pass for dq has the shorter tiles, so it comes last if it can.
+  template <class ForQueries, class ForKeys, class... More>
   Status launch() {
-    INSTRIDE_TRY(launch_one<First>());
-    if constexpr (sizeof...(Rest) > 0) INSTRIDE_TRY(launch<Rest...>());
-    return {};
+    if (scratch_.statistics_with_dq) INSTRIDE_TRY(launch_one<ForQueries>());
+    INSTRIDE_TRY(launch_one<ForKeys>());
+    if constexpr (sizeof...(More) > 0) INSTRIDE_TRY(launch_one<More...>());
+    return scratch_.statistics_with_dq ? Status{} : launch_one<ForQueries>();
   }
 
- private:
   template <class Config>
   Status launch_one() {
     static_assert(sizeof(BackwardStorage<Config>) <= 227 * 1024);
@@ -251,6 +267,10 @@ class PassLauncher {
         Claims::of(params.pass.schedule, launch_.device, scratch_.counters + launched_, false);
     if (params.claims.blocks == 0) return {};
     params.dq_sums = DqSums::of(problem_.forward, scratch_.sums);
+    const bool computes_statistics = scratch_.statistics_with_dq && !Config::kTransposed;
+    params.forward_out = computes_statistics ? problem_.forward.out : Operand{};
+    params.dlse = problem_.dlse;
+    params.reads_previous_kernel = launched_++ <= (scratch_.statistics_with_dq ? 1 : 0);
 
     const Problem& p = params.pass.problem;
     const OperandMapper mapper{p, params.pass.schedule};
@@ -260,10 +280,11 @@ class PassLauncher {
     INSTRIDE_TRY(mapper.map_keys(params.k, p.k, p.head_size, step_heads));
     INSTRIDE_TRY(mapper.map_keys(params.v, p.v, p.value_size, step_heads));
     const Grid grid{dim3(params.claims.blocks), Roles<Config::kWarpgroups>::kThreads,
-                    sizeof(BackwardStorage<Config>), launched_++ > 0};
+                    sizeof(BackwardStorage<Config>), true};
     return launch_kernel<backward_kernel<Config>>(grid, params, launch_);
   }
 
+ private:
   const BackwardProblem& problem_;
   const BackwardScratch& scratch_;
   const Launch& launch_;

@@ -12,6 +12,9 @@ struct BackwardParams {
   PassParams pass;
   Claims claims;
   DqSums dq_sums;
+  /// Forward's output, for a pass that computes the statistics. Else null.
+  Operand forward_out, dlse;
+  bool reads_previous_kernel;
 };
 
 struct Nothing {};
@@ -36,9 +39,7 @@ struct BackwardStorage {
   Optional<Config::kFused, SharedAdder<64>[4 * kWarpgroups]> adders;
   std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
       transposes[4 * kWarpgroups];
-  std::conditional_t<Config::kTransposed, SharedStatistics<kStep>[Config::kKeyStages],
-                     SharedStatistics<64>[kWarpgroups][Config::kRowStages]>
-      statistics;
+  Optional<Config::kTransposed, SharedStatistics<kStep>[Config::kKeyStages]> statistics;
   TileFeed tiles;
   Ring<Config::kRowStages> row_ring[kWarpgroups];
   Ring<Config::kKeyStages> k_ring;
@@ -47,15 +48,12 @@ struct BackwardStorage {
 
   static constexpr int kRowTiles = Config::kFromSlopes ? 2 : 1;
 
-  /// Each tile is one arrival. Statistics come with the queries, as one from each loading lane, and
-  /// each lane that reads them releases their stage.
+  /// Each tile is one arrival. A step's statistics come as one from each loading lane. Each lane that
+  /// reads those, or the rows' dO, releases their stage.
   INSTRIDE_DEVICE void initialize() {
     tiles.initialize();
     for (auto& ring : row_ring) {
-      ring.initialize(Config::kFused        ? 8
-                      : Config::kTransposed ? 4
-                                            : 128,
-                      kRowTiles + (Config::kTransposed ? 0 : 32));
+      ring.initialize(Config::kFused ? 8 : Config::kTransposed ? 4 : 128, kRowTiles);
     }
     k_ring.initialize((Config::kTransposed ? 128 : 4) * kWarpgroups, Config::kTransposed ? 33 : 1);
     v_ring.initialize(4 * kWarpgroups);
@@ -76,6 +74,9 @@ class BackwardLoader {
       const Tile& tile = shared_.tiles.wait(ordinal);
       if (tile.steps == 0) return stop_consumers();
       StepWalk<Config> walk(params_.pass, tile);
+#if !(defined(VARIANT) && VARIANT == 2)
+      if (!Config::kTransposed) prefetch_statistics(tile);
+#endif
       if (walk.steps_left() < TileFeed::kClaimSteps) ask_for_next();
       // With one buffer the rows' operands are the last to come free, and must not hold up a step.
       int steps_before_rows = Config::kRowStages > 1 || ordinal == 0 ? 0 : 1;
@@ -108,13 +109,29 @@ class BackwardLoader {
           load_tile(shared_.out[warpgroup][stage], params_.out, at, full);
         }
       }
-      if constexpr (!Config::kTransposed) {
-        shared_.statistics[warpgroup][stage].template copy_rows<32>(
-            lane_index(), params_.pass.statistics, params_.pass.schedule, tile, 64 * warpgroup);
-        full.arrive_after_copies();
-      }
     }
     row_cursor_.advance();
+  }
+
+  /// What row_statistics.cuh will read.
+  INSTRIDE_DEVICE void prefetch_statistics(const Tile& tile) const {
+    const PassParams& pass = params_.pass;
+#pragma unroll 1
+    for (int index = lane_index(); index < 64 * Config::kWarpgroups; index += 32) {
+      const QueryRow row = pass.schedule.row(tile, index);
+      if (!row.used) continue;
+      if (params_.forward_out.data == nullptr) {
+        prefetch_to_l2(pass.statistics.at<Statistics>(tile.query_outer, row.query, row.head));
+        continue;
+      }
+      prefetch_to_l2(pass.problem.lse.at<float>(tile.query_outer, row.query, row.head));
+      const auto* out = params_.forward_out.at<std::uint16_t>(tile.query_outer, row.query, row.head);
+#pragma unroll
+      for (int column = 0; column < Config::kValueSize; column += 64) {
+        if (column < pass.problem.value_size) prefetch_to_l2(out + column);
+      }
+    }
+    __syncwarp();
   }
 
   INSTRIDE_DEVICE void load_step(const Tile& tile, const StepPlace& place) {
@@ -139,7 +156,6 @@ class BackwardLoader {
       Barrier& full = ring.acquire(row_cursor_);
       __syncwarp();
       if (lane_index() < shared_.kRowTiles) full.arrive();
-      if (!Config::kTransposed) full.arrive_after_copies();
     }
     wait_for_copies();
   }

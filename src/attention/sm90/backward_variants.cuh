@@ -44,16 +44,18 @@ struct TwoPasses : Variant<T, HeadSize, ValueSize, General> {
     if constexpr (HeadSize == 256) {
       // The accumulators of dk and dv do not fit together.
       constexpr int kStep = General ? 32 : 48;
-      return passes.launch<For<Pass::dk, 2, kStep>, For<Pass::dv, 2, General ? 48 : 80>,
-                           For<Pass::dq, 2, kStep>>();
+      return passes.launch<For<Pass::dq, 2, kStep>, For<Pass::dk, 2, kStep>,
+                           For<Pass::dv, 2, General ? 48 : 80>>();
     } else if constexpr (General) {
-      return passes.launch<For<Pass::dk_dv, 2, 32>, For<Pass::dq, 2, 64>>();
-    } else if constexpr (HeadSize == 192) {
-      return passes.launch<For<Pass::dk_dv, 2, 48>, For<Pass::dq, 2, 64>>();
+      return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk_dv, 2, 32>>();
+    } else if constexpr (ValueSize == 192) {
+      return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk, 2, 64>, For<Pass::dv, 2, 96>>();
+    } else if constexpr (HeadSize > 128) {
+      return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk_dv, 2, 48>>();
     } else if constexpr (HeadSize == 64) {
-      return passes.launch<For<Pass::dk_dv, 3, 64>, For<Pass::dq, 3, 96>>();
+      return passes.launch<For<Pass::dq, 3, 96>, For<Pass::dk_dv, 3, 64>>();
     } else {
-      return passes.launch<For<Pass::dk_dv, 2, HeadSize == 128 ? 64 : 96>, For<Pass::dq, 3, 64>>();
+      return passes.launch<For<Pass::dq, 3, 64>, For<Pass::dk_dv, 2, HeadSize == 128 ? 64 : 96>>();
     }
   }
 };
@@ -63,7 +65,7 @@ struct FusedPass : Variant<T, Size, Size, false> {
   static Status launch(const Problem&, const BackwardProblem& problem,
                        const BackwardScratch& scratch, const Launch& launch) {
     using Config = PassConfig<Variant<T, Size, Size, false>, Pass::fused, 2, 2 * 64 * 64 / Size>;
-    INSTRIDE_TRY(PassLauncher(problem, scratch, launch).launch<Config>());
+    INSTRIDE_TRY(PassLauncher(problem, scratch, launch).launch_one<Config>());
     return round_dq<T, Size>(problem, scratch, launch);
   }
 };
@@ -76,7 +78,7 @@ Status passes_in(const BackwardProblem& problem, const BackwardScratch& scratch,
                                                                      scratch, launch);
   }
   return launch_first_serving<TwoPasses<T, 64>, TwoPasses<T, 80>, TwoPasses<T, 96>,
-                              TwoPasses<T, 128>, TwoPasses<T, 192, 128>, TwoPasses<T, 256>,
+                              TwoPasses<T, 128>, TwoPasses<T, 192, 128>, TwoPasses<T, 160>, TwoPasses<T, 192>, TwoPasses<T, 256>,
                               TwoPasses<T, 128, 128, true>, TwoPasses<T, 256, 256, true>>(
       problem.forward, problem, scratch, launch);
 }

@@ -52,6 +52,7 @@ class TileFeed {
   /// From each asking thread, once for each tile that has steps.
   INSTRIDE_DEVICE void ask_for_next() { ring_.release({}); }
 
+  template <bool InParts = false>
   INSTRIDE_DEVICE void run(const Problem& problem, const Schedule& schedule, const Claims& claims) {
     const Range numbers = claims.remainder != nullptr
                               ? schedule.numbers_of(problem, claims.remainder->sequences)
@@ -64,7 +65,7 @@ class TileFeed {
     unsigned ordinal = 0;
     Barrier& full = ring_.acquire({});
     for (int number = numbers.begin + blockIdx.x; number < numbers.end; number = claim()) {
-      const Tile tile = schedule.tile(problem, number);
+      const Tile tile = InParts ? schedule.part(problem, number) : schedule.tile(problem, number);
       if (tile.steps == 0) continue;
       tiles_[ordinal % kSlots] = tile;
       full.arrive();

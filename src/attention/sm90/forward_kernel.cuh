@@ -177,11 +177,9 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
   }
   __syncthreads();
 
-  using Own = Roles<Config::kWarpgroups>;
-  // Beside two consumers the producer has too few registers for a cache's loaders.
-  constexpr int kGiven = Config::kCached && Config::kWarpgroups == 2 ? 8 : 0;
+  using Own = Roles<Config::kWarpgroups, Config::kCached ? 32 : 24>;
   if (warp < 4) {
-    set_registers<Own::kProducerRegisters + 2 * kGiven, Own::kAtLaunch>();
+    Own::become_producer();
     if (warp == 1 && elect_one()) shared.tiles.run(params.problem, params.schedule, params.claims);
     if constexpr (Config::kCached) {
       if (warp == 0) find_cached_rows(params, shared);
@@ -189,12 +187,12 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
       if (warp == 3) copy_cached_rows<1>(params, shared, shared.v, shared.v_ring);
     } else if (warp == 0) {
       if (elect_one()) Loader<Config>(params, shared).run();
-    } else if (warp >= 2) {
+    } else if (warp >= 2 && params.problem.most_split_queries == 0) {
       warp_clear_gaps(GappedOutput::of_forward(params.problem), params.problem.batch,
                       2 * blockIdx.x + warp - 2, 2 * gridDim.x);
     }
   } else {
-    set_registers<Own::kConsumerRegisters - kGiven, Own::kAtLaunch>();
+    Own::become_consumer();
     Consumer<Config>(params, shared, warp - 4).run();
   }
 }
@@ -215,7 +213,6 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
 
   const OperandMapper mapper{problem, params.schedule};
   INSTRIDE_TRY(mapper.map_queries(params.q, problem.q, problem.head_size));
-  Preparation preparation;
   if constexpr (Config::kCached) {
     params.cached_k = CachedOperand::of(problem, problem.k, problem.head_size);
     params.cached_v = CachedOperand::of(problem, problem.v, problem.value_size);
@@ -225,12 +222,10 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
       INSTRIDE_TRY(mapper.map_pages(params.k, problem.k, problem.head_size, kBoxKeys));
       INSTRIDE_TRY(mapper.map_pages(params.v, problem.v, problem.value_size, kBoxKeys));
     }
-    preparation = Preparation::of_forward(problem);
   } else {
     INSTRIDE_TRY(mapper.map_keys(params.k, problem.k, problem.head_size, problem.kv_heads));
     INSTRIDE_TRY(mapper.map_keys(params.v, problem.v, problem.value_size, problem.kv_heads));
   }
-  preparation.counter = params.claims.counter;
   if (splits) {
     Launch rest = launch;
     rest.workspace = static_cast<char*>(launch.workspace) + counter_bytes(problem, launch.device);
@@ -238,6 +233,8 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
     params.claims.remainder = remainder;
     INSTRIDE_TRY(forward_split(problem, rest, remainder));
   } else {
+    Preparation preparation = Config::kCached ? Preparation::of_forward(problem) : Preparation{};
+    preparation.counter = params.claims.counter;
     INSTRIDE_TRY(prepare(preparation, launch));
   }
   return launch_kernel<forward_kernel<Config>>(

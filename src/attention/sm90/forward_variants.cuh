@@ -7,12 +7,13 @@
 namespace instride::attention::sm90 {
 
 template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false,
-          bool Cached = false>
+          bool Cached = false, bool Short = false>
 struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
   /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
-  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= 128 && !General ? 3 : 2;
+  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= 128 && !General && !Short ? 3 : 2;
   /// The widest step whose scores and weights fit beside the output without spills.
   static constexpr int kKeys = General            ? 64
+ : Short ? 128
                                : ValueSize <= 80  ? 96
                                : ValueSize <= 96  ? 80
                                : ValueSize <= 128 ? (kWarpgroups == 3 ? 64 : 128)
@@ -40,8 +41,9 @@ struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
 
 template <class T>
 Status forward_in(const Problem& problem, const Launch& launch) {
+  if (const char* e = getenv("IW"); e && atoi(e)) return launch_first_serving<Config<T, 64, 64, false, false, true>, Config<T, 128, 128, false, false, true>>(problem, launch);  // TUNE
   return launch_first_serving<Config<T, 64>, Config<T, 80>, Config<T, 96>, Config<T, 128>,
-                              Config<T, 192, 128>, Config<T, 192>, Config<T, 256>,
+                              Config<T, 192, 128>, Config<T, 160>, Config<T, 192>, Config<T, 256>,
                               Config<T, 64, 64, true>, Config<T, 128, 128, true>,
                               Config<T, 256, 256, true>>(problem, launch);
 }

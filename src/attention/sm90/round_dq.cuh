@@ -20,6 +20,7 @@ template <class T, int Columns>
 __global__ void __launch_bounds__(128) round_dq_kernel(const __grid_constant__ RoundParams params) {
   using namespace device;
   const Tile tile = params.schedule.tile(params.problem, blockIdx.x);
+  wait_for_previous_kernel();
   if (tile.steps == 0) return;
   const int length = tile.mask.keys - tile.mask.diagonal;
   const auto* source = reinterpret_cast<const float4*>(
@@ -49,7 +50,7 @@ Status round_dq(const BackwardProblem& backward, const BackwardScratch& scratch,
       problem, Schedule::make(problem, {DqSums::kQueries, 64, false}, launch.device),
       DqSums::of(problem, scratch.sums), backward.dq, format_of(backward.dq, problem.head_size)};
   if (params.schedule.tiles == 0 || problem.queries.rows == 0) return {};
-  return device::launch_kernel<round_dq_kernel<T, Columns>>({dim3(params.schedule.tiles), 128},
+  return device::launch_kernel<round_dq_kernel<T, Columns>>({dim3(params.schedule.tiles), 128, 0, true},
                                                             params, launch);
 }
 

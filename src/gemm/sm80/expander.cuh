@@ -2,7 +2,7 @@
 // to. Each thread loads its patch (patch.hpp) before a step's products, and expands it after them.
 #pragma once
 
-#include "gemm/gpu/expand.cuh"
+#include "quant/gpu/expand.cuh"
 #include "gemm/sm80/kernel.cuh"
 #include "gemm/sm80/patch.hpp"
 
@@ -77,7 +77,7 @@ class Expander {
 
   template <class Codec, bool Lengthwise>
   INSTRIDE_DEVICE void expand(const Target& target) const {
-    using Scale = PairScale<T, Codec>;
+    using Scale = quant::PairScale<T, Codec>;
     const auto scale = [&](int i) { return fetched_.scale<typename Codec::Scale>(i); };
 #pragma unroll
     for (int row = 0; row < kRun; ++row) {

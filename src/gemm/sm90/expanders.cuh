@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/chunk.cuh"
-#include "gemm/gpu/expand.cuh"
+#include "quant/gpu/expand.cuh"
 #include "gemm/sm90/codes.cuh"
 
 namespace instride::gemm::sm90 {
@@ -73,7 +73,7 @@ class AExpander {
   }
 
  private:
-  using Scale = PairScale<T, Codec>;
+  using Scale = quant::PairScale<T, Codec>;
   static constexpr int kWords = Scale::kBits / 4;
 
   INSTRIDE_DEVICE Scale scale_of(const Loaded& loaded, unsigned half, unsigned chunk,

@@ -33,15 +33,10 @@ struct Storage {
 
   Stage stages[kStages];
   ShortPiece<T> pieces[2];
-  /// In the order of `place_of`. There is no room for a's, which go straight to registers.
+  /// In the order of `place_by_thread`. There is no room for a's, which go straight to registers.
   alignas(16) float b_scales[kStages][kBlockColumns];
   TileFeed tiles;
   Ring<kStages> ring;
-
-  /// Puts four of a thread's columns side by side.
-  static INSTRIDE_DEVICE int place_of(int column) {
-    return (column & ~14) | (column & 6) * 2 | (column & 8) / 4;
-  }
 
   INSTRIDE_DEVICE void initialize(bool in_squares) {
     tiles.initialize(2 + kProductWarps);
@@ -308,7 +303,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
       const auto slabs = [&](Cursor<kStages> at) { return shared.stages[at.stage()].b.address(); };
       const auto scales = [&](Cursor<kStages> at) {
         return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) +
-               Storage<T>::place_of(lane_index());
+               place_by_thread(lane_index());
       };
       params.in_squares ? load_b_codes<SquareScaleLoader>(params, shared.tiles, shared.ring,
                                                           kStages, slabs, scales)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/chunk.cuh"
-#include "gemm/gpu/expand.cuh"
+#include "quant/gpu/expand.cuh"
 #include "gemm/sm90/codes.cuh"
 #include "quant/decode.hpp"
 
@@ -47,7 +47,7 @@ class BExpander {
   };
 
   INSTRIDE_DEVICE Result expand_along(const Place& at) const {
-    using Scale = PairScale<T, Decoder>;
+    using Scale = quant::PairScale<T, Decoder>;
     constexpr unsigned kRowBytes = 16 * Scale::kBits;
     const unsigned line = 16 * warp_ + lane_ / 4, q = lane_ % 4;
     // Within the row, xor finds any chunk from the swizzle's first.
@@ -68,7 +68,7 @@ class BExpander {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const unsigned chunk = 2 * at.run_of_32() + i / 2;
-          pairs[i] = halves_of<typename Decoder::Element>(
+          pairs[i] = quant::halves_of<typename Decoder::Element>(
               *reinterpret_cast<const std::uint16_t*>(rows + (own ^ 16 * chunk) + i % 2 * 8));
         }
       }
@@ -82,7 +82,7 @@ class BExpander {
 
   /// ldmatrix takes a byte from each of two lines for one element, and transposes those.
   INSTRIDE_DEVICE Result expand_across(const Place& at) const {
-    using Scale = PairScale<T, Decoder>;
+    using Scale = quant::PairScale<T, Decoder>;
     // A thread gets two adjacent rows. With 4 bits it needs two that are four apart, and only two
     // matrices.
     const unsigned row = Scale::kBits == 8 ? lane_ : (lane_ & 8) + lane_ % 8 / 2 + lane_ % 2 * 4;
@@ -105,7 +105,7 @@ class BExpander {
     return result;
   }
 
-  INSTRIDE_DEVICE PairScale<T, Decoder> scale_of(const Place& at, unsigned line, int slice) const {
+  INSTRIDE_DEVICE quant::PairScale<T, Decoder> scale_of(const Place& at, unsigned line, int slice) const {
     const auto scale = at.scales.template at<Decoder>(line, at.run_of_32(), slice);
     return {scale, scale};
   }

@@ -1,14 +1,11 @@
-// Single numbers and rows of an `Array`, and the end of a row's softmax.
+// Single numbers, rows and keys of an `Array`, and the end of a row's softmax.
 #pragma once
 
-#include "attention/gpu/softmax.cuh"
+#include "device/softmax.cuh"
 #include "sparse/problem.hpp"
 
 namespace instride::sparse {
 
-using attention::Correction;
-using attention::OnlineSoftmax;
-using attention::StepSums;
 
 /// Of an array that is float32 or T.
 template <class T>
@@ -30,15 +27,37 @@ INSTRIDE_DEVICE device::RowFormat row_format(const Array& array, int columns) {
   return {columns, array.column, array.has_aligned_rows()};
 }
 
+/// `Slots::key` in two halves, so that the load can start long before the key is needed.
+class PendingKey {
+ public:
+  static INSTRIDE_DEVICE const unsigned* words_of(const Slots& slots, int row, int slot) {
+    return static_cast<const unsigned*>(slots.indices.data) +
+           (slots.indices.index(row, 0, slot) << int{slots.indices.dtype == DType::int64});
+  }
+
+  INSTRIDE_DEVICE void fetch(const Slots& slots, int row, unsigned slot, unsigned length) {
+    const unsigned* words = words_of(slots, row, slot);
+    low_ = slot < length ? __ldg(words) : ~0U;
+    high_ = slot < length && slots.indices.dtype == DType::int64 ? __ldg(words + 1) : 0;
+  }
+
+  INSTRIDE_DEVICE int get(const Slots& slots) const {
+    return high_ == 0 && low_ < static_cast<unsigned>(slots.keys) ? static_cast<int>(low_) : -1;
+  }
+
+ private:
+  unsigned low_ = 0, high_ = 0;
+};
+
 /// `OnlineSoftmax` needs a positive scale. Any other is applied to the scores beforehand.
 INSTRIDE_PORTABLE float softmax_scale(const Attention& p) { return p.scale > 0 ? p.scale : 1; }
 
 /// From a whole warp: writes the lse of one of the thread's two rows, unless its `head` is past the
 /// last, and returns the factor on its output.
 template <class T>
-INSTRIDE_DEVICE float finish_row(const Attention& p, const OnlineSoftmax& softmax, int half,
+INSTRIDE_DEVICE float finish_row(const Attention& p, const device::OnlineSoftmax& softmax, int half,
                                  int row, int head) {
-  const attention::RowResult result = softmax.finish(half, softmax_scale(p));
+  const device::RowResult result = softmax.finish(half, softmax_scale(p));
   if (p.lse.present() && head < p.heads && device::lane_index() % 4 == 0) {
     *p.lse.at<float>(row, head) = result.lse;
   }

@@ -12,15 +12,10 @@ namespace instride::sparse {
 /// The entries are float32 or, for the same bits in any order, 64-bit integers.
 struct KeySums {
   void* data = nullptr;
-  int columns = 0;
+  int columns = 0;  ///< In the order of `place_by_thread`.
   /// Null for float32. Otherwise on the device: the power of two that turns a value into integer
   /// steps, so that no sum can overflow. It is NaN if the sums are not to be finite.
   const float* steps_per_unit = nullptr;
-
-  /// Where a column lies in its row.
-  static INSTRIDE_PORTABLE int place_of(int column) {
-    return (column & ~14) | (column & 6) * 2 | (column & 8) / 4;
-  }
 
   /// Adds the warp's 16 rows, whose first column is a multiple of 16. `keys` are those of the
   /// thread's two rows, and a negative one is skipped.

@@ -47,14 +47,10 @@ __global__ void __launch_bounds__(kThreads) round_kernel(const __grid_constant__
   for (int first = 0; first < kSlice; first += 8) {
     float values[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = stored[KeySums::place_of(first + i)];
-    const auto chunk = Chunk<T>::round(values);
-    T* target = params.target.at<T>(key, 0, first_column + first);
-    if (params.target.has_aligned_rows()) {
-      chunk.store_global_if(true, target);
-    } else {
-      chunk.scatter(8, [&](int i) { return target + i * params.target.column; });
-    }
+    for (int i = 0; i < 8; ++i) values[i] = stored[place_by_thread(first + i)];
+    const Array& target = params.target;
+    Chunk<T>::round(values).store_global(target.at<T>(key, 0, first_column + first), target.column,
+                                         target.has_aligned_rows());
   }
 }
 

@@ -49,7 +49,7 @@ class KeyStream {
  public:
   INSTRIDE_DEVICE KeyStream(const Slots& slots, int row) : length_(slots.length(row)) {
     for (unsigned slot = 8 * threadIdx.x; slot < length_; slot += 8 * blockDim.x) {
-      prefetch_to_l2(words_of(slots, row, slot));
+      prefetch_to_l2(PendingKey::words_of(slots, row, slot));
     }
     load(slots, row, 0);
   }
@@ -58,26 +58,18 @@ class KeyStream {
 
   /// For steps 0, 1 and so on: the key of slot `lane % 16`, or -1.
   INSTRIDE_DEVICE int take(const Slots& slots, int row, int step) {
-    const bool valid = (std::uint64_t{high_} << 32 | low_) < static_cast<unsigned>(slots.keys);
-    const int key = valid ? static_cast<int>(low_) : -1;
+    const int key = pending_.get(slots);
     load(slots, row, step + 1);
     return key;
   }
 
  private:
-  static INSTRIDE_DEVICE const unsigned* words_of(const Slots& slots, int row, int slot) {
-    return static_cast<const unsigned*>(slots.indices.data) +
-           (slots.indices.index(row, 0, slot) << (slots.indices.dtype == DType::int64 ? 1 : 0));
-  }
-
   INSTRIDE_DEVICE void load(const Slots& slots, int row, unsigned step) {
-    const unsigned slot = step * kStepKeys + lane_index() % kStepKeys;
-    const unsigned* words = words_of(slots, row, slot);
-    low_ = slot < length_ ? __ldg(words) : ~0u;
-    high_ = slot < length_ && slots.indices.dtype == DType::int64 ? __ldg(words + 1) : 0;
+    pending_.fetch(slots, row, step * kStepKeys + lane_index() % kStepKeys, length_);
   }
 
-  unsigned length_, low_, high_;
+  unsigned length_;
+  PendingKey pending_;
 };
 
 /// Bit i is set if slot i of the step is valid.

@@ -6,7 +6,7 @@
 #include "device/copy.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
-#include "gemm/gpu/expand.cuh"
+#include "quant/gpu/expand.cuh"
 #include "sparse/engines.hpp"
 #include "sparse/gpu/access.cuh"
 #include "sparse/gpu/head_sums.cuh"
@@ -82,7 +82,7 @@ class StageLoad {
     if constexpr (kIsCode<Stored>) {
       auto& tile = storage.q[stage];
       const auto store = [&](int head, int chunk, std::uint32_t low, std::uint32_t high) {
-        using gemm::halves_of, quant::E4M3;
+        using quant::halves_of, quant::E4M3;
         *reinterpret_cast<uint4*>(tile.bytes + tile.offset(head, chunk)) = {
             halves_of<E4M3>(low), halves_of<E4M3, 1>(low), halves_of<E4M3>(high),
             halves_of<E4M3, 1>(high)};
@@ -132,7 +132,7 @@ INSTRIDE_DEVICE void load_keys(Fragment<Operand<Stored>, kIndexSize>& keys, cons
       const std::uint32_t bits = __ldg(pair) | std::uint32_t{__ldg(pair + p.k.column)}
                                                    << 8 * sizeof(Bits);
       keys.slices[i / 2][i % 2 * 2 + half] =
-          kIsCode<Stored> ? gemm::halves_of<quant::E4M3>(bits) : bits;
+          kIsCode<Stored> ? quant::halves_of<quant::E4M3>(bits) : bits;
     }
   }
 }

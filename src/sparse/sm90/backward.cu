@@ -74,14 +74,14 @@ class QueryWarp {
 
   INSTRIDE_DEVICE void run(int length) {
     PendingKey pending;
-    pending.fetch(p_.slots, row_, 0, length, warp_);
+    pending.fetch(p_.slots, row_, own_slot(0, warp_), length);
     if (length > 0) load_heads();
     Result dq[kPanels] = {};
     Cursor<1> cursor;
 #pragma unroll 1
     for (int slot = 0; slot < length; slot += kTileKeys, cursor.advance()) {
       const int key = pending.get(p_.slots);
-      pending.fetch(p_.slots, row_, slot + kTileKeys, length, warp_);
+      pending.fetch(p_.slots, row_, own_slot(slot + kTileKeys, warp_), length);
       warp_gather<D>(shared_.kv, warp_, p_.kv.at<const T>(0), p_.kv.row, key);
       int* keys = shared_.keys[cursor.parity()];
       if (lane_index() < kWarpRows) keys[kWarpRows * warp_ + lane_index()] = key;
@@ -176,12 +176,8 @@ class QueryWarp {
     for (int i = 32 * warp_ + lane_index(); i < chunks; i += kQueryThreads) {
       const int head = i / (D / 8), column = i % (D / 8) * 8;
       const auto chunk = Chunk<T>::load(shared_.kv.bytes + shared_.kv.offset(head, column / 8));
-      T* first = target.at<T>(row_, first_head_ + head, column);
-      if (target.has_aligned_rows()) {
-        chunk.store_global_if(true, first);
-      } else {
-        chunk.scatter(8, [&](int element) { return first + element * target.column; });
-      }
+      chunk.store_global(target.at<T>(row_, first_head_ + head, column), target.column,
+                         target.has_aligned_rows());
     }
   }
 

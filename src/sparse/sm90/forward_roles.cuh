@@ -72,7 +72,7 @@ class Loader {
     const int index = is_q ? head() : key_.get(p.slots);
     const bool is_last = !is_q && next_slot_ >= length_;
     // Loads return in order, so this one must not queue behind the copies.
-    key_.fetch(p.slots, row, next_slot_, length_, warp_);
+    key_.fetch(p.slots, row, own_slot(next_slot_, warp_), length_);
     warp_gather<D>(shared_.stages[stage], warp_, is_q ? p.q.at<const T>(row) : p.kv.at<const T>(0),
                    is_q ? p.q.head : p.kv.row, index);
     shared_.loaded[stage].arrive_after_copies();

@@ -12,26 +12,10 @@ using namespace device;
 
 inline constexpr int kTileKeys = 64, kWarpRows = 8;
 
-/// `Slots::key` in two halves, so that the load can start a whole tile before it is needed.
-class PendingKey {
- public:
-  /// That of the lane's row, in the tile from `first_slot`.
-  INSTRIDE_DEVICE void fetch(const Slots& slots, int row, int first_slot, int length, int warp) {
-    const int slot = first_slot + kWarpRows * warp + lane_index() % kWarpRows;
-    const bool wide = slots.indices.dtype == DType::int64;
-    const auto* words = static_cast<const unsigned*>(slots.indices.data) +
-                        (slots.indices.index(row, 0, slot) << int{wide});
-    low_ = slot < length ? __ldg(words) : ~0U;
-    high_ = slot < length && wide ? __ldg(words + 1) : 0;
-  }
-
-  INSTRIDE_DEVICE int get(const Slots& slots) const {
-    return high_ == 0 && low_ < static_cast<unsigned>(slots.keys) ? static_cast<int>(low_) : -1;
-  }
-
- private:
-  unsigned low_ = 0, high_ = 0;
-};
+/// The slot of the lane's row, in the tile from `first_slot`.
+INSTRIDE_DEVICE int own_slot(int first_slot, int warp) {
+  return first_slot + kWarpRows * warp + lane_index() % kWarpRows;
+}
 
 /// Starts to copy the first `Columns` of the warp's rows. Lane l has the `index` of row l % 8,
 /// which counts `stride` from `origin`. A negative one gives zeros.

@@ -3,7 +3,7 @@
 
 #include "device/tile.cuh"
 
-namespace instride::attention {
+namespace instride::device {
 
 /// A finished row.
 struct RowResult {
@@ -17,7 +17,7 @@ struct Correction {
   bool needed = false;  ///< The same across the warp.
 
   template <int Columns>
-  INSTRIDE_DEVICE void apply(device::Accumulator<Columns>& out) const {
+  INSTRIDE_DEVICE void apply(Accumulator<Columns>& out) const {
     if (__builtin_expect(needed, 0)) out.scale_rows(factors);
   }
 };
@@ -37,8 +37,7 @@ class OnlineSoftmax {
  public:
   /// Moves the references that `scores` outgrow. `First` starts new rows.
   template <bool First, int Keys>
-  INSTRIDE_DEVICE Correction survey(device::Accumulator<Keys>& scores, float scale) {
-    using namespace device;
+  INSTRIDE_DEVICE Correction survey(Accumulator<Keys>& scores, float scale) {
     if (First) *this = {};
     const float scale2 = scale * kLog2E;
     const float peaks[2] = {own_max(scores, 0), own_max(scores, 1)};
@@ -75,9 +74,8 @@ class OnlineSoftmax {
 
   /// Computes the slices of `weights` from `Begin` up to `End`, and adds them to `sums`.
   template <int Begin, int End, class T, int Keys>
-  INSTRIDE_DEVICE void weigh(device::Fragment<T, Keys>& weights, StepSums& sums,
-                             const device::Accumulator<Keys>& scores, float scale) const {
-    using namespace device;
+  INSTRIDE_DEVICE void weigh(Fragment<T, Keys>& weights, StepSums& sums,
+                             const Accumulator<Keys>& scores, float scale) const {
 #pragma unroll
     for (int word = 4 * Begin; word < 4 * End; ++word) {
       const int half = word % 2;
@@ -97,11 +95,10 @@ class OnlineSoftmax {
   INSTRIDE_DEVICE bool settled() const { return settled_; }
 
   static INSTRIDE_DEVICE bool in_range(const StepSums& sums) {
-    return !device::warp_any(fmaxf(sums.rows[0], sums.rows[1]) > kMaxSum);
+    return !warp_any(fmaxf(sums.rows[0], sums.rows[1]) > kMaxSum);
   }
 
   INSTRIDE_DEVICE RowResult finish(int half, float scale) const {
-    using namespace device;
     const float total = quad_sum(sum_[half]);
     return {total == 0.0f ? 0.0f : fast_reciprocal(total),
             fmaf(fast_log2(total), kLn2, reference_[half] * scale)};
@@ -109,7 +106,6 @@ class OnlineSoftmax {
 
   /// As above, with one more logit that has no value. It may be infinite.
   INSTRIDE_DEVICE RowResult finish(int half, float scale, float sink) const {
-    using namespace device;
     const float peak = reference_[half] * scale;
     const float top = fmaxf(peak, sink);
     const float share = peak == top ? 1.0f : fast_exp2((peak - top) * kLog2E);
@@ -127,7 +123,7 @@ class OnlineSoftmax {
   static constexpr float kMaxFusedShift = 4096.0f;
 
   template <int Keys>
-  static INSTRIDE_DEVICE float own_max(const device::Accumulator<Keys>& scores, int half) {
+  static INSTRIDE_DEVICE float own_max(const Accumulator<Keys>& scores, int half) {
     float even = scores.at(half, 0);
     float odd = scores.at(half, 1);
 #pragma unroll
@@ -142,10 +138,10 @@ class OnlineSoftmax {
     return (peak - reference_[half]) * scale2 > kMargin;
   }
 
-  float reference_[2] = {-device::kInfinity, -device::kInfinity};
+  float reference_[2] = {-kInfinity, -kInfinity};
   float shift_[2] = {};  ///< Added to the scaled scores, in base 2.
   float sum_[2] = {};    ///< Of this thread's weights alone.
   bool settled_ = false;
 };
 
-}  // namespace instride::attention
+}  // namespace instride::device

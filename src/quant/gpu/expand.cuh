@@ -5,7 +5,7 @@
 #include "device/numeric.cuh"
 #include "quant/codecs.hpp"
 
-namespace instride::gemm {
+namespace instride::quant {
 
 /// The float16 bits of 2^-8 times each of two E4M3 codes.
 INSTRIDE_PORTABLE constexpr std::uint32_t shifted_e4m3(std::uint32_t codes) {
@@ -27,7 +27,7 @@ INSTRIDE_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
 /// The two 8-bit codes in one half of `codes`, in float16, which holds them exactly.
 template <class Element, int Half = 0>
 INSTRIDE_DEVICE std::uint32_t halves_of(std::uint32_t codes) {
-  if constexpr (std::is_same_v<Element, quant::E5M2>)
+  if constexpr (std::is_same_v<Element, E5M2>)
     return __byte_perm(codes, 0, 0x1404 + Half * 0x2020);
 #if __CUDA_ARCH__ >= 890
   std::uint32_t pair;
@@ -83,9 +83,9 @@ class PairScale {
     if constexpr (Codec::kFormat == Format::fp8_block) {
       scale_ = {low, high};
     } else if constexpr (Codec::kFormat == Format::nvfp4) {
-      scale_ = from_halves<T>(halves_of<quant::E4M3>(low + high * 0x100U));
+      scale_ = from_halves<T>(halves_of<E4M3>(low + high * 0x100U));
     } else if constexpr (kWide) {
-      scale_ = {quant::E8M0::decode(low), quant::E8M0::decode(high)};
+      scale_ = {E8M0::decode(low), E8M0::decode(high)};
     } else {
       // 2^-127 is subnormal, and 255, which would be infinite, is NaN.
       const std::uint32_t bits = __vmaxu2(low * 0x80U + high * 0x800000U, 0x00400040);
@@ -120,4 +120,4 @@ class PairScale {
   std::conditional_t<kWide, float2, std::uint32_t> scale_;
 };
 
-}  // namespace instride::gemm
+}  // namespace instride::quant
