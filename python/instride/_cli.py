@@ -5,8 +5,12 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from . import _core
+
+if TYPE_CHECKING:
+    from ._bench.harness import Result
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,8 +32,8 @@ def _parser() -> argparse.ArgumentParser:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help="names from --list, or a family: attention, products, formats, quantized, sparse "
-        "or serving (default: all)",
+        help="names from --list, patterns such as 'matmul/*', or a family: attention, products, "
+        "formats, quantized, sparse, serving or sweep (default: all but sweep)",
     )
     bench.add_argument("--list", action="store_true", help="list the device's workloads and exit")
     bench.add_argument(
@@ -82,11 +86,23 @@ def _parser() -> argparse.ArgumentParser:
         "--peer",
         action="append",
         metavar="NAME",
-        help="cudnn, fa2, fa3, cublas, grouped_mm or topk on cuda, pytorch on cpu, or none; "
-        "repeatable (default: all that are installed)",
+        help="cudnn, fa2, fa3, efficient, cublas, grouped_mm or topk on cuda, pytorch on cpu, or "
+        "none; repeatable (default: all that are installed)",
     )
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="also write the results")
-    bench.add_argument("--plot", type=_new_file, metavar="FILE", help="a .png, .svg or .pdf chart")
+    bench.add_argument(
+        "--plot",
+        type=_new_file,
+        metavar="FILE",
+        help="a .png, .svg or .pdf chart of the speed-ups or, with no peer, of the rates",
+    )
+    bench.add_argument(
+        "--load",
+        action="append",
+        type=Path,
+        metavar="FILE",
+        help="report the results that --json saved, and run nothing; repeatable",
+    )
     return parser
 
 
@@ -135,6 +151,8 @@ def _bench(options: argparse.Namespace) -> int:
     from ._bench import harness, report, suite
 
     try:
+        if options.load:
+            return _report(options, *report.read_json(options.load, options.workloads))
         settings = suite.settings_for(
             options.device,
             options.dtype,
@@ -156,14 +174,27 @@ def _bench(options: argparse.Namespace) -> int:
     if any(w.family == "formats" for w in workloads) and (reason := _missing("ml_dtypes")):
         return _refuse(reason)
 
-    results = suite.run(workloads, settings)
-    setup = suite.describe(settings)
-    print(report.table(results, setup))
+    setup, results = suite.describe(settings), []
+    try:
+        for result in suite.run(workloads, settings):
+            results.append(result)
+    except KeyboardInterrupt:
+        print("\nInterrupted. These are the results so far.", file=sys.stderr)
+        return _report(options, results, setup) or 1
+    return _report(options, results, setup)
+
+
+def _report(options: argparse.Namespace, results: Sequence["Result"], setup: dict[str, Any]) -> int:
+    from ._bench import report
+
+    print(report.table(results, setup), flush=True)
     try:
         if options.json:
             report.write_json(results, setup, options.json)
         if options.plot:
-            report.write_plot(results, setup, options.plot)
+            from ._bench import chart
+
+            chart.write(results, setup, options.plot)
     except OSError as error:
         return _refuse(str(error))
     return 0 if all(result.status == "ok" for result in results if not result.peer) else 1

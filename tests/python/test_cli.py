@@ -24,6 +24,8 @@ from instride._bench import (
     serving_inputs,
     sparse,
     suite,
+    sweep,
+    sweep_rows,
     timing,
 )
 from instride._bench.attention_inputs import Inputs, Shape
@@ -270,7 +272,7 @@ def test_products_are_reported_in_both_layouts_with_their_own_figures(bench, tmp
     assert status == 0
     assert all(result["status"] == "ok" for result in results)
     assert printed.out.count("workload ") == 2
-    assert "GB/s of weights" in plot.read_text()
+    assert "Decoding: products" in plot.read_text()
 
     def rows(name):
         return [result for result in results if result["workload"] == name]
@@ -366,7 +368,7 @@ def test_the_check_of_a_step_sees_each_gradient(workload, index):
 
 
 def test_a_failure_while_timing_or_making_inputs_loses_no_other_row(bench, monkeypatch):
-    def works_once(x):
+    def works_once(x, any_shape):
         results = [torch.matmul(x.x, *x.weights)]
         return timing.Call(results.pop)
 
@@ -564,3 +566,105 @@ def test_a_wrong_serving_result_is_not_timed(bench, monkeypatch):
     assert status == 1
     for result in results:
         assert (result["status"] == "wrong") == (result["microseconds"] is None) != result["peer"]
+
+
+def test_the_sweep_prints_each_row_and_ends_with_the_losses(bench, monkeypatch):
+    peer_times = iter(range(110, 0, -2))
+
+    def losing(calls, device, brief):
+        assert brief
+        return [100.0, next(peer_times)]
+
+    monkeypatch.setattr(family, "median_times", losing)
+    status, printed, results = bench("sweep", direction=None)
+    assert [r["reason"] for r in results if r["status"] != "ok"] == []
+    assert status == 0
+    assert all(f"] {name}, at" in printed.out for name in sweep_rows.rows("cpu"))
+    lost = sorted(
+        (r["speedup"], r["workload"]) for r in results if r["speedup"] < 1 and not r["peer"]
+    )
+    lines = printed.out.partition("worst first:\n")[2].splitlines()
+    assert len(lost) > 5
+    assert [line.split()[0] for line in lines] == [name for _, name in lost]
+
+
+def test_the_sweep_takes_patterns_and_outlives_a_row_that_fails(bench, monkeypatch):
+    huge = replace(SMALL["dense"], batch=1 << 50)
+    rows = {"a/huge": huge, "a/small": SMALL["dense"], "b": SMALL["dense"]}
+    monkeypatch.setattr(sweep, "rows", lambda device: rows)
+    status, printed, results = bench("a/*")
+    assert status == 1
+    assert [(r["workload"], r["status"]) for r in results if not r["peer"]] == [
+        ("a/huge", "failed"),
+        ("a/small", "ok"),
+    ]
+    assert "a/huge: inputs failed" in printed.out
+
+
+def test_an_interrupted_run_keeps_its_results(bench, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(products, "speed", interrupt)
+    status, printed, results = bench("dense", "matmul/*")
+    assert (status, {r["workload"] for r in results}) == (1, {"dense"})
+    assert "Interrupted" in printed.err
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("option", ["bias", "dropout"])
+def test_the_sweep_sees_an_option_that_is_ignored(bench, monkeypatch, option, direction):
+    def spoiled(*tensors, **options):
+        del options[option]
+        return instride.attention(*tensors, **options)
+
+    monkeypatch.setattr(family, "attention", spoiled)
+    status, _, results = bench(f"*/{option}=*", "--engine", "cpu", direction=direction)
+    assert status == 1
+    assert all(r["status"] == ("ok" if r["peer"] else "wrong") for r in results)
+
+
+def test_the_sweep_spans_its_axes_on_a_gpu():
+    shapes = sweep_rows.rows("cuda").values()
+    attention = [shape for shape in shapes if isinstance(shape, Shape)]
+    assert {64, 131072} <= {shape.seq for shape in attention}
+    assert {1, 256} <= {shape.batch for shape in attention}
+    assert {shape.d for shape in attention} == {32, 40, 64, 80, 96, 112, 128, 160, 192, 256}
+    assert all(shape.heads % shape.kv_heads == 0 for shape in attention)
+    # PyTorch aligns a causal mask otherwise, and takes no bias beside one.
+    assert not any(shape.causal and (shape.queries or shape.bias) for shape in attention)
+    mlps = [shape for shape in shapes if isinstance(shape, Product) and shape.is_mlp]
+    assert {4, 512} <= {len(shape.rows) for shape in mlps}
+
+
+def test_saved_results_give_the_same_chart_each_time(bench, tmp_path, capsys):
+    files = []
+    for name in ("dense", "D", "few"):
+        bench(name)
+        files += ["--load", str((tmp_path / "results.json").rename(tmp_path / f"{name}.json"))]
+    document = json.loads((tmp_path / "dense.json").read_text())
+    document["results"][0]["speedup"] = 0.37
+    (tmp_path / "dense.json").write_text(json.dumps(document))
+
+    def chart(*arguments):
+        assert main(["bench", *files, "--plot", str(tmp_path / "chart.svg"), *arguments]) == 0
+        return (tmp_path / "chart.svg").read_text()
+
+    whole = chart()
+    assert whole == chart() and len(whole) < 40_000
+    assert all(x in whole for x in ("0.37x PyTorch", "Decoding: attention", "Decoding: products"))
+    assert "Decoding" not in chart("attention")
+
+    (tmp_path / "other.json").write_text(json.dumps(document | {"device": "another"}))
+    for arguments, message in [
+        (["--load", str(tmp_path / "other.json")], "differ in device"),
+        (["--load", str(tmp_path / "chart.svg")], "not a file from --json"),
+        (["A99"], "WORKLOAD is A99"),
+    ]:
+        assert main(["bench", *files, *arguments]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_with_no_peer_the_chart_has_rates(bench, tmp_path):
+    assert bench("few", "--peer", "none", "--plot", str(tmp_path / "chart.svg"))[0] == 0
+    assert "GB/s of weights" in (tmp_path / "chart.svg").read_text()

@@ -11,10 +11,10 @@ import torch
 from .._attention import attention, attention_backward
 from .._errors import Unsupported
 from .._explain import explain
-from .attention_checks import check_backward, check_forward
+from .attention_checks import check_backward, check_forward, like
 from .attention_inputs import Inputs, Shape, shapes
-from .attention_peers import PEERS
-from .harness import Case, Contender, Settings, Workload
+from .attention_peers import PEERS, among, witness
+from .harness import Case, Check, Contender, Settings, Workload
 from .timing import Call, median_host_time, median_times
 
 _HOST_CALLS = 200
@@ -25,7 +25,7 @@ _HOST_LENGTH = 128
 def workloads(settings: Settings) -> list[Workload]:
     return [
         *(
-            Workload(name, shape.what, partial(_speed, shape, settings))
+            Workload(name, shape.what, partial(speed, shape, settings))
             for name, shape in shapes(settings.device.type).items()
         ),
         Workload(
@@ -39,10 +39,7 @@ def workloads(settings: Settings) -> list[Workload]:
 
 
 def _instride(engine: str | None, x: Inputs) -> Call:
-    options = x.shape.mask
-    if x.cu_seqlens is not None:
-        options["cu_seqlens_q"] = x.cu_seqlens
-    return Call(partial(attention, x.q, x.k, x.v, engine=engine, **options))
+    return Call(partial(attention, x.q, x.k, x.v, engine=engine, **x.options))
 
 
 @contextmanager
@@ -73,10 +70,10 @@ def _backward(caller: Callable[[Inputs], Call], deterministic: bool, x: Inputs) 
 def _fastest_engine(x: Inputs, direction: str) -> str:
     try:
         if direction == "forward":
-            return explain(attention, x.q, x.k, x.v, cu_seqlens_q=x.cu_seqlens).engine
+            return explain(attention, x.q, x.k, x.v, seed=0, **x.options).engine
         lse = x.q.new_empty(x.q.shape[:-1], dtype=torch.float32).mT
         tensors = x.dout, x.q, x.k, x.v, x.dout, lse
-        return explain(attention_backward, *tensors, cu_seqlens_q=x.cu_seqlens).engine
+        return explain(attention_backward, *tensors, seed=0, **x.options).engine
     except Unsupported:
         return "instride"  # The call itself will give the reason.
 
@@ -87,7 +84,7 @@ def _callers(x: Inputs, settings: Settings, direction: str) -> dict[str, Callabl
         engine or _fastest_engine(x, direction): partial(_instride, engine)
         for engine in settings.engines
     }
-    callers |= {peer: PEERS[peer] for peer in settings.peers if peer in PEERS}
+    callers |= {peer: PEERS[peer] for peer in among(settings.peers, x.shape)}
     if direction == "forward":
         return callers
     return {
@@ -102,16 +99,27 @@ def _contenders(x: Inputs, settings: Settings, direction: str) -> Iterator[Conte
             yield Contender(name, name in PEERS, layout, partial(caller, stored))
 
 
-def _speed(shape: Shape, settings: Settings) -> Iterator[Case]:
-    x = Inputs.random(shape, settings.device, settings.dtype)
+def _check(x: Inputs, settings: Settings, direction: str) -> Check:
+    if not settings.brief:
+        return partial(check_forward if direction == "forward" else check_backward, x)
+    caller = witness if direction == "forward" else partial(_backward, witness, False)
+    return like(partial(caller, x), x.shape.dropout)
+
+
+def speed(shape: Shape, settings: Settings) -> Iterator[Case]:
+    x = Inputs.random(shape, settings.device, settings.dtype_for(shape.dtype))
+    if settings.brief and "backward" in settings.directions:
+        # Forward is then that of training, and cuDNN builds two plans in place of three.
+        for tensor in (x.q, x.k, x.v):
+            tensor.requires_grad_()
     for direction in settings.directions:
         yield Case(
             shape.what,
             direction,
             shape.operations(direction),
             list(_contenders(x, settings, direction)),
-            partial(check_forward if direction == "forward" else check_backward, x),
-            lambda calls: median_times(list(calls.values()), settings.device),
+            _check(x, settings, direction),
+            lambda calls: median_times(list(calls.values()), settings.device, settings.brief),
         )
 
 

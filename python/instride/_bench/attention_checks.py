@@ -1,15 +1,18 @@
-"""Applies the accuracy rule to samples of an attention workload's results."""
+"""Checks an attention workload's results: samples by the accuracy rule, or all by a peer's."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
+import torch
 from torch import Tensor
 
 from .._reference import check_attention, check_gradients
 from .attention_inputs import Inputs
-from .harness import check_whole
+from .harness import Check, check_whole
+from .timing import Call
 
 _SAMPLED_ROWS = 160  # More than a tile, so that each sample crosses an edge.
 # Backward takes no more samples once it has checked this many scores.
@@ -49,6 +52,52 @@ def check_backward(x: Inputs, gradients: tuple[Tensor, Tensor, Tensor], slack: f
         if scores >= _ENOUGH_SCORES[q.device.type]:
             break
     return largest
+
+
+def like(witness: Callable[[], Call], dropout: float) -> Check:
+    """Compares with another library's result, which costs little at any length.
+
+    Two draws of dropout lie about sqrt(2 * dropout) of their norm apart, and have the same norm.
+    """
+
+    def named(results: Tensor | tuple[Tensor, ...]) -> dict[str, Tensor]:
+        if isinstance(results, Tensor):
+            return {"out": results.detach()}
+        return dict(zip(("dq", "dk", "dv"), results, strict=True))
+
+    @cache
+    def expected() -> dict[str, Tensor]:
+        call = witness()
+        with call.context():
+            return named(call.output(call.run()))
+
+    def check(results: Tensor | tuple[Tensor, ...], slack: float) -> float:
+        largest = 0.0
+        for name, found in named(results).items():
+            wanted = expected()[name]
+            check_whole(name, found, wanted.shape)
+            rounding = slack * max(2 * torch.finfo(found.dtype).eps, 1e-5)
+            error, size = found - wanted, _norm(wanted)
+            worst = error.abs().max().item()
+            shares = {"error": (_norm(error) / size, rounding + 1.25 * (2 * dropout) ** 0.5)}
+            if dropout:
+                shares["change of norm"] = abs(_norm(found) / size - 1), rounding + dropout / 4
+            else:
+                shares["largest error"] = worst / wanted.abs().max().item(), 4 * rounding
+            for what, (share, limit) in shares.items():
+                if not share <= limit:
+                    raise AssertionError(
+                        f"{name} has a relative {what} of {share:.2g} from PyTorch's, "
+                        f"over the limit of {limit:.2g}"
+                    )
+            largest = max(largest, worst)
+        return largest
+
+    return check
+
+
+def _norm(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).double().norm())
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,10 @@ class Shape:
     queries: int | None = None  # Of a dense batch with no mask. Default: `seq`.
     dv: int | None = None
     window_left: int | None = None  # Of a causal mask.
+    dtype: str | None = None
+    # `attention_checks.like` is the only check that knows of these two.
+    dropout: float = 0.0
+    bias: str | None = None  # "additive", "boolean" or "padding". Not of a causal or packed batch.
 
     @property
     def key_lengths(self) -> Sequence[int]:
@@ -69,6 +73,14 @@ class Inputs:
     v: Tensor
     dout: Tensor
     cu_seqlens: Tensor | None
+    bias: Tensor | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Of `instride.attention`."""
+        dropout = self.shape.dropout or None
+        others = {"cu_seqlens_q": self.cu_seqlens, "bias": self.bias, "dropout": dropout}
+        return self.shape.mask | {name: x for name, x in others.items() if x is not None}
 
     @classmethod
     def random(cls, shape: Shape, device: torch.device, dtype: torch.dtype) -> "Inputs":
@@ -85,6 +97,7 @@ class Inputs:
             normal(shape.seq, shape.kv_heads, shape.dv or shape.d),
             normal(shape.queries or shape.seq, shape.heads, shape.dv or shape.d),
             torch.tensor(shape.starts, dtype=torch.int32, device=device) if shape.lengths else None,
+            _bias(shape, generator, dtype) if shape.bias else None,
         )
 
     def stored(self, layout: str) -> "Inputs":
@@ -106,6 +119,17 @@ class Inputs:
             return x[index : index + 1]
         begin, end = self.shape.starts[index : index + 2]
         return x[None, begin:end]
+
+
+def _bias(shape: Shape, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+    """One for each head, a mask for each sequence, or one that hides each sequence's last keys."""
+    scores, device = (shape.queries or shape.seq, shape.seq), generator.device
+    if shape.bias == "additive":
+        return torch.randn(1, shape.heads, *scores, generator=generator, device=device, dtype=dtype)
+    if shape.bias == "boolean":
+        return torch.rand(shape.batch, 1, *scores, generator=generator, device=device) < 0.75
+    used = torch.linspace(shape.seq, shape.seq / 2, shape.batch, device=device)
+    return torch.arange(shape.seq, device=device) < used.view(-1, 1, 1, 1)
 
 
 def _fused(*tensors: Tensor) -> list[Tensor]:

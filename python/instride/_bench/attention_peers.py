@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -19,10 +19,24 @@ def installed(device: str) -> list[str]:
     if device == "cpu":
         return ["pytorch"]
     has_fa3 = importlib.util.find_spec("flash_attn_interface") is not None
-    return ["cudnn", "fa2", "fa3"] if has_fa3 else ["cudnn", "fa2"]
+    return ["cudnn", "fa2", *["fa3"] * has_fa3, "efficient"]
 
 
-def _sdpa(shape: Shape, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
+def among(peers: Sequence[str], shape: Shape) -> list[str]:
+    """FlashAttention takes no bias, so PyTorch's memory-efficient kernel then has its place."""
+    left_out = ("fa2", "fa3") if shape.bias else ("efficient",)
+    return [peer for peer in peers if peer in PEERS and peer not in left_out]
+
+
+def witness(x: Inputs) -> Call:
+    """The peer that needs no plan for a new shape."""
+    if x.q.device.type == "cpu":
+        return _pytorch(x)
+    return _efficient(x) if x.shape.bias else _fa2(x)
+
+
+def _sdpa(x: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
+    shape = x.shape
     if q.dim() == 3 or shape.window_left is not None:
         raise Unsupported("scaled_dot_product_attention has no packed batches or windows")
     return partial(
@@ -30,13 +44,15 @@ def _sdpa(shape: Shape, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]
         q.transpose(1, 2),
         k.transpose(1, 2),
         v.transpose(1, 2),
+        attn_mask=x.bias,
+        dropout_p=shape.dropout,
         is_causal=shape.causal,
         enable_gqa=shape.heads != shape.kv_heads,
     )
 
 
 def _sdpa_call(x: Inputs, backend: SDPBackend) -> Call:
-    return Call(_sdpa(x.shape, x.q, x.k, x.v), partial(sdpa_kernel, backend), _sequence_major)
+    return Call(_sdpa(x, x.q, x.k, x.v), partial(sdpa_kernel, backend), _sequence_major)
 
 
 def _sequence_major(out: Tensor) -> Tensor:
@@ -45,10 +61,10 @@ def _sequence_major(out: Tensor) -> Tensor:
 
 def _pytorch(x: Inputs) -> Call:
     if x.cu_seqlens is None:
-        return Call(_sdpa(x.shape, x.q, x.k, x.v), output=_sequence_major)
+        return Call(_sdpa(x, x.q, x.k, x.v), output=_sequence_major)
     # The backward of one split is one copy, where each slice's would fill a whole tensor.
     sequences = (t[None].split_with_sizes(list(x.shape.lengths), dim=1) for t in (x.q, x.k, x.v))
-    runs = [_sdpa(x.shape, q, k, v) for q, k, v in zip(*sequences, strict=True)]
+    runs = [_sdpa(x, q, k, v) for q, k, v in zip(*sequences, strict=True)]
     return Call(
         lambda: [run() for run in runs],
         output=lambda outs: torch.cat([_sequence_major(out).squeeze(0) for out in outs]),
@@ -57,6 +73,10 @@ def _pytorch(x: Inputs) -> Call:
 
 def _cudnn(x: Inputs) -> Call:
     return _sdpa_call(x, SDPBackend.CUDNN_ATTENTION)
+
+
+def _efficient(x: Inputs) -> Call:
+    return _sdpa_call(x, SDPBackend.EFFICIENT_ATTENTION)
 
 
 def _fa2(x: Inputs) -> Call:
@@ -71,7 +91,7 @@ def _fa2(x: Inputs) -> Call:
     run = partial(
         torch.ops.aten._flash_attention_forward.default,
         *(x.q, x.k, x.v, x.cu_seqlens, x.cu_seqlens, longest, longest),
-        dropout_p=0.0,
+        dropout_p=shape.dropout,
         is_causal=shape.causal,
         return_debug_mask=False,
         window_size_left=left,
@@ -81,6 +101,8 @@ def _fa2(x: Inputs) -> Call:
 
 
 def _fa3(x: Inputs) -> Call:
+    if x.shape.dropout:
+        raise Unsupported("FlashAttention-3 has no dropout")
     fa3 = importlib.import_module("flash_attn_interface")
     run = partial(fa3.flash_attn_func, x.q, x.k, x.v)
     if x.cu_seqlens is not None:
@@ -109,4 +131,5 @@ PEERS: dict[str, Callable[[Inputs], Call]] = {
     "cudnn": _cudnn,
     "fa2": _fa2,
     "fa3": _fa3,
+    "efficient": _efficient,
 }

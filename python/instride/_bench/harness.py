@@ -34,6 +34,10 @@ class Settings:
     # Of the rows with quantised tensors. None of either stands for all.
     formats: tuple[str, ...] = ()
     modes: tuple[str, ...] = ()
+    brief: bool = False  # Fewer calls, a cheaper check of attention, and less compiling by peers.
+
+    def dtype_for(self, own: str | None) -> torch.dtype:
+        return self.dtype if own is None or self.dtype_chosen else getattr(torch, own)
 
     def wants(self, format: str) -> bool:
         return not self.formats or format in self.formats

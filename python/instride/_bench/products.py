@@ -41,7 +41,7 @@ def workloads(settings: Settings) -> list[Workload]:
         Workload(
             name,
             f"decoding, {shape.what}" if shape.decoding else shape.what,
-            partial(_host_time if shape.from_python else _speed, shape, settings),
+            partial(_host_time if shape.from_python else speed, shape, settings),
             by_default=bool(directions(shape, settings)),
         )
         for name, shape in shapes(settings.device.type).items()
@@ -59,11 +59,9 @@ def operations(shape: Shape, direction: str) -> int | None:
 
 
 def inputs(shape: Shape, settings: Settings) -> Inputs:
-    dtype = settings.dtype
     if shape.dtype is not None and not settings.dtype_chosen:
-        dtype = getattr(torch, shape.dtype)
         shape = replace(shape, what=f"{shape.what}, {shape.dtype}")
-    return Inputs.random(shape, settings.device, dtype)
+    return Inputs.random(shape, settings.device, settings.dtype_for(shape.dtype))
 
 
 def forward(engine: str | None, x: Inputs) -> Call:
@@ -146,11 +144,12 @@ def _contenders(x: Inputs, settings: Settings, direction: str) -> list[Contender
             contenders += [Contender(name, False, layout, prepare(ours, stored), relative_to=base)]
         peer = products_peers.name_for(x.shape, settings.device.type)
         if peer is not None and peer in settings.peers:
-            contenders += [Contender(peer, True, layout, prepare(products_peers.call, stored))]
+            theirs = partial(products_peers.call, any_shape=settings.brief)
+            contenders += [Contender(peer, True, layout, prepare(theirs, stored))]
     return contenders
 
 
-def _speed(workload: Shape, settings: Settings) -> Iterator[Case]:
+def speed(workload: Shape, settings: Settings) -> Iterator[Case]:
     for shape in workload.cases():
         x = inputs(shape, settings)
         weight_bytes = sum(map(math.prod, shape.weight_shapes)) * x.x.element_size()
@@ -161,7 +160,7 @@ def _speed(workload: Shape, settings: Settings) -> Iterator[Case]:
                 operations(shape, direction),
                 _contenders(x, settings, direction),
                 partial(check, x),
-                lambda calls: median_times(list(calls.values()), settings.device),
+                lambda calls: median_times(list(calls.values()), settings.device, settings.brief),
                 weight_bytes if shape.decoding else None,
             )
 

@@ -25,14 +25,15 @@ def name_for(shape: Shape, device: str) -> str | None:
     return installed(device)[0 if shape.function == "matmul" else -1]
 
 
-def call(x: Inputs) -> Call:
+def call(x: Inputs, any_shape: bool = False) -> Call:
+    """With `any_shape` the activation is compiled once for all shapes, and may be slower."""
     if x.shape.function == "matmul":
         return Call(partial(torch.matmul, x.x, *x.weights))
     if x.shape.function == "grouped_matmul":
         return Call(partial(grouped_mm, x.x, *x.weights, offs=x.groups))
     if x.x.device.type not in _COMPILES_ON:
         return Call(partial(_mlp, _swiglu, x))
-    run = partial(_mlp, _compiled_swiglu(), x)
+    run = partial(_mlp, _compiled_swiglu(any_shape), x)
     return Call(run, partial(torch._dynamo.config.patch, recompile_limit=_MOST_GRAPHS))
 
 
@@ -48,6 +49,6 @@ def _swiglu(c: Tensor, probs: Tensor) -> Tensor:
 
 
 @cache
-def _compiled_swiglu() -> Callable[[Tensor, Tensor], Tensor]:
+def _compiled_swiglu(dynamic: bool) -> Callable[[Tensor, Tensor], Tensor]:
     # A pool of compiler processes would start while host times are being taken.
-    return torch.compile(_swiglu, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+    return torch.compile(_swiglu, fullgraph=True, dynamic=dynamic, options={"compile_threads": 1})

@@ -1,12 +1,13 @@
-"""Results as a table, as JSON and as a chart."""
+"""Results as text and as JSON."""
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .harness import Result
+from .harness import Result, UsageError
 
 _Row = tuple[str, str, str, str]  # Workload, what, direction, layout.
 
@@ -22,7 +23,7 @@ _FIGURES = (
 )
 
 
-def _rows(results: Sequence[Result]) -> dict[_Row, dict[str, Result]]:
+def by_row(results: Sequence[Result]) -> dict[_Row, dict[str, Result]]:
     rows: dict[_Row, dict[str, Result]] = {}
     for result in results:
         row = (result.workload, result.what, result.direction, result.layout)
@@ -30,12 +31,12 @@ def _rows(results: Sequence[Result]) -> dict[_Row, dict[str, Result]]:
     return rows
 
 
-def _contenders(results: Sequence[Result]) -> dict[str, bool]:
+def contenders(results: Sequence[Result]) -> dict[str, bool]:
     """Whether each is a peer, with instride's engines first."""
     return {result.contender: result.peer for result in sorted(results, key=lambda r: r.peer)}
 
 
-def _title(setup: dict[str, Any]) -> str:
+def title(setup: dict[str, Any]) -> str:
     return ", ".join(f"{key} {value}" for key, value in setup.items()).removeprefix("device ")
 
 
@@ -50,7 +51,7 @@ def _cell(result: Result | None, field: str, form: str) -> str:
 def _grid(results: Sequence[Result]) -> list[str]:
     """Every contender's time and bandwidth, and instride's other figures that some row has."""
     columns = []
-    for name, peer in _contenders(results).items():
+    for name, peer in contenders(results).items():
         columns.append((name, f"{name} µs", "microseconds", "{:.1f}"))
         for heading, field, form in _FIGURES:
             if peer and field != "gbps":
@@ -58,7 +59,7 @@ def _grid(results: Sequence[Result]) -> list[str]:
             if any(getattr(r, field) is not None for r in results if r.contender == name):
                 columns.append((name, heading, field, form))
     lines = [["workload", "", "direction", "layout", *(column[1] for column in columns)]]
-    rows = _rows(results)
+    rows = by_row(results)
     directions = list(dict.fromkeys(result.direction for result in results))
     for row, by_name in sorted(rows.items(), key=lambda item: directions.index(item[0][2])):
         cells = (_cell(by_name.get(name), field, form) for name, _, field, form in columns)
@@ -72,9 +73,46 @@ def _grid(results: Sequence[Result]) -> list[str]:
     ]
 
 
+def beside_best_peer(results: Sequence[Result]) -> Iterator[tuple[Result, Result | None]]:
+    """Each of instride's results, with the fastest peer's in its row."""
+    for row in by_row(results).values():
+        peers = [result for result in row.values() if result.peer and result.microseconds]
+        best = min(peers, key=lambda result: result.microseconds or 0, default=None)
+        yield from ((result, best) for result in row.values() if not result.peer)
+
+
+def _duel(ours: Result, peer: Result | None) -> str:
+    where = f"{ours.direction} {ours.layout}".removesuffix(" compact")
+    if ours.microseconds is None:
+        return f"{where}: {ours.contender} {ours.status}: {ours.reason}"
+    line = f"{where}: {ours.contender} {ours.microseconds:.1f} µs"
+    if peer is None:
+        return f"{line}, no peer"
+    return f"{line}, {peer.contender} {peer.microseconds:.1f}, {ours.speedup:.2f}x"
+
+
+def duels(results: Sequence[Result]) -> list[str]:
+    return [_duel(*pair) for pair in beside_best_peer(results)]
+
+
+def _losses(results: Sequence[Result]) -> list[str]:
+    pairs = list(beside_best_peer(results))
+    lost = [(ours, peer) for ours, peer in pairs if ours.speedup and ours.speedup < 1]
+    lost.sort(key=lambda pair: pair[0].speedup or 0)
+    compared = sum(ours.speedup is not None for ours, _ in pairs)
+    return [
+        "",
+        f"Of the sweep's {len(pairs)} results, {compared} were timed beside a peer. "
+        f"{len(lost)} are slower{', worst first:' if lost else '.'}",
+        *(f"{ours.workload} {_duel(ours, peer)}" for ours, peer in lost),
+    ]
+
+
 def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
+    """Of the sweep it has only the failures and the losses."""
     text = []
-    for family in dict.fromkeys(result.family for result in results):
+    swept = [result for result in results if result.family == "sweep"]
+    for family in dict.fromkeys(r.family for r in results if r.family != "sweep"):
         text += [*_grid([result for result in results if result.family == family]), ""]
     reasons: dict[str, dict[str, None]] = {}
     for result in results:
@@ -95,7 +133,7 @@ def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
             " In serving, the ratio is to the workload's first row, peers read unpaged keys, and"
             " decode's GB/s count the keys and values."
         )
-    return "\n".join([_title(setup), "", *text, legend, *notes])
+    return "\n".join([title(setup), "", *text, legend, *notes, *(_losses(swept) if swept else [])])
 
 
 def write_json(results: Sequence[Result], setup: dict[str, Any], path: Path) -> None:
@@ -103,47 +141,25 @@ def write_json(results: Sequence[Result], setup: dict[str, Any], path: Path) -> 
     path.write_text(json.dumps(document, indent=1) + "\n")
 
 
-def _bar(result: Result) -> float:
-    return result.tflops or result.weights_gbps or result.gbps or result.microseconds or 0
+def read_json(paths: Sequence[Path], names: Sequence[str]) -> tuple[list[Result], dict[str, Any]]:
+    """Keeps the families, names and patterns given. A later file replaces an earlier one's rows."""
+    found: dict[_Row, dict[str, Result]] = {}
+    setups = []
+    for path in paths:
+        try:
+            setup = json.loads(path.read_text())
+            found |= by_row([Result(**fields) for fields in setup.pop("results")])
+            setups.append({"device": setup["device"]} | setup)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise UsageError(f"--load is {path}, not a file from --json: {error}") from None
+        if differing := [key for key in setup | setups[0] if setup.get(key) != setups[0].get(key)]:
+            raise UsageError(f"{path} and {paths[0]} differ in {', '.join(differing)}")
 
+    def is_named(result: Result, name: str) -> bool:
+        return result.family == name or fnmatchcase(result.workload, name)
 
-def write_plot(results: Sequence[Result], setup: dict[str, Any], path: Path) -> None:
-    """Bars of rates, and of microseconds for the results that have no rate."""
-    from matplotlib.figure import Figure
-
-    timed = [result for result in results if result.microseconds is not None]
-    names = list(_contenders(timed))
-    panels = {
-        "TFLOP/s (more is better)": _rows([r for r in timed if r.tflops is not None]),
-        "GB/s of weights (more is better)": _rows([r for r in timed if r.weights_gbps is not None]),
-        "GB/s read and written (more is better)": _rows([r for r in timed if r.gbps is not None]),
-        "µs (less is better)": _rows(
-            [r for r in timed if not (r.tflops or r.weights_gbps or r.gbps)]
-        ),
-    }
-    panels = {label: rows for label, rows in panels.items() if rows}
-    slots = max((len(row) for rows in panels.values() for row in rows.values()), default=0) + 1
-    heights = [len(rows) for rows in panels.values()]
-    figure = Figure(figsize=(9, 2 + 0.16 * sum(heights) * slots), layout="constrained")
-    figure.suptitle(_title(setup), fontsize="medium")
-    grid = figure.add_gridspec(len(panels) or 1, height_ratios=heights or None)
-    for index, (label, rows) in enumerate(panels.items()):
-        axes = figure.add_subplot(grid[index])
-        step = 1 / slots
-        for colour, name in enumerate(names):
-            bars = {
-                y + (list(row).index(name) + 1) * step - 0.5: _bar(row[name])
-                for y, row in enumerate(rows.values())
-                if name in row
-            }
-            drawn = axes.barh(list(bars), list(bars.values()), step, color=f"C{colour}")
-            labels = [
-                f"{name} {value:{'.0f' if value >= 100 else '.3g'}}" for value in bars.values()
-            ]
-            axes.bar_label(drawn, labels, padding=3, fontsize="x-small")
-        axes.set_yticks(range(len(rows)), ["{} {}\n{}, {}".format(*row) for row in rows])
-        axes.set(xlabel=label, xscale="log" if label.startswith("µs") else "linear")
-        axes.margins(x=0.2)
-        axes.set_xlim(left=1 if label.startswith("µs") else 0)
-        axes.set_ylim(len(rows) - 0.5, -0.5)
-    figure.savefig(path, dpi=150)
+    results = [result for row in found.values() for result in row.values()]
+    for name in names:
+        if not any(is_named(result, name) for result in results):
+            raise UsageError(f"WORKLOAD is {name}, which the loaded files do not have")
+    return [r for r in results if not names or any(is_named(r, n) for n in names)], setups[0]

@@ -1,8 +1,10 @@
 """Turns the command's options into settings and workloads, and runs them."""
 
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -15,8 +17,10 @@ from . import (
     products,
     products_peers,
     quantized,
+    report,
     serving,
     sparse,
+    sweep,
 )
 from .harness import Result, Settings, UsageError, Workload, measure
 
@@ -28,7 +32,9 @@ _FAMILIES = {
     "quantized": quantized.workloads,
     "sparse": sparse.workloads,
     "serving": serving.workloads,
+    "sweep": sweep.workloads,
 }
+_USUAL = [family for family in _FAMILIES if family != "sweep"]
 
 
 def why_no_gpu() -> str | None:
@@ -82,20 +88,21 @@ def settings_for(
 
 
 def workloads_for(settings: Settings, names: Sequence[str]) -> list[Workload]:
-    """A family's name stands for its usual workloads, and no name for those of all."""
+    """A family's name stands for its usual workloads, and no name for all but the sweep's."""
     known = {
         workload.name: replace(workload, family=family)
         for family, listed in _FAMILIES.items()
         for workload in listed(settings)
     }
     chosen: dict[str, Workload] = {}
-    for name in names or _FAMILIES:
+    for name in names or _USUAL:
         if name in _FAMILIES:
             chosen |= {w.name: w for w in known.values() if w.family == name and w.by_default}
-        elif name in known:
-            chosen[name] = known[name]
+        elif matches := {w.name: w for w in known.values() if fnmatchcase(w.name, name)}:
+            chosen |= matches
         else:
-            choices = ", ".join([*known, *_FAMILIES])
+            usual = (w.name for w in known.values() if w.family in _USUAL)
+            choices = ", ".join([*usual, *_FAMILIES, "or a row of `sweep --list`"])
             raise UsageError(f"WORKLOAD is {name}; on {settings.device} choose from {choices}")
     return list(chosen.values())
 
@@ -105,20 +112,27 @@ def match_cpu_threads() -> None:
     torch.set_num_threads(_core.devices()[0]["processors"])
 
 
-def run(workloads: Sequence[Workload], settings: Settings) -> list[Result]:
+def run(workloads: Sequence[Workload], settings: Settings) -> Iterator[Result]:
+    """Shows its progress, and prints the sweep's rows as they come."""
     if settings.device.type == "cpu":
         match_cpu_threads()
-    results = []
+    start = time.monotonic()
     for number, workload in enumerate(workloads, 1):
-        print(f"[{number}/{len(workloads)}] {workload.name}", end="", file=sys.stderr, flush=True)
+        progress = f"[{number}/{len(workloads)}] {workload.name}"
+        if workload.family == "sweep":
+            print(f"{progress}, at {time.monotonic() - start:.1f} s", flush=True)
+            results = list(_results(workload, settings))
+            print(*(f"  {line}" for line in report.duels(results)), sep="\n", flush=True)
+            yield from results
+            continue
+        print(progress, end="", file=sys.stderr, flush=True)
         for result in _results(workload, settings):
-            results.append(result)
+            yield result
             if not result.peer:
-                time = result.microseconds
-                outcome = result.status if time is None else f"{time:.1f} µs"
+                taken = result.microseconds
+                outcome = result.status if taken is None else f"{taken:.1f} µs"
                 print(f"  {outcome}", end="", file=sys.stderr, flush=True)
         print(file=sys.stderr)
-    return results
 
 
 def _results(workload: Workload, settings: Settings) -> Iterator[Result]:

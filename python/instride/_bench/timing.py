@@ -13,6 +13,7 @@ ROUNDS = 3
 _GPU_CALLS = 10
 _CPU_CALLS = 5
 _PAUSE_MS = 15
+_BRIEF = 2, 3, 5  # Rounds, calls in each, and the pause.
 _FLUSH_BYTES = 256 << 20  # Several times any card's L2.
 
 
@@ -25,14 +26,17 @@ class Call:
     output: Callable[[Any], Any] = lambda out: out
 
 
-def median_times(calls: Sequence[Call], device: torch.device) -> list[float]:
+def median_times(calls: Sequence[Call], device: torch.device, brief: bool = False) -> list[float]:
     """Each warmed call's median, over interleaved rounds so that all see the same drift."""
-    time_round = _GpuRound(device) if device.type == "cuda" else _cpu_round
+    on_gpu = device.type == "cuda"
+    usual = ROUNDS, _GPU_CALLS if on_gpu else _CPU_CALLS, _PAUSE_MS
+    rounds, count, pause_ms = _BRIEF if brief else usual
+    time_round = _GpuRound(device) if on_gpu else _cpu_round
     samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for call, times in zip(calls, samples, strict=True):
             with call.context():
-                times += time_round(call.run)
+                times += time_round(call.run, count, pause_ms)
     return [statistics.median(times) for times in samples]
 
 
@@ -79,9 +83,9 @@ def _wall_time(run: Callable[[], Any]) -> float:
     return (time.perf_counter_ns() - start) / 1e3
 
 
-def _cpu_round(run: Callable[[], Any]) -> list[float]:
-    time.sleep(_PAUSE_MS / 1e3)  # The last contender's threads may still be spinning.
-    return [_wall_time(run) for _ in range(_CPU_CALLS)]
+def _cpu_round(run: Callable[[], Any], count: int, pause_ms: int) -> list[float]:
+    time.sleep(pause_ms / 1e3)  # The last contender's threads may still be spinning.
+    return [_wall_time(run) for _ in range(count)]
 
 
 class _GpuRound:
@@ -90,16 +94,15 @@ class _GpuRound:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
-        self._pause_cycles = _PAUSE_MS * torch.cuda.get_device_properties(device).clock_rate  # kHz
+        self._cycles_per_ms = torch.cuda.get_device_properties(device).clock_rate
 
-    def __call__(self, run: Callable[[], Any]) -> list[float]:
+    def __call__(self, run: Callable[[], Any], count: int, pause_ms: int) -> list[float]:
         cuda: Any = torch.cuda  # Its events have no annotations.
         events = [
-            (cuda.Event(enable_timing=True), cuda.Event(enable_timing=True))
-            for _ in range(_GPU_CALLS)
+            (cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)) for _ in range(count)
         ]
         # The host queues the whole round while the device sleeps, so no host time is counted.
-        cuda._sleep(self._pause_cycles)
+        cuda._sleep(pause_ms * self._cycles_per_ms)
         for start, end in events:
             self._flush.zero_()
             start.record()
