@@ -39,7 +39,7 @@ struct plan::OperationOf<CacheDescription, Tensors...> : plan::OneAlgorithm {
   static Result<const Support*> choose(const Site& site, const CacheDescription& description,
                                        const Call* /*call*/,
                                        std::vector<Choice::Declined>* declined) {
-    return choose_engine(support_table(), site, description.engine, declined);
+    return choose_engine(cache::support_table(), site, description.engine, declined);
   }
 
   static std::size_t workspace_bytes(const Support& /*support*/, const Call& /*call*/,

@@ -40,7 +40,7 @@ struct plan::OperationOf<QuantDescription, Tensors> : plan::OneAlgorithm {
   static Result<const Support*> choose(const Site& site, const QuantDescription& description,
                                        const Problem* /*call*/,
                                        std::vector<Choice::Declined>* declined) {
-    return choose_engine(support_table(), site, description.engine, declined);
+    return choose_engine(quant::support_table(), site, description.engine, declined);
   }
 
   static std::size_t workspace_bytes(const Support& /*support*/, const Problem& call,
