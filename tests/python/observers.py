@@ -27,8 +27,8 @@ def guarded(outputs, **layout):
     return {name: embed(x, fill=GUARD, **layout) for name, x in outputs.items()}
 
 
-def guarded_workspace(call, word=0):
-    words = -(-call.explain().workspace_bytes // 4)
+def guarded_workspace(call, word=0, **changes):
+    words = -(-call.explain(**changes).workspace_bytes // 4)
     return embed(call.engine.ints([word]).expand(words).view(torch.float32), fill=GUARD)
 
 
@@ -63,7 +63,7 @@ def capture(call):
     return graph, result
 
 
-def _ask_driver(function, *args):
+def ask_driver(function, *args):
     error, *values = function(*args)
     assert int(error) == 0, error
     return values
@@ -74,11 +74,11 @@ def launched_kernels(call):
     driver = pytest.importorskip("cuda.bindings.driver")
     graph, _ = capture(call.run)
     handle = driver.CUgraph(graph.raw_cuda_graph())
-    _, count = _ask_driver(driver.cuGraphGetNodes, handle)
-    nodes = _ask_driver(driver.cuGraphGetNodes, handle, count)[0]
-    types = {_ask_driver(driver.cuGraphNodeGetType, node)[0].name for node in nodes}
+    _, count = ask_driver(driver.cuGraphGetNodes, handle)
+    nodes = ask_driver(driver.cuGraphGetNodes, handle, count)[0]
+    types = {ask_driver(driver.cuGraphNodeGetType, node)[0].name for node in nodes}
     assert types == {"CU_GRAPH_NODE_TYPE_KERNEL"}
-    return [_ask_driver(driver.cuGraphKernelNodeGetParams, node)[0] for node in nodes]
+    return [ask_driver(driver.cuGraphKernelNodeGetParams, node)[0] for node in nodes]
 
 
 def assert_launches_only_kernels_that_fit(call):

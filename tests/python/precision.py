@@ -243,6 +243,8 @@ class ScaledCall(Call):
             if step.short_sums and step.splits_depth:  # A caller's copies take another kernel.
                 judged = step.results_in(results)
                 del expected[step.names["out"]]
+            if "dbias" in judged and "out" not in step.names:  # A stand-in, which may overflow.
+                judged = {"dbias": judged["dbias"]}
             rule = {"input_type": self.dtype, "short_sums": step.short_sums}
             judge_product(judged, step.function, step.values(), **rule)
         assert results.keys() <= composition.results.keys()

@@ -244,10 +244,14 @@ class Call:
         outputs = self.blank_outputs()
         results = self.run_into(**outputs | changes)
         self.judge(results)
-        assert guards_hold(outputs)
-        if self.form == "moe" and "c" in outputs:
-            assert results.c[self._used_rows() :].isnan().all()
+        assert guards_hold(outputs) and self.spares_end_of_c(results)
         return results
+
+    def spares_end_of_c(self, results):
+        """Whether `moe` left the blank rows of skipped choices as they were."""
+        if self.form != "moe" or "c" not in self._old:
+            return True
+        return bool(results.c[self._used_rows() :].isnan().all())
 
     def agree(self, a, b):
         """Whether two runs gave the same bits. `moe` leaves the end of c as it was."""

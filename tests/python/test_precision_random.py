@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
-from draws import SEEDS, print_replay
+from draws import SEEDS, UNSTRAINED, print_replay
 from harness import Engine
 from precision import BACKWARD, EIGHT_BIT, GGUF, MADE, ScaledCall
 from products import FORMS
-from test_products_random import draw_groups, draw_options, draw_size
+from test_products_random import corrupt_groups, draw_groups, draw_large, draw_options, draw_size
 
 
 def draw_kind(rng, formats, anything, may_turn):
@@ -44,18 +44,20 @@ def draw_kinds(rng, form, anything, whole_blocks):
     return kinds
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_call(engine, seed):
-    rng = random.Random(seed)
+def draw_call(engine, rng, strain=UNSTRAINED):
+    """A call, and the choices that made it."""
     form, largest = rng.choice(FORMS), 150 if engine.name == "cpu" else 300
     sizes = draw_groups(rng, largest)[:40]
     h, i = (draw_size(rng, largest if len(sizes) < 10 else 64) for _ in range(2))
     whole_blocks = len(sizes) < 10 and rng.random() < 0.25
-    if whole_blocks:
+    if strain.tiles:
+        sizes, h, i = draw_large(rng, form, strain.tiles)
+        h, i = (256, 768) if whole_blocks else (h, i)
+    elif whole_blocks:
         h, i = rng.choice([256, 512]), 256
     elif engine.name == "sm90":  # Its 4-bit lines are even.
         h, i = h + h % 2, i + i % 2
-    options = draw_options(rng, form, i)
+    options = draw_options(rng, form, i) | ({"poison": None} if strain.corrupts else {})
     if rng.random() < 0.4:
         is_8_bit = form in [*BACKWARD, "weight_gradient"]
         options["precision"] = rng.choice(EIGHT_BIT if is_8_bit else MADE)
@@ -64,10 +66,16 @@ def test_random_call(engine, seed):
         options |= draw_kinds(rng, form, anything, whole_blocks)
         # Those two read a 16-bit tensor.
         options["without"] += ["dbias"] * (form == "weight_gradient") + ["b2"] * ("dout" in options)
-    print_replay(__file__, engine, seed, {"form": form, "sizes": sizes, "h": h, "i": i} | options)
-    call = ScaledCall(Engine(engine.name, seed=seed), form, sizes, h, i, **options)
+    call = ScaledCall(engine, form, sizes, h, i, **options)
     if "precision" in options:
         for name in call.arguments.keys() & {"offsets", "expert_ids"}:
             call.give(name, call.arguments[name].to(rng.choice([torch.int32, torch.int64])))
         call = call.laid_out(**{n: {"transposed": rng.random() < 0.5} for n in call.operands})
+    return corrupt_groups(call, strain), {"form": form, "sizes": sizes, "h": h, "i": i} | options
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_call(engine, seed):
+    call, choices = draw_call(Engine(engine.name, seed=seed), random.Random(seed))
+    print_replay(__file__, engine, seed, choices)
     call.check()

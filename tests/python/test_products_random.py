@@ -1,10 +1,11 @@
 """The product family on random sizes, groups, strides and options."""
 
+import itertools
 import random
 
 import pytest
 import torch
-from draws import SEEDS, print_replay, random_layout
+from draws import SEEDS, UNSTRAINED, print_replay, random_layout
 from harness import Engine
 from products import ACTIVATIONS, FORMS, MATMULS, Call, optional_names
 
@@ -26,6 +27,16 @@ def draw_groups(rng, largest):
     sizes = [0] * rng.choice([2, 33, 1024])
     sizes[rng.randrange(len(sizes))] = draw_size(rng, 2 * largest)
     return sizes
+
+
+def draw_large(rng, form, tiles):
+    """Groups, H and I, for about so many tiles of 128 by 256 in the widest result."""
+    h, i = (2 * rng.randint(260, 320) for _ in range(2))
+    if form == "weight_gradient":
+        return [rng.randint(0, 200) for _ in range(-(-tiles // 15))], h, i
+    rows = 128 * tiles // (3 if form in (*MATMULS, "glu_backward") else 5)
+    cuts = sorted(rng.randint(0, rows) for _ in range(rng.randint(0, 7)))
+    return [b - a for a, b in itertools.pairwise([0, *cuts, rows])], 2 * rng.randint(1, 150), i
 
 
 def draw_options(rng, form, i):
@@ -61,7 +72,13 @@ def draw_layouts(rng, call):
     return layouts
 
 
-def draw_call(engine, rng):
+def corrupt_groups(call, strain):
+    for name in call.arguments.keys() & {"offsets", "expert_ids"}:
+        strain.corrupt(call.arguments[name])
+    return call
+
+
+def draw_call(engine, rng, strain=UNSTRAINED):
     form, largest = rng.choice(FORMS), 200 if engine.name == "cpu" else 400
     sizes = draw_groups(rng, largest)
     h, i = (draw_size(rng, largest if len(sizes) < 10 else 64) for _ in range(2))
@@ -69,10 +86,13 @@ def draw_call(engine, rng):
         h, i = 1 + h % 20, 1 + i % 20
     if form == "matmul" and rng.random() < 0.3:
         sizes, h = sizes[:1], rng.randint(1000, 6000)
-    call = Call(engine, form, sizes, h, i, **draw_options(rng, form, i))
+    if strain.tiles:
+        sizes, h, i = draw_large(rng, form, strain.tiles)
+    options = draw_options(rng, form, i) | ({"poison": None} if strain.corrupts else {})
+    call = Call(engine, form, sizes, h, i, **options)
     for name in call.arguments.keys() & {"offsets", "expert_ids"}:
         call.give(name, call.arguments[name].to(rng.choice([torch.int32, torch.int64])))
-    return call.laid_out(**draw_layouts(rng, call))
+    return corrupt_groups(call.laid_out(**draw_layouts(rng, call)), strain)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -3,25 +3,27 @@
 import random
 
 import torch
-from draws import SEEDS, print_replay, random_layout
+from draws import SEEDS, UNSTRAINED, print_replay, random_layout
 from formats import DTYPES, GROUPED, KINDS, Quantize, each_engine, scale_layouts, values
 from harness import INF, NAN
 
 from instride._reference.formats import COLUMNS
 
 
-def draw(engine, seed):
+def draw(engine, seed, strain=UNSTRAINED):
     rng = random.Random(seed)
     format, axis = rng.choice(KINDS + [(format, COLUMNS) for format in GROUPED])
     scale_layout, dtype = rng.choice(scale_layouts(format)), rng.choice(DTYPES)
     shape = [
         rng.choice([rng.randint(1, 40), rng.randint(1, 300), 16 * rng.randint(1, 17)]) for _ in "RC"
     ]
+    if strain.tiles:
+        shape = [shape[0] + 128 * strain.tiles, 1 + shape[1] % 40]
     offsets = None
     if axis == COLUMNS and format in GROUPED and rng.random() < 0.6:
         ends = [rng.randint(-5, shape[0] + 5) for _ in range(rng.randint(1, 9))]
         ends = sorted(ends) if rng.random() < 0.8 else ends
-        offsets = torch.tensor(ends, dtype=rng.choice([torch.int32, torch.int64]))
+        offsets = strain.corrupt(torch.tensor(ends, dtype=rng.choice([torch.int32, torch.int64])))
     elif rng.random() < 0.3:
         shape.insert(0, rng.randint(1, 3))
 

@@ -5,15 +5,16 @@ import random
 
 import pytest
 import torch
-from draws import SEEDS, print_replay, random_layout
+from draws import SEEDS, UNSTRAINED, print_replay, random_layout
 from harness import GUARD, NAN, Backward, Engine, Forward, embed, guards_hold
 
 
 class Case:
     """Draws one call, and the outputs for it to write."""
 
-    def __init__(self, engine_name, direction, seed):
+    def __init__(self, engine_name, direction, seed, strain=UNSTRAINED):
         self.random = rng = random.Random(seed)
+        self.strain = strain
         self.engine = Engine(engine_name, direction, seed=seed)
         self.dtype = rng.choice([torch.bfloat16, torch.float16])
         self.options = {}
@@ -25,6 +26,10 @@ class Case:
 
         (queries, longest_q), (keys, longest_k) = self.side("q"), self.side("k")
         batch = None if self.packed else self.batch
+        if strain.tiles:
+            group = min(self.heads // kv_heads, 2)
+            kv_heads = strain.times((batch or 1) * -(-min(queries, keys) // 128))
+            self.heads = group * kv_heads
         tensors = self.engine.qkv(batch, queries, keys, self.heads, kv_heads, d, dv, self.dtype)
         aligned = engine_name == "sm90" or rng.random() < 0.5
         self.inputs = [self.broadcast(self.lay_out(x, aligned=aligned)) for x in tensors]
@@ -53,6 +58,8 @@ class Case:
 
     def length(self):
         rng, longest = self.random, 140 if self.engine.name == "cpu" else 600
+        if self.strain.tiles:
+            return rng.randint(longest // 4, longest * 2 // 3)
         near_edge = 64 * rng.randint(1, longest // 64) + rng.randint(-1, 1)
         anywhere = rng.randint(1, longest)
         return rng.choices([0, 1, rng.randint(2, 20), near_edge, anywhere], [1, 2, 4, 5, 8])[0]
@@ -68,7 +75,7 @@ class Case:
 
     def integers(self, values):
         dtype = self.random.choice([torch.int32, torch.int64])
-        return self.lay_out(self.engine.ints(values, dtype), fill=-1)
+        return self.lay_out(self.strain.corrupt(self.engine.ints(values, dtype)), fill=-1)
 
     def side(self, name):
         """Draws the queries' or the keys' sequences. Returns their rows, and the longest span."""

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from draws import SEEDS, print_replay, random_layout
+from draws import SEEDS, UNSTRAINED, print_replay, random_layout
 from harness import GUARD, Engine, embed, guards_hold
 from serving import Append, Merge, MergeBackward, parts, served
 
@@ -29,7 +29,7 @@ def draw_cache(rng, aligned):
     }
 
 
-def draw_lengths(rng):
+def draw_lengths(rng, strain, kv_heads):
     most = rng.choice([1, 8, 40, 140])
 
     def sequence():
@@ -40,16 +40,18 @@ def draw_lengths(rng):
             0
         ]
 
+    if strain.tiles:
+        lengths = (sequence() for _ in range(strain.times(kv_heads)))
+        return [(1 + queries % 70, keys % 200) for queries, keys in lengths]
     return [sequence() for _ in range(rng.randint(1, 5))]
 
 
-@pytest.mark.parametrize("seed", SEEDS[: -(-len(SEEDS) // 2)])
-def test_random_attention(engine, seed):
-    rng, engine = random.Random(seed), Engine(engine.name, seed=seed)
+def draw_attention(engine, rng, seed, strain=UNSTRAINED):
+    """A call, and the outputs for it to write."""
     options = draw_cache(rng, engine.name == "sm90" or rng.random() < 0.5)
     heads = options["heads"] = options["kv_heads"] * rng.choice([1, 2, 3, 4, 4, 8])
     options |= {"causal": rng.random() < 0.7, "deterministic": rng.random() < 0.3}
-    lengths = draw_lengths(rng)
+    lengths = draw_lengths(rng, strain, options["kv_heads"])
     for chance, extra in [
         (0.3, {"window": (rng.randint(0, 400), rng.choice([None, 0, 3]))}),
         (0.1, {"align": "top_left"}),
@@ -66,6 +68,31 @@ def test_random_attention(engine, seed):
         name: embed(x, fill=GUARD, **random_layout(rng, x.dim(), rng.random() < 0.6))
         for name, x in call.blank_outputs().items()
     }
+    return call, outputs
+
+
+def draw_append(engine, rng, strain=UNSTRAINED):
+    options = draw_cache(rng, rng.random() < 0.6)
+    lengths = [(queries, keys % 300) for queries, keys in draw_lengths(rng, strain, 4)]
+    return Append(engine, lengths, new_layout=random_layout(rng, 4, rng.random() < 0.6), **options)
+
+
+def draw_parts(engine, rng, strain=UNSTRAINED):
+    """The tensors of a merge, and its result's type."""
+    shape = [rng.randint(1, 3), rng.randint(8, 40), rng.randint(2, 9), rng.randint(1, 300)]
+    shape[1] += 4 * strain.tiles
+    choices = [rng.choice([torch.bfloat16, torch.float16]), torch.float32]
+    *types, out_dtype = rng.choices(choices, [3, 1], k=3)
+    tensors = [
+        embed(x, **random_layout(rng, x.dim(), rng.random() < 0.6))
+        for x in parts(engine, shape[rng.randint(0, 1) :], types)
+    ]
+    return tensors, out_dtype
+
+
+@pytest.mark.parametrize("seed", SEEDS[: -(-len(SEEDS) // 2)])
+def test_random_attention(engine, seed):
+    call, outputs = draw_attention(Engine(engine.name, seed=seed), random.Random(seed), seed)
     print_replay(__file__, engine, seed, call.arguments | outputs)
     call.check(**outputs)
     assert guards_hold(outputs)
@@ -73,24 +100,15 @@ def test_random_attention(engine, seed):
 
 @pytest.mark.parametrize("seed", SEEDS[: -(-len(SEEDS) // 8)])
 def test_random_append(engine, seed):
-    rng, engine = random.Random(seed), Engine(engine.name, seed=seed)
-    options = draw_cache(rng, rng.random() < 0.6)
-    lengths = [(queries, keys % 300) for queries, keys in draw_lengths(rng)]
-    call = Append(engine, lengths, new_layout=random_layout(rng, 4, rng.random() < 0.6), **options)
+    call = draw_append(Engine(engine.name, seed=seed), random.Random(seed))
     print_replay(__file__, engine, seed, call.arguments)
     call.check()
 
 
 @pytest.mark.parametrize("seed", SEEDS[: -(-len(SEEDS) // 8)])
 def test_random_merge(engine, seed):
-    rng, engine = random.Random(seed), Engine(engine.name, seed=seed)
-    shape = [rng.randint(1, 3), rng.randint(8, 40), rng.randint(2, 9), rng.randint(1, 300)]
-    choices = [rng.choice([torch.bfloat16, torch.float16]), torch.float32]
-    *types, out_dtype = rng.choices(choices, [3, 1], k=3)
-    tensors = [
-        embed(x, **random_layout(rng, x.dim(), rng.random() < 0.6))
-        for x in parts(engine, shape[rng.randint(0, 1) :], types)
-    ]
+    engine = Engine(engine.name, seed=seed)
+    tensors, out_dtype = draw_parts(engine, random.Random(seed))
     for form in (Merge, MergeBackward):
         call = form(engine, tensors, out_dtype)
         print_replay(__file__, engine, seed, call.arguments)
