@@ -1,0 +1,155 @@
+"""The attention function: one call of `attention` for each layer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import instride
+
+from ._mask import Mask, same_document
+from ._types import beside, computed_in
+
+# Arguments that change the result, and that `attention` has no counterpart of.
+_UNSERVED = {
+    "indices": "a selection of keys for each query",
+    "block_indices": "a selection of key blocks for each query",
+    "sinks": "a sink for each token",
+    "block_table": "the paged cache of continuous batching",
+    "head_mask": "a mask of heads",
+}
+
+
+def _refuse_unserved(extras: dict[str, Any]) -> None:
+    for name, meaning in _UNSERVED.items():
+        if extras.get(name) is not None:
+            raise instride.Unsupported(
+                f'attn_implementation="instride" does not serve {name}, which is {meaning}'
+            )
+    if extras.get("output_attentions"):
+        raise instride.Unsupported(
+            'attn_implementation="instride" forms no attention weights: '
+            'output_attentions needs "eager"'
+        )
+
+
+def _keys_end_to_end(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
+    """k and v as (T, Hk, D), and how many of those rows lie between two batch entries.
+
+    A head-major cache has such a view too: its heads overlap, and the offsets skip the rows that
+    are not the first head's. A gradient or a cast of that view would be Hk times too large.
+    """
+    batch, length, heads, _ = k.shape
+    pitch = heads * length
+    head_major = all(
+        x.transpose(1, 2).is_contiguous() and x.dtype == computed_in(x) for x in (k, v)
+    )
+    if batch > 1 and head_major and not any(x.requires_grad for x in (q, k, v)):
+        rows = (batch - 1) * pitch + length
+        k, v = (
+            x.as_strided((rows, heads, x.shape[3]), (x.shape[3], length * x.shape[3], 1))
+            for x in (k, v)
+        )
+        return k, v, pitch
+    return k.flatten(0, 1), v.flatten(0, 1), length
+
+
+def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """Joins two biases, each boolean or additive."""
+    if a is None or b is None:
+        return b if a is None else a
+    if a.dtype == torch.bool:
+        return a & b if b.dtype == torch.bool else torch.where(a, b, -math.inf)
+    return torch.where(b, a, -math.inf) if b.dtype == torch.bool else a + b
+
+
+def _window(causal: bool, size: int | tuple[int, int] | None) -> tuple[int | None, int | None]:
+    """As transformers' flash attention reads `sliding_window`."""
+    sides = (-1, -1) if size is None else (size - 1, size - 1) if isinstance(size, int) else size
+    left, right = (None if side < 0 else side for side in sides)
+    return left, 0 if causal else right
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    deterministic: bool | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    """Takes (B, H, S, D) and returns (B, S, H, Dv). A mask overrides is_causal and the window."""
+    _refuse_unserved(extras)
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": beside(q, s_aux),
+        "dropout": dropout,
+        "deterministic": bool(deterministic),
+    }
+    if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
+
+    mask, bias = None, position_bias
+    if isinstance(attention_mask, Mask):
+        mask = attention_mask
+        if cu_seq_lens_q is None:
+            mask.find_documents(extras.get("position_ids"))
+            cu_seq_lens_q = cu_seq_lens_k = mask.offsets
+        packed = cu_seq_lens_q is not None
+        if (
+            mask.explicit is not None
+            or mask.shape != (batch, 1, queries, keys)
+            or (packed and mask.used_k is not None)
+            # A packed call's bias counts from each sequence's start.
+            or (bias is not None and (packed or mask.rows is not None))
+        ):
+            bias, mask = _both(bias, mask.kept()), None
+        else:
+            options["window"] = mask.window
+    elif attention_mask is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        options["window"] = _window(causal, sliding_window)
+    elif attention_mask.ndim == 4:
+        bias = _both(bias, attention_mask)
+    else:
+        raise ValueError(
+            f"attention_mask reached a layer with shape {tuple(attention_mask.shape)}. "
+            "It must be 4-D, or come from one of transformers' mask functions"
+        )
+
+    if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+        if bias is None:
+            q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+            options.update(cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)
+        elif queries == keys:
+            bias = _both(bias, same_document(cu_seq_lens_q, cu_seq_lens_k, batch, queries))
+        else:
+            raise instride.Unsupported(
+                "cu_seq_lens_q goes with padding, a 4-D mask or a position bias only where there "
+                f"are as many queries as keys, not {queries} and {keys}"
+            )
+    elif mask is not None:
+        options.update(align=mask.align, seqlens_q=mask.used_q, seqlens_k=mask.used_k)
+        if mask.rows is not None and mask.first_k is not None:
+            q, (k, v, pitch) = q.flatten(0, 1), _keys_end_to_end(q, k, v)
+            options.update(
+                cu_seqlens_q=mask.first_q, cu_seqlens_k=mask.first_k.add(mask.rows, alpha=pitch)
+            )
+
+    out: Tensor = instride.attention(q, k, v, bias=beside(q, bias), **options)
+    return out.view(batch, queries, *out.shape[-2:]), None

@@ -1,0 +1,69 @@
+"""The experts function: `moe` where it has the module's activation, else two grouped products."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import activations
+
+import instride
+
+from ._types import beside
+
+_SILU = (activations.SiLUActivation, torch.nn.SiLU)
+_TANH_GELU = (activations.GELUTanh, activations.NewGELUActivation)
+
+
+def _fused_activation(module: Any) -> dict[str, Any] | None:
+    """The options with which `moe` computes what the module does between its products."""
+    if getattr(module, "has_post_expert_norm", False) or "_apply_gate" in module.__dict__:
+        return None
+    function = getattr(module, "act_fn", None)
+    if not module.has_gate:
+        squared = type(function) is activations.ReLUSquaredActivation
+        return {"activation": "srelu"} if squared else None
+    gate = type(module)._apply_gate.__qualname__
+    if gate == "GptOssExperts._apply_gate" and module.alpha == 1.702:
+        return {"activation": "swiglu_oai", "interleave": 1, "limit": module.limit}
+    if gate == "_default_apply_gate":
+        if type(function) in _SILU or function is torch.nn.functional.silu:
+            return {"activation": "swiglu"}
+        if type(function) in _TANH_GELU:
+            return {"activation": "geglu"}
+    return None
+
+
+def _projection(module: Any, name: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The weight as (G, K, N), and the bias."""
+    weight = getattr(module, name)
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    return weight if module.is_transposed else weight.mT, beside(x, bias)
+
+
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """An id that is no local expert's, as expert parallelism gives, is skipped."""
+    x = hidden_states
+    if not torch.is_autocast_enabled(x.device.type):
+        x = x.to(module.down_proj.dtype)
+    w1, b1 = _projection(module, "gate_up_proj" if module.has_gate else "up_proj", x)
+    w2, b2 = _projection(module, "down_proj", x)
+    out: Tensor
+    if (options := _fused_activation(module)) is not None:
+        weights = beside(x, top_k_weights)
+        out = instride.moe(x, w1, w2, top_k_index, weights, b1=b1, b2=b2, **options)
+        return out.to(hidden_states.dtype)
+
+    experts, (tokens, choices) = w1.shape[0], top_k_index.shape
+    skipped = (top_k_index < 0) | (top_k_index >= experts)
+    ids, order = top_k_index.masked_fill(skipped, experts).flatten().sort(stable=True)
+    offsets = torch.searchsorted(ids, torch.arange(experts, device=ids.device), right=True)
+    rows = instride.grouped_matmul(x[order // choices], w1, offsets, bias=b1)
+    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = instride.grouped_matmul(rows, w2, offsets, bias=b2)
+    if getattr(module, "has_post_expert_norm", False):
+        rows = module._apply_post_expert_norm(rows, ids.clamp(max=experts - 1))
+    rows = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, (tokens, choices))
+    out = (rows * top_k_weights.masked_fill(skipped, 0)[..., None]).sum(1)
+    return out.to(hidden_states.dtype)

@@ -1,0 +1,297 @@
+"""Whole transformers models against their own eager attention and experts."""
+
+import copy
+import re
+
+import pytest
+import torch
+from harness import load_example
+from test_transformers_support import (
+    DEVICES,
+    DTYPES,
+    assert_as_accurate,
+    causal_model,
+    on_each_device,
+    padding,
+    record_calls,
+    switched,
+    transformers,
+)
+
+import instride
+
+FAMILIES = ["llama", "gemma2", "gemma3_text", "qwen3_moe", "gpt_oss"]
+LENGTH = 48
+DOCUMENTS = [[20, 1, 27], [5, 43]]
+
+calls = pytest.fixture(record_calls, name="calls")
+device = pytest.fixture(on_each_device, name="device", params=DEVICES, ids=["cpu", "gpu"])
+
+
+def tokens(device, batch=2, length=LENGTH):
+    generator = torch.Generator().manual_seed(1)
+    return torch.randint(3, 128, (batch, length), generator=generator).to(device)
+
+
+def batches(layout, device):
+    """What instride gets, and the same with a mask that the stock model cannot mistake."""
+    ids = tokens(device)
+    if layout in ("left", "right"):
+        mask = padding([LENGTH - 17, LENGTH - 3], LENGTH, layout).to(device)
+        # A row's first token is predicted from a pad.
+        scored = (mask * mask.roll(1, 1)).bool()
+        batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(scored, -100)}
+        return batch, batch
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in DOCUMENTS])
+    positions = positions.to(device)
+    labels = ids.masked_fill(positions == 0, -100)
+    batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
+    if layout == "offsets":
+        offsets = torch.tensor([0, *DOCUMENTS[0], *DOCUMENTS[1]], device=device).cumsum(0).int()
+        batch.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+    # Each document gets a row of its own.
+    lengths = [n for row in DOCUMENTS for n in row]
+    apart = {
+        name: torch.nn.utils.rnn.pad_sequence(x.flatten().split(lengths), True, fill)
+        for name, x, fill in [("input_ids", ids, 0), ("labels", labels, -100)]
+    }
+    return batch, {**apart, "attention_mask": padding(lengths, max(lengths), "right").to(device)}
+
+
+def step(model, batch, forward=None):
+    model.zero_grad()
+    output = (model if forward is None else forward)(**batch)
+    output.loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"loss": output.loss.detach(), **gradients}
+
+
+def check_step(model, device, ours, stock, prepare=lambda model: model):
+    """`model` is float64, with weights that bfloat16 holds exactly."""
+    exact = step(model, stock)
+    baseline = step(copy.deepcopy(model).to(DTYPES[device]), stock)
+    model = switched(model, DTYPES[device])
+    assert_as_accurate(step(model, ours, prepare(model)), baseline, exact)
+
+
+@pytest.mark.parametrize("layout", ["left", "right", "positions", "offsets"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients(device, family, layout, calls):
+    ours, stock = batches(layout, device)
+    check_step(causal_model(family, device).train(), device, {**ours, "use_cache": False}, stock)
+    assert len(calls["attention"]) == 2
+    assert len(calls["moe"]) == 2 * (family in ("qwen3_moe", "gpt_oss"))
+    for (_, k, _), options in calls["attention"]:
+        assert options["bias"] is None
+        assert k.shape[-2] == 2, "KV heads are not repeated"
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_packed_rows_beside_a_new_cache(device, family):
+    """transformers then gives the position ids to the layers alone."""
+    ours, stock = batches("positions", device)
+    check_step(causal_model(family, device).train(), device, {**ours, "use_cache": True}, stock)
+
+
+@pytest.mark.parametrize("layout", ["left", "positions"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(device, layout, reentrant, calls):
+    def prepare(model):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    check_step(causal_model("gpt_oss", device).train(), device, *batches(layout, device), prepare)
+    assert len(calls["attention"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "fullgraph"),
+    [
+        ("gpt_oss", "left", True),
+        ("gpt_oss", "offsets", True),
+        ("qwen3_moe", "positions", True),
+        ("gemma3_text", "positions", False),
+    ],
+)
+def test_compile(family, layout, fullgraph):
+    def prepare(model):
+        torch.compiler.reset()
+        return torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
+
+    ours, stock = batches(layout, "cpu")
+    check_step(causal_model(family).train(), "cpu", {**ours, "use_cache": False}, stock, prepare)
+
+
+def test_a_graph_refuses_what_it_cannot_describe():
+    model = switched(causal_model("llama", num_hidden_layers=1), torch.float32)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    holes = torch.ones(2, LENGTH, dtype=torch.int64)
+    holes[0, 5] = 0
+    with pytest.raises(RuntimeError, match="must be one run"):
+        compiled(tokens("cpu"), attention_mask=holes)
+    with pytest.raises(RuntimeError, match="position_ids restart"):
+        compiled(**batches("positions", "cpu")[0], use_cache=True)
+
+
+def test_autocast_over_float32_weights(device):
+    def under_autocast(model):
+        return torch.autocast(device, torch.bfloat16)(model.forward)
+
+    model, (batch, _) = causal_model("qwen3_moe", device).train(), batches("left", device)
+    exact = step(model, batch)
+    ours, stock = switched(model, torch.float32), model.float()
+    baseline = step(stock, batch, under_autocast(stock))
+    assert_as_accurate(step(ours, batch, under_autocast(ours)), baseline, exact, torch.bfloat16)
+
+
+@pytest.mark.parametrize("side", ["left", "right", None])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_generation(device, family, cache, side, calls):
+    """The prompt is shorter than the window, and the continuation passes it."""
+    ids, new = tokens(device, 3, 8), 8
+    mask = padding([8, 3, 6] if side else [8] * 3, 8, side).to(device)
+    forced = tokens(device, 3, 8 + new)
+
+    def logits(model):
+        output = model.generate(
+            ids,
+            attention_mask=mask,
+            max_new_tokens=new,
+            do_sample=False,
+            prefix_allowed_tokens_fn=lambda row, so_far: [int(forced[row, len(so_far)])],
+            cache_implementation=cache,
+            disable_compile=True,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return {"logits": torch.stack(output.logits)}
+
+    model = causal_model(family, device).eval()
+    exact, baseline = logits(model), logits(copy.deepcopy(model).to(DTYPES[device]))
+    assert_as_accurate(logits(switched(model, DTYPES[device])), baseline, exact)
+    if side != "right":  # There, the pads become a hole.
+        assert all(options["bias"] is None for _, options in calls["attention"])
+
+
+def test_compiled_decoding_reuses_one_graph(device):
+    model = switched(causal_model("llama", device), DTYPES[device]).eval()
+    inputs = {
+        "input_ids": tokens(device, 3, 8),
+        "attention_mask": padding([8, 3, 6], 8, "left").to(device),
+        "max_new_tokens": 6,
+        "cache_implementation": "static",
+        "disable_compile": True,
+    }
+    expected, graphs = model.generate(**inputs), []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        model.forward, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+
+    def decode_in_a_graph(module, args, output):
+        module.forward = compiled
+
+    model.register_forward_hook(decode_in_a_graph)
+    assert torch.equal(model.generate(**inputs), expected)
+    assert len(graphs) == 1
+
+
+OTHER_MODELS = {
+    "bert": {},
+    "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2},
+    "bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32},
+    "t5": {"d_kv": 8, "d_ff": 32},  # A position bias.
+    "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "moe_layers": []},
+    "bloom": {},  # Its own attention adds the mask to the scores.
+    "doge": {},  # It computes with the mask before it passes it on.
+}
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("family", OTHER_MODELS)
+def test_other_kinds_of_model(family, side):
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 128}
+    shape.update(num_attention_heads=4, num_key_value_heads=4, pad_token_id=0)
+    mask = padding([11, 20], 20, side)
+    inputs = {"input_ids": tokens("cpu", 2, 20), "attention_mask": mask}
+    outputs = []
+    for implementation in ("eager", "instride"):
+        config = transformers.AutoConfig.for_model(family, **shape, **OTHER_MODELS[family])
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(config, attn_implementation=implementation)
+        if config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = tokens("cpu", 2, 7)
+        hidden = model.eval()(**inputs).last_hidden_state
+        outputs.append(hidden if config.is_encoder_decoder else hidden[mask.bool()])
+    torch.testing.assert_close(outputs[1], outputs[0])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_pretrained_logits_and_greedy_tokens(name, side, calls):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="instride"
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = ["A canal lock lifts a boat without any engine, because", "The water"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+
+    @torch.no_grad()
+    def run():
+        logits = model(**inputs).logits[inputs["attention_mask"].bool()]
+        return logits, model.generate(**inputs, max_new_tokens=6, do_sample=False)
+
+    logits, greedy = run()
+    assert len(calls["attention"]) > model.config.num_hidden_layers
+    model.set_attn_implementation("sdpa")
+    stock_logits, stock_greedy = run()
+    torch.testing.assert_close(logits, stock_logits, rtol=0, atol=1e-5 * stock_logits.abs().max())
+    assert torch.equal(greedy, stock_greedy)
+
+
+@pytest.mark.parametrize("layout", ["left", "right", "positions", "offsets"])
+def test_no_layer_reads_a_value(device, layout):
+    class NoReads(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args, kwargs=None):
+            assert not re.search("nonzero|local_scalar|unique|masked_select", str(func))
+            return func(*args, **kwargs or {})
+
+    def watch(forward):
+        def watched(*args, **options):
+            if device == "cuda":
+                torch.cuda.set_sync_debug_mode("error")
+            try:
+                with NoReads():
+                    return forward(*args, **options)
+            finally:
+                if device == "cuda":
+                    torch.cuda.set_sync_debug_mode("default")
+
+        return watched
+
+    model = switched(causal_model("qwen3_moe", device), DTYPES[device])
+    for layer in model.model.layers:
+        layer.forward = watch(layer.forward)
+    assert model(**batches(layout, device)[0], use_cache=False).loss.isfinite()
+
+
+def test_attention_weights_are_refused():
+    model = switched(causal_model("llama"), torch.float32)
+    with pytest.raises(instride.Unsupported, match="output_attentions"):
+        model(tokens("cpu"), output_attentions=True)
+
+
+def test_example(monkeypatch, capsys, calls):
+    example = load_example("transformers_step", monkeypatch)
+    example.main(["--device", "cpu", "--tokens", "64", "--layers", "1", "--steps", "1"])
+    losses = [float(x) for x in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    assert len(losses) == 4
+    assert losses[1::2] == pytest.approx(losses[::2], abs=0.005)
+    assert (len(calls["attention"]), len(calls["moe"])) == (6, 3)
