@@ -17,6 +17,7 @@ struct Grid {
   /// Hopper and later: start once the previous kernel has called `release_next_kernel`. The kernel
   /// must then call `wait_for_previous_kernel`, also if it needs none of that kernel's results.
   bool overlap_previous = false;
+  int cluster = 1;  ///< Hopper and later: the blocks along x that run together.
 };
 
 /// Calls `function<T>()` with the device's type for a 16-bit `dtype`.
@@ -38,16 +39,23 @@ Status launch_kernel(const Grid& grid, const Params& params, const Launch& launc
                     "reserve shared memory"));
     configured_devices |= bit;
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.overlap_previous) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = launch.stream;
-  config.attrs = &overlap;
-  config.numAttrs = grid.overlap_previous ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = count;
   return cuda_status(cudaLaunchKernelEx(&config, Kernel, params), "launch a kernel");
 }
 

@@ -27,6 +27,19 @@ INSTRIDE_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
 INSTRIDE_DEVICE void pair_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 INSTRIDE_DEVICE void pair_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+/// A barrier for every thread of a cluster, which orders their accesses to memory.
+INSTRIDE_DEVICE void cluster_meet() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+INSTRIDE_DEVICE float4 load_from_block(int rank, const float4& source) {
+  float4 four;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(in_block(rank, shared_address(&source))));
+  return four;
+}
+
 /// An mbarrier in shared memory.
 class Barrier {
  public:
@@ -272,21 +285,24 @@ INSTRIDE_DEVICE void meet(int which = 0) {
 template <int Warpgroups>
 class Turns {
  public:
-  INSTRIDE_DEVICE explicit Turns(int warpgroup)
-      : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % Warpgroups) {
+  /// Unless `kept`, the warpgroups run freely.
+  INSTRIDE_DEVICE explicit Turns(int warpgroup, bool kept = true)
+      : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % Warpgroups), kept_(kept) {
     if (warpgroup == Warpgroups - 1) pass();
   }
 
   INSTRIDE_DEVICE void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kWarpgroupThreads) : "memory");
+    if (kept_) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kWarpgroupThreads) : "memory");
   }
 
   INSTRIDE_DEVICE void pass() const {
+    if (!kept_) return;
     asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(2 * kWarpgroupThreads) : "memory");
   }
 
  private:
   int own_, next_;
+  bool kept_;
 };
 
 /// Changes each thread's registers, in a whole warpgroup, from the `AtLaunch` that all begin with.

@@ -15,10 +15,13 @@ struct alignas(8) Statistics {
   float shift;  ///< -lse, in base 2 if the scores are plain; -inf for a row that sees no key.
   float delta;  ///< dout . out - dlse.
 
-  static INSTRIDE_PORTABLE Statistics of(const Problem& problem, float lse, float delta) {
-    constexpr float kNothing = -std::numeric_limits<float>::infinity();
-    if (lse == kNothing) return {kNothing, 0};
-    return {problem.has_plain_scores() ? -lse * std::numbers::log2e_v<float> : -lse, delta};
+  static float unit_of(const Problem& problem) {
+    return problem.has_plain_scores() ? std::numbers::log2e_v<float> : 1;
+  }
+
+  static INSTRIDE_PORTABLE Statistics of(float lse, float unit, float delta) {
+    const bool empty = lse == -std::numeric_limits<float>::infinity();
+    return {empty ? lse : -lse * unit, empty ? 0 : delta};
   }
 };
 

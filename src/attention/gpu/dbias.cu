@@ -105,7 +105,7 @@ INSTRIDE_DEVICE void add_tile(Accumulator<kSide>& sums, Storage<T>& shared, cons
   multiply(slopes, shared, p.value_size, p.out, queries, p.v, keys);
   const WarpRows<T, true> rows{p, pass.schedule, tile, 16 * warp_index()};
   differentiate<Traits>(
-      rows, keys.range.begin, rows.template kept_entries<kSide>(keys.range.begin, Range{}),
+      rows, keys.range.begin, rows.template kept_entries<kSide>(keys.range.begin, Range{}), rows.template spared_entries<kSide>(keys.range.begin),
       WarpStatistics<false>(shared.statistics, rows.first_row), scores[0], slopes[0]);
 #pragma unroll
   for (int i = 0; i < kSide / 2; ++i) sums.values[i] += slopes[0].values[i];

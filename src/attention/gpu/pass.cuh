@@ -31,13 +31,20 @@ struct PassTraits {
   /// False gives the gradient of the bias instead of that of the products.
   static constexpr bool kThroughSoftcap = true;
   static constexpr bool kPackHeads = true;
+
+  template <class Params>
+  static INSTRIDE_DEVICE int laps_of(const Params& params) {
+    return kTransposed && !kFused ? params.laps : 1;
+  }
 };
 
 struct PassParams {
   Problem problem;
   Schedule schedule;
   int step_heads;  ///< Each step is taken for this many heads.
+  int laps = 1;    ///< The steps are walked this many times, for other heads each time.
   Operand statistics;
+  float shift_unit;
   Operand from_slopes, from_weights;
   device::RowFormat from_slopes_format, from_weights_format;
 
@@ -49,6 +56,7 @@ struct PassParams {
     params.step_heads =
         Traits::kTransposed ? backward.forward.heads / backward.forward.kv_heads : 1;
     params.statistics = scratch.statistics;
+    params.shift_unit = Statistics::unit_of(backward.forward);
     params.from_slopes = Traits::kTransposed ? backward.dk : backward.dq;
     params.from_weights = backward.dv;
     Problem& p = params.problem;
@@ -90,9 +98,9 @@ struct StepPlace {
 template <class Config>
 class StepWalk {
  public:
-  INSTRIDE_DEVICE StepWalk(const PassParams& params, const Tile& tile)
+  INSTRIDE_DEVICE StepWalk(const PassParams& params, const Tile& tile, int lap = 0)
       : heads_(Config::kTransposed ? params.step_heads : 1),
-        head_end_((tile.kv_head + 1) * heads_),
+        head_end_(((Config::kTransposed ? tile.kv_head * params.laps + lap : tile.kv_head) + 1) * heads_),
         place_{tile.key_end - Config::kStep, head_end_ - heads_},
         rounds_left_(tile.steps) {}
 
@@ -123,12 +131,11 @@ class StepWalk {
 /// One step's way from the two products to P, in `scores`, and dS, in `slopes`.
 template <class Traits, class T, bool General, bool Transposed, int Keys>
 INSTRIDE_DEVICE void differentiate(const WarpRows<T, General, Transposed>& rows, int first_key,
-                                   const KeptEntries<Keys>& kept,
+                                   const KeptEntries<Keys>& kept, const KeptEntries<Keys>& spared,
                                    const WarpStatistics<Transposed>& statistics,
                                    device::Accumulator<Keys>& scores,
                                    device::Accumulator<Keys>& slopes) {
   using namespace device;
-  const auto spared = rows.template spared_entries<Keys>(first_key);
   const auto center_slopes = [&] {
     spared.fill_others(slopes, 0.0f);
     const float gain = General ? rows.problem.dropout.gain : 1.0f;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/softmax.cuh"
+#include "attention/gpu/staged_bias.cuh"
 #include "attention/schedule.hpp"
 #include "device/store.cuh"
 
@@ -65,6 +66,7 @@ struct WarpRows {
   const Tile& tile;
   int first_row;
   int step_head = 0;
+  StagedBias staged_bias = {};
 
   /// The general variant scales the scores itself.
   INSTRIDE_DEVICE float softmax_scale() const { return General ? 1.0f : problem.scale; }
@@ -101,6 +103,41 @@ struct WarpRows {
     kept.fill_others(scores, -device::kInfinity);
   }
 
+  /// Starts to copy a step's piece of a bias that `StagedBias::suits`, unless it passes an edge.
+  template <int Keys>
+  INSTRIDE_DEVICE StagedBias stage_bias(SharedBias<Keys, Transposed>& shared, int first_key) const {
+    const Bias& bias = problem.bias;
+    const int size = bias.dtype == DType::boolean ? 1 : 2;
+    const auto address = [&](const QueryRow& row, int key) {
+      return static_cast<const char*>(bias.data) + size * (bias_line(row) + key * bias.key);
+    };
+    const QueryRow first = schedule.row(tile, first_row);
+    StagedBias staged{first_key >= 0 && (first_key + Keys <= bias.last_key + 1 || bias.key == 0) &&
+                          (!Transposed || (first.query >= 0 && first.query + 15 <= bias.last_query)),
+                      shared.bytes};
+    if (!staged.present) return staged;
+    __syncwarp();
+    if constexpr (Transposed) {
+      const char* start = address(first, first_key);
+      staged.skews[0] = shared.skew_of(start);
+      staged.skews[1] = static_cast<int>(size * bias.key % 16);
+#pragma unroll
+      for (int line = 0; line < Keys; line += 16) {
+        const int own = line + device::lane_index() / 2;
+        shared.template copy_line<2>(own, start + own * size * bias.key, 16 * size);
+      }
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const char* start = address(own_row(half), first_key);
+        staged.skews[half] = shared.skew_of(start);
+        shared.template copy_line<4>(device::Accumulator<Keys>::row(half), start, Keys * size);
+      }
+    }
+    __syncwarp();
+    return staged;
+  }
+
   /// Which entries dropout spares. `all` without dropout.
   template <int Keys>
   INSTRIDE_DEVICE KeptEntries<Keys> spared_entries(int first_key) const {
@@ -113,7 +150,7 @@ struct WarpRows {
       const QueryRow row = own_row(half);
       const DropoutStream stream = problem.dropout.stream(tile.batch, query_head(row));
       unsigned bits = 0;
-#pragma unroll 4
+#pragma unroll
       for (int entry = 0; entry < Keys / 4; ++entry) {
         const int key = first_key + device::Accumulator<Keys>::column(entry);
         const bool keeps = Transposed ? stream.keeps(key, row.query) : stream.keeps(row.query, key);
@@ -177,6 +214,12 @@ struct WarpRows {
     return Transposed ? step_head : lesser(row.head, tile.head_end - 1);
   }
 
+  INSTRIDE_DEVICE std::int64_t bias_line(const QueryRow& row) const {
+    const Bias& bias = problem.bias;
+    return tile.batch * bias.batch + query_head(row) * bias.head +
+           clamped(row.query, 0, bias.last_query) * bias.query;
+  }
+
   INSTRIDE_DEVICE float head_value(const HeadValues& values, const QueryRow& row) const {
     return read_value<T>(values, tile.batch, query_head(row));
   }
@@ -226,30 +269,38 @@ struct WarpRows {
   template <class Stored, int Keys>
   INSTRIDE_DEVICE void apply_bias(device::Accumulator<Keys>& scores, int first_key) const {
     const Bias& bias = problem.bias;
+    const auto apply = [&](int half, auto value_of_entry) {
+#pragma unroll
+      for (int entry = 0; entry < scores.kPerRow; ++entry) {
+        const Stored value = value_of_entry(entry);
+        float& score = scores.at(half, entry);
+        if constexpr (std::is_same_v<Stored, unsigned char>) {
+          score = value != 0 ? score : -device::kInfinity;
+        } else {
+          score += static_cast<float>(value);
+        }
+      }
+    };
+    if (sizeof(Stored) <= 2 && staged_bias.present) {
+      device::wait_for_copies();
+      __syncwarp();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        apply(half, [&](int entry) { return staged_bias.at<Stored, Keys, Transposed>(half, entry); });
+      }
+      return;
+    }
     const bool contiguous =
         bias.key == 1 && first_key >= 0 && first_key + Keys <= bias.last_key + 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const QueryRow row = own_row(half);
-      const Stored* line = static_cast<const Stored*>(bias.data) + tile.batch * bias.batch +
-                           query_head(row) * bias.head +
-                           clamped(row.query, 0, bias.last_query) * bias.query;
-      const auto apply = [&](auto offset_of_column) {
-#pragma unroll
-        for (int entry = 0; entry < scores.kPerRow; ++entry) {
-          const Stored value = __ldg(line + offset_of_column(scores.column(entry)));
-          float& score = scores.at(half, entry);
-          if constexpr (std::is_same_v<Stored, unsigned char>) {
-            score = value != 0 ? score : -device::kInfinity;
-          } else {
-            score += static_cast<float>(value);
-          }
-        }
-      };
+      const Stored* line = static_cast<const Stored*>(bias.data) + bias_line(own_row(half));
       if (contiguous) {
-        apply([&](int column) { return std::int64_t{first_key} + column; });
+        apply(half, [&](int entry) { return __ldg(line + first_key + scores.column(entry)); });
       } else {
-        apply([&](int column) { return clamped(first_key + column, 0, bias.last_key) * bias.key; });
+        apply(half, [&](int entry) {
+          return __ldg(line + clamped(first_key + scores.column(entry), 0, bias.last_key) * bias.key);
+        });
       }
     }
   }

@@ -25,6 +25,7 @@ inline int most_split_queries(const Problem& problem) {
   const int mean_queries = ceil_div(queries.rows, queries.packed() ? problem.batch : 1);
   const int mean_keys = problem.keys.rows / (problem.keys.packed() ? problem.batch : 1);
   const int seen_keys = lesser(mean_keys, problem.window.left + problem.window.right);
+  if (getenv("IN")) return 0;  // TUNE
   if (!problem.deterministic && seen_keys >= 4 * kFewKeys && seen_keys / 8 >= queries.rows) {
     const std::int64_t tiles =
         std::int64_t{packing.tiles(queries.rows)} * (queries.packed() ? 1 : problem.batch);

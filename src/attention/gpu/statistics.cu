@@ -16,6 +16,7 @@ constexpr int kSinkWarps = 32;
 struct Params {
   BackwardProblem problem;
   BackwardScratch scratch;
+  float shift_unit = 0;
 };
 
 /// A quad's share of dout . out. Every layout sums in the same order.
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kThreads)
   sum = quad_sum(sum);
   if (!inside || thread % 4 != 0) return;
   *scratch.statistics.at<Statistics>(outer, row, head) =
-      Statistics::of(forward, lse, sum - dlse);
+      Statistics::of(lse, params.shift_unit, sum - dlse);
 }
 
 /// A block for each head, which sums in a fixed order.
@@ -116,7 +117,7 @@ Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scr
     return prepare(preparation, launch);
   }
   INSTRIDE_TRY(prepare(preparation, launch));
-  const Params params{problem, scratch};
+  const Params params{problem, scratch, Statistics::unit_of(problem.forward)};
   const std::int64_t threads =
       32 * ceil_div<std::int64_t>(scratch.statistics.head, 8) * problem.forward.heads;
   const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)),

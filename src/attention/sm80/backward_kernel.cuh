@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
     const WarpStatistics<Config::kTransposed> statistics(
         shared.statistics[Config::kTransposed ? stage : 0], rows.first_row);
     differentiate<Config>(rows, first_key,
-                          rows.template kept_entries<kStep>(first_key, tile.unmasked), statistics,
+                          rows.template kept_entries<kStep>(first_key, tile.unmasked), rows.template spared_entries<kStep>(first_key), statistics,
                           scores[0], slopes[0]);
     Fragment<T, kStep> left;
     if constexpr (Config::kFromWeights) {

@@ -10,7 +10,7 @@ namespace {
 BackwardScratch carve(const BackwardProblem& problem, const DeviceFacts& device, void* workspace) {
   const Problem& p = problem.forward;
   const BackwardCosts costs = BackwardCosts::of(problem, device);
-  bool fused = costs.prefer_fused(), fill = costs.passes_fill_card;
+  bool fused = costs.prefer_fused(), fill = costs.many_short_tiles;
   int parts = costs.chosen().parts;
   if (const char* e = getenv("IF")) fused = atoi(e) && costs.fused, parts = fused ? costs.fused->parts : costs.two_passes.parts;  // TUNE
   if (const char* e = getenv("IP")) parts = atoi(e);  // TUNE

@@ -22,8 +22,9 @@ struct BackwardCosts {
 
   Estimate two_passes;
   std::optional<Estimate> fused;  ///< Absent where it does not serve.
-  /// Whether two passes have so many tiles that neither needs the other to fill the card.
-  bool passes_fill_card = false;
+  /// Whether rows see so few keys that their statistics matter, and two passes have so many tiles
+  /// that neither needs the other to fill the card.
+  bool many_short_tiles = false;
 
   bool prefer_fused() const { return fused && fused->microseconds < two_passes.microseconds; }
   const Estimate& chosen() const { return prefer_fused() ? *fused : two_passes; }
@@ -41,13 +42,16 @@ struct BackwardCosts {
     costs.two_passes = load.best_parts([&](int parts) {
       // The pass for dq runs on the multiprocessors that the other leaves.
       const double all = (for_keys + for_queries) * load.scores_each + row_cost;
-      return std::max({all, for_keys * load.key_pass(parts), for_queries * load.query_tile});
+      return std::max({all, 1.2 * for_keys * load.key_pass(parts), for_queries * load.query_tile});
     });
-    costs.passes_fill_card = 4 * greater(load.key_tile, load.query_tile) <= load.scores_each;
+    costs.many_short_tiles = 3 * greater(load.key_tile, load.query_tile) <= load.scores_each &&
+                             load.scores_each <= 1500 * load.rows_each;
     if (!p.deterministic && p.has_plain_scores() && size <= 128) {
+      // It has few stages, and rows that do not fill their lines of L2 load more slowly.
+      const double ragged = size % 64 == 0 ? 1 : size % 16 == 0 ? 1.07 : 1.25;
       costs.fused = load.best_parts([&](int parts) {
-        return size <= 64 ? 0.140 * load.key_pass(parts) + 65 * load.rows_each
-                          : 0.256 * load.key_pass(parts) + 92 * load.rows_each;
+        return ragged * (size <= 64 ? 0.140 * load.key_pass(parts) + 65 * load.rows_each
+                                    : 0.256 * load.key_pass(parts) + 92 * load.rows_each);
       });
     }
     return costs;

@@ -28,7 +28,7 @@ class BackwardConsumer {
         pass_(params.pass),
         shared_(shared),
         warp_(warp),
-        turns_(warp / 4),
+        turns_(warp / 4, Config::kFused || params.takes_turns),
         dq_(params.dq_sums, shared, warp) {}
 
   INSTRIDE_DEVICE void run() {
@@ -65,17 +65,20 @@ class BackwardConsumer {
                                ? Range{}
                                : tile.mask.seen_by_all(pass_.problem.window, own);
     Sums sums;
-    StepWalk<Config> walk(pass_, tile);
-    while (walk.more() && walk.place().first_key >= seen.end) skip(walk);
-    if (walk.reaches(seen.begin)) {
-      run_steps(sums, rows, walk, seen.begin, unmasked, row_statistics);
-    } else {
-      row_statistics();
-      release_rows();
-      turns_.wait();
-      turns_.pass();
+    const int laps = Config::laps_of(pass_);
+    for (int lap = 0; lap < laps; ++lap) {
+      StepWalk<Config> walk(pass_, tile, lap);
+      while (walk.more() && walk.place().first_key >= seen.end) skip(walk);
+      if (walk.reaches(seen.begin)) {
+        run_steps(sums, rows, walk, seen.begin, unmasked, lap + 1 == laps, row_statistics);
+      } else {
+        row_statistics();
+        if (lap + 1 == laps) release_rows();
+        turns_.wait();
+        turns_.pass();
+      }
+      while (walk.more()) skip(walk);
     }
-    while (walk.more()) skip(walk);
     sums.store(rows, pass_, shared_.transposes[warp_]);
   }
 
@@ -92,13 +95,14 @@ class BackwardConsumer {
   /// Takes the steps down to the one that holds `lowest_key`.
   template <class Finish>
   INSTRIDE_DEVICE void run_steps(Sums& sums, Rows& rows, StepWalk<Config>& walk, int lowest_key,
-                                 Range unmasked, Finish& row_statistics) {
+                                 Range unmasked, bool last_lap, Finish& row_statistics) {
     Accumulator<kStep> scores, slopes;
     Fragment<T, kStep> p, ds;
     turns_.wait();
     start_scores(scores, k_cursor_);
     start_slopes(slopes);
     turns_.pass();
+    stage_bias(rows, walk.place());
     auto statistics = row_statistics();
     StepPlace place;
     for (;;) {
@@ -106,15 +110,17 @@ class BackwardConsumer {
       rows.step_head = place.head;
       if constexpr (Config::kTransposed) statistics = {shared_.statistics[k_cursor_.stage()], 0};
       const auto kept = rows.template kept_entries<kStep>(place.first_key, unmasked);
+      const auto spared = rows.template spared_entries<kStep>(place.first_key);
       warpgroup_wait<0>(scores);
       if constexpr (Config::kFromSlopes) pin(slopes);
       if (!Config::kFromWeights) shared_.v_ring.warp_release(v_cursor_);
-      differentiate<Config>(rows, place.first_key, kept, statistics, scores, slopes);
+      differentiate<Config>(rows, place.first_key, kept, spared, statistics, scores, slopes);
       if constexpr (Config::kFromWeights) p.round_from(scores);
       if constexpr (Config::kFromSlopes) ds.round_from(slopes);
       if (!Config::kFromSlopes) release_keys();
       walk.advance();
       if (!walk.reaches(lowest_key)) break;
+      stage_bias(rows, walk.place());
 
       // P and dS lie in the slopes' registers, so the next slopes wait for the sums.
       turns_.wait();
@@ -126,7 +132,7 @@ class BackwardConsumer {
       start_slopes(slopes);
       if (Config::kFromSlopes) turns_.pass();
     }
-    if (!Config::kFused) release_rows();
+    if (!Config::kFused && last_lap) release_rows();
     turns_.wait();
     start_sums(sums, p, ds, place, scores);
     turns_.pass();
@@ -142,13 +148,17 @@ class BackwardConsumer {
     if constexpr (Config::kTransposed) {
       return [] { return WarpStatistics<true>{}; };
     } else {
-#if defined(VARIANT) && VARIANT == 1
-      return [s = RowStatistics<Config>(params_, rows).finish(params_, rows, shared_.out[warp_ / 4][row_cursor_.stage()])] { return s; };
-#else
       return [&, pending = RowStatistics<Config>(params_, rows)]() mutable {
         return pending.finish(params_, rows, shared_.out[warp_ / 4][row_cursor_.stage()]);
       };
-#endif
+    }
+  }
+
+  INSTRIDE_DEVICE void stage_bias(Rows& rows, const StepPlace& place) const {
+    if constexpr (Config::kStagesBias) {
+      rows.step_head = place.head;
+      if (params_.stages_bias) rows.staged_bias = rows.stage_bias(shared_.bias[warp_], place.first_key);
+      rows.staged_bias.bytes = shared_.bias[warp_].bytes;
     }
   }
 
@@ -270,11 +280,17 @@ class PassLauncher {
     const bool computes_statistics = scratch_.statistics_with_dq && !Config::kTransposed;
     params.forward_out = computes_statistics ? problem_.forward.out : Operand{};
     params.dlse = problem_.dlse;
+    params.stages_bias = StagedBias::suits(problem_.forward.bias);
+    params.takes_turns = true;
+    if (const char* e = getenv("IT")) params.takes_turns = !(atoi(e) >> Config::kTransposed & 1);  // TUNE
+    if (getenv("IL") && Config::kTransposed && !Config::kFused) {
+      params.pass.laps = std::exchange(params.pass.step_heads, 1);
+    }
     params.reads_previous_kernel = launched_++ <= (scratch_.statistics_with_dq ? 1 : 0);
 
     const Problem& p = params.pass.problem;
     const OperandMapper mapper{p, params.pass.schedule};
-    const int step_heads = p.kv_heads * params.pass.step_heads;
+    const int step_heads = p.kv_heads * params.pass.step_heads * params.pass.laps;
     INSTRIDE_TRY(mapper.map_queries(params.q, p.q, p.head_size));
     INSTRIDE_TRY(mapper.map_queries(params.out, p.out, p.value_size));
     INSTRIDE_TRY(mapper.map_keys(params.k, p.k, p.head_size, step_heads));

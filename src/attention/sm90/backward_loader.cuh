@@ -14,13 +14,8 @@ struct BackwardParams {
   DqSums dq_sums;
   /// Forward's output, for a pass that computes the statistics. Else null.
   Operand forward_out, dlse;
-  bool reads_previous_kernel;
+  bool reads_previous_kernel, stages_bias, takes_turns;
 };
-
-struct Nothing {};
-
-template <bool Present, class Member>
-using Optional = std::conditional_t<Present, Member, Nothing>;
 
 template <class Config>
 struct BackwardStorage {
@@ -40,6 +35,7 @@ struct BackwardStorage {
   std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
       transposes[4 * kWarpgroups];
   Optional<Config::kTransposed, SharedStatistics<kStep>[Config::kKeyStages]> statistics;
+  Optional<Config::kStagesBias, SharedBias<kStep, Config::kTransposed>[4 * kWarpgroups]> bias;
   TileFeed tiles;
   Ring<Config::kRowStages> row_ring[kWarpgroups];
   Ring<Config::kKeyStages> k_ring;
@@ -73,17 +69,17 @@ class BackwardLoader {
     for (unsigned ordinal = 0;; ++ordinal) {
       const Tile& tile = shared_.tiles.wait(ordinal);
       if (tile.steps == 0) return stop_consumers();
-      StepWalk<Config> walk(params_.pass, tile);
-#if !(defined(VARIANT) && VARIANT == 2)
-      if (!Config::kTransposed) prefetch_statistics(tile);
-#endif
-      if (walk.steps_left() < TileFeed::kClaimSteps) ask_for_next();
       // With one buffer the rows' operands are the last to come free, and must not hold up a step.
       int steps_before_rows = Config::kRowStages > 1 || ordinal == 0 ? 0 : 1;
-      for (; walk.more(); walk.advance()) {
-        if (walk.steps_left() == TileFeed::kClaimSteps) ask_for_next();
-        if (steps_before_rows-- == 0) load_rows(tile);
-        load_step(tile, walk.place());
+      for (int lap = 0; lap < Config::laps_of(params_.pass); ++lap) {
+        StepWalk<Config> walk(params_.pass, tile, lap);
+        const bool asks = lap + 1 == Config::laps_of(params_.pass);
+        if (asks && walk.steps_left() < TileFeed::kClaimSteps) ask_for_next();
+        for (; walk.more(); walk.advance()) {
+          if (asks && walk.steps_left() == TileFeed::kClaimSteps) ask_for_next();
+          if (steps_before_rows-- == 0) load_rows(tile);
+          load_step(tile, walk.place());
+        }
       }
       if (steps_before_rows == 0) load_rows(tile);
     }
@@ -111,27 +107,6 @@ class BackwardLoader {
       }
     }
     row_cursor_.advance();
-  }
-
-  /// What row_statistics.cuh will read.
-  INSTRIDE_DEVICE void prefetch_statistics(const Tile& tile) const {
-    const PassParams& pass = params_.pass;
-#pragma unroll 1
-    for (int index = lane_index(); index < 64 * Config::kWarpgroups; index += 32) {
-      const QueryRow row = pass.schedule.row(tile, index);
-      if (!row.used) continue;
-      if (params_.forward_out.data == nullptr) {
-        prefetch_to_l2(pass.statistics.at<Statistics>(tile.query_outer, row.query, row.head));
-        continue;
-      }
-      prefetch_to_l2(pass.problem.lse.at<float>(tile.query_outer, row.query, row.head));
-      const auto* out = params_.forward_out.at<std::uint16_t>(tile.query_outer, row.query, row.head);
-#pragma unroll
-      for (int column = 0; column < Config::kValueSize; column += 64) {
-        if (column < pass.problem.value_size) prefetch_to_l2(out + column);
-      }
-    }
-    __syncwarp();
   }
 
   INSTRIDE_DEVICE void load_step(const Tile& tile, const StepPlace& place) {

@@ -4,6 +4,13 @@
 #include "attention/sm90/backward_kernel.cuh"
 #include "attention/sm90/round_dq.cuh"
 
+#ifndef MOST
+#define MOST 4
+#endif
+#ifndef GS
+#define GS 48
+#define GW 3
+#endif
 namespace instride::attention::sm90 {
 
 /// Fills the shared memory that the other buffers leave with stages.
@@ -14,19 +21,23 @@ struct PassConfig : Base, PassTraits<Which> {
   static constexpr int kStep = Step;
   static constexpr bool kTransposeInShared = Base::kHeadSize < 256 && Which != Pass::fused;
 
+  static constexpr bool kStagesBias = Base::kGeneral && Base::kHeadSize <= 128;
+
+  static constexpr int kBiasBytes =
+      kStagesBias ? 4 * Warpgroups * sizeof(SharedBias<Step, Which != Pass::dq>) : 0;
   static constexpr int kKeyBytes = sizeof(SharedTile<T, Step, Base::kHeadSize>);
   static constexpr int kValueBytes = sizeof(SharedTile<T, Step, Base::kValueSize>);
   static constexpr int kRowBytes =
       Warpgroups * 64 * (kKeyBytes + (Which == Pass::dv ? 0 : kValueBytes)) / Step;
   static constexpr int kDqBytes = 4 * sizeof(SharedTile<T, 64, Step>) + 8 * sizeof(SharedAdder<64>);
   static constexpr int kBudget = Which == Pass::fused ? 224 * 1024 - kDqBytes
-                                 : kTransposeInShared ? 216 * 1024
+                                 : kTransposeInShared ? 216 * 1024 - kBiasBytes
                                                       : 224 * 1024;
 
   static constexpr int kRowStages =
       2 * kRowBytes + 4 * (kKeyBytes + kValueBytes) <= kBudget ? 2 : 1;
   static constexpr int kKeyStages =
-      lesser((kBudget - kRowStages * kRowBytes) / (kKeyBytes + kValueBytes), 4);
+      lesser((kBudget - kRowStages * kRowBytes) / (kKeyBytes + kValueBytes), Which == Pass::dk_dv ? MOST : 4);
   /// Three stages of 128 queries' statistics leave no room for the last of v.
   static constexpr int kValueStages = kKeyStages - (Which == Pass::fused && Step == 128 ? 1 : 0);
 };
@@ -47,7 +58,8 @@ struct TwoPasses : Variant<T, HeadSize, ValueSize, General> {
       return passes.launch<For<Pass::dq, 2, kStep>, For<Pass::dk, 2, kStep>,
                            For<Pass::dv, 2, General ? 48 : 80>>();
     } else if constexpr (General) {
-      return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk_dv, 2, 32>>();
+      if constexpr (HeadSize == 64) return passes.launch<For<Pass::dq, GW, 64>, For<Pass::dk_dv, GW, GW == 3 ? 32 : 64>>();
+ else return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk_dv, 2, GS>>();
     } else if constexpr (ValueSize == 192) {
       return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk, 2, 64>, For<Pass::dv, 2, 96>>();
     } else if constexpr (HeadSize > 128) {
@@ -79,7 +91,7 @@ Status passes_in(const BackwardProblem& problem, const BackwardScratch& scratch,
   }
   return launch_first_serving<TwoPasses<T, 64>, TwoPasses<T, 80>, TwoPasses<T, 96>,
                               TwoPasses<T, 128>, TwoPasses<T, 192, 128>, TwoPasses<T, 160>, TwoPasses<T, 192>, TwoPasses<T, 256>,
-                              TwoPasses<T, 128, 128, true>, TwoPasses<T, 256, 256, true>>(
+                              TwoPasses<T, 64, 64, true>, TwoPasses<T, 128, 128, true>, TwoPasses<T, 256, 256, true>>(
       problem.forward, problem, scratch, launch);
 }
 

@@ -10,6 +10,11 @@ namespace instride::attention::sm90 {
 
 using namespace device;
 
+struct Nothing {};
+
+template <bool Present, class Member>
+using Optional = std::conditional_t<Present, Member, Nothing>;
+
 /// Hands out tile numbers. A block's first is its own index.
 struct Claims {
   int blocks;

@@ -59,6 +59,7 @@ class Consumer {
     Scores scores;
     start_scores(scores);
     turns_.pass();
+    if (has_next) stage_bias(first_key_);
 
     warpgroup_wait<1>(out_);
     if (has_previous) {
@@ -120,10 +121,19 @@ class Consumer {
   template <int Pending>
   INSTRIDE_DEVICE void take_scores(Scores& scores) {
     const auto kept = rows().template kept_entries<Config::kKeys>(first_key_, unmasked_);
+    spared_ = rows().template spared_entries<Config::kKeys>(first_key_);
     warpgroup_wait<Pending>(scores);
     shared_.k_ring.warp_release(k_cursor_);
     if (steps_left_ == 0) shared_.q_ring[warp_ / 4].warp_release(q_cursor_);
     rows().prepare(scores, first_key_, kept);
+    if (steps_left_ > 0) stage_bias(first_key_ - Config::kKeys);
+  }
+
+  INSTRIDE_DEVICE void stage_bias(int first_key) {
+    if constexpr (Config::kStagesBias) {
+      if (params_.stages_bias) staged_bias_ = rows().stage_bias(shared_.bias[warp_], first_key);
+      staged_bias_.bytes = shared_.bias[warp_].bytes;
+    }
   }
 
   template <int Begin, int End>
@@ -133,12 +143,12 @@ class Consumer {
 
   INSTRIDE_DEVICE void accept(const StepSums& sums) {
     softmax_.accept(sums);
-    rows().template spared_entries<Config::kKeys>(first_key_).clear_others(weights_);
+    spared_.clear_others(weights_);
   }
 
   /// This warp's rows of the tile that is `behind` before the current one.
   INSTRIDE_DEVICE WarpRows<T, Config::kGeneral> rows(int behind = 0) const {
-    return {params_.problem, params_.schedule, shared_.tiles[ordinal_ - behind], 16 * warp_};
+    return {params_.problem, params_.schedule, shared_.tiles[ordinal_ - behind], 16 * warp_, 0, staged_bias_};
   }
 
   const Params& params_;
@@ -154,6 +164,8 @@ class Consumer {
   int first_key_ = 0;
   Range unmasked_;
   bool out_started_ = false;  ///< Whether out_ holds a part of the current tile.
+  StagedBias staged_bias_;
+  KeptEntries<Config::kKeys> spared_;
   OnlineSoftmax softmax_;
   Fragment<T, Config::kKeys> weights_{};
   Accumulator<Config::kValueSize> out_{};
@@ -177,7 +189,7 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
   }
   __syncthreads();
 
-  using Own = Roles<Config::kWarpgroups, Config::kCached ? 32 : 24>;
+  using Own = Roles<Config::kWarpgroups, Config::kCached || Config::kShort ? 32 : 24>;
   if (warp < 4) {
     Own::become_producer();
     if (warp == 1 && elect_one()) shared.tiles.run(params.problem, params.schedule, params.claims);
@@ -203,6 +215,7 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   Params params;
   params.problem = problem;
   params.out = format_of(problem.out, problem.value_size);
+  params.stages_bias = StagedBias::suits(problem.bias);
   const Tiling tiling = Tiling::of_forward(problem, 64 * Config::kWarpgroups, Config::kKeys,
                                            Config::kCached ? kBoxKeys : 1);
   params.schedule = Schedule::make(problem, tiling, launch.device);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/gpu/cached.cuh"
+#include "attention/gpu/staged_bias.cuh"
 #include "attention/sm90/feed.cuh"
 #include "device/store.cuh"
 
@@ -14,6 +15,7 @@ struct Params {
   RowFormat out;
   Claims claims;
   CachedOperand cached_k, cached_v;
+  bool stages_bias;
   bool page_boxes;  ///< Pages hold 16-bit elements, in whole boxes.
 };
 
@@ -51,6 +53,7 @@ struct Storage {
   SharedTile<T, Config::kKeys, Config::kValueSize> v[Config::kStages];
   std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
       transposes[4 * Config::kWarpgroups];
+  Optional<Config::kStagesBias, SharedBias<Config::kKeys, false>[4 * Config::kWarpgroups]> bias;
   TileFeed tiles;
   Ring<Config::kQueryStages> q_ring[Config::kWarpgroups];
   Ring<Config::kStages> k_ring;

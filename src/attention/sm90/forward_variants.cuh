@@ -2,15 +2,20 @@
 #pragma once
 
 #include "attention/gpu/variant.cuh"
+#include "attention/sm90/forward_cost.hpp"
 #include "attention/sm90/forward_kernel.cuh"
 
+#ifndef GF
+#define GF 64
+#endif
 namespace instride::attention::sm90 {
 
 template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false,
           bool Cached = false, bool Short = false>
 struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
+  static constexpr bool kShort = Short;  ///< Tiles of 128 rows, where others would have 192.
   /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
-  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= 128 && !General && !Short ? 3 : 2;
+  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= (!General ? 128 : Cached ? 0 : GF) && !Short ? 3 : 2;
   /// The widest step whose scores and weights fit beside the output without spills.
   static constexpr int kKeys = General            ? 64
  : Short ? 128
@@ -20,6 +25,7 @@ struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
                                : ValueSize <= 192 ? 96
                                : Cached           ? 64
                                                   : 80;
+  static constexpr bool kStagesBias = General && !Cached && HeadSize <= 128;
   static constexpr int kQueryStages = HeadSize <= 128 ? 2 : 1;
 
   // K and V get the shared memory that Q and the transposes leave.
@@ -27,7 +33,8 @@ struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
       kWarpgroups * kQueryStages * sizeof(SharedTile<T, 64, HeadSize>);
   static constexpr int kStepBytes =
       sizeof(SharedTile<T, kKeys, HeadSize>) + sizeof(SharedTile<T, kKeys, ValueSize>);
-  static constexpr int kTileBudget = 224 * 1024;
+  static constexpr int kTileBudget =
+      224 * 1024 - (kStagesBias ? 4 * kWarpgroups * sizeof(SharedBias<kKeys, false>) : 0);
   static constexpr int kTransposeBytes = 4 * kWarpgroups * sizeof(SharedTranspose);
   static constexpr bool kTransposeInShared =
       kQueryBytes + 2 * kStepBytes + kTransposeBytes <= kTileBudget;
@@ -41,7 +48,23 @@ struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
 
 template <class T>
 Status forward_in(const Problem& problem, const Launch& launch) {
-  if (const char* e = getenv("IW"); e && atoi(e)) return launch_first_serving<Config<T, 64, 64, false, false, true>, Config<T, 128, 128, false, false, true>>(problem, launch);  // TUNE
+  const auto is_sooner = [&]<int Size>(double tall_step, double short_step) {
+    using Tall = Config<T, Size>;
+    if (const char* e = getenv("IW")) return Tall::serves(problem) && atoi(e);  // TUNE
+    return Tall::serves(problem) &&
+           forward_cost(problem, launch.device, 128, 128, short_step) <
+               0.97 * forward_cost(problem, launch.device, 192, Tall::kKeys, tall_step);
+  };
+  // A row's bits depend on its variant, and the host does not see a packed batch's lengths.
+  if (!problem.deterministic && !problem.queries.packed()) {
+    const int size = greater(problem.head_size, problem.value_size);
+    if (size <= 64 && is_sooner.template operator()<64>(1.0, 1.03)) {
+      return Config<T, 64, 64, false, false, true>::launch(problem, launch);
+    }
+    if (size > 96 && is_sooner.template operator()<128>(1.0, 1.42)) {
+      return Config<T, 128, 128, false, false, true>::launch(problem, launch);
+    }
+  }
   return launch_first_serving<Config<T, 64>, Config<T, 80>, Config<T, 96>, Config<T, 128>,
                               Config<T, 192, 128>, Config<T, 160>, Config<T, 192>, Config<T, 256>,
                               Config<T, 64, 64, true>, Config<T, 128, 128, true>,

@@ -15,29 +15,37 @@ class RowStatistics {
   using T = typename Config::Element;
   using Rows = WarpRows<T, Config::kGeneral>;
 
+  /// A row that is not used reads one that is, and drops it.
   INSTRIDE_DEVICE RowStatistics(const BackwardParams& params, const Rows& rows) {
+    const Tile& tile = rows.tile;
+    const auto address = [&]<class Element>(const Operand& operand, int half) {
+      const QueryRow row = rows.own_row(half);
+      return operand.at<Element>(tile.query_outer, greater(row.query, 0),
+                                 lesser(row.head, tile.head_end - 1));
+    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const QueryRow row = rows.own_row(half);
-      const int outer = rows.tile.query_outer;
-      if (!row.used) continue;
-      if (params.forward_out.data == nullptr) {
-        loaded_[half] = *params.pass.statistics.at<Statistics>(outer, row.query, row.head);
-        continue;
-      }
-      loaded_[half].shift = *rows.problem.lse.template at<float>(outer, row.query, row.head);
-      if (params.dlse.data != nullptr) {
-        loaded_[half].delta = *params.dlse.at<float>(outer, row.query, row.head);
-      }
-      const T* out = params.forward_out.at<T>(outer, row.query, row.head) + lane_index() % 4 * 8;
+      used_[half] = rows.own_row(half).used;
+      stored_[half] = address.template operator()<Statistics>(params.pass.statistics, half);
+    }
+    if (params.forward_out.data == nullptr) {
+      loaded_[0] = *stored_[0];
+      loaded_[1] = *stored_[1];
+      return;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = lane_index() % 4 * 8;
+      const T* out = address.template operator()<T>(params.forward_out, half) + own;
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
-        if (32 * i + lane_index() % 4 * 8 < rows.problem.value_size) {
-          out_[half][i] = Chunk<T>::load(out + 32 * i);
-        }
+        if (32 * i + own < rows.problem.value_size) out_[half][i] = Chunk<T>::load(out + 32 * i);
       }
+      loaded_[half].shift = *address.template operator()<float>(rows.problem.lse, half);
     }
-    __syncwarp();
+    if (params.dlse.data == nullptr) return;
+    loaded_[0].delta = *address.template operator()<float>(params.dlse, 0);
+    loaded_[1].delta = *address.template operator()<float>(params.dlse, 1);
   }
 
   /// Sums in the order of gpu/statistics.cu, for the same bits.
@@ -53,21 +61,16 @@ class RowStatistics {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const QueryRow row = rows.own_row(half);
-        const float delta = quad_sum(sums[half]) - loaded_[half].delta;
-        if (row.used) loaded_[half] = Statistics::of(rows.problem, loaded_[half].shift, delta);
-        if (row.used && lane_index() % 4 == 0) {
-          *params.pass.statistics.at<Statistics>(rows.tile.query_outer, row.query, row.head) =
-              loaded_[half];
-        }
-        __syncwarp();
+        loaded_[half] = Statistics::of(loaded_[half].shift, params.pass.shift_unit,
+                                       quad_sum(sums[half]) - loaded_[half].delta);
+        if (used_[half]) *stored_[half] = loaded_[half];
       }
     }
     WarpStatistics<false> result;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      result.shifts.values[half] = loaded_[half].shift;
-      result.deltas.values[half] = loaded_[half].delta;
+      result.shifts.values[half] = used_[half] ? loaded_[half].shift : 0;
+      result.deltas.values[half] = used_[half] ? loaded_[half].delta : 0;
     }
     return result;
   }
@@ -75,6 +78,8 @@ class RowStatistics {
  private:
   static constexpr int kChunks = ceil_div(Config::kValueSize, 32);
 
+  bool used_[2];
+  Statistics* stored_[2];
   Statistics loaded_[2] = {};  ///< Or, until `finish`, the row's lse and dlse.
   Chunk<T> out_[2][kChunks] = {};
 };

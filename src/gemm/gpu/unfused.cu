@@ -13,6 +13,7 @@ struct Params {
   Finish finish;
   int row_chunks = 0;
   int parts = 0;
+  int lane_shift = 0;  ///< 2^this neighbouring lanes share a chunk, and each adds up some parts.
   const int* ends = nullptr;
   int groups = 0;
   bool clears_rest = false;
@@ -25,7 +26,7 @@ struct Place {
 /// The row is past the end for a thread with no chunk.
 template <class Out>
 INSTRIDE_DEVICE Place own_place(const Params& params) {
-  const std::uint64_t index = std::uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::uint64_t index = (std::uint64_t{blockIdx.x} * kThreads + threadIdx.x) >> params.lane_shift;
   return {static_cast<int>(index / params.row_chunks),
           static_cast<int>(index % params.row_chunks) * Chunk<Out>::kCount};
 }
@@ -34,7 +35,7 @@ template <auto Kernel, class Out>
 Status launch_by_chunks(Params params, const Queue& queue) {
   const Matrix& out = params.finish.out;
   params.row_chunks = ceil_div(out.columns, Chunk<Out>::kCount);
-  const auto blocks = ceil_div<std::int64_t>(std::int64_t{out.rows} * params.row_chunks, kThreads);
+  const auto blocks = ceil_div<std::int64_t>(std::int64_t{out.rows} * params.row_chunks, kThreads >> params.lane_shift);
   return launch_kernel<Kernel>({dim3(blocks), kThreads, 0, queue.overlaps}, params, queue.launch);
 }
 
@@ -51,10 +52,11 @@ __global__ void __launch_bounds__(kThreads)
   begin_after_previous_kernel();
   const Finish& finish = params.finish;
   const Place place = own_place<Out>(params);
-  if (place.row >= finish.out.rows) return;
+  const bool inside = place.row < finish.out.rows;
+  const int lanes = 1 << params.lane_shift, own = lane_index() & (lanes - 1);
   typename Chunk<Out>::Values sums = {};
 #pragma unroll 4
-  for (int part = 0; part < params.parts; ++part) {
+  for (int part = own; inside && part < params.parts; part += lanes) {
 #pragma unroll
     for (int first = 0; first < Chunk<Out>::kCount; first += 4) {
       const auto four =
@@ -63,6 +65,11 @@ __global__ void __launch_bounds__(kThreads)
       for (int i = 0; i < 4; ++i) sums[first + i] += four[i];
     }
   }
+  for (int bit = 1; bit < lanes; bit *= 2) {
+#pragma unroll
+    for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, bit);
+  }
+  if (!inside || own != 0) return;
 #pragma unroll
   for (int i = 0; i < Chunk<Out>::kCount; ++i) sums[i] *= finish.alpha;
   if (is_whole<Out>(finish.out, place.column)) {
@@ -94,7 +101,7 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constan
 
 Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
                  const Queue& queue) {
-  const Params params{.source = sums, .finish = finish, .parts = parts};
+  const Params params{.source = sums, .finish = finish, .parts = parts, .lane_shift = clamped(floor_log2(parts) - 1, 0, 5)};
   return with_element_type(dtype, [&]<class T>() {
     return finish.out.dtype == DType::float32
                ? launch_by_chunks<add_parts_kernel<T, float>, float>(params, queue)

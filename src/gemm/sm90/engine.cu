@@ -2,6 +2,7 @@
 #include "device/numeric.cuh"
 #include "gemm/engines.hpp"
 #include "gemm/gpu/run.hpp"
+#include "gemm/sm90/small_plan.hpp"
 #include "gemm/sm90/tiling.hpp"
 
 namespace instride::gemm::sm90 {
@@ -35,18 +36,27 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
              : expanding::multiply<T, false>(work, product, launch);
 }
 
+template <class T>
+Status run(const Program& program, const Launch& launch) {
+  if (const auto plan = small::Plan::of(program, launch.device)) {
+    return small::multiply<T>(*plan, program.product_slots[0], launch);
+  }
+  return run_on_gpu(program, {tiling, multiply<T>, true}, launch);
+}
+
 }  // namespace
 
 std::size_t workspace_bytes(const Program& program, const DeviceFacts& device) {
+  if (small::Plan::of(program, device)) return 0;
   return gpu_workspace_bytes(program, tiling, device);
 }
 
 Status run_bfloat16(const Program& program, const Launch& launch) {
-  return run_on_gpu(program, {tiling, multiply<device::BFloat16>, true}, launch);
+  return run<device::BFloat16>(program, launch);
 }
 
 Status run_float16(const Program& program, const Launch& launch) {
-  return run_on_gpu(program, {tiling, multiply<device::Float16>, true}, launch);
+  return run<device::Float16>(program, launch);
 }
 
 }  // namespace instride::gemm::sm90

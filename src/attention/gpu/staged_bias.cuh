@@ -1,0 +1,67 @@
+// A warp's piece of the bias for one step, copied to shared memory a step ahead.
+//
+// A line is a run of real keys for one real query. It is copied in whole 16-byte chunks, and so
+// starts at the same offset in its first chunk as it does in global memory.
+#pragma once
+
+#include "attention/problem.hpp"
+#include "device/copy.cuh"
+
+namespace instride::attention {
+
+template <int Keys, bool Transposed>
+struct alignas(16) SharedBias {
+  static constexpr int kLines = Transposed ? Keys : 16, kRun = Transposed ? 16 : Keys;
+  static constexpr int kPitch = 2 * kRun + 16;
+
+  unsigned char bytes[kLines * kPitch];
+
+  /// Copies `count` bytes from `source`, `Lanes` lanes to a line.
+  template <int Lanes>
+  INSTRIDE_DEVICE void copy_line(int line, const char* source, int count) {
+    const int skew = skew_of(source);
+#pragma unroll
+    for (int first = 0; first < kPitch; first += 16 * Lanes) {
+      const int own = first + device::lane_index() % Lanes * 16;
+      if (own < skew + count) {
+        device::copy_async(device::shared_address(bytes) + line * kPitch + own, source - skew + own,
+                           lesser(skew + count - own, 16));
+      }
+    }
+  }
+
+  static INSTRIDE_DEVICE int skew_of(const char* source) {
+    return static_cast<int>(reinterpret_cast<std::uintptr_t>(source) % 16);
+  }
+};
+
+/// Where the piece lies, if the step has one. Other steps read the bias from global memory.
+struct StagedBias {
+  bool present = false;
+  const unsigned char* bytes = nullptr;
+  /// Those of the thread's two lines. Transposed: that of the first line, and the step to the next.
+  int skews[2] = {};
+
+  /// With these conditions the start of a line's first chunk is inside the tensor too.
+  static bool suits(const Bias& bias) {
+    return bias.data != nullptr && bias.dtype != DType::float32 && bias.key == 1 &&
+           reinterpret_cast<std::uintptr_t>(bias.data) % 16 == 0 &&
+           (bias.batch | bias.head | bias.query) >= 0;
+  }
+
+  template <class Stored, int Keys, bool Transposed>
+  INSTRIDE_DEVICE Stored at(int half, int entry) const {
+    using Scores = device::Accumulator<Keys>;
+    constexpr int kPitch = SharedBias<Keys, Transposed>::kPitch;
+    if constexpr (Transposed) {
+      const int skew = (skews[0] + Scores::column(entry % 4) * skews[1]) & 15;
+      return reinterpret_cast<const Stored*>(bytes + Scores::column(entry) * kPitch +
+                                             skew)[Scores::row(half)];
+    } else {
+      return reinterpret_cast<const Stored*>(bytes + Scores::row(half) * kPitch +
+                                             skews[half])[Scores::column(entry)];
+    }
+  }
+};
+
+}  // namespace instride::attention

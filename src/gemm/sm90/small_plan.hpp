@@ -1,0 +1,68 @@
+// Which dense products are small enough for the Hopper kernel with the least set-up, and its tiles.
+#pragma once
+
+#include <optional>
+
+#include "core/launch.hpp"
+#include "gemm/gpu/work.hpp"
+
+namespace instride::gemm::sm90::small {
+
+/// A block for each tile and each part of the depth, all running at once.
+struct Plan {
+  int rows = 0, columns = 0;  ///< Of a tile: 64 or 128.
+  int parts = 0;              ///< The size of a cluster.
+  int clocks = 0;             ///< Estimated.
+
+  /// Absent for a program that the persistent kernels serve better, or alone.
+  static std::optional<Plan> of(const Program& program, const DeviceFacts& device) {
+    // Past this the persistent kernel's larger tiles make up for its start.
+    constexpr int kMostClocks = 30000, kMostParts = 8;
+    const Product& product = program.product_slots[0];
+    if (program.product_count != 1 || !is_bare(product)) return std::nullopt;
+    if (getenv("GO")) return std::nullopt;  // TUNE
+    std::optional<Plan> best;
+    for (int parts = 1; parts <= kMostParts; parts *= 2) {
+      if (getenv("GP") && atoi(getenv("GP")) != parts) continue;  // TUNE
+      improve(best, product, parts, device);
+    }
+    if (!best || (best->clocks > kMostClocks && !getenv("GA"))) return std::nullopt;  // TUNE
+    // The bits depend on the parts alone, which thus ignore the layout of out.
+    std::optional<Plan> turned;
+    improve(turned, with_rows_contiguous(product), best->parts, device);
+    return turned;
+  }
+
+ private:
+  static bool is_bare(const Product& product) {
+    return product.split == Split::none && product.epilogue == Epilogue::store &&
+           !product.a_codes && !product.b_codes && product.beta == 0 && !product.bias.present() &&
+           product.out.dtype != DType::float32 && product.rows > 0 && product.columns > 0 &&
+           product.depth > 0;
+  }
+
+  static void improve(std::optional<Plan>& best, const Product& product, int parts,
+                      const DeviceFacts& device) {
+    // L2 delivers a line of a step in about three clocks.
+    constexpr int kLine = 3, kLeastStep = 200, kAdding = 1500, kAddingAPart = 150;
+    const int steps = ceil_div(product.depth, kStepDepth);
+    if (parts > steps) return;
+    for (const int rows : {64, 128}) {
+      for (const int columns : {64, 128}) {
+        const std::int64_t blocks = std::int64_t{ceil_div(product.rows, rows)} *
+                                    ceil_div(product.columns, columns) * parts;
+        const int lines = lesser(rows, product.rows) + lesser(columns, product.columns);
+        const int step = greater(kLine * lines, kLeastStep * (rows / 64) * (columns / 64) * 5 / 8);
+        const std::int64_t clocks = std::int64_t{ceil_div(steps, parts)} * step + 4 * columns +
+                                    (parts > 1 ? kAdding + kAddingAPart * parts : 0);
+        if (blocks > device.multiprocessors || clocks >= (best ? best->clocks : 1 << 30)) continue;
+        best = {rows, columns, parts, static_cast<int>(clocks)};
+      }
+    }
+  }
+};
+
+template <class T>
+Status multiply(const Plan& plan, const Product& product, const Launch& launch);
+
+}  // namespace instride::gemm::sm90::small
