@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from observers import capture
 from test_transformers_support import (
     DEVICES,
     DTYPES,
@@ -38,6 +39,11 @@ def formula(q, k, v, kept, bias=0):
     k, v = (x.repeat_interleave(2, 1) for x in (k, v))
     scores = (q @ k.mT / 4 + bias).masked_fill(~kept, -math.inf)
     return (scores.softmax(-1).nan_to_num(0) @ v).transpose(1, 2)
+
+
+def rounding(v):
+    """The error from rounding the weights and the result once each, or that of float32 sums."""
+    return max(torch.finfo(v.dtype).eps, 1e-6) * float(v.abs().max())
 
 
 def stock_mask(**arguments):
@@ -95,8 +101,7 @@ def test_random_masks(device, calls):
         if kind == "band" and pads in ("left", "both"):  # Queries before the first token may be 0.
             real = arguments["attention_mask"].cumsum(1)[:, -queries:] > 0
             out, exact = out[real], exact[real]
-        # The weights and the result are each rounded once, or the sums are float32's.
-        limit = max(torch.finfo(out.dtype).eps, 1e-6) * float(inputs[2].abs().max())
+        limit = rounding(inputs[2])
         torch.testing.assert_close(out.double(), exact, rtol=0, atol=limit, msg=f"{seed=}")
         if kind in ("causal", "window", "all") and pads in ("none", "absent", "left"):
             assert bias is not None or calls["attention"][-1][1]["bias"] is None, seed
@@ -114,6 +119,33 @@ def test_padded_operands_are_not_copied(side, head_major, training, calls):
     [(passed, options)] = calls["attention"]
     assert [x.data_ptr() for x in passed] == [x.data_ptr() for x in inputs]
     assert options["bias"] is None
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_a_cuda_graph_replays_with_another_mask(device, layout, monkeypatch):
+    """The CPU takes the branches of a capture, and calls again in place of a replay."""
+    inputs = operands(2, 12, 12, device=device)
+    tokens = torch.ones(2, 12, dtype=torch.bool, device=device)
+    arguments = {"batch_size": 2, "q_length": 12, "kv_length": 12, "device": device}
+    if layout == "padded":
+        arguments["attention_mask"] = tokens
+    else:
+        documents = masks.packed_sequence_mask_function(tokens)  # Pads are a document too.
+        arguments["mask_function"] = masks.and_masks(masks.causal_mask_function, documents)
+
+    def call():
+        return attend(None, *inputs, make_mask(**arguments))[0]
+
+    if device == "cuda":
+        graph, out = capture(call)
+    tokens.copy_(padding([5, 9], 12, "left"))
+    if device == "cuda":
+        graph.replay()
+    else:
+        monkeypatch.setattr("instride.transformers._mask._capturing", lambda x: True)
+        out = call()
+    exact = formula(*(x.double() for x in inputs), stock_mask(**arguments))
+    torch.testing.assert_close(out.double(), exact, rtol=0, atol=rounding(inputs[2]))
 
 
 @pytest.mark.parametrize("additive", [False, True])

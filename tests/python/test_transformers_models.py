@@ -64,7 +64,11 @@ def step(model, batch, forward=None):
     output = (model if forward is None else forward)(**batch)
     output.loss.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return {"loss": output.loss.detach(), **gradients}
+    # The mean is judged with its terms: alone, the baseline's error in it is often 0 by luck.
+    labels = batch["labels"][:, 1:]
+    logits = output.logits.detach()[:, :-1][labels != -100].double()
+    terms = torch.nn.functional.cross_entropy(logits, labels[labels != -100], reduction="none")
+    return {"losses": torch.cat([output.loss.detach()[None], terms]), **gradients}
 
 
 def check_step(model, device, ours, stock, prepare=lambda model: model):

@@ -126,7 +126,7 @@ def assert_as_accurate(results, baseline, exact, dtype=None):
         name: f"{ours[name]:.3g}, stock {stock[name]:.3g}"
         for name, x in exact.items()
         if not ours[name]
-        <= 3 * max(stock[name], typical if 1 < x.numel() <= 64 else 0) + torch.finfo(dtype).eps
+        <= 3 * max(stock[name], typical if x.numel() <= 64 else 0) + torch.finfo(dtype).eps
     }
     assert not wrong, f"errors relative to the largest value: {wrong}"
 

@@ -49,11 +49,10 @@ def experts_forward(
         x = x.to(module.down_proj.dtype)
     w1, b1 = _projection(module, "gate_up_proj" if module.has_gate else "up_proj", x)
     w2, b2 = _projection(module, "down_proj", x)
-    out: Tensor
     if (options := _fused_activation(module)) is not None:
         weights = beside(x, top_k_weights)
-        out = instride.moe(x, w1, w2, top_k_index, weights, b1=b1, b2=b2, **options)
-        return out.to(hidden_states.dtype)
+        out: Tensor = instride.moe(x, w1, w2, top_k_index, weights, b1=b1, b2=b2, **options)
+        return out.type_as(hidden_states)
 
     experts, (tokens, choices) = w1.shape[0], top_k_index.shape
     skipped = (top_k_index < 0) | (top_k_index >= experts)
@@ -64,6 +63,6 @@ def experts_forward(
     rows = instride.grouped_matmul(rows, w2, offsets, bias=b2)
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(rows, ids.clamp(max=experts - 1))
-    rows = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, (tokens, choices))
+    rows = torch.empty_like(rows).index_copy(0, order, rows).view(tokens, choices, w2.shape[2])
     out = (rows * top_k_weights.masked_fill(skipped, 0)[..., None]).sum(1)
-    return out.to(hidden_states.dtype)
+    return out.type_as(hidden_states)

@@ -221,7 +221,7 @@ def make_mask(
             padding = pad(padding, (0, kv_length - padding.shape[1])).expand(batch_size, -1)
         if _describe_rows(mask, padding):
             if pattern.documents is not None:
-                mask.offsets = _offsets(pattern.documents.diff() != 0)
+                mask.offsets = _offsets(pattern.documents[:, 1:] != pattern.documents[:, :-1])
             elif padding is None and pattern.right == 0 and mask.align == "top_left":
                 mask.may_be_packed = q_length == kv_length and q_length > 1
             return mask
