@@ -1,5 +1,5 @@
 file(GLOB host_sources CONFIGURE_DEPENDS *.cpp */*.cpp */cpu/*.cpp)
-file(GLOB python_sources CONFIGURE_DEPENDS python/*.cpp)
+file(GLOB python_sources CONFIGURE_DEPENDS python/*.cpp xla/*.cpp)
 list(REMOVE_ITEM host_sources ${python_sources})
 
 add_library(instride STATIC ${host_sources})
