@@ -47,7 +47,13 @@ class Holder:
 
 
 # Classes are known by name, since importing a framework to compare them would load it.
-_MODULES = {("torch", "Tensor"): ".torch", ("numpy", "ndarray"): ".numpy"}
+_MODULES = {
+    ("torch", "Tensor"): ".torch",
+    ("numpy", "ndarray"): ".numpy",
+    ("jax", "Array"): ".jax",
+    ("jax", "Tracer"): ".jax",
+    ("jaxlib", "ArrayImpl"): ".jax",
+}
 
 _by_type: dict[type, Adapter] = {}
 
@@ -69,7 +75,7 @@ def adapter_for(tensor: object, name: str) -> Adapter:
 
 def _load(kind: type, name: str) -> Adapter:
     for base in kind.__mro__:
-        module = _MODULES.get((base.__module__, base.__name__))
+        module = _MODULES.get((base.__module__.partition(".")[0], base.__name__))
         if module is not None:
             return importlib.import_module(module, __name__)
     raise TypeError(

@@ -22,8 +22,8 @@ from .._operation import OPERATIONS, Operation, Values
 from .._quant import Quantized, QuantizedWeight
 from . import Holder
 from .parts import plain_of, put_together, take_apart
-from .torch_rules import RULES
-from .torch_rules.rule import FLOATS, Flags, Rule, draw_seed, needs_gradient, replaced, zeros_for
+from .rules import Flags, Rule, replaced
+from .torch_tensors import RULES, TENSORS, needs_gradient
 
 
 def _name_dtype(dtype: Any) -> str | None:
@@ -43,7 +43,7 @@ def make_framework(exchange: object) -> _core.Framework:
         empty_float32=functools.partial(Tensor.new_empty, dtype=torch.float32),
         empty_typed=_empty_typed,
         empty_like=torch.empty_like,
-        draw_seed=draw_seed,
+        draw_seed=TENSORS.draw_seed,
         name_dtype=_name_dtype,
         # Unlike `__dlpack__`, this neither orders streams nor minds the current device.
         export_tensor=lambda tensor: (to_dlpack(tensor), False),
@@ -139,34 +139,11 @@ def ask(question: str, like: Any, *sizes: int) -> int:
 
 
 def autocast(rule: Rule, tensors: Values) -> Values:
-    """Casts as PyTorch's own products do. As there, `out` turns it off."""
     first = tensors[rule.count]
     device = (first._held() if isinstance(first, Holder) else first).device.type
-    if (
-        (tensors[0] is not None and not rule.in_place)
-        or device not in ("cpu", "cuda")
-        or not torch.is_autocast_enabled(device)
-    ):
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return tensors
-    dtype = torch.get_autocast_dtype(device)
-    kept = rule.cache_slots if rule.has_cache(tensors[rule.count :]) else ()
-    if kept and isinstance(cache := tensors[kept[0]], Tensor) and cache.dtype in FLOATS:
-        dtype = cache.dtype
-    return tuple(
-        _cast(x, sources, dtype) if sources and slot not in kept else x
-        for slot, (x, sources) in enumerate(zip(tensors, rule.casts, strict=True))
-    )
-
-
-def _cast(x: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
-    if isinstance(x, Tensor):
-        return x.to(dtype) if x.dtype in sources else x
-    if isinstance(x, Holder):
-        x = x._typed(dtype)
-    # The weight only takes a gradient, which may be float32.
-    if isinstance(x, QuantizedWeight) and x.weight is not None and x.weight.dtype != torch.float32:
-        x.weight = x.weight.to(dtype)
-    return x
+    return rule.autocast(tensors, torch.get_autocast_dtype(device))
 
 
 def save_parts(ctx: Any, values: Values) -> None:
@@ -284,7 +261,8 @@ class _Instride(torch.autograd.Function):
             return None, None, *gradients
         # None for values that were overwritten would drop the gradient of a view's base.
         decay = rule.decay(options)
-        return arrived[0] * decay if decay != 0 else zeros_for(arrived[0]), None, *gradients
+        old = arrived[0] * decay if decay != 0 else rule.or_zeros(None, arrived[0])
+        return old, None, *gradients
 
     @staticmethod
     def jvp(_ctx: Any, *_tangents: Any) -> NoReturn:

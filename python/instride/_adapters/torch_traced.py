@@ -25,8 +25,10 @@ from .._operation import Operation, Values
 from . import torch as eager
 from . import torch_append
 from .parts import Forms, plain_of, put_together, take_apart
-from .torch_rules import RULES
-from .torch_rules.rule import Flags, Rule, empty_like, needs_gradient
+from .rules import Flags, Rule
+from .torch_operators import OPERATORS
+from .torch_operators.operator import Operator
+from .torch_tensors import RULES, empty_like, needs_gradient
 
 
 def _made(rule: Rule, tensors: Values, options: Values, wanted: Flags) -> list[bool]:
@@ -73,7 +75,8 @@ def _buffers_in(outputs: Values) -> list[Tensor]:
     return [x for q in _copies_in(outputs) for x in (q.data, q.scales) if x is not None]
 
 
-def _define(rule: Rule) -> Any:
+def _define(described: Operator) -> Any:
+    rule = described.rule
     operation, count = rule.operation, rule.count
     size = len(operation.tensors)
     parts = ["Tensor[] buffers", "SymInt[] lengths", "str forms"] if rule.takes_quantized else []
@@ -83,7 +86,8 @@ def _define(rule: Rule) -> Any:
         if parts and arguments[size]:
             given = _parts_from_arguments(*arguments[size : size + len(parts)])
             tensors = put_together(tensors, *given)
-        return tensors, rule.unflatten(arguments[size + len(parts) : -1]), tuple(arguments[-1])
+        options = described.unflatten(arguments[size + len(parts) : -1])
+        return tensors, options, tuple(arguments[-1])
 
     def compute(*arguments: Any) -> list[Tensor]:
         tensors, options, made = split(arguments)
@@ -98,9 +102,9 @@ def _define(rule: Rule) -> Any:
 
     def foresee(*arguments: Any) -> list[Tensor]:
         tensors, options, made = split(arguments)
-        inputs = rule.stand_ins(tensors[count:])
+        inputs = described.stand_ins(tensors[count:])
         return [
-            rule.new_output(slot, inputs, options) if given is None else empty_like(given)
+            described.new_output(slot, inputs, options) if given is None else empty_like(given)
             for slot, given in enumerate(arguments[:count])
             if given is not None or made[slot]
         ] + [empty_like(x) for x in _buffers_in(tensors[:count])]
@@ -139,7 +143,7 @@ def _define(rule: Rule) -> Any:
         f"instride::{operation.name}",
         write if written else compute,
         mutates_args=written,
-        schema=f"({', '.join(tensors)}, {rule.schema}, bool[] made) -> {returned}",
+        schema=f"({', '.join(tensors)}, {described.schema}, bool[] made) -> {returned}",
         # With any other tag the compiler could change a layout, and with it the engine and the
         # strides of the gradients.
         tags=(torch.Tag.needs_exact_strides,),
@@ -150,7 +154,7 @@ def _define(rule: Rule) -> Any:
     return defined
 
 
-_OPERATORS = {name: _define(rule) for name, rule in RULES.items()}
+_OPERATORS = {name: _define(described) for name, described in OPERATORS.items()}
 torch_append.register(_OPERATORS["append_to_cache"])
 
 
@@ -164,7 +168,8 @@ def operator_arguments(
     for name, tensor in zip(operation.tensors, tensors, strict=False):
         if tensor is not None and not isinstance(tensor, Tensor):
             raise TypeError(f"{name} cannot be this {type(tensor).__name__}")
-    return *tensors, *rule.flatten(options), _made(rule, tensors, options, wanted)
+    flattened = OPERATORS[operation.name].flatten(options)
+    return *tensors, *flattened, _made(rule, tensors, options, wanted)
 
 
 def _call(operation: Operation, tensors: Values, options: Values, wanted: Flags) -> Values:

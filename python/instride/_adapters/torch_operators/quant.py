@@ -1,4 +1,4 @@
-"""The quantisers in PyTorch. None of their outputs has a gradient."""
+"""The quantisers' operators."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._core import FORMATS
 from ..._operation import Values
-from .rule import Rule
+from .operator import Operator
 
 _SCHEMA = "str format, str axis, SymInt length, str scale_layout"
 
@@ -15,17 +15,13 @@ _SCHEMA = "str format, str axis, SymInt length, str scale_layout"
 _TILE_LINES, _TILE_BLOCKS = 128, 4
 
 
-class _Quantize(Rule):
-    residuals = 3
+class _Quantize(Operator):
     schema = _SCHEMA + ", str? engine"
-
-    def count_made(self, inputs: Values, options: Values) -> int:
-        return 3 if options[0] == "nvfp4" else 2
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
         x: Tensor = inputs[0]
         format, axis, length, layout, _ = options
-        name = self.operation.outputs[slot]
+        name = self.rule.operation.outputs[slot]
         if name == "tensor_scale" or x.dim() < 2:
             return x.new_empty((), dtype=torch.float32)
         block, elements, size = FORMATS[format]
@@ -49,8 +45,7 @@ class _Quantize(Rule):
         return x.new_empty(shape, dtype=torch.float32 if format == "fp8_block" else torch.uint8)
 
 
-class _Dequantize(Rule):
-    residuals = 1
+class _Dequantize(Operator):
     schema = _SCHEMA + ", ScalarType? dtype, str? engine"
 
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
@@ -71,4 +66,4 @@ def _with_line(matrix: Tensor, axis: str, size: int) -> list[int]:
     return shape
 
 
-RULES = (_Quantize("quantize"), _Dequantize("dequantize"))
+OPERATORS = (_Quantize("quantize"), _Dequantize("dequantize"))

@@ -1,21 +1,18 @@
-"""The form of an operation's rule, which the eager and the traced adapter both follow."""
+"""The form of an operation's rule, which every adapter with an autograd follows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
-
-import torch
-from torch import Tensor
 
 from ..._errors import Unsupported
 from ..._operation import OPERATIONS, Operation, Values
+from ..._quant import QuantizedWeight
+from .. import Holder
+from .tensors import Tensors
 
 Flags: TypeAlias = tuple[bool, ...]
 
 # Runs an operation for a gradient rule: (operation, tensors, options, the outputs to make).
 Run: TypeAlias = Callable[[Operation, Values, Values, Flags], Values]
-
-_NARROW = (torch.bfloat16, torch.float16)
-FLOATS = (*_NARROW, torch.float32)
 
 
 class Rule:
@@ -38,42 +35,66 @@ class Rule:
     # Whether the outputs are always given and only partly written, so that a graph changes them in
     # place. They have no gradient.
     in_place = False
-
-    # The operator's arguments that `flatten` gives.
-    schema: str
     # Whether an argument may be quantised. The methods then get it whole.
     takes_quantized = False
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, tensors: Tensors) -> None:
         self.operation = operation = OPERATIONS[name]
+        self.tensors = tensors
         self.count = len(operation.outputs)
         self.no_outputs: Values = (None,) * self.count
-        self.casts = tuple(self._cast_types(name) for name in operation.tensors)
-        self.cache_slots = tuple(operation.tensors.index(name) for name in self.caches)
+        self._floats = tensors.bfloat16, tensors.float16, tensors.float32
+        self._casts = tuple(self._cast_types(name) for name in operation.tensors)
+        self._cache_slots = tuple(operation.tensors.index(name) for name in self.caches)
 
-    def _cast_types(self, name: str) -> tuple[torch.dtype, ...]:
+    def _cast_types(self, name: str) -> Values:
         if name in self.operands:
-            return FLOATS
-        return _NARROW if name in self.addends else ()
+            return self._floats
+        return self._floats[:2] if name in self.addends else ()
 
     def has_cache(self, inputs: Values) -> bool:
         return bool(self.caches)
+
+    def autocast(self, tensors: Values, dtype: Any) -> Values:
+        """Casts as a framework's own products do. As there, `out` turns it off."""
+        if tensors[0] is not None and not self.in_place:
+            return tensors
+        kept = self._cache_slots if self.has_cache(tensors[self.count :]) else ()
+        cache: Any = tensors[kept[0]] if kept else None
+        if isinstance(cache, self.tensors.type) and cache.dtype in self._floats:
+            dtype = cache.dtype
+        return tuple(
+            self._cast(x, sources, dtype) if sources and slot not in kept else x
+            for slot, (x, sources) in enumerate(zip(tensors, self._casts, strict=True))
+        )
+
+    def _cast(self, x: Any, sources: Values, dtype: Any) -> Any:
+        if isinstance(x, self.tensors.type):
+            return self.tensors.cast(x, dtype) if x.dtype in sources else x
+        if isinstance(x, Holder):
+            x = x._typed(dtype)
+        # The weight only takes a gradient, which may be float32.
+        weight = x.weight if isinstance(x, QuantizedWeight) else None
+        if weight is not None and weight.dtype != self.tensors.float32:
+            x.weight = self.tensors.cast(weight, dtype)
+        return x
 
     def check(self, tensors: Values, options: Values) -> None:
         """Refuses the given outputs of a call that needs a gradient, before they are written."""
         for slot, name in enumerate(self.operation.outputs):
             target = tensors[slot]
-            if target is None or not needs_gradient(target):
+            if target is None or not self.tensors.needs_gradient(target):
                 continue
-            if (target if target._base is None else target._base).is_leaf:
+            if self.tensors.is_leaf(target):
                 raise ValueError(f"{name} is a leaf tensor that requires grad, or a view of one")
             if slot >= self.count - self.residuals:
                 raise Unsupported(f"{name} requires grad, but it has no gradient; detach it")
 
     def detach_constants(self, inputs: Values) -> Values:
         """Backward would walk and free the graph behind an input whose gradient is only None."""
+        kind, detach = self.tensors.type, self.tensors.detach
         return tuple(
-            x.detach() if name in self.constants and isinstance(x, Tensor) else x
+            detach(x) if name in self.constants and isinstance(x, kind) else x
             for name, x in zip(self.operation.inputs, inputs, strict=True)
         )
 
@@ -81,9 +102,17 @@ class Rule:
         """The options of a call that will be recorded or traced."""
         return options
 
+    def count_made(self, inputs: Values, options: Values) -> int:
+        """`made`, where that depends on the call."""
+        return self.made
+
     def decay(self, options: Values) -> Any:
         """The factor on the old values of an output that is given."""
         return 0
+
+    def keeps_values(self, slot: int, options: Values) -> bool:
+        """Whether the old values of this output matter."""
+        return bool(self.decay(options) != 0)
 
     def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
         """The tensors that `backward` gets. `needs` says which inputs need a gradient."""
@@ -108,66 +137,9 @@ class Rule:
                 break
         return gradients + (None,) * (len(needs) - len(gradients))
 
-    # Only tracing uses the rest.
-
-    def count_made(self, inputs: Values, options: Values) -> int:
-        """`made`, where that depends on the call."""
-        return self.made
-
-    def stand_ins(self, inputs: Values) -> Values:
-        """The inputs for `new_output`, with a tensor in place of each that is quantised."""
-        return inputs
-
-    def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
-        """What the extension would make. A bad rank is left for the real call to report."""
-        return empty_like(inputs[slot])
-
-    def keeps_values(self, slot: int, options: Values) -> bool:
-        """Whether the old values of this output matter."""
-        return bool(self.decay(options) != 0)
-
-    def flatten(self, options: Values) -> Values:
-        return options
-
-    def unflatten(self, arguments: Sequence[Any]) -> Values:
-        return tuple(arguments)
-
-
-def empty_like(tensor: Tensor) -> Tensor:
-    """In the layout that autograd wants for the gradient of `tensor`, so that it makes no copy."""
-    if tensor.is_contiguous() or _is_dense(tensor):
-        return torch.empty_like(tensor)
-    return tensor.new_empty(tensor.shape)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether some order of the axes is compact."""
-    axes = [axis for axis in zip(tensor.shape, tensor.stride(), strict=True) if axis[0] != 1]
-    extent = 1
-    while axes:
-        innermost = next((at for at, (_, stride) in enumerate(axes) if stride == extent), None)
-        if innermost is None:
-            return False
-        extent = extent * axes.pop(innermost)[0]
-    return True
-
-
-def zeros_for(tensor: Tensor) -> Tensor:
-    """One row of zeros that stands for all of a gradient."""
-    return tensor.new_zeros(tensor.shape[-1:]).expand(tensor.shape)
-
-
-def draw_seed(like: Tensor) -> Tensor:
-    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=like.device)
+    def or_zeros(self, gradient: Any, primal: Any) -> Any:
+        return self.tensors.zeros(primal, tuple(primal.shape)) if gradient is None else gradient
 
 
 def replaced(values: Values, slot: int, value: Any) -> Values:
     return (*values[:slot], value, *values[slot + 1 :])
-
-
-def needs_gradient(*tensors: Any) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and isinstance(tensor, Tensor) and tensor.requires_grad:
-                return True
-    return False
