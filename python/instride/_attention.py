@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ._adapters import adapter_for
+from ._adapters import adapter_for, results_of
 from ._operation import OPERATIONS
 
 _FORWARD, _BACKWARD = OPERATIONS["attention"], OPERATIONS["attention_backward"]
@@ -123,7 +123,7 @@ def attention_backward(
     seed: Any = None,
     deterministic: bool = False,
     engine: str | None = None,
-) -> tuple[Any, Any, Any]:
+) -> Any:
     """Computes the gradients of an `attention` call, with no autograd.
 
     Each gradient has the shape and type of the tensor that it belongs to. Those that are written
@@ -146,10 +146,12 @@ def attention_backward(
         What `attention` does.
     """
     # fmt: off
-    return adapter_for(q, "q").run(
+    return results_of(
+        adapter_for(q, "q"),
         _BACKWARD,
         (dq, dk, dv, dsinks, dbias, q, k, v, sinks, bias, alibi_slopes, cu_seqlens_q, cu_seqlens_k,
          seqlens_q, seqlens_k, page_table, out, lse, dout, dlse),
         (causal, scale, window, align, softcap, dropout, seed, deterministic, engine),
-    )[:3]
+        3,
+    )
     # fmt: on

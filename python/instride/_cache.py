@@ -22,7 +22,7 @@ def append_to_cache(
     k_scale: Any = None,
     v_scale: Any = None,
     engine: str | None = None,
-) -> None:
+) -> Any:
     """Writes each sequence's new keys and values into the caches, as its last rows.
 
     An `attention` call with the same table, offsets, lengths and scales then reads them. Nothing
@@ -40,14 +40,19 @@ def append_to_cache(
         page_table, cu_seqlens_q, seqlens_q, k_scale, v_scale: As in `attention`.
         engine: Forces an engine. The default is the fastest that serves the call.
 
+    Returns:
+        None; in JAX, whose arrays cannot be written, the new `(k_cache, v_cache)`.
+
     Raises:
         What `attention` does.
     """
-    adapter_for(k, "k").run(
+    adapter = adapter_for(k, "k")
+    caches = adapter.run(
         _APPEND,
         (k_cache, v_cache, k, v, seqlens_k, page_table, cu_seqlens_q, seqlens_q, k_scale, v_scale),
         (engine,),
     )
+    return caches if adapter.IMMUTABLE else None
 
 
 def merge_attention(

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypeAlias
 
-from ._adapters import adapter_for
+from ._adapters import adapter_for, results_of
 from ._operation import OPERATIONS
 from ._quant import Quantized
 
@@ -96,7 +96,7 @@ def grouped_matmul(
     """
     tensors = out, dbias, a, w, None, bias, probs, offsets
     options = alpha, beta, out_dtype, engine, precision
-    return adapter_for(a, "a").run(_GROUPED_MATMUL, tensors, options)[0]
+    return results_of(adapter_for(a, "a"), _GROUPED_MATMUL, tensors, options)
 
 
 def grouped_mlp(
@@ -139,8 +139,9 @@ def grouped_mlp(
     Returns:
         `out`, (M, H).
     """
+    tensors = out, c, x, w1, w2, probs, b1, b2, offsets
     options = activation, interleave, limit, engine, precision
-    return adapter_for(x, "x").run(_MLP, (out, c, x, w1, w2, probs, b1, b2, offsets), options)[0]
+    return results_of(adapter_for(x, "x"), _MLP, tensors, options)
 
 
 def moe(
@@ -177,7 +178,7 @@ def moe(
     """
     tensors = out, c, x, w1, w2, expert_weights, b1, b2, expert_ids
     options = activation, interleave, limit, engine, precision
-    return adapter_for(x, "x").run(_MOE, tensors, options)[0]
+    return results_of(adapter_for(x, "x"), _MOE, tensors, options)
 
 
 def grouped_mlp_backward(
@@ -203,7 +204,7 @@ def grouped_mlp_backward(
     limit: float | None = None,
     precision: str | None = None,
     engine: str | None = None,
-) -> tuple[Any, Any, Any]:
+) -> Any:
     """Computes the gradients of a `grouped_mlp` call, with no autograd.
 
     Each gradient has the shape and type of its tensor; dw1, dw2, db1 and db2 may also be float32.
@@ -222,7 +223,7 @@ def grouped_mlp_backward(
     """
     tensors = dx, dw1, dw2, dprobs, db1, db2, x, w1, w2, probs, b1, b2, offsets, c, dout
     options = activation, interleave, limit, engine, precision, accumulate
-    return adapter_for(x, "x").run(_MLP_BACKWARD, tensors, options)[:3]
+    return results_of(adapter_for(x, "x"), _MLP_BACKWARD, tensors, options, 3)
 
 
 def moe_backward(
@@ -248,7 +249,7 @@ def moe_backward(
     limit: float | None = None,
     precision: str | None = None,
     engine: str | None = None,
-) -> tuple[Any, Any, Any]:
+) -> Any:
     """Computes the gradients of a `moe` call, as `grouped_mlp_backward` does.
 
     `dexpert_weights` is written if given, with 0 for a skipped id.
@@ -259,7 +260,7 @@ def moe_backward(
     gradients = dx, dw1, dw2, dexpert_weights, db1, db2
     tensors = *gradients, x, w1, w2, expert_weights, b1, b2, expert_ids, c, dout
     options = activation, interleave, limit, engine, precision, accumulate
-    return adapter_for(x, "x").run(_MOE_BACKWARD, tensors, options)[:3]
+    return results_of(adapter_for(x, "x"), _MOE_BACKWARD, tensors, options, 3)
 
 
 def grouped_glu(
@@ -291,7 +292,7 @@ def grouped_glu(
     """
     tensors = out, c, a_copies, x, w1, probs, b1, offsets
     options = activation, interleave, limit, engine, precision
-    return adapter_for(x, "x").run(_GLU, tensors, options)[0]
+    return results_of(adapter_for(x, "x"), _GLU, tensors, options)
 
 
 def grouped_glu_backward(
@@ -329,7 +330,7 @@ def grouped_glu_backward(
     """
     tensors = dc, a, dprobs, dc_copies, a_copies, dout, w2, probs, b2, offsets, c
     options = activation, interleave, limit, engine, precision
-    return adapter_for(dout, "dout").run(_GLU_BACKWARD, tensors, options)[0]
+    return results_of(adapter_for(dout, "dout"), _GLU_BACKWARD, tensors, options)
 
 
 def preferred_row_stride(like: Any, columns: int | None = None) -> int:

@@ -282,6 +282,8 @@ def quantize(
     if out is None:
         format, word, length = options[:3]
         return _blank()._hold((*buffers, offsets), format, word, length, scale_layout, x.dtype)
+    if adapter.IMMUTABLE:
+        out.data, out.scales, out.tensor_scale = buffers
     if offsets is not None:
         out.offsets = offsets
     return out
@@ -311,7 +313,7 @@ def quantize_weight(w: Any, format: str, *, scale_layout: ScaleLayout = "plain")
         length, shape = _line_size(x, axis), list(x.shape)
         shape[-2 if axis == "column" else -1] = (length + elements - 1) // elements * size
         data = None
-        if shape[-1] % _ROW_BYTES != 0:
+        if shape[-1] % _ROW_BYTES != 0 and not adapter.IMMUTABLE:
             stride = (shape[-1] // _ROW_BYTES + 1) * _ROW_BYTES
             data = adapter.empty_bytes(x, *shape[:-1], stride)[..., : shape[-1]]
         options = format, axis, length, scale_layout, None

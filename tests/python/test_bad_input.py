@@ -46,7 +46,7 @@ CASES = [
     (ValueError, "out .*overlaps v",
      lambda e, a: {"v": a["out"][:, 5:, 2:].expand(-1, SK, -1, -1)}),
     (ValueError, "out .*overlaps sinks", lambda e, a: {"sinks": a["out"][1, 2, :, 3]}),
-    (TypeError, "q must be a torch.Tensor or a numpy.ndarray, not list", lambda e, a: {"q": [1.0]}),
+    (TypeError, "q must be a torch.Tensor or .*, not list", lambda e, a: {"q": [1.0]}),
     (TypeError, "k must be a torch.Tensor.*not NoneType", lambda e, a: {"k": None}),
     (TypeError, "v must be.*not numpy.ndarray", lambda e, a: {"v": a["v"].float().cpu().numpy()}),
     (TypeError, "seqlens_k must be.*not list", lambda e, a: {"seqlens_k": [3, 4]}),

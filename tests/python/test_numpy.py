@@ -177,7 +177,7 @@ def test_arrays_that_cannot_be_read_in_place(error, pattern, spoil):
         instride.attention(q, spoil(k), v)
 
 
-@pytest.mark.parametrize("module", ["jaxlib._jax", "paddle", "cupy"])
+@pytest.mark.parametrize("module", ["tensorflow", "mlx.core"])
 def test_a_framework_without_an_adapter_is_named(module):
     foreign = type("Array", (), {"__module__": module, "__dlpack__": None})()
     with pytest.raises(TypeError, match=f"q must be a torch.Tensor or .*, not {module}.Array"):
@@ -193,7 +193,8 @@ def test_every_argument_reaches_the_extension(name, monkeypatch):
         arrived.update(zip(operation.tensors + operation.options, tensors + options, strict=True))
         return [None] * len(operation.outputs)
 
-    monkeypatch.setitem(instride._adapters._by_type, str, types.SimpleNamespace(run=run))
+    adapter = types.SimpleNamespace(run=run, IMMUTABLE=False)
+    monkeypatch.setitem(instride._adapters._by_type, str, adapter)
     arguments = {parameter: parameter for parameter in inspect.signature(function).parameters}
     function(**arguments)
     assert {slot: value for slot, value in arrived.items() if value is not None} == arguments

@@ -10,6 +10,9 @@ from .._operation import Operation, Values
 class Adapter(Protocol):
     """What each framework's module holds. None of it depends on the operation."""
 
+    # Whether tensors cannot be written, so that `run` returns the new value of each given output.
+    IMMUTABLE: bool
+
     def run(self, operation: Operation, tensors: Values, options: Values) -> Values:
         """Checks the tensors, calls the extension, and keeps the framework's own records."""
 
@@ -46,20 +49,28 @@ class Holder:
         raise NotImplementedError
 
 
-# Classes are known by name, since importing a framework to compare them would load it.
+# Classes are known by their package and name, since importing a framework would load it.
 _MODULES = {
     ("torch", "Tensor"): ".torch",
-    ("numpy", "ndarray"): ".numpy",
+    ("paddle", "Tensor"): ".paddle",
+    ("paddle", "Value"): ".paddle",
     ("jax", "Array"): ".jax",
     ("jax", "Tracer"): ".jax",
     ("jaxlib", "ArrayImpl"): ".jax",
+    ("cupy", "ndarray"): ".cupy",
+    ("numpy", "ndarray"): ".numpy",
 }
 
 _by_type: dict[type, Adapter] = {}
 
 
 def adapter_for(tensor: object, name: str) -> Adapter:
-    if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+    # Under `paddle.enable_compat`, "torch" may be Paddle, which has neither of these modules.
+    if (
+        "torch._dynamo" in modules
+        and "torch.compiler" in modules
+        and modules["torch.compiler"].is_dynamo_compiling()
+    ):
         # The tracer can follow an import statement but not importlib, and it would compile again
         # whenever the cache below grew.
         from . import torch_traced
@@ -73,12 +84,32 @@ def adapter_for(tensor: object, name: str) -> Adapter:
     return adapter
 
 
+def results_of(
+    adapter: Adapter, operation: Operation, tensors: Values, options: Values, count: int = 1
+) -> Any:
+    """Runs a call, and returns its first output or a tuple of the first `count`.
+
+    Where the caller's other outputs cannot be written, their new values follow in one tuple.
+    """
+    outputs = adapter.run(operation, tensors, options)
+    if adapter.IMMUTABLE:
+        given = [outputs[at] for at in range(count, len(outputs)) if tensors[at] is not None]
+        if given:
+            return *outputs[:count], *given
+    return outputs[0] if count == 1 else outputs[:count]
+
+
 def _load(kind: type, name: str) -> Adapter:
     for base in kind.__mro__:
         module = _MODULES.get((base.__module__.partition(".")[0], base.__name__))
+        if module == ".torch" and importlib.import_module("torch").Tensor is not base:
+            raise TypeError(
+                f"{name} is PyTorch's tensor, but `import torch` now gives another framework, as "
+                "under paddle.enable_compat; turn that off for this call"
+            )
         if module is not None:
             return importlib.import_module(module, __name__)
     raise TypeError(
-        f"{name} must be a torch.Tensor or a numpy.ndarray, "
+        f"{name} must be a torch.Tensor or a tensor of Paddle, JAX, CuPy or NumPy, "
         f"not {kind.__module__}.{kind.__qualname__}".replace("not builtins.", "not ")
     )

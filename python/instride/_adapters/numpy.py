@@ -11,6 +11,8 @@ import numpy as np
 from .. import _core
 from .._operation import Operation, Values
 
+IMMUTABLE = False
+
 # Older versions have only the first DLPack, which cannot carry a read-only array.
 _DLPACK_OPTIONS: dict[str, Any] = (
     {"max_version": (1, 3)} if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else {}

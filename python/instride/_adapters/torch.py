@@ -25,6 +25,8 @@ from .parts import plain_of, put_together, take_apart
 from .rules import Flags, Rule, replaced
 from .torch_tensors import RULES, TENSORS, needs_gradient
 
+IMMUTABLE = False
+
 
 def _name_dtype(dtype: Any) -> str | None:
     return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else None

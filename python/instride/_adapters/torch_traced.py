@@ -30,6 +30,8 @@ from .torch_operators import OPERATORS
 from .torch_operators.operator import Operator
 from .torch_tensors import RULES, empty_like, needs_gradient
 
+IMMUTABLE = False
+
 
 def _made(rule: Rule, tensors: Values, options: Values, wanted: Flags) -> list[bool]:
     if wanted:
