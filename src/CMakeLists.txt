@@ -1,8 +1,14 @@
 file(GLOB host_sources CONFIGURE_DEPENDS *.cpp */*.cpp */cpu/*.cpp)
 file(GLOB python_sources CONFIGURE_DEPENDS python/*.cpp xla/*.cpp)
-list(REMOVE_ITEM host_sources ${python_sources})
+file(GLOB c_api_sources CONFIGURE_DEPENDS c/*.cpp)
+list(REMOVE_ITEM host_sources ${python_sources} ${c_api_sources})
 
-add_library(instride STATIC ${host_sources})
+# The C API's objects go into both libraries.
+add_library(instride_c_api OBJECT ${c_api_sources})
+instride_configure_target(instride_c_api)
+target_include_directories(instride_c_api PRIVATE "${PROJECT_SOURCE_DIR}/include")
+
+add_library(instride STATIC ${host_sources} $<TARGET_OBJECTS:instride_c_api>)
 add_library(instride::instride ALIAS instride)
 instride_configure_target(instride)
 target_compile_features(instride PUBLIC cxx_std_20)
@@ -43,6 +49,20 @@ endif()
 list(JOIN instride_sass ", " sass_targets)
 list(JOIN instride_ptx ", " ptx_targets)
 configure_file("${PROJECT_SOURCE_DIR}/cmake/build_config.hpp.in" generated/build_config.hpp @ONLY)
+
+add_library(instride_c SHARED $<TARGET_OBJECTS:instride_c_api>)
+add_library(instride::c ALIAS instride_c)
+set_target_properties(instride_c PROPERTIES EXPORT_NAME c LINKER_LANGUAGE CXX
+                      VERSION ${PROJECT_VERSION}
+                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_include_directories(instride_c
+  INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+            "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_link_libraries(instride_c PRIVATE instride)
+if(LINUX)
+  target_link_options(instride_c PRIVATE LINKER:--no-undefined
+                      "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/c_exports.map")
+endif()
 
 if(INSTRIDE_PYTHON)
   include("${PROJECT_SOURCE_DIR}/cmake/python.cmake")

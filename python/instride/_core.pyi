@@ -64,6 +64,10 @@ class Operation:
     def explain(
         self, framework: Framework, tensors: _Values, options: _Values, wanted: tuple[bool, ...], /
     ) -> _Choice: ...
+    # As `explain`, and the type, shape and strides of each output that `run` would make.
+    def foresee(
+        self, framework: Framework, tensors: _Values, options: _Values, wanted: tuple[bool, ...], /
+    ) -> tuple[_Choice, tuple[tuple[str, tuple[int, ...], tuple[int, ...]] | None, ...]]: ...
 
 OPERATIONS: dict[str, Operation]
 
@@ -73,3 +77,13 @@ FORMATS: dict[str, tuple[int, int, int]]
 def build_info() -> _BuildInfo: ...
 def devices() -> list[_DeviceInfo]: ...
 def preferred_row_stride(framework: Framework, like: Any, columns: int, /) -> int: ...
+def xla_handlers(minor_version: int, /) -> dict[str, object]: ...
+def describe_tensor(
+    is_cuda: bool,
+    address: int,
+    code: int,
+    bits: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    /,
+) -> object: ...

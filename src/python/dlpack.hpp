@@ -1,9 +1,9 @@
-// The part of the DLPack 1.3 binary interface that the extension reads.
+// The part of DLPack 1.3 by which Python's frameworks share tensors.
 #pragma once
 
-#include <cstdint>
+#include "calls/dlpack.hpp"
 
-namespace instride::python::dlpack {
+namespace instride::dlpack {
 
 inline constexpr std::uint32_t kMajorVersion = 1;
 inline constexpr std::uint64_t kReadOnlyFlag = 1;
@@ -13,37 +13,8 @@ inline constexpr const char* kVersionedCapsule = "dltensor_versioned";
 /// Holds a struct that begins with a `Tensor`.
 inline constexpr const char* kUnversionedCapsule = "dltensor";
 
-enum class DeviceType : std::int32_t { cpu = 1, cuda = 2, pinned_host = 3 };
-
-enum class TypeCode : std::uint8_t {
-  signed_integer = 0,
-  unsigned_integer = 1,
-  floating = 2,
-  bfloat = 4,
-  boolean = 6,
-};
-
 struct Version {
   std::uint32_t major, minor;
-};
-
-struct DataType {
-  TypeCode code;
-  std::uint8_t bits;
-  std::uint16_t lanes;
-
-  friend bool operator==(const DataType&, const DataType&) = default;
-};
-
-struct Tensor {
-  void* data;
-  DeviceType device_type;
-  std::int32_t device_index;
-  std::int32_t rank;
-  DataType dtype;
-  std::int64_t* shape;
-  std::int64_t* strides;  ///< In elements. Before DLPack 1.2, null meant row-major.
-  std::uint64_t byte_offset;
 };
 
 struct ManagedTensor {
@@ -68,4 +39,4 @@ struct Exchange {
   int (*current_stream)(DeviceType device_type, std::int32_t device_index, void** result);
 };
 
-}  // namespace instride::python::dlpack
+}  // namespace instride::dlpack

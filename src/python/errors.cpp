@@ -1,5 +1,7 @@
 #include "errors.hpp"
 
+#include "calls/failure.hpp"
+
 namespace instride::python {
 namespace {
 
@@ -18,9 +20,16 @@ nb::object exception_type(Status::Code code) {
 
 }  // namespace
 
-void raise_status(const Status& status) {
-  PyErr_SetString(exception_type(status.code()).ptr(), status.message().c_str());
-  throw nb::python_error();
+void raise_status(const Status& status) { calls::fail(status); }
+
+void translate_failures() {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const calls::Failure& failure) {
+      PyErr_SetString(exception_type(failure.status().code()).ptr(), failure.what());
+    }
+  });
 }
 
 void raise_wrong_type(const char* name, const std::string& expected, nb::handle value) {

@@ -9,6 +9,9 @@ namespace instride::python {
 
 namespace nb = nanobind;
 
+/// From now on a `calls::Failure` reaches Python as the exception for its status.
+void translate_failures();
+
 /// `status` is not ok.
 [[noreturn]] void raise_status(const Status& status);
 

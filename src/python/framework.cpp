@@ -1,6 +1,6 @@
 #include "framework.hpp"
 
-#include <algorithm>
+#include "calls/views.hpp"
 
 namespace instride::python {
 namespace {
@@ -10,78 +10,12 @@ using dlpack::TypeCode;
 constexpr dlpack::DataType kBfloat16{TypeCode::bfloat, 16, 1};
 constexpr dlpack::DataType kFloat32{TypeCode::floating, 32, 1};
 
-constexpr std::array<std::pair<dlpack::DataType, DType>, 6> kTypes{{
-    {kBfloat16, DType::bfloat16},
-    {{TypeCode::floating, 16, 1}, DType::float16},
-    {kFloat32, DType::float32},
-    {{TypeCode::signed_integer, 32, 1}, DType::int32},
-    {{TypeCode::signed_integer, 64, 1}, DType::int64},
-    {{TypeCode::boolean, 8, 1}, DType::boolean},
-}};
-
 std::string attribute_text(nb::handle object, const char* attribute) {
   return nb::str(nb::getattr(object, attribute, nb::str("unknown"))).c_str();
 }
 
-/// By name, since NumPy exports every float8 type as uint8.
-bool holds_e4m3(nb::handle object) {
-  const std::string dtype = attribute_text(object, "dtype");
-  return dtype.ends_with("float8_e4m3fn") || dtype.ends_with("uint8");
-}
-
-const char* known_types(Elements elements) {
-  if (elements == Elements::codes) {
-    return "codes are uint8, int8, a float8 type or pairs of float4, and fp8_block's scales "
-           "float32";
-  }
-  if (elements == Elements::numbers_or_e4m3) {
-    return "values are bfloat16, float16 or float32, and E4M3 codes float8_e4m3fn or uint8";
-  }
-  return "values are bfloat16, float16 or float32, indices int32 or int64, and masks bool";
-}
-
-DType to_dtype(dlpack::DataType type, Elements elements, nb::handle object, const char* name) {
-  for (const auto& [theirs, ours] : kTypes) {
-    if (theirs == type) return ours;
-  }
-  if (elements != Elements::numbers && type.bits * type.lanes == 8 &&
-      (elements == Elements::codes || holds_e4m3(object))) {
-    return DType::uint8;
-  }
-  raise_status({Status::Code::invalid_type, std::string(name) + " has dtype " +
-                                                attribute_text(object, "dtype") + "; " +
-                                                known_types(elements)});
-}
-
-Device to_device(const dlpack::Tensor& tensor, nb::handle object, const char* name) {
-  switch (tensor.device_type) {
-    case dlpack::DeviceType::cpu:
-    case dlpack::DeviceType::pinned_host:
-      return Device::cpu();
-    case dlpack::DeviceType::cuda:
-      return Device::cuda(tensor.device_index);
-  }
-  raise_status({Status::Code::unsupported, std::string(name) + " is on device " +
-                                               attribute_text(object, "device") +
-                                               "; the engines run on the CPU and on CUDA devices"});
-}
-
-Tensor to_tensor(const dlpack::Tensor& source, Elements elements, nb::handle object,
-                 const char* name) {
-  if (source.rank > Tensor::kMaxRank) {
-    raise_status({Status::Code::invalid_value, std::string(name) + " has rank " +
-                                                   std::to_string(source.rank) + "; the limit is " +
-                                                   std::to_string(Tensor::kMaxRank)});
-  }
-  Tensor tensor;
-  if (source.data != nullptr) tensor.data = static_cast<char*>(source.data) + source.byte_offset;
-  tensor.dtype = to_dtype(source.dtype, elements, object, name);
-  tensor.device = to_device(source, object, name);
-  tensor.rank = source.rank;
-  std::copy_n(source.shape, source.rank, tensor.shape.begin());
-  if (source.strides == nullptr) return row_major(tensor);
-  std::copy_n(source.strides, source.rank, tensor.strides.begin());
-  return tensor;
+std::string describe(const void* object, const char* attribute) {
+  return attribute_text(static_cast<const PyObject*>(object), attribute);
 }
 
 /// The newest table in the capsule's chain that this code can use, or null.
@@ -123,22 +57,19 @@ void bind_framework(nb::module_& module) {
            nb::arg("exchange") = nb::none());
 }
 
-Tensor row_major(Tensor tensor) {
-  std::int64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    tensor.strides[axis] = stride;
-    // Broadcast inputs can imply a shape too large to exist; validation refuses it later.
-    if (__builtin_mul_overflow(stride, tensor.shape[axis], &stride)) stride = 0;
-  }
-  return tensor;
+nb::handle FrameworkCall::keep(nb::object object) {
+  // Enough for a product of two quantised factors, in one allocation.
+  constexpr std::size_t kUsual = 32;
+  owners_.reserve(kUsual);
+  return owners_.emplace_back(std::move(object));
 }
 
-bool Call::is_tensor(nb::handle object) const {
+bool FrameworkCall::is_tensor(nb::handle object) const {
   auto* type = reinterpret_cast<PyTypeObject*>(framework_.tensor_type.ptr());
   return PyObject_TypeCheck(object.ptr(), type) != 0;
 }
 
-Tensor Call::view(nb::handle object, const char* name, Access access, Elements elements) {
+Tensor FrameworkCall::view(nb::handle object, const char* name, Access access, Elements elements) {
   if (!is_tensor(object)) {
     raise_wrong_type(name, "a " + name_of_type(framework_.tensor_type) + " in this call", object);
   }
@@ -153,19 +84,19 @@ Tensor Call::view(nb::handle object, const char* name, Access access, Elements e
              attribute_text(object, "device") +
              ") is not a strided tensor in memory that DLPack can share: " + first_line(error)});
   }
-  return to_tensor(source, elements, object, name);
+  return calls::to_tensor(source, elements, name, {describe, object.ptr()});
 }
 
-dlpack::Tensor Call::exchanged(nb::handle object) const {
+dlpack::Tensor FrameworkCall::exchanged(nb::handle object) const {
   dlpack::Tensor tensor{};
   if (framework_.exchange->view_object(object.ptr(), &tensor) != 0) throw nb::python_error();
   return tensor;
 }
 
-dlpack::Tensor Call::exported(nb::handle object, const char* name, Access access) {
+dlpack::Tensor FrameworkCall::exported(nb::handle object, const char* name, Access access) {
   const nb::object result = framework_.export_tensor(object);
   // A capsule that is not marked as consumed frees its tensor when it dies.
-  PyObject* capsule = owners_.emplace_back(result[0]).ptr();
+  PyObject* capsule = keep(result[0]).ptr();
   dlpack::Tensor tensor{};
   if (PyCapsule_IsValid(capsule, dlpack::kUnversionedCapsule) != 0) {
     tensor =
@@ -189,18 +120,13 @@ dlpack::Tensor Call::exported(nb::handle object, const char* name, Access access
   return tensor;
 }
 
-DType Call::dtype(nb::handle object, const char* name) const {
+std::string FrameworkCall::dtype(nb::handle object, const char* name) const {
   const nb::object word = framework_.name_dtype(object);
   if (word.is_none()) raise_wrong_type(name, "a dtype of this call's framework", object);
-  const std::string text = nb::str(word).c_str();
-  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
-    if (text == instride::name(dtype)) return dtype;
-  }
-  raise_status({Status::Code::invalid_type,
-                std::string(name) + " is " + text + "; values are bfloat16, float16 or float32"});
+  return nb::str(word).c_str();
 }
 
-nb::object Call::empty(nb::handle like, const Tensor& prototype, bool any_type) const {
+nb::object FrameworkCall::empty(nb::handle like, const Tensor& prototype, bool any_type) const {
   // Sizes go as separate arguments, which PyTorch parses faster than a tuple.
   const nb::object arguments = nb::steal(PyTuple_New(1 + prototype.rank));
   if (!arguments.is_valid()) throw nb::python_error();
@@ -215,7 +141,7 @@ nb::object Call::empty(nb::handle like, const Tensor& prototype, bool any_type) 
   return tensor;
 }
 
-Workspace Call::workspace(nb::handle like, Device device, std::size_t bytes) {
+Workspace FrameworkCall::workspace(nb::handle like, Device device, std::size_t bytes) {
   if (bytes == 0) return {};
   auto floats = static_cast<std::int64_t>((bytes + sizeof(float) - 1) / sizeof(float));
   if (framework_.exchange != nullptr) {
@@ -230,11 +156,11 @@ Workspace Call::workspace(nb::handle like, Device device, std::size_t bytes) {
       return {static_cast<char*>(managed->tensor.data) + managed->tensor.byte_offset, bytes};
     }
   }
-  const nb::handle buffer = owners_.emplace_back(framework_.empty_float32(like, floats));
+  const nb::handle buffer = keep(framework_.empty_float32(like, floats));
   return {view(buffer, "workspace", Access::write).data, bytes};
 }
 
-Stream Call::stream(Device device) const {
+Stream FrameworkCall::stream(Device device) const {
   if (device.kind == Device::Kind::cpu) return nullptr;
   void* stream = nullptr;
   if (framework_.exchange != nullptr) {

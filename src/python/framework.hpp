@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "calls/caller.hpp"
 #include "dlpack.hpp"
 #include "errors.hpp"
 
@@ -19,19 +20,13 @@ struct Framework {
 
 void bind_framework(nb::module_& module);
 
-/// `tensor` with compact strides.
-Tensor row_major(Tensor tensor);
-
-enum class Access : std::uint8_t { read, write };
-
-/// A tensor of `codes` may have any one-byte type, and one of `numbers_or_e4m3` may be
-/// float8_e4m3fn or uint8. Either is then seen as uint8.
-enum class Elements : std::uint8_t { numbers, codes, numbers_or_e4m3 };
+using calls::Access;
+using calls::Elements;
 
 /// One call's dealings with a framework. Views and workspace stay valid while it lives.
-class Call {
+class FrameworkCall {
  public:
-  explicit Call(const Framework& framework) : framework_(framework) {}
+  explicit FrameworkCall(const Framework& framework) : framework_(framework) {}
 
   const Framework& framework() const { return framework_; }
 
@@ -41,11 +36,11 @@ class Call {
   Tensor view(nb::handle object, const char* name, Access access = Access::read,
               Elements elements = Elements::numbers);
 
-  /// Keeps a tensor alive that the call's own tuples do not hold.
-  nb::handle keep(nb::handle tensor) { return owners_.emplace_back(nb::borrow(tensor)); }
+  /// Keeps an object alive that the call's own tuples do not hold.
+  nb::handle keep(nb::object object);
 
-  /// The framework's object for a type. Errors call it `name`.
-  DType dtype(nb::handle object, const char* name) const;
+  /// The name of the framework's object for a type. Errors call it `name`.
+  std::string dtype(nb::handle object, const char* name) const;
 
   /// A new compact tensor on the device of `like`, with the shape of `prototype`, whose type is
   /// float32 or that of `like` unless `any_type`.

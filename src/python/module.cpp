@@ -1,6 +1,7 @@
 // The extension module `instride._core`.
-#include "families.hpp"
-#include "operation.hpp"
+#include "framework.hpp"
+#include "operations.hpp"
+#include "xla/module.hpp"
 
 namespace instride::python {
 namespace {
@@ -43,10 +44,6 @@ NB_MODULE(_core, module) {
   module.def("build_info", &describe_build);
   module.def("devices", &describe_devices);
   bind_framework(module);
-  bind_operation_class(module);
-  bind_attention(module);
-  bind_cache(module);
-  bind_products(module);
-  bind_quant(module);
-  bind_sparse(module);
+  bind_operations(module);
+  instride::xla::bind_xla(module);
 }

@@ -1,10 +1,8 @@
 #include <instride/attention.hpp>
 
-#include "families.hpp"
-#include "operation.hpp"
-#include "options.hpp"
+#include "calls/call.hpp"
 
-namespace instride::python {
+namespace instride::calls {
 namespace {
 
 // The inputs of both directions begin with these, which count from the slot of q.
@@ -13,16 +11,10 @@ enum Input : std::uint8_t {
   kQ, kK, kV, kSinks, kBias, kAlibiSlopes, kCuSeqlensQ, kCuSeqlensK, kSeqlensQ, kSeqlensK,
   kPageTable, kInputCount,
 };
-enum Option : std::uint8_t {
+enum OptionSlot : std::uint8_t {
   kCausal, kScale, kWindow, kAlign, kSoftcap, kDropout, kSeed, kDeterministic, kEngine, kReturnLse,
 };
 // clang-format on
-
-void read_window(nb::handle window, AttentionDescription& description) {
-  check_pair(window, "window", "a pair (left, right)");
-  description.window_left = to_optional_integer(nb::object(window[0]), "window's left side");
-  description.window_right = to_optional_integer(nb::object(window[1]), "window's right side");
-}
 
 struct HeadShape {
   std::int64_t heads = 1, kv_heads = 1, head_size = 1, value_size = 1;
@@ -35,7 +27,7 @@ HeadShape head_shape(const AttentionTensors& t) {
   return {t.q.shape[rank - 2], t.k.shape[kv_rank - 2], t.q.shape[rank - 1], t.v.shape[kv_rank - 1]};
 }
 
-AttentionDescription describe(const Invocation& call, const AttentionTensors& tensors) {
+AttentionDescription describe(const Call& call, const AttentionTensors& tensors) {
   const HeadShape shape = head_shape(tensors);
   AttentionDescription description;
   description.device = tensors.q.device;
@@ -44,19 +36,20 @@ AttentionDescription describe(const Invocation& call, const AttentionTensors& te
   description.kv_heads = shape.kv_heads;
   description.head_size = shape.head_size;
   description.value_head_size = shape.value_size;
-  description.scale = to_optional_float(call.option(kScale), "scale");
-  description.causal = to_flag(call.option(kCausal), "causal");
-  read_window(call.option(kWindow), description);
-  description.align =
-      static_cast<Align>(to_choice(call.option(kAlign), "align", {"bottom_right", "top_left"}));
-  description.softcap = to_optional_float(call.option(kSoftcap), "softcap");
-  description.dropout = static_cast<float>(to_real(call.option(kDropout), "dropout"));
-  description.deterministic = to_flag(call.option(kDeterministic), "deterministic");
-  description.engine = to_engine(call.option(kEngine));
+  description.scale = call.options().optional_real(kScale);
+  description.causal = call.options().flag(kCausal);
+  const auto [left, right] = call.options().window(kWindow);
+  description.window_left = left;
+  description.window_right = right;
+  description.align = static_cast<Align>(call.options().choice(kAlign));
+  description.softcap = call.options().optional_real(kSoftcap);
+  description.dropout = call.options().real(kDropout);
+  description.deterministic = call.options().flag(kDeterministic);
+  description.engine = call.options().engine(kEngine);
   return description;
 }
 
-AttentionTensors read_inputs(Invocation& call, int first) {
+AttentionTensors read_inputs(Call& call, int first) {
   AttentionTensors t{
       call.input(first + kQ), call.input(first + kK, Elements::numbers_or_e4m3), {}, {}};
   // Beside other keys, E4M3 values are refused under the framework's own name for their type.
@@ -73,15 +66,13 @@ AttentionTensors read_inputs(Invocation& call, int first) {
   return t;
 }
 
-void read_seed(Call& call, nb::handle seed, AttentionTensors& tensors) {
-  if (seed.is_none()) return;
-  if (call.is_tensor(seed)) {
-    tensors.seed_offset = call.view(seed, "seed");
-    return;
+void read_seed(Call& call, Value seed, AttentionTensors& tensors) {
+  if (!seed) return;
+  if (call.caller().is_tensor(seed)) {
+    tensors.seed_offset = call.caller().view(seed, "seed", Access::read, Elements::numbers);
+  } else {
+    tensors.seed = call.options().seed(seed);
   }
-  const std::optional<std::uint64_t> bits = to_low_bits(seed);
-  if (!bits) raise_wrong_type("seed", "an integer, a one-element int64 tensor or None", seed);
-  tensors.seed = *bits;
 }
 
 NewTensor new_out(const AttentionTensors& tensors) {
@@ -97,35 +88,32 @@ NewTensor new_lse(const Tensor& q) {
               : Tensor::compact(nullptr, DType::float32, q.device, {size[1], size[0]})};
 }
 
-nb::object forward(Invocation& call) {
+void forward(Call& call) {
   enum Slot : std::uint8_t { kOut, kLse, kInputs };
   enum LastSlot : std::uint8_t { kKScale = int{kInputs} + kInputCount, kVScale };
   AttentionTensors t = read_inputs(call, kInputs);
   call.optional_input(kKScale, t.k_scale);
   call.optional_input(kVScale, t.v_scale);
   const AttentionDescription description = describe(call, t);
-  nb::object seed = nb::borrow(call.option(kSeed));
-  if (description.dropout > 0 && seed.is_none() && !call.only_explains()) {
-    seed = call.framework_call().framework().draw_seed(call.object(kInputs));
-  }
-  read_seed(call.framework_call(), seed, t);
+  Value seed = call.options()[kSeed];
+  if (description.dropout > 0 && !seed) seed = call.caller().draw_seed(kInputs);
+  read_seed(call, seed, t);
   call.output(kOut, t.out, new_out(t));
-  if (to_flag(call.option(kReturnLse), "return_lse") || call.wants(kLse)) {
+  if (call.options().flag(kReturnLse) || call.wants(kLse)) {
     call.output(kLse, t.lse.emplace(), new_lse(t.q));
   }
-  return call.serve<AttentionPlan>(description, t);
+  call.serve<AttentionPlan>(description, t);
 }
 
-nb::object backward(Invocation& call) {
+void backward(Call& call) {
   enum Slot : std::uint8_t { kDq, kDk, kDv, kDsinks, kDbias, kInputs };
   enum LastSlot : std::uint8_t { kOut = int{kInputs} + kInputCount, kLse, kDout, kDlse };
   AttentionTensors t = read_inputs(call, kInputs);
   const AttentionDescription description = describe(call, t);
-  if (description.dropout > 0 && description.dropout < 1 && call.option(kSeed).is_none()) {
-    raise_status({Status::Code::invalid_value,
-                  "seed is None; with dropout, backward needs the forward call's seed"});
+  if (description.dropout > 0 && description.dropout < 1 && !call.options()[kSeed]) {
+    fail(invalid_value("seed is None; with dropout, backward needs the forward call's seed"));
   }
-  read_seed(call.framework_call(), call.option(kSeed), t);
+  read_seed(call, call.options()[kSeed], t);
   t.out = call.input(kOut);
   t.lse = call.input(kLse);
 
@@ -136,12 +124,17 @@ nb::object backward(Invocation& call) {
   call.output(kDv, g.dv, NewTensor::like(int{kInputs} + kV, t.v));
   call.gradient(kDsinks, g.dsinks, int{kInputs} + kSinks, t.sinks);
   call.gradient(kDbias, g.dbias, int{kInputs} + kBias, t.bias);
-  return call.serve<AttentionBackwardPlan>(description, t, g);
+  call.serve<AttentionBackwardPlan>(description, t, g);
 }
+
+void check_options(const Call& call) { call.check_on_cpu<AttentionPlan>(describe(call, {})); }
+
+constexpr std::array kAligns{"bottom_right", "top_left"};
 
 }  // namespace
 
-void bind_attention(nb::module_& module) {
+std::vector<Operation> attention_operations() {
+  using Kind = Option::Kind;
   const Names inputs{"q",
                      "k",
                      "v",
@@ -153,21 +146,30 @@ void bind_attention(nb::module_& module) {
                      "seqlens_q",
                      "seqlens_k",
                      "page_table"};
-  const Names options{"causal",  "scale", "window",        "align", "softcap",
-                      "dropout", "seed",  "deterministic", "engine"};
+  const std::vector<Option> options{{"causal", Kind::flag},
+                                    {"scale", Kind::optional_real},
+                                    {"window", Kind::window},
+                                    {"align", Kind::choice, kAligns},
+                                    {"softcap", Kind::optional_real},
+                                    {"dropout", Kind::real},
+                                    {"seed", Kind::seed},
+                                    kDeterministicOption,
+                                    kEngineOption};
   const std::vector<Alias> aliases{{"seed_offset", "seed"}};
-  bind_operation(module, {"attention",
-                          forward,
-                          {"out", "lse"},
-                          joined(inputs, {"k_scale", "v_scale"}),
-                          joined(options, {"return_lse"}),
-                          aliases});
-  bind_operation(module, {"attention_backward",
-                          backward,
-                          {"dq", "dk", "dv", "dsinks", "dbias"},
-                          joined(inputs, {"out", "lse", "dout", "dlse"}),
-                          options,
-                          aliases});
+  return {{"attention",
+           forward,
+           {"out", "lse"},
+           joined(inputs, {"k_scale", "v_scale"}),
+           joined(options, {kReturnLseOption}),
+           aliases,
+           check_options},
+          {"attention_backward",
+           backward,
+           {"dq", "dk", "dv", "dsinks", "dbias"},
+           joined(inputs, {"out", "lse", "dout", "dlse"}),
+           options,
+           aliases,
+           check_options}};
 }
 
-}  // namespace instride::python
+}  // namespace instride::calls

@@ -3,20 +3,17 @@
 
 #include <instride/gemm.hpp>
 
-#include "operation.hpp"
+#include "calls/call.hpp"
 
-namespace instride::python {
+namespace instride::calls {
 
 /// A compact prototype of the values. A bad rank or length is left for the plan to report.
 Tensor values_of(const Quantized& q, DType dtype);
 
-/// The axis of a factor that a product sums over. It picks one of a `QuantizedWeight`'s copies.
-enum class Depth : std::uint8_t { before_last, last };
-
 /// The factors of one call, which decide its type.
 class Factors {
  public:
-  explicit Factors(Invocation& call) : call_(call) {}
+  explicit Factors(Call& call) : call_(call) {}
 
   Factor read(int slot, Depth depth);
 
@@ -30,20 +27,20 @@ class Factors {
   /// The tensor itself, or a prototype of the values.
   Tensor values(const Factor& factor) const;
 
-  /// As `Invocation::gradient`. It is made by default.
+  /// As `Call::gradient`. It is made by default.
   void gradient(int slot, std::optional<Tensor>& tensor, int primal_slot, const Factor& primal);
 
  private:
   static constexpr int kMaxFactors = 3;
 
-  Invocation& call_;
+  Call& call_;
   std::optional<DType> dtype_;
   Device device_;
   int count_ = 0;
-  std::array<nb::object, kMaxFactors> quantized_;
+  std::array<Value, kMaxFactors> dtypes_;  ///< Of the quantised ones' values.
 };
 
 /// An output that is None, or a pair whose entries are each a `Quantized` or None.
-QuantizedCopies read_copies(Invocation& call, int slot);
+QuantizedCopies read_copies(Call& call, int slot);
 
-}  // namespace instride::python
+}  // namespace instride::calls

@@ -1,0 +1,29 @@
+// Converts Python scalars to C++ ones. Each function gives nothing for a value of another type.
+//
+// Tensors are refused even where they could stand for a number: reading one would wait for its
+// device.
+#pragma once
+
+#include <string_view>
+
+#include "errors.hpp"
+
+namespace instride::python {
+
+std::optional<bool> to_flag(nb::handle value);
+
+std::optional<double> to_real(nb::handle value, const char* name);
+
+/// An integer beyond int64 becomes the nearest int64.
+std::optional<std::int64_t> to_integer(nb::handle value);
+
+/// An integer modulo 2^64.
+std::optional<std::uint64_t> to_low_bits(nb::handle value);
+
+/// Empty for a string that UTF-8 cannot hold.
+std::optional<std::string_view> to_text(nb::handle value);
+
+/// Raises unless it is a tuple or a list of two. `expected` says so in the option's own words.
+void check_pair(nb::handle value, const char* name, const char* expected);
+
+}  // namespace instride::python
