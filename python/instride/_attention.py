@@ -37,10 +37,13 @@ def attention(
 ) -> Any:
     """Computes softmax(scale * q @ k.T) @ v, reading every tensor in place through its strides.
 
-    All tensors come from one framework (PyTorch or NumPy) and lie on one device. GPU work is
-    queued on the framework's current stream. In PyTorch both results are differentiable with
-    respect to q, k, v, sinks and bias, and autocast and `torch.compile` work. With pages or E4M3
-    there is no gradient, and backward raises `Unsupported`.
+    All tensors come from one framework (PyTorch, Paddle, JAX, CuPy or NumPy) and lie on one device.
+    GPU work is queued on the framework's current stream. Where the framework has an autograd, both
+    results are differentiable with respect to q, k, v, sinks and bias. With pages or E4M3 there is
+    no gradient, and backward raises `Unsupported`.
+
+    JAX's arrays cannot be written, so there every function returns the new value of each output
+    that it is given, after its usual results.
 
     Args:
         q: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`. bfloat16 or float16; on the CPU also
@@ -65,7 +68,8 @@ def attention(
         alibi_slopes: (H,) or (B, H): subtracts slope * distance from the diagonal.
         dropout: The probability, below 1, that a weight is dropped. The rest are scaled up.
         seed: Decides which weights are dropped: an integer, or a one-element int64 tensor beside
-            `q`. The default comes from PyTorch's generator, or for NumPy from the system.
+            `q`. The default comes from PyTorch's or Paddle's generator, and for CuPy and NumPy from
+            the system. JAX has none.
         deterministic: Makes backward give the same bits on every run, as forward always does, and
             a sequence's bits in forward independent of the rest of the batch.
             `torch.use_deterministic_algorithms` turns it on too.

@@ -68,7 +68,7 @@ def merge_attention(
 ) -> tuple[Any, Any]:
     """Combines the attention of the same queries over two sets of keys into that over both.
 
-    At most one of the two calls should have had the sinks. In PyTorch both results are
+    At most one of the two calls should have had the sinks. With an autograd both results are
     differentiable with respect to all four inputs.
 
     Args:

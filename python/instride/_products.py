@@ -28,9 +28,9 @@ def matmul(
 ) -> Any:
     """Computes alpha * a @ b + beta * out, reading every tensor in place through its strides.
 
-    All tensors come from one framework (PyTorch or NumPy) and lie on one device. GPU work is
-    queued on the framework's current stream. In PyTorch the result is differentiable, and autocast
-    and `torch.compile` work.
+    All tensors come from one framework (PyTorch, Paddle, JAX, CuPy or NumPy) and lie on one device.
+    GPU work is queued on the framework's current stream. Where the framework has an autograd, the
+    result is differentiable. In JAX, given outputs are returned as for `attention`.
 
     Either factor may be a `Quantized`, and a weight a `QuantizedWeight`. "a's type" then means that
     of a plain factor; with none, the first 16-bit `dtype` among them; and failing that, float32 on
@@ -118,8 +118,8 @@ def grouped_mlp(
 ) -> Any:
     """Computes probs * (activation(x @ w1 + b1) @ w2 + b2), each row with its own group's weights.
 
-    Tensors, quantised factors, `precision`, `engine` and errors are as for `matmul`. In PyTorch the
-    result is differentiable with respect to x, the weights, the biases and probs.
+    Tensors, quantised factors, `precision`, `engine` and errors are as for `matmul`. The result is
+    differentiable with respect to x, the weights, the biases and probs.
 
     Args:
         x: (M, H), its rows ordered by group.
@@ -163,8 +163,8 @@ def moe(
 ) -> Any:
     """Sends each token through its experts' MLPs, and returns the weighted sum of their results.
 
-    The weights and options are those of `grouped_mlp`. In PyTorch the result is differentiable
-    with respect to `expert_weights` too.
+    The weights and options are those of `grouped_mlp`. The result is differentiable with respect to
+    `expert_weights` too.
 
     Args:
         x: (T, H), in any order.

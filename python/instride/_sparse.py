@@ -32,8 +32,8 @@ def sparse_attention(
 ) -> Any:
     """Attends from each row of `q` to the rows of `kv` that its `indices` name.
 
-    Tensors, errors and `engine` are as for `attention`. In PyTorch `out` is differentiable with
-    respect to q, kv and sinks, and `lse` has no gradient.
+    Tensors, errors and `engine` are as for `attention`. `out` is differentiable with respect to
+    q, kv and sinks, and `lse` has no gradient.
 
     Args:
         q: (T, H, D), where D is 512 or 576. bfloat16 or float16; on the CPU also float32.
@@ -106,8 +106,7 @@ def indexer_scores(
 ) -> Any:
     """Scores key j in row t as scale * sum over h of weights[t, h] * max(q[t, h] @ k[j], 0).
 
-    In PyTorch the result is differentiable with respect to q, k and weights, unless q and k are
-    in E4M3.
+    The result is differentiable with respect to q, k and weights, unless q and k are in E4M3.
 
     Args:
         q: (T, Hi, 128). bfloat16 or float16; on the CPU also float32. Or E4M3: a float8_e4m3fn or
@@ -169,7 +168,7 @@ def topk(
 ) -> tuple[Any, Any]:
     """Finds exactly the `k` largest scores of each row, in the order of their indices.
 
-    Ties go to the lower index, and NaN ranks below -inf. In PyTorch `values` is differentiable.
+    Ties go to the lower index, and NaN ranks below -inf. `values` is differentiable.
 
     Args:
         scores: (T, S). bfloat16, float16 or float32, on any device.
@@ -229,8 +228,8 @@ def indexer_loss(
 ) -> Any:
     """The mean over rows of KL(attention's weights || softmax of the indexer's scores).
 
-    The attention's weights are summed over heads, and normalised over the row's keys. In PyTorch
-    the loss is differentiable with respect to index_q, index_k and weights. q, kv and lse are
+    The attention's weights are summed over heads, and normalised over the row's keys. The loss is
+    differentiable with respect to index_q, index_k and weights. q, kv and lse are
     constants, even if they require grad.
 
     Args:

@@ -316,14 +316,14 @@ BAD_OPTIONS = [
     (TypeError, r"offsets must be a torch\.Tensor.*not list", {"axis": -2, "offsets": [2, 4]}),
 ]
 BAD_CALLS = [
-    (TypeError, r"x must be a torch\.Tensor or a numpy\.ndarray, not list", {"x": [[1.0]]}),
+    (TypeError, r"x must be a torch\.Tensor or .*, not list", {"x": [[1.0]]}),
     (ValueError, r"x has shape \(64,\)", {"x": torch.zeros(64)}),
     (Unsupported, "format is q8_0.*not made", {"format": "q8_0"}),
     (ValueError, "engine is 'gpu'", {"engine": "gpu"}),
     (TypeError, "out must be a Quantized, not Tensor", {"out": codes(4, 64)}),
 ]
 BAD_WRAPS = [
-    (TypeError, r"data must be a torch\.Tensor or a numpy\.ndarray, not bytes", {"data": b"0"}),
+    (TypeError, r"data must be a torch\.Tensor or .*, not bytes", {"data": b"0"}),
     (TypeError, r"data has dtype torch\.int16; codes are", {"data": codes(4, 64).short()}),
     (TypeError, "data has dtype bool", {"data": codes(4, 64).bool()}),
     (ValueError, r"data has shape \(64,\)", {"data": codes(64)}),

@@ -8,7 +8,7 @@ from .._operation import Operation, Values
 
 
 class Adapter(Protocol):
-    """What each framework's module holds. None of it depends on the operation."""
+    """Each framework's module is one, or has one as `ADAPTER`. It knows no operation."""
 
     # Whether tensors cannot be written, so that `run` returns the new value of each given output.
     IMMUTABLE: bool
@@ -54,6 +54,7 @@ _MODULES = {
     ("torch", "Tensor"): ".torch",
     ("paddle", "Tensor"): ".paddle",
     ("paddle", "Value"): ".paddle",
+    ("paddle", "Variable"): ".paddle",
     ("jax", "Array"): ".jax",
     ("jax", "Tracer"): ".jax",
     ("jaxlib", "ArrayImpl"): ".jax",
@@ -80,7 +81,8 @@ def adapter_for(tensor: object, name: str) -> Adapter:
     if adapter is None:
         if isinstance(tensor, Holder):
             return adapter_for(tensor._held(), name)
-        adapter = _by_type[type(tensor)] = _load(type(tensor), name)
+        # Paddle's static converter would take `_by_type` for a local if an item were assigned.
+        adapter = _by_type.setdefault(type(tensor), _load(type(tensor), name))
     return adapter
 
 
@@ -108,7 +110,9 @@ def _load(kind: type, name: str) -> Adapter:
                 "under paddle.enable_compat; turn that off for this call"
             )
         if module is not None:
-            return importlib.import_module(module, __name__)
+            loaded = importlib.import_module(module, "instride._adapters")
+            adapter: Adapter = getattr(loaded, "ADAPTER", loaded)
+            return adapter
     raise TypeError(
         f"{name} must be a torch.Tensor or a tensor of Paddle, JAX, CuPy or NumPy, "
         f"not {kind.__module__}.{kind.__qualname__}".replace("not builtins.", "not ")
