@@ -1,6 +1,5 @@
 """Runs a call so that `jit`, `grad` and `shard_map` can follow it."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -107,14 +106,6 @@ def _differentiable(call: Call, *arrays: Any) -> list[Any]:
     return list(PRIMITIVE.bind(*arrays, call=call, kept=kept))
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Needs:
-    """By slot, whether a gradient is asked for."""
-
-    flags: Flags
-
-
 def _forward(call: Call, *primals: Any) -> tuple[list[Any], Values]:
     rule, arrays = RULES[call.operation.name], [_as_array(x.value) for x in primals]
     (tensors, seed), count = call.spread(arrays), rule.count
@@ -125,23 +116,38 @@ def _forward(call: Call, *primals: Any) -> tuple[list[Any], Values]:
     outputs = run(call.operation, tensors, options, call.wanted or rule.wanted)
     slots = {slot for slot, _, _ in call.results}
     results = [x for slot, x in call.written(outputs) if slot in slots]
-    return results, (rule.save(tensors[count:], outputs, options, needs[count:]), _Needs(needs))
+    # JAX keeps one structure of residuals for a traced call, whichever gradients it asks for later.
+    # So those travel in the shape of an empty array, which also stands for what they do not need.
+    saved, most = (
+        rule.save(tensors[count:], outputs, options, asked[count:])
+        for asked in (needs, (True,) * len(needs))
+    )
+    dropped = [x is None and y is not None for x, y in zip(saved, most, strict=True)]
+    note = jnp.zeros((0, _to_bits(needs), _to_bits(dropped)))
+    return results, ([note if no else x for x, no in zip(saved, dropped, strict=True)], note)
 
 
 def _backward(call: Call, residuals: Values, arrived: list[Any]) -> Values:
-    rule, (saved, needs) = RULES[call.operation.name], jax.tree.map(_as_array, residuals)
+    rule, (held, note) = RULES[call.operation.name], jax.tree.map(_as_array, residuals)
+    _, needed, dropped = note.shape
+    needs = tuple([needed >> slot & 1 == 1 for slot in range(len(call.operation.tensors))])
+    saved = tuple([None if dropped >> at & 1 else x for at, x in enumerate(held)])
     incoming: list[Any] = list(rule.no_outputs)
     for (slot, _, _), gradient in zip(call.results, arrived, strict=True):
         if slot < rule.count - rule.residuals and not isinstance(gradient, SymbolicZero):
             incoming[slot] = _as_array(gradient)
-    new = rule.input_gradients(run, saved, call.options, needs.flags[rule.count :], tuple(incoming))
+    new = rule.input_gradients(run, saved, call.options, needs[rule.count :], tuple(incoming))
     old = [None if x is None else x * rule.decay(call.options) for x in incoming]
     gradients: list[Any] = [None] * (max(call.places) + 1)
     places, _ = call.spread(range(len(gradients)))
-    for place, gradient, is_needed in zip(places, (*old, *new), needs.flags, strict=True):
+    for place, gradient, is_needed in zip(places, (*old, *new), needs, strict=True):
         if is_needed:
             gradients[plain_of(place)] = gradient
     return tuple(gradients)
+
+
+def _to_bits(flags: Sequence[bool]) -> int:
+    return sum(flag << at for at, flag in enumerate(flags))
 
 
 def _as_array(value: Any) -> Any:
