@@ -3,6 +3,9 @@
 import importlib
 import importlib.util
 import os
+import subprocess
+import sys
+import textwrap
 from unittest import mock
 
 import ml_dtypes
@@ -102,7 +105,7 @@ class NumPy(Driver):
 
 
 class CuPy(Driver):
-    """Copies go as integers, so that they do not depend on the types that CuPy computes in."""
+    """Copies go as integers, and need no kernel that CuPy would have to compile."""
 
     module_name = "cupy"
 
@@ -114,7 +117,9 @@ class CuPy(Driver):
         return isinstance(x, self.module.ndarray)
 
     def _get(self, x):
-        return from_numpy(x.view(f"u{x.itemsize}").get().view(x.dtype))
+        bits = x.view(f"i{x.itemsize}")
+        host = bits.get() if x.flags.c_contiguous else torch.from_dlpack(bits).cpu().numpy()
+        return from_numpy(host.view(x.dtype))
 
 
 class Paddle(Driver):
@@ -193,6 +198,14 @@ def start(request):
 
 def _refuse_numel(*_arguments):
     raise AssertionError("numel is a device operation in Paddle")
+
+
+def output_of(code):
+    """The words that a new process prints. Frameworks may write to its stderr."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
 
 
 def randn(*shape, dtype=torch.bfloat16, scale=1.0, seed=0):

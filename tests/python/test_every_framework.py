@@ -6,8 +6,7 @@ from pathlib import Path
 import frameworks
 import pytest
 import torch
-from frameworks import from_numpy, ints, randn, to_numpy
-from observers import in_new_process
+from frameworks import from_numpy, ints, output_of, randn, to_numpy
 
 import instride
 from instride._reference import (
@@ -546,4 +545,4 @@ a = asarray(numpy.ones((8, 8), numpy.float16))
 assert instride.matmul(a, a).tolist() == [[8] * 8] * 8
 print(sorted(({{"torch", "paddle", "jax", "cupy"}} - {{"{name}"}}) & sys.modules.keys()))
 """
-    assert in_new_process(code).strip() == "[]"
+    assert output_of(code) == ["[]"]

@@ -2,15 +2,12 @@
 
 import gc
 import importlib
-import subprocess
-import sys
-import textwrap
 import weakref
 
 import frameworks
 import pytest
 import torch
-from frameworks import ints, randn
+from frameworks import ints, output_of, randn
 
 import instride
 from instride._reference import check_attention, check_gradients, check_product
@@ -41,14 +38,6 @@ def qkv():
 
 def factors():
     return randn(8, 32, dtype=F32), randn(32, 24, dtype=F32)
-
-
-def output_of(code):
-    """Paddle's import writes to stderr."""
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.split()
 
 
 def test_pytorch_is_never_imported_nor_taken_for_paddle(fw):
