@@ -1,5 +1,5 @@
 # make demo    sets up, builds, and runs the main job
-# make test    sets up, builds, and runs the C++ tests, the C++ examples and the Python tests
+# make test    sets up, builds, and runs the C++ tests, the C and C++ examples and the Python tests
 # make lint    clang-format, clang-tidy, ruff and mypy
 # make wheel   writes a wheel to dist/
 # All of them share one build folder, so each kernel is compiled once.
@@ -21,7 +21,10 @@ export SKBUILD_BUILD_DIR := $(abspath $(BUILD))
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 BUILD_REQUIRES = $(shell sed -n 's/", "/" "/g; s/^requires = \[\(.*\)\]$$/\1/p' pyproject.toml)
-SOURCES = $(shell find include src tests examples -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
+SOURCES = $(shell find include src tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
+# The C example needs some dlpack.h, and PyTorch comes with one.
+DLPACK_DIR ?= $(shell $(BIN)/python -c \
+	"from importlib.util import find_spec; print(*find_spec('torch').submodule_search_locations)")/include/ATen
 
 # $(call pip_build,ARGUMENTS,whether to build the C++ tests)
 pip_build = $(BIN)/python -m pip $(1) --quiet --no-build-isolation \
@@ -42,12 +45,17 @@ test-cpp: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 
 test-example: build
-	rm -rf $(BUILD)/installed $(BUILD)/example
+	rm -rf $(BUILD)/installed $(BUILD)/example $(BUILD)/example-c
 	cmake --install $(BUILD) --prefix $(BUILD)/installed
 	cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
 	cmake --build $(BUILD)/example
 	$(BUILD)/example/attention
 	$(BUILD)/example/grouped_matmul
+	cmake -S examples/c -B $(BUILD)/example-c -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed \
+		-DDLPACK_DIR=$(DLPACK_DIR) -DCMAKE_C_FLAGS='-Wall -Wextra -pedantic' \
+		-DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR)
+	cmake --build $(BUILD)/example-c
+	$(BUILD)/example-c/operations
 
 test-python: build
 	$(BIN)/python -m pytest
@@ -59,6 +67,7 @@ lint: build
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m mypy
 	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+	clang-tidy --quiet $(filter %.c,$(SOURCES)) -- -std=c99 -Iinclude -isystem $(DLPACK_DIR)
 
 wheel: $(TOOLS_READY)
 	$(NOTICE)

@@ -1,4 +1,5 @@
 #include "calls/factors.hpp"
+#include "quant/validate.hpp"
 
 namespace instride::calls {
 namespace {
@@ -17,6 +18,9 @@ void quantize(Call& call) {
   constexpr int kEngine = kOptionCount;
   QuantizeTensors t{call.input(kX), describe(call)};
   Quantized& out = t.out;
+  if (!call.options()[kLength] && t.x.rank >= 2) {
+    out.length = t.x.shape[t.x.rank + quant::along_axis(out)];
+  }
   call.optional_input(kOffsets, out.offsets);
   if (call.given(kData) && call.given(kScales)) {
     call.output(kData, out.data, {});

@@ -22,6 +22,11 @@ function(expect_output name pattern)
   set_tests_properties(Build.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${pattern}")
 endfunction()
 
+if(LINUX)
+  expect_output(ExportsOnlyTheCApi "^(instride_[a-z_]+\n)+$"
+                "${CMAKE_NM}" -D -j --defined-only $<TARGET_FILE:instride_c>)
+endif()
+
 set(targets_script -P "${PROJECT_SOURCE_DIR}/cmake/cuda_targets.cmake")
 expect_output(RefusesAnUnknownTarget "\"hopper\"[ \n]+is[ \n]+not"
               "${CMAKE_COMMAND}" -DINSTRIDE_CUDA_ARCHS=80,hopper ${targets_script})

@@ -6,6 +6,7 @@
 
 #include "attention/lower.hpp"
 #include "attention/support.hpp"
+#include "c_call.hpp"
 #include "call.hpp"
 #include "core/threads.hpp"
 #include "gemm/support.hpp"
@@ -43,6 +44,19 @@ int allocations_in(const Work& work) {
   const int before = allocations;
   work();
   return allocations - before;
+}
+
+TEST(Allocation, NoneInARunThroughTheCApi) {
+  Memory memory;
+  const Tensor x = memory.random({1, 9, 2, 8});
+  const CCall call("attention", {integer("causal", 1), word("engine", "cpu")},
+                   {{"q", x}, {"k", x}, {"v", x}, {"out", memory.random_like(x)}});
+  std::size_t bytes = 0;
+  ASSERT_TRUE(gave(call.bound(bytes), INSTRIDE_OK));
+  const Workspace workspace = memory.garbage(bytes);
+  instride_status status = call.run(workspace);
+  EXPECT_EQ(allocations_in([&] { status = call.run(workspace); }), 0);
+  EXPECT_TRUE(gave(status, INSTRIDE_OK));
 }
 
 TEST(Allocation, NoneInPlanningAndRunningOnceTheThreadsExist) {
