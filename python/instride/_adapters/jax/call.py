@@ -45,7 +45,7 @@ class Call:
         operation: Operation, tensors: Values, options: Values, wanted: Flags
     ) -> tuple["Call", list[Any]]:
         """What is bad stays as it is, for the extension to refuse."""
-        seed = None
+        seed: Any = None
         if "seed" in operation.options:
             slot = operation.options.index("seed")
             seed = _seed_words(options[slot])
@@ -148,7 +148,8 @@ def platform_of(arrays: Sequence[Any]) -> str:
         for array in arrays:
             if getattr(array, "committed", False):
                 return str(next(iter(array.devices())).platform)
-    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    config: Any = jax.config
+    device = config.jax_default_device or jax.default_backend()
     return str(getattr(device, "platform", device))
 
 

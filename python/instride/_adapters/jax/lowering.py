@@ -106,7 +106,7 @@ def _arguments(call: Call, foresight: Foresight) -> dict[str, Any]:
         del named["layout"]
         if named.get("dbias") is not None:
             del named["bias"]
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, x in named.items():
         if isinstance(x, (tuple, list)):
             arguments |= {f"{name}.rows": x[0], f"{name}.columns": x[1]}

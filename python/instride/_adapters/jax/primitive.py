@@ -18,18 +18,18 @@ from ..rules import Flags
 from .call import Call
 from .lowering import lower
 
-PRIMITIVE = Primitive("instride")
+PRIMITIVE: Any = Primitive("instride")
 PRIMITIVE.multiple_results = True
 
 # Dense attention's tensors whose first axis is the batch, and those that all sequences share.
-_BY_SEQUENCE = ("q", "k", "v", "out", "lse", "seqlens_q", "seqlens_k")
-_BY_SEQUENCE += ("dq", "dk", "dv", "dout", "dlse")
+_BY_SEQUENCE = {"q", "k", "v", "out", "lse", "seqlens_q", "seqlens_k"}
+_BY_SEQUENCE |= {"dq", "dk", "dv", "dout", "dlse"}
 _SHARED_RANKS = {"sinks": 1, "alibi_slopes": 1, "bias": 3, "k_scale": 1, "v_scale": 1}
 
 
 def _result_types(*types: Any, call: Call, kept: Flags) -> list[Any]:
     first = types[0]
-    whole = first.sharding.update(spec=jax.sharding.PartitionSpec())
+    whole = first.sharding.update(spec=())
     return [
         first.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
         for _, shape, dtype in call.results

@@ -92,7 +92,8 @@ def _vary_alike(call: Call, arrays: Sequence[Any]) -> list[Any]:
         x.manual_axis_type.varying if hasattr(x, "manual_axis_type") else x.vma for x in types
     ]
     every = frozenset().union(*varying)
-    vary = functools.partial(lax.pcast, to="varying") if hasattr(lax, "pcast") else lax.pvary
+    cast = getattr(lax, "pcast", None)
+    vary = functools.partial(cast, to="varying") if cast else vars(lax)["pvary"]
     return [
         x if own == every else vary(x, tuple(sorted(every - own, key=str)))
         for x, own in zip(arrays, varying, strict=True)
