@@ -1,7 +1,7 @@
 // The extension module `instride._core`.
+#include "xla/module.hpp"
 #include "framework.hpp"
 #include "operations.hpp"
-#include "xla/module.hpp"
 
 namespace instride::python {
 namespace {
