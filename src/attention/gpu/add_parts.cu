@@ -59,6 +59,7 @@ Status add_parts(const BackwardProblem& problem, const BackwardScratch& scratch,
       scratch.parts,
       {{scratch.partial_dk, problem.dk, format_of(problem.dk, keys.head_size)},
        {scratch.partial_dv, problem.dv, format_of(problem.dv, keys.value_size)}}};
+  if (params.schedule.tiles == 0) return {};
   return with_element_type(keys.dtype, [&]<class T>() {
     return launch_kernel<add_parts_kernel<T>>({dim3(params.schedule.tiles, 2), kThreads, 0, true},
                                               params, launch);

@@ -37,7 +37,7 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
 }
 
 template <class T>
-Status run(const Program& program, const Launch& launch) {
+Status run_as(const Program& program, const Launch& launch) {
   if (const auto plan = small::Plan::of(program, launch.device)) {
     return small::multiply<T>(*plan, program.product_slots[0], launch);
   }
@@ -52,11 +52,11 @@ std::size_t workspace_bytes(const Program& program, const DeviceFacts& device) {
 }
 
 Status run_bfloat16(const Program& program, const Launch& launch) {
-  return run<device::BFloat16>(program, launch);
+  return run_as<device::BFloat16>(program, launch);
 }
 
 Status run_float16(const Program& program, const Launch& launch) {
-  return run<device::Float16>(program, launch);
+  return run_as<device::Float16>(program, launch);
 }
 
 }  // namespace instride::gemm::sm90

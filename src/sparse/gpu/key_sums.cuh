@@ -23,6 +23,11 @@ struct KeySums {
   INSTRIDE_DEVICE void warp_add(const device::Accumulator<Columns>& source, const int (&keys)[2],
                                 int first_column) const {
     using namespace device;
+    if constexpr (Columns % 32 == 0) {
+      if (steps_per_unit == nullptr && !warp_any((keys[0] | keys[1]) < 0)) {
+        return warp_add_lines(source, keys, first_column);
+      }
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (keys[half] < 0) continue;
@@ -45,6 +50,38 @@ struct KeySums {
       }
     }
     __syncwarp();
+  }
+
+ private:
+  /// L2 adds whole lines a fifth faster than half lines, so two quads take their rows in turn.
+  template <int Columns>
+  INSTRIDE_DEVICE void warp_add_lines(const device::Accumulator<Columns>& source,
+                                      const int (&keys)[2], int first_column) const {
+    using namespace device;
+    const int lane = unhoisted(lane_index());
+    const bool odd = (lane & 4) != 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* rows[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const unsigned key = __shfl_sync(kWholeWarp, keys[half], (lane & 24) + 4 * i);
+        rows[i] = static_cast<float*>(data) + std::uint64_t{key} * columns + (first_column + (lane & 7) * 4);
+      }
+#pragma unroll
+      for (int entry = 0; entry < Columns / 4; entry += 8) {
+        float lines[2][4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float left = source.at(half, entry + i), right = source.at(half, entry + 4 + i);
+          const float got = __shfl_xor_sync(kWholeWarp, odd ? left : right, 4);
+          lines[0][i] = odd ? got : left;
+          lines[1][i] = odd ? right : got;
+        }
+        add_to(rows[0] + 4 * entry, Chunk<float>::round(lines[0]));
+        add_to(rows[1] + 4 * entry, Chunk<float>::round(lines[1]));
+      }
+    }
   }
 };
 
