@@ -1,5 +1,5 @@
 # make demo    sets up, builds, and runs the main job
-# make test    sets up, builds, and runs the C++ tests, the C and C++ examples and the Python tests
+# make test    sets up, builds, and runs the C++ tests, the examples and the Python tests
 # make lint    clang-format, clang-tidy, ruff and mypy
 # make wheel   writes a wheel to dist/
 # All of them share one build folder, so each kernel is compiled once.
@@ -12,10 +12,13 @@ WERROR ?= OFF
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # The version that the published figures were measured against.
 TORCH ?= torch==2.11.*
+# A worker takes whole files, since some start processes or load models once for all their tests.
+PYTEST_FLAGS ?= -n auto --maxprocesses 8 --dist loadfile
 
 BIN := $(abspath $(VENV))/bin
 TOOLS_READY := $(VENV)/.instride-tools
 READY := $(VENV)/.instride-torch
+INSTALLED := $(abspath $(BUILD))/installed
 export PATH := $(BIN):$(PATH)
 export SKBUILD_BUILD_DIR := $(abspath $(BUILD))
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -32,7 +35,7 @@ pip_build = $(BIN)/python -m pip $(1) --quiet --no-build-isolation \
 	--config-settings=cmake.define.INSTRIDE_WERROR=$(WERROR)
 NOTICE = @echo "Building instride in $(BUILD). The first build with CUDA takes minutes."
 
-.PHONY: demo test lint wheel build test-cpp test-example test-python
+.PHONY: demo test lint wheel build installed test-cpp test-example test-python
 
 demo: $(READY)
 	$(NOTICE)
@@ -44,21 +47,24 @@ test: test-cpp test-example test-python
 test-cpp: build
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 
-test-example: build
-	rm -rf $(BUILD)/installed $(BUILD)/example $(BUILD)/example-c
-	cmake --install $(BUILD) --prefix $(BUILD)/installed
-	cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
+installed: build
+	rm -rf $(INSTALLED)
+	cmake --install $(BUILD) --prefix $(INSTALLED)
+
+test-example: installed
+	rm -rf $(BUILD)/example $(BUILD)/example-c
+	cmake -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(INSTALLED)
 	cmake --build $(BUILD)/example
 	$(BUILD)/example/attention
 	$(BUILD)/example/grouped_matmul
-	cmake -S examples/c -B $(BUILD)/example-c -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed \
+	cmake -S examples/c -B $(BUILD)/example-c -DCMAKE_PREFIX_PATH=$(INSTALLED) \
 		-DDLPACK_DIR=$(DLPACK_DIR) -DCMAKE_C_FLAGS='-Wall -Wextra -pedantic' \
 		-DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR)
 	cmake --build $(BUILD)/example-c
 	$(BUILD)/example-c/operations
 
-test-python: build
-	$(BIN)/python -m pytest
+test-python: installed
+	INSTRIDE_TEST_PREFIX=$(INSTALLED) $(BIN)/python -m pytest $(PYTEST_FLAGS)
 
 # clang-format and clang-tidy come from the system. Version 14 is the one that CI uses.
 lint: build
