@@ -148,6 +148,21 @@ def test_only_what_needs_a_gradient_is_recorded(fw, paddle):
         assert instride.matmul(a, b).stop_gradient
 
 
+def test_tracked_integers_and_masks_get_no_gradient(fw, paddle):
+    a, w, counts = leaves(fw, factors()[0], randn(2, 32, 24, dtype=F32), torch.full([2], 4.0))
+    ends = paddle.cumsum(counts.astype("int64"))
+    assert not ends.stop_gradient
+    assert instride.grouped_matmul(a.detach(), w.detach(), ends).stop_gradient
+    instride.grouped_matmul(a, w, ends).sum().backward()
+    assert counts.grad is None
+    torch.testing.assert_close(fw.get(a.grad), fw.get(w).sum(2).repeat_interleave(4, 0))
+
+    q, mask = leaves(fw, qkv()[0], torch.ones(20, 20))
+    instride.attention(q, q, q, bias=mask.astype("bool")).sum().backward()
+    assert q.grad is not None
+    assert mask.grad is None
+
+
 def test_dropout_follows_paddles_generator(fw, paddle):
     def call():
         q, k, v = leaves(fw, *qkv())
@@ -229,6 +244,15 @@ def test_the_second_derivative_of_a_product(fw, paddle):
     da.square().sum().backward()
     assert torch.equal(fw.get(b.grad), 16 * values[1].sum(1, keepdim=True).expand(32, 24))
     assert a.grad is None or not fw.get(a.grad).any()
+
+
+def test_an_input_that_a_gradient_does_not_depend_on_gets_zeros(fw, paddle):
+    a, b = leaves(fw, *factors())
+    sums = paddle.cumsum(b, 1)  # Its backward crashes on None.
+    (gradient,) = paddle.grad(instride.matmul(a, sums).sum(), sums, create_graph=True)
+    gradient.sum().backward()
+    assert torch.equal(fw.get(a.grad), torch.full((8, 32), 24.0))
+    assert not fw.get(b.grad).any()
 
 
 def test_another_second_derivative_is_refused(fw, paddle):

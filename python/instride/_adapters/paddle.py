@@ -1,6 +1,7 @@
 """The adapter for Paddle in dynamic mode."""
 
 import functools
+import itertools
 from typing import Any, NoReturn
 
 import paddle
@@ -97,11 +98,10 @@ def _check(operation: Operation, tensors: Values, options: Values) -> bool:
     for name, value in zip(operation.tensors, tensors, strict=True):
         if value is not None:
             _check_tensor(name, value)
-            value = plain_of(value)
-            is_tracked |= isinstance(value, paddle.Tensor) and not value.stop_gradient
+            is_tracked = is_tracked or TENSORS.needs_gradient(plain_of(value))
     if "seed" in operation.options:
         _check_tensor("seed", options[operation.options.index("seed")])
-    return is_tracked and paddle.is_grad_enabled()
+    return is_tracked
 
 
 def _check_tensor(name: str, value: Any) -> None:
@@ -191,7 +191,7 @@ class _Instride(paddle.autograd.PyLayer):  # type: ignore[misc]
     """
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, _needed: list[Any]) -> Values:
+    def forward(ctx: Any, call: _Call, needed: list[Any]) -> Values:
         # A node that held its own outputs would never be freed.
         inputs, outputs, call.inputs, call.outputs = call.inputs, call.outputs, (), ()
         detached = tuple([x.detach() if isinstance(x, paddle.Tensor) else x for x in outputs])
@@ -200,6 +200,7 @@ class _Instride(paddle.autograd.PyLayer):  # type: ignore[misc]
         )
         saved = *plain, *buffers
         ctx.call, ctx.count, ctx.versions = call, len(plain), _versions(saved)
+        ctx.forms = [(x.shape, x.dtype, x.place) for x in needed]
         ctx.save_for_backward(*[x for x in saved if x is not None])
         ctx.set_materialize_grads(False)
         return tuple([outputs[slot] for slot in call.slots])
@@ -222,7 +223,14 @@ class _Instride(paddle.autograd.PyLayer):  # type: ignore[misc]
         values = put_together(saved[: ctx.count], saved[ctx.count :], *ctx.parts)
         gradients = rule.input_gradients(run, values, call.options, call.needs, tuple(incoming))
         call.is_spent = True
-        return ([x for x, need in zip(gradients, call.needs, strict=True) if need],)
+        # Some of Paddle's own nodes crash on a gradient that is None.
+        filled = [
+            paddle.zeros(shape, dtype, device=place) if x is None else x
+            for x, (shape, dtype, place) in zip(
+                itertools.compress(gradients, call.needs), ctx.forms, strict=True
+            )
+        ]
+        return (filled,)
 
 
 def _versions(tensors: Values) -> list[int | None]:

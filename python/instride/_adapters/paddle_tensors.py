@@ -11,6 +11,9 @@ import paddle
 
 from .rules import Tensors, make_rules
 
+# Paddle tracks these too, when they are computed from a tracked tensor, as a router's ids are.
+_DISCRETE = paddle.int64, paddle.int32, paddle.uint8, paddle.bool
+
 
 class _Tensors(Tensors):
     type = paddle.Tensor
@@ -69,7 +72,7 @@ class _Tensors(Tensors):
 
     def needs_gradient(self, value: Any) -> bool:
         is_tracked = isinstance(value, paddle.Tensor) and not value.stop_gradient
-        return is_tracked and paddle.is_grad_enabled()
+        return is_tracked and value.dtype not in _DISCRETE and paddle.is_grad_enabled()
 
     def is_leaf(self, tensor: Any) -> bool:
         return bool(tensor.is_leaf)
