@@ -34,6 +34,8 @@ class Framework:
         export_tensor: Callable[[Any], tuple[object, bool]],
         # Is told of each of the caller's outputs once it has been written.
         note_write: Callable[[Any], None] | None = None,
+        # A view's offset in elements, if storage can be freed under it. Asked of low addresses.
+        storage_offset: Callable[[Any], Any] | None = None,
         # The current stream of the CUDA device with this index.
         current_stream: Callable[[int], int] | None = None,
         # The type's `__dlpack_c_exchange_api__`. It replaces `export_tensor` and `current_stream`.

@@ -1,7 +1,5 @@
 #include "errors.hpp"
 
-#include "calls/failure.hpp"
-
 namespace instride::python {
 namespace {
 
@@ -20,8 +18,6 @@ nb::object exception_type(Status::Code code) {
 
 }  // namespace
 
-void raise_status(const Status& status) { calls::fail(status); }
-
 void translate_failures() {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
     try {
@@ -33,8 +29,8 @@ void translate_failures() {
 }
 
 void raise_wrong_type(const char* name, const std::string& expected, nb::handle value) {
-  raise_status({Status::Code::invalid_type, std::string(name) + " must be " + expected + ", not " +
-                                                name_of_type(value.type())});
+  calls::fail({Status::Code::invalid_type,
+               std::string(name) + " must be " + expected + ", not " + name_of_type(value.type())});
 }
 
 std::string repr_of(nb::handle value) { return nb::repr(value).c_str(); }

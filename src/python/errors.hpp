@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include <instride/core.hpp>
+#include "calls/failure.hpp"
 
 namespace instride::python {
 
@@ -11,9 +11,6 @@ namespace nb = nanobind;
 
 /// From now on a `calls::Failure` reaches Python as the exception for its status.
 void translate_failures();
-
-/// `status` is not ok.
-[[noreturn]] void raise_status(const Status& status);
 
 /// Raises a TypeError: "`name` must be `expected`, not (the type of `value`)".
 [[noreturn]] void raise_wrong_type(const char* name, const std::string& expected, nb::handle value);

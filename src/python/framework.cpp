@@ -38,12 +38,13 @@ std::string first_line(const nb::python_error& error) {
 void construct(Framework* self, nb::type_object tensor_type, nb::callable empty,
                nb::callable empty_float32, nb::callable empty_typed, nb::callable empty_like,
                nb::callable draw_seed, nb::callable name_dtype, nb::callable export_tensor,
-               nb::object note_write, nb::object current_stream, nb::handle exchange) {
+               nb::object note_write, nb::object storage_offset, nb::object current_stream,
+               nb::handle exchange) {
   new (self)
-      Framework{std::move(tensor_type),    std::move(empty),         std::move(empty_float32),
-                std::move(empty_typed),    std::move(empty_like),    std::move(draw_seed),
-                std::move(name_dtype),     std::move(note_write),    std::move(export_tensor),
-                std::move(current_stream), usable_exchange(exchange)};
+      Framework{std::move(tensor_type),   std::move(empty),          std::move(empty_float32),
+                std::move(empty_typed),   std::move(empty_like),     std::move(draw_seed),
+                std::move(name_dtype),    std::move(note_write),     std::move(storage_offset),
+                std::move(export_tensor), std::move(current_stream), usable_exchange(exchange)};
 }
 
 }  // namespace
@@ -53,8 +54,8 @@ void bind_framework(nb::module_& module) {
       .def("__init__", &construct, nb::arg("tensor_type"), nb::arg("empty"),
            nb::arg("empty_float32"), nb::arg("empty_typed"), nb::arg("empty_like"),
            nb::arg("draw_seed"), nb::arg("name_dtype"), nb::arg("export_tensor"),
-           nb::arg("note_write") = nb::none(), nb::arg("current_stream") = nb::none(),
-           nb::arg("exchange") = nb::none());
+           nb::arg("note_write") = nb::none(), nb::arg("storage_offset") = nb::none(),
+           nb::arg("current_stream") = nb::none(), nb::arg("exchange") = nb::none());
 }
 
 nb::handle FrameworkCall::keep(nb::object object) {
@@ -78,13 +79,25 @@ Tensor FrameworkCall::view(nb::handle object, const char* name, Access access, E
     source = framework_.exchange != nullptr ? exchanged(object) : exported(object, name, access);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_BufferError) && !error.matches(PyExc_RuntimeError)) throw;
-    raise_status(
+    calls::fail(
         {Status::Code::invalid_type,
          std::string(name) + " (dtype " + attribute_text(object, "dtype") + ", device " +
              attribute_text(object, "device") +
              ") is not a strided tensor in memory that DLPack can share: " + first_line(error)});
   }
+  // The plan refuses null data if it would read or write it.
+  if (views_freed_storage(object, source)) source.data = nullptr;
   return calls::to_tensor(source, elements, name, {describe, object.ptr()});
+}
+
+/// The address of such a view is only its offset, so most tensors cost one comparison.
+bool FrameworkCall::views_freed_storage(nb::handle object, const dlpack::Tensor& tensor) const {
+  constexpr std::uintptr_t kLargestStorage = std::uintptr_t{1} << 40U;
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
+  if (address == 0 || address >= kLargestStorage || framework_.storage_offset.is_none())
+    return false;
+  const auto offset = nb::cast<std::uintptr_t>(framework_.storage_offset(object));
+  return address == offset * tensor.dtype.bits * tensor.dtype.lanes / 8;
 }
 
 dlpack::Tensor FrameworkCall::exchanged(nb::handle object) const {
@@ -106,12 +119,12 @@ dlpack::Tensor FrameworkCall::exported(nb::handle object, const char* name, Acce
         PyCapsule_GetPointer(capsule, dlpack::kVersionedCapsule));
     if (managed == nullptr) throw nb::python_error();
     if (managed->version.major != dlpack::kMajorVersion) {
-      raise_status({Status::Code::unsupported, std::string(name) + " comes in DLPack version " +
-                                                   std::to_string(managed->version.major) +
-                                                   "; only version 1 can be read"});
+      calls::fail({Status::Code::unsupported, std::string(name) + " comes in DLPack version " +
+                                                  std::to_string(managed->version.major) +
+                                                  "; only version 1 can be read"});
     }
     if (access == Access::write && (managed->flags & dlpack::kReadOnlyFlag) != 0) {
-      raise_status(
+      calls::fail(
           {Status::Code::invalid_value, std::string(name) + " is read-only; it must be writable"});
     }
     tensor = managed->tensor;

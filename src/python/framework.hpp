@@ -13,7 +13,7 @@ namespace instride::python {
 struct Framework {
   nb::object tensor_type;
   nb::object empty, empty_float32, empty_typed, empty_like, draw_seed, name_dtype;
-  nb::object note_write;                     ///< May be None.
+  nb::object note_write, storage_offset;     ///< May be None.
   nb::object export_tensor, current_stream;  ///< Used only where `exchange` is null.
   const dlpack::Exchange* exchange = nullptr;
 };
@@ -58,6 +58,7 @@ class FrameworkCall {
     }
   };
 
+  bool views_freed_storage(nb::handle object, const dlpack::Tensor& tensor) const;
   dlpack::Tensor exchanged(nb::handle object) const;
   dlpack::Tensor exported(nb::handle object, const char* name, Access access);
 

@@ -133,9 +133,9 @@ Workspace Invocation::workspace(Device device, std::size_t bytes) {
   const Tensor buffer = framework_.view(workspace_, "workspace", Access::write);
   if (buffer.dtype != DType::float32 || buffer.device != device || buffer.rank != 1 ||
       (buffer.shape[0] > 1 && buffer.strides[0] != 1)) {
-    raise_status({Status::Code::invalid_value,
-                  std::string("workspace must be a compact float32 vector beside ") +
-                      operation_.name_of(operation_.output_count())});
+    calls::fail({Status::Code::invalid_value,
+                 std::string("workspace must be a compact float32 vector beside ") +
+                     operation_.name_of(operation_.output_count())});
   }
   return {buffer.data, static_cast<std::size_t>(buffer.shape[0]) * sizeof(float)};
 }

@@ -52,7 +52,7 @@ std::int64_t row_stride(const Framework& framework, nb::handle like, nb::handle 
   const std::optional<std::int64_t> length = columns.is_none() ? 0 : to_integer(columns);
   if (!length) raise_wrong_type("columns", "an integer or None", columns);
   const Result<std::int64_t> stride = preferred_row_stride(tensor.device, tensor.dtype, *length);
-  if (!stride.ok()) raise_status(stride.status());
+  if (!stride.ok()) calls::fail(stride.status());
   return *stride;
 }
 

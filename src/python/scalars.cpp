@@ -73,8 +73,8 @@ void check_pair(nb::handle value, const char* name, const char* expected) {
     raise_wrong_type(name, expected, value);
   }
   if (nb::len(value) != 2) {
-    raise_status({Status::Code::invalid_value,
-                  std::string(name) + " is " + repr_of(value) + "; it must be " + expected});
+    calls::fail({Status::Code::invalid_value,
+                 std::string(name) + " is " + repr_of(value) + "; it must be " + expected});
   }
 }
 

@@ -74,6 +74,31 @@ def test_a_tensor_whose_storage_was_freed_is_refused(cpu):
         instride.attention(q, k, v)
 
 
+@pytest.mark.parametrize("exchange", [True, False], ids=["exchange", "capsules"])
+def test_a_view_into_freed_storage_is_refused(engine, monkeypatch, exchange):
+    if not exchange:
+        monkeypatch.setattr(adapter, "FRAMEWORK", adapter.make_framework(exchange=None))
+    q, k, v = engine.qkv(1, 5, 5)
+    stack = torch.stack([k, k])
+    view, empty = stack[1], stack[1, :, :0]
+    stack.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^k .*null data"):
+        instride.attention(q, view, v)
+    assert not instride.attention(q, empty, v[:, :0]).any()
+
+
+def test_freed_storage_is_refused_in_an_output_and_in_a_quantised_factor():
+    a, outputs = torch.ones(32, 32), torch.empty(2, 32, 32)
+    stack = instride.quantize(torch.ones(2, 32, 32), "mxfp8")
+    out, b = outputs[1], instride.Quantized(stack.data[1], stack.scales[1], format="mxfp8")
+    outputs.untyped_storage().resize_(0)
+    stack.data.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^out .*null data"):
+        instride.matmul(a, a, out=out)
+    with pytest.raises(ValueError, match=r"^b.data .*null data"):
+        instride.matmul(a, b)
+
+
 def test_inference_mode(engine):
     q, k, v = engine.qkv(1, 5, 5)
     expected, _ = engine.run(q, k, v)

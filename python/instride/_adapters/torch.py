@@ -50,6 +50,7 @@ def make_framework(exchange: object) -> _core.Framework:
         # Unlike `__dlpack__`, this neither orders streams nor minds the current device.
         export_tensor=lambda tensor: (to_dlpack(tensor), False),
         note_write=increment_version,
+        storage_offset=Tensor.storage_offset,
         current_stream=lambda index: torch.cuda.current_stream(index).cuda_stream,
         exchange=exchange,
     )
