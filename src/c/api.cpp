@@ -2,6 +2,7 @@
 #include <instride/instride.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <memory>
 
 #include "c/request.hpp"
@@ -65,6 +66,22 @@ std::span<const T> list_of(const T* first, std::size_t count, const char* name) 
   if (count == 0) return {};
   return {&required(first, name), count};
 }
+
+/// A host such as XLA flushes subnormal numbers on its threads. That would change the `cpu`
+/// engine's bits, and the threads that the engine starts would keep the setting for good.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&callers_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&callers_); }
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+
+ private:
+  std::fenv_t callers_{};
+};
 
 /// A request that ends in `finish(call, work)`.
 template <class Finish>
@@ -166,6 +183,7 @@ instride_status instride_workspace_bound(const instride_plan* plan,
 instride_status instride_run(const instride_plan* plan, const instride_argument* arguments,
                              size_t argument_count, void* workspace, size_t workspace_bytes,
                              void* stream) {
+  const c::DefaultArithmetic arithmetic;
   return c::guarded([&] {
     c::serve(plan, arguments, argument_count, true, [&](const Call& call, const Work& work) {
       call.check(work.run({workspace, workspace_bytes}, static_cast<Stream>(stream)));

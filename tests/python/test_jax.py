@@ -99,6 +99,14 @@ def test_a_paged_e4m3_cache(platform):
     platform.assert_close(instride.attention(q, *caches, **batch), instride.attention(q, *rounded))
 
 
+def test_tiny_values_are_quantised_as_in_numpy(platform):
+    """XLA's own threads flush subnormal numbers, such as the least scale."""
+    x = np.ldexp(platform.random.normal(size=(3, 64)), [[-130], [-126], [-120]]).astype(np.float32)
+    actual, expected = (instride.quantize(y, "mxfp8") for y in (platform.put(x, np.float32), x))
+    assert expected.data.any(1).all()
+    assert_equal((actual.data, actual.scales), (expected.data, expected.scales))
+
+
 def test_empty_calls(platform):
     q, k, v = qkv(platform, 0, 24)
     assert jax.grad(lambda q: instride.attention(q, k, v).sum())(q).shape == q.shape
