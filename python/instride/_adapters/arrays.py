@@ -23,7 +23,7 @@ class ArrayAdapter(ABC):
             empty_typed=lambda name: functools.partial(self.empty, name),
             empty_like=self.empty_like,
             draw_seed=lambda _like: int.from_bytes(os.urandom(8), "little"),
-            name_dtype=_name_dtype,
+            name_dtype=name_dtype,
             export_tensor=self._export,
             current_stream=current_stream,
         )
@@ -81,7 +81,7 @@ class ArrayAdapter(ABC):
         return answer
 
 
-def _name_dtype(dtype: Any) -> str | None:
+def name_dtype(dtype: Any) -> str | None:
     try:
         return str(np.dtype(dtype))
     except TypeError:

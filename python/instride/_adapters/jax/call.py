@@ -12,8 +12,10 @@ from jax import tree_util
 
 from ..._errors import Unsupported
 from ..._operation import Operation, Values
-from ..._quant import Quantized, QuantizedWeight, _blank, _blank_weight
+from ..._quant import Quantized
 from ..rules import Flags, replaced
+from . import pytrees  # noqa: F401
+from .seeds import seed_words
 from .stand_ins import FRAMEWORK, StandIn
 
 _LARGEST_INTEGER = 2**63 - 1
@@ -31,7 +33,7 @@ class Call:
     """It can be hashed once it is `checked`."""
 
     operation: Operation
-    # Of `(tensors, seed)`. A seed is an array, so that a new one needs no compilation.
+    # Of `(tensors, seed)`.
     tree: Any
     # For each leaf, the position of its array; or a leaf that is no array, in a list.
     places: tuple[Any, ...]
@@ -48,7 +50,7 @@ class Call:
         seed: Any = None
         if "seed" in operation.options:
             slot = operation.options.index("seed")
-            seed = _seed_words(options[slot])
+            seed = seed_words(options[slot])
             options = options if seed is None else replaced(options, slot, None)
         leaves, tree = tree_util.tree_flatten((tensors, seed))
         arrays: list[Any] = []
@@ -157,31 +159,6 @@ def _are_traced(arrays: Sequence[Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
-def _seed_words(seed: Any) -> Any:
-    """The 64 bits as two uint32, low first, since JAX may lack int64. None for what is no seed."""
-    if isinstance(seed, Integral) and not isinstance(seed, bool):
-        return np.array([int(seed) % 2**64], "<u8").view("<u4")
-    if not isinstance(seed, jax.Array):
-        return None
-    if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) and seed.shape == ():
-        return jax.random.bits(seed, (2,), jnp.uint32)
-    if seed.dtype == jnp.uint32 and seed.shape == (2,):
-        return seed
-    if not jnp.issubdtype(seed.dtype, jnp.integer) or seed.size != 1:
-        raise TypeError(
-            f"seed has dtype {seed.dtype} and shape {seed.shape}; an array must hold one integer "
-            "or one PRNG key"
-        )
-    return _split_integer(seed)
-
-
-@jax.jit
-def _split_integer(seed: Any) -> Any:
-    # The high word of a narrower integer is its sign.
-    high = seed >> 32 if seed.dtype.itemsize == 8 else -(seed < 0).astype(jnp.int32)
-    return jnp.stack([word.reshape(()).astype(jnp.uint32) for word in (seed, high)])
-
-
 def _plain_option(name: str, value: Any) -> Any:
     """A valid option as one of Python's own values. Integers fit 64 bits."""
     if value is None:
@@ -193,27 +170,3 @@ def _plain_option(name: str, value: Any) -> Any:
     if isinstance(value, (Integral, np.bool_)) and abs(int(value)) <= _LARGEST_INTEGER:
         return int(value)
     return float(value) if isinstance(value, Real) else value
-
-
-def _register(kind: type, blank: Any, children: tuple[str, ...], static: tuple[str, ...]) -> None:
-    """JAX rebuilds a pytree around any objects, so that this must not call the constructor."""
-
-    def flatten(x: Any) -> tuple[list[Any], Values]:
-        keyed = [(tree_util.GetAttrKey(name), getattr(x, name)) for name in children]
-        return keyed, tuple([getattr(x, name) for name in static])
-
-    def unflatten(fixed: Values, values: Any) -> Any:
-        x = blank()
-        vars(x).update(zip(static + children, (*fixed, *values), strict=True))
-        return x
-
-    tree_util.register_pytree_with_keys(kind, flatten, unflatten)
-
-
-_register(
-    Quantized,
-    _blank,
-    ("data", "scales", "tensor_scale", "offsets"),
-    ("format", "_axis", "_length", "scale_layout", "dtype"),
-)
-_register(QuantizedWeight, _blank_weight, ("weight", "forward", "backward"), ())

@@ -4,10 +4,9 @@ import dataclasses
 import math
 from typing import Any, NoReturn
 
-import numpy as np
-
 from ... import _core
 from ..._errors import Unsupported
+from ..arrays import name_dtype
 
 _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4}
 _DLPACK_OPAQUE, _DLPACK_BOOL = 3, 6
@@ -61,13 +60,6 @@ def _export(x: StandIn) -> tuple[object, bool]:
     return _core.describe_tensor(x.is_cuda, address, code, bits, x.shape, x.strides), False
 
 
-def _name_dtype(dtype: Any) -> str | None:
-    try:
-        return str(np.dtype(dtype))
-    except TypeError:
-        return None
-
-
 def _never(*_arguments: Any) -> NoReturn:
     raise AssertionError("a call on stand-ins is never run")
 
@@ -82,6 +74,6 @@ FRAMEWORK = _core.Framework(
     empty_typed=_never,
     empty_like=_never,
     draw_seed=_never,
-    name_dtype=_name_dtype,
+    name_dtype=name_dtype,
     export_tensor=_export,
 )
