@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from observers import capture
+from test_compat import compiled
 from test_transformers_support import (
     DEVICES,
     DTYPES,
@@ -197,6 +198,77 @@ def test_offsets_with_padding_and_a_position_bias():
     torch.testing.assert_close(out, formula(*inputs, kept, bias))
 
 
+def two_documents(first, second):
+    """Their position ids, and the causal mask that keeps them apart."""
+    ids = torch.cat([torch.arange(first), torch.arange(second)])[None]
+    return ids, torch.block_diag(torch.ones(first, first), torch.ones(second, second)).tril().bool()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_used_again_keeps_no_documents(mode):
+    inputs, causal = operands(2, 9, 9), two_documents(9, 0)[1]
+    with mode():
+        mask, (ids, kept) = make_mask(2, 9, 9), two_documents(4, 5)
+        out, _ = attend(None, *inputs, mask, position_ids=ids)
+        torch.testing.assert_close(out, formula(*inputs, kept))
+        torch.testing.assert_close(attend(None, *inputs, mask)[0], formula(*inputs, causal))
+        assert torch.equal((mask == 0)[0, 0], causal)
+
+
+def test_a_mask_sees_position_ids_that_were_overwritten():
+    inputs, mask, ids = operands(2, 9, 9), make_mask(2, 9, 9), torch.arange(9)[None]
+    for first in (4, 2, 9):
+        values, kept = two_documents(first, 9 - first)
+        out, _ = attend(None, *inputs, mask, position_ids=ids.copy_(values))
+        torch.testing.assert_close(out, formula(*inputs, kept))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_position_ids_divide_a_causal_mask_of_another_pattern(causal):
+    module, inputs, (ids, kept) = torch.nn.Module(), operands(2, 9, 9), two_documents(4, 5)
+    module.is_causal = causal
+    chunks = masks.chunked_causal_mask_function(6, torch.zeros(2, dtype=torch.int64))
+    arguments = {"batch_size": 2, "q_length": 9, "kv_length": 9, "mask_function": chunks}
+    exact = formula(*inputs, stock_mask(**arguments) & (kept | (not causal)))
+    for function in attend, compiled(attend, "eager"):
+        out, _ = function(module, *inputs, make_mask(**arguments), position_ids=ids)
+        torch.testing.assert_close(out, exact)
+
+
+def test_offsets_skip_the_unused_rows_of_a_static_cache():
+    q, k, v = operands(2, 9, 14)
+    offsets = torch.tensor([0, 4, 9, 13, 18], dtype=torch.int32)
+    packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    out, _ = attend(None, q, k, v, make_mask(2, 9, 14), **packing)
+    torch.testing.assert_close(out, formula(q, k[:, :, :9], v[:, :, :9], two_documents(4, 5)[1]))
+
+
+def test_a_mask_refuses_a_change_that_it_would_lose():
+    mask = make_mask(1, 4, 4)
+    with pytest.raises(instride.Unsupported, match="masked_fill_"):
+        mask.masked_fill_(torch.eye(4, dtype=torch.bool), -math.inf)
+    with pytest.raises(instride.Unsupported, match="in place"):
+        mask[..., 0] = -math.inf
+
+
+def test_a_masks_size_needs_no_tensor():
+    mask = make_mask(2**20, 2**20, 2**20)
+    assert (mask.dim(), mask.size(), mask.size(-3)) == (4, (2**20, 1, 2**20, 2**20), 1)
+
+
+def test_inductor_reads_a_cache_that_is_a_view():
+    q, k, _ = operands(2, 1, 9)
+    cache = torch.stack([k, k.flip(2), k.flip(3)])
+    arguments = {"batch_size": 2, "q_length": 1, "kv_length": 9, "q_offset": 8}
+    arguments["attention_mask"] = padding([4, 9], 9, "left").bool()
+
+    def decode(cache, mask):
+        return attend(None, q, cache[1], cache[2], mask)[0]
+
+    out = compiled(decode)(cache, make_mask(**arguments))
+    torch.testing.assert_close(out, formula(q, *cache[1:], stock_mask(**arguments)))
+
+
 def test_dropout():
     q, k, v = operands(2, 64, 64)
     v = torch.ones_like(v)
@@ -327,3 +399,14 @@ def test_experts(device, kind, calls):
     assert_as_accurate(ours, run("eager", DTYPES[device]), run("eager", torch.float64))
     assert list(calls) == [function]
     assert not ours["weights"][ids == 4].any()
+
+
+def test_a_parametrised_weight_is_computed_once():
+    """As an adapter such as LoRA makes it."""
+    module, seen = experts_module("silu"), []
+    adapter = torch.nn.Identity()
+    torch.nn.utils.parametrize.register_parametrization(module, "down_proj", adapter)
+    adapter.register_forward_hook(lambda *_: seen.append("down_proj"))
+    module.config._experts_implementation = "instride"
+    module(torch.randn(5, 32), torch.randint(4, (5, 2)), torch.rand(5, 2))
+    assert seen == ["down_proj"]

@@ -180,6 +180,36 @@ def test_generation(device, family, cache, side, calls):
         assert all(options["bias"] is None for _, options in calls["attention"])
 
 
+@pytest.mark.parametrize("search", ["beams", "static beams", "assistant", "lookup"])
+def test_searches_that_reorder_or_crop_the_cache(search):
+    """Prompt and continuation both pass the window."""
+    model, batch = causal_model("gemma3_text").float().eval(), 2 if "beams" in search else 1
+    inputs = {
+        "input_ids": tokens("cpu", batch, 5).repeat(1, 3),
+        "attention_mask": padding([13, 15][:batch], 15, "left"),
+        "max_new_tokens": 8,
+        "do_sample": False,
+        "disable_compile": True,
+    }
+
+    # transformers 5.17 cannot crop an assistant's own sliding cache.
+    assistant = switched(causal_model("llama"), torch.float32).eval()
+    options = {
+        "beams": {"num_beams": 3},
+        "static beams": {"num_beams": 3, "cache_implementation": "static"},
+        "assistant": {"assistant_model": assistant},
+        "lookup": {"prompt_lookup_num_tokens": 3},
+    }[search]
+
+    def generate(model):
+        output = model.generate(
+            **inputs, **options, output_logits=True, return_dict_in_generate=True
+        )
+        return output.sequences, torch.stack(output.logits)
+
+    torch.testing.assert_close(generate(switched(model, torch.float32)), generate(model))
+
+
 def test_compiled_decoding_reuses_one_graph(device):
     model = switched(causal_model("llama", device), DTYPES[device]).eval()
     inputs = {
@@ -201,6 +231,7 @@ def test_compiled_decoding_reuses_one_graph(device):
     model.register_forward_hook(decode_in_a_graph)
     assert torch.equal(model.generate(**inputs), expected)
     assert len(graphs) == 1
+    assert "as_strided" in graphs[0].code, "the cache is read in place"
 
 
 OTHER_MODELS = {

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import Unsupported
+from .._torch_arguments import check_tensor
 
 # FlashAttention's names for instride's options.
 FLASH_NAMES = {"scale": "softmax_scale", "dropout": "dropout_p", "page_table": "block_table"}
@@ -22,14 +23,6 @@ def call(function: Callable[..., Any], names: Mapping[str, str], *args: Any, **o
     except (TypeError, ValueError, Unsupported) as error:
         error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
         raise
-
-
-def check_tensor(name: str, x: object) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
-    if x.is_nested:
-        raise Unsupported(f"{name} is nested; pass its values and offsets to a varlen function")
-    return x
 
 
 def check_shape(name: str, x: object, *shape: int | str) -> Tensor:
@@ -55,11 +48,6 @@ def check_indices(name: str, x: object, q: Tensor, *shape: int | str) -> Tensor:
 def check_device(name: str, x: Tensor, q: Tensor) -> None:
     if x.device != q.device:
         raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def score_options(

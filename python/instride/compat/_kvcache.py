@@ -7,15 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import Unsupported, append_to_cache, attention
-from ._arguments import (
-    FLASH_NAMES,
-    autocast_dtype,
-    call,
-    check_indices,
-    check_shape,
-    flash_lse,
-    score_options,
-)
+from .._torch_arguments import autocast_dtype
+from ._arguments import FLASH_NAMES, call, check_indices, check_shape, flash_lse, score_options
 from ._leftpad import attention_past_padding
 from ._rotary import check_tables, rotated
 

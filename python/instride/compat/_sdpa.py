@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import Unsupported, attention
-from ._arguments import call, check_tensor
+from .._torch_arguments import check_tensor
+from ._arguments import call
 
 _NAMES = {
     "q": "query",

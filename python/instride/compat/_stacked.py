@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import attention, attention_backward
-from ._arguments import autocast_dtype
+from .._torch_arguments import autocast
 
 # The options that are tensors, which autograd must keep and watch.
 _SAVED = ("cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "seed")
@@ -22,18 +22,13 @@ def stacked_attention(q: Tensor | None, stack: Tensor, *, return_lse: bool, **op
     ):
         parts = stack.unbind(-3) if q is None else (q, *stack.unbind(-3))
         return attention(*parts, return_lse=return_lse, **options)
-    if (dtype := autocast_dtype(stack)) is not None:  # Backward needs what forward has read.
-        narrow = (torch.bfloat16, torch.float16)
-        q, stack = (_cast(x, dtype, *narrow, torch.float32) for x in (q, stack))
-        options["alibi_slopes"] = _cast(slopes, dtype, *narrow)
+    stack, q = autocast(stack, q)  # Backward needs what forward has read.
+    if isinstance(slopes, Tensor) and slopes.dtype != torch.float32:
+        _, options["alibi_slopes"] = autocast(stack, slopes)
     if options["dropout"]:
         options["seed"] = torch.randint(2**63 - 1, (1,), device=stack.device)
     out, lse = _Stacked.apply(q, stack, options)  # type: ignore[no-untyped-call]
     return (out, lse) if return_lse else out
-
-
-def _cast(x: Any, dtype: torch.dtype, *sources: torch.dtype) -> Any:
-    return x.to(dtype) if isinstance(x, Tensor) and x.dtype in sources else x
 
 
 def _parts(q: Tensor | None, stack: Tensor) -> list[Tensor]:

@@ -11,10 +11,10 @@ from torch.distributed import ProcessGroup
 
 import instride
 
-from ._arguments import autocast, check_tensor, untraced
+from .._torch_arguments import autocast, check_tensor
 from ._blocks import Block, Window, blocks
 from ._chunks import check_shard, spans_of
-from ._peers import Peers
+from ._peers import Peers, untraced
 
 # The axis of positions, dense or packed: in q, k, v and out, and in lse.
 _ROWS, _LSE_ROWS = -3, -1
@@ -55,7 +55,7 @@ def attention(
         What `instride.attention` does, before anything is sent.
     """
     check_tensor("q", q)
-    q, k, v = autocast(q, k, v)
+    q, k, v = autocast(q, k, v)  # So that the narrow type is the one that travels.
     options = {"scale": scale, "softcap": softcap, "deterministic": deterministic, "engine": engine}
     mask = {"causal": causal, "window": window, "cu_seqlens_q": cu_seqlens}
     instride.explain(

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from ._arguments import check_tensor, untraced
-from ._peers import Peers
+from .._torch_arguments import check_tensor
+from ._peers import Peers, untraced
 
 
 def spans_of(rank: int, size: int, rows: int) -> list[range]:

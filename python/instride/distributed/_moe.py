@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 import instride
 
-from ._arguments import autocast, check_tensor, untraced
-from ._peers import Peers
+from .._torch_arguments import autocast, check_tensor
+from ._peers import Peers, untraced
 
 
 @untraced
@@ -101,9 +101,8 @@ class _Route:
         self.peers = peers
         ranks, (tokens, choices) = peers.size, ids.shape
         owners = ids.T.long() // max(experts, 1) + 1
-        wanted = ids.new_zeros((ranks + 2, tokens), dtype=torch.bool).scatter_(0, owners, True)[
-            1:-1
-        ]
+        wanted = ids.new_zeros((ranks + 2, tokens), dtype=torch.bool)
+        wanted = wanted.scatter_(0, owners, True)[1:-1]
 
         if exact:
             order = (~wanted).flatten().to(torch.uint8).argsort(stable=True)

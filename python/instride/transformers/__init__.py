@@ -5,7 +5,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from ._attention import attention_forward
 from ._experts import experts_forward
-from ._mask import make_mask
+from ._mask_function import make_mask
 
 AttentionInterface.register("instride", attention_forward)
 AttentionMaskInterface.register("instride", make_mask)

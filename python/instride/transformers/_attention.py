@@ -8,8 +8,8 @@ from torch import Tensor
 
 import instride
 
+from .._torch_arguments import autocast_dtype, beside
 from ._mask import Mask, same_document
-from ._types import beside, computed_in
 
 # Arguments that change the result, and that `attention` has no counterpart of.
 _UNSERVED = {
@@ -34,25 +34,31 @@ def _refuse_unserved(extras: dict[str, Any]) -> None:
         )
 
 
-def _keys_end_to_end(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
+def _is_head_major(x: Tensor) -> bool:
+    """Whether (B, Hk, S, D) is compact, and reaches the kernel as it is."""
+    # Inductor loses the offset of a view that `as_strided` is applied to.
+    is_lost = torch.compiler.is_compiling() and x._base is not None
+    return x.is_contiguous() and autocast_dtype(x) in (None, x.dtype) and not is_lost
+
+
+def _keys_end_to_end(q: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, int]:
     """k and v as (T, Hk, D), and how many of those rows lie between two batch entries.
 
     A head-major cache has such a view too: its heads overlap, and the offsets skip the rows that
     are not the first head's. A gradient or a cast of that view would be Hk times too large.
     """
-    batch, length, heads, _ = k.shape
-    pitch = heads * length
-    head_major = all(
-        x.transpose(1, 2).is_contiguous() and x.dtype == computed_in(x) for x in (k, v)
-    )
-    if batch > 1 and head_major and not any(x.requires_grad for x in (q, k, v)):
+    batch, heads, length, _ = key.shape
+    head_major = batch > 1 and _is_head_major(key) and _is_head_major(value)
+    if head_major and not any(x.requires_grad for x in (q, key, value)):
+        pitch = heads * length
         rows = (batch - 1) * pitch + length
         k, v = (
             x.as_strided((rows, heads, x.shape[3]), (x.shape[3], length * x.shape[3], 1))
-            for x in (k, v)
+            for x in (key, value)
         )
         return k, v, pitch
-    return k.flatten(0, 1), v.flatten(0, 1), length
+    k, v = (x.transpose(1, 2).flatten(0, 1) for x in (key, value))
+    return k, v, length
 
 
 def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
@@ -104,11 +110,13 @@ def attention_forward(
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
 
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     mask, bias = None, position_bias
     if isinstance(attention_mask, Mask):
         mask = attention_mask
-        if cu_seq_lens_q is None:
-            mask.find_documents(extras.get("position_ids"))
+        # Only the layer knows whether an explicit mask is causal.
+        if cu_seq_lens_q is None and (mask.explicit is None or causal):
+            mask = mask.divided(extras.get("position_ids"))
             cu_seq_lens_q = cu_seq_lens_k = mask.offsets
         packed = cu_seq_lens_q is not None
         if (
@@ -122,7 +130,6 @@ def attention_forward(
         else:
             options["window"] = mask.window
     elif attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         options["window"] = _window(causal, sliding_window)
     elif attention_mask.ndim == 4:
         bias = _both(bias, attention_mask)
@@ -134,6 +141,8 @@ def attention_forward(
 
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         if bias is None:
+            if mask is not None and mask.window[1] == 0 and mask.align == "top_left":
+                k, v = k[:, :queries], v[:, :queries]  # A new static cache has more rows.
             q, k, v = (x.flatten(0, 1) for x in (q, k, v))
             options.update(cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)
         elif queries == keys:
@@ -146,7 +155,7 @@ def attention_forward(
     elif mask is not None:
         options.update(align=mask.align, seqlens_q=mask.used_q, seqlens_k=mask.used_k)
         if mask.rows is not None and mask.first_k is not None:
-            q, (k, v, pitch) = q.flatten(0, 1), _keys_end_to_end(q, k, v)
+            q, (k, v, pitch) = q.flatten(0, 1), _keys_end_to_end(q, key, value)
             options.update(
                 cu_seqlens_q=mask.first_q, cu_seqlens_k=mask.first_k.add(mask.rows, alpha=pitch)
             )

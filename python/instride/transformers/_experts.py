@@ -8,7 +8,7 @@ from transformers import activations
 
 import instride
 
-from ._types import beside
+from .._torch_arguments import autocast_dtype, beside
 
 _SILU = (activations.SiLUActivation, torch.nn.SiLU)
 _TANH_GELU = (activations.GELUTanh, activations.NewGELUActivation)
@@ -33,22 +33,21 @@ def _fused_activation(module: Any) -> dict[str, Any] | None:
     return None
 
 
-def _projection(module: Any, name: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The weight as (G, K, N), and the bias."""
+def _projection(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
+    """The weight as (G, K, N), and the bias. A parametrised one is computed at each access."""
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return weight if module.is_transposed else weight.mT, beside(x, bias)
+    return weight if module.is_transposed else weight.mT, bias
 
 
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """An id that is no local expert's, as expert parallelism gives, is skipped."""
-    x = hidden_states
-    if not torch.is_autocast_enabled(x.device.type):
-        x = x.to(module.down_proj.dtype)
-    w1, b1 = _projection(module, "gate_up_proj" if module.has_gate else "up_proj", x)
-    w2, b2 = _projection(module, "down_proj", x)
+    w1, b1 = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
+    w2, b2 = _projection(module, "down_proj")
+    x = hidden_states if autocast_dtype(hidden_states) else hidden_states.to(w2.dtype)
+    b1, b2 = beside(x, b1), beside(x, b2)
     if (options := _fused_activation(module)) is not None:
         weights = beside(x, top_k_weights)
         out: Tensor = instride.moe(x, w1, w2, top_k_index, weights, b1=b1, b2=b2, **options)

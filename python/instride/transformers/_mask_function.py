@@ -1,0 +1,116 @@
+"""The mask function. It runs once a forward, and describes the mask by lengths and offsets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from ._mask import Mask, offsets_of, readable
+from ._pattern import recognise
+
+
+def _describe_rows(mask: Mask, padding: Tensor | None) -> bool:
+    """Sets the lengths and first rows. Returns False if there are none that give this mask."""
+    batch, _, queries, keys = mask.shape
+    left, right = mask.window
+    banded = left is not None or right is not None
+    known = not isinstance(mask.diagonal, Tensor)
+    # From the top left, the diagonal does not depend on how many keys are used.
+    from_start = not banded or (known and mask.diagonal == 0)
+    end = mask.diagonal + queries if right == 0 else keys  # Of the keys that a query may see.
+    if not from_start and (right != 0 or (known and not 0 <= end <= keys)):
+        return False
+    mask.align = "top_left" if from_start else "bottom_right"
+    spare_keys = not from_start and not (known and end == keys)
+
+    if padding is None:
+        if spare_keys:
+            mask.used_k = torch.zeros(batch, dtype=torch.int64, device=mask.device) + end
+        return True
+
+    columns = torch.arange(keys, device=mask.device)
+    tokens = padding & (columns < end)
+    used = tokens.sum(1)
+    first = torch.where(tokens, columns, keys).amin(1)
+    last = torch.where(tokens, columns + 1, 0).amax(1) if from_start else end
+    irregular = ((last - first != used) & (used > 0)).any()
+    padded = on_left = True
+    if readable(padding):
+        flags = torch.stack([irregular, (used != end).any(), (first > 0).any()])
+        has_holes, padded, on_left = flags.tolist()
+        if has_holes:
+            return False
+    else:
+        torch._assert_async(
+            ~irregular,
+            "instride: in a graph, the tokens of each row of attention_mask must be one run, "
+            "which with a cache ends at the last query. Pass a 4-D mask",
+        )
+    if padded:
+        mask.padding = padding
+    if padded or spare_keys:
+        mask.used_k = used
+    if on_left:
+        mask.rows = torch.arange(batch + 1, device=mask.device)
+        mask.first_k = pad(first, (0, 1))
+        mask.first_q = mask.rows * queries
+        if banded and from_start:
+            skipped = first.clamp(max=queries)
+            mask.first_q, mask.used_q = mask.first_q + pad(skipped, (0, 1)), queries - skipped
+    return True
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **hints: Any,
+) -> Mask:
+    if isinstance(attention_mask, Mask):  # With a static cache, `generate` has made it already.
+        return attention_mask
+    blank = (batch_size, 1, q_length, kv_length), dtype, torch.device(device)
+    diagonal = q_offset - kv_offset
+    nothing_cached = not isinstance(diagonal, Tensor) and diagonal == 0 and q_length == kv_length
+    may_be_packed = attention_mask is None and nothing_cached and q_length > 1
+
+    # A model's own functions come with use_vmap.
+    pattern = None if use_vmap else recognise(mask_function)
+    if pattern is not None and (pattern.documents is None or q_length == kv_length):
+        mask = Mask(*blank)
+        mask.window, mask.diagonal = (pattern.left, pattern.right), diagonal
+        padding = None
+        if attention_mask is not None:
+            padding = attention_mask[:, kv_offset : kv_offset + kv_length].bool()
+            padding = pad(padding, (0, kv_length - padding.shape[1])).expand(batch_size, -1)
+        if _describe_rows(mask, padding):
+            if pattern.documents is not None:
+                mask.offsets = offsets_of(pattern.documents[:, 1:] != pattern.documents[:, :-1])
+            elif pattern.right == 0:
+                mask.may_be_packed = may_be_packed
+            return mask
+
+    mask = Mask(*blank)
+    mask.may_be_packed = may_be_packed
+    mask.explicit = sdpa_mask(
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        q_offset=q_offset,  # type: ignore[arg-type]
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        allow_is_causal_skip=False,
+        use_vmap=use_vmap,
+        device=device,
+    )
+    return mask
