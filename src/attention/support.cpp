@@ -1,5 +1,7 @@
 #include "attention/support.hpp"
 
+#include <limits>
+
 #include "attention/engines.hpp"
 #include "attention/validate.hpp"
 #include "build_config.hpp"
@@ -83,6 +85,19 @@ bool counts_both_sides(const Support& support, const Problem& problem, Decline d
          counts(support, "k", problem.keys, problem, decline);
 }
 
+/// A GPU gives a block to each piece of dbias. The last row and column are pieces of their own.
+bool counts_dbias(const Support& support, const BackwardProblem& problem, Decline decline) {
+  constexpr std::int64_t kSide = 64, kMostPieces = std::numeric_limits<int>::max();
+  const Bias& dbias = problem.dbias;
+  if (!support.max_row_heads || dbias.data == nullptr) return true;
+  const auto along = [&](std::int64_t last) { return ceil_div(last, kSide) + 1; };
+  const std::int64_t pieces = along(dbias.last_query) * along(dbias.last_key) *
+                              (dbias.head == 0 ? 1 : problem.forward.heads) *
+                              (dbias.batch == 0 ? 1 : problem.forward.batch);
+  return pieces <= kMostPieces ||
+         decline("dbias has ", pieces, " pieces of 64 by 64; the limit is ", kMostPieces);
+}
+
 bool addresses_inputs(const Support& support, const Problem& problem, Decline decline) {
   const char* outer = problem.pages.present() ? "page" : "batch";
   const int bytes = problem.e4m3 ? 1 : 2;
@@ -98,6 +113,7 @@ bool serves(const Support& support, const Problem& problem, Decline decline) {
 
 bool serves(const Support& support, const BackwardProblem& problem, Decline decline) {
   return counts_both_sides(support, problem.forward, decline) &&
+         counts_dbias(support, problem, decline) &&
          addresses_inputs(support, problem.forward, decline) &&
          addresses(support, "dout", problem.dout, decline);
 }

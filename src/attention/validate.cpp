@@ -92,10 +92,12 @@ Status check_form(const AttentionTensors& t) {
   return {};
 }
 
-/// In a packed batch the last two axes may have any size, as long as there is an entry to read.
+/// In a packed batch the last two axes need not match the lengths, as long as there is an entry.
 Status check_packed_bias(const Tensor& bias, Sizes scores) {
   const std::array target{scores[0], scores[1], size_at(bias, -2), size_at(bias, -1)};
   INSTRIDE_TRY(check_broadcast({"bias", bias}, target, "(batch, heads, any, any)"));
+  INSTRIDE_TRY(check_count("bias", size_at(bias, -2), "rows", kMaxRows));
+  INSTRIDE_TRY(check_count("bias", size_at(bias, -1), "columns", kMaxRows));
   if (is_empty(bias) && std::find(scores.begin(), scores.end(), 0) == scores.end()) {
     return invalid_value("bias has shape ", shape_of(bias), "; it needs at least one entry");
   }

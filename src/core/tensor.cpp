@@ -70,8 +70,9 @@ Status check_view(Argument argument, Device device) {
 Status check_has_data(Argument argument) {
   const Tensor* tensor = argument.tensor;
   if (tensor == nullptr || tensor->data != nullptr || is_empty(*tensor)) return {};
-  return invalid_value(argument.name, " has shape ", shape_of(*tensor),
-                       " and null data; only an empty tensor may have none");
+  return invalid_value(
+      argument.name, " has shape ", shape_of(*tensor),
+      " and null data, as when its storage was freed; only an empty tensor may have none");
 }
 
 Status check_dtype(Argument argument, std::initializer_list<DType> allowed) {

@@ -1,5 +1,8 @@
 #include "gemm/support.hpp"
 
+#include <limits>
+#include <tuple>
+
 #include "build_config.hpp"
 #include "core/tensor.hpp"
 #include "gemm/aligned_factors.hpp"
@@ -38,6 +41,31 @@ bool takes(const Support& support, const Request& request, Decline decline) {
   return support.takes_float32 || is_16_bit(request.tensor, request.dtype, decline);
 }
 
+/// The other half of what a workspace may span is more than any engine's own part.
+bool holds_intermediates(const Lowered& call, Decline decline) {
+  constexpr std::size_t kMostBytes = kMaxSpanBytes / 2;
+  return call.intermediate_bytes <= kMostBytes ||
+         decline("the intermediates take ", call.intermediate_bytes,
+                 " bytes of workspace; the limit is ", kMostBytes);
+}
+
+/// Of quantisations that share a launch, which has a block for each tile.
+template <class... Problems>
+bool counts_copies(Decline decline, const Problems&... copies) {
+  constexpr std::int64_t kMostTiles = std::numeric_limits<int>::max();
+  const std::int64_t tiles = (std::int64_t{copies ? greater(copies->tiles, 1) : 0} + ...);
+  return tiles <= kMostTiles || decline("the quantised copies have ", tiles,
+                                        " tiles of 128 by 128 together; the limit is ", kMostTiles);
+}
+
+/// The products' tiles do not bound this when tokens have no choices.
+bool counts_combination(const Matrix& target, Decline decline) {
+  const std::int64_t runs = std::int64_t{target.rows} * ceil_div(target.columns, 64);
+  return runs <= kMaxGpuTiles ||
+         decline("x has ", target.rows, " tokens of size ", target.columns,
+                 "; tokens * ceil(size / 64) may be at most ", kMaxGpuTiles);
+}
+
 bool counts(const Support& support, const Program& program, Decline decline) {
   if (!support.has_gpu_limits) return true;
   const int groups = program.groups.count;
@@ -51,8 +79,18 @@ bool counts(const Support& support, const Program& program, Decline decline) {
                      static_cast<std::uint64_t>(std::min(tiles, 0x1p63)),
                      " tiles of 64 by 64; the limit is ", kMaxGpuTiles);
     }
+    const Copies &out = product.out_copies, &activations = product.activations_copies;
+    if (!counts_copies(decline, out.rows, out.columns, activations.rows, activations.columns)) {
+      return false;
+    }
   }
-  return true;
+  const auto counts_all = [&](const auto&... copies) { return counts_copies(decline, copies...); };
+  return std::apply(counts_all, program.quantizations) &&
+         counts_combination(program.combination.target, decline);
+}
+
+bool has_room(const Support& support, const Lowered& call, Decline decline) {
+  return counts(support, call.program, decline) && holds_intermediates(call, decline);
 }
 
 bool addresses(const Support& support, const Lowered& call, Decline decline) {
@@ -78,7 +116,7 @@ Result<const Support*> choose(const Site& site, const Request& request, const Lo
   const auto serves = [&](const Support& support, Decline decline) {
     return takes(support, request, decline) &&
            (call == nullptr ||
-            (counts(support, call->program, decline) && addresses(support, *call, decline)));
+            (has_room(support, *call, decline) && addresses(support, *call, decline)));
   };
   return choose_engine(support_table(), site, request.engine, serves, declined);
 }
@@ -89,7 +127,7 @@ std::size_t workspace_bytes(const Support& support, const Lowered& call, const D
 
 std::size_t largest_workspace(const Site& site, const Request& request, const Lowered& call) {
   const auto may_serve = [&](const Support& support, Decline decline) {
-    return takes(support, request, decline) && counts(support, call.program, decline);
+    return takes(support, request, decline) && has_room(support, call, decline);
   };
   const auto bytes_of = [&](const Support& support) {
     return workspace_bytes(support, call, site.facts);

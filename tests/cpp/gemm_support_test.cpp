@@ -194,6 +194,30 @@ TEST_F(ProductSupport, GpuEnginesLimitExpertsAndTiles) {
   EXPECT_EQ(answer(experts), "cpu");
 }
 
+TEST_F(ProductSupport, GpuEnginesLimitTheTilesOfAllCopiesTogether) {
+  precision = Format::mxfp8;
+  const auto with_depth = [&](std::int64_t k) {
+    return answer(matmul(compact({1 << 20, k}), compact({k, 1 << 20})));
+  };
+  EXPECT_EQ(with_depth((1 << 24) - 128), "sm90");
+  EXPECT_NE(with_depth((1 << 24) - 127).find("sm80: the quantised copies have 2147483648 tiles"),
+            std::string::npos);
+}
+
+TEST_F(ProductSupport, GpuEnginesLimitTokensThatHaveNoChoices) {
+  constexpr std::int64_t kHidden = 1 << 16;
+  const auto with_tokens = [&](std::int64_t tokens) {
+    return answer(forward({.x = compact({tokens, kHidden}),
+                           .w1 = compact({1, kHidden, 16}),
+                           .w2 = compact({1, 8, kHidden}),
+                           .out = compact({tokens, kHidden}),
+                           .expert_ids = compact({tokens, 0}, DType::int32)}));
+  };
+  EXPECT_EQ(with_tokens(1 << 20), "sm90");
+  EXPECT_NE(with_tokens((1 << 20) + 1).find("sm80: x has 1048577 tokens of size 65536"),
+            std::string::npos);
+}
+
 TEST_F(ProductSupport, PrefersRowsOfWhole128BytesOnAGpu) {
   EXPECT_EQ(*gemm::preferred_row_stride(site, DType::bfloat16, 6144), 6144);
   EXPECT_EQ(*gemm::preferred_row_stride(site, DType::float16, 6145), 6208);

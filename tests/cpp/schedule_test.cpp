@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <limits>
 #include <random>
 #include <vector>
@@ -13,7 +14,7 @@ namespace {
 /// A random problem that owns its offsets and lengths.
 class Case {
  public:
-  Case(unsigned seed, bool corrupt) : random_(seed), corrupt_(corrupt) {
+  Case(unsigned seed, bool corrupt, int parts = 1) : random_(seed), corrupt_(corrupt) {
     const bool packed = pick(0, 1) == 1;
     problem.batch = pick(packed ? 0 : 1, 6);
     problem.kv_heads = pick(1, 3);
@@ -26,6 +27,7 @@ class Case {
     tile_rows = std::array{32, 64, 128, 192}[pick(0, 3)];
     Tiling tiling{tile_rows, 16 * pick(1, 8), pick(0, 3) > 0, pick(0, 1) == 1, pick(0, 1) == 1};
     if (!tiling.common_steps) tiling.key_unit = 1 << 4 * pick(0, 1);
+    tiling.parts = parts;
     schedule = Schedule::make(problem, tiling, {0, 90, pick(1, 132), 1 << pick(14, 22)});
   }
 
@@ -116,6 +118,44 @@ TEST(Schedule, TilesAndGapsWriteEveryRowOnceAndCoverItsKeys) {
       }
     }
     ASSERT_EQ(writes, std::vector<int>(writes.size(), 1));
+  }
+}
+
+/// Where each step ends, but for those that lie wholly before the keys.
+std::vector<int> step_ends(const Schedule& schedule, const Tile& tile) {
+  std::vector<int> ends;
+  for (int step = 0; step < tile.steps; ++step) {
+    const int end = tile.key_end - step * schedule.step_keys.value();
+    if (end > 0) ends.push_back(end);
+  }
+  return ends;
+}
+
+TEST(Schedule, PartsHaveTheirTilesRowsAndTakeEachOfItsStepsOnce) {
+  const auto rows_of = [](const Tile& tile) {
+    return std::array{tile.batch, tile.query_outer, tile.first_query, tile.first_used,
+                      tile.first_head};
+  };
+  for (unsigned seed = 0; seed < 600; ++seed) {
+    SCOPED_TRACE(seed);
+    const int parts = 1 + static_cast<int>(seed % 9);
+    const Case whole(seed, seed % 4 == 0), cut(seed, seed % 4 == 0, parts);
+    ASSERT_EQ(cut.schedule.tiles, parts * whole.schedule.tiles);
+    for (int number = 0; number < whole.schedule.tiles; ++number) {
+      const Tile tile = whole.schedule.tile(whole.problem, number);
+      std::vector<int> ends;
+      for (int index = 0; index < parts; ++index) {
+        const Tile part = cut.schedule.part(cut.problem, number * parts + index);
+        // A part with nothing to add still writes its zeros.
+        ASSERT_EQ(part.steps > 0, tile.steps > 0);
+        if (part.steps == 0) continue;
+        ASSERT_EQ(part.part, index);
+        ASSERT_EQ(rows_of(part), rows_of(tile));
+        ASSERT_LE(part.steps, ceil_div(tile.steps, parts));
+        std::ranges::copy(step_ends(cut.schedule, part), std::back_inserter(ends));
+      }
+      ASSERT_EQ(ends, step_ends(whole.schedule, tile));
+    }
   }
 }
 

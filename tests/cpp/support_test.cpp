@@ -199,6 +199,28 @@ TEST_F(Support, BackwardAlsoAsksSm90ForAnAlignedDoutAndCountsTheKeys) {
                       kUnsupported, {"k has 4294967296 rows"}));
 }
 
+TEST_F(Support, GpuEnginesHaveALimitOnThePiecesOfDbias) {
+  const auto choose_with = [&](std::int64_t keys) {
+    reshape(2, 64 * 1023 + 1, 8);
+    tensors.k = tensors.v = Tensor::compact(nullptr, DType::bfloat16, site.device, {2, keys, 8, 8});
+    tensors.bias =
+        Tensor::compact(nullptr, DType::bfloat16, site.device, {2, 8, tensors.q.shape[1], keys});
+    const attention::BackwardProblem problem = attention::lower(description, tensors,
+                                                                {.dout = tensors.q,
+                                                                 .dq = tensors.q,
+                                                                 .dk = tensors.k,
+                                                                 .dv = tensors.v,
+                                                                 .dbias = tensors.bias});
+    return attention::choose(site, description, &problem, nullptr).status();
+  };
+  const std::int64_t keys = 64 * ((1 << 17) - 2) + 1;
+  EXPECT_TRUE(succeeded(choose_with(keys)));
+  EXPECT_TRUE(refused(choose_with(keys + 1), kUnsupported,
+                      {"sm80: dbias has 2147483648 pieces", "the limit is 2147483647"}));
+  site = {Device::cpu(), {}, {}};
+  EXPECT_TRUE(succeeded(choose_with(keys + 1)));
+}
+
 TEST_F(Support, WorkspaceCoversEveryEngineThatMayServe) {
   const auto largest = [&](std::int64_t batch, std::optional<Engine> engine) {
     reshape(batch, 100, 8);

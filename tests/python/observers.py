@@ -19,6 +19,8 @@ import torch
 from harness import GUARD, INF, NAN, Operators, blank_like, embed, surroundings_hold
 from torch.overrides import TorchFunctionMode
 
+from instride._operation import OPERATIONS
+
 INT32_MAX = 2**31 - 1
 POISONS = [NAN, INF, 6e4]
 
@@ -30,6 +32,19 @@ def guarded(outputs, **layout):
 def guarded_workspace(call, word=0, **changes):
     words = -(-call.explain(**changes).workspace_bytes // 4)
     return embed(call.engine.ints([word]).expand(words).view(torch.float32), fill=GUARD)
+
+
+def record_operations(monkeypatch):
+    """Returns a list, which gains an operation's name whenever the extension runs it."""
+    calls = []
+    for name, operation in OPERATIONS.items():
+
+        def spy(*arguments, name=name, run=operation.run):
+            calls.append(name)
+            return run(*arguments)
+
+        monkeypatch.setattr(operation, "run", spy)
+    return calls
 
 
 def in_new_process(code):
@@ -79,6 +94,21 @@ def launched_kernels(call):
     types = {ask_driver(driver.cuGraphNodeGetType, node)[0].name for node in nodes}
     assert types == {"CU_GRAPH_NODE_TYPE_KERNEL"}
     return [ask_driver(driver.cuGraphKernelNodeGetParams, node)[0] for node in nodes]
+
+
+def has_132_multiprocessors():
+    """As the H100 and H200 have, for which tests choose the shapes that reach a path."""
+    return torch.cuda.get_device_properties("cuda").multi_processor_count == 132
+
+
+def assert_path(call, *, runs=(), skips=()):
+    """Each word is, or is not, part of the name of a kernel that the call launches."""
+    if not has_132_multiprocessors():
+        return
+    driver = pytest.importorskip("cuda.bindings.driver")
+    names = [str(ask_driver(driver.cuFuncGetName, x.func)[0]) for x in launched_kernels(call)]
+    found = [word for word in (*runs, *skips) if any(word in name for name in names)]
+    assert found == list(runs), f"the shape needs changing: it no longer takes its path in {names}"
 
 
 def assert_launches_only_kernels_that_fit(call):

@@ -19,7 +19,9 @@ def check_on_cpu(engine, *tensors, step=1, **options):
     call.judge([x.cpu() for x in results])
 
 
-@pytest.mark.parametrize(("d", "dv"), [(64, 64), (72, 72), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize(
+    ("d", "dv"), [(64, 64), (72, 72), (128, 128), (160, 160), (192, 128), (192, 192), (256, 256)]
+)
 def test_each_tile_shape(backward, d, dv):
     check_on_cpu(backward, *backward.qkv(1, 130, 270, 2, 1, d, dv), causal=True)
     q, k, v, offsets = backward.packed([70, 0, 3], [150, 2, 0], heads=2, d=d, dv=dv)
@@ -38,6 +40,19 @@ def test_each_tile_shape(backward, d, dv):
 @pytest.mark.parametrize("d", [64, 128])
 def test_long_rows(backward, d):
     check_on_cpu(backward, *backward.qkv(1, 70, 4100, 2, 1, d), causal=True)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(520, 40), (300, 2100)], ids=["two passes", "fused"])
+def test_tiles_of_keys_in_parts(backward, queries, keys):
+    check_on_cpu(backward, *backward.qkv(1, queries, keys, 4, 1, 60), step=2 if keys == 40 else 1)
+
+
+def test_statistics_from_the_pass_for_dq(backward):
+    check_on_cpu(backward, *backward.qkv(90, 15, 50, 16, 16, 8), use_lse=True)
+
+
+def test_a_mask_whose_last_row_ends_inside_a_chunk(backward):
+    check_on_cpu(backward, *backward.qkv(1, 70, 131, 2, 1), bias=backward.keep_mask(70, 131))
 
 
 def test_unused_rows_corrupt_lengths_and_strided_gradients(backward):

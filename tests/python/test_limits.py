@@ -41,6 +41,10 @@ class Calls:
         x |= dict.fromkeys(["out", "dout"], self.x(*outer, rows, heads, dv))
         return instride.attention_backward, x | {"lse": self.floats(*outer, heads, rows)}
 
+    def biased(self, rows=1, columns=1, back=False):
+        function, x = self.attention(packed=True, back=back)
+        return function, x | {"bias": self.x(rows, columns)}
+
     def paged(self, pages=1, size=1, entries=1):
         cache = dict.fromkeys("kv", self.x(pages, size, 1, 8))
         x = {"q": self.x(1, 1, 1, 8), "page_table": self.ints(1, entries)}
@@ -152,6 +156,7 @@ def attention_limits():
             yield Limit(Calls.attention, "rows", 2**29, x | packed)
             yield Limit(Calls.attention, "keys", 2**29, x | packed)
             yield Limit(Calls.attention, "batch", 2**29, x | packed, engines=("cpu",))
+        yield from (Limit(Calls.biased, size, 2**29, x) for size in ("rows", "columns"))
         yield Limit(Calls.attention, "heads", 2**20, x)
         for size in ("d", "dv"):
             yield Limit(Calls.attention, size, 512, x)
@@ -176,6 +181,12 @@ def product_limits():
     yield from (Limit(Calls.matmul, size, 2**30, {}) for size in "mkn")
     yield Limit(Calls.matmul, "m", 2**22, {"k": 2**22, "precision": "mxfp8"}, 2**30)
     yield Limit(Calls.matmul, "n", 2**22, {"k": 2**22, "precision": "mxfp8"}, 2**30)
+    both_copied = {"m": 2**20, "n": 2**20, "precision": "mxfp8"}
+    yield Limit(Calls.matmul, "k", 2**24 - 128, both_copied, 2**31 - 1, ("sm80",))
+    long_rows = {"function": instride.grouped_mlp, "i": 2**25}
+    yield Limit(Calls.layer, "m", 2**29 - 1, long_rows, 2**55, ("cpu",))
+    no_choices = {"function": instride.moe, "h": 2**16, "k": 0}
+    yield Limit(Calls.layer, "m", 2**20, no_choices, 2**30, ("sm80",))
     for x in ({}, {"divides_k": True}):
         yield Limit(Calls.grouped, "groups", 2**20, x)
         yield from (Limit(Calls.grouped, size, 2**30, x) for size in "mkn")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from harness import Operators, engines, same_bits
+from observers import record_operations
 from test_compile import fresh_compiler  # noqa: F401
 from test_numpy import each_type, randn, to_torch
 from test_products_autograd import (
@@ -262,14 +263,7 @@ class TestAutograd:
         new = [x.shape for x in saved_by(function, **arguments) if x.data_ptr() not in addresses]
         assert new == [(M * (2 if form == "moe" else 1), 2 * N)]
 
-        calls = []
-        for name, operation in OPERATIONS.items():
-
-            def spy(*arguments, name=name, run=operation.run):
-                calls.append(name)
-                return run(*arguments)
-
-            monkeypatch.setattr(operation, "run", spy)
+        calls = record_operations(monkeypatch)
         with Operators() as operators:
             function(**arguments).backward(dout)
         assert calls == [form, form + "_backward"]

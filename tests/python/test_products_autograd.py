@@ -6,12 +6,12 @@ import weakref
 import pytest
 import torch
 from harness import Operators, blank_like, same_bits
+from observers import record_operations
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import instride
 from instride._adapters import torch as adapter
-from instride._operation import OPERATIONS
 from instride._reference import check_product
 
 # Group 1 is empty, and the last 8 rows belong to no group.
@@ -189,14 +189,7 @@ def test_a_frozen_weight_keeps_no_activation(cpu, form):
 
 @pytest.mark.parametrize("form", MLPS)
 def test_each_direction_of_an_mlp_is_one_call_into_the_extension(cpu, form, monkeypatch):
-    calls = []
-    for name, operation in OPERATIONS.items():
-
-        def spy(*arguments, name=name, run=operation.run):
-            calls.append(name)
-            return run(*arguments)
-
-        monkeypatch.setattr(operation, "run", spy)
+    calls = record_operations(monkeypatch)
     function, inputs, rest = make(cpu, form)
     function(**leaves(inputs), **rest).sum().backward()
     assert calls == [form, form + "_backward"]

@@ -19,7 +19,7 @@ some_forms = pytest.mark.parametrize("form", ["matmul", *ROUTED])
 
 
 def depth_of(form):
-    """A dense product with this depth is worth splitting, so it has a workspace on a GPU too."""
+    """A dense product with this depth is worth splitting."""
     return 4104 if form == "matmul" else 72
 
 
@@ -61,6 +61,12 @@ class TestNoAllocationAndNoStagingCopy:
     @forms
     def test_the_workspace_may_hold_anything(self, engine, form):
         observers.assert_workspace_may_hold_anything(busy_call(engine, form))
+
+    def test_so_may_that_of_a_product_in_parts(self, engine):
+        """With a 16-bit result it would need none on sm90."""
+        call = Call(engine, "matmul", SIZES, depth_of("matmul"), 40, sums=torch.float32)
+        assert call.explain().workspace_bytes > 0
+        observers.assert_workspace_may_hold_anything(call)
 
 
 class TestNoHostRoundTrip:

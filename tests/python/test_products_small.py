@@ -54,6 +54,17 @@ def test_adding_to_outputs(engine, sums):
     tight(engine, "mlp_backward", SIZES, 136, 40, sums=sums, accumulate=True).check()
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(37, 139, 577), (70, 67, 2100), (60, 8500, 72), (1000, 1101, 8), (3, 17_001, 72)],
+    ids=["4 parts", "8 parts", "wide tiles", "large tiles", "persistent"],
+)
+def test_each_kernel_of_a_dense_product(engine, m, n, k):
+    call = tight(engine, "matmul", [m], k, n)
+    call.check()
+    call.laid_out(a=TRANSPOSED, b=TRANSPOSED, out=TRANSPOSED).check()
+
+
 @pytest.mark.parametrize("form", GROUPED)
 def test_offsets_and_ids_out_of_range(engine, form):
     call = tight(engine, form, [30] * 4, 40, 24, poison=None)

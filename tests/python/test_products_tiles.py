@@ -3,7 +3,8 @@
 sm90 has tiles of 128 columns, taken in pairs, by 8 to 256 rows. It stages them in pieces of 128
 rows, or 64 in float32, and splits the depth of a dense product with few tiles. sm80 has tiles of
 128 by 128. Both take 64 of the depth at a step. Matmuls here are of whole numbers, so that one
-missing term shows.
+missing term shows. Small dense products with 16-bit results have a kernel of their own on sm90,
+which test_products_paths.py covers.
 """
 
 import pytest
@@ -46,7 +47,8 @@ def test_results_of_every_height(engine, form, height):
     m, n = height - height // 8 % 3, sized(engine, gpu=128 * 131 - 8, cpu=40)
     options = {"sums": torch.float32 if height % 48 else None, **exact_if_possible(form)}
     if form == "matmul":
-        call = Call(engine, form, [m], 72, n, **options)
+        # Adding to a 16-bit result keeps the product from the small kernel.
+        call = Call(engine, form, [m], 72, n, beta=int(height in (48, 96)), **options)
         call.laid_out(a=TRANSPOSED).check()
         call.laid_out(b=TRANSPOSED).check()
     else:

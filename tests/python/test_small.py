@@ -20,7 +20,8 @@ def check_on_cpu(engine, *tensors, out=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("d", "dv"), [(24, 24), (64, 64), (72, 72), (128, 128), (192, 128), (192, 192), (256, 256)]
+    ("d", "dv"),
+    [(24, 24), (64, 64), (72, 72), (128, 128), (160, 160), (192, 128), (192, 192), (256, 256)],
 )
 def test_each_tile_shape(engine, dtype, d, dv):
     check_on_cpu(engine, *engine.qkv(1, 130, 270, 2, 2, d, dv, dtype), causal=True)
@@ -33,6 +34,16 @@ def test_each_tile_shape(engine, dtype, d, dv):
         "alibi_slopes": engine.floats([0.1, 0.2, 0.0, 0.05]),
     }
     check_on_cpu(engine, q, k, v, **options, **offsets)
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("deterministic", [False, True], ids=["128 rows", "192 rows"])
+def test_each_height_of_a_plain_tile(engine, d, deterministic):
+    check_on_cpu(engine, *engine.qkv(1, 300, 333, d=d), causal=True, deterministic=deterministic)
+
+
+def test_a_mask_whose_last_row_ends_inside_a_chunk(engine):
+    check_on_cpu(engine, *engine.qkv(1, 70, 131, 2, 1), bias=engine.keep_mask(70, 131))
 
 
 def test_unused_rows_and_a_strided_output(engine):

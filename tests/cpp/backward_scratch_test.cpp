@@ -1,0 +1,109 @@
+// Where the GPU engines' backward keeps what in its workspace.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "attention/gpu/backward.hpp"
+#include "attention/sm90/dq_sums.hpp"
+
+namespace instride::attention::sm90 {
+namespace {
+
+/// Counts the uses of each byte of a workspace.
+class Uses {
+ public:
+  Uses(const void* start, std::size_t bytes)
+      : start_(static_cast<const char*>(start)), counts_(bytes) {}
+
+  void add(const void* piece, std::size_t bytes, std::size_t alignment) {
+    ASSERT_EQ(reinterpret_cast<std::uintptr_t>(piece) % alignment, 0U);
+    const auto first = static_cast<std::size_t>(static_cast<const char*>(piece) - start_);
+    for (std::size_t i = 0; i < bytes; ++i) ++counts_.at(first + i);
+  }
+
+  template <class T>
+  void add_rows(const Operand& operand, const Side& side, int batch, int heads, int columns,
+                std::size_t alignment) {
+    for (int row = 0; row < side.total_rows(batch); ++row) {
+      // A packed sequence may start at any row.
+      const int outer = side.packed() ? row / 2 : row / side.rows;
+      const int within = side.packed() ? row - outer : row % side.rows;
+      for (int head = 0; head < heads; ++head) {
+        add(operand.at<T>(outer, within, head), columns * sizeof(T), alignment);
+      }
+    }
+  }
+
+  int most() const { return *std::ranges::max_element(counts_); }
+
+ private:
+  const char* start_;
+  std::vector<int> counts_;
+};
+
+TEST(BackwardScratch, PiecesAreAlignedInsideTheWorkspaceAndShareNoByte) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&](int low, int high) {
+      return std::uniform_int_distribution<int>(low, high)(random);
+    };
+    Problem p;
+    p.batch = pick(0, 3);
+    p.kv_heads = pick(1, 3);
+    p.heads = p.kv_heads * pick(1, 3);
+    p.head_size = pick(1, 40);
+    p.value_size = pick(1, 40);
+    p.queries.rows = pick(0, 9);
+    p.keys.rows = pick(0, 9);
+    if (pick(0, 1) == 1) p.queries.offsets = p.keys.offsets = {&seed, 0, false};
+    const BackwardScratch::Wanted wanted{.sum_count = std::int64_t{4} * pick(0, 1) * pick(1, 50),
+                                         .parts = pick(1, 4)};
+
+    const std::size_t bytes = BackwardScratch::carve(p, wanted, nullptr).bytes;
+    std::vector<char> memory(bytes + 128);
+    char* workspace = memory.data() + std::ptrdiff_t{16} * pick(0, 7);
+    const BackwardScratch scratch = BackwardScratch::carve(p, wanted, workspace);
+    ASSERT_EQ(scratch.bytes, bytes);
+    ASSERT_EQ(scratch.sums != nullptr, wanted.sum_count > 0);
+
+    Uses uses(workspace, bytes);
+    uses.add(scratch.counters, BackwardScratch::kCounters * sizeof(int), alignof(int));
+    uses.add_rows<Statistics>(scratch.statistics, p.queries, p.batch, p.heads, 1, 8);
+    uses.add(scratch.sums, wanted.sum_count * sizeof(float), 128);
+    for (const auto& [partial, columns] : {std::pair{scratch.partial_dk, p.head_size},
+                                           std::pair{scratch.partial_dv, p.value_size}}) {
+      // They are read in whole chunks of 16 bytes.
+      const int heads = wanted.parts > 1 ? wanted.parts * p.kv_heads : 0;
+      uses.add_rows<std::uint16_t>(partial, p.keys, p.batch, heads, ceil_div(columns, 8) * 8, 16);
+    }
+    ASSERT_EQ(uses.most(), 1);
+  }
+}
+
+TEST(DqSums, PackedSequencesShareNoBlock) {
+  const std::array offsets{3, 3, 67, 68, 200, 256, 321};
+  Problem p;
+  p.batch = offsets.size() - 1;
+  p.head_size = p.value_size = 64;
+  p.queries.rows = offsets.back();
+  p.heads = 2;
+  p.queries.offsets = {offsets.data(), 1, false};
+  std::vector<float> memory(DqSums::of(p, nullptr).count(p.heads));
+  const DqSums sums = DqSums::of(p, memory.data());
+  std::set<float*> blocks;
+  for (int job = 0; job < p.heads * p.batch; ++job) {
+    const Sequence sequence = p.queries.sequence(job % p.batch);
+    for (int behind = 0; behind < sequence.length; behind += DqSums::kQueries) {
+      float* block =
+          sums.block(job / p.batch, sums.first_block(job % p.batch, sequence.outer), behind);
+      EXPECT_TRUE(blocks.insert(block).second);
+      EXPECT_LT(block, memory.data() + memory.size());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace instride::attention::sm90
