@@ -15,9 +15,8 @@ class SmallPlan : public ProductSupport {
     return {compact({m, k}), compact({k, n}), compact({m, n})};
   }
 
-  std::optional<Tiles> plan(const MatmulTensors& tensors,
-                            MatmulDescription description = {}) const {
-    description.device = site.device;
+  std::optional<Tiles> plan(const MatmulTensors& tensors) const {
+    const MatmulDescription description{.device = site.device, .precision = precision};
     return Tiles::of(gemm::lower(description, nullptr, tensors).program, site.facts);
   }
 };
@@ -34,7 +33,6 @@ TEST_F(SmallPlan, LeavesWhatItsKernelCannotDo) {
   MatmulTensors scaled = bare, added = bare, wide = bare, biased = bare, grouped = bare;
   scaled.alpha = 2;
   EXPECT_TRUE(plan(scaled));
-  EXPECT_FALSE(plan(bare, {.precision = Format::mxfp8}));
   EXPECT_FALSE(plan(dense(64, 64, 0)));
 
   added.beta = 1;
@@ -44,6 +42,8 @@ TEST_F(SmallPlan, LeavesWhatItsKernelCannotDo) {
   grouped.b = compact({4, 128, 64});
   for (const MatmulTensors& tensors : {added, wide, biased, grouped}) EXPECT_FALSE(plan(tensors));
   EXPECT_FALSE(Tiles::of(forward(moe(1, 32)).program, site.facts));
+  precision = Format::mxfp8;
+  EXPECT_FALSE(plan(bare));
 }
 
 TEST_F(SmallPlan, AllBlocksRunAtOnceAndThePartsIgnoreTheLayoutOfOut) {

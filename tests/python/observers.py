@@ -19,6 +19,7 @@ import torch
 from harness import GUARD, INF, NAN, Operators, blank_like, embed, surroundings_hold
 from torch.overrides import TorchFunctionMode
 
+import instride
 from instride._operation import OPERATIONS
 
 INT32_MAX = 2**31 - 1
@@ -154,6 +155,15 @@ def assert_device_allocator_sees_only_workspace(call):
     grown = {name: after[name] - before[name] for name in before}
     assert grown["requested_bytes.all.allocated"] == workspace
     assert grown["requested_bytes.all.current"] == 0
+
+
+def assert_explain_names_the_engine_that_runs(call):
+    with Operators() as operators:
+        assert call.explain().engine == call.engine.name
+    assert operators.seen == []
+    assert call.agree(call.run(engine=None), call.run(engine=call.explain(engine=None).engine))
+    with pytest.raises(instride.Unsupported):
+        call.run(engine="sm80" if call.engine.name == "cpu" else "cpu")
 
 
 def assert_workspace_may_hold_anything(call):

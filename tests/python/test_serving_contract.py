@@ -6,8 +6,6 @@ import torch
 from harness import NAN, Engine, Operators, guards_hold, same_bits
 from serving import MIXES, Append, Merge, MergeBackward, on_host, parts, served
 
-import instride
-
 LONG = [(1, 2500), (3, 100), (1, 0)]
 FORMS = {
     "decode": lambda e: served(e, LONG, packed=False, layout="head-major", d=128),
@@ -25,12 +23,7 @@ def test_pytorch_only_allocates_and_nothing_is_read_or_printed(engine, form, cap
     call = FORMS[form](engine)
     observers.assert_pytorch_only_allocates_outputs_and_workspace(call)
     observers.assert_no_value_is_read_through_pytorch(call)
-    with Operators() as operators:
-        assert call.explain().engine == engine.name
-    assert operators.seen == []
-    assert call.agree(call.run(engine=None), call.run(engine=call.explain(engine=None).engine))
-    with pytest.raises(instride.Unsupported):
-        call.run(engine="sm80" if engine.name == "cpu" else "cpu")
+    observers.assert_explain_names_the_engine_that_runs(call)
     assert capfd.readouterr() == ("", "")
 
 

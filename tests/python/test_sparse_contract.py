@@ -3,7 +3,7 @@
 import observers
 import pytest
 import torch
-from harness import Engine, Operators, same_bits
+from harness import Engine, same_bits
 from sparse import FORMS, indexer
 
 import instride
@@ -24,12 +24,7 @@ class TestOnEachEngine:
 
     def test_explain_allocates_nothing_and_nothing_is_printed(self, engine, form, capfd):
         call = FORMS[form](engine)
-        with Operators() as operators:
-            assert call.explain().engine == engine.name
-        assert operators.seen == []
-        assert call.agree(call.run(engine=None), call.run(engine=call.explain(engine=None).engine))
-        with pytest.raises(instride.Unsupported):
-            call.run(engine="sm80" if engine.name == "cpu" else "cpu")
+        observers.assert_explain_names_the_engine_that_runs(call)
         assert capfd.readouterr() == ("", "")
 
 
