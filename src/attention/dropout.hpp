@@ -17,11 +17,22 @@ struct DropoutStream {
     std::uint32_t left = query_salt + static_cast<std::uint32_t>(query);
     std::uint32_t right = key_salt + static_cast<std::uint32_t>(key);
     for (std::uint32_t round = 0; round < 7; ++round) {
-      const std::uint64_t product = std::uint64_t{0xD256D193U} * left;
-      left = static_cast<std::uint32_t>(product >> 32) ^ right ^ (round * 0x9E3779B9U);
-      right = static_cast<std::uint32_t>(product);
+      constexpr std::uint32_t kMultiplier = 0xD256D193U;
+      const std::uint32_t high = high_product(left, kMultiplier), low = left * kMultiplier;
+      left = high ^ right ^ (round * 0x9E3779B9U);
+      right = low;
     }
     return left >= threshold;
+  }
+
+ private:
+  /// From a 64-bit product, nvcc makes an addition for the multiplier's high word too.
+  static INSTRIDE_PORTABLE std::uint32_t high_product(std::uint32_t a, std::uint32_t b) {
+#ifdef __CUDA_ARCH__
+    return __umulhi(a, b);
+#else
+    return static_cast<std::uint32_t>(std::uint64_t{a} * b >> 32);
+#endif
   }
 };
 

@@ -1,7 +1,6 @@
 // Fills a SharedTile from any layout, by all of a block's threads, without TMA.
 #pragma once
 
-#include "device/chunk.cuh"
 #include "device/tile.cuh"
 
 namespace instride::device {
@@ -46,9 +45,12 @@ INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFor
     }
 #pragma unroll 1
     for (int chunk = own_chunk; chunk < Columns / 8; chunk += 8) {
-      const T* first = row.data + 8 * chunk * format.column_stride;
-      reinterpret_cast<Chunk<T>&>(tile.bytes[tile.offset(index, chunk)]) = Chunk<T>::gather(
-          columns - 8 * chunk, [&](int i) { return first + i * format.column_stride; });
+      auto* target = reinterpret_cast<T*>(tile.bytes + tile.offset(index, chunk));
+      const T* element = row.data + 8 * chunk * format.column_stride;
+#pragma unroll
+      for (int i = 0; i < 8; ++i, element += format.column_stride) {
+        target[i] = 8 * chunk + i < columns ? __ldg(element) : T{};
+      }
     }
   }
 }

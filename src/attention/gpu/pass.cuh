@@ -31,11 +31,6 @@ struct PassTraits {
   /// False gives the gradient of the bias instead of that of the products.
   static constexpr bool kThroughSoftcap = true;
   static constexpr bool kPackHeads = true;
-
-  template <class Params>
-  static INSTRIDE_DEVICE int laps_of(const Params& params) {
-    return kTransposed && !kFused ? params.laps : 1;
-  }
 };
 
 struct PassParams {

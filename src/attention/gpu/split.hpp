@@ -22,10 +22,19 @@ inline int most_split_queries(const Problem& problem) {
   const auto packing = split::Packing::of(problem, split::most_slabs(size));
   const int most = greater(kMostRows / (packing.group_lanes.value() << packing.head_shift), 1);
 
+  // With more rows than a warp takes, each key would be read again. Lanes enough for about half a
+  // card read them once, and as fast, in the main kernel.
+  constexpr int kWarpRows = 32, kManyLanes = 64;
+  if (!problem.deterministic && !problem.has_cache() && !queries.packed() &&
+      queries.lengths.data == nullptr &&
+      std::int64_t{queries.rows} * problem.heads > kWarpRows * std::int64_t{problem.kv_heads} &&
+      std::int64_t{problem.batch} * problem.kv_heads >= kManyLanes) {
+    return 0;
+  }
+
   const int mean_queries = ceil_div(queries.rows, queries.packed() ? problem.batch : 1);
   const int mean_keys = problem.keys.rows / (problem.keys.packed() ? problem.batch : 1);
   const int seen_keys = lesser(mean_keys, problem.window.left + problem.window.right);
-  if (getenv("IN")) return 0;  // TUNE
   if (!problem.deterministic && seen_keys >= 4 * kFewKeys && seen_keys / 8 >= queries.rows) {
     const std::int64_t tiles =
         std::int64_t{packing.tiles(queries.rows)} * (queries.packed() ? 1 : problem.batch);

@@ -10,16 +10,12 @@ namespace {
 BackwardScratch carve(const BackwardProblem& problem, const DeviceFacts& device, void* workspace) {
   const Problem& p = problem.forward;
   const BackwardCosts costs = BackwardCosts::of(problem, device);
-  bool fused = costs.prefer_fused(), fill = costs.many_short_tiles;
-  int parts = costs.chosen().parts;
-  if (const char* e = getenv("IF")) fused = atoi(e) && costs.fused, parts = fused ? costs.fused->parts : costs.two_passes.parts;  // TUNE
-  if (const char* e = getenv("IP")) parts = atoi(e);  // TUNE
-  if (const char* e = getenv("IS")) fill = atoi(e);  // TUNE
+  const bool fused = costs.prefer_fused();
   const BackwardScratch::Wanted wanted{
       .sum_count = fused ? DqSums::of(p, nullptr).count(p.heads) : 0,
-      .parts = parts,
-      .statistics_with_dq =
-          !fused && fill && p.out.has_aligned_rows() && p.value_size % 8 == 0};
+      .parts = costs.chosen().parts,
+      .statistics_with_dq = !fused && costs.many_short_tiles && p.out.has_aligned_rows() &&
+                            p.value_size % 8 == 0};
   return BackwardScratch::carve(p, wanted, workspace);
 }
 

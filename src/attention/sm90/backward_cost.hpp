@@ -41,14 +41,15 @@ struct BackwardCosts {
     BackwardCosts costs;
     costs.two_passes = load.best_parts([&](int parts) {
       // The pass for dq runs on the multiprocessors that the other leaves.
-      const double all = (for_keys + for_queries) * load.scores_each + row_cost;
+      const double all = (for_keys + for_queries) * load.scores_each + row_cost +
+ for_queries * load.query_tile / 4;
       return std::max({all, 1.2 * for_keys * load.key_pass(parts), for_queries * load.query_tile});
     });
     costs.many_short_tiles = 3 * greater(load.key_tile, load.query_tile) <= load.scores_each &&
                              load.scores_each <= 1500 * load.rows_each;
     if (!p.deterministic && p.has_plain_scores() && size <= 128) {
       // It has few stages, and rows that do not fill their lines of L2 load more slowly.
-      const double ragged = size % 64 == 0 ? 1 : size % 16 == 0 ? 1.07 : 1.25;
+      const double ragged = size % 64 == 0 ? 1 : size % 16 == 0 ? 1.04 : 1.25;
       costs.fused = load.best_parts([&](int parts) {
         return ragged * (size <= 64 ? 0.140 * load.key_pass(parts) + 65 * load.rows_each
                                     : 0.256 * load.key_pass(parts) + 92 * load.rows_each);
@@ -88,7 +89,7 @@ struct BackwardCosts {
     /// The scores of the multiprocessor that finishes last.
     double key_pass(int parts) const {
       const double longest = key_tile / parts;
-      return even ? std::ceil(key_waves * parts) * longest : greater(scores_each, longest);
+      return even ? std::ceil(key_waves * parts) * longest : greater(scores_each + longest / 4, longest);
     }
 
     /// `nanoseconds(parts)` leaves out what cutting costs: a kernel, more tiles, and their results.

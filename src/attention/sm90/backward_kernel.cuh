@@ -9,7 +9,7 @@
 //
 // Barriers. A full and an empty barrier for the next tile's description and for each stage of the
 // rows' operands (a ring for each consumer), of k and of v. Named barriers keep the turns; each
-// consumer takes one more than a tile has steps. dq_adder.cuh adds those of the fused pass.
+// consumer takes one more than a walk has steps. dq_adder.cuh adds those of the fused pass.
 #pragma once
 
 #include "attention/sm90/backward_loader.cuh"
@@ -28,7 +28,7 @@ class BackwardConsumer {
         pass_(params.pass),
         shared_(shared),
         warp_(warp),
-        turns_(warp / 4, Config::kFused || params.takes_turns),
+        turns_(warp / 4, !Config::kMayLap || params.takes_turns),
         dq_(params.dq_sums, shared, warp) {}
 
   INSTRIDE_DEVICE void run() {
@@ -65,7 +65,7 @@ class BackwardConsumer {
                                ? Range{}
                                : tile.mask.seen_by_all(pass_.problem.window, own);
     Sums sums;
-    const int laps = Config::laps_of(pass_);
+    const int laps = Config::kMayLap ? pass_.laps : 1;
     for (int lap = 0; lap < laps; ++lap) {
       StepWalk<Config> walk(pass_, tile, lap);
       while (walk.more() && walk.place().first_key >= seen.end) skip(walk);
@@ -281,11 +281,10 @@ class PassLauncher {
     params.forward_out = computes_statistics ? problem_.forward.out : Operand{};
     params.dlse = problem_.dlse;
     params.stages_bias = StagedBias::suits(problem_.forward.bias);
-    params.takes_turns = true;
-    if (const char* e = getenv("IT")) params.takes_turns = !(atoi(e) >> Config::kTransposed & 1);  // TUNE
-    if (getenv("IL") && Config::kTransposed && !Config::kFused) {
-      params.pass.laps = std::exchange(params.pass.step_heads, 1);
-    }
+    const Window& window = problem_.forward.window;
+    params.takes_turns =
+        !Config::kMayLap || window.left + window.right >= 64 * Config::kWarpgroups;
+    if (!params.takes_turns) params.pass.laps = std::exchange(params.pass.step_heads, 1);
     params.reads_previous_kernel = launched_++ <= (scratch_.statistics_with_dq ? 1 : 0);
 
     const Problem& p = params.pass.problem;

@@ -14,7 +14,10 @@ struct BackwardParams {
   DqSums dq_sums;
   /// Forward's output, for a pass that computes the statistics. Else null.
   Operand forward_out, dlse;
-  bool reads_previous_kernel, stages_bias, takes_turns;
+  bool reads_previous_kernel, stages_bias;
+  /// False under a window so narrow that each consumer sees few of a tile's steps. The tile then
+  /// takes a lap for each head, and a consumer that is through one starts the next.
+  bool takes_turns;
 };
 
 template <class Config>
@@ -71,9 +74,10 @@ class BackwardLoader {
       if (tile.steps == 0) return stop_consumers();
       // With one buffer the rows' operands are the last to come free, and must not hold up a step.
       int steps_before_rows = Config::kRowStages > 1 || ordinal == 0 ? 0 : 1;
-      for (int lap = 0; lap < Config::laps_of(params_.pass); ++lap) {
+      const int laps = Config::kMayLap ? params_.pass.laps : 1;
+      for (int lap = 0; lap < laps; ++lap) {
         StepWalk<Config> walk(params_.pass, tile, lap);
-        const bool asks = lap + 1 == Config::laps_of(params_.pass);
+        const bool asks = lap + 1 == laps;
         if (asks && walk.steps_left() < TileFeed::kClaimSteps) ask_for_next();
         for (; walk.more(); walk.advance()) {
           if (asks && walk.steps_left() == TileFeed::kClaimSteps) ask_for_next();

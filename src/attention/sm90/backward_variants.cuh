@@ -4,13 +4,6 @@
 #include "attention/sm90/backward_kernel.cuh"
 #include "attention/sm90/round_dq.cuh"
 
-#ifndef MOST
-#define MOST 4
-#endif
-#ifndef GS
-#define GS 48
-#define GW 3
-#endif
 namespace instride::attention::sm90 {
 
 /// Fills the shared memory that the other buffers leave with stages.
@@ -21,6 +14,7 @@ struct PassConfig : Base, PassTraits<Which> {
   static constexpr int kStep = Step;
   static constexpr bool kTransposeInShared = Base::kHeadSize < 256 && Which != Pass::fused;
 
+  static constexpr bool kMayLap = Which == Pass::dk_dv && Warpgroups == 3;
   static constexpr bool kStagesBias = Base::kGeneral && Base::kHeadSize <= 128;
 
   static constexpr int kBiasBytes =
@@ -37,7 +31,7 @@ struct PassConfig : Base, PassTraits<Which> {
   static constexpr int kRowStages =
       2 * kRowBytes + 4 * (kKeyBytes + kValueBytes) <= kBudget ? 2 : 1;
   static constexpr int kKeyStages =
-      lesser((kBudget - kRowStages * kRowBytes) / (kKeyBytes + kValueBytes), Which == Pass::dk_dv ? MOST : 4);
+      lesser((kBudget - kRowStages * kRowBytes) / (kKeyBytes + kValueBytes), 4);
   /// Three stages of 128 queries' statistics leave no room for the last of v.
   static constexpr int kValueStages = kKeyStages - (Which == Pass::fused && Step == 128 ? 1 : 0);
 };
@@ -58,8 +52,7 @@ struct TwoPasses : Variant<T, HeadSize, ValueSize, General> {
       return passes.launch<For<Pass::dq, 2, kStep>, For<Pass::dk, 2, kStep>,
                            For<Pass::dv, 2, General ? 48 : 80>>();
     } else if constexpr (General) {
-      if constexpr (HeadSize == 64) return passes.launch<For<Pass::dq, GW, 64>, For<Pass::dk_dv, GW, GW == 3 ? 32 : 64>>();
- else return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk_dv, 2, GS>>();
+      return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk_dv, 2, HeadSize == 64 ? 64 : 48>>();
     } else if constexpr (ValueSize == 192) {
       return passes.launch<For<Pass::dq, 2, 64>, For<Pass::dk, 2, 64>, For<Pass::dv, 2, 96>>();
     } else if constexpr (HeadSize > 128) {

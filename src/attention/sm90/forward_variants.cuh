@@ -5,9 +5,6 @@
 #include "attention/sm90/forward_cost.hpp"
 #include "attention/sm90/forward_kernel.cuh"
 
-#ifndef GF
-#define GF 64
-#endif
 namespace instride::attention::sm90 {
 
 template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false,
@@ -15,7 +12,7 @@ template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false,
 struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
   static constexpr bool kShort = Short;  ///< Tiles of 128 rows, where others would have 192.
   /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
-  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= (!General ? 128 : Cached ? 0 : GF) && !Short ? 3 : 2;
+  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= (!General ? 128 : Cached ? 0 : 64) && !Short ? 3 : 2;
   /// The widest step whose scores and weights fit beside the output without spills.
   static constexpr int kKeys = General            ? 64
  : Short ? 128
@@ -46,24 +43,27 @@ struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
   }
 };
 
+/// Serves the calls that it finishes sooner than the variant with taller tiles would.
+template <class T, int Size>
+struct ShortTiles : Config<T, Size, Size, false, false, true> {
+  static bool is_sooner(const Problem& problem, const DeviceFacts& device) {
+    using Tall = Config<T, Size>;
+    // A row's bits depend on its variant, and the host does not see a packed batch's lengths.
+    if (problem.deterministic || problem.queries.packed() || !Tall::serves(problem)) return false;
+    // Microseconds. A step of either tall variant takes 1.
+    constexpr double kStep = Size == 64 ? 1.03 : 1.42, kMargin = 0.97;
+    return forward_cost(problem, device, 128, ShortTiles::kKeys, kStep) <
+           kMargin * forward_cost(problem, device, 192, Tall::kKeys, 1);
+  }
+};
+
 template <class T>
 Status forward_in(const Problem& problem, const Launch& launch) {
-  const auto is_sooner = [&]<int Size>(double tall_step, double short_step) {
-    using Tall = Config<T, Size>;
-    if (const char* e = getenv("IW")) return Tall::serves(problem) && atoi(e);  // TUNE
-    return Tall::serves(problem) &&
-           forward_cost(problem, launch.device, 128, 128, short_step) <
-               0.97 * forward_cost(problem, launch.device, 192, Tall::kKeys, tall_step);
-  };
-  // A row's bits depend on its variant, and the host does not see a packed batch's lengths.
-  if (!problem.deterministic && !problem.queries.packed()) {
-    const int size = greater(problem.head_size, problem.value_size);
-    if (size <= 64 && is_sooner.template operator()<64>(1.0, 1.03)) {
-      return Config<T, 64, 64, false, false, true>::launch(problem, launch);
-    }
-    if (size > 96 && is_sooner.template operator()<128>(1.0, 1.42)) {
-      return Config<T, 128, 128, false, false, true>::launch(problem, launch);
-    }
+  if (ShortTiles<T, 64>::is_sooner(problem, launch.device)) {
+    return ShortTiles<T, 64>::launch(problem, launch);
+  }
+  if (!Config<T, 96>::serves(problem) && ShortTiles<T, 128>::is_sooner(problem, launch.device)) {
+    return ShortTiles<T, 128>::launch(problem, launch);
   }
   return launch_first_serving<Config<T, 64>, Config<T, 80>, Config<T, 96>, Config<T, 128>,
                               Config<T, 192, 128>, Config<T, 160>, Config<T, 192>, Config<T, 256>,

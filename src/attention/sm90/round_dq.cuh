@@ -15,11 +15,12 @@ struct RoundParams {
   device::RowFormat format;
 };
 
-/// A block for each block of the sums, whose threads hold it as the fused pass's did.
+/// A block for each block of the sums, whose threads hold it as the fused pass's did. The last
+/// come first, being still in L2.
 template <class T, int Columns>
 __global__ void __launch_bounds__(128) round_dq_kernel(const __grid_constant__ RoundParams params) {
   using namespace device;
-  const Tile tile = params.schedule.tile(params.problem, blockIdx.x);
+  const Tile tile = params.schedule.tile(params.problem, gridDim.x - 1 - blockIdx.x);
   wait_for_previous_kernel();
   if (tile.steps == 0) return;
   const int length = tile.mask.keys - tile.mask.diagonal;

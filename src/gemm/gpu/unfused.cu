@@ -13,7 +13,7 @@ struct Params {
   Finish finish;
   int row_chunks = 0;
   int parts = 0;
-  int lane_shift = 0;  ///< 2^this neighbouring lanes share a chunk, and each adds up some parts.
+  int lane_shift = 0;  ///< 2^this lanes share a chunk, and each adds up some parts.
   const int* ends = nullptr;
   int groups = 0;
   bool clears_rest = false;
@@ -26,7 +26,9 @@ struct Place {
 /// The row is past the end for a thread with no chunk.
 template <class Out>
 INSTRIDE_DEVICE Place own_place(const Params& params) {
-  const std::uint64_t index = (std::uint64_t{blockIdx.x} * kThreads + threadIdx.x) >> params.lane_shift;
+  const unsigned chunks = 32 >> params.lane_shift;  // Of a warp.
+  const std::uint64_t warp = std::uint64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32;
+  const std::uint64_t index = warp * chunks + (threadIdx.x & (chunks - 1));
   return {static_cast<int>(index / params.row_chunks),
           static_cast<int>(index % params.row_chunks) * Chunk<Out>::kCount};
 }
@@ -53,7 +55,7 @@ __global__ void __launch_bounds__(kThreads)
   const Finish& finish = params.finish;
   const Place place = own_place<Out>(params);
   const bool inside = place.row < finish.out.rows;
-  const int lanes = 1 << params.lane_shift, own = lane_index() & (lanes - 1);
+  const int lanes = 1 << params.lane_shift, own = lane_index() >> (5 - params.lane_shift);
   typename Chunk<Out>::Values sums = {};
 #pragma unroll 4
   for (int part = own; inside && part < params.parts; part += lanes) {
@@ -65,7 +67,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int i = 0; i < 4; ++i) sums[first + i] += four[i];
     }
   }
-  for (int bit = 1; bit < lanes; bit *= 2) {
+  for (int bit = 32 >> params.lane_shift; bit < 32; bit *= 2) {
 #pragma unroll
     for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, bit);
   }
@@ -101,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constan
 
 Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
                  const Queue& queue) {
-  const Params params{.source = sums, .finish = finish, .parts = parts, .lane_shift = clamped(floor_log2(parts) - 1, 0, 5)};
+  const Params params{.source = sums, .finish = finish, .parts = parts, .lane_shift = clamped(floor_log2(parts) - 1, 0, 3)};
   return with_element_type(dtype, [&]<class T>() {
     return finish.out.dtype == DType::float32
                ? launch_by_chunks<add_parts_kernel<T, float>, float>(params, queue)

@@ -1,6 +1,7 @@
 // Copies an operand's two squares of each step, by all of a block's threads.
 #pragma once
 
+#include "device/chunk.cuh"
 #include "device/copy.cuh"
 #include "gemm/sm80/tiling.hpp"
 
@@ -75,12 +76,33 @@ class Loader {
     const int column = side_.operand.depth_outer ? line : depth;
     const RowFormat format{column < 0 ? 0 : m.columns - column, m.column, m.has_aligned_rows()};
     const T* start = m.at<T>(side_.tile.group, 0, column);
+    if (!format.aligned && m.column == 1 && tokens == nullptr) {
+      return copy_unaligned(square, start + (side_.tile.depth_origin + first_row) * m.row, m.row,
+                            {-first_row, row_end - first_row}, format.columns);
+    }
     block_copy<kThreads>(square, format, [&](int index) {
       const bool present = first_row + index >= 0 && first_row + index < row_end;
       int row = side_.tile.depth_origin + first_row + index;
       if (present && tokens != nullptr) row = tokens[row];
       return GlobalRow<const T>{start + row * m.row, present};
     });
+  }
+
+  /// Contiguous `rows`, and zeros around them. All of the thread's loads are in flight at once.
+  static INSTRIDE_DEVICE void copy_unaligned(Square<T>& square, const T* start, std::int64_t stride, Range rows, int columns) {
+    Chunk<T> chunks[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = own_row() + pass * kRowsAtOnce;
+      const int count = row >= rows.begin && row < rows.end ? columns - 8 * own_chunk() : 0;
+      const T* first = start + row * stride + 8 * own_chunk();
+      chunks[pass] = Chunk<T>::gather(count, [&](int i) { return first + i; });
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int offset = square.offset(own_row() + pass * kRowsAtOnce, own_chunk());
+      reinterpret_cast<Chunk<T>&>(square.bytes[offset]) = chunks[pass];
+    }
   }
 
   const Side side_;

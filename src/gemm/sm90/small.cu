@@ -20,8 +20,7 @@ namespace {
 
 using namespace device;
 
-/// Few enough for two blocks on a multiprocessor, so that every cluster finds room.
-constexpr int kSquares = 12, kMostStages = 8;
+constexpr int kSquares = 24, kMostStages = 8;
 
 struct Side {
   bool depth_outer;
@@ -125,7 +124,7 @@ INSTRIDE_DEVICE void add_parts(Accumulator<Columns>& sums, Storage<T, Columns>& 
 }
 
 template <class T, int Columns>
-__global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 2)
+__global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
     product_kernel(const __grid_constant__ Params p) {
   auto& shared = shared_storage<Storage<T, Columns>>();
   const int warp = warp_index();
@@ -191,7 +190,7 @@ Status multiply(const Plan& plan, const Product& given, const Launch& launch) {
   Params p;
   INSTRIDE_TRY(map_side(p.a_map, p.a, product.a, plan.rows));
   INSTRIDE_TRY(map_side(p.b_map, p.b, product.b.transposed(), plan.columns));
-  p.stages = kSquares / (p.a.squares + p.b.squares);
+  p.stages = lesser(kSquares / (p.a.squares + p.b.squares), kMostStages);
   p.steps = ceil_div(product.depth, kStepDepth);
   p.parts = plan.parts;
   p.alpha = product.alpha;

@@ -47,6 +47,8 @@ struct Plan {
     constexpr int kLine = 3, kLeastStep = 200, kAdding = 1500, kAddingAPart = 150;
     const int steps = ceil_div(product.depth, kStepDepth);
     if (parts > steps) return;
+    // Clusters of more than two blocks cannot cover the whole card.
+    const int room = parts > 2 ? device.multiprocessors * 3 / 4 : device.multiprocessors;
     for (const int rows : {64, 128}) {
       for (const int columns : {64, 128}) {
         const std::int64_t blocks = std::int64_t{ceil_div(product.rows, rows)} *
@@ -55,7 +57,7 @@ struct Plan {
         const int step = greater(kLine * lines, kLeastStep * (rows / 64) * (columns / 64) * 5 / 8);
         const std::int64_t clocks = std::int64_t{ceil_div(steps, parts)} * step + 4 * columns +
                                     (parts > 1 ? kAdding + kAddingAPart * parts : 0);
-        if (blocks > device.multiprocessors || clocks >= (best ? best->clocks : 1 << 30)) continue;
+        if (blocks > room || clocks >= (best ? best->clocks : 1 << 30)) continue;
         best = {rows, columns, parts, static_cast<int>(clocks)};
       }
     }
