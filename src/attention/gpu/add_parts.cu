@@ -24,7 +24,8 @@ struct Params {
 
 /// A block for each run of used keys of a KV head, and each gradient. Sixteen threads take a row.
 template <class T>
-__global__ void __launch_bounds__(kThreads) add_parts_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads)
+    add_parts_kernel(const __grid_constant__ Params params) {
   const Tile tile = params.schedule.tile(params.keys, blockIdx.x);
   const QueryRow row = params.schedule.row(tile, threadIdx.x / 16);
   wait_for_previous_kernel();
@@ -53,12 +54,11 @@ Status add_parts(const BackwardProblem& problem, const BackwardScratch& scratch,
   Problem keys = problem.forward;
   keys.queries = keys.keys;
   keys.heads = keys.kv_heads;
-  const Params params{
-      keys,
-      Schedule::make(keys, {kRows, kRows}, launch.device),
-      scratch.parts,
-      {{scratch.partial_dk, problem.dk, format_of(problem.dk, keys.head_size)},
-       {scratch.partial_dv, problem.dv, format_of(problem.dv, keys.value_size)}}};
+  const Params params{keys,
+                      Schedule::make(keys, {kRows, kRows}, launch.device),
+                      scratch.parts,
+                      {{scratch.partial_dk, problem.dk, format_of(problem.dk, keys.head_size)},
+                       {scratch.partial_dv, problem.dv, format_of(problem.dv, keys.value_size)}}};
   if (params.schedule.tiles == 0) return {};
   return with_element_type(keys.dtype, [&]<class T>() {
     return launch_kernel<add_parts_kernel<T>>({dim3(params.schedule.tiles, 2), kThreads, 0, true},

@@ -8,8 +8,6 @@
 // memory 64 columns at a time, so one kernel serves every head size.
 //
 // Barriers. Block-wide ones around each load.
-#include <limits>
-
 #include "attention/gpu/pass.cuh"
 #include "attention/gpu/variant.cuh"
 #include "device/launch.cuh"
@@ -105,7 +103,8 @@ INSTRIDE_DEVICE void add_tile(Accumulator<kSide>& sums, Storage<T>& shared, cons
   multiply(slopes, shared, p.value_size, p.out, queries, p.v, keys);
   const WarpRows<T, true> rows{p, pass.schedule, tile, 16 * warp_index()};
   differentiate<Traits>(
-      rows, keys.range.begin, rows.template kept_entries<kSide>(keys.range.begin, Range{}), rows.template spared_entries<kSide>(keys.range.begin),
+      rows, keys.range.begin, rows.template kept_entries<kSide>(keys.range.begin, Range{}),
+      rows.template spared_entries<kSide>(keys.range.begin),
       WarpStatistics<false>(shared.statistics, rows.first_row), scores[0], slopes[0]);
 #pragma unroll
   for (int i = 0; i < kSide / 2; ++i) sums.values[i] += slopes[0].values[i];
@@ -187,10 +186,8 @@ Status compute_dbias(const BackwardProblem& problem, const BackwardScratch& scra
                               (dbias.head == 0 ? 1 : problem.forward.heads) *
                               (dbias.batch == 0 ? 1 : problem.forward.batch);
   if (blocks == 0) return {};
-  if (blocks > std::numeric_limits<int>::max()) {
-    return {Status::Code::unsupported, "dbias has more than 2^31 pieces of 64 x 64 entries"};
-  }
   return with_element_type(problem.forward.dtype, [&]<class T>() {
+    static_assert(sizeof(Storage<T>) <= 99 * 1024);
     return launch_kernel<dbias_kernel<T>>({dim3(blocks), kThreads, sizeof(Storage<T>)}, params,
                                           launch);
   });

@@ -95,7 +95,8 @@ class StepWalk {
  public:
   INSTRIDE_DEVICE StepWalk(const PassParams& params, const Tile& tile, int lap = 0)
       : heads_(Config::kTransposed ? params.step_heads : 1),
-        head_end_(((Config::kTransposed ? tile.kv_head * params.laps + lap : tile.kv_head) + 1) * heads_),
+        head_end_(((Config::kTransposed ? tile.kv_head * params.laps + lap : tile.kv_head) + 1) *
+                  heads_),
         place_{tile.key_end - Config::kStep, head_end_ - heads_},
         rounds_left_(tile.steps) {}
 
@@ -169,18 +170,19 @@ struct PassSums {
                              int part = 0) const {
     const auto own_heads = [&](Operand operand) {
       using T = typename Traits::Element;
-      if (Traits::kTransposed) operand.data = operand.at<T>(0, 0, rows.tile.part * rows.problem.heads);
+      if (Traits::kTransposed)
+        operand.data = operand.at<T>(0, 0, rows.tile.part * rows.problem.heads);
       return operand;
     };
     if constexpr (Traits::kFromWeights) {
       const float gain = params.problem.dropout.gain;
-      rows.store(from_weights, {gain, gain}, own_heads(params.from_weights), params.from_weights_format,
-                 transpose, part * WeightColumns);
+      rows.store(from_weights, {gain, gain}, own_heads(params.from_weights),
+                 params.from_weights_format, transpose, part * WeightColumns);
     }
     if constexpr (Traits::kFromSlopes) {
       const float scale = params.problem.scale;
-      rows.store(from_slopes, {scale, scale}, own_heads(params.from_slopes), params.from_slopes_format,
-                 transpose, part * SlopeColumns);
+      rows.store(from_slopes, {scale, scale}, own_heads(params.from_slopes),
+                 params.from_slopes_format, transpose, part * SlopeColumns);
     }
   }
 };

@@ -1,9 +1,9 @@
 // What a warp does to 16 rows of a tile between and after the products, on every GPU engine.
 #pragma once
 
-#include "device/softmax.cuh"
 #include "attention/gpu/staged_bias.cuh"
 #include "attention/schedule.hpp"
+#include "device/softmax.cuh"
 #include "device/store.cuh"
 
 namespace instride::attention {
@@ -112,9 +112,10 @@ struct WarpRows {
       return static_cast<const char*>(bias.data) + size * (bias_line(row) + key * bias.key);
     };
     const QueryRow first = schedule.row(tile, first_row);
-    StagedBias staged{first_key >= 0 && (first_key + Keys <= bias.last_key + 1 || bias.key == 0) &&
-                          (!Transposed || (first.query >= 0 && first.query + 15 <= bias.last_query)),
-                      shared.bytes};
+    StagedBias staged{
+        first_key >= 0 && (first_key + Keys <= bias.last_key + 1 || bias.key == 0) &&
+            (!Transposed || (first.query >= 0 && first.query + 15 <= bias.last_query)),
+        shared.bytes};
     if (!staged.present) return staged;
     __syncwarp();
     if constexpr (Transposed) {
@@ -178,9 +179,9 @@ struct WarpRows {
 
   /// Writes the LSE and, normalised, `out`, which holds the columns from `first_column`.
   template <int Columns, class Transpose>
-  INSTRIDE_DEVICE void write(const device::Accumulator<Columns>& out, const device::OnlineSoftmax& softmax,
-                             device::RowFormat format, Transpose&& transpose,
-                             int first_column = 0) const {
+  INSTRIDE_DEVICE void write(const device::Accumulator<Columns>& out,
+                             const device::OnlineSoftmax& softmax, device::RowFormat format,
+                             Transpose&& transpose, int first_column = 0) const {
     const QueryRow rows[2] = {own_row(0), own_row(1)};
     device::RowResult results[2];
     if (problem.sinks.data == nullptr) {
@@ -286,7 +287,8 @@ struct WarpRows {
       __syncwarp();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        apply(half, [&](int entry) { return staged_bias.at<Stored, Keys, Transposed>(half, entry); });
+        apply(half,
+              [&](int entry) { return staged_bias.at<Stored, Keys, Transposed>(half, entry); });
       }
       return;
     }
@@ -299,7 +301,8 @@ struct WarpRows {
         apply(half, [&](int entry) { return __ldg(line + first_key + scores.column(entry)); });
       } else {
         apply(half, [&](int entry) {
-          return __ldg(line + clamped(first_key + scores.column(entry), 0, bias.last_key) * bias.key);
+          return __ldg(line +
+                       clamped(first_key + scores.column(entry), 0, bias.last_key) * bias.key);
         });
       }
     }

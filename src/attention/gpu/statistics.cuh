@@ -31,8 +31,10 @@ struct alignas(16) SharedStatistics {
       const int index = first + thread;
       if (Count % Threads != 0 && index >= Count) break;
       const device::GlobalRow<const Statistics> row = source(index);
-      device::copy_word_async(&shifts[device::place_by_thread(index)], &row.data->shift, row.present ? 4 : 0);
-      device::copy_word_async(&deltas[device::place_by_thread(index)], &row.data->delta, row.present ? 4 : 0);
+      device::copy_word_async(&shifts[device::place_by_thread(index)], &row.data->shift,
+                              row.present ? 4 : 0);
+      device::copy_word_async(&deltas[device::place_by_thread(index)], &row.data->delta,
+                              row.present ? 4 : 0);
     }
   }
 

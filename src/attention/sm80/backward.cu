@@ -11,7 +11,8 @@ std::size_t backward_workspace_bytes(const BackwardProblem& problem,
 Passes passes_bfloat16, passes_float16;
 
 Status backward(const BackwardProblem& problem, const Launch& launch) {
-  return run_backward(problem, BackwardScratch::carve(problem.forward, {}, launch.workspace), launch,
+  return run_backward(problem, BackwardScratch::carve(problem.forward, {}, launch.workspace),
+                      launch,
                       problem.forward.dtype == DType::bfloat16 ? passes_bfloat16 : passes_float16);
 }
 

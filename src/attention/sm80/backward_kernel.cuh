@@ -95,9 +95,9 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
       warp_multiply_transposed(slopes, shared.out, rows.first_row, shared.v[stage]);
     const WarpStatistics<Config::kTransposed> statistics(
         shared.statistics[Config::kTransposed ? stage : 0], rows.first_row);
-    differentiate<Config>(rows, first_key,
-                          rows.template kept_entries<kStep>(first_key, tile.unmasked), rows.template spared_entries<kStep>(first_key), statistics,
-                          scores[0], slopes[0]);
+    differentiate<Config>(
+        rows, first_key, rows.template kept_entries<kStep>(first_key, tile.unmasked),
+        rows.template spared_entries<kStep>(first_key), statistics, scores[0], slopes[0]);
     Fragment<T, kStep> left;
     if constexpr (Config::kFromWeights) {
       left.round_from(scores[0]);

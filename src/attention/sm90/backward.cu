@@ -14,8 +14,8 @@ BackwardScratch carve(const BackwardProblem& problem, const DeviceFacts& device,
   const BackwardScratch::Wanted wanted{
       .sum_count = fused ? DqSums::of(p, nullptr).count(p.heads) : 0,
       .parts = costs.chosen().parts,
-      .statistics_with_dq = !fused && costs.many_short_tiles && p.out.has_aligned_rows() &&
-                            p.value_size % 8 == 0};
+      .statistics_with_dq =
+          !fused && costs.many_short_tiles && p.out.has_aligned_rows() && p.value_size % 8 == 0};
   return BackwardScratch::carve(p, wanted, workspace);
 }
 

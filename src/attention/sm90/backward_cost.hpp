@@ -42,7 +42,7 @@ struct BackwardCosts {
     costs.two_passes = load.best_parts([&](int parts) {
       // The pass for dq runs on the multiprocessors that the other leaves.
       const double all = (for_keys + for_queries) * load.scores_each + row_cost +
- for_queries * load.query_tile / 4;
+                         for_queries * load.query_tile / 4;
       return std::max({all, 1.2 * for_keys * load.key_pass(parts), for_queries * load.query_tile});
     });
     costs.many_short_tiles = 3 * greater(load.key_tile, load.query_tile) <= load.scores_each &&
@@ -72,7 +72,8 @@ struct BackwardCosts {
       const double sequences = greater(p.batch, 1), group = 1.0 * p.heads / p.kv_heads;
       const double queries = p.queries.rows / (p.queries.packed() ? sequences : 1);
       const double keys = p.keys.rows / (p.keys.packed() ? sequences : 1);
-      const double seen = mean_keys_seen(p.window, static_cast<int>(queries), static_cast<int>(keys));
+      const double seen =
+          mean_keys_seen(p.window, static_cast<int>(queries), static_cast<int>(keys));
       const double reach = 1.0 + p.window.left + p.window.right;
       Load load{};
       load.rows_each = sequences * queries * p.heads / device.multiprocessors;
@@ -89,7 +90,8 @@ struct BackwardCosts {
     /// The scores of the multiprocessor that finishes last.
     double key_pass(int parts) const {
       const double longest = key_tile / parts;
-      return even ? std::ceil(key_waves * parts) * longest : greater(scores_each + longest / 4, longest);
+      return even ? std::ceil(key_waves * parts) * longest
+                  : greater(scores_each + longest / 4, longest);
     }
 
     /// `nanoseconds(parts)` leaves out what cutting costs: a kernel, more tiles, and their results.
@@ -97,8 +99,10 @@ struct BackwardCosts {
     Estimate best_parts(const Time& nanoseconds) const {
       constexpr double kKernel = 2500, kTile = 3000, kByte = 0.0005, kMostWaves = 8;
       Estimate best{nanoseconds(1) / 1000};
-      for (int parts = 2; parts <= rounds && key_waves * parts <= kMostWaves; parts += 1 + parts / 4) {
-        const double cutting = kKernel + kTile * key_waves * (parts - 1) + kByte * part_bytes * parts;
+      for (int parts = 2; parts <= rounds && key_waves * parts <= kMostWaves;
+           parts += 1 + parts / 4) {
+        const double cutting =
+            kKernel + kTile * key_waves * (parts - 1) + kByte * part_bytes * parts;
         const double time = (nanoseconds(parts) + cutting) / 1000;
         if (time < best.microseconds) best = {time, parts};
       }

@@ -157,7 +157,8 @@ class BackwardConsumer {
   INSTRIDE_DEVICE void stage_bias(Rows& rows, const StepPlace& place) const {
     if constexpr (Config::kStagesBias) {
       rows.step_head = place.head;
-      if (params_.stages_bias) rows.staged_bias = rows.stage_bias(shared_.bias[warp_], place.first_key);
+      if (params_.stages_bias)
+        rows.staged_bias = rows.stage_bias(shared_.bias[warp_], place.first_key);
       rows.staged_bias.bytes = shared_.bias[warp_].bytes;
     }
   }
@@ -243,7 +244,8 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     Roles<Config::kWarpgroups>::become_producer();
     if (warp == 0) BackwardLoader<Config>(params, shared).run();
     if (warp == 1 && elect_one()) {
-      shared.tiles.template run<Config::kTransposed>(params.pass.problem, params.pass.schedule, params.claims);
+      shared.tiles.template run<Config::kTransposed>(params.pass.problem, params.pass.schedule,
+                                                     params.claims);
     }
   } else {
     Roles<Config::kWarpgroups>::become_consumer();
@@ -282,8 +284,7 @@ class PassLauncher {
     params.dlse = problem_.dlse;
     params.stages_bias = StagedBias::suits(problem_.forward.bias);
     const Window& window = problem_.forward.window;
-    params.takes_turns =
-        !Config::kMayLap || window.left + window.right >= 64 * Config::kWarpgroups;
+    params.takes_turns = !Config::kMayLap || window.left + window.right >= 64 * Config::kWarpgroups;
     if (!params.takes_turns) params.pass.laps = std::exchange(params.pass.step_heads, 1);
     params.reads_previous_kernel = launched_++ <= (scratch_.statistics_with_dq ? 1 : 0);
 

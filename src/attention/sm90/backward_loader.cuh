@@ -47,8 +47,8 @@ struct BackwardStorage {
 
   static constexpr int kRowTiles = Config::kFromSlopes ? 2 : 1;
 
-  /// Each tile is one arrival. A step's statistics come as one from each loading lane. Each lane that
-  /// reads those, or the rows' dO, releases their stage.
+  /// Each tile is one arrival. A step's statistics come as one from each loading lane. Each lane
+  /// that reads those, or the rows' dO, releases their stage.
   INSTRIDE_DEVICE void initialize() {
     tiles.initialize();
     for (auto& ring : row_ring) {

@@ -83,8 +83,9 @@ Status passes_in(const BackwardProblem& problem, const BackwardScratch& scratch,
                                                                      scratch, launch);
   }
   return launch_first_serving<TwoPasses<T, 64>, TwoPasses<T, 80>, TwoPasses<T, 96>,
-                              TwoPasses<T, 128>, TwoPasses<T, 192, 128>, TwoPasses<T, 160>, TwoPasses<T, 192>, TwoPasses<T, 256>,
-                              TwoPasses<T, 64, 64, true>, TwoPasses<T, 128, 128, true>, TwoPasses<T, 256, 256, true>>(
+                              TwoPasses<T, 128>, TwoPasses<T, 192, 128>, TwoPasses<T, 160>,
+                              TwoPasses<T, 192>, TwoPasses<T, 256>, TwoPasses<T, 64, 64, true>,
+                              TwoPasses<T, 128, 128, true>, TwoPasses<T, 256, 256, true>>(
       problem.forward, problem, scratch, launch);
 }
 

@@ -9,7 +9,8 @@ namespace instride::attention::sm90 {
 inline double forward_cost(const Problem& problem, const DeviceFacts& device, int rows, int keys,
                            double step) {
   constexpr double kTile = 1.6;
-  const Schedule schedule = Schedule::make(problem, Tiling::of_forward(problem, rows, keys), device);
+  const Schedule schedule =
+      Schedule::make(problem, Tiling::of_forward(problem, rows, keys), device);
   if (schedule.tiles == 0) return 0;
   const int span = schedule.tile_queries.value(), queries = problem.queries.rows;
   const Mask mask = Mask::of(problem.window, queries, problem.keys.rows);

@@ -148,7 +148,8 @@ class Consumer {
 
   /// This warp's rows of the tile that is `behind` before the current one.
   INSTRIDE_DEVICE WarpRows<T, Config::kGeneral> rows(int behind = 0) const {
-    return {params_.problem, params_.schedule, shared_.tiles[ordinal_ - behind], 16 * warp_, 0, staged_bias_};
+    return {params_.problem, params_.schedule, shared_.tiles[ordinal_ - behind], 16 * warp_, 0,
+            staged_bias_};
   }
 
   const Params& params_;

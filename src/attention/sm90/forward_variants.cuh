@@ -12,10 +12,15 @@ template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false,
 struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
   static constexpr bool kShort = Short;  ///< Tiles of 128 rows, where others would have 192.
   /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
-  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= (!General ? 128 : Cached ? 0 : 64) && !Short ? 3 : 2;
+  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= (!General ? 128
+                                                                      : Cached ? 0
+                                                                               : 64) &&
+                                             !Short
+                                         ? 3
+                                         : 2;
   /// The widest step whose scores and weights fit beside the output without spills.
   static constexpr int kKeys = General            ? 64
- : Short ? 128
+                               : Short            ? 128
                                : ValueSize <= 80  ? 96
                                : ValueSize <= 96  ? 80
                                : ValueSize <= 128 ? (kWarpgroups == 3 ? 64 : 128)

@@ -51,8 +51,8 @@ Status round_dq(const BackwardProblem& backward, const BackwardScratch& scratch,
       problem, Schedule::make(problem, {DqSums::kQueries, 64, false}, launch.device),
       DqSums::of(problem, scratch.sums), backward.dq, format_of(backward.dq, problem.head_size)};
   if (params.schedule.tiles == 0 || problem.queries.rows == 0) return {};
-  return device::launch_kernel<round_dq_kernel<T, Columns>>({dim3(params.schedule.tiles), 128, 0, true},
-                                                            params, launch);
+  return device::launch_kernel<round_dq_kernel<T, Columns>>(
+      {dim3(params.schedule.tiles), 128, 0, true}, params, launch);
 }
 
 }  // namespace instride::attention::sm90

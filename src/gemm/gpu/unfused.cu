@@ -37,7 +37,8 @@ template <auto Kernel, class Out>
 Status launch_by_chunks(Params params, const Queue& queue) {
   const Matrix& out = params.finish.out;
   params.row_chunks = ceil_div(out.columns, Chunk<Out>::kCount);
-  const auto blocks = ceil_div<std::int64_t>(std::int64_t{out.rows} * params.row_chunks, kThreads >> params.lane_shift);
+  const auto blocks = ceil_div<std::int64_t>(std::int64_t{out.rows} * params.row_chunks,
+                                             kThreads >> params.lane_shift);
   return launch_kernel<Kernel>({dim3(blocks), kThreads, 0, queue.overlaps}, params, queue.launch);
 }
 
@@ -103,7 +104,10 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constan
 
 Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
                  const Queue& queue) {
-  const Params params{.source = sums, .finish = finish, .parts = parts, .lane_shift = clamped(floor_log2(parts) - 1, 0, 3)};
+  const Params params{.source = sums,
+                      .finish = finish,
+                      .parts = parts,
+                      .lane_shift = clamped(floor_log2(parts) - 1, 0, 3)};
   return with_element_type(dtype, [&]<class T>() {
     return finish.out.dtype == DType::float32
                ? launch_by_chunks<add_parts_kernel<T, float>, float>(params, queue)

@@ -2,9 +2,9 @@
 // to. Each thread loads its patch (patch.hpp) before a step's products, and expands it after them.
 #pragma once
 
-#include "quant/gpu/expand.cuh"
 #include "gemm/sm80/kernel.cuh"
 #include "gemm/sm80/patch.hpp"
+#include "quant/gpu/expand.cuh"
 
 namespace instride::gemm::sm80 {
 

@@ -89,7 +89,8 @@ class Loader {
   }
 
   /// Contiguous `rows`, and zeros around them. All of the thread's loads are in flight at once.
-  static INSTRIDE_DEVICE void copy_unaligned(Square<T>& square, const T* start, std::int64_t stride, Range rows, int columns) {
+  static INSTRIDE_DEVICE void copy_unaligned(Square<T>& square, const T* start, std::int64_t stride,
+                                             Range rows, int columns) {
     Chunk<T> chunks[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "device/chunk.cuh"
-#include "quant/gpu/expand.cuh"
 #include "gemm/sm90/codes.cuh"
+#include "quant/gpu/expand.cuh"
 
 namespace instride::gemm::sm90 {
 

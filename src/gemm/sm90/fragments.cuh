@@ -2,9 +2,9 @@
 #pragma once
 
 #include "device/chunk.cuh"
-#include "quant/gpu/expand.cuh"
 #include "gemm/sm90/codes.cuh"
 #include "quant/decode.hpp"
+#include "quant/gpu/expand.cuh"
 
 namespace instride::gemm::sm90 {
 
@@ -105,7 +105,8 @@ class BExpander {
     return result;
   }
 
-  INSTRIDE_DEVICE quant::PairScale<T, Decoder> scale_of(const Place& at, unsigned line, int slice) const {
+  INSTRIDE_DEVICE quant::PairScale<T, Decoder> scale_of(const Place& at, unsigned line,
+                                                        int slice) const {
     const auto scale = at.scales.template at<Decoder>(line, at.run_of_32(), slice);
     return {scale, scale};
   }

@@ -51,8 +51,8 @@ struct Plan {
     const int room = parts > 2 ? device.multiprocessors * 3 / 4 : device.multiprocessors;
     for (const int rows : {64, 128}) {
       for (const int columns : {64, 128}) {
-        const std::int64_t blocks = std::int64_t{ceil_div(product.rows, rows)} *
-                                    ceil_div(product.columns, columns) * parts;
+        const std::int64_t blocks =
+            std::int64_t{ceil_div(product.rows, rows)} * ceil_div(product.columns, columns) * parts;
         const int lines = lesser(rows, product.rows) + lesser(columns, product.columns);
         const int step = greater(kLine * lines, kLeastStep * (rows / 64) * (columns / 64) * 5 / 8);
         const std::int64_t clocks = std::int64_t{ceil_div(steps, parts)} * step + 4 * columns +

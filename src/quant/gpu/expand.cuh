@@ -27,8 +27,7 @@ INSTRIDE_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
 /// The two 8-bit codes in one half of `codes`, in float16, which holds them exactly.
 template <class Element, int Half = 0>
 INSTRIDE_DEVICE std::uint32_t halves_of(std::uint32_t codes) {
-  if constexpr (std::is_same_v<Element, E5M2>)
-    return __byte_perm(codes, 0, 0x1404 + Half * 0x2020);
+  if constexpr (std::is_same_v<Element, E5M2>) return __byte_perm(codes, 0, 0x1404 + Half * 0x2020);
 #if __CUDA_ARCH__ >= 890
   std::uint32_t pair;
   asm("{.reg .b16 h0, h1; mov.b32 {h0, h1}, %1; cvt.rn.f16x2.e4m3x2 %0, h%2;}"

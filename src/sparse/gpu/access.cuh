@@ -6,7 +6,6 @@
 
 namespace instride::sparse {
 
-
 /// Of an array that is float32 or T.
 template <class T>
 INSTRIDE_DEVICE float read_number(const Array& array, int row, int head = 0, int column = 0) {

@@ -66,7 +66,8 @@ struct KeySums {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const unsigned key = __shfl_sync(kWholeWarp, keys[half], (lane & 24) + 4 * i);
-        rows[i] = static_cast<float*>(data) + std::uint64_t{key} * columns + (first_column + (lane & 7) * 4);
+        rows[i] = static_cast<float*>(data) + std::uint64_t{key} * columns +
+                  (first_column + (lane & 7) * 4);
       }
 #pragma unroll
       for (int entry = 0; entry < Columns / 4; entry += 8) {
