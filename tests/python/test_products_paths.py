@@ -5,6 +5,7 @@ The shapes are for 132 multiprocessors. On such a card a test also fails if its 
 """
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,17 +21,17 @@ SMALL_SHAPES = {
     "one row": (1, 640, 4096),
     "one column": (130, 1, 200),
     "64x64": (130, 201, 72),
-    "64x64 in 4": (37, 139, 577),
+    "64x64 in 4": (37, 999, 1500),
     "64x64 in 8": (70, 257, 4033),
     "64x128": (60, 12_001, 200),
-    "64x128 in 2": (40, 5000, 3001),
+    "64x128 in 2": (300, 1500, 3001),
     "128x64": (700, 999, 200),
-    "128x64 in 4": (300, 650, 4100),
-    "128x64 in 8": (250, 500, 8200),
+    "128x64 in 4": (70, 999, 1500),
+    "128x64 in 8": (70, 520, 3001),
     "128x128": (1000, 1101, 450),
-    "128x128 in 2": (900, 900, 1500),
+    "128x128 in 2": (130, 3000, 3001),
     "128x128 in 4": (500, 520, 2000),
-    "128x128 in 8": (200, 999, 4100),
+    "128x128 in 8": (250, 500, 8200),
 }
 small_shapes = pytest.mark.parametrize("shape", SMALL_SHAPES.values(), ids=SMALL_SHAPES)
 
@@ -101,12 +102,13 @@ def test_a_very_long_depth_takes_the_persistent_kernel_in_parts(sm90):
     assert_path(call, runs=[PARTS], skips=[SMALL])
 
 
-@pytest.mark.parametrize("k", [1100, 2100, 3000, 4100, 8200, 17_000])
+@pytest.mark.parametrize("k", [1100, 2100, 3000, 4100, 8200])
 @pytest.mark.parametrize("sums", [None, torch.float32], ids=["narrow", "float32"])
-def test_2_to_32_lanes_share_the_sum_of_the_parts(gpu_engine, sums, k):
+def test_2_to_8_lanes_share_the_sum_of_the_parts(gpu_engine, sums, k):
     """The chunks of the result end inside a warp."""
     call = dense(gpu_engine, 33, 131, k, sums=sums, alpha=0.5, beta=-2)
     expected = call.check()
     for layout in (STRIDED, TRANSPOSED):
         assert call.laid_out(out=layout).gives(expected), layout
-    assert_path(call, runs=[PARTS])
+    outputs = call.blank_outputs()
+    assert_path(SimpleNamespace(run=lambda: call.run_into(**outputs)), runs=[PARTS])

@@ -13,7 +13,7 @@ ROUNDS = 3
 _GPU_CALLS = 10
 _CPU_CALLS = 5
 _PAUSE_MS = 15
-_BRIEF = 2, 3, 5  # Rounds, calls in each, and the pause.
+_BRIEF = 2, 3  # Rounds, and calls in each.
 _FLUSH_BYTES = 256 << 20  # Several times any card's L2.
 
 
@@ -29,14 +29,14 @@ class Call:
 def median_times(calls: Sequence[Call], device: torch.device, brief: bool = False) -> list[float]:
     """Each warmed call's median, over interleaved rounds so that all see the same drift."""
     on_gpu = device.type == "cuda"
-    usual = ROUNDS, _GPU_CALLS if on_gpu else _CPU_CALLS, _PAUSE_MS
-    rounds, count, pause_ms = _BRIEF if brief else usual
+    usual = ROUNDS, _GPU_CALLS if on_gpu else _CPU_CALLS
+    rounds, count = _BRIEF if brief else usual
     time_round = _GpuRound(device) if on_gpu else _cpu_round
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for call, times in zip(calls, samples, strict=True):
             with call.context():
-                times += time_round(call.run, count, pause_ms)
+                times += time_round(call.run, count)
     return [statistics.median(times) for times in samples]
 
 
@@ -83,8 +83,8 @@ def _wall_time(run: Callable[[], Any]) -> float:
     return (time.perf_counter_ns() - start) / 1e3
 
 
-def _cpu_round(run: Callable[[], Any], count: int, pause_ms: int) -> list[float]:
-    time.sleep(pause_ms / 1e3)  # The last contender's threads may still be spinning.
+def _cpu_round(run: Callable[[], Any], count: int) -> list[float]:
+    time.sleep(_PAUSE_MS / 1e3)  # The last contender's threads may still be spinning.
     return [_wall_time(run) for _ in range(count)]
 
 
@@ -96,13 +96,13 @@ class _GpuRound:
         self._flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
         self._cycles_per_ms = torch.cuda.get_device_properties(device).clock_rate
 
-    def __call__(self, run: Callable[[], Any], count: int, pause_ms: int) -> list[float]:
+    def __call__(self, run: Callable[[], Any], count: int) -> list[float]:
         cuda: Any = torch.cuda  # Its events have no annotations.
         events = [
             (cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)) for _ in range(count)
         ]
         # The host queues the whole round while the device sleeps, so no host time is counted.
-        cuda._sleep(pause_ms * self._cycles_per_ms)
+        cuda._sleep(_PAUSE_MS * self._cycles_per_ms)
         for start, end in events:
             self._flush.zero_()
             start.record()

@@ -17,16 +17,14 @@ struct Plan {
   /// Absent for a program that the persistent kernels serve better, or alone.
   static std::optional<Plan> of(const Program& program, const DeviceFacts& device) {
     // Past this the persistent kernel's larger tiles make up for its start.
-    constexpr int kMostClocks = 30000, kMostParts = 8;
+    constexpr int kMostClocks = 50000, kMostParts = 8;
     const Product& product = program.product_slots[0];
     if (program.product_count != 1 || !is_bare(product)) return std::nullopt;
-    if (getenv("GO")) return std::nullopt;  // TUNE
     std::optional<Plan> best;
     for (int parts = 1; parts <= kMostParts; parts *= 2) {
-      if (getenv("GP") && atoi(getenv("GP")) != parts) continue;  // TUNE
       improve(best, product, parts, device);
     }
-    if (!best || (best->clocks > kMostClocks && !getenv("GA"))) return std::nullopt;  // TUNE
+    if (!best || best->clocks > kMostClocks) return std::nullopt;
     // The bits depend on the parts alone, which thus ignore the layout of out.
     std::optional<Plan> turned;
     improve(turned, with_rows_contiguous(product), best->parts, device);
@@ -44,7 +42,8 @@ struct Plan {
   static void improve(std::optional<Plan>& best, const Product& product, int parts,
                       const DeviceFacts& device) {
     // L2 delivers a line of a step in about three clocks.
-    constexpr int kLine = 3, kLeastStep = 200, kAdding = 1500, kAddingAPart = 150;
+    constexpr int kLine = 3, kSquare = 125, kAdding = 1200, kAddingASquare = 1000,
+                  kAddingAPart = 150;
     const int steps = ceil_div(product.depth, kStepDepth);
     if (parts > steps) return;
     // Clusters of more than two blocks cannot cover the whole card.
@@ -54,9 +53,11 @@ struct Plan {
         const std::int64_t blocks =
             std::int64_t{ceil_div(product.rows, rows)} * ceil_div(product.columns, columns) * parts;
         const int lines = lesser(rows, product.rows) + lesser(columns, product.columns);
-        const int step = greater(kLine * lines, kLeastStep * (rows / 64) * (columns / 64) * 5 / 8);
-        const std::int64_t clocks = std::int64_t{ceil_div(steps, parts)} * step + 4 * columns +
-                                    (parts > 1 ? kAdding + kAddingAPart * parts : 0);
+        const int squares = rows / 64 * (columns / 64);
+        const int step = greater(kLine * lines, kSquare * squares);
+        const std::int64_t clocks =
+            std::int64_t{ceil_div(steps, parts)} * step + 4 * columns +
+            (parts > 1 ? kAdding + kAddingASquare * squares + kAddingAPart * parts : 0);
         if (blocks > room || clocks >= (best ? best->clocks : 1 << 30)) continue;
         best = {rows, columns, parts, static_cast<int>(clocks)};
       }
