@@ -1,5 +1,6 @@
 #include "core/device.hpp"
 
+#include <cstring>
 #include <fstream>
 
 #include "build_config.hpp"
@@ -59,6 +60,11 @@ Status enter_card(int index, std::optional<int>& displaced) {
   return {};
 }
 
+Status copy_on_card(void* target, const void* source, std::size_t bytes, Stream stream) {
+  return cuda_status(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, stream),
+                     "copy a buffer");
+}
+
 void restore_card(int index) { cudaSetDevice(index); }
 void push_range(const char* name) { nvtxRangePushA(name); }
 void pop_range() { nvtxRangePop(); }
@@ -72,6 +78,10 @@ Result<Cards> query_cards() {
 
 std::string card_name(int /*index*/) { return {}; }
 Status enter_card(int /*index*/, std::optional<int>& /*displaced*/) {
+  return query_cards().status();
+}
+Status copy_on_card(void* /*target*/, const void* /*source*/, std::size_t /*bytes*/,
+                    Stream /*stream*/) {
   return query_cards().status();
 }
 void restore_card(int /*index*/) {}
@@ -128,6 +138,16 @@ DeviceGuard::DeviceGuard(Device device) {
 
 DeviceGuard::~DeviceGuard() {
   if (displaced_) restore_card(*displaced_);
+}
+
+Status copy_bytes(Device device, void* target, const void* source, std::size_t bytes,
+                  Stream stream) {
+  if (device.kind == Device::Kind::cpu) {
+    std::memcpy(target, source, bytes);
+    return {};
+  }
+  const DeviceGuard guard(device);
+  return guard.status().ok() ? copy_on_card(target, source, bytes, stream) : guard.status();
 }
 
 ProfilerRange::ProfilerRange(const char* name) { push_range(name); }

@@ -25,6 +25,10 @@ class DeviceGuard {
   std::optional<int> displaced_;
 };
 
+/// Queues a copy within `device`. On the CPU it is done at once.
+Status copy_bytes(Device device, void* target, const void* source, std::size_t bytes,
+                  Stream stream);
+
 /// Names a scope in a profiler's timeline, through NVTX.
 class ProfilerRange {
  public:

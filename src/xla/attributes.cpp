@@ -102,6 +102,7 @@ Attributes::Attributes(const ffi::CallFrame& frame, dlpack::DeviceType device_ty
     if (entry.name == "operation") operation_ = keep(entry.text());
     if (entry.name == "options") Entry::for_each(entry.dictionary(), add_option);
     if (entry.name == "arguments") Entry::for_each(entry.dictionary(), add_argument);
+    if (entry.name == "aliases") read_aliases(entry);
   });
 }
 
@@ -124,6 +125,22 @@ instride_option Attributes::read_option(const Entry& entry) {
     return {name, INSTRIDE_REAL, 0, *static_cast<const double*>(entry.scalar().value), nullptr};
   }
   return {name, INSTRIDE_INTEGER, entry.integer(), 0, nullptr};
+}
+
+void Attributes::read_aliases(const Entry& entry) {
+  const auto& array = entry.as<ffi::Array>(AttributeKind::array);
+  const auto count = static_cast<std::int64_t>(array.size);
+  if (array.type != ElementType::int64 || count > frame_.operands.size) {
+    refuse(entry.name, "is no list of results");
+  }
+  for (std::int64_t at = 0; at < count; ++at) {
+    const std::int64_t position = static_cast<const std::int64_t*>(array.data)[at];
+    if (position < 0 || position >= frame_.results.size) refuse(entry.name, "names no result");
+    const ffi::Buffer& operand = buffer(at);
+    const ffi::Buffer& result = buffer(frame_.operands.size + position);
+    if (bytes_of(operand) != bytes_of(result)) refuse(entry.name, "joins buffers of two sizes");
+    aliases_.push_back({result.data, operand.data, static_cast<std::size_t>(bytes_of(result))});
+  }
 }
 
 const dlpack::Tensor* Attributes::read_view(const Entry& entry) {

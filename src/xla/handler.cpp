@@ -4,6 +4,7 @@
 #include <memory>
 #include <stdexcept>
 
+#include "core/device.hpp"
 #include "xla/attributes.hpp"
 
 namespace instride::xla {
@@ -51,6 +52,15 @@ ffi::Error* execute(const ffi::CallFrame& frame, DeviceType device_type) {
   if (status != INSTRIDE_OK) return to_error(frame, status);
   const std::unique_ptr<instride_plan, decltype(&instride_plan_destroy)> plan(
       created, &instride_plan_destroy);
+  // XLA can give a result other memory than the operand that it aliases: in a loop, a slice of the
+  // loop's own result.
+  const Device device =
+      device_type == DeviceType::cuda ? Device::cuda(device_index) : Device::cpu();
+  for (const auto& [result, operand, bytes] : call.aliases()) {
+    if (result == operand || bytes == 0) continue;
+    const Status copied = copy_bytes(device, result, operand, bytes, static_cast<Stream>(stream));
+    if (!copied.ok()) return fail(frame, ffi::ErrorCode::internal, copied.message().c_str());
+  }
   const std::span<std::byte> workspace = call.workspace();
   return to_error(frame, instride_run(plan.get(), call.arguments().data(), call.arguments().size(),
                                       workspace.data(), workspace.size(), stream));

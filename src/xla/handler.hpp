@@ -6,6 +6,8 @@
 //     options     By name: an int64, a float64 or a string.
 //     arguments   By name: a view, or the members of an `instride_quantized`, with views for its
 //                 tensors.
+//     aliases     If there are any, an int64 array: for each of the first operands, the result that
+//                 starts with its values.
 //
 // A view is an int64 array: the buffer's position among the operands and then the results, DLPack's
 // type code and bits, the offset in elements, the shape, and the strides.

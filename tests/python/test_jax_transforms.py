@@ -292,3 +292,14 @@ def test_sharding_over_two_devices():
     )
     assert done.returncode == 0, done.stderr
     assert "explicit mesh axis; call it inside jax.shard_map" in done.stdout
+
+
+def test_a_loop_that_stacks_its_results_keeps_the_old_values(platform):
+    """XLA may write each result straight into the stack, though it aliases a slice of an input."""
+    a, b, old = platform.normal(40, 64), platform.normal(64, 32), platform.normal(3, 40, 32)
+
+    def add_to(out):
+        return instride.matmul(a, b, out=out, beta=1)
+
+    stacked = jax.jit(lambda outs: jax.lax.map(add_to, outs))(old)
+    platform.assert_close(stacked, stack([add_to(out) for out in old]))

@@ -103,36 +103,40 @@ struct WarpRows {
     kept.fill_others(scores, -device::kInfinity);
   }
 
-  /// Starts to copy a step's piece of a bias that `StagedBias::suits`, unless it passes an edge.
+  /// Starts to copy a step's piece of a bias that `StagedBias::suits`, unless its chunks would pass
+  /// an edge.
   template <int Keys>
   INSTRIDE_DEVICE StagedBias stage_bias(SharedBias<Keys, Transposed>& shared, int first_key) const {
     const Bias& bias = problem.bias;
     const int size = bias.dtype == DType::boolean ? 1 : 2;
-    const auto address = [&](const QueryRow& row, int key) {
-      return static_cast<const char*>(bias.data) + size * (bias_line(row) + key * bias.key);
-    };
     const QueryRow first = schedule.row(tile, first_row);
-    StagedBias staged{
-        first_key >= 0 && (first_key + Keys <= bias.last_key + 1 || bias.key == 0) &&
-            (!Transposed || (first.query >= 0 && first.query + 15 <= bias.last_query)),
-        shared.bytes};
+    StagedBias staged{false, shared.bytes};
+    const char* starts[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::int64_t offset =
+          bias_line(Transposed ? first : own_row(half)) + first_key * bias.key;
+      starts[half] = static_cast<const char*>(bias.data) + size * offset;
+      staged.skews[half] = shared.skew_of(starts[half]);
+    }
+    if (Transposed) staged.skews[1] = static_cast<int>(size * bias.key % 16);
+    const int excess = device::warp_any((staged.skews[0] | staged.skews[1]) != 0) ? 15 / size : 0;
+    staged.present =
+        first_key >= 0 && first_key + Keys - 1 + (Transposed ? 0 : excess) <= bias.last_key &&
+        (!Transposed || (first.query >= 0 && first.query + 15 + excess <= bias.last_query));
     if (!staged.present) return staged;
     __syncwarp();
     if constexpr (Transposed) {
-      const char* start = address(first, first_key);
-      staged.skews[0] = shared.skew_of(start);
-      staged.skews[1] = static_cast<int>(size * bias.key % 16);
 #pragma unroll
       for (int line = 0; line < Keys; line += 16) {
         const int own = line + device::lane_index() / 2;
-        shared.template copy_line<2>(own, start + own * size * bias.key, 16 * size);
+        shared.template copy_line<2>(own, starts[0] + own * size * bias.key, 16 * size);
       }
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const char* start = address(own_row(half), first_key);
-        staged.skews[half] = shared.skew_of(start);
-        shared.template copy_line<4>(device::Accumulator<Keys>::row(half), start, Keys * size);
+        shared.template copy_line<4>(device::Accumulator<Keys>::row(half), starts[half],
+                                     Keys * size);
       }
     }
     __syncwarp();

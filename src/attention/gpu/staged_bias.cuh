@@ -16,7 +16,7 @@ struct alignas(16) SharedBias {
 
   unsigned char bytes[kLines * kPitch];
 
-  /// Copies `count` bytes from `source`, `Lanes` lanes to a line.
+  /// Copies the chunks that hold `count` bytes from `source`, `Lanes` lanes to a line.
   template <int Lanes>
   INSTRIDE_DEVICE void copy_line(int line, const char* source, int count) {
     const int skew = skew_of(source);
@@ -24,8 +24,8 @@ struct alignas(16) SharedBias {
     for (int first = 0; first < kPitch; first += 16 * Lanes) {
       const int own = first + device::lane_index() % Lanes * 16;
       if (own < skew + count) {
-        device::copy_async(device::shared_address(bytes) + line * kPitch + own, source - skew + own,
-                           lesser(skew + count - own, 16));
+        device::copy_async(device::shared_address(bytes) + line * kPitch + own,
+                           source - skew + own);
       }
     }
   }
@@ -42,11 +42,12 @@ struct StagedBias {
   /// Those of the thread's two lines. Transposed: that of the first line, and the step to the next.
   int skews[2] = {};
 
-  /// With these conditions the start of a line's first chunk is inside the tensor too.
+  /// The start of a line's first chunk is then inside the tensor too. A bias that all queries share
+  /// is better read through L1.
   static bool suits(const Bias& bias) {
     return bias.data != nullptr && bias.dtype != DType::float32 && bias.key == 1 &&
-           reinterpret_cast<std::uintptr_t>(bias.data) % 16 == 0 &&
-           (bias.batch | bias.head | bias.query) >= 0;
+           reinterpret_cast<std::uintptr_t>(bias.data) % 16 == 0 && bias.query > 0 &&
+           (bias.batch | bias.head) >= 0;
   }
 
   template <class Stored, int Keys, bool Transposed>

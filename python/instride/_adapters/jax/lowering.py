@@ -63,6 +63,8 @@ def lower(platform: str, context: Any, *values: Any, call: Call, kept: Flags) ->
     counted = context.avals_out[:1]
     context = context.replace(avals_in=counted * len(operands), avals_out=counted * len(types))
     attributes = {"options": _options(call), "arguments": arguments}
+    if aliased:
+        attributes["aliases"] = np.array(aliased, np.int64)
     stored = custom_call(context, *operands, operation=call.operation.name, **attributes)
     return [_in_logical_order(x, order) for x, order in zip(stored, orders, strict=False)]
 
