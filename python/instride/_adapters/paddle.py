@@ -5,6 +5,7 @@ import itertools
 from typing import Any, NoReturn
 
 import paddle
+from paddle.jit.sot.utils import no_eval_frame
 
 from .. import _core
 from .._errors import Unsupported
@@ -45,7 +46,10 @@ FRAMEWORK = _core.Framework(
 )
 
 
+# `to_static` would otherwise translate this function and each that it calls.
 @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+@paddle.jit.marker.force_dynamic  # type: ignore[untyped-decorator]
+@no_eval_frame  # type: ignore[untyped-decorator]
 def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = ()) -> Values:
     """Only gradient rules pass `wanted`, and their calls are not autocast."""
     rule = RULES[operation.name]
