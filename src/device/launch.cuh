@@ -20,6 +20,21 @@ struct Grid {
   int cluster = 1;  ///< Hopper and later: the blocks along x that run together.
 };
 
+namespace detail {
+template <class Storage, int Limit>
+consteval int bytes_within() {
+  static_assert(sizeof(Storage) <= Limit, "the kernel has too much shared memory");
+  return sizeof(Storage);
+}
+}  // namespace detail
+
+/// The shared memory of a kernel that runs on every GPU, of which Ada and consumer Ampere give a
+/// block the least, and that of a kernel for Hopper alone.
+template <class Storage>
+inline constexpr int kPortableBytes = detail::bytes_within<Storage, 99 * 1024>();
+template <class Storage>
+inline constexpr int kHopperBytes = detail::bytes_within<Storage, 227 * 1024>();
+
 /// Calls `function<T>()` with the device's type for a 16-bit `dtype`.
 template <class Function>
 Status with_element_type(DType dtype, Function function) {

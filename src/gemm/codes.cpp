@@ -31,7 +31,7 @@ void turn(Problem& p) {
 }
 
 std::int64_t aligned(std::int64_t bytes) {
-  return static_cast<std::int64_t>(Carver::aligned(bytes));
+  return static_cast<std::int64_t>(intermediate_pitch(bytes));
 }
 
 }  // namespace

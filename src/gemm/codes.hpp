@@ -5,7 +5,7 @@
 
 #include <instride/gemm.hpp>
 
-#include "gemm/carver.hpp"
+#include "gemm/intermediates.hpp"
 
 namespace instride::gemm {
 

@@ -97,7 +97,10 @@ class Builder {
  public:
   template <class Description>
   Builder(Lowered& call, const Description& description, void* workspace)
-      : call_(call), program_(call.program), precision_(description.precision), carver_(workspace) {
+      : call_(call),
+        program_(call.program),
+        precision_(description.precision),
+        carver_(workspace, kIntermediateAlignment) {
     program_.dtype = description.dtype;
   }
 
@@ -152,7 +155,7 @@ class Builder {
 
   /// With a row for each of the groups'.
   Matrix intermediate(int columns) {
-    return carver_.matrix(program_.dtype, program_.groups.rows, columns);
+    return gemm::intermediate(carver_, program_.dtype, program_.groups.rows, columns);
   }
 
   // These three prepare a caller's factor for one product, quantising it if the call has a

@@ -187,9 +187,8 @@ Status compute_dbias(const BackwardProblem& problem, const BackwardScratch& scra
                               (dbias.batch == 0 ? 1 : problem.forward.batch);
   if (blocks == 0) return {};
   return with_element_type(problem.forward.dtype, [&]<class T>() {
-    static_assert(sizeof(Storage<T>) <= 99 * 1024);
-    return launch_kernel<dbias_kernel<T>>({dim3(blocks), kThreads, sizeof(Storage<T>)}, params,
-                                          launch);
+    return launch_kernel<dbias_kernel<T>>({dim3(blocks), kThreads, kPortableBytes<Storage<T>>},
+                                          params, launch);
   });
 }
 

@@ -258,8 +258,8 @@ __global__ void __maxnreg__(Config::kRegisters)
 
 template <class Config>
 Attender attender_of() {
-  static_assert(sizeof(Storage<Config>) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
-  return {Config::kSlabs, sizeof(Storage<Config>), launch_kernel<attend_kernel<Config>, Params>};
+  return {Config::kSlabs, kPortableBytes<Storage<Config>>,
+          launch_kernel<attend_kernel<Config>, Params>};
 }
 
 template <class T, bool E4m3>

@@ -122,7 +122,6 @@ template <class Config>
 Status launch_pass(const BackwardProblem& backward, const BackwardScratch& scratch,
                    const Launch& launch) {
   using Storage = BackwardStorage<Config>;
-  static_assert(sizeof(Storage) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
   const auto pass =
       PassParams::of<Config>(backward, scratch, Storage::kRows, Config::kStep, launch.device);
   if (pass.schedule.tiles == 0) return {};
@@ -132,7 +131,8 @@ Status launch_pass(const BackwardProblem& backward, const BackwardScratch& scrat
   const int parts =
       ceil_div(Config::kFromSlopes ? p.head_size : p.value_size, Config::kPartColumns);
   return launch_kernel<backward_kernel<Config>>(
-      {dim3(pass.schedule.tiles, parts), 32 * Config::kWarps, sizeof(Storage)}, params, launch);
+      {dim3(pass.schedule.tiles, parts), 32 * Config::kWarps, kPortableBytes<Storage>}, params,
+      launch);
 }
 
 }  // namespace instride::attention::sm80

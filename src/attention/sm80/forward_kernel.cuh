@@ -143,7 +143,6 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
 
 template <class Config>
 Status launch_forward(const Problem& problem, const Launch& launch) {
-  static_assert(sizeof(Storage<Config>) <= 99 * 1024, "the limit of Ada and of consumer Ampere");
   const Params params{
       problem,
       Schedule::make(problem, Tiling::of_forward(problem, 64 * Config::kSlabs, Config::kKeys),
@@ -159,8 +158,8 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
                                               : prepare(Preparation::of_forward(problem), launch));
   if (params.schedule.tiles == 0) return {};
   const dim3 blocks(params.schedule.tiles, ceil_div(problem.value_size, Config::kValueSize));
-  return launch_kernel<forward_kernel<Config>>({blocks, kThreads, sizeof(Storage<Config>)}, params,
-                                               launch);
+  return launch_kernel<forward_kernel<Config>>({blocks, kThreads, kPortableBytes<Storage<Config>>},
+                                               params, launch);
 }
 
 }  // namespace instride::attention::sm80

@@ -271,7 +271,6 @@ class PassLauncher {
 
   template <class Config>
   Status launch_one() {
-    static_assert(sizeof(BackwardStorage<Config>) <= 227 * 1024);
     BackwardParams params;
     params.pass = PassParams::of<Config>(problem_, scratch_, 64 * Config::kWarpgroups,
                                          Config::kStep, launch_.device);
@@ -296,7 +295,7 @@ class PassLauncher {
     INSTRIDE_TRY(mapper.map_keys(params.k, p.k, p.head_size, step_heads));
     INSTRIDE_TRY(mapper.map_keys(params.v, p.v, p.value_size, step_heads));
     const Grid grid{dim3(params.claims.blocks), Roles<Config::kWarpgroups>::kThreads,
-                    sizeof(BackwardStorage<Config>), true};
+                    kHopperBytes<BackwardStorage<Config>>, true};
     return launch_kernel<backward_kernel<Config>>(grid, params, launch_);
   }
 

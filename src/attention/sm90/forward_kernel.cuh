@@ -212,7 +212,6 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
 
 template <class Config>
 Status launch_forward(const Problem& problem, const Launch& launch) {
-  static_assert(sizeof(Storage<Config>) <= 227 * 1024);
   Params params;
   params.problem = problem;
   params.out = format_of(problem.out, problem.value_size);
@@ -252,8 +251,8 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
     INSTRIDE_TRY(prepare(preparation, launch));
   }
   return launch_kernel<forward_kernel<Config>>(
-      {dim3(params.claims.blocks), Roles<Config::kWarpgroups>::kThreads, sizeof(Storage<Config>),
-       splits || params.claims.counter != nullptr},
+      {dim3(params.claims.blocks), Roles<Config::kWarpgroups>::kThreads,
+       kHopperBytes<Storage<Config>>, splits || params.claims.counter != nullptr},
       params, launch);
 }
 

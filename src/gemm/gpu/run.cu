@@ -1,3 +1,4 @@
+#include "core/carver.hpp"
 #include "gemm/gpu/copies.hpp"
 #include "gemm/gpu/run.hpp"
 #include "gemm/gpu/steps.hpp"
@@ -36,30 +37,32 @@ bool makes_nvfp4(const Program& program) {
 /// The engine's part of the workspace. With no workspace only `bytes` means anything.
 class Scratch {
  public:
-  Scratch(const Program& program, TilingOf tiling, const DeviceFacts& device, void* workspace)
-      : start_(reinterpret_cast<std::uintptr_t>(workspace)) {
+  Scratch(const Program& program, TilingOf tiling, const DeviceFacts& device, void* workspace) {
+    Carver carver(workspace);
     const Groups& groups = program.groups;
-    if (program.routing) counts = take<int>(routing_counts(groups));
+    if (program.routing) counts = carver.array<int>(routing_counts(groups));
     if (groups.offsets.data != nullptr) {
-      ends = take<int>(groups.count);
-      counters = take<int>(program.product_count);
+      ends = carver.array<int>(groups.count);
+      counters = carver.array<int>(program.product_count);
     }
-    if (makes_nvfp4(program)) maxima = take<unsigned>(quant::gpu::kMostProblems);
+    if (makes_nvfp4(program)) maxima = carver.array<unsigned>(quant::gpu::kMostProblems);
     if (program.dprobs.target.present()) {
-      dprob_parts =
-          take<float>(std::int64_t{groups.rows} * ceil_div(program.glu.width, kBlockColumns));
+      dprob_parts = carver.array<float>(std::int64_t{groups.rows} *
+                                        ceil_div(program.glu.width, kBlockColumns));
     }
     for (int i = 0; i < program.product_count; ++i) {
       const Product& product = program.product_slots[i];
-      if (product.split == Split::rows) tile_ends[i] = take<int>(groups.count + 2);
+      if (product.split == Split::rows) tile_ends[i] = carver.array<int>(groups.count + 2);
       if (product.split == Split::none) parts = choose_parts(tiling(product, device), product);
       if (parts > 1) {
         // Either side may become the rows.
-        results = take<float>(parts * std::int64_t{padded(product.rows)} * padded(product.columns));
+        results = carver.array<float>(parts * std::int64_t{padded(product.rows)} *
+                                      padded(product.columns));
       } else if (is_unfused(product, program.glu) && !product.c.present()) {
-        results = take<std::uint16_t>(std::int64_t{product.rows} * padded(product.columns));
+        results = carver.array<std::uint16_t>(std::int64_t{product.rows} * padded(product.columns));
       }
     }
+    bytes = carver.bytes();
   }
 
   /// `results` as matrices of a product's size.
@@ -79,15 +82,6 @@ class Scratch {
 
  private:
   static int padded(int size) { return ceil_div(size, 8) * 8; }
-
-  template <class T>
-  T* take(std::int64_t count) {
-    auto* piece = reinterpret_cast<T*>(start_ + bytes);
-    bytes += ceil_div<std::size_t>(count * sizeof(T), 16) * 16;
-    return piece;
-  }
-
-  std::uintptr_t start_;
 };
 
 class Run {

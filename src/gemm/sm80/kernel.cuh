@@ -115,8 +115,7 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
 
 template <class T>
 Grid grid_of(const Work& work) {
-  static_assert(sizeof(Storage<T>) <= 99 * 1024);
-  return {dim3(work.schedule.bound()), kThreads, sizeof(Storage<T>)};
+  return {dim3(work.schedule.bound()), kThreads, kPortableBytes<Storage<T>>};
 }
 
 /// In expander.cuh, which is compiled apart.

@@ -112,10 +112,10 @@ INSTRIDE_DEVICE void with_width(int rows, const Use& use) {
 
 template <auto Kernel, class Storage, class AnyParams>
 Status launch_pairs(int warpgroups, const AnyParams& params, const Launch& launch) {
-  static_assert(sizeof(Storage) <= 227 * 1024);
   const int pairs = lesser(params.work.schedule.bound(), pairs_of(launch.device));
   return launch_kernel<Kernel>(
-      {dim3(2 * pairs), warpgroups * kWarpgroupThreads, sizeof(Storage), true}, params, launch);
+      {dim3(2 * pairs), warpgroups * kWarpgroupThreads, kHopperBytes<Storage>, true}, params,
+      launch);
 }
 
 }  // namespace instride::gemm::sm90

@@ -198,7 +198,7 @@ Status multiply(const Plan& plan, const Product& given, const Launch& launch) {
   p.format = {p.out.columns, p.out.column, p.out.has_aligned_rows()};
   const Grid grid{
       dim3(plan.parts, ceil_div(product.columns, plan.columns), ceil_div(product.rows, plan.rows)),
-      2 * plan.rows + 32, sizeof(Storage<T, 128>), true, plan.parts};
+      2 * plan.rows + 32, kHopperBytes<Storage<T, 128>>, true, plan.parts};
   return plan.columns == 64 ? launch_kernel<product_kernel<T, 64>>(grid, p, launch)
                             : launch_kernel<product_kernel<T, 128>>(grid, p, launch);
 }

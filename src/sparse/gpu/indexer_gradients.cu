@@ -281,8 +281,7 @@ Status IndexerBackward::add(const Array& dscores, Range rows, const Launch& laun
   if (rows.size() == 0 || indexer.heads == 0) return {};
   const Params params{*this, dscores, rows.begin, space().sums(launch), space().maxima(launch)};
   return with_element_type(indexer.dtype, [&]<class T>() {
-    static_assert(sizeof(Storage<T>) <= 99 * 1024);
-    const Grid grid{dim3(rows.size()), kThreads, sizeof(Storage<T>)};
+    const Grid grid{dim3(rows.size()), kThreads, kPortableBytes<Storage<T>>};
     return launch_kernel<gradients_kernel<T>>(grid, params, launch);
   });
 }

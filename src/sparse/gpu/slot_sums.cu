@@ -109,8 +109,7 @@ Status fill_distributions(const Loss& problem, const Distributions& chunk, const
   const Params scores{chunk, i.q, i.k, i.weights, i.heads, kIndexSize, i.scale, tiles};
   const dim3 blocks(ceil_div(chunk.rows.size(), kRowGroup) * kRowGroup * tiles);
   return with_element_type(i.dtype, [&]<class T>() {
-    static_assert(sizeof(Storage<T>) <= 99 * 1024);
-    const Grid grid{blocks, kThreads, sizeof(Storage<T>)};
+    const Grid grid{blocks, kThreads, kPortableBytes<Storage<T>>};
     INSTRIDE_TRY((launch_kernel<slot_sums_kernel<T, true>>(grid, targets, launch)));
     return launch_kernel<slot_sums_kernel<T, false>>(grid, scores, launch);
   });

@@ -198,10 +198,9 @@ Status launch_backward(const BackwardWork& work, const Launch& launch) {
   const Attention& p = work.problem.forward;
   const Params params{work, {p.head_size, p.kv.column, p.kv.has_aligned_rows()}};
   return with_variant(p, [&]<class T, int Slabs>() {
-    static_assert(sizeof(Storage<T, Slabs>) <= 99 * 1024);
     return launch_kernel<backward_kernel<T, Slabs>>(
-        {BlockHeads<Slabs>::blocks(p), 32 * kSlabWarps * Slabs, sizeof(Storage<T, Slabs>)}, params,
-        launch);
+        {BlockHeads<Slabs>::blocks(p), 32 * kSlabWarps * Slabs, kPortableBytes<Storage<T, Slabs>>},
+        params, launch);
   });
 }
 

@@ -166,9 +166,8 @@ Status forward(const Attention& problem, const Launch& launch) {
   const Params params{problem,
                       {problem.head_size, problem.kv.column, problem.kv.has_aligned_rows()}};
   return with_variant(problem, [&]<class T, int Slabs>() {
-    static_assert(sizeof(Storage<T, Slabs>) <= 99 * 1024);
     return launch_kernel<forward_kernel<T, Slabs>>(
-        {BlockHeads<Slabs>::blocks(problem), 64 * Slabs, sizeof(Storage<T, Slabs>)}, params,
+        {BlockHeads<Slabs>::blocks(problem), 64 * Slabs, kPortableBytes<Storage<T, Slabs>>}, params,
         launch);
   });
 }

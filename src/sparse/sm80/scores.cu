@@ -217,8 +217,7 @@ Status scores(const Scores& problem, const Launch& launch) {
     params.block_rows /= 2;
   }
   const auto run = [&]<class Stored>() {
-    static_assert(sizeof(Storage<Stored>) <= 99 * 1024);
-    const Grid grid{dim3(blocks()), kThreads, sizeof(Storage<Stored>)};
+    const Grid grid{dim3(blocks()), kThreads, kPortableBytes<Storage<Stored>>};
     return launch_kernel<scores_kernel<Stored>>(grid, params, launch);
   };
   return p.is_e4m3() ? run.operator()<Code>() : with_element_type(p.dtype, run);

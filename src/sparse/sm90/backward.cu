@@ -249,7 +249,7 @@ Status launch_blocks(const BackwardWork& work, const Launch& launch) {
   const int head_blocks = ceil_div(p.heads, Heads);
   return with_shape(p, [&]<class T, int D>() {
     return launch_kernel<backward_kernel<T, Heads, D>>(
-        {dim3(p.rows * head_blocks), 3 * kWarpgroupThreads, sizeof(Storage<T, Heads, D>)},
+        {dim3(p.rows * head_blocks), 3 * kWarpgroupThreads, kHopperBytes<Storage<T, Heads, D>>},
         Params{work, Divisor(head_blocks)}, launch);
   });
 }

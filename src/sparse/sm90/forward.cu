@@ -90,9 +90,8 @@ Status forward(const Attention& p, const Launch& launch) {
   const ForwardParams params{p, Divisor(head_blocks), p.rows * head_blocks};
   return with_shape(p, [&]<class T, int D>() {
     const int blocks = lesser(params.items, launch.device.multiprocessors);
-    static_assert(sizeof(ForwardStorage<T, D>) <= 227 * 1024);
     const Grid grid{dim3(blocks), (p.heads <= kFewHeads ? 4 : 3) * kWarpgroupThreads,
-                    sizeof(ForwardStorage<T, D>)};
+                    kHopperBytes<ForwardStorage<T, D>>};
     if (p.heads <= kFewHeads) return launch_kernel<few_heads_kernel<T, D>>(grid, params, launch);
     return launch_kernel<forward_kernel<T, D>>(grid, params, launch);
   });

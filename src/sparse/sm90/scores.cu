@@ -206,7 +206,7 @@ Status launch_blocks(const Scores& scores, const Launch& launch) {
       make_tensor_map(params.k, p.k.data, {Shared::kDepth},
                       {{{p.ranges.keys, p.k.row / (E4m3 ? 2 : 1), kStepKeys}, none, none}}));
   return launch_kernel<scores_kernel<Rows, T, E4m3>>(
-      {dim3(row_blocks * params.spans.value()), kThreads, sizeof(Shared)}, params, launch);
+      {dim3(row_blocks * params.spans.value()), kThreads, kHopperBytes<Shared>}, params, launch);
 }
 
 template <class T, bool E4m3>
