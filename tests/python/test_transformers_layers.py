@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from harness import Operators
 from observers import capture
 from test_compat import compiled
 from test_transformers_support import (
@@ -215,12 +216,18 @@ def test_a_mask_that_is_used_again_keeps_no_documents(mode):
         assert torch.equal((mask == 0)[0, 0], causal)
 
 
-def test_a_mask_sees_position_ids_that_were_overwritten():
-    inputs, mask, ids = operands(2, 9, 9), make_mask(2, 9, 9), torch.arange(9)[None]
-    for first in (4, 2, 9):
-        values, kept = two_documents(first, 9 - first)
-        out, _ = attend(None, *inputs, mask, position_ids=ids.copy_(values))
-        torch.testing.assert_close(out, formula(*inputs, kept))
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_sees_position_ids_that_were_overwritten(mode):
+    inputs, layers = operands(2, 9, 9), [torch.nn.Module() for _ in range(3)]
+    with mode():
+        mask, ids = make_mask(2, 9, 9), torch.arange(9)[None]
+        for first in (4, 2, 9):
+            values, kept = two_documents(first, 9 - first)
+            ids.copy_(values)
+            with Operators() as operators:
+                outs = [attend(layer, *inputs, mask, position_ids=ids)[0] for layer in layers]
+            torch.testing.assert_close(outs, [formula(*inputs, kept)] * len(layers))
+            assert [name for name, _ in operators.seen].count("nonzero") == 1
 
 
 @pytest.mark.parametrize("causal", [False, True])

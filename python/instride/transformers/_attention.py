@@ -116,7 +116,7 @@ def attention_forward(
         mask = attention_mask
         # Only the layer knows whether an explicit mask is causal.
         if cu_seq_lens_q is None and (mask.explicit is None or causal):
-            mask = mask.divided(extras.get("position_ids"))
+            mask = mask.divided(extras.get("position_ids"), module)
             cu_seq_lens_q = cu_seq_lens_k = mask.offsets
         packed = cu_seq_lens_q is not None
         if (

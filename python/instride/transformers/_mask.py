@@ -1,7 +1,7 @@
 """A mask that is described by lengths and offsets, and stands in for a tensor."""
 
 import copy
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -30,6 +30,15 @@ def offsets_of(restarts: Tensor) -> Tensor:
     return marks.nonzero()[:, 0]
 
 
+class _Division(NamedTuple):
+    """The last position ids that a layer has read, and what they divide a mask into."""
+
+    position_ids: Tensor
+    version: int | None
+    reader: int  # The layer's `id`.
+    mask: "Mask | None"
+
+
 class Mask:
     """What the layers get in place of a (B, 1, Sq, Sk) tensor.
 
@@ -48,8 +57,7 @@ class Mask:
         self.padding: Tensor | None = None  # (B, Sk), False at a pad.
         self.offsets: Tensor | None = None  # Of packed documents.
         self.may_be_packed = False  # transformers may not have looked at the position ids.
-        # The last position ids that a layer has read, their version, and what they divide into.
-        self._divided: tuple[Tensor, int, Mask | None] | None = None
+        self._divided: _Division | None = None
 
         # The diagonal and the padding, as `attention` takes them.
         self.align = "bottom_right"
@@ -60,7 +68,7 @@ class Mask:
         self.first_k: Tensor | None = None
         self.rows: Tensor | None = None
 
-    def divided(self, position_ids: Any) -> "Mask":
+    def divided(self, position_ids: Any, layer: object) -> "Mask":
         """With the documents of position ids that only the layers get. This mask stays whole."""
         if not (
             self.may_be_packed
@@ -72,11 +80,17 @@ class Mask:
         if not readable(position_ids):
             mask = self._divide(position_ids)
             return self if mask is None else mask
-        version = 0 if position_ids.is_inference() else position_ids._version
+        version = None if position_ids.is_inference() else position_ids._version
         last = self._divided
-        if last is None or last[0] is not position_ids or last[1] != version:
-            last = self._divided = position_ids, version, self._divide(position_ids)
-        return self if last[2] is None else last[2]
+        # An inference tensor has no version. A layer that comes again begins another forward.
+        if (
+            last is None
+            or last.position_ids is not position_ids
+            or (last.reader == id(layer) if version is None else last.version != version)
+        ):
+            last = _Division(position_ids, version, id(layer), self._divide(position_ids))
+            self._divided = last
+        return self if last.mask is None else last.mask
 
     def _divide(self, position_ids: Tensor) -> "Mask | None":
         restarts = position_ids[:, 1:] == position_ids.amin(1, keepdim=True)
