@@ -113,7 +113,7 @@ def merge_attention_backward(
     Args:
         dout: The gradient of `out`.
         out_a, lse_a, out_b, lse_b: The forward call's inputs.
-        out, lse: Its results.
+        out, lse: Its results. Their shapes and types are checked, and their values never read.
         dlse: The gradient of `lse`, if the loss used it.
         dout_a, dlse_a, dout_b, dlse_b: Overwritten. A new one has its input's layout if that is
             dense, else is compact.

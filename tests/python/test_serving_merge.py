@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from harness import INF, NAN, embed, guards_hold, same_bits
+from harness import INF, NAN, blank_like, embed, guards_hold, same_bits
 from observers import guarded
 from serving import Merge, MergeBackward, on_host, parts
 
@@ -73,6 +73,12 @@ def test_backward_with_no_gradient_of_lse_or_a_broadcast_one(engine):
     call.arguments["dout"] = engine.randn(1).expand(2, 9, 3, 64)
     call.arguments["dlse"] = engine.floats([2]).expand(2, 3, 9)
     call.check()
+
+
+def test_backward_reads_no_value_of_the_merged_results(engine):
+    call = MergeBackward(engine, parts(engine, (2, 9, 3, 64)))
+    blanks = {name: blank_like(call.arguments[name]) for name in ("out", "lse")}
+    assert same_bits(call.run(**blanks), call.check())
 
 
 def test_an_empty_part_changes_no_bit(engine):
