@@ -45,7 +45,8 @@ def pack(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> tuple[Operatio
 
 def operation_of(fn: object) -> Operation:
     name = getattr(fn, "__name__", "")
-    if name not in OPERATIONS or not getattr(fn, "__module__", "").startswith("instride."):
+    # `instride.distributed` has functions of the same names, which make several calls.
+    if name not in OPERATIONS or not getattr(fn, "__module__", "").startswith("instride._"):
         known = " or ".join(operation.public_name for operation in OPERATIONS.values())
         raise TypeError(f"fn must be {known}, not {fn!r}")
     return OPERATIONS[name]

@@ -5,7 +5,7 @@ import torch
 from harness import INF, NAN, engines, same_bits
 
 import instride
-from instride import Unsupported
+from instride import Unsupported, distributed
 
 B, SQ, SK, H, HK, D = 2, 6, 9, 4, 2, 16
 
@@ -164,6 +164,7 @@ def test_an_output_between_the_rows_of_its_inputs_is_no_overlap(engine):
     engine.check(q, k, v, out=out)
 
 
-def test_explain_takes_only_the_operations():
+@pytest.mark.parametrize("fn", [print, distributed.attention, distributed.moe])
+def test_explain_takes_only_the_operations(fn):
     with pytest.raises(TypeError, match=r"fn must be instride\.attention"):
-        instride.explain(print)
+        instride.explain(fn, *torch.ones(3, 1, 2, 1, 8))
