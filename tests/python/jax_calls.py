@@ -1,6 +1,5 @@
 """A small call of every operation, which runs on the tensors of JAX and of PyTorch alike."""
 
-import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,8 +11,6 @@ from harness import engines
 
 import instride
 
-# Other test processes share the card.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 

@@ -48,6 +48,27 @@ def record_operations(monkeypatch):
     return calls
 
 
+def record_option(monkeypatch, name, option):
+    """Returns a list, which gains this option's value whenever the extension runs the operation."""
+    operation, values = OPERATIONS[name], []
+
+    def spy(*arguments, run=operation.run):
+        values.append(arguments[2][operation.options.index(option)])
+        return run(*arguments)
+
+    monkeypatch.setattr(operation, "run", spy)
+    return values
+
+
+@contextlib.contextmanager
+def deterministic_algorithms(setting=True):
+    torch.use_deterministic_algorithms(setting)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def in_new_process(code):
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)], capture_output=True, text=True, timeout=120

@@ -6,8 +6,8 @@ import weakref
 import pytest
 import torch
 from harness import Operators, same_bits
+from observers import deterministic_algorithms, record_option
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 import instride
 from instride._reference import check_gradients
@@ -157,43 +157,12 @@ def test_writing_a_gradient_invalidates_what_autograd_saved(cpu):
 
 
 def test_deterministic_follows_pytorchs_setting_at_the_time_of_backward(cpu, monkeypatch):
-    operation = instride._operation.OPERATIONS["attention_backward"]
-    asked, real = [], operation.run
-
-    def spy(*arguments):
-        asked.append(arguments[2][operation.options.index("deterministic")])
-        return real(*arguments)
-
-    monkeypatch.setattr(operation, "run", spy)
+    asked = record_option(monkeypatch, "attention_backward", "deterministic")
     loss = instride.attention(*leaves(*cpu.qkv(1, 5, 5))).sum()
-    try:
-        for setting in (True, False):
-            torch.use_deterministic_algorithms(setting)
+    for setting in (True, False):
+        with deterministic_algorithms(setting):
             loss.backward(retain_graph=True)
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert asked == [True, False]
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_drops_the_same_weights(engine, reentrant):
-    def layers(x, k, v):
-        for _ in range(2):
-            x = instride.attention(x, k, v, dropout=0.5, deterministic=True, engine=engine.name)
-        return x
-
-    tensors, dout = engine.qkv(1, 70, 70), engine.randn(1, 70, 4, 64)
-
-    def step(function, seed):
-        torch.manual_seed(seed)
-        inputs = leaves(*tensors)
-        out = function(*inputs)
-        out.backward(dout)
-        return out.detach(), *(x.grad for x in inputs)
-
-    expected = step(layers, 1)
-    assert same_bits(step(lambda *x: checkpoint(layers, *x, use_reentrant=reentrant), 1), expected)
-    assert not same_bits(step(layers, 2), expected)
 
 
 def test_a_captured_training_step_draws_new_dropout_at_each_replay(gpu_engine):

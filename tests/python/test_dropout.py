@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from harness import same_bits
+from observers import capture
 from torch.utils.checkpoint import checkpoint
 
 import instride
@@ -166,18 +167,9 @@ def test_backward_keeps_the_seed_that_forward_drew(engine):
     assert torch.equal(*masks_of_a_step(engine)())
 
 
-def captured(call):
-    """Returns a graph of `call()`, and the results that its replays write."""
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = call()
-    return graph, results
-
-
 def test_a_replayed_graph_reads_its_seed_tensor_again(gpu_engine):
     step, seed = masks_of_a_step(gpu_engine), gpu_engine.ints([0], torch.int64)
-    graph, masks = captured(lambda: step(seed=seed))
+    graph, masks = capture(lambda: step(seed=seed))
     for value in (1, 2**40, 1):
         seed.fill_(value)
         graph.replay()
@@ -186,7 +178,7 @@ def test_a_replayed_graph_reads_its_seed_tensor_again(gpu_engine):
 
 
 def test_a_replayed_graph_with_no_seed_draws_a_new_one(gpu_engine):
-    graph, (forward, backward) = captured(masks_of_a_step(gpu_engine))
+    graph, (forward, backward) = capture(masks_of_a_step(gpu_engine))
     graph.replay()
     first = forward.clone()
     graph.replay()
@@ -203,8 +195,8 @@ def test_checkpointing_draws_the_same_masks_again(engine, reentrant):
             x = instride.attention(x, k, v, dropout=0.5, deterministic=True, engine=engine.name)
         return x
 
-    def step(run):
-        torch.manual_seed(0)
+    def step(run, seed=0):
+        torch.manual_seed(seed)
         leaves = [x.detach().requires_grad_() for x in inputs]
         out = run(*leaves)
         torch.rand(1, device=engine.device)  # The generator moves on before backward.
@@ -212,3 +204,4 @@ def test_checkpointing_draws_the_same_masks_again(engine, reentrant):
         return out.detach(), *(leaf.grad for leaf in leaves)
 
     assert same_bits(step(lambda *x: checkpoint(layers, *x, use_reentrant=reentrant)), step(layers))
+    assert not same_bits(step(layers, seed=1), step(layers))

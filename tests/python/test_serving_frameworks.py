@@ -1,11 +1,11 @@
 """Caches and merging in PyTorch's machinery, and in NumPy."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import torch
 from harness import Operators, engines, same_bits
+from observers import deterministic_algorithms, record_option
+from test_compile import fresh_compiler  # noqa: F401
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_map
 
@@ -19,13 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dyn
 E4M3 = torch.float8_e4m3fn
 CACHES = pytest.mark.parametrize("kind", [torch.bfloat16, E4M3], ids=["bfloat16", "e4m3"])
 PAGES, PAGE_SIZE, WIDTH = 37, 16, 5
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
 
 
 def requests(e, kind=torch.bfloat16, new=(1, 9, 1), dtype=torch.bfloat16):
@@ -84,15 +77,6 @@ def with_gradients(function, tensors, used=(0, 1)):
     return *(x.detach() for x in results), *gradients
 
 
-@contextlib.contextmanager
-def deterministic_algorithms():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 class TestEager:
     def test_e4m3_codes_may_be_uint8(self, engine):
         q, k, v, pool, shared = requests(engine, E4M3)
@@ -131,13 +115,7 @@ class TestEager:
         assert pool._version == 0
 
     def test_forward_follows_pytorchs_deterministic_setting(self, cpu, monkeypatch):
-        operation, asked = OPERATIONS["attention"], []
-
-        def spy(*arguments, run=operation.run):
-            asked.append(arguments[2][operation.options.index("deterministic")])
-            return run(*arguments)
-
-        monkeypatch.setattr(operation, "run", spy)
+        asked = record_option(monkeypatch, "attention", "deterministic")
         for function in (step, torch.compile(step, backend="eager", fullgraph=True)):
             function(*requests(cpu))
             with deterministic_algorithms():

@@ -1,6 +1,5 @@
 """The sparse family as Python sees it: autograd, autocast, tracing, NumPy and `explain`."""
 
-import contextlib
 import inspect
 import weakref
 
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from harness import NAN, Operators, blank_like, embed, engines, same_bits
-from observers import capture
+from observers import capture, deterministic_algorithms, record_option
 from test_compile import compiles_once, fresh_compiler, step  # noqa: F401
 from test_numpy import to_torch
 from torch._inductor.utils import run_and_get_code
@@ -104,15 +103,6 @@ def best_scores(index_q, index_k, weights, ends):
     return instride.topk(scores, K, lengths=ends)[:1]
 
 
-@contextlib.contextmanager
-def deterministic_algorithms(setting):
-    torch.use_deterministic_algorithms(setting)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 class TestAutograd:
     @each_derivative
     def test_gives_the_bits_of_the_explicit_backward(self, engine, name):
@@ -182,13 +172,7 @@ class TestAutograd:
 
     @each_derivative
     def test_deterministic_follows_pytorchs_setting(self, cpu, name, monkeypatch):
-        operation, asked = OPERATIONS[name + "_backward"], []
-
-        def spy(*arguments, run=operation.run):
-            asked.append(arguments[2][operation.options.index("deterministic")])
-            return run(*arguments)
-
-        monkeypatch.setattr(operation, "run", spy)
+        asked = record_option(monkeypatch, name + "_backward", "deterministic")
         arguments = with_leaves(arguments_of(cpu, name), PRIMALS[name]) | {"deterministic": False}
         (result,) = call(name, arguments)
         for setting in (True, False):

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from .._attention import attention, attention_backward
-from .._errors import Unsupported
-from .._explain import explain
 from .attention_checks import check_backward, check_forward, like
 from .attention_inputs import Inputs, Shape, shapes
 from .attention_peers import PEERS, among, witness
-from .harness import Case, Check, Contender, Settings, Workload
+from .harness import Case, Check, Contender, Settings, Workload, fastest_engine
 from .timing import Call, median_host_time, median_times
 
 _HOST_CALLS = 200
@@ -68,14 +66,11 @@ def _backward(caller: Callable[[Inputs], Call], deterministic: bool, x: Inputs) 
 
 
 def _fastest_engine(x: Inputs, direction: str) -> str:
-    try:
-        if direction == "forward":
-            return explain(attention, x.q, x.k, x.v, seed=0, **x.options).engine
-        lse = x.q.new_empty(x.q.shape[:-1], dtype=torch.float32).mT
-        tensors = x.dout, x.q, x.k, x.v, x.dout, lse
-        return explain(attention_backward, *tensors, seed=0, **x.options).engine
-    except Unsupported:
-        return "instride"  # The call itself will give the reason.
+    if direction == "forward":
+        return fastest_engine(attention, x.q, x.k, x.v, seed=0, **x.options)
+    lse = x.q.new_empty(x.q.shape[:-1], dtype=torch.float32).mT
+    tensors = x.dout, x.q, x.k, x.v, x.dout, lse
+    return fastest_engine(attention_backward, *tensors, seed=0, **x.options)
 
 
 def _callers(x: Inputs, settings: Settings, direction: str) -> dict[str, Callable[[Inputs], Call]]:

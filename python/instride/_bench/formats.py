@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .. import explain, quantize
-from .harness import Case, Contender, Settings, Workload
+from .. import quantize
+from .harness import Case, Contender, Settings, Workload, check_copy, fastest_engine
 from .timing import Call, median_times
 
 SHAPES = {"cuda": {"Q1": (8192, 8192), "Q2": (32768, 7168)}, "cpu": {"Q1": (1024, 1024)}}
@@ -79,7 +79,7 @@ def _cases(shape: tuple[int, int], settings: Settings) -> Iterator[Case]:
     largest = max(abs(end.item()) for end in x.aminmax())
     contenders = [
         Contender(
-            engine or explain(quantize, x, row.format, axis=_AXES[row.blocks]).engine,
+            engine or fastest_engine(quantize, x, row.format, axis=_AXES[row.blocks]),
             False,
             str(row),
             partial(_call, x, row, engine),
@@ -96,7 +96,7 @@ def _cases(shape: tuple[int, int], settings: Settings) -> Iterator[Case]:
         "forward",
         None,
         [*contenders, copy],
-        partial(_check_copy, x),
+        partial(check_copy, x),
         lambda calls: median_times(list(calls.values()), settings.device),
     )
 
@@ -108,12 +108,6 @@ def _call(x: Tensor, row: Row, engine: str | None) -> Call:
         partial(quantize, x, row.format, engine=engine, **options),
         output=lambda q: tuple(t for t in (q.data, q.scales, q.tensor_scale) if t is not None),
     )
-
-
-def _check_copy(x: Tensor, copy: Tensor, slack: float) -> float:
-    if not torch.equal(x, copy):
-        raise AssertionError("the copy differs")
-    return 0
 
 
 def _check(x: Tensor, largest: float, row: Row, buffers: tuple[Tensor, ...], slack: float) -> float:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from .._errors import Unsupported
+from .._explain import explain
 from .timing import Call, synchronize
 
 # A peer only has to compute the same thing. PyTorch's float32 can miss the accuracy rule a little.
@@ -155,6 +156,20 @@ def measure(workload: Workload, case: Case, device: torch.device) -> list[Result
         if base := times.get((c.name, c.unquantised)):
             result.gain = base / microseconds
     return list(results.values())
+
+
+def fastest_engine(function: Callable[..., Any], /, *args: Any, **options: Any) -> str:
+    """The name of a contender that forces no engine."""
+    try:
+        return explain(function, *args, **options).engine
+    except Unsupported:
+        return "instride"  # The call itself will give the reason.
+
+
+def check_copy(source: torch.Tensor, copy: torch.Tensor, slack: float) -> float:
+    if not torch.equal(source, copy):
+        raise AssertionError("the copy differs")
+    return 0
 
 
 def check_whole(name: str, result: torch.Tensor, shape: Sequence[int]) -> None:

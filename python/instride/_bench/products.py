@@ -10,18 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import (
-    QuantizedWeight,
-    Unsupported,
-    explain,
-    grouped_matmul,
-    grouped_mlp,
-    grouped_mlp_backward,
-    matmul,
-    moe,
-)
+from .. import QuantizedWeight, grouped_matmul, grouped_mlp, grouped_mlp_backward, matmul, moe
 from . import products_peers
-from .harness import Case, Check, Contender, Settings, Workload
+from .harness import Case, Check, Contender, Settings, Workload, fastest_engine
 from .products_checks import check
 from .products_inputs import LAYOUTS, Inputs, Shape, shapes
 from .timing import Call, median_lone_time, median_times
@@ -117,12 +108,9 @@ def explicit_step(engine: str | None, x: Inputs) -> Call:
     return Call(run)
 
 
-def fastest_engine(x: Inputs) -> str:
+def engine_for(x: Inputs) -> str:
     arguments, options = x.arguments()
-    try:
-        return explain(FUNCTIONS[x.shape.function], *arguments, **options).engine
-    except Unsupported:
-        return "instride"  # The call itself will give the reason.
+    return fastest_engine(FUNCTIONS[x.shape.function], *arguments, **options)
 
 
 def _contenders(x: Inputs, settings: Settings, direction: str) -> list[Contender]:
@@ -135,7 +123,7 @@ def _contenders(x: Inputs, settings: Settings, direction: str) -> list[Contender
     for layout in LAYOUTS:
         stored = x.stored(layout)
         for engine in settings.engines:
-            name, ours, base = engine or fastest_engine(stored), partial(forward, engine), None
+            name, ours, base = engine or engine_for(stored), partial(forward, engine), None
             if x.shape.function == "moe":
                 rows, base = stored.sorted(), f"{layout} grouped_mlp"
                 contenders += [
@@ -168,7 +156,7 @@ def speed(workload: Shape, settings: Settings) -> Iterator[Case]:
 def _host_time(shape: Shape, settings: Settings) -> Iterator[Case]:
     x = inputs(shape, settings)
     explicit = [
-        Contender(engine or fastest_engine(y), False, layout, partial(explicit_step, engine, y))
+        Contender(engine or engine_for(y), False, layout, partial(explicit_step, engine, y))
         for layout, y in zip(LAYOUTS, map(x.stored, LAYOUTS), strict=True)
         for engine in settings.engines
     ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import Quantized, quantize, quantize_weight
 from .._reference import gguf
 from . import products
-from .harness import Case, Contender, Settings, Workload
+from .harness import Case, Contender, Settings, Workload, check_copy
 from .products_inputs import Inputs, Shape, shapes
 from .quantized_checks import check
 from .timing import Call, median_times
@@ -133,7 +133,7 @@ def _ours(
     weight_bytes = sum(t.nbytes for t in stored) if x.shape.decoding else None
     return [
         Contender(
-            engine or products.fastest_engine(x),
+            engine or products.engine_for(x),
             False,
             row,
             partial(prepare, engine, x),
@@ -174,11 +174,5 @@ def _floor(w: Quantized) -> Contender:
     """A copy that moves as many bytes as dequantising `w` must."""
     moved = w.data.nbytes + w.shape[0] * w.shape[1] * w.dtype.itemsize
     source = w.data.new_ones(moved // 8 * 4).view(torch.float32)
-
-    def same(copy: Tensor, slack: float) -> float:
-        if not torch.equal(copy, source):
-            raise AssertionError("the copy differs")
-        return 0
-
     row = f"{w.format}, the bytes of dequantize"
-    return Contender("copy", True, row, partial(Call, source.clone), same)
+    return Contender("copy", True, row, partial(Call, source.clone), partial(check_copy, source))

@@ -25,7 +25,7 @@ def check(
     tensors = outputs if isinstance(outputs, tuple) else (outputs,)
     results = dict(zip(("out", "dx", "dw1", "dw2", "dprobs"), tensors, strict=False))
     arguments, options = x.arguments()
-    options["engine"], dtype = engine or products.fastest_engine(x), x.dout.dtype
+    options["engine"], dtype = engine or products.engine_for(x), x.dout.dtype
     forward = Composition(products.FUNCTIONS[x.shape.function], dtype, *arguments, **options)
     steps = forward.steps
     if "dx" in results:

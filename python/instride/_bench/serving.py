@@ -7,11 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Unsupported, append_to_cache, attention, explain, merge_attention
+from .. import append_to_cache, attention, merge_attention
 from .._reference import cache
 from .._reference.merge import check_merge
 from . import attention_inputs, attention_peers
-from .harness import Case, Check, Contender, Settings, Workload, check_whole
+from .harness import (
+    Case,
+    Check,
+    Contender,
+    Settings,
+    Workload,
+    check_copy,
+    check_whole,
+    fastest_engine,
+)
 from .serving_inputs import Arguments, Batch, Shape, shapes
 from .timing import Call, median_times
 
@@ -55,21 +64,14 @@ def _ours(
         return Call(lambda: [function(**x, engine=engine) for x in calls], output=output)
 
     for engine in settings.engines:
-        try:
-            name = engine or explain(function, **calls[0]).engine
-        except Unsupported:
-            name = "instride"  # The call itself will give the reason.
+        name = engine or fastest_engine(function, **calls[0])
         yield Contender(name, False, layout, partial(prepare, engine), check, **fields)
 
 
 def _copy(layout: str, moved_bytes: int, device: torch.device) -> Contender:
     """Reads and writes that many bytes in all."""
     source = torch.ones(moved_bytes // 8, device=device)
-
-    def check(out: Tensor, slack: float) -> float:
-        check_whole("the copy", out, source.shape)
-        return 0
-
+    check = partial(check_copy, source)
     call = partial(Call, partial(torch.empty_like(source).copy_, source))
     return Contender("copy", True, layout, call, check, moved_bytes=2 * source.nbytes)
 

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from .. import (
-    Unsupported,
-    explain,
     indexer_loss,
     indexer_loss_backward,
     indexer_scores,
@@ -24,7 +22,7 @@ from .. import (
 )
 from .._reference.sparse import VALUE_SIZE
 from . import sparse_checks as checks
-from .harness import Case, Contender, Settings, Workload
+from .harness import Case, Contender, Settings, Workload, fastest_engine
 from .sparse_checks import Arguments
 from .timing import Call, median_times
 
@@ -123,10 +121,7 @@ def _ours(
         return Call(partial(function, **arguments, engine=engine), output=_tensors)
 
     def name(engine: str | None) -> str:
-        try:
-            return engine or explain(function, **arguments).engine
-        except Unsupported:
-            return "instride"  # The call itself will give the reason.
+        return engine or fastest_engine(function, **arguments)
 
     return [
         Contender(name(e), False, layout, partial(call, e), partial(check, arguments), relative_to)
