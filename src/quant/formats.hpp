@@ -48,11 +48,4 @@ constexpr std::int64_t line_bytes(Format format, std::int64_t length) {
   return ceil_div<std::int64_t>(length * blocks.bytes, blocks.elements);
 }
 
-/// The most elements that a line of `bytes` holds.
-constexpr std::int64_t line_length(Format format, std::int64_t bytes) {
-  const Blocks blocks = blocks_of(format);
-  return is_gguf(format) ? bytes / blocks.bytes * blocks.elements
-                         : bytes * (blocks.elements / blocks.bytes);
-}
-
 }  // namespace instride::quant

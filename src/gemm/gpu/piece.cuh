@@ -199,10 +199,10 @@ class Finisher {
     each_piece<Staged::kNarrowRows>([&](Range rows) {
       sharing.first_row = rows.begin;
       // Short pieces are finished by warps that have more registers, and that nothing overlaps.
-      take_passes <
-          PieceRows<128 && Form != GluForm::any ? 4 : 1>(
-              at, rows, sharing, [&]() -> auto& { return *(sharing.piece = &wait()); },
-              [&](Staged& piece, int row) { return piece.template chunk<T>(row, at.own); });
+      constexpr int kBatch = Form != GluForm::any && PieceRows < 128 ? 4 : 1;
+      take_passes<kBatch>(
+          at, rows, sharing, [&]() -> auto& { return *(sharing.piece = &wait()); },
+          [&](Staged& piece, int row) { return piece.template chunk<T>(row, at.own); });
       __syncwarp();
       const int row = at.own * at.down + at.row;
       if (f_.dprob_parts != nullptr && row < rows.size()) {

@@ -172,7 +172,7 @@ Status route(const Program& program, int* counts, const Queue& queue) {
                   groups.count,
                   ceil_div(groups.rows, runs * kSortThreads) * kSortThreads,
                   counts};
-  const Grid grid{dim3(runs), kSortThreads, sizeof(Counters), queue.overlaps};
+  const Grid grid{dim3(runs), kSortThreads, kPortableBytes<Counters>, queue.overlaps};
   if (runs > 1) INSTRIDE_TRY(launch_kernel<count_kernel>(grid, sort, queue.launch));
   return with_element_type(program.dtype, [&]<class T>() {
     return launch_kernel<place_kernel<T>>(grid, sort, queue.launch);

@@ -5,8 +5,7 @@
 
 namespace instride::quant::gpu {
 
-/// Stored straight from the patches, each scale would be a
-/// transaction of its own.
+/// Stored straight from the patches, each scale would be a transaction of its own.
 template <class Codec>
 struct alignas(16) TileScales {
   using Scale = typename Codec::Scale;

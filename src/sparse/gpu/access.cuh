@@ -1,6 +1,7 @@
-// Single numbers, rows and keys of an `Array`, and the end of a row's softmax.
+// Single numbers, chunks, rows and keys of an `Array`, and the end of a row's softmax.
 #pragma once
 
+#include "device/chunk.cuh"
 #include "device/softmax.cuh"
 #include "sparse/problem.hpp"
 
@@ -22,7 +23,15 @@ INSTRIDE_DEVICE void write_number(const Array& array, int row, int head, int col
   }
 }
 
-INSTRIDE_DEVICE device::RowFormat row_format(const Array& array, int columns) {
+/// The eight elements from `column` of one head of one row, in any layout.
+template <class T>
+INSTRIDE_DEVICE device::Chunk<T> read_chunk(const Array& array, int row, int head, int column) {
+  const T* first = array.at<const T>(row, head, column);
+  if (array.has_aligned_rows()) return device::Chunk<T>::load(first);
+  return device::Chunk<T>::gather(8, [&](int i) { return first + i * array.column; });
+}
+
+INSTRIDE_PORTABLE device::RowFormat row_format(const Array& array, int columns) {
   return {columns, array.column, array.has_aligned_rows()};
 }
 

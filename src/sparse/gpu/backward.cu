@@ -1,7 +1,7 @@
-// The steps around an engine's backward kernel. The workspace holds the sums of dkv, a
-// byte for each key if the call is deterministic, the statistics, and any ordered slots.
+// The steps around an engine's backward kernel.
 #include "sparse/gpu/backward.cuh"
 
+#include "core/carver.hpp"
 #include "device/launch.cuh"
 #include "sparse/engines.hpp"
 #include "sparse/from_row.hpp"
@@ -26,16 +26,27 @@ INSTRIDE_PORTABLE std::size_t all_heads(const Attention& p) {
   return static_cast<std::size_t>(p.rows) * p.heads;
 }
 
-struct Layout {
-  Layout(const AttentionBackward& problem, const DeviceFacts& device)
+/// With no workspace only `bytes` means anything.
+struct Scratch {
+  Scratch(const AttentionBackward& problem, const DeviceFacts& device, void* workspace)
       : sums{problem.forward.slots.keys, problem.forward.head_size, problem.deterministic},
         ordered(problem.forward, sums, device),
-        statistics(sums.bytes() + (sums.fixed_point ? ceil_div(sums.keys, 16) * 16 : 0)),
-        slots(statistics + all_heads(problem.forward) * sizeof(RowStatistics)) {}
+        named_bytes(problem.deterministic ? ceil_div(sums.keys, 16) * 16 : 0) {
+    Carver carver(workspace);
+    carver.array<std::byte>(sums.bytes());
+    named = carver.array<bool>(named_bytes);
+    statistics = carver.array<RowStatistics>(all_heads(problem.forward));
+    slots = carver.array<std::byte>(ordered.bytes());
+    bytes = carver.bytes();
+  }
 
   SumsSpace sums;
   OrderedSlots ordered;
-  std::size_t statistics, slots;  ///< Where each starts.
+  std::size_t named_bytes;
+  bool* named;  ///< For `bound_dkv`. It follows the sums, and is cleared with them.
+  RowStatistics* statistics;
+  void* slots;
+  std::size_t bytes;
 };
 
 /// For an engine's kernel, which reads neither `out` nor `lse`.
@@ -107,17 +118,14 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
 
 std::size_t gpu::backward_workspace_bytes(const AttentionBackward& problem,
                                           const DeviceFacts& device) {
-  const Layout layout(problem, device);
-  return layout.slots + layout.ordered.bytes();
+  return Scratch(problem, device, nullptr).bytes;
 }
 
 Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, const Launch& launch) {
   const Attention& p = problem.forward;
-  const Layout layout(problem, launch.device);
-  const SumsSpace& space = layout.sums;
-  auto* workspace = static_cast<char*>(launch.workspace);
-  auto* statistics = reinterpret_cast<RowStatistics*>(workspace + layout.statistics);
-  const Params params{problem, statistics};
+  const Scratch scratch(problem, launch.device, launch.workspace);
+  const SumsSpace& space = scratch.sums;
+  const Params params{problem, scratch.statistics};
   const bool has_heads = all_heads(p) > 0;
 
   INSTRIDE_TRY(with_element_type(p.dtype, [&]<class T>() -> Status {
@@ -128,20 +136,17 @@ Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, con
     if (!problem.dsinks.present() || p.heads == 0) return {};
     return launch_kernel<dsinks_kernel<T>>({dim3(p.heads), 32 * kSinkWarps}, params, launch);
   }));
-  INSTRIDE_TRY(space.clear(launch, layout.statistics - space.bytes()));
+  INSTRIDE_TRY(space.clear(launch, scratch.named_bytes));
   if (has_heads) {
-    const BackwardWork work{problem, statistics, space.sums(launch)};
+    const BackwardWork work{problem, scratch.statistics, space.sums(launch)};
     if (problem.deterministic) {
-      auto* named = reinterpret_cast<bool*>(workspace + space.bytes());
-      INSTRIDE_TRY(bound_dkv(work, space.maxima(launch), named, launch));
+      INSTRIDE_TRY(bound_dkv(work, space.maxima(launch), scratch.named, launch));
     }
-    const bool orders = layout.ordered.rows() > 0;
-    const int most = orders ? layout.ordered.rows() : p.rows;
+    const bool orders = scratch.ordered.rows() > 0;
+    const int most = orders ? scratch.ordered.rows() : p.rows;
     for (int first = 0; first < p.rows; first += most) {
       BackwardWork part = rows_of(work, first, most);
-      if (orders) {
-        INSTRIDE_TRY(layout.ordered.order(part.problem.forward, workspace + layout.slots, launch));
-      }
+      if (orders) INSTRIDE_TRY(scratch.ordered.order(part.problem.forward, scratch.slots, launch));
       INSTRIDE_TRY(kernel(part, launch));
     }
   }

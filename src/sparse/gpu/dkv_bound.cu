@@ -7,6 +7,7 @@
 #include "sparse/gpu/dkv_bound.cuh"
 
 #include "device/launch.cuh"
+#include "sparse/gpu/access.cuh"
 
 namespace instride::sparse {
 namespace {

@@ -1,10 +1,17 @@
-// Sums over heads, where a warp's products have 32 keys for rows and heads for columns.
+// Sums over heads, where products have keys for rows and heads for columns.
 #pragma once
 
 #include "device/tile.cuh"
 
 namespace instride::sparse {
 
+/// Gives each lane the sum of one of two values over itself and the lane that differs in `bit`.
+INSTRIDE_DEVICE float add_across(float low, float high, int bit) {
+  const bool upper = (device::lane_index() & bit) != 0;
+  return (upper ? high : low) + __shfl_xor_sync(device::kWholeWarp, upper ? low : high, bit);
+}
+
+/// Of a warp's 32 keys.
 class HeadSums {
  public:
   /// The warp's key whose sum `finish` gives this thread.
@@ -30,12 +37,9 @@ class HeadSums {
 
   /// From the whole warp.
   INSTRIDE_DEVICE float finish() const {
-    const auto halve = [](float low, float high, int bit) {
-      const bool upper = (device::lane_index() & bit) != 0;
-      return (upper ? high : low) + __shfl_xor_sync(device::kWholeWarp, upper ? low : high, bit);
-    };
-    const float first = halve(sums_[0], sums_[1], 1), second = halve(sums_[2], sums_[3], 1);
-    return halve(first, second, 2);
+    const float first = add_across(sums_[0], sums_[1], 1);
+    const float second = add_across(sums_[2], sums_[3], 1);
+    return add_across(first, second, 2);
   }
 
  private:

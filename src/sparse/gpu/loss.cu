@@ -3,6 +3,7 @@
 // Both directions fill a chunk's two distributions and normalise each row. Forward then keeps each
 // row's divergence, and adds them up at the end. Backward puts the scores' gradients in place of
 // the scores, and passes them on.
+#include "core/carver.hpp"
 #include "device/launch.cuh"
 #include "sparse/engines.hpp"
 #include "sparse/gpu/indexer_gradients.cuh"
@@ -71,13 +72,15 @@ __global__ void __launch_bounds__(kThreads) mean_kernel(const __grid_constant__ 
   if (threadIdx.x == 0) *p.loss = mean;
 }
 
-/// The workspace has the sums of dk or the rows' divergences, and then a chunk's two matrices.
-struct Layout {
+/// With no workspace only `bytes` means anything.
+struct Scratch {
   IndexerBackward backward;
   int chunk_rows;
-  std::size_t chunk_offset, entries;
+  float* divergences = nullptr;  ///< Backward has the sums of dk in their place.
+  float *targets, *scores;       ///< Of a chunk.
+  std::size_t bytes;
 
-  explicit Layout(const Loss& p)
+  Scratch(const Loss& p, void* workspace)
       : backward{p.indexer,
                  {p.attention.slots, p.indexer.ranges},
                  p.gradients,
@@ -85,26 +88,31 @@ struct Layout {
                  p.dloss} {
     const int rows = p.indexer.rows, width = backward.columns.width();
     chunk_rows = lesser(rows, greater(kMostChunkEntries / greater(width, 1), 1));
-    chunk_offset = p.dloss != nullptr ? backward.space().bytes() : rows * sizeof(float);
-    entries = static_cast<std::size_t>(chunk_rows) * width;
+    Carver carver(workspace);
+    if (p.dloss != nullptr) {
+      carver.array<std::byte>(backward.space().bytes());
+    } else {
+      divergences = carver.array<float>(rows);
+    }
+    const std::size_t entries = static_cast<std::size_t>(chunk_rows) * width;
+    targets = carver.array<float>(entries);
+    scores = carver.array<float>(entries);
+    bytes = carver.bytes();
   }
 };
 
 }  // namespace
 
 std::size_t loss_workspace_bytes(const Loss& problem, const DeviceFacts& /*device*/) {
-  const Layout layout(problem);
-  return layout.chunk_offset + 2 * layout.entries * sizeof(float);
+  return Scratch(problem, nullptr).bytes;
 }
 
 Status loss(const Loss& problem, const Launch& launch) {
-  const Layout layout(problem);
-  const IndexerBackward& backward = layout.backward;
+  const Scratch scratch(problem, launch.workspace);
+  const IndexerBackward& backward = scratch.backward;
   const bool is_forward = problem.dloss == nullptr;
   const int rows = problem.indexer.rows;
-  float* const workspace = static_cast<float*>(launch.workspace);
-  float* const targets = workspace + layout.chunk_offset / sizeof(float);
-  Distributions chunk{backward.columns, {}, targets, targets + layout.entries};
+  Distributions chunk{backward.columns, {}, scratch.targets, scratch.scores};
   const Array dscores{chunk.scores, DType::float32, backward.columns.width()};
 
   if (!is_forward) {
@@ -112,16 +120,15 @@ Status loss(const Loss& problem, const Launch& launch) {
   }
   while (chunk.rows.end < rows) {
     const int first = chunk.rows.end;
-    chunk.rows = {first, first + lesser(layout.chunk_rows, rows - first)};
+    chunk.rows = {first, first + lesser(scratch.chunk_rows, rows - first)};
     INSTRIDE_TRY(fill_distributions(problem, chunk, launch));
     INSTRIDE_TRY(launch_kernel<row_kernel>({dim3(chunk.rows.size()), kThreads},
-                                           RowParams{chunk, is_forward ? workspace : nullptr},
-                                           launch));
+                                           RowParams{chunk, scratch.divergences}, launch));
     if (!is_forward) INSTRIDE_TRY(backward.add(dscores, chunk.rows, launch));
   }
   if (!is_forward) return backward.finish(launch);
-  return launch_kernel<mean_kernel>({dim3(1), kThreads}, MeanParams{workspace, rows, problem.loss},
-                                    launch);
+  return launch_kernel<mean_kernel>({dim3(1), kThreads},
+                                    MeanParams{scratch.divergences, rows, problem.loss}, launch);
 }
 
 }  // namespace instride::sparse::gpu

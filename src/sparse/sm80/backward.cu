@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(32 * kSlabWarps * Slabs, Slabs == 1 ? 3 : 2)
 
 Status launch_backward(const BackwardWork& work, const Launch& launch) {
   const Attention& p = work.problem.forward;
-  const Params params{work, {p.head_size, p.kv.column, p.kv.has_aligned_rows()}};
+  const Params params{work, row_format(p.kv, p.head_size)};
   return with_variant(p, [&]<class T, int Slabs>() {
     return launch_kernel<backward_kernel<T, Slabs>>(
         {BlockHeads<Slabs>::blocks(p), 32 * kSlabWarps * Slabs, kPortableBytes<Storage<T, Slabs>>},

@@ -163,8 +163,7 @@ __global__ void __launch_bounds__(64 * Slabs)
 
 Status forward(const Attention& problem, const Launch& launch) {
   if (problem.rows == 0 || problem.heads == 0) return {};
-  const Params params{problem,
-                      {problem.head_size, problem.kv.column, problem.kv.has_aligned_rows()}};
+  const Params params{problem, row_format(problem.kv, problem.head_size)};
   return with_variant(problem, [&]<class T, int Slabs>() {
     return launch_kernel<forward_kernel<T, Slabs>>(
         {BlockHeads<Slabs>::blocks(problem), 64 * Slabs, kPortableBytes<Storage<T, Slabs>>}, params,

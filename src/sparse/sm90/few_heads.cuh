@@ -95,6 +95,7 @@ class FewAdder {
               target.at<T>(row, head, 8 * own));
       }
     };
+    // With `store_global` in one loop instead, ptxas lengthens the main loop.
     if (target.has_aligned_rows()) {
       for_chunks([](Chunk<T> chunk, T* first) { chunk.store_global_if(true, first); });
     } else {

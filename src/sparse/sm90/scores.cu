@@ -14,6 +14,7 @@
 #include "device/wgmma.cuh"
 #include "sparse/engines.hpp"
 #include "sparse/gpu/access.cuh"
+#include "sparse/gpu/head_sums.cuh"
 
 namespace instride::sparse::sm90 {
 namespace {
@@ -57,12 +58,6 @@ INSTRIDE_DEVICE Range keys_needed(const Indexer& p, Range rows, Range span) {
   const int begin = __reduce_min_sync(kWholeWarp, own.begin);
   const int end = __reduce_max_sync(kWholeWarp, own.end);
   return begin < end ? Range{begin / kStepKeys * kStepKeys, end} : Range{span.end, span.end};
-}
-
-/// Gives each lane the sum of one of two values over itself and the lane that differs in `bit`.
-INSTRIDE_DEVICE float add_across(float low, float high, int bit) {
-  const bool upper = (lane_index() & bit) != 0;
-  return (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, bit);
 }
 
 /// After the sums, a thread has one key in every other row of its warpgroup's `Rows`.
