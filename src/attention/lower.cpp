@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "attention/validate.hpp"
-#include "core/tensor.hpp"
+#include "core/layout.hpp"
 
 namespace instride::attention {
 namespace {
@@ -61,12 +61,12 @@ Operand statistic_of(const std::optional<Tensor>& tensor, bool packed) {
 
 Integers integers_of(const std::optional<Tensor>& tensor) {
   if (!tensor || is_empty(*tensor)) return {};
-  return {data_of(*tensor), stride_at(*tensor, -1), tensor->dtype == DType::int64};
+  return integers_in(*tensor);
 }
 
 Side side_of(const Tensor& rows, const std::optional<Tensor>& offsets,
              const std::optional<Tensor>& lengths) {
-  return {integers_of(offsets), integers_of(lengths), static_cast<int>(size_at(rows, -3))};
+  return {integers_of(offsets), integers_of(lengths), size_of(rows, -3)};
 }
 
 Side paged_side_of(const Tensor& table, const Tensor& cache, const std::optional<Tensor>& lengths) {

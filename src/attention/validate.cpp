@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/checks.hpp"
 #include "core/engine_choice.hpp"
 
 namespace instride::attention {
@@ -29,9 +30,7 @@ Status check_window_side(const char* side, std::optional<std::int64_t> keys) {
 }
 
 Status check_options(const AttentionDescription& d) {
-  if (d.scale && !std::isfinite(*d.scale)) {
-    return invalid_value("scale is ", *d.scale, "; it must be finite in float32");
-  }
+  INSTRIDE_TRY(check_finite("scale", d.scale));
   if (d.softcap && !(std::isfinite(*d.softcap) && *d.softcap > 0)) {
     return invalid_value("softcap is ", *d.softcap, "; it must be above 0 and finite in float32. ",
                          "For no cap use None (std::nullopt in C++)");
@@ -74,22 +73,9 @@ Status check_form(const AttentionTensors& t) {
     return invalid_value(
         "cu_seqlens_k is given without cu_seqlens_q; a packed batch needs that too");
   }
-  const bool packed = t.cu_seqlens_q.has_value();
-  for (const Argument argument : {Argument{"q", t.q}, Argument{"k", t.k}, Argument{"v", t.v}}) {
-    if (argument.tensor->rank != (packed ? 3 : 4)) {
-      return invalid_value(argument.name, " has shape ", shape_of(*argument.tensor),
-                           packed ? "; with cu_seqlens_q it must have rank 3, (tokens, heads, head "
-                                    "size)"
-                                  : "; without cu_seqlens_q it must have rank 4, (batch, rows, "
-                                    "heads, head size)");
-    }
-    if (t.page_table) break;  // k and v are then pages in either form.
-  }
-  if (packed && (t.cu_seqlens_q->rank != 1 || is_empty(*t.cu_seqlens_q))) {
-    return invalid_value("cu_seqlens_q has shape ", shape_of(*t.cu_seqlens_q),
-                         "; it must be (batch + 1,)");
-  }
-  return {};
+  // With pages, k and v have one form whatever q's.
+  if (t.page_table) return check_batch_form({{"q", t.q}}, t.cu_seqlens_q);
+  return check_batch_form({{"q", t.q}, {"k", t.k}, {"v", t.v}}, t.cu_seqlens_q);
 }
 
 /// In a packed batch the last two axes need not match the lengths, as long as there is an entry.
@@ -157,20 +143,36 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
                 : check_broadcast({"bias", t.bias}, scores, "(batch, heads, queries, keys)");
 }
 
-/// That `gradient`, if given, has the type and shape of `primal`, which is known to be valid.
-Status check_gradient(Argument gradient, Argument primal, const char* axes) {
-  if (gradient.tensor == nullptr) return {};
-  if (primal.tensor == nullptr) return without_primal(gradient, primal);
-  if (primal.tensor->dtype == DType::boolean) {
-    return invalid_type(gradient.name, " is given, but ", primal.name,
-                        " has dtype bool; a mask has no gradient");
+/// As `check_gradient`, of a view that is yet to be checked.
+Status check_gradient_view(Argument gradient, Argument primal, const char* axes) {
+  if (gradient.tensor != nullptr && primal.tensor != nullptr) {
+    if (primal.tensor->dtype == DType::boolean) {
+      return invalid_type(gradient.name, " is given, but ", primal.name,
+                          " has dtype bool; a mask has no gradient");
+    }
+    INSTRIDE_TRY(check_view(gradient, primal.tensor->device));
   }
-  INSTRIDE_TRY(check_view(gradient, primal.tensor->device));
-  INSTRIDE_TRY(check_dtype(gradient, {primal.tensor->dtype}));
-  return check_shape(gradient, shape_of(*primal.tensor), axes);
+  return check_gradient(gradient, primal, axes);
 }
 
 }  // namespace
+
+Status check_batch_form(std::initializer_list<Argument> rows,
+                        const std::optional<Tensor>& cu_seqlens_q) {
+  const bool packed = cu_seqlens_q.has_value();
+  for (const Argument argument : rows) {
+    if (argument.tensor->rank == (packed ? 3 : 4)) continue;
+    return invalid_value(
+        argument.name, " has shape ", shape_of(*argument.tensor),
+        packed ? "; with cu_seqlens_q it must have rank 3, (tokens, heads, head size)"
+               : "; without cu_seqlens_q it must have rank 4, (batch, rows, heads, head size)");
+  }
+  if (packed && (cu_seqlens_q->rank != 1 || is_empty(*cu_seqlens_q))) {
+    return invalid_value("cu_seqlens_q has shape ", shape_of(*cu_seqlens_q),
+                         "; it must be (batch + 1,)");
+  }
+  return {};
+}
 
 Status check_cache_dtypes(Argument k, Argument v, DType dtype) {
   INSTRIDE_TRY(check_dtype(k, {dtype, DType::uint8}));
@@ -235,13 +237,13 @@ Status check_views(const AttentionDescription& description, const AttentionTenso
   if (!tensors.lse) return invalid_value("lse is absent; backward needs the forward call's");
   const AttentionTensors& t = tensors;
   const AttentionGradients& g = gradients;
-  INSTRIDE_TRY(check_gradient({"dout", g.dout}, {"out", t.out}, "out's"));
-  INSTRIDE_TRY(check_gradient({"dlse", g.dlse}, {"lse", t.lse}, "lse's"));
-  INSTRIDE_TRY(check_gradient({"dq", g.dq}, {"q", t.q}, "q's"));
-  INSTRIDE_TRY(check_gradient({"dk", g.dk}, {"k", t.k}, "k's"));
-  INSTRIDE_TRY(check_gradient({"dv", g.dv}, {"v", t.v}, "v's"));
-  INSTRIDE_TRY(check_gradient({"dsinks", g.dsinks}, {"sinks", t.sinks}, "sinks'"));
-  return check_gradient({"dbias", g.dbias}, {"bias", t.bias}, "bias's");
+  INSTRIDE_TRY(check_gradient_view({"dout", g.dout}, {"out", t.out}, "out's"));
+  INSTRIDE_TRY(check_gradient_view({"dlse", g.dlse}, {"lse", t.lse}, "lse's"));
+  INSTRIDE_TRY(check_gradient_view({"dq", g.dq}, {"q", t.q}, "q's"));
+  INSTRIDE_TRY(check_gradient_view({"dk", g.dk}, {"k", t.k}, "k's"));
+  INSTRIDE_TRY(check_gradient_view({"dv", g.dv}, {"v", t.v}, "v's"));
+  INSTRIDE_TRY(check_gradient_view({"dsinks", g.dsinks}, {"sinks", t.sinks}, "sinks'"));
+  return check_gradient_view({"dbias", g.dbias}, {"bias", t.bias}, "bias's");
 }
 
 }  // namespace instride::attention

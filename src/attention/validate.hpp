@@ -59,7 +59,11 @@ inline auto arguments_of(const AttentionTensors& t, const AttentionGradients& g)
       /*outputs=*/5};
 }
 
-// These three are also the rules of the calls that write a cache. The views are well formed.
+// These four are also the rules of the calls that write a cache. The views are well formed.
+
+/// The rank of `cu_seqlens_q`, and that each of `rows` is packed with it and dense without.
+Status check_batch_form(std::initializer_list<Argument> rows,
+                        const std::optional<Tensor>& cu_seqlens_q);
 
 /// That `k` and `v` both have type `dtype`, or both hold E4M3 codes.
 Status check_cache_dtypes(Argument k, Argument v, DType dtype);

@@ -2,6 +2,7 @@
 
 #include "attention/lower.hpp"
 #include "cache/validate.hpp"
+#include "core/layout.hpp"
 
 namespace instride::cache {
 namespace {
@@ -15,8 +16,6 @@ Array array_of(const Tensor& tensor) {
                        (operand.outer | operand.row | operand.head) % chunk == 0;
   return {operand, tensor.dtype, aligned};
 }
-
-int size_of(const Tensor& tensor, int axis) { return static_cast<int>(size_at(tensor, axis)); }
 
 Divisor divisor_of(const Tensor& tensor, int axis) {
   return Divisor(greater(size_of(tensor, axis), 1));

@@ -2,6 +2,7 @@
 
 #include "attention/validate.hpp"
 #include "cache/problem.hpp"
+#include "core/checks.hpp"
 
 namespace instride::cache {
 namespace {
@@ -31,21 +32,9 @@ Status check_dtypes(DType dtype, const AppendTensors& t) {
 }
 
 Status check_ranks(const AppendTensors& t) {
-  const bool packed = t.cu_seqlens_q.has_value();
-  for (const Argument rows : {Argument{"k", t.k}, {"v", t.v}}) {
-    if (rows.tensor->rank == (packed ? 3 : 4)) continue;
-    return invalid_value(
-        rows.name, " has shape ", shape_of(*rows.tensor),
-        packed ? "; with cu_seqlens_q it must have rank 3, (tokens, heads, head size)"
-               : "; without cu_seqlens_q it must have rank 4, (batch, rows, heads, head size)");
-  }
-  if (packed && (t.cu_seqlens_q->rank != 1 || is_empty(*t.cu_seqlens_q))) {
-    return invalid_value("cu_seqlens_q has shape ", shape_of(*t.cu_seqlens_q),
-                         "; it must be (batch + 1,)");
-  }
-  if (t.page_table || t.k_cache.rank == 4) return {};
-  return invalid_value("k_cache has shape ", shape_of(t.k_cache),
-                       "; it must have rank 4, (batch, rows, heads, head size)");
+  INSTRIDE_TRY(attention::check_batch_form({{"k", t.k}, {"v", t.v}}, t.cu_seqlens_q));
+  if (t.page_table) return {};
+  return check_rank({"k_cache", t.k_cache}, 4, "(batch, rows, heads, head size)");
 }
 
 Status check_shapes(const AppendTensors& t) {

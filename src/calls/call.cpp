@@ -1,31 +1,9 @@
 #include "calls/call.hpp"
 
-#include <algorithm>
-
 #include "calls/views.hpp"
+#include "core/layout.hpp"
 
 namespace instride::calls {
-namespace {
-
-bool is_dense(const Tensor& tensor) {
-  std::array<std::pair<std::int64_t, std::int64_t>, Tensor::kMaxRank> axes;
-  int count = 0;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] == 0) return true;
-    if (tensor.shape[axis] > 1) axes[count++] = {tensor.strides[axis], tensor.shape[axis]};
-  }
-  const auto end = axes.begin() + count;
-  std::int64_t extent = 1;
-  // Each extent is larger than the last, so no axis is found twice.
-  for (int found = 0; found < count; ++found) {
-    const auto next =
-        std::find_if(axes.begin(), end, [&](const auto& axis) { return axis.first == extent; });
-    if (next == end || __builtin_mul_overflow(extent, next->second, &extent)) return false;
-  }
-  return true;
-}
-
-}  // namespace
 
 NewTensor NewTensor::compact(Tensor prototype) {
   prototype.data = nullptr;
@@ -39,7 +17,7 @@ NewTensor NewTensor::typed(const Tensor& prototype) {
 }
 
 NewTensor NewTensor::like(int slot, const Tensor& primal) {
-  const bool dense = is_dense(primal);
+  const bool dense = dense_count(primal).has_value();
   NewTensor result{dense ? primal : row_major(primal), slot, dense};
   result.prototype.data = nullptr;
   return result;

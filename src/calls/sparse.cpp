@@ -1,7 +1,5 @@
 #include <instride/sparse.hpp>
 
-#include <algorithm>
-
 #include "calls/call.hpp"
 #include "sparse/problem.hpp"
 
@@ -20,11 +18,7 @@ struct IndexerInput {
 };
 
 NewTensor new_tensor(DType dtype, Device device, std::initializer_list<std::int64_t> shape) {
-  Tensor tensor;
-  tensor.dtype = dtype;
-  tensor.device = device;
-  tensor.rank = static_cast<int>(shape.size());
-  std::copy(shape.begin(), shape.end(), tensor.shape.begin());
+  const Tensor tensor = Tensor::compact(nullptr, dtype, device, shape);
   const bool is_plain = dtype != DType::int32 && tensor.rank > 0;
   return is_plain ? NewTensor::compact(tensor) : NewTensor::typed(tensor);
 }

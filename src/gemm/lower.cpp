@@ -3,14 +3,13 @@
 #include <limits>
 #include <numbers>
 
+#include "core/layout.hpp"
 #include "gemm/codes.hpp"
 #include "gemm/operands.hpp"
 #include "gemm/validate.hpp"
 
 namespace instride::gemm {
 namespace {
-
-int size_of(const Tensor& tensor, int axis) { return static_cast<int>(size_at(tensor, axis)); }
 
 /// Each axis is counted from the last. One that the tensor lacks has size 1.
 Matrix matrix_along(const Tensor& tensor, int group, int row, int column) {
@@ -42,9 +41,7 @@ Matrix column_of(const std::optional<Tensor>& tensor) {
 }
 
 Groups groups_of(const Tensor& offsets, int rows) {
-  return {{data_of(offsets), stride_at(offsets, -1), offsets.dtype == DType::int64},
-          size_of(offsets, -1),
-          rows};
+  return {integers_in(offsets), size_of(offsets, -1), rows};
 }
 
 Glu glu_of(const MlpDescription& description, int width) {

@@ -137,8 +137,7 @@ std::size_t largest_workspace(const Site& site, const Request& request, const Lo
 
 Result<std::int64_t> preferred_row_stride(const Site& site, DType dtype, std::int64_t columns) {
   // The type is no reason to decline: every engine writes float32.
-  const auto any = [](const Support& /*support*/, Decline /*decline*/) { return true; };
-  const auto fastest = choose_engine(support_table(), site, std::nullopt, any, nullptr);
+  const auto fastest = choose_engine(support_table(), site, std::nullopt, nullptr);
   if (!fastest.ok()) return fastest.status();
   const std::int64_t multiple = ceil_div((*fastest)->preferred_row_bytes, element_bytes(dtype));
   return ceil_div(columns, multiple) * multiple;

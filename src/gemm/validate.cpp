@@ -1,7 +1,6 @@
 #include "gemm/validate.hpp"
 
-#include <cmath>
-
+#include "core/checks.hpp"
 #include "gemm/operands.hpp"
 #include "quant/validate.hpp"
 
@@ -18,32 +17,22 @@ struct Expected {
 
 Status check_all(std::initializer_list<Expected> tensors) {
   for (const Expected& expected : tensors) {
-    if (expected.argument.tensor == nullptr) continue;
-    INSTRIDE_TRY(check_dtype(expected.argument, expected.dtypes));
-    INSTRIDE_TRY(check_shape(expected.argument, expected.shape, expected.axes));
+    INSTRIDE_TRY(check_tensor(expected.argument, expected.dtypes, expected.shape, expected.axes));
   }
   return {};
 }
 
 /// For a matrix, or one for each group, from which the call's sizes are read.
 Status check_sizes(Argument argument, int rank, const char* axes) {
+  INSTRIDE_TRY(check_rank(argument, rank, axes));
   const Tensor& tensor = *argument.tensor;
-  if (tensor.rank != rank) {
-    return invalid_value(argument.name, " has shape ", shape_of(tensor), "; it must have rank ",
-                         rank, ", ", axes);
-  }
   INSTRIDE_TRY(check_count(argument.name, size_at(tensor, -3), "groups", kMaxGroups));
   INSTRIDE_TRY(check_count(argument.name, size_at(tensor, -2), "rows", kMaxSize));
   return check_count(argument.name, size_at(tensor, -1), "columns", kMaxSize);
 }
 
 Status check_offsets(Argument offsets, std::int64_t groups) {
-  return check_all({{offsets, {DType::int32, DType::int64}, {groups}, "(G,)"}});
-}
-
-Status check_finite(const char* name, float value) {
-  if (std::isfinite(value)) return {};
-  return invalid_value(name, " is ", value, "; it must be finite in float32");
+  return check_tensor(offsets, {DType::int32, DType::int64}, {groups}, "(G,)");
 }
 
 Status check_precision(std::optional<Format> precision) {
@@ -88,9 +77,7 @@ Status check_split_rows(DType dtype, const Tensor& a, const Tensor& b, const Mat
 
 Status check_split_depth(DType dtype, const Tensor& a, const Tensor& b, const MatmulTensors& t) {
   INSTRIDE_TRY(check_sizes({"b", b}, 2, "(K, N)"));
-  if (t.offsets->rank != 1) {
-    return invalid_value("offsets has shape ", shape_of(*t.offsets), "; it must have rank 1, (G,)");
-  }
+  INSTRIDE_TRY(check_rank({"offsets", t.offsets}, 1, "(G,)"));
   const std::int64_t groups = t.offsets->shape[0];
   const std::int64_t m = a.shape[0], k = a.shape[1], n = b.shape[1];
   const auto floats = {dtype, DType::float32};
@@ -192,18 +179,6 @@ Status check_layer(const MlpDescription& d, const MlpTensors& t, Direction direc
       check_all({{{"w2", w2}, {d.dtype}, {l.groups, l.width, l.hidden}, "(G, I, H)"},
                  {{"b2", t.b2}, {d.dtype, DType::float32}, {l.groups, l.hidden}, "(G, H)"}}));
   return t.offsets ? check_rows(d, l, {"probs", t.probs}, {"c", t.c}) : check_routing(d, l, t);
-}
-
-enum class Widening : bool { none, to_float32 };
-
-/// That `gradient`, if given, has the shape and type of `primal`, which is known to be valid.
-Status check_gradient(Argument gradient, Argument primal, const char* axes,
-                      Widening widening = Widening::none) {
-  if (gradient.tensor == nullptr) return {};
-  if (primal.tensor == nullptr) return without_primal(gradient, primal);
-  const DType dtype = primal.tensor->dtype;
-  INSTRIDE_TRY(check_dtype(gradient, {dtype, widening == Widening::none ? dtype : DType::float32}));
-  return check_shape(gradient, shape_of(*primal.tensor), axes);
 }
 
 template <std::size_t N>
@@ -356,7 +331,7 @@ Status check_views(const MlpDescription& description, const MlpTensors& tensors,
   INSTRIDE_TRY(check_gradient({"dx", g.dx}, {"x", x}, "(M, H)"));
   INSTRIDE_TRY(
       check_gradient({"dprobs", g.dprobs}, {"probs", t.probs}, t.offsets ? "(M,)" : "(M, k)"));
-  constexpr Widening kWide = Widening::to_float32;
+  constexpr DType kWide = DType::float32;
   INSTRIDE_TRY(check_gradient({"dw1", g.dw1}, {"w1", w1}, w1_axes(d), kWide));
   INSTRIDE_TRY(check_gradient({"dw2", g.dw2}, {"w2", w2}, "(G, I, H)", kWide));
   INSTRIDE_TRY(check_gradient({"db1", g.db1}, {"b1", t.b1}, b1_axes(d), kWide));

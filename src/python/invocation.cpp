@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/tensor.hpp"
+
 namespace instride::python {
 namespace {
 
@@ -12,12 +14,6 @@ bool have_one_layout(const Tensor& a, const Tensor& b) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
   }
   return true;
-}
-
-nb::object to_tuple(Sizes sizes) {
-  nb::list list;
-  for (const std::int64_t size : sizes) list.append(size);
-  return nb::tuple(list);
 }
 
 }  // namespace
@@ -70,9 +66,8 @@ nb::object Invocation::describe_outputs(const calls::Call& call) const {
   nb::list outputs;
   for (int slot = 0; slot < operation_.output_count(); ++slot) {
     if (const Tensor* made = call.pending(slot).tensor) {
-      outputs.append(nb::make_tuple(name(made->dtype),
-                                    to_tuple(Sizes(made->shape).first(made->rank)),
-                                    to_tuple(Sizes(made->strides).first(made->rank))));
+      outputs.append(nb::make_tuple(name(made->dtype), to_tuple(shape_of(*made)),
+                                    to_tuple(strides_of(*made))));
     } else {
       outputs.append(nb::none());
     }

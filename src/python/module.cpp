@@ -1,5 +1,6 @@
 // The extension module `instride._core`.
 #include "xla/module.hpp"
+#include "core/text.hpp"
 #include "framework.hpp"
 #include "operations.hpp"
 
@@ -22,10 +23,8 @@ nb::dict describe_build() {
 nb::list describe_devices() {
   nb::list result;
   for (const DeviceInfo& info : devices()) {
-    const std::string device =
-        info.device.kind == Device::Kind::cpu ? "cpu" : "cuda:" + std::to_string(info.device.index);
     nb::dict entry;
-    entry["device"] = device.c_str();
+    entry["device"] = text(info.device).c_str();
     entry["name"] = info.name.c_str();
     entry["compute_capability"] = info.compute_capability;
     entry["processors"] = info.processors;

@@ -11,12 +11,6 @@ namespace {
 using calls::Operation;
 using Tuple = const nb::tuple&;
 
-nb::object to_tuple(const calls::Names& names) {
-  nb::list list;
-  for (const char* name : names) list.append(name);
-  return nb::tuple(list);
-}
-
 nb::object option_names(const Operation& operation) {
   calls::Names names;
   for (const calls::Option& option : operation.options) names.push_back(option.name);

@@ -1,4 +1,4 @@
-// Converts Python scalars to C++ ones. Each function gives nothing for a value of another type.
+// Converts between Python's scalars and C++'s. Each reader gives nothing for another type.
 //
 // Tensors are refused even where they could stand for a number: reading one would wait for its
 // device.
@@ -25,5 +25,12 @@ std::optional<std::string_view> to_text(nb::handle value);
 
 /// Raises unless it is a tuple or a list of two. `expected` says so in the option's own words.
 void check_pair(nb::handle value, const char* name, const char* expected);
+
+template <class Items>
+nb::object to_tuple(const Items& items) {
+  nb::list list;
+  for (const auto& item : items) list.append(item);
+  return nb::tuple(list);
+}
 
 }  // namespace instride::python

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "core/layout.hpp"
 #include "quant/validate.hpp"
 
 namespace instride::quant {
@@ -15,7 +16,7 @@ Lines lines_of(const Tensor& tensor, const Quantized& q) {
 void lower_scales(const Tensor& scales, const Quantized& q, Problem& p) {
   if (!p.packed) {
     p.scales = lines_of(scales, q);
-    p.scale_lines = static_cast<int>(size_at(scales, across_axis(q)));
+    p.scale_lines = size_of(scales, across_axis(q));
     p.scale_count = size_at(scales, along_axis(q));
     return;
   }
@@ -32,20 +33,17 @@ Problem lower(const Quantized& q, GroupEnd* ends) {
   p.format = q.format;
   p.squares = q.axis == BlockAxis::both;
   p.packed = q.scale_layout == ScaleLayout::packed;
-  p.lines = static_cast<int>(size_at(q.data, across_axis(q)));
+  p.lines = size_of(q.data, across_axis(q));
   p.length = static_cast<int>(q.length);
   p.data = lines_of(q.data, q);
   p.block = Divisor(blocks_of(q.format).elements);
   if (q.scales) lower_scales(*q.scales, q, p);
   if (q.tensor_scale) p.tensor_scale = static_cast<float*>(data_of(*q.tensor_scale));
   if (q.offsets) {
-    const Tensor& offsets = *q.offsets;
     p.grouped = true;
-    p.groups = {{data_of(offsets), stride_at(offsets, -1), offsets.dtype == DType::int64},
-                static_cast<int>(offsets.shape[0]),
-                ends};
+    p.groups = {integers_in(*q.offsets), size_of(*q.offsets, -1), ends};
   }
-  cut_into_tiles(p, static_cast<int>(size_at(q.data, -3)));
+  cut_into_tiles(p, size_of(q.data, -3));
   return p;
 }
 

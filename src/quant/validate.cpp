@@ -1,5 +1,7 @@
 #include "quant/validate.hpp"
 
+#include "core/checks.hpp"
+#include "core/layout.hpp"
 #include "quant/problem.hpp"
 
 namespace instride {
@@ -52,9 +54,7 @@ Status check_offsets(const Quantized& q, int rank) {
   if (rank != 2)
     return invalid_value("offsets is given with a stack; it needs a matrix, of rank 2");
   INSTRIDE_TRY(check_dtype({"offsets", q.offsets}, {DType::int32, DType::int64}));
-  if (q.offsets->rank != 1) {
-    return invalid_value("offsets has shape ", shape_of(*q.offsets), "; it must have rank 1, (G,)");
-  }
+  INSTRIDE_TRY(check_rank({"offsets", q.offsets}, 1, "(G,)"));
   return check_count("offsets", q.offsets->shape[0], "groups", kMaxGroups);
 }
 
@@ -93,20 +93,6 @@ Tensor scales_like(const Tensor& like, const Quantized& q) {
   return lines_like(like, q, q.format == Format::fp8_block ? DType::float32 : DType::uint8,
                     q.axis == BlockAxis::both ? ceil_div(lines, block) : lines,
                     q.offsets ? q.length / block + groups : ceil_div(q.length, block));
-}
-
-/// The number of elements, if they fill a run of memory from `data` on, in any order of the axes.
-std::optional<std::int64_t> dense_count(const Tensor& tensor) {
-  if (is_empty(tensor)) return 0;
-  std::int64_t count = 1;
-  for (int left = std::ranges::count_if(shape_of(tensor), [](auto size) { return size > 1; });
-       left > 0; --left) {
-    int axis = 0;
-    while (axis < tensor.rank && (tensor.shape[axis] == 1 || tensor.strides[axis] != count)) ++axis;
-    if (axis == tensor.rank) return std::nullopt;
-    count *= tensor.shape[axis];
-  }
-  return count;
 }
 
 Status check_scales(const Quantized& q, const Tensor& scales, Use use) {

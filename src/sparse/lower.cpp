@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/tensor.hpp"
+#include "core/layout.hpp"
 
 namespace instride::sparse {
 namespace {
@@ -28,44 +28,41 @@ constexpr Axes kMatrix = {&Array::row, &Array::column};
 constexpr Axes kRowsOfHeads = {&Array::row, &Array::head};
 
 Integers integers_of(const std::optional<Tensor>& tensor) {
-  if (!tensor) return {};
-  return {data_of(*tensor), stride_at(*tensor, -1), tensor->dtype == DType::int64};
+  return tensor ? integers_in(*tensor) : Integers{};
 }
-
-int size_of(const Tensor& tensor, int axis) { return static_cast<int>(tensor.shape[axis]); }
 
 /// What sparse attention and the loss have in common, which is all but `out`, `sinks` and indices.
 template <class Tensors>
 Attention attention_of(const Tensors& t, std::optional<float> scale) {
   Attention p;
   p.dtype = t.q.dtype;
-  p.rows = size_of(t.q, 0);
-  p.heads = size_of(t.q, 1);
-  p.head_size = size_of(t.q, 2);
+  p.rows = size_of(t.q, -3);
+  p.heads = size_of(t.q, -2);
+  p.head_size = size_of(t.q, -1);
   p.q = array_of(t.q, kQueries);
   p.kv = array_of(t.kv, kMatrix);
   p.lse = array_of(t.lse, kRowsOfHeads);
   p.slots.lengths = integers_of(t.lengths);
-  p.slots.keys = size_of(t.kv, 0);
+  p.slots.keys = size_of(t.kv, -2);
   p.scale = scale.value_or(static_cast<float>(1 / std::sqrt(p.head_size)));
   return p;
 }
 
 void set_indices(Slots& slots, const Tensor& indices) {
   slots.indices = array_of(indices, kMatrix);
-  slots.count = size_of(indices, 1);
+  slots.count = size_of(indices, -1);
 }
 
 Indexer indexer_of(const SparseDescription& description, const instride::Indexer& t) {
   Indexer p{.dtype = description.dtype,
-            .rows = size_of(t.q, 0),
-            .heads = size_of(t.q, 1),
+            .rows = size_of(t.q, -3),
+            .heads = size_of(t.q, -2),
             .q = array_of(t.q, kQueries),
             .k = array_of(t.k, kMatrix),
             .weights = array_of(t.weights, kRowsOfHeads),
             .q_scales = array_of(t.q_scales, kRowsOfHeads),
             .k_scales = array_of(t.k_scales, {&Array::row}),
-            .ranges = {integers_of(t.starts), integers_of(t.ends), size_of(t.k, 0)},
+            .ranges = {integers_of(t.starts), integers_of(t.ends), size_of(t.k, -2)},
             .scale = t.scale};
   // A tensor map needs a positive stride even where there is no second key to reach.
   if (p.ranges.keys <= 1) p.k.row = kIndexSize;
@@ -116,17 +113,17 @@ ScoresBackward lower(const SparseDescription& description, const IndexerBackward
 }
 
 Topk lower(const SparseDescription& /*description*/, const TopkTensors& tensors) {
-  return {.rows = size_of(tensors.scores, 0),
-          .count = size_of(tensors.top.values, 1),
+  return {.rows = size_of(tensors.scores, -2),
+          .count = size_of(tensors.top.values, -1),
           .scores = array_of(tensors.scores, kMatrix),
           .values = array_of(tensors.top.values, kMatrix),
           .indices = array_of(tensors.top.indices, kMatrix),
-          .ranges = {{}, integers_of(tensors.lengths), size_of(tensors.scores, 1)}};
+          .ranges = {{}, integers_of(tensors.lengths), size_of(tensors.scores, -1)}};
 }
 
 IndexerTopk lower(const SparseDescription& description, const IndexerTopkTensors& tensors) {
   return {.indexer = indexer_of(description, tensors.indexer),
-          .count = size_of(tensors.top.values, 1),
+          .count = size_of(tensors.top.values, -1),
           .values = array_of(tensors.top.values, kMatrix),
           .indices = array_of(tensors.top.indices, kMatrix)};
 }

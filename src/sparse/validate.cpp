@@ -1,37 +1,13 @@
 #include "sparse/validate.hpp"
 
-#include <cmath>
-
+#include "core/checks.hpp"
 #include "sparse/problem.hpp"
 
 namespace instride::sparse {
 namespace {
 
-Status check_rank(Argument argument, int rank, const char* axes) {
-  if (argument.tensor->rank == rank) return {};
-  return invalid_value(argument.name, " has shape ", shape_of(*argument.tensor),
-                       "; it must have rank ", rank, ", ", axes);
-}
-
-Status check_tensor(Argument argument, std::initializer_list<DType> dtypes,
-                    std::initializer_list<std::int64_t> shape, const char* axes) {
-  INSTRIDE_TRY(check_dtype(argument, dtypes));
-  return check_shape(argument, shape, axes);
-}
-
-/// `axes` is as in `check_shape`.
-Status check_gradient(Argument gradient, const Tensor& primal, const char* axes) {
-  INSTRIDE_TRY(check_dtype(gradient, {primal.dtype}));
-  return check_shape(gradient, shape_of(primal), axes);
-}
-
 Status check_row_integers(Argument argument, std::int64_t rows) {
   return check_tensor(argument, {DType::int32, DType::int64}, {rows}, "(rows,)");
-}
-
-Status check_scale(const char* name, std::optional<float> scale) {
-  if (!scale || std::isfinite(*scale)) return {};
-  return invalid_value(name, " is ", *scale, "; it must be finite in float32");
 }
 
 Status check_queries(Argument q) {
@@ -98,7 +74,7 @@ Status check_indexer(DType dtype, const instride::Indexer& t, IndexerNames names
   INSTRIDE_TRY(check_tensor({"k_scales", t.k_scales}, {DType::float32}, {t.k.shape[0]}, "(keys,)"));
   INSTRIDE_TRY(check_row_integers({"starts", t.starts}, rows));
   INSTRIDE_TRY(check_row_integers({"ends", t.ends}, rows));
-  return check_scale("scale", t.scale);
+  return check_finite("scale", t.scale);
 }
 
 Status check_trainable(DType dtype, const instride::Indexer& t, IndexerNames names = {}) {
@@ -114,9 +90,9 @@ Status check_scores(Argument scores, const instride::Indexer& t) {
 }
 
 Status check_gradients(const instride::IndexerGradients& g, const instride::Indexer& t) {
-  INSTRIDE_TRY(check_gradient({"dq", g.dq}, t.q, "(rows, heads, head size)"));
-  INSTRIDE_TRY(check_gradient({"dk", g.dk}, t.k, "(keys, head size)"));
-  return check_gradient({"dweights", g.dweights}, t.weights, "(rows, heads)");
+  INSTRIDE_TRY(check_gradient({"dq", g.dq}, {"q", t.q}, "(rows, heads, head size)"));
+  INSTRIDE_TRY(check_gradient({"dk", g.dk}, {"k", t.k}, "(keys, head size)"));
+  return check_gradient({"dweights", g.dweights}, {"weights", t.weights}, "(rows, heads)");
 }
 
 Status check_top(const Top& top, DType dtype, std::int64_t rows) {
@@ -144,7 +120,7 @@ Status check_loss(DType dtype, const IndexerLossInputs& t) {
   if (t.kv.shape[0] != keys) {
     return invalid_value("kv has ", t.kv.shape[0], " keys; it must have index_k's ", keys);
   }
-  INSTRIDE_TRY(check_scale("attention_scale", t.attention_scale));
+  INSTRIDE_TRY(check_finite("attention_scale", t.attention_scale));
   if (!t.indices) return t.lengths ? invalid_value("lengths is given without indices") : Status();
   if (indexer.starts || indexer.ends) {
     return invalid_value(indexer.starts ? "starts" : "ends",
@@ -161,7 +137,7 @@ Status check(DType dtype, const SparseAttentionTensors& tensors) {
   const std::int64_t rows = t.q.shape[0], heads = t.q.shape[1];
   INSTRIDE_TRY(check_slots(t.indices, t.lengths, rows));
   INSTRIDE_TRY(check_tensor({"sinks", t.sinks}, {DType::float32, dtype}, {heads}, "(heads,)"));
-  INSTRIDE_TRY(check_scale("scale", t.scale));
+  INSTRIDE_TRY(check_finite("scale", t.scale));
   return check_tensor({"out", t.out}, {dtype}, {rows, heads, kValueSize},
                       "(rows, heads, value size)");
 }
@@ -170,12 +146,10 @@ Status check(DType dtype, const SparseAttentionTensors& tensors,
              const SparseAttentionGradients& gradients) {
   INSTRIDE_TRY(check(dtype, tensors));
   if (!tensors.lse) return invalid_value("lse is absent; backward needs the forward call's");
-  INSTRIDE_TRY(check_gradient({"dout", gradients.dout}, tensors.out, "out's"));
-  INSTRIDE_TRY(check_gradient({"dq", gradients.dq}, tensors.q, "q's"));
-  INSTRIDE_TRY(check_gradient({"dkv", gradients.dkv}, tensors.kv, "kv's"));
-  const Argument dsinks{"dsinks", gradients.dsinks};
-  if (tensors.sinks) return check_gradient(dsinks, *tensors.sinks, "sinks'");
-  return gradients.dsinks ? without_primal(dsinks, {"sinks", tensors.sinks}) : Status();
+  INSTRIDE_TRY(check_gradient({"dout", gradients.dout}, {"out", tensors.out}, "out's"));
+  INSTRIDE_TRY(check_gradient({"dq", gradients.dq}, {"q", tensors.q}, "q's"));
+  INSTRIDE_TRY(check_gradient({"dkv", gradients.dkv}, {"kv", tensors.kv}, "kv's"));
+  return check_gradient({"dsinks", gradients.dsinks}, {"sinks", tensors.sinks}, "sinks'");
 }
 
 Status check(DType dtype, const IndexerScoresTensors& tensors) {
