@@ -19,8 +19,9 @@ constexpr std::array<std::pair<dlpack::DataType, DType>, 6> kTypes{{
     {{TypeCode::boolean, 8, 1}, DType::boolean},
 }};
 
-/// By name, since NumPy exports every float8 type as uint8.
-bool holds_e4m3(Describer describe) {
+/// NumPy exports every float8 type as uint8, so there only the name tells.
+bool holds_e4m3(dlpack::DataType type, Describer describe) {
+  if (type.code == TypeCode::float8_e4m3fn) return true;
   const std::string dtype = describe("dtype");
   return dtype.ends_with("float8_e4m3fn") || dtype.ends_with("uint8");
 }
@@ -41,7 +42,7 @@ DType to_dtype(dlpack::DataType type, Elements elements, const char* name, Descr
     if (theirs == type) return ours;
   }
   if (elements != Elements::numbers && type.bits * type.lanes == 8 &&
-      (elements == Elements::codes || holds_e4m3(describe))) {
+      (elements == Elements::codes || holds_e4m3(type, describe))) {
     return DType::uint8;
   }
   fail(invalid_type(name, " has dtype ", describe("dtype"), "; ", known_types(elements)));

@@ -16,8 +16,11 @@ Status Arguments::check_overlap() const {
 }
 
 Status Arguments::check_buffers(Workspace workspace, std::size_t needed_bytes) const {
-  for (const Argument argument : all_) INSTRIDE_TRY(check_has_data(argument));
+  for (const Argument argument : all_) {
+    if (argument.tensor != nullptr) INSTRIDE_TRY(check_has_data(argument));
+  }
   INSTRIDE_TRY(check_workspace(workspace, needed_bytes));
+  if (workspace.bytes == 0) return {};
   const Tensor bytes = view_of(workspace);
   return check_disjoint(std::array{Argument{"workspace", bytes}}, all_);
 }

@@ -16,7 +16,7 @@ class CheckedCall {
   /// For a description that made a plan. Outputs may have null data.
   static Result<CheckedCall> create(const Description& description, const Tensors&... tensors);
 
-  /// It has no estimates.
+  /// It has no estimates, and `declined` is empty without work or a faster available engine.
   const Choice& choice() const { return choice_; }
 
   /// The arguments are those of `create`, but that each null output now has memory of its own.

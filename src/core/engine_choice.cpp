@@ -76,6 +76,14 @@ bool is_available(Engine engine, const Site& site, std::optional<Engine> forced,
   return true;
 }
 
+bool has_faster_engine(Engine engine, const Site& site, std::optional<Engine> forced) {
+  for (int index = 0; index < static_cast<int>(engine); ++index) {
+    const auto faster = static_cast<Engine>(index);
+    if (is_available(faster, site, forced, Decline(faster, nullptr))) return true;
+  }
+  return false;
+}
+
 bool is_16_bit(const char* name, DType dtype, Decline decline) {
   return dtype == DType::bfloat16 || dtype == DType::float16 ||
          decline(name, " has dtype ", dtype, "; the engine takes bfloat16 or float16");

@@ -65,6 +65,9 @@ bool is_built(Engine engine, const CudaTargets& targets);
 /// Whether the engine is allowed, is built and can execute at the site, whatever the operation.
 bool is_available(Engine engine, const Site& site, std::optional<Engine> forced, Decline decline);
 
+/// Whether an engine before this one is available.
+bool has_faster_engine(Engine engine, const Site& site, std::optional<Engine> forced);
+
 /// For an engine that computes in 16-bit types alone. `dtype` is that of the tensor `name`.
 bool is_16_bit(const char* name, DType dtype, Decline decline);
 

@@ -190,6 +190,7 @@ Status check_disjoint(std::span<const Argument> outputs, std::span<const Argumen
       return refusal(found, output, "itself");
     }
     const Extent extent = extent_of(*output.tensor);
+    if (extent.bytes == 0) continue;
     for (const auto others : {inputs, outputs.first(i)}) {
       for (const Argument other : others) {
         if (other.tensor == nullptr) continue;

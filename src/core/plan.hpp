@@ -10,8 +10,7 @@
 //     workspace_bytes(row, call, facts)
 //     largest_workspace(site, description, call)
 //     launch(row, call, launch)
-//     estimates(row, call, facts)                     For `explain`, of a call that has a
-//     workspace.
+//     estimates(row, call, facts)                     For `explain`, if the call has a workspace.
 #pragma once
 
 #include <instride/plan.hpp>
@@ -40,7 +39,7 @@ struct OneAlgorithm {
 };
 
 /// All that `explain` does, and the first half of `run`, so that the two cannot disagree. It ends
-/// in `finish(arguments, row, call, facts, workspace bytes)`.
+/// in `finish(arguments, row, call, site, workspace bytes)`.
 template <class Operation, class Description, class Finish, class... Tensors>
 Status dispatch(const Description& description, void* workspace, Choice* choice,
                 const Finish& finish, const Tensors&... tensors) {
@@ -65,15 +64,15 @@ Status dispatch(const Description& description, void* workspace, Choice* choice,
     choice->engine = row.engine;
     choice->workspace_bytes = bytes;
   }
-  return finish(arguments, row, call, site->facts, bytes);
+  return finish(arguments, row, call, *site, bytes);
 }
 
 template <class Operation, class Description, class... Tensors>
 Result<Choice> explain(const Description& description, const Tensors&... tensors) {
   Choice choice;
   const auto estimate = [&](Arguments /*arguments*/, const auto& row, const auto& call,
-                            const DeviceFacts& facts, std::size_t bytes) {
-    if (bytes > 0) choice.estimates = Operation::estimates(row, call, facts);
+                            const Site& site, std::size_t bytes) {
+    if (bytes > 0) choice.estimates = Operation::estimates(row, call, site.facts);
     return Status();
   };
   INSTRIDE_TRY(dispatch<Operation>(description, nullptr, &choice, estimate, tensors...));
@@ -109,9 +108,9 @@ Status launch(Device device, Arguments arguments, const Row& row, const Call& ca
 template <class Operation, class Description, class... Tensors>
 Status run(const Description& description, Workspace workspace, Stream stream, Choice* choice,
            const Tensors&... tensors) {
-  const auto finish = [&](Arguments arguments, const auto& row, const auto& call,
-                          const DeviceFacts& facts, std::size_t bytes) {
-    return launch<Operation>(description.device, arguments, row, call, facts, bytes, workspace,
+  const auto finish = [&](Arguments arguments, const auto& row, const auto& call, const Site& site,
+                          std::size_t bytes) {
+    return launch<Operation>(description.device, arguments, row, call, site.facts, bytes, workspace,
                              stream, tensors...);
   };
   return dispatch<Operation>(description, workspace.data, choice, finish, tensors...);
@@ -128,13 +127,18 @@ auto CheckedCall<Description, Tensors...>::create(const Description& description
     -> Result<CheckedCall> {
   using Operation = OperationOf<Description, Tensors...>;
   CheckedCall checked;
-  const auto keep = [&](Arguments /*arguments*/, const auto& row, const auto& /*call*/,
-                        const DeviceFacts& facts, std::size_t /*bytes*/) {
+  const auto keep = [&](Arguments arguments, const auto& row, const auto& call, const Site& site,
+                        std::size_t bytes) {
     checked.row_ = &row;
-    checked.facts_ = facts;
-    return Status();
+    checked.facts_ = site.facts;
+    checked.choice_.engine = row.engine;
+    checked.choice_.workspace_bytes = bytes;
+    if (!arguments.has_work() || !has_faster_engine(row.engine, site, description.engine)) {
+      return Status();
+    }
+    return Operation::choose(site, description, &call, &checked.choice_.declined).status();
   };
-  INSTRIDE_TRY(dispatch<Operation>(description, nullptr, &checked.choice_, keep, tensors...));
+  INSTRIDE_TRY(dispatch<Operation>(description, nullptr, nullptr, keep, tensors...));
   return checked;
 }
 

@@ -8,6 +8,7 @@
 #include "attention/support.hpp"
 #include "c_call.hpp"
 #include "call.hpp"
+#include "core/checked_call.hpp"
 #include "core/threads.hpp"
 #include "gemm/support.hpp"
 #include "gemm_call.hpp"
@@ -85,6 +86,13 @@ TEST(Allocation, NoneInPlanningAndRunningOnceTheThreadsExist) {
   };
   EXPECT_EQ(allocations_in(plan_and_run_backward), 0);
   EXPECT_TRUE(succeeded(status));
+}
+
+TEST(Allocation, NoneInCheckingACallThatNoFasterEngineCouldRun) {
+  using Checked = plan::CheckedCall<AttentionDescription, AttentionTensors>;
+  const Call call;
+  const auto check = [&] { EXPECT_TRUE(Checked::create(call.description, call.tensors).ok()); };
+  EXPECT_EQ(allocations_in(check), 0);
 }
 
 /// Of planning, sizing the workspace and running.

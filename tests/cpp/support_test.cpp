@@ -57,6 +57,14 @@ TEST_F(Support, HopperTakesSm90) {
   EXPECT_TRUE(declined.empty());
 }
 
+TEST_F(Support, OnlyAnEngineThatCouldRunCountsAsFaster) {
+  EXPECT_FALSE(has_faster_engine(Engine::sm90, site, {}));
+  EXPECT_TRUE(has_faster_engine(Engine::sm80, site, {}));
+  EXPECT_FALSE(has_faster_engine(Engine::sm80, site, Engine::sm80));
+  site.facts.compute_capability = 86;
+  EXPECT_FALSE(has_faster_engine(Engine::sm80, site, {}));
+}
+
 TEST_F(Support, OtherCardsTakeSm80) {
   for (const int card : {80, 86, 89, 100, 120}) {
     site.facts.compute_capability = card;
