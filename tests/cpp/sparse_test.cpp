@@ -243,6 +243,24 @@ TEST_F(Sparse, IndexerTopkIsTopkOfTheScoresInChunksOfAnySize) {
   }
 }
 
+TEST_F(Sparse, EveryPlanStaysInsideAWorkspaceOfAnyAlignment) {
+  const auto stays_inside = [&]<class... Tensors>(const Tensors&... tensors) {
+    const auto plan = *Plan<SparseDescription, Tensors...>::create(description);
+    const std::size_t size = plan.workspace_bytes(tensors...);
+    for (std::size_t shift = 0; shift < 64; shift += kWorkspaceAlignment) {
+      auto* memory = static_cast<unsigned char*>(garbage(size + 128).data);
+      EXPECT_TRUE(succeeded(plan.run(tensors..., {memory + shift, size})));
+      EXPECT_EQ(std::count(memory, memory + shift, 0xff) +
+                    std::count(memory + shift + size, memory + size + 128, 0xff),
+                128);
+    }
+  };
+  for (int operation = 0; operation <= kLossBackward; ++operation) {
+    SCOPED_TRACE(operation);
+    with(static_cast<Operation>(operation), stays_inside);
+  }
+}
+
 TEST_F(Sparse, NoSlotsAreNotAbsentSlots) {
   indexer.starts = indexer.ends = std::nullopt;
   loss_indices = Tensor::compact(nullptr, DType::int64, {}, {kRows, 0});

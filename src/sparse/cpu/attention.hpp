@@ -96,7 +96,7 @@ class Backward {
   Backward(const Problem& p, Memory& memory)
       : p_(p),
         f_(p.forward),
-        statistics_(memory.shared.take<Statistics>(std::int64_t{f_.rows} * f_.heads)),
+        statistics_(memory.shared.array<Statistics>(std::int64_t{f_.rows} * f_.heads)),
         kv_(memory.own, f_.head_size),
         q_(memory.own, f_.heads, f_.head_size, true),
         dout_(memory.own, f_.heads, kValueSize, true),

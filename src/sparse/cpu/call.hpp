@@ -4,26 +4,19 @@
 // has `multiplies(problem)`, an estimate of its work, and `run(problem, call)`.
 #pragma once
 
+#include "core/carver.hpp"
 #include "core/team.hpp"
 #include "sparse/cpu/selection.hpp"
 
 namespace instride::sparse::cpu {
 
-/// Hands out consecutive buffers of whole cache lines. One that starts at 0 only measures them.
-struct Arena {
-  std::uintptr_t next = 0;
-
-  template <class T>
-  T* take(std::int64_t count) {
-    const std::uintptr_t start = next;
-    next += ceil_div<std::size_t>(count * sizeof(T), kCacheLine) * kCacheLine;
-    return reinterpret_cast<T*>(start);
-  }
-};
-
+/// Hands out buffers of whole cache lines. With no memory it only measures them.
 struct Memory {
-  Arena own;     ///< The thread's.
-  Arena shared;  ///< The same for every task of the call.
+  Carver own;     ///< The thread's.
+  Carver shared;  ///< The same for every task of the call.
+
+  explicit Memory(void* of_thread = nullptr, void* of_call = nullptr)
+      : own(of_thread, kCacheLine), shared(of_call, kCacheLine) {}
 };
 
 /// Which gradients a pass over a row computes.
@@ -40,22 +33,21 @@ class Call {
   Call(const Problem& problem, void* workspace)
       : problem_(problem),
         threads_(Team::threads_for(Kernel::multiplies(problem))),
-        start_(ceil_div<std::uintptr_t>(reinterpret_cast<std::uintptr_t>(workspace), kCacheLine) *
-               kCacheLine) {
+        workspace_(static_cast<std::byte*>(workspace)) {
     const Kernel measured(problem, sizes_);
   }
 
   std::size_t workspace_bytes() const {
-    return kCacheLine + sizes_.shared.next + Team::workspace_bytes(threads_, sizes_.own.next);
+    return sizes_.shared.bytes() + Team::workspace_bytes(threads_, sizes_.own.bytes());
   }
 
   /// Calls `work(kernel, number)` for the numbers below `count`.
   template <class Number, class Work>
   void each(Number count, const Work& work) const {
     const Team team(static_cast<int>(lesser<Number>(threads_, count)),
-                    reinterpret_cast<void*>(start_ + sizes_.shared.next), sizes_.own.next);
+                    workspace_ + sizes_.shared.bytes(), sizes_.own.bytes());
     team.share(Numbers{count}, [&](std::int64_t number, void* scratch) {
-      Memory memory{{reinterpret_cast<std::uintptr_t>(scratch)}, {start_}};
+      Memory memory(scratch, workspace_);
       Kernel kernel(problem_, memory);
       work(kernel, static_cast<Number>(number));
     });
@@ -80,7 +72,7 @@ class Call {
  private:
   const Problem& problem_;
   int threads_;
-  std::uintptr_t start_;
+  std::byte* workspace_;
   Memory sizes_;
 };
 

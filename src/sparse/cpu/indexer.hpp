@@ -22,12 +22,12 @@ struct IndexerRow {
   typename T::PerHead weights;
   Real* products;
 
-  IndexerRow(const Indexer& indexer, Arena& arena, bool backward)
+  IndexerRow(const Indexer& indexer, Carver& carver, bool backward)
       : p(indexer),
-        k(arena, kIndexSize),
-        q(arena, p.heads, kIndexSize, backward),
-        weights(arena, p.heads),
-        products(arena.take<Real>(std::int64_t{q.panels()} * kTileKeys * T::kLanes)) {}
+        k(carver, kIndexSize),
+        q(carver, p.heads, kIndexSize, backward),
+        weights(carver, p.heads),
+        products(carver.array<Real>(std::int64_t{q.panels()} * kTileKeys * T::kLanes)) {}
 
   Vector* products_of(int panel) const {
     return reinterpret_cast<Vector*>(products) + std::int64_t{panel} * kTileKeys;

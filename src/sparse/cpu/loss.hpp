@@ -43,7 +43,7 @@ class LossRow {
  public:
   LossRow(const Loss& p, Memory& memory, bool backward)
       : a_(p.attention),
-        divergences_(memory.shared.take<Divergence>(p.indexer.rows)),
+        divergences_(memory.shared.array<Divergence>(p.indexer.rows)),
         indexer_(p.indexer, memory.own, backward),
         kv_(memory.own, a_.head_size),
         q_(memory.own, a_.heads, a_.head_size),

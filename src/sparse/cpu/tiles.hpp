@@ -28,8 +28,8 @@ struct Tiles {
   /// A number for each head, in panels.
   class PerHead {
    public:
-    PerHead(Arena& arena, int heads)
-        : count_(panels_of(heads) * kLanes), data_(arena.take<Real>(count_)) {}
+    PerHead(Carver& carver, int heads)
+        : count_(panels_of(heads) * kLanes), data_(carver.array<Real>(count_)) {}
 
     void fill(Real value) const { std::fill_n(data_, count_, value); }
     Real& operator[](int head) const { return data_[head]; }
@@ -49,8 +49,8 @@ struct Tiles {
     static constexpr std::ptrdiff_t kPitch = kMostColumns + kCacheLine / sizeof(Real);
     static_assert(kTileKeys % kBlock == 0);
 
-    Keys(Arena& arena, int columns)
-        : columns_(columns), data_(arena.take<Real>(kTileKeys * kPitch)) {}
+    Keys(Carver& carver, int columns)
+        : columns_(columns), data_(carver.array<Real>(kTileKeys * kPitch)) {}
 
     INSTRIDE_ISA_TARGET void load(const Array& array, const Selection& selection) {
       count_ = selection.count();
@@ -73,12 +73,12 @@ struct Tiles {
   class Heads {
    public:
     /// Only with `adds_to_keys` can these be passed to `KeySums`.
-    Heads(Arena& arena, int heads, int columns, bool adds_to_keys = false)
+    Heads(Carver& carver, int heads, int columns, bool adds_to_keys = false)
         : heads_(heads),
           columns_(columns),
           adds_to_keys_(adds_to_keys),
-          by_column_(arena.take<Real>(offset(panels_of(heads)))),
-          by_head_(arena.take<Real>(adds_to_keys ? offset(panels_of(heads)) : 0)) {}
+          by_column_(carver.array<Real>(offset(panels_of(heads)))),
+          by_head_(carver.array<Real>(adds_to_keys ? offset(panels_of(heads)) : 0)) {}
 
     /// Heads past the last are 0, as are those whose entry in `shifts` is +inf.
     INSTRIDE_ISA_TARGET void load(const Array& array, int row,
@@ -130,8 +130,8 @@ struct Tiles {
   /// One row of a (T, H, D) output.
   class HeadSums {
    public:
-    HeadSums(Arena& arena, int heads, int columns)
-        : heads_(heads), columns_(columns), data_(arena.take<Real>(offset(panels_of(heads)))) {}
+    HeadSums(Carver& carver, int heads, int columns)
+        : heads_(heads), columns_(columns), data_(carver.array<Real>(offset(panels_of(heads)))) {}
 
     void clear() const { std::fill_n(data_, offset(panels_of(heads_)), Real{}); }
 
@@ -164,8 +164,8 @@ struct Tiles {
         : gradient_(gradient),
           keys_(keys),
           columns_(columns),
-          sums_(memory.shared.take<Real>(std::int64_t{keys} * columns)),
-          terms_(memory.own.take<Real>(kTileKeys * columns)) {}
+          sums_(memory.shared.array<Real>(std::int64_t{keys} * columns)),
+          terms_(memory.own.array<Real>(kTileKeys * columns)) {}
 
     void clear(Share share) const {
       std::fill_n(terms_, kTileKeys * columns_, Real{});
