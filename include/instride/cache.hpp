@@ -37,7 +37,8 @@ struct MergeTensors {
   AttentionPart a, b, merged;
 };
 
-/// Each has the shape and type of the tensor that it belongs to. `merged` is not written.
+/// Each has the shape and type of the tensor that it belongs to. `merged` is checked, but its
+/// values are neither read nor written.
 struct MergeGradients {
   Tensor dout;                      ///< Input.
   std::optional<Tensor> dlse = {};  ///< Input.
