@@ -13,12 +13,12 @@ inline constexpr std::int64_t kMaxGpuRowHeads = std::int64_t{1} << 35;
 namespace gpu {
 using Forward = Status (*)(const Problem& problem, const Launch& launch);
 
-inline std::size_t split_bytes(const Problem& problem, const DeviceFacts& device) {
+inline std::size_t split_bytes(const Problem& problem, const DeviceFacts& /*device*/) {
   const int most = most_split_queries(problem);
   if (most == 0) return 0;
   Problem split = problem;
   split.most_split_queries = most;
-  return split_workspace_bytes(split, device);
+  return split_workspace_bytes(split);
 }
 
 /// Decides which sequences are split, and runs one of an engine's two forwards if any may be left.
@@ -32,11 +32,12 @@ namespace sm90 {
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
 
-/// A counter of tiles, unless there are about few enough to give each a multiprocessor.
+/// A `Remainder`, which starts with the counter of tiles, unless there are about few enough to give
+/// each a multiprocessor.
 inline std::size_t counter_bytes(const Problem& p, const DeviceFacts& device) {
   const std::int64_t batch = p.batch;
   const std::int64_t rows = p.queries.total_rows(p.batch);
-  return rows / 128 * p.heads + batch * p.kv_heads > device.multiprocessors ? 16 : 0;
+  return rows / 128 * p.heads + batch * p.kv_heads > device.multiprocessors ? sizeof(Remainder) : 0;
 }
 
 inline std::size_t workspace_bytes(const Problem& p, const DeviceFacts& device) {

@@ -47,6 +47,8 @@ struct Tiling {
   bool fixed_packing = false;
   /// Cuts the steps of each run of rows into this many tiles, whose results the caller adds up.
   int parts = 1;
+  /// Numbers the tiles one lane after another, with no sections.
+  bool lane_by_lane = false;
 
   /// A row's bits depend on the packing. And where short sequences are split, long ones are left.
   static Tiling of_forward(const Problem& problem, int rows, int step_keys, int key_unit = 1) {
@@ -67,7 +69,7 @@ struct Schedule {
   Divisor lanes;        ///< Lanes for each sequence.
   int cached_keys;      ///< Keys whose K and V fit in half of L2, which may hold each line twice.
   int level_tiles;      ///< A section has about this many tiles even if L2 cannot hold its keys.
-  bool from_start, common_steps;
+  bool from_start, common_steps, lane_by_lane;
   int key_unit;
   Divisor parts;
   int tiles;  ///< Numbers below this are valid. Some stand for no tile.
@@ -76,6 +78,7 @@ struct Schedule {
     Schedule s{};
     s.from_start = tiling.from_start;
     s.common_steps = tiling.common_steps;
+    s.lane_by_lane = tiling.lane_by_lane;
     s.key_unit = tiling.key_unit;
     s.group = problem.heads / problem.kv_heads;
     s.pack_shift = tiling.pack_heads ? best_pack_shift(problem, s.group, tiling) : 0;
@@ -143,6 +146,18 @@ struct Schedule {
     return {first(sequences.begin), first(sequences.end)};
   }
 
+  /// With `lane_by_lane`: holds the numbers of the tiles of these lanes of one sequence.
+  INSTRIDE_PORTABLE Range numbers_of(const Problem& problem, int batch, Range own_lanes) const {
+    int blocks = dense_blocks(problem), first = batch * blocks;
+    if (problem.queries.packed()) {
+      const Sequence queries = problem.queries.sequence(batch);
+      first = first_block(batch, queries.outer);
+      blocks = first_block(batch + 1, queries.outer + queries.span) - first;
+    }
+    first *= lanes.value();
+    return {first + own_lanes.begin * blocks, first + own_lanes.end * blocks};
+  }
+
  private:
   struct Place {
     int lane;
@@ -200,7 +215,8 @@ struct Schedule {
   /// Lanes go in sections, and a section takes its longest tiles first. Counting from the end puts
   /// the one narrow section first, so that the last has enough short tiles to level the finish.
   INSTRIDE_PORTABLE Place locate(int number, int lane_count, int blocks, int cached_shift) const {
-    const int shift = greater(cached_shift, floor_log2(level_tiles + 1) - floor_log2(blocks));
+    const int shift =
+        lane_by_lane ? 0 : greater(cached_shift, floor_log2(level_tiles + 1) - floor_log2(blocks));
     const auto divide = [](unsigned a, unsigned b) { return static_cast<int>(a / b); };
     const int from_end = lane_count * blocks - 1 - number;
     const int lanes_after = divide(from_end, blocks) >> shift << shift;

@@ -9,7 +9,7 @@ namespace instride {
 /// With no workspace the pieces are stand-ins, and `bytes` gives the size that one needs.
 class Carver {
  public:
-  /// Each piece starts on a multiple of `alignment`, which is one of kWorkspaceAlignment.
+  /// Each piece starts on a multiple of `alignment`, itself a multiple of kWorkspaceAlignment.
   explicit Carver(void* workspace, std::size_t alignment = kWorkspaceAlignment)
       : alignment_(alignment),
         begin_(aligned(

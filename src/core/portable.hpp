@@ -37,7 +37,7 @@ class Divisor {
  public:
   Divisor() = default;
   explicit constexpr Divisor(int value) : value_(value) {
-    while ((std::int64_t{1} << (shift_ - 31)) < value) ++shift_;
+    shift_ += static_cast<int>(std::bit_width(static_cast<unsigned>(value - 1)));
     multiplier_ =
         static_cast<std::uint32_t>(ceil_div<std::int64_t>(std::int64_t{1} << shift_, value));
   }

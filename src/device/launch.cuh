@@ -14,8 +14,9 @@ struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
-  /// Hopper and later: start once the previous kernel has called `release_next_kernel`. The kernel
-  /// must then call `wait_for_previous_kernel`, also if it needs none of that kernel's results.
+  /// If built for Hopper or later: start once the previous kernel has called `release_next_kernel`.
+  /// The kernel must then call `wait_for_previous_kernel`, also if it needs none of that kernel's
+  /// results.
   bool overlap_previous = false;
   int cluster = 1;  ///< Hopper and later: the blocks along x that run together.
 };
@@ -45,18 +46,22 @@ Status with_element_type(DType dtype, Function function) {
 /// `grid.shared_bytes` is the same on every launch of one kernel.
 template <auto Kernel, class Params>
 Status launch_kernel(const Grid& grid, const Params& params, const Launch& launch) {
-  static std::atomic<std::uint64_t> configured_devices{0};
+  static std::atomic<std::uint64_t> configured_devices{0}, overlapping_devices{0};
   const std::uint64_t bit = launch.device.index < 64 ? std::uint64_t{1} << launch.device.index : 0;
-  if (grid.shared_bytes > 0 && (configured_devices.load() & bit) == 0) {
+  if ((configured_devices.load() & bit) == 0) {
+    cudaFuncAttributes built{};
+    INSTRIDE_TRY(cuda_status(cudaFuncGetAttributes(&built, Kernel), "load a kernel"));
     INSTRIDE_TRY(
         cuda_status(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                          grid.shared_bytes),
                     "reserve shared memory"));
+    // Code built for Ampere has no means to wait, also when it runs on a later card.
+    if (built.ptxVersion >= 90) overlapping_devices |= bit;
     configured_devices |= bit;
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (grid.overlap_previous) {
+  if (grid.overlap_previous && (overlapping_devices.load() & bit) != 0) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -4,7 +4,6 @@
 #include "device/tile.cuh"
 
 namespace instride::device {
-namespace detail {
 
 /// Adds a 16 x 16 by 16 x 16 product to the columns of `d` from 16 * `block`.
 template <class T, int N>
@@ -26,8 +25,6 @@ INSTRIDE_DEVICE void multiply_block(Accumulator<N>& d, int block, const std::uin
 #undef INSTRIDE_MMA
   }
 }
-
-}  // namespace detail
 
 /// d += a * transpose(b), for the rows of `a` from `first_row`. The tile of an operand that is
 /// `Transposed` holds its transpose, and is a Square.
@@ -58,7 +55,7 @@ INSTRIDE_DEVICE void warp_multiply_transposed(Accumulator<N> (&d)[Slabs],
       }
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab) {
-        detail::multiply_block<T>(d[slab], block, left[slab], right);
+        multiply_block<T>(d[slab], block, left[slab], right);
       }
     }
   }
@@ -76,7 +73,7 @@ INSTRIDE_DEVICE void warp_multiply(Accumulator<N>* d, const Fragment<T, K>* a,
       warp_load_block<Role::right_stored_k_by_n>(right, b, 16 * slice, block);
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab) {
-        detail::multiply_block<T>(d[slab], block, a[slab].slices[slice], right);
+        multiply_block<T>(d[slab], block, a[slab].slices[slice], right);
       }
     }
   }

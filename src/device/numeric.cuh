@@ -19,6 +19,9 @@ using Float16 = __half;
 template <class T>
 inline constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
 
+template <class T>
+using PairOf = std::conditional_t<kIsBFloat16<T>, __nv_bfloat162, __half2>;
+
 inline constexpr unsigned kWholeWarp = 0xffffffffu;
 inline constexpr float kInfinity = __builtin_huge_valf();
 inline constexpr float kLog2E = 1.4426950408889634f;

@@ -23,9 +23,11 @@ INSTRIDE_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
   return address;
 }
 
-/// The two halves of a barrier for every thread of the pair. It orders no memory access.
-INSTRIDE_DEVICE void pair_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-INSTRIDE_DEVICE void pair_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+/// The two halves of a barrier for every thread of a cluster. It orders no memory access.
+INSTRIDE_DEVICE void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+INSTRIDE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// A barrier for every thread of a cluster, which orders their accesses to memory.
 INSTRIDE_DEVICE void cluster_meet() {

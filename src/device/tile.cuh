@@ -80,6 +80,14 @@ struct Accumulator {
   INSTRIDE_DEVICE float& at(int half, int entry) { return values[index(half, entry)]; }
   INSTRIDE_DEVICE float at(int half, int entry) const { return values[index(half, entry)]; }
 
+  /// The thread's entries of the eight columns from 8 * `index`.
+  INSTRIDE_DEVICE void set_four(int index, const float4& four) {
+    values[4 * index] = four.x;
+    values[4 * index + 1] = four.y;
+    values[4 * index + 2] = four.z;
+    values[4 * index + 3] = four.w;
+  }
+
   INSTRIDE_DEVICE void scale_rows(const float (&factors)[2]) {
 #pragma unroll
     for (int i = 0; i < 2 * kPerRow; ++i) values[i] *= factors[i / 2 % 2];

@@ -55,9 +55,11 @@ inline Status make_tensor_map(CUtensorMap& map, void* data, const MapRows& rows,
                                                   : CU_TENSOR_MAP_SWIZZLE_NONE;
   const CUtensorMapDataType type =
       rows.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  // Rows that straddle the lines of L2 load a tenth slower if each fetches two.
+  const bool in_pairs = whole_rows && byte_strides[0] % 128 == 0;
   const CUresult result = encode(
       &map, type, 4, data, sizes, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-      whole_rows ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      in_pairs ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return {Status::Code::device_error,
@@ -104,6 +106,11 @@ INSTRIDE_DEVICE void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+/// Waits until they are complete.
+INSTRIDE_DEVICE void wait_for_bulk_writes() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
 /// From one thread: copies shared memory to the same place in the pair's other block, and counts
 /// the bytes at `full` there.
 INSTRIDE_DEVICE void copy_to_other_block(std::uint32_t address, int bytes, Barrier& full) {
@@ -125,13 +132,11 @@ INSTRIDE_DEVICE void load_tile(Shared& tile, const CUtensorMap& map, int3 at, Ba
   }
 }
 
-/// One warp's means of adding accumulators to float32 sums in global memory, each entry atomically.
-/// The sums lie as this does: thread after thread for each four of their registers.
+/// A warp's accumulator in shared memory: thread after thread for each four of their registers.
 template <int Columns>
-struct alignas(128) SharedAdder {
+struct alignas(128) SharedAccumulator {
   float4 quads[Columns / 8][32];
 
-  /// After `warp_finish`.
   INSTRIDE_DEVICE void warp_stage(const Accumulator<Columns>& source) {
 #pragma unroll
     for (int i = 0; i < Columns / 8; ++i) {
@@ -140,13 +145,25 @@ struct alignas(128) SharedAdder {
     }
   }
 
+  INSTRIDE_DEVICE Accumulator<Columns> warp_load() const {
+    Accumulator<Columns> result;
+#pragma unroll
+    for (int i = 0; i < Columns / 8; ++i) result.set_four(i, quads[i][lane_index()]);
+    return result;
+  }
+};
+
+/// One warp's means of adding accumulators to float32 sums in global memory, each entry atomically.
+/// The sums lie as this does. `warp_stage` comes after `warp_finish`.
+template <int Columns>
+struct SharedAdder : SharedAccumulator<Columns> {
   /// After `warp_stage` and `warp_publish_stores`.
   INSTRIDE_DEVICE void warp_add(float* sums) const {
     if (!elect_one()) return;
     asm volatile(
         "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
         "cp.async.bulk.commit_group;" ::"l"(sums),
-        "r"(shared_address(quads)), "n"(sizeof(quads))
+        "r"(shared_address(this->quads)), "n"(sizeof(this->quads))
         : "memory");
   }
 

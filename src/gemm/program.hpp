@@ -137,6 +137,10 @@ struct Product {
   bool clears_rest = false;
   /// May overlap every product back to the last that is not independent, that one included.
   bool independent = false;
+
+  /// For a quantised factor: whether a group reads the stretch of its own number, or the first.
+  bool has_a_by_group() const { return a_codes->problem.grouped; }
+  bool has_b_by_group() const { return b_codes->problem.grouped || split == Split::rows; }
 };
 
 /// target(token) = the sum, in the order of its choices, of source(row of the entry).

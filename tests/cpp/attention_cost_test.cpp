@@ -40,15 +40,31 @@ TEST(BackwardCosts, ShortOrWindowedRowsAreNot) {
   EXPECT_FALSE(fuses(windowed));
 }
 
-TEST(BackwardCosts, TheFusedPassServesOnlyPlainNarrowCallsThatMayVary) {
+TEST(BackwardCosts, TheFusedPassServesOnlyNarrowCallsThatMayVaryAndStageNoBias) {
   std::array<BackwardProblem, 3> problems;
   problems.fill(causal(2, 8192, 8192, 128));
   problems[0].forward.deterministic = true;
-  problems[1].forward.softcap = 30;
+  problems[1].forward.bias = {.data = &problems, .query = 8192, .key = 1};
   problems[2].forward.value_size = 129;
   for (const BackwardProblem& problem : problems) {
     EXPECT_FALSE(BackwardCosts::of(problem, kHopper).fused);
   }
+}
+
+TEST(BackwardCosts, DropoutIsFusedAtShorterLengthsAsThatHashesOnce) {
+  BackwardProblem problem = causal(16, 1024, 1024, 64);
+  EXPECT_FALSE(fuses(problem));
+  problem.forward.dropout = Dropout::of(0.1F, 1, nullptr);
+  EXPECT_TRUE(fuses(problem));
+}
+
+TEST(BackwardCosts, TheFusedPassDoesItsChoresOnlyInManyWavesOfLongRows) {
+  const auto does = [](int batch, int length) {
+    return BackwardCosts::of(causal(batch, length, length, 128), kHopper).fused_does_chores;
+  };
+  EXPECT_TRUE(does(2, 8192));
+  EXPECT_FALSE(does(1, 4096));
+  EXPECT_FALSE(does(64, 1024));
 }
 
 TEST(BackwardCosts, OnlyLongTilesTooFewToFillTheCardAreCut) {

@@ -70,7 +70,7 @@ TEST(BackwardScratch, PiecesAreAlignedInsideTheWorkspaceAndShareNoByte) {
     ASSERT_EQ(scratch.sums != nullptr, wanted.sum_count > 0);
 
     Uses uses(workspace, bytes);
-    uses.add(scratch.counters, BackwardScratch::kCounters * sizeof(int), alignof(int));
+    uses.add(scratch.counters, BackwardScratch::kPassCounters * sizeof(int), alignof(int));
     uses.add_rows<Statistics>(scratch.statistics, p.queries, p.batch, p.heads, 1, 8);
     uses.add(scratch.sums, wanted.sum_count * sizeof(float), 128);
     for (const auto& [partial, columns] : {std::pair{scratch.partial_dk, p.head_size},

@@ -24,6 +24,7 @@ class SmallPlan : public ProductSupport {
 TEST_F(SmallPlan, TakesSmallProductsAndCutsOnlyALongDepth) {
   EXPECT_EQ(plan(dense(256, 256, 64)).value_or(Tiles{}).parts, 1);
   EXPECT_GT(plan(dense(16, 128, 8192)).value_or(Tiles{}).parts, 1);
+  EXPECT_EQ(plan(dense(16, 16, 1 << 18)).value_or(Tiles{}).parts, site.facts.multiprocessors);
   EXPECT_FALSE(plan(dense(4096, 4096, 64)));
   EXPECT_FALSE(plan(dense(64, 64, 1 << 30)));
 }
@@ -55,7 +56,7 @@ TEST_F(SmallPlan, AllBlocksRunAtOnceAndThePartsIgnoreTheLayoutOfOut) {
       const unsigned most = 2U << random() % most_bits;
       return static_cast<int>(random() % most) + 1;
     };
-    const int m = size(13), n = size(13), k = size(15);
+    const int m = size(13), n = size(13), k = size(18);
     site.facts.multiprocessors = std::array{1, 16, 114, 132}[seed % 4];
     MatmulTensors tensors = dense(m, n, k);
     const std::optional<Tiles> by_rows = plan(tensors);
@@ -66,7 +67,7 @@ TEST_F(SmallPlan, AllBlocksRunAtOnceAndThePartsIgnoreTheLayoutOfOut) {
     ++served;
     const int parts = by_rows->parts;
     ASSERT_EQ(by_columns->parts, parts);
-    ASSERT_TRUE(parts == 1 || parts == 2 || parts == 4 || parts == 8);
+    ASSERT_TRUE(!by_rows->in_cluster() || parts == 1 || parts == 2 || parts == 4 || parts == 8);
     ASSERT_LE(parts, ceil_div(k, gemm::kStepDepth));
     const auto expect_fits = [&](const Tiles& p, int rows, int columns) {
       EXPECT_TRUE((p.rows == 64 || p.rows == 128) && (p.columns == 64 || p.columns == 128));

@@ -8,6 +8,8 @@
 #include <random>
 #include <vector>
 
+#include "attention/sm90/chore_list.hpp"
+
 namespace instride::attention {
 namespace {
 
@@ -174,6 +176,40 @@ TEST(Schedule, CorruptOffsetsAndLengthsStayInsideTheTensors) {
       ASSERT_LT(tile.key_end, tile.mask.keys + c.schedule.key_unit);
       ASSERT_LE(flat_row(p.keys, tile.key_outer, tile.mask.keys), p.keys.total_rows(p.batch));
       ASSERT_LE(tile.steps, p.keys.rows / c.schedule.step_keys.value() + 1);
+    }
+  }
+}
+
+/// Every chore of a KV head's queries lies in what its tiles wait for, and no other does.
+void expect_needed_by_its_own_keys(const sm90::ChoreList& list, int number) {
+  const Tile tile = list.schedule.tile(list.problem, number);
+  if (tile.steps == 0) return;
+  for (int job = 0; job < list.problem.batch * list.problem.kv_heads; ++job) {
+    const int batch = job / list.problem.kv_heads, kv_head = job % list.problem.kv_heads;
+    const Range needed = list.needed_by(batch, kv_head);
+    EXPECT_EQ(number >= needed.begin && number < needed.end,
+              batch == tile.batch && kv_head == tile.kv_head);
+  }
+}
+
+TEST(ChoreList, ATileWaitsForItsOwnChoresAndOnlyForOnesThatExist) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    const bool corrupt = seed % 2 == 1;
+    const Case c(seed, corrupt);
+    const Problem& p = c.problem;
+    const DeviceFacts device{0, 90, 7, 1 << 20};
+    std::vector<int> counters(sm90::ChoreList::counter_count(p, device));
+    const auto list = sm90::ChoreList::of(p, device, counters.data());
+    ASSERT_GE((list.finished - list.prepared) * list.kRun, list.schedule.tiles);
+    ASSERT_EQ(list.finished_of(p.batch, 0), list.rounded);
+    ASSERT_EQ(list.rounded + list.warps, counters.data() + counters.size());
+    for (int batch = 0; batch < p.batch; ++batch) {
+      ASSERT_GE(list.needed_by(batch, 0).begin, 0);
+      ASSERT_LE(list.needed_by(batch, p.kv_heads - 1).end, list.schedule.tiles);
+    }
+    for (int number = 0; number < list.schedule.tiles && !corrupt; ++number) {
+      expect_needed_by_its_own_keys(list, number);
     }
   }
 }

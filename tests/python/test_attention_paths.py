@@ -136,6 +136,67 @@ class TestTilesOfKeysInParts:
         assert all((x == 0).all() for x in call.run_into(**call.blank_outputs()))
 
 
+class TestChoresInsideTheFusedPass:
+    """With many waves of long tiles, its idle warps prepare and round the sums of dq."""
+
+    @staticmethod
+    def packed(e, d, **options):
+        """Short sequences come first, so consumers help. One has no keys, and one no queries."""
+        spans_q, spans_k = [70, 300, 0, 130, 2100], [200, 0, 500, 129, 24_000]
+        lengths = spans_q, [65, 300, 0, 1, 2093], spans_k, [200, 0, 500, 100, 23_901]
+        *tensors, offsets = with_gaps(e, *lengths, heads=6, kv_heads=3, d=d)
+        return e.call(*tensors, causal=True, **offsets, **options)
+
+    @pytest.mark.parametrize(("d", "dv"), [(20, 20), (64, 64), (112, 77), (128, 128)])
+    def test_a_dense_batch(self, back, d, dv):
+        dtype = torch.float16 if d % 64 else torch.bfloat16
+        call = back.call(*back.qkv(2, 600, 8401, 12, 4, d, dv, dtype), causal=d != 64)
+        check(call, runs=[FUSED], skips=[STATISTICS])
+
+    @pytest.mark.parametrize("d", [64, 128])
+    @pytest.mark.parametrize("options", [{}, {"softcap": 4.0, "dropout": 0.1, "seed": 3}], ids=str)
+    def test_gaps_sinks_and_dlse(self, back, d, options):
+        sinks = back.randn(6, dtype=torch.float32)
+        call = self.packed(back, d, sinks=sinks, use_lse=True, **options)
+        check(call, runs=[FUSED], skips=[STATISTICS])
+
+    @pytest.mark.parametrize("d", [64, 128])
+    def test_every_run_and_layout_agrees(self, back, d):
+        call = back.call(*back.qkv(2, 600, 8401, 12, 4, d))
+        expected = check(call, skips=[STATISTICS])
+        call.arguments["out"] = embed(call.arguments["out"], shift=1, step=2)
+        for layout in [{"step": 3}, {"shift": 1}] + [{}] * 20:
+            outputs = guarded(call.blank_outputs(), **layout)
+            workspace = guarded_workspace(call, NAN_IN_EITHER_WIDTH)
+            assert call.agree(call.run_into(workspace=workspace, **outputs), expected), layout
+            assert guards_hold(outputs)
+
+    @pytest.mark.parametrize(
+        "offsets",
+        [[2500, 2000, 1500, 1000, 500, 0], [0, 2608] * 3, [150, -7, 10**9, 20, 2000, 64]],
+        ids=str,
+    )
+    def test_offsets_that_fall_leave_no_block_waiting(self, back, offsets):
+        call = self.packed(back, 64)
+        call.arguments |= {"cu_seqlens_q": back.ints(offsets), "seqlens_q": None}
+        outputs, workspace = guarded(call.blank_outputs()), guarded_workspace(call)
+        call.run_into(workspace=workspace, **outputs)
+        assert guards_hold(outputs) and surroundings_hold(workspace, GUARD)
+
+
+@pytest.mark.parametrize("d", [48, 128])
+@pytest.mark.parametrize("option", ["dropout", "softcap", "alibi_slopes", "bias", "scale"])
+def test_the_general_variant_of_the_fused_pass(back, d, option):
+    options = {
+        "dropout": {"dropout": 0.2, "seed": 5},
+        "softcap": {"softcap": 3.0},
+        "alibi_slopes": {"alibi_slopes": back.randn(6, dtype=torch.float32).abs() / 256},
+        "bias": {"bias": back.randn(2, 6, 1, 2100)},
+        "scale": {"scale": -0.1},
+    }[option]
+    check(back.call(*back.qkv(2, 300, 2100, 6, 2, d), causal=d == 48, **options), runs=[FUSED])
+
+
 class TestStatisticsFromThePassForDq:
     """It computes them when many rows see few keys each."""
 
@@ -277,3 +338,21 @@ class TestBiasThroughSharedMemory:
     def test_several_tiles_for_each_multiprocessor(self, each_direction, boolean):
         tensors = each_direction.qkv(6, 390, 401, 24, 12)
         self.check(each_direction, tensors, (6, 1, 390, 401), boolean, [{}] * 3, causal=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("group", "heads", "d"), [(1, 4, 64), (3, 1, 128), (2, 8, 40)])
+def test_a_padding_mask_has_the_bits_of_its_copy_for_each_query(
+    each_direction, dtype, group, heads, d
+):
+    """Its steps keep every key, none, or some. `deterministic` fixes backward's algorithm."""
+    e, keys = each_direction, 700
+    keep = torch.arange(keys, device=e.device) < e.ints([700, 333, 0])[:, None, None, None]
+    keep = keep & (e.keep_mask(3, heads, 1, keys) | (torch.arange(keys, device=e.device) < 500))
+    bias = keep if dtype == torch.bool else torch.where(keep, 0, -torch.inf).to(dtype)
+    if dtype != torch.bool:
+        bias[..., 130] = 1.5
+    call = e.call(*e.qkv(3, 210, keys, 4 * group, 4, d), bias=bias, deterministic=True)
+    expected = check(call)[:3]
+    copy = e.call(*call.qkv, bias=bias.repeat(1, 1, 210, 1), deterministic=True)
+    assert same_bits(copy.run()[:3], expected)

@@ -96,8 +96,19 @@ def test_more_tiles_than_multiprocessors_take_the_persistent_kernel(sm90, shape)
     assert_path(call, skips=[SMALL])
 
 
-def test_a_very_long_depth_takes_the_persistent_kernel_in_parts(sm90):
-    call = dense(sm90, 20, 130, 120_001)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 70_000), (17, 15, 200_001), (20, 130, 120_001), (250, 199, 50_000)], ids=str
+)
+def test_more_parts_than_a_cluster_holds_go_through_the_workspace(sm90, shape):
+    call = dense(sm90, *shape, alpha=0.5)
+    expected = call.check()
+    assert_every_order_gives(call, expected)
+    assert call.laid_out(out=UNALIGNED).gives(expected)
+    assert_path(call, runs=[SMALL, PARTS])
+
+
+def test_a_very_long_depth_under_many_tiles_takes_the_persistent_kernel_in_parts(sm90):
+    call = dense(sm90, 600, 530, 80_001)
     assert call.laid_out(out=TRANSPOSED).gives(call.check())
     assert_path(call, runs=[PARTS], skips=[SMALL])
 
@@ -112,3 +123,8 @@ def test_2_to_8_lanes_share_the_sum_of_the_parts(gpu_engine, sums, k):
         assert call.laid_out(out=layout).gives(expected), layout
     outputs = call.blank_outputs()
     assert_path(SimpleNamespace(run=lambda: call.run_into(**outputs)), runs=[PARTS])
+
+
+def test_a_whole_warp_shares_the_sum_of_many_parts(gpu_engine):
+    call = dense(gpu_engine, 33, 131, 17_000, sums=torch.float32, alpha=0.5, beta=-2)
+    assert call.laid_out(out=TRANSPOSED).gives(call.check())

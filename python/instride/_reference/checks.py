@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .blocks import Call
-from .formulas import EXACT, Precision, backward, forward, zero_gradients
+from .formulas import EXACT, Precision, backward, by_row, forward, zero_gradients
 from .noise import gradient_noise
 from .rule import Error, Output, distance, judge, largest
 
@@ -49,7 +49,7 @@ def check_attention(
     overflowed = lse_baseline.isinf() | out_baseline.isinf().any(-1).transpose(-1, -2)
     if overflowed.any():
         wide_out, wide_lse = forward(call, Precision(q.dtype, wide=True))
-        rows = _by_row(overflowed)
+        rows = by_row(overflowed)
         out_excuse = distance(wide_out, exact_out).amax(-1, keepdim=True).where(rows, 0)
         lse_excuse = distance(wide_lse, exact_lse).where(overflowed, 0).max() * overflowed
         out_baseline = out_excuse.maximum(largest(out_baseline.masked_fill(rows, 0)))
@@ -58,7 +58,7 @@ def check_attention(
         out_baseline, lse_baseline = largest(out_baseline), largest(lse_baseline)
 
     infinite = exact_lse.isinf()
-    outputs = [Output("out", out, q.dtype, exact_out, out_baseline, _by_row(infinite))]
+    outputs = [Output("out", out, q.dtype, exact_out, out_baseline, by_row(infinite))]
     if lse is not None:
         outputs.append(Output("lse", lse, torch.float32, exact_lse, lse_baseline, infinite))
     errors = judge(outputs, 2, slack)
@@ -111,8 +111,3 @@ def check_gradients(
         noise = gradient_noise(call, dout, dlse)  # A third pass, so only when it could matter.
     outputs = [replace(x, least_limit=noise[n]) for x, n in zip(outputs, gradients, strict=True)]
     return dict(zip(gradients, judge(outputs, 3, slack), strict=True))
-
-
-def _by_row(statistic: Tensor) -> Tensor:
-    """Views a tensor shaped like lse so that it broadcasts against out."""
-    return statistic.transpose(-1, -2).unsqueeze(-1)

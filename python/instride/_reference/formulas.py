@@ -176,6 +176,11 @@ def zero_gradients(call: Call) -> dict[str, Tensor]:
     }
 
 
+def by_row(statistic: Tensor) -> Tensor:
+    """Views a tensor shaped like lse so that it broadcasts against out."""
+    return statistic.mT[..., None]
+
+
 def by_kv_head(a: Tensor, b: Tensor) -> Tensor:
     """(B, H, M, K) @ (B, Hk, K, N), with each head of `b` shared by H / Hk heads of `a`."""
     return (_stacked(a, b.shape[1]) @ b).view(*a.shape[:3], b.shape[3])

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .formulas import by_row
 from .rule import Error, Output, distance, judge, largest
 
 _NAMES = ("out_a", "lse_a", "out_b", "lse_b")
@@ -22,7 +23,7 @@ def check_merge(
     """Raises AssertionError unless (out, lse) is the merge of (out_a, lse_a, out_b, lse_b)."""
     exact, plain = (_forward(parts, dtype) for dtype in (torch.float64, torch.float32))
     empty = exact[1] == -math.inf
-    types, empties = (out_dtype, torch.float32), (_by_row(empty), empty)
+    types, empties = (out_dtype, torch.float32), (by_row(empty), empty)
     return judge(
         list(map(_output, ("out", "lse"), results, types, exact, plain, empties)), 2, slack
     )
@@ -38,7 +39,7 @@ def check_merge_gradients(
     """`gradients` are those of `parts`. Where a part is empty they must be exactly 0."""
     exact = _backward(parts, _forward(parts, torch.float64), dout, dlse, torch.float64)
     plain = _backward(parts, merged, dout, dlse, torch.float32)
-    empties = [x for lse in parts[1::2] for x in (_by_row(lse == -math.inf), lse == -math.inf)]
+    empties = [x for lse in parts[1::2] for x in (by_row(lse == -math.inf), lse == -math.inf)]
     names, types = [f"d{name}" for name in _NAMES], [x.dtype for x in parts]
     return judge(list(map(_output, names, gradients, types, exact, plain, empties)), 3, 1)
 
@@ -49,14 +50,10 @@ def _output(
     return Output(name, result, dtype, exact, largest(distance(plain.to(dtype), exact)), empty)
 
 
-def _by_row(statistic: Tensor) -> Tensor:
-    return statistic.mT[..., None]
-
-
 def _weighted(x: Tensor, lse_part: Tensor, lse: Tensor) -> Tensor:
     """`x`, which is like out, times a part's share of each row."""
-    weight = _by_row((lse_part.to(x.dtype) - lse.to(x.dtype)).exp())
-    return (weight * x).masked_fill(_by_row(lse_part == -math.inf), 0)
+    weight = by_row((lse_part.to(x.dtype) - lse.to(x.dtype)).exp())
+    return (weight * x).masked_fill(by_row(lse_part == -math.inf), 0)
 
 
 @torch.no_grad()
@@ -79,6 +76,6 @@ def _backward(
     for out_part, lse_part in (parts[:2], parts[2:]):
         pull = (dout * out_part).sum(-1, keepdim=True) - (dout * out).sum(-1, keepdim=True)
         if dlse is not None:
-            pull = pull + _by_row(dlse)
+            pull = pull + by_row(dlse)
         gradients += [_weighted(dout, lse_part, lse), _weighted(pull, lse_part, lse)[..., 0].mT]
     return gradients

@@ -50,13 +50,13 @@ __global__ void __launch_bounds__(kThreads)
 
 Status add_parts(const BackwardProblem& problem, const BackwardScratch& scratch,
                  const Launch& launch) {
-  if (scratch.parts == 1) return {};
+  if (scratch.wanted.parts == 1) return {};
   Problem keys = problem.forward;
   keys.queries = keys.keys;
   keys.heads = keys.kv_heads;
   const Params params{keys,
                       Schedule::make(keys, {kRows, kRows}, launch.device),
-                      scratch.parts,
+                      scratch.wanted.parts,
                       {{scratch.partial_dk, problem.dk, format_of(problem.dk, keys.head_size)},
                        {scratch.partial_dv, problem.dv, format_of(problem.dv, keys.value_size)}}};
   if (params.schedule.tiles == 0) return {};

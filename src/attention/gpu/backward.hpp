@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "attention/problem.hpp"
+#include "core/carver.hpp"
 #include "core/launch.hpp"
 #include "core/try.hpp"
 
@@ -27,62 +28,50 @@ struct alignas(8) Statistics {
 
 /// The workspace: a counter for each pass, the statistics, and what the engine asks for.
 struct BackwardScratch {
-  static constexpr int kCounters = 4;
+  static constexpr int kPassCounters = 2;
 
   struct Wanted {
     std::int64_t sum_count = 0;  ///< Of dq, a multiple of 4.
     int parts = 1;               ///< Of each tile of keys.
-    /// The pass for dq comes first and computes the statistics, so they need no kernel.
-    bool statistics_with_dq = false;
+    /// The first pass computes the statistics and zeroes the sums, so they need no kernel.
+    bool statistics_in_pass = false;
+    std::int64_t counter_count = kPassCounters;  ///< Only such a pass may have more.
   };
 
+  Wanted wanted;
   int* counters = nullptr;
-  Operand statistics;
-  bool statistics_with_dq = false;
+  std::int64_t rows = 0;  ///< Of queries, in all the sequences.
+  Operand statistics{};
   float* sums = nullptr;
-  std::int64_t sum_count = 0;
-  int parts = 1;
   /// With several parts. Their heads count parts, and within each the KV heads.
-  Operand partial_dk, partial_dv;
+  Operand partial_dk{}, partial_dv{};
   std::size_t bytes = 0;
 
   static BackwardScratch carve(const Problem& problem, const Wanted& wanted, void* workspace) {
-    BackwardScratch scratch;
-    scratch.statistics_with_dq = wanted.statistics_with_dq;
-    scratch.sum_count = wanted.sum_count;
-    scratch.parts = wanted.parts;
-    const auto take = [&](std::size_t bytes) {
-      char* start = workspace != nullptr ? static_cast<char*>(workspace) + scratch.bytes : nullptr;
-      scratch.bytes += ceil_div<std::size_t>(bytes, 16) * 16;
-      return start;
-    };
-    scratch.counters = reinterpret_cast<int*>(take(kCounters * sizeof(int)));
-    const std::int64_t rows = problem.queries.total_rows(problem.batch);
-    scratch.statistics = {take(rows * problem.heads * sizeof(Statistics)),
+    // No update of the sums is split between cache lines.
+    Carver carver(workspace, wanted.sum_count > 0 ? 128 : kWorkspaceAlignment);
+    BackwardScratch scratch{wanted, carver.array<int>(wanted.counter_count)};
+    const std::int64_t rows = scratch.rows = problem.queries.total_rows(problem.batch);
+    scratch.statistics = {carver.array<Statistics>(rows * problem.heads),
                           problem.queries.packed() ? 1 : problem.queries.rows, 1, rows, 1};
-    if (wanted.sum_count > 0) {
-      // The sums move up to a cache line, so that no update is split.
-      constexpr std::size_t kLine = 128;
-      char* start = take(kLine + wanted.sum_count * sizeof(float));
-      const std::size_t excess = reinterpret_cast<std::uintptr_t>(start) % kLine;
-      scratch.sums = reinterpret_cast<float*>(start + (kLine - excess) % kLine);
-    }
+    if (wanted.sum_count > 0) scratch.sums = carver.array<float>(wanted.sum_count);
     const auto partial = [&](int columns) {
       const std::int64_t head = ceil_div<std::int64_t>(columns, 8) * 8;
       const std::int64_t row = head * problem.kv_heads * wanted.parts;
-      return Operand{take(2 * row * problem.keys.total_rows(problem.batch)),
+      return Operand{carver.array<std::uint16_t>(row * problem.keys.total_rows(problem.batch)),
                      problem.keys.packed() ? row : row * problem.keys.rows, row, head, 1};
     };
     if (wanted.parts > 1) {
       scratch.partial_dk = partial(problem.head_size);
       scratch.partial_dv = partial(problem.value_size);
     }
+    scratch.bytes = carver.bytes();
     return scratch;
   }
 };
 
-/// Clears the gradients' unused rows, the counters and the sums, and computes the statistics unless
-/// a pass will.
+/// Clears the gradients' unused rows and the counters. Unless a pass will, also clears the sums and
+/// computes the statistics.
 Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
                       const Launch& launch);
 

@@ -133,15 +133,9 @@ struct WarpCachedRows {
         const auto values = [&](int half) -> uint4& {
           return reinterpret_cast<uint4&>(target.bytes[target.offset(row, chunk + half)]);
         };
-        const auto eight = [](std::uint32_t low, std::uint32_t high) {
-          using quant::from_halves, quant::halves_of, quant::E4M3;
-          return uint4{
-              from_halves<T>(halves_of<E4M3>(low)), from_halves<T>(halves_of<E4M3, 1>(low)),
-              from_halves<T>(halves_of<E4M3>(high)), from_halves<T>(halves_of<E4M3, 1>(high))};
-        };
         const uint4 codes = values(0);
-        values(0) = eight(codes.x, codes.y);
-        values(1) = eight(codes.z, codes.w);
+        values(0) = quant::expand_e4m3<T>(codes.x, codes.y);
+        values(1) = quant::expand_e4m3<T>(codes.z, codes.w);
       }
     }
     __syncwarp();

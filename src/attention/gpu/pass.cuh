@@ -20,14 +20,15 @@
 namespace instride::attention {
 
 /// The gradients that a pass computes.
-enum class Pass { dq, dk, dv, dk_dv, fused };
+enum class Pass { dq, dk, dv, dk_dv, paired, fused };
 
 template <Pass Which>
 struct PassTraits {
   static constexpr bool kTransposed = Which != Pass::dq;
   static constexpr bool kFromSlopes = Which != Pass::dv;  ///< Computes dS * k.
   static constexpr bool kFromWeights = Which != Pass::dq && Which != Pass::dk;  ///< Computes P * v.
-  static constexpr bool kFused = Which == Pass::fused;  ///< Also adds dS' * q to the sums of dq.
+  static constexpr bool kFused = Which == Pass::fused;    ///< Also adds dS' * q to the sums of dq.
+  static constexpr bool kPaired = Which == Pass::paired;  ///< dk and dv, by a warpgroup each.
   /// False gives the gradient of the bias instead of that of the products.
   static constexpr bool kThroughSoftcap = true;
   static constexpr bool kPackHeads = true;
@@ -64,7 +65,7 @@ struct PassParams {
       std::swap(p.window.left, p.window.right);
       std::swap(p.bias.query, p.bias.key);
       std::swap(p.bias.last_query, p.bias.last_key);
-      if (scratch.parts > 1) {
+      if (scratch.wanted.parts > 1) {
         params.from_slopes = scratch.partial_dk;
         params.from_weights = scratch.partial_dv;
       }
@@ -74,7 +75,7 @@ struct PassParams {
                         .pack_heads = Traits::kPackHeads,
                         .from_start = Traits::kTransposed,
                         .common_steps = Traits::kFused,
-                        .parts = Traits::kTransposed ? scratch.parts : 1};
+                        .parts = Traits::kTransposed ? scratch.wanted.parts : 1};
     params.schedule = Schedule::make(p, tiling, device);
     if (p.queries.rows == 0) params.schedule.tiles = 0;
     params.from_slopes_format = format_of(params.from_slopes, p.head_size);
@@ -90,21 +91,30 @@ struct StepPlace {
 
 /// A tile's steps, from its last keys to its first. Heads change fastest, so that the tiles of a
 /// sequence that run together read the same rows at the same time.
-template <class Config>
+///
+/// Under a causal mask the long tiles start together and the short ones, which follow them, end
+/// together. With `MayRise` the short ones therefore walk the other way.
+template <class Config, bool MayRise = false>
 class StepWalk {
  public:
   INSTRIDE_DEVICE StepWalk(const PassParams& params, const Tile& tile, int lap = 0)
       : heads_(Config::kTransposed ? params.step_heads : 1),
         head_end_(((Config::kTransposed ? tile.kv_head * params.laps + lap : tile.kv_head) + 1) *
                   heads_),
-        place_{tile.key_end - Config::kStep, head_end_ - heads_},
+        stride_(MayRise && tile.steps * Config::kStep <= tile.mask.keys / 2 ? Config::kStep
+                                                                            : -Config::kStep),
+        place_{tile.key_end - (stride_ > 0 ? tile.steps : 1) * Config::kStep, head_end_ - heads_},
         rounds_left_(tile.steps) {}
 
   INSTRIDE_DEVICE const StepPlace& place() const { return place_; }
   INSTRIDE_DEVICE bool more() const { return rounds_left_ > 0; }
-  /// Whether this step exists and holds a key from `lowest_key` up.
-  INSTRIDE_DEVICE bool reaches(int lowest_key) const {
-    return more() && place_.first_key + Config::kStep > lowest_key;
+  /// Whether this step exists, and the walk has yet to come to `keys`.
+  INSTRIDE_DEVICE bool is_short_of(Range keys) const {
+    return more() && is_before(stride_ > 0 ? keys.begin - Config::kStep + 1 : keys.end);
+  }
+  /// Whether this step exists, and the walk has not passed `keys`.
+  INSTRIDE_DEVICE bool reaches(Range keys) const {
+    return more() && is_before(stride_ > 0 ? keys.end : keys.begin - Config::kStep + 1);
   }
   /// With this one. Large counts are only roughly right.
   INSTRIDE_DEVICE int steps_left() const {
@@ -114,15 +124,35 @@ class StepWalk {
   INSTRIDE_DEVICE void advance() {
     if (Config::kTransposed && ++place_.head < head_end_) return;
     if (Config::kTransposed) place_.head -= heads_;
-    place_.first_key -= Config::kStep;
+    place_.first_key += stride_;
     --rounds_left_;
   }
 
  private:
-  int heads_, head_end_;
+  /// Below `bound` when rising, and else at it or above.
+  INSTRIDE_DEVICE bool is_before(int bound) const {
+    return MayRise ? ((place_.first_key - bound) ^ stride_) < 0 : place_.first_key >= bound;
+  }
+
+  int heads_, head_end_, stride_;
   StepPlace place_;
   int rounds_left_;
 };
+
+/// Turns prepared scores into P.
+template <bool General, class Shifts, int Keys>
+INSTRIDE_DEVICE void exponentiate(const Problem& problem, const Shifts& shifts,
+                                  device::Accumulator<Keys>& scores) {
+  using namespace device;
+  const float shift_to_nats = problem.has_plain_scores() ? kLn2 : 1.0f;
+  const float scale2 = problem.scale * kLog2E;
+  shifts.combine(scores, [&](float score, float shift) {
+    const float exponent =
+        General ? fmaf(shift, shift_to_nats, score) * kLog2E : fmaf(score, scale2, shift);
+    // The LSE was rounded, so with large logits a weight can come out far above 1.
+    return __saturatef(fast_exp2(exponent));
+  });
+}
 
 /// One step's way from the two products to P, in `scores`, and dS, in `slopes`.
 template <class Traits, class T, bool General, bool Transposed, int Keys>
@@ -142,14 +172,7 @@ INSTRIDE_DEVICE void differentiate(const WarpRows<T, General, Transposed>& rows,
   if (Traits::kFromSlopes && General) center_slopes();
   rows.prepare(scores, first_key, kept,
                Traits::kFromSlopes && Traits::kThroughSoftcap ? &slopes : nullptr);
-  const float shift_to_nats = rows.problem.has_plain_scores() ? kLn2 : 1.0f;
-  const float scale2 = rows.problem.scale * kLog2E;
-  statistics.shifts.combine(scores, [&](float score, float shift) {
-    const float exponent =
-        General ? fmaf(shift, shift_to_nats, score) * kLog2E : fmaf(score, scale2, shift);
-    // The LSE was rounded, so with large logits a weight can come out far above 1.
-    return __saturatef(fast_exp2(exponent));
-  });
+  exponentiate<General>(rows.problem, statistics.shifts, scores);
   if constexpr (Traits::kFromSlopes) {
     if (!General) center_slopes();
 #pragma unroll
@@ -164,10 +187,10 @@ struct PassSums {
   device::Accumulator<SlopeColumns> from_slopes{};
   device::Accumulator<WeightColumns> from_weights{};
 
-  /// They hold the `part`-th run of columns.
+  /// They hold the `run`-th run of columns.
   template <class Rows, class Transpose>
   INSTRIDE_DEVICE void store(const Rows& rows, const PassParams& params, Transpose&& transpose,
-                             int part = 0) const {
+                             int run = 0) const {
     const auto own_heads = [&](Operand operand) {
       using T = typename Traits::Element;
       if (Traits::kTransposed)
@@ -177,12 +200,12 @@ struct PassSums {
     if constexpr (Traits::kFromWeights) {
       const float gain = params.problem.dropout.gain;
       rows.store(from_weights, {gain, gain}, own_heads(params.from_weights),
-                 params.from_weights_format, transpose, part * WeightColumns);
+                 params.from_weights_format, transpose, run * WeightColumns);
     }
     if constexpr (Traits::kFromSlopes) {
       const float scale = params.problem.scale;
       rows.store(from_slopes, {scale, scale}, own_heads(params.from_slopes),
-                 params.from_slopes_format, transpose, part * SlopeColumns);
+                 params.from_slopes_format, transpose, run * SlopeColumns);
     }
   }
 };

@@ -22,8 +22,8 @@ struct GappedOutput {
 struct Preparation {
   int batch = 0;
   GappedOutput outputs[3];
-  int* counter = nullptr;  ///< Zeroed unless null, with the `more_counters` after it.
-  int more_counters = 0;
+  int* counters = nullptr;  ///< Zeroed unless null.
+  std::int64_t counter_count = 1;
 
   static Preparation of_forward(const Problem& p) {
     return {p.batch, {GappedOutput::of_forward(p)}};

@@ -34,6 +34,7 @@ template <int Keys>
 struct KeptEntries {
   bool all;
   unsigned bits[2][ceil_div(Keys, 128)];
+  bool covers_bias = false;  ///< The bias does nothing more to this step.
 
   /// Sets the other entries to `value`.
   INSTRIDE_DEVICE void fill_others(device::Accumulator<Keys>& entries, float value) const {
@@ -76,20 +77,8 @@ struct WarpRows {
   INSTRIDE_DEVICE KeptEntries<Keys> kept_entries(int first_key, Range unmasked) const {
     KeptEntries<Keys> kept;
     kept.all = first_key >= unmasked.begin && first_key + Keys <= unmasked.end;
-    if (kept.all) return kept;
-    const auto lowest_bits = [](int count) { return __funnelshift_lc(~0u, 0u, greater(count, 0)); };
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const QueryRow row = own_row(half);
-      const Range seen =
-          Transposed && !row.used ? Range{} : tile.mask.seen_by(problem.window, row.query);
-      const int begin = device::Accumulator<Keys>::entries_before(seen.begin - first_key);
-      const int end = device::Accumulator<Keys>::entries_before(seen.end - first_key);
-#pragma unroll
-      for (int word = 0; word < ceil_div(Keys, 128); ++word) {
-        kept.bits[half][word] = lowest_bits(end - 32 * word) - lowest_bits(begin - 32 * word);
-      }
-    }
+    if (!kept.all) apply_window(kept, first_key);
+    if (General && staged_bias.form == BiasStaging::padding) cover_padding(kept);
     return kept;
   }
 
@@ -99,48 +88,21 @@ struct WarpRows {
   INSTRIDE_DEVICE void prepare(device::Accumulator<Keys>& scores, int first_key,
                                const KeptEntries<Keys>& kept,
                                device::Accumulator<Keys>* slopes = nullptr) const {
-    if constexpr (General) modify(scores, first_key, slopes);
+    if constexpr (General) {
+      modify(scores, first_key, slopes);
+      if (problem.bias.data != nullptr && !kept.covers_bias) apply_bias(scores, first_key);
+    }
     kept.fill_others(scores, -device::kInfinity);
   }
 
-  /// Starts to copy a step's piece of a bias that `StagedBias::suits`, unless its chunks would pass
-  /// an edge.
+  /// Starts to fetch the bias for the step from `first_key`. `shared` is this warp's, or null.
   template <int Keys>
-  INSTRIDE_DEVICE StagedBias stage_bias(SharedBias<Keys, Transposed>& shared, int first_key) const {
-    const Bias& bias = problem.bias;
-    const int size = bias.dtype == DType::boolean ? 1 : 2;
-    const QueryRow first = schedule.row(tile, first_row);
-    StagedBias staged{false, shared.bytes};
-    const char* starts[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const std::int64_t offset =
-          bias_line(Transposed ? first : own_row(half)) + first_key * bias.key;
-      starts[half] = static_cast<const char*>(bias.data) + size * offset;
-      staged.skews[half] = shared.skew_of(starts[half]);
-    }
-    if (Transposed) staged.skews[1] = static_cast<int>(size * bias.key % 16);
-    const int excess = device::warp_any((staged.skews[0] | staged.skews[1]) != 0) ? 15 / size : 0;
-    staged.present =
-        first_key >= 0 && first_key + Keys - 1 + (Transposed ? 0 : excess) <= bias.last_key &&
-        (!Transposed || (first.query >= 0 && first.query + 15 + excess <= bias.last_query));
-    if (!staged.present) return staged;
-    __syncwarp();
-    if constexpr (Transposed) {
-#pragma unroll
-      for (int line = 0; line < Keys; line += 16) {
-        const int own = line + device::lane_index() / 2;
-        shared.template copy_line<2>(own, starts[0] + own * size * bias.key, 16 * size);
-      }
-    } else {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        shared.template copy_line<4>(device::Accumulator<Keys>::row(half), starts[half],
-                                     Keys * size);
-      }
-    }
-    __syncwarp();
-    return staged;
+  INSTRIDE_DEVICE void stage_bias(BiasStaging form, SharedBias<Keys, Transposed>* shared,
+                                  int first_key) {
+    if (form == BiasStaging::padding) stage_padding<Keys>(first_key);
+    if (shared == nullptr) return;
+    if (form == BiasStaging::lines) stage_lines(*shared, first_key);
+    staged_bias.bytes = shared->bytes;
   }
 
   /// Which entries dropout spares. `all` without dropout.
@@ -215,6 +177,107 @@ struct WarpRows {
   }
 
  private:
+  template <int Keys>
+  INSTRIDE_DEVICE void apply_window(KeptEntries<Keys>& kept, int first_key) const {
+    const auto lowest_bits = [](int count) { return __funnelshift_lc(~0u, 0u, greater(count, 0)); };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const QueryRow row = own_row(half);
+      const Range seen =
+          Transposed && !row.used ? Range{} : tile.mask.seen_by(problem.window, row.query);
+      const int begin = device::Accumulator<Keys>::entries_before(seen.begin - first_key);
+      const int end = device::Accumulator<Keys>::entries_before(seen.end - first_key);
+#pragma unroll
+      for (int word = 0; word < ceil_div(Keys, 128); ++word) {
+        kept.bits[half][word] = lowest_bits(end - 32 * word) - lowest_bits(begin - 32 * word);
+      }
+    }
+  }
+
+  template <int Keys>
+  INSTRIDE_DEVICE void stage_padding(int first_key) {
+    const Bias& bias = problem.bias;
+    static_assert(Transposed || Keys <= 64);
+    const int lane = device::lane_index();
+    std::int64_t indices[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // Each half of a ballot is to hold the entries of one thread of a quad.
+      const int column = device::Accumulator<Keys>::column_step(lane % 16) + 4 * i + lane / 16 * 2;
+      const int key = Transposed ? own_row(i).query : first_key + column;
+      indices[i] = tile.batch * bias.batch +
+                   (Transposed ? step_head : tile.first_head) * bias.head +
+                   (Transposed ? clamped(key, 0, bias.last_query) * bias.query
+                               : clamped(key, 0, bias.last_key) * bias.key);
+    }
+    const auto load = [&](const auto* data) {
+      staged_bias = {
+          BiasStaging::padding, nullptr, {__ldg(data + indices[0]), __ldg(data + indices[1])}};
+    };
+    if (bias.dtype == DType::boolean) return load(static_cast<const unsigned char*>(bias.data));
+    if (bias.dtype == DType::float32) return load(static_cast<const int*>(bias.data));
+    load(static_cast<const unsigned short*>(bias.data));
+  }
+
+  /// Does nothing if the chunks would pass an edge.
+  template <int Keys>
+  INSTRIDE_DEVICE void stage_lines(SharedBias<Keys, Transposed>& shared, int first_key) {
+    const Bias& bias = problem.bias;
+    const int size = bias.dtype == DType::boolean ? 1 : 2;
+    const QueryRow first = schedule.row(tile, first_row);
+    StagedBias& staged = staged_bias;
+    const char* starts[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::int64_t offset =
+          bias_line(Transposed ? first : own_row(half)) + first_key * bias.key;
+      starts[half] = static_cast<const char*>(bias.data) + size * offset;
+      staged.words[half] = shared.skew_of(starts[half]);
+    }
+    if (Transposed) staged.words[1] = static_cast<int>(size * bias.key % 16);
+    const int excess = device::warp_any((staged.words[0] | staged.words[1]) != 0) ? 15 / size : 0;
+    const bool inside =
+        first_key >= 0 && first_key + Keys - 1 + (Transposed ? 0 : excess) <= bias.last_key &&
+        (!Transposed || (first.query >= 0 && first.query + 15 + excess <= bias.last_query));
+    staged.form = inside ? BiasStaging::lines : BiasStaging::none;
+    if (!inside) return;
+    __syncwarp();
+    if constexpr (Transposed) {
+#pragma unroll
+      for (int line = 0; line < Keys; line += 16) {
+        const int own = line + device::lane_index() / 2;
+        shared.template copy_line<2>(own, starts[0] + own * size * bias.key, 16 * size);
+      }
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        shared.template copy_line<4>(device::Accumulator<Keys>::row(half), starts[half],
+                                     Keys * size);
+      }
+    }
+    __syncwarp();
+  }
+
+  template <int Keys>
+  INSTRIDE_DEVICE void cover_padding(KeptEntries<Keys>& kept) const {
+    const Bias& bias = problem.bias;
+    const int lane = device::lane_index();
+    const bool neutral[2] = {(staged_bias.words[0] != 0) == (bias.dtype == DType::boolean),
+                             (staged_bias.words[1] != 0) == (bias.dtype == DType::boolean)};
+    const unsigned ballots[2] = {__ballot_sync(device::kWholeWarp, neutral[0]),
+                                 __ballot_sync(device::kWholeWarp, neutral[1])};
+    const bool does_nothing = (ballots[0] & ballots[1]) == ~0u;
+    kept.covers_bias = does_nothing || bias.dtype == DType::boolean;
+    if (does_nothing || !kept.covers_bias) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned own = Transposed ? (neutral[half] ? ~0u : 0u)
+                                      : (lane % 4 < 2 ? ballots[0] : ballots[1]) >> lane % 2 * 16;
+      kept.bits[half][0] = kept.all ? own : own & kept.bits[half][0];
+    }
+    kept.all = false;
+  }
+
   INSTRIDE_DEVICE int query_head(const QueryRow& row) const {
     return Transposed ? step_head : lesser(row.head, tile.head_end - 1);
   }
@@ -245,13 +308,16 @@ struct WarpRows {
       scores.scale_rows({scale, scale});
     }
     if (problem.alibi_slopes.data != nullptr) add_alibi(scores, first_key);
-    if (problem.bias.data == nullptr) return;
+  }
+
+  template <int Keys>
+  INSTRIDE_DEVICE void apply_bias(device::Accumulator<Keys>& scores, int first_key) const {
     if (problem.bias.dtype == DType::boolean) {
-      apply_bias<unsigned char>(scores, first_key);
+      apply_bias_of<unsigned char>(scores, first_key);
     } else if (problem.bias.dtype == DType::float32) {
-      apply_bias<float>(scores, first_key);
+      apply_bias_of<float>(scores, first_key);
     } else {
-      apply_bias<T>(scores, first_key);
+      apply_bias_of<T>(scores, first_key);
     }
   }
 
@@ -272,7 +338,7 @@ struct WarpRows {
   }
 
   template <class Stored, int Keys>
-  INSTRIDE_DEVICE void apply_bias(device::Accumulator<Keys>& scores, int first_key) const {
+  INSTRIDE_DEVICE void apply_bias_of(device::Accumulator<Keys>& scores, int first_key) const {
     const Bias& bias = problem.bias;
     const auto apply = [&](int half, auto value_of_entry) {
 #pragma unroll
@@ -286,7 +352,7 @@ struct WarpRows {
         }
       }
     };
-    if (sizeof(Stored) <= 2 && staged_bias.present) {
+    if (sizeof(Stored) <= 2 && staged_bias.form == BiasStaging::lines) {
       device::wait_for_copies();
       __syncwarp();
 #pragma unroll

@@ -36,12 +36,7 @@ INSTRIDE_DEVICE Demand block_demand(const Params& params) {
   Demand own{};
   for (unsigned batch = threadIdx.x; batch < params.problem.batch; batch += blockDim.x) {
     const Request request = Request::of(params.problem, static_cast<int>(batch));
-    if (request.keys.size() == 0) continue;
-    const auto keys = static_cast<float>(request.keys.size());
-    const auto tiles = static_cast<float>(params.packing.tiles(request.queries));
-    const auto queries = static_cast<float>(request.queries);
-    own = {own.tiles + tiles, own.queries + queries, own.tile_keys + tiles * keys,
-           own.query_keys + queries * keys, greater(own.longest, request.keys.size())};
+    own.add(request, params.packing);
   }
   own = warp_total(own);
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = own;
@@ -84,11 +79,11 @@ __global__ void __launch_bounds__(32 * kMostPlanWarps)
     const int batch = first + static_cast<int>(threadIdx.x);
     const Request request = batch < problem.batch ? Request::of(problem, batch) : Request{};
     Cut cut = cutter.cut(request, piece_keys);
-    const auto slots = scan_slots(cut.pieces > 1 ? cut.pieces * request.queries : 0);
+    const auto slots = scan_slots(cut.slots(request.queries));
     if (slots.through > cutter.slots()) cut = Cut::of(request.keys.size(), 1);
-    const auto tiles = scan_tiles(cut.pieces * params.packing.tiles(request.queries));
-    const auto parts = scan_parts(
-        cut.pieces > 1 ? Merging::of(cut.pieces, cutter.columns()).parts * request.queries : 0);
+    const Placement own = Placement::after(cut, request.queries, params.packing, cutter);
+    const auto tiles = scan_tiles(own.first_tile);
+    const auto parts = scan_parts(own.first_part);
     if (batch < problem.batch) {
       params.placements[batch] = {cut, slots.before, tiles.before, parts.before};
     }
@@ -155,7 +150,7 @@ INSTRIDE_DEVICE void warp_merge(const Params& params, int number) {
   const int place = number / p.heads;
   const int head = number - place * p.heads;
   const int batch = params.warp_find_sequence<&Placement::first_part>(place);
-  const Placement placement = params.placements[batch];
+  const Placement placement = params.placement(batch);
   const int outer = p.queries.sequence(batch).outer;
   const float gain = p.dropout.gain * p.v_scale.of(head / params.packing.group);
   const float sink = p.sinks.data != nullptr ? read_value<T>(p.sinks, batch, head) : -kInfinity;
@@ -190,7 +185,7 @@ INSTRIDE_DEVICE void warp_merge(const Params& params, int number) {
 template <class T>
 __global__ void __launch_bounds__(32 * kMergeWarps, kResidentMergeBlocks)
     merge_kernel(const __grid_constant__ Params params) {
-  const int merges = params.counts->merges;
+  const int merges = params.read_counts().merges;
   const auto warps = static_cast<int>(gridDim.x * kMergeWarps);
 #pragma unroll 1
   for (int number = blockIdx.x * kMergeWarps + warp_index(); number < merges; number += warps) {
@@ -227,6 +222,37 @@ Params params_of(const Problem& p, void* workspace) {
   return params;
 }
 
+/// Plans here if the host knows the lengths, and one wave takes all the tasks, which then need no
+/// counter. That saves a launch.
+void try_to_plan(Params& params) {
+  const Problem& p = params.problem;
+  const auto is_known = [](const Side& side) {
+    return !side.packed() && side.lengths.data == nullptr;
+  };
+  if (params.remainder != nullptr || !is_known(p.queries) || !is_known(p.keys)) return;
+  const Request request = Request::of(p, 0);
+  if (request.queries == 0) return;
+  Demand demand{};
+  demand.add(request, params.packing, static_cast<float>(p.batch));
+  const Cut cut = params.cutter.cut(
+      request, p.deterministic ? 0 : params.cutter.piece_keys(demand, params.teams));
+  const Placement second = Placement::after(cut, request.queries, params.packing, params.cutter);
+  const std::int64_t batch = p.batch,
+                     tasks = batch * second.first_tile * params.packing.lanes.value();
+  if (tasks > params.workers || batch * second.first_slot > params.cutter.slots()) return;
+  params.counts = nullptr;
+  params.second = second;
+  params.workers = static_cast<int>(tasks);
+  params.known_counts = {0, params.workers, p.batch * second.first_part * p.heads};
+}
+
+Status launch_plan(const Params& params, const Launch& launch) {
+  const int warps = lesser(ceil_div(params.problem.batch, 32), kMostPlanWarps);
+  const bool has_gaps = Preparation::of_forward(params.problem).has_gaps();
+  const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.multiprocessors, warps) : 1;
+  return launch_kernel<plan_kernel>({dim3(1 + gap_blocks), 32 * warps}, params, launch);
+}
+
 }  // namespace
 }  // namespace split
 
@@ -249,19 +275,18 @@ Status forward_split(const Problem& problem, const Launch& launch, Remainder* re
   params.workers = static_cast<int>(
       clamped<std::int64_t>(lesser<std::int64_t>(slots + tiles, resident) * lanes, 1, resident));
 
-  const bool overlap = launch.device.compute_capability >= 90;
-  const int plan_warps = lesser(ceil_div(problem.batch, 32), kMostPlanWarps);
-  const bool has_gaps = Preparation::of_forward(problem).has_gaps();
-  const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.multiprocessors, plan_warps) : 1;
-  INSTRIDE_TRY(launch_kernel<plan_kernel>({dim3(1 + gap_blocks), 32 * plan_warps}, params, launch));
+  try_to_plan(params);
+  const bool planned = params.counts == nullptr;
+  if (!planned) INSTRIDE_TRY(launch_plan(params, launch));
   INSTRIDE_TRY(
-      attender.launch({dim3(params.workers), 32, attender.shared_bytes, overlap}, params, launch));
-  if (slots == 0) return {};
+      attender.launch({dim3(params.workers), 32, attender.shared_bytes, !planned}, params, launch));
+  const std::int64_t merges = planned ? params.known_counts.merges : slots * problem.heads;
+  if (merges == 0) return {};
   const auto blocks = static_cast<unsigned>(
-      lesser<std::int64_t>(ceil_div<std::int64_t>(slots * problem.heads, kMergeWarps),
+      lesser<std::int64_t>(ceil_div<std::int64_t>(merges, kMergeWarps),
                            kResidentMergeBlocks * launch.device.multiprocessors));
   return with_element_type(problem.dtype, [&]<class T>() {
-    return launch_kernel<merge_kernel<T>>({dim3(blocks), 32 * kMergeWarps, 0, overlap}, params,
+    return launch_kernel<merge_kernel<T>>({dim3(blocks), 32 * kMergeWarps, 0, true}, params,
                                           launch);
   });
 }

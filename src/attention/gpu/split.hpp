@@ -49,7 +49,7 @@ inline int most_split_queries(const Problem& problem) {
 }
 
 /// These two take a problem in which that is set, and is not 0. The bytes are a multiple of 16.
-inline std::size_t split_workspace_bytes(const Problem& problem, const DeviceFacts& /*device*/) {
+inline std::size_t split_workspace_bytes(const Problem& problem) {
   return split::Layout::of(problem, split::Cutter::of(problem)).end;
 }
 
@@ -60,8 +60,7 @@ struct alignas(16) Remainder {
 };
 
 /// Writes `out` and `lse` of every sequence that has from 1 to `most_split_queries` queries, and of
-/// the rows of no sequence, and any `remainder`. The first of its kernels is an ordinary
-/// launch.
+/// the rows of no sequence, and any `remainder`. The first of its kernels is an ordinary launch.
 Status forward_split(const Problem& problem, const Launch& launch, Remainder* remainder = nullptr);
 
 }  // namespace instride::attention

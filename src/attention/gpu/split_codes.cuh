@@ -52,13 +52,11 @@ INSTRIDE_DEVICE void warp_multiply_key_codes(Accumulator<Keys> (&scores)[Slabs],
       }
 #pragma unroll
       for (int block = 0; block < Keys / 16; ++block) {
-        const std::uint32_t early = codes[block][side], late = codes[block][2 + side];
-        const std::uint32_t right[4] = {
-            from_halves<T>(halves_of<E4M3>(early)), from_halves<T>(halves_of<E4M3, 1>(early)),
-            from_halves<T>(halves_of<E4M3>(late)), from_halves<T>(halves_of<E4M3, 1>(late))};
+        const uint4 eight = quant::expand_e4m3<T>(codes[block][side], codes[block][2 + side]);
+        const std::uint32_t right[4] = {eight.x, eight.y, eight.z, eight.w};
 #pragma unroll
         for (int slab = 0; slab < Slabs; ++slab) {
-          device::detail::multiply_block<T>(scores[slab], block, left[slab], right);
+          device::multiply_block<T>(scores[slab], block, left[slab], right);
         }
       }
     }
@@ -87,8 +85,8 @@ INSTRIDE_DEVICE void warp_multiply_value_codes(Accumulator<Size>* out,
                                         halves_of<E4M3, 1>(early), halves_of<E4M3, 1>(late)};
 #pragma unroll
         for (int slab = 0; slab < Slabs; ++slab) {
-          device::detail::multiply_block<Float16>(out[slab], 2 * pair + side,
-                                                  weights[slab].slices[slice], right);
+          device::multiply_block<Float16>(out[slab], 2 * pair + side, weights[slab].slices[slice],
+                                          right);
         }
       }
     }

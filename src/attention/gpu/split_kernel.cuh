@@ -53,7 +53,7 @@ struct Task {
     Task task{};
     Tile& tile = task.tile;
     tile.batch = params.warp_find_sequence<&Placement::first_tile>(place);
-    task.placement = params.placements[tile.batch];
+    task.placement = params.placement(tile.batch);
     const Request request = Request::of(problem, tile.batch);
     const int tiles = packing.tiles(request.queries);
     const int local = place - task.placement.first_tile;
@@ -246,7 +246,7 @@ __global__ void __maxnreg__(Config::kRegisters)
     attend_kernel(const __grid_constant__ Params params) {
   wait_for_previous_kernel();
   release_next_kernel();
-  const int tasks = params.counts->tasks;
+  const int tasks = params.read_counts().tasks;
 #pragma unroll 1
   for (int number = static_cast<int>(blockIdx.x); number < tasks;) {
     warp_run(params, Task::warp_find(params, number), shared_storage<Storage<Config>>());

@@ -22,10 +22,21 @@ struct Params {
   int teams;    ///< Tiles of each lane that the card runs at once.
   int workers;  ///< Blocks of the attending kernel. Each starts with the task of its own number.
   Remainder* remainder;  ///< May be null.
-  Counts* counts;
+  Counts* counts;        ///< Null if no kernel plans.
   Placement* placements;
   Weight* weights;
   float* values;
+  /// These two serve where no kernel plans, as all sequences are alike.
+  Counts known_counts;
+  Placement second;
+
+  INSTRIDE_DEVICE Counts read_counts() const { return counts != nullptr ? *counts : known_counts; }
+
+  INSTRIDE_DEVICE Placement placement(int batch) const {
+    if (counts != nullptr) return placements[batch];
+    return {second.cut, batch * second.first_slot, batch * second.first_tile,
+            batch * second.first_part};
+  }
 
   /// Where the first piece's weight and values lie.
   INSTRIDE_DEVICE std::int64_t first_result(const Placement& placement, int query, int head) const {
@@ -37,6 +48,7 @@ struct Params {
   /// The last sequence whose running total `First` is at most `number`.
   template <int Placement::*First>
   INSTRIDE_DEVICE int warp_find_sequence(int number) const {
+    if (counts == nullptr) return number / (second.*First);
     int low = 0;
 #pragma unroll 1
     for (int count = problem.batch; count > 1;) {

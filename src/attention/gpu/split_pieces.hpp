@@ -60,6 +60,8 @@ struct Cut {
     const int each = ceil_div(ceil_div(keys, most), kKeyUnit) * kKeyUnit;
     return {ceil_div(keys, each), each};
   }
+
+  INSTRIDE_PORTABLE int slots(int queries) const { return pieces > 1 ? pieces * queries : 0; }
 };
 
 /// Sums over the sequences that have keys.
@@ -67,6 +69,16 @@ struct Demand {
   float tiles, queries;
   float tile_keys, query_keys;  ///< Each tile and each query, times its sequence's keys.
   int longest;
+
+  /// `count` sequences like this one.
+  INSTRIDE_PORTABLE void add(const Request& request, const Packing& packing, float count = 1) {
+    if (request.keys.size() == 0) return;
+    const auto keys = static_cast<float>(request.keys.size());
+    const float own_tiles = count * static_cast<float>(packing.tiles(request.queries));
+    const float own_queries = count * static_cast<float>(request.queries);
+    *this = {tiles + own_tiles, queries + own_queries, tile_keys + own_tiles * keys,
+             query_keys + own_queries * keys, greater(longest, request.keys.size())};
+  }
 };
 
 /// Chooses the cuts, so that their results fit. A slot holds those of one query and one piece, for
@@ -158,6 +170,13 @@ struct Placement {
   int first_slot;
   int first_tile;  ///< Counts each piece's tiles, in one lane.
   int first_part;  ///< Counts `Merging::parts` of each query, for one head.
+
+  /// With the totals of this one sequence.
+  static INSTRIDE_PORTABLE Placement after(Cut cut, int queries, const Packing& packing,
+                                           const Cutter& cutter) {
+    return {cut, cut.slots(queries), cut.pieces * packing.tiles(queries),
+            cut.pieces > 1 ? Merging::of(cut.pieces, cutter.columns()).parts * queries : 0};
+  }
 };
 
 struct alignas(16) Counts {

@@ -2,6 +2,9 @@
 //
 // A line is a run of real keys for one real query. It is copied in whole 16-byte chunks, and so
 // starts at the same offset in its first chunk as it does in global memory.
+//
+// A bias that all queries share, such as a padding mask, has only two values a lane for a step.
+// Those are read into registers instead, and as a rule they do nothing or mask.
 #pragma once
 
 #include "attention/problem.hpp"
@@ -35,19 +38,26 @@ struct alignas(16) SharedBias {
   }
 };
 
+enum class BiasStaging { none, lines, padding };
+
 /// Where the piece lies, if the step has one. Other steps read the bias from global memory.
 struct StagedBias {
-  bool present = false;
+  BiasStaging form = BiasStaging::none;
   const unsigned char* bytes = nullptr;
-  /// Those of the thread's two lines. Transposed: that of the first line, and the step to the next.
-  int skews[2] = {};
+  /// The skews of the thread's two lines, or if transposed that of the first and the step to the
+  /// next. With `padding`, the bits of the lane's two values.
+  int words[2] = {};
 
-  /// The start of a line's first chunk is then inside the tensor too. A bias that all queries share
-  /// is better read through L1.
-  static bool suits(const Bias& bias) {
-    return bias.data != nullptr && bias.dtype != DType::float32 && bias.key == 1 &&
-           reinterpret_cast<std::uintptr_t>(bias.data) % 16 == 0 && bias.query > 0 &&
-           (bias.batch | bias.head) >= 0;
+  /// `packs_heads` says that a warp's rows may be of several heads.
+  static BiasStaging form_for(const Bias& bias, bool packs_heads) {
+    if (bias.data == nullptr) return BiasStaging::none;
+    if (bias.query == 0 && (bias.head == 0 || !packs_heads)) return BiasStaging::padding;
+    // The start of a line's first chunk is then inside the tensor too. One line for all the queries
+    // is better read through L1.
+    const bool in_chunks = bias.dtype != DType::float32 && bias.key == 1 &&
+                           reinterpret_cast<std::uintptr_t>(bias.data) % 16 == 0 &&
+                           bias.query > 0 && (bias.batch | bias.head) >= 0;
+    return in_chunks ? BiasStaging::lines : BiasStaging::none;
   }
 
   template <class Stored, int Keys, bool Transposed>
@@ -55,12 +65,12 @@ struct StagedBias {
     using Scores = device::Accumulator<Keys>;
     constexpr int kPitch = SharedBias<Keys, Transposed>::kPitch;
     if constexpr (Transposed) {
-      const int skew = (skews[0] + Scores::column(entry % 4) * skews[1]) & 15;
+      const int skew = (words[0] + Scores::column(entry % 4) * words[1]) & 15;
       return reinterpret_cast<const Stored*>(bytes + Scores::column(entry) * kPitch +
                                              skew)[Scores::row(half)];
     } else {
       return reinterpret_cast<const Stored*>(bytes + Scores::row(half) * kPitch +
-                                             skews[half])[Scores::column(entry)];
+                                             words[half])[Scores::column(entry)];
     }
   }
 };

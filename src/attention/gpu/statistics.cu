@@ -16,32 +16,8 @@ constexpr int kSinkWarps = 32;
 struct Params {
   BackwardProblem problem;
   BackwardScratch scratch;
-  float shift_unit = 0;
+  StatisticsWork statistics{};
 };
-
-/// A quad's share of dout . out. Every layout sums in the same order.
-template <class T>
-INSTRIDE_DEVICE float partial_dot(const BackwardProblem& problem, int outer, int row, int head) {
-  const Operand &out = problem.forward.out, &dout = problem.dout;
-  const T* a = out.at<T>(outer, row, head);
-  const T* b = dout.at<T>(outer, row, head);
-  const int columns = problem.forward.value_size;
-  float sum = 0;
-  int first = lane_index() % 4 * 8;
-  if (out.has_aligned_rows() && dout.has_aligned_rows()) {
-#pragma unroll 2
-    for (; first + 8 <= columns; first += 32) {
-      sum = add_dot(Chunk<T>::load(a + first), Chunk<T>::load(b + first), sum);
-    }
-  }
-  const auto gather = [&](const T* line, std::int64_t stride) {
-    return Chunk<T>::gather(columns - first, [&](int i) { return line + (first + i) * stride; });
-  };
-  for (; first < columns; first += 32) {
-    sum = add_dot(gather(a, out.column), gather(b, dout.column), sum);
-  }
-  return sum;
-}
 
 /// A quad for each row and head. A warp has eight rows of a head and the next warp the next head,
 /// so a block reads long runs whichever axis is outer. Rows of no sequence get values that nothing
@@ -53,29 +29,19 @@ __global__ void __launch_bounds__(kThreads)
   const BackwardScratch& scratch = params.scratch;
   const std::uint64_t thread = std::uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   release_next_kernel();
-  if (thread < scratch.kCounters) scratch.counters[thread] = 0;
+  if (thread < scratch.kPassCounters) scratch.counters[thread] = 0;
   const std::uint64_t threads = std::uint64_t{gridDim.x} * kThreads;
-  for (std::uint64_t i = thread; i < scratch.sum_count / 4; i += threads) {
+  for (std::uint64_t i = thread; i < scratch.wanted.sum_count / 4; i += threads) {
     reinterpret_cast<float4*>(scratch.sums)[i] = float4{};
   }
 
   const std::uint64_t eight_rows = thread / 32 / forward.heads;
   const auto head = static_cast<int>(thread / 32 - eight_rows * forward.heads);
   const std::uint64_t flat_row = 8 * eight_rows + lane_index() / 4;
-  const bool inside = flat_row < scratch.statistics.head;
+  const bool inside = flat_row < scratch.rows;
   const auto outer = static_cast<int>(inside ? flat_row / forward.queries.rows : 0);
   const auto row = static_cast<int>(flat_row - std::uint64_t{1} * outer * forward.queries.rows);
-  float lse = 0, dlse = 0, sum = 0;
-  if (inside) {
-    lse = *forward.lse.at<float>(outer, row, head);
-    if (params.problem.dlse.data != nullptr)
-      dlse = *params.problem.dlse.at<float>(outer, row, head);
-    sum = partial_dot<T>(params.problem, outer, row, head);
-  }
-  sum = quad_sum(sum);
-  if (!inside || thread % 4 != 0) return;
-  *scratch.statistics.at<Statistics>(outer, row, head) =
-      Statistics::of(lse, params.shift_unit, sum - dlse);
+  params.statistics.warp_compute<T>(inside, outer, row, head);
 }
 
 /// A block for each head, which sums in a fixed order.
@@ -111,15 +77,14 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
 Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
                       const Launch& launch) {
   Preparation preparation = Preparation::of_backward(problem);
-  if (scratch.statistics_with_dq) {
-    preparation.counter = scratch.counters;
-    preparation.more_counters = scratch.kCounters - 1;
+  if (scratch.wanted.statistics_in_pass) {
+    preparation.counters = scratch.counters;
+    preparation.counter_count = scratch.wanted.counter_count;
     return prepare(preparation, launch);
   }
   INSTRIDE_TRY(prepare(preparation, launch));
-  const Params params{problem, scratch, Statistics::unit_of(problem.forward)};
-  const std::int64_t threads =
-      32 * ceil_div<std::int64_t>(scratch.statistics.head, 8) * problem.forward.heads;
+  const Params params{problem, scratch, StatisticsWork::of(problem, scratch)};
+  const std::int64_t threads = 32 * ceil_div<std::int64_t>(scratch.rows, 8) * problem.forward.heads;
   const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)),
                   kThreads};
   return with_element_type(problem.forward.dtype, [&]<class T>() {

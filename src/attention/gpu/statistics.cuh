@@ -1,4 +1,4 @@
-// Brings the rows' statistics to the accumulators' entries.
+// Computes the rows' statistics, and brings them to the accumulators' entries.
 #pragma once
 
 #include "attention/gpu/backward.hpp"
@@ -14,6 +14,74 @@ INSTRIDE_DEVICE float add_dot(const device::Chunk<T>& a, const device::Chunk<T>&
   for (int i = 0; i < a.kCount; ++i) sum = fmaf(a[i], b[i], sum);
   return sum;
 }
+
+struct StatisticsWork {
+  Operand out, dout, lse, dlse, statistics;
+  int columns;
+  bool aligned;
+  float shift_unit;
+
+  static StatisticsWork of(const BackwardProblem& problem, const BackwardScratch& scratch) {
+    const Problem& p = problem.forward;
+    return {p.out,
+            problem.dout,
+            p.lse,
+            problem.dlse,
+            scratch.statistics,
+            p.value_size,
+            p.out.has_aligned_rows() && problem.dout.has_aligned_rows(),
+            Statistics::unit_of(p)};
+  }
+
+  /// A row for each quad that is `present`.
+  template <class T>
+  INSTRIDE_DEVICE void warp_compute(bool present, int outer, int row, int head) const {
+    float own_lse = 0, own_dlse = 0, sum = 0;
+    if (present) {
+      own_lse = *lse.at<float>(outer, row, head);
+      if (dlse.data != nullptr) own_dlse = *dlse.at<float>(outer, row, head);
+      sum = partial_dot(out.at<T>(outer, row, head), dout.at<T>(outer, row, head));
+    }
+    sum = device::quad_sum(sum);
+    if (present && device::lane_index() % 4 == 0) {
+      *statistics.at<Statistics>(outer, row, head) =
+          Statistics::of(own_lse, shift_unit, sum - own_dlse);
+    }
+  }
+
+  template <class T>
+  INSTRIDE_DEVICE void prefetch(int outer, int row, int head) const {
+    device::prefetch_to_l2(lse.at<float>(outer, row, head));
+#pragma unroll 1
+    for (int column = 0; column < columns; column += 64) {
+      device::prefetch_to_l2(out.at<T>(outer, row, head) + column * out.column);
+      device::prefetch_to_l2(dout.at<T>(outer, row, head) + column * dout.column);
+    }
+  }
+
+ private:
+  /// A thread's share of dout . out. Every layout sums in the same order.
+  template <class T>
+  INSTRIDE_DEVICE float partial_dot(const T* a, const T* b) const {
+    using device::Chunk;
+    float sum = 0;
+    int first = device::lane_index() % 4 * 8;
+    if (aligned) {
+#pragma unroll 2
+      for (; first + 8 <= columns; first += 32) {
+        sum = add_dot(Chunk<T>::load(a + first), Chunk<T>::load(b + first), sum);
+      }
+    }
+    const auto gather = [&](const T* line, std::int64_t stride) {
+      return Chunk<T>::gather(columns - first, [&](int i) { return line + (first + i) * stride; });
+    };
+#pragma unroll 1
+    for (; first < columns; first += 32) {
+      sum = add_dot(gather(a, out.column), gather(b, dout.column), sum);
+    }
+    return sum;
+  }
+};
 
 /// The statistics of `Count` queries in shared memory, ordered so that a thread finds its four
 /// columns of a slice side by side.

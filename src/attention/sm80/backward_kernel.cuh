@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
   StepWalk<Config> walk(pass, tile);
   load_step(walk.place(), 0);
   // Rows that face nothing get zeros whatever they hold.
-  for (int stage = 0; walk.reaches(0); stage = (stage + 1) % Config::kStages) {
+  for (int stage = 0; walk.reaches({0, tile.key_end}); stage = (stage + 1) % Config::kStages) {
     const int first_key = walk.place().first_key;
     rows.step_head = walk.place().head;
     walk.advance();

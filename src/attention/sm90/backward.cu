@@ -1,7 +1,7 @@
 #include "attention/engines.hpp"
 #include "attention/gpu/backward.hpp"
 #include "attention/sm90/backward_cost.hpp"
-#include "attention/sm90/dq_sums.hpp"
+#include "attention/sm90/chore_list.hpp"
 
 namespace instride::attention::sm90 {
 namespace {
@@ -10,12 +10,15 @@ namespace {
 BackwardScratch carve(const BackwardProblem& problem, const DeviceFacts& device, void* workspace) {
   const Problem& p = problem.forward;
   const BackwardCosts costs = BackwardCosts::of(problem, device);
-  const bool fused = costs.prefer_fused();
-  const BackwardScratch::Wanted wanted{
-      .sum_count = fused ? DqSums::of(p, nullptr).count(p.heads) : 0,
-      .parts = costs.chosen().parts,
-      .statistics_with_dq =
-          !fused && costs.many_short_tiles && p.out.has_aligned_rows() && p.value_size % 8 == 0};
+  BackwardScratch::Wanted wanted{.parts = costs.chosen().parts};
+  if (costs.prefer_fused()) {
+    wanted.sum_count = DqSums::of(p, nullptr).count(p.heads);
+    wanted.statistics_in_pass = costs.fused_does_chores;
+    if (wanted.statistics_in_pass) wanted.counter_count += ChoreList::counter_count(p, device);
+  } else {
+    wanted.statistics_in_pass =
+        costs.many_short_tiles && p.out.has_aligned_rows() && p.value_size % 8 == 0;
+  }
   return BackwardScratch::carve(p, wanted, workspace);
 }
 

@@ -25,6 +25,8 @@ struct BackwardCosts {
   /// Whether rows see so few keys that their statistics matter, and two passes have so many tiles
   /// that neither needs the other to fill the card.
   bool many_short_tiles = false;
+  /// Whether the fused pass has so many waves, and such long rows, that it hides its chores.
+  bool fused_does_chores = false;
 
   bool prefer_fused() const { return fused && fused->microseconds < two_passes.microseconds; }
   const Estimate& chosen() const { return prefer_fused() ? *fused : two_passes; }
@@ -34,8 +36,13 @@ struct BackwardCosts {
     const Load load = Load::of(p, device);
     // Nanoseconds of one multiprocessor, fitted to head sizes 64 and 128.
     const int size = greater(p.head_size, p.value_size);
-    const double wide = greater(size - 64, 0) / 64.0;
-    const double for_keys = 0.101 + 0.070 * wide, for_queries = 0.073 + 0.051 * wide;
+    const bool general = !p.has_plain_scores();
+    const double wide =
+        general && size > 64 ? greater(size / 64.0 - 1, 1.0) : greater(size - 64, 0) / 64.0;
+    // Each pass goes through the options again.
+    const double options = p.dropout.on() ? 0.26 : general ? 0.07 : 0;
+    const double for_keys = 0.101 + 0.070 * wide + options;
+    const double for_queries = 0.073 + 0.051 * wide + options;
     const double row_cost = load.rows_each * (29 + 8 * wide);
 
     BackwardCosts costs;
@@ -47,14 +54,21 @@ struct BackwardCosts {
     });
     costs.many_short_tiles = 3 * greater(load.key_tile, load.query_tile) <= load.scores_each &&
                              load.scores_each <= 1500 * load.rows_each;
-    if (!p.deterministic && p.has_plain_scores() && size <= 128) {
-      // It has few stages, and rows that do not fill their lines of L2 load more slowly.
-      const double ragged = size % 64 == 0 ? 1 : size % 16 == 0 ? 1.04 : 1.25;
-      costs.fused = load.best_parts([&](int parts) {
-        return ragged * (size <= 64 ? 0.140 * load.key_pass(parts) + 65 * load.rows_each
-                                    : 0.256 * load.key_pass(parts) + 92 * load.rows_each);
-      });
-    }
+    // It has no shared memory left in which to stage a bias.
+    if (p.deterministic || size > 128 || (p.bias.data != nullptr && p.bias.query != 0))
+      return costs;
+    costs.fused_does_chores = load.key_waves >= 3 && load.scores_each > 1500 * load.rows_each;
+    // It has few stages, and rows that do not fill their lines of L2 load more slowly.
+    const double ragged = size % 64 == 0 ? 1 : size % 16 == 0 ? 1.04 : 1.25;
+    const double for_score =
+        ragged * (size <= 64 ? 0.140 : 0.256) + (p.dropout.on() ? 0.33 : options);
+    const double for_row = ragged *
+                           (size <= 64 ? 65
+                            : general  ? 150
+                                       : 92) *
+                           (costs.fused_does_chores ? 0.7 : 1);
+    costs.fused = load.best_parts(
+        [&](int parts) { return for_score * load.key_pass(parts) + for_row * load.rows_each; });
     return costs;
   }
 
@@ -79,9 +93,11 @@ struct BackwardCosts {
       load.rows_each = sequences * queries * p.heads / device.multiprocessors;
       load.scores_each = load.rows_each * seen;
       load.rounds = lesser(queries, reach) / 128;
-      load.key_tile = 128 * 128 * load.rounds * group;
+      const int tile_keys = is_paired(p) ? 64 : 128;
+      load.key_tile = tile_keys * 128 * load.rounds * group;
       load.query_tile = lesser(192.0, queries * group) * lesser(keys, reach);
-      load.key_waves = sequences * p.kv_heads * std::ceil(keys / 128) / device.multiprocessors;
+      load.key_waves =
+          sequences * p.kv_heads * std::ceil(keys / tile_keys) / device.multiprocessors;
       load.part_bytes = sequences * p.kv_heads * keys * 2 * (p.head_size + p.value_size);
       load.even = seen >= 0.8 * lesser(keys, reach);
       return load;
@@ -109,6 +125,12 @@ struct BackwardCosts {
       return best;
     }
   };
+
+  /// As backward_variants.cuh chooses.
+  static bool is_paired(const Problem& p) {
+    const int size = greater(p.head_size, p.value_size);
+    return p.has_plain_scores() ? size > 192 || (size > 160 && p.value_size > 128) : size > 128;
+  }
 
   static double mean_keys_seen(const Window& window, int queries, int keys) {
     constexpr int kSamples = 16;

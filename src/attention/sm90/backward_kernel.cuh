@@ -1,7 +1,8 @@
 // A pass of attention backward (see gpu/pass.cuh) on Hopper. docs/kernels.md gives the reasons.
 //
 // Warp roles. One block a multiprocessor, which lives until the tiles run out. In warpgroup 0 one
-// thread claims tiles and one warp loads. Each other warpgroup owns 64 rows of the tile.
+// thread claims tiles, one warp loads, and two may do the fused pass's chores (chores.cuh). Each
+// other warpgroup owns 64 rows of the tile, except in the paired pass (paired_consumer.cuh).
 //
 // Tiles. The rows' two operands are 64 rows a consumer; a step takes kStep rows of the other two.
 // In its turn at the tensor cores a consumer adds one step to its gradients and starts the next
@@ -14,6 +15,7 @@
 
 #include "attention/sm90/backward_loader.cuh"
 #include "attention/sm90/dq_adder.cuh"
+#include "attention/sm90/paired_consumer.cuh"
 #include "attention/sm90/row_statistics.cuh"
 #include "device/wgmma.cuh"
 
@@ -29,7 +31,7 @@ class BackwardConsumer {
         shared_(shared),
         warp_(warp),
         turns_(warp / 4, !Config::kMayLap || params.takes_turns),
-        dq_(params.dq_sums, shared, warp) {}
+        dq_(params.chores.sums, shared, warp) {}
 
   INSTRIDE_DEVICE void run() {
     for (unsigned ordinal = 0;; ++ordinal) {
@@ -38,9 +40,18 @@ class BackwardConsumer {
       if (tile.steps == 0) break;
       if constexpr (Config::kFused) {
         shared_.row_ring[1 - warp_ / 4].wait(row_cursor_);
+        const int late_chores =
+            __shfl_sync(kWholeWarp, shared_.late_chores[row_cursor_.stage()], 0);
+        Tile chore;
+        if (late_chores > 0) chores().prepare_up_to(late_chores, chore);
         dq_.begin_tile(tile, row_cursor_.stage());
       }
       run_tile(tile);
+      if (Config::kFused && params_.chores.list.claimed != nullptr) {
+        wait_for_bulk_writes();
+        __syncwarp();
+        shared_.tile_added[ordinal % 2].warp_arrive();
+      }
     }
     if constexpr (Config::kFused) dq_.finish();
   }
@@ -48,8 +59,11 @@ class BackwardConsumer {
  private:
   using T = typename Config::Element;
   using Rows = WarpRows<T, Config::kGeneral, Config::kTransposed>;
+  using Walk = StepWalk<Config, Config::kMayRise>;
   using Sums = PassSums<Config, Config::kHeadSize, Config::kValueSize>;
   static constexpr int kStep = Config::kStep;
+
+  INSTRIDE_DEVICE auto chores() const { return Chores<T, Config::kHeadSize>(params_.chores); }
 
   INSTRIDE_DEVICE void run_tile(const Tile& tile) {
     Rows rows{pass_.problem, pass_.schedule, tile, 16 * warp_};
@@ -67,10 +81,10 @@ class BackwardConsumer {
     Sums sums;
     const int laps = Config::kMayLap ? pass_.laps : 1;
     for (int lap = 0; lap < laps; ++lap) {
-      StepWalk<Config> walk(pass_, tile, lap);
-      while (walk.more() && walk.place().first_key >= seen.end) skip(walk);
-      if (walk.reaches(seen.begin)) {
-        run_steps(sums, rows, walk, seen.begin, unmasked, lap + 1 == laps, row_statistics);
+      Walk walk(pass_, tile, lap);
+      while (walk.is_short_of(seen)) skip(walk);
+      if (walk.reaches(seen)) {
+        run_steps(sums, rows, walk, seen, unmasked, lap + 1 == laps, row_statistics);
       } else {
         row_statistics();
         if (lap + 1 == laps) release_rows();
@@ -82,7 +96,7 @@ class BackwardConsumer {
     sums.store(rows, pass_, shared_.transposes[warp_]);
   }
 
-  INSTRIDE_DEVICE void skip(StepWalk<Config>& walk) {
+  INSTRIDE_DEVICE void skip(Walk& walk) {
     turns_.wait();
     turns_.pass();
     shared_.k_ring.wait(k_cursor_);
@@ -92,10 +106,10 @@ class BackwardConsumer {
     walk.advance();
   }
 
-  /// Takes the steps down to the one that holds `lowest_key`.
+  /// Takes the steps that hold keys of `seen`.
   template <class Finish>
-  INSTRIDE_DEVICE void run_steps(Sums& sums, Rows& rows, StepWalk<Config>& walk, int lowest_key,
-                                 Range unmasked, bool last_lap, Finish& row_statistics) {
+  INSTRIDE_DEVICE void run_steps(Sums& sums, Rows& rows, Walk& walk, Range seen, Range unmasked,
+                                 bool last_lap, Finish& row_statistics) {
     Accumulator<kStep> scores, slopes;
     Fragment<T, kStep> p, ds;
     turns_.wait();
@@ -112,25 +126,23 @@ class BackwardConsumer {
       const auto kept = rows.template kept_entries<kStep>(place.first_key, unmasked);
       const auto spared = rows.template spared_entries<kStep>(place.first_key);
       warpgroup_wait<0>(scores);
-      if constexpr (Config::kFromSlopes) pin(slopes);
+      pin(slopes);
       if (!Config::kFromWeights) shared_.v_ring.warp_release(v_cursor_);
       differentiate<Config>(rows, place.first_key, kept, spared, statistics, scores, slopes);
       if constexpr (Config::kFromWeights) p.round_from(scores);
-      if constexpr (Config::kFromSlopes) ds.round_from(slopes);
-      if (!Config::kFromSlopes) release_keys();
+      ds.round_from(slopes);
       walk.advance();
-      if (!walk.reaches(lowest_key)) break;
+      if (!walk.reaches(seen)) break;
       stage_bias(rows, walk.place());
 
       // P and dS lie in the slopes' registers, so the next slopes wait for the sums.
       turns_.wait();
       start_sums(sums, p, ds, place, scores);
       if (Config::kFused && !DqAdder<Config>::kBorrowsScores) warpgroup_wait<0>();
-      start_scores(scores, Config::kFromSlopes ? k_cursor_.next() : k_cursor_);
-      if (!Config::kFromSlopes) turns_.pass();
+      start_scores(scores, k_cursor_.next());
       finish_sums<1>(sums);
       start_slopes(slopes);
-      if (Config::kFromSlopes) turns_.pass();
+      turns_.pass();
     }
     if (!Config::kFused && last_lap) release_rows();
     turns_.wait();
@@ -155,11 +167,11 @@ class BackwardConsumer {
   }
 
   INSTRIDE_DEVICE void stage_bias(Rows& rows, const StepPlace& place) const {
+    rows.step_head = place.head;
     if constexpr (Config::kStagesBias) {
-      rows.step_head = place.head;
-      if (params_.stages_bias)
-        rows.staged_bias = rows.stage_bias(shared_.bias[warp_], place.first_key);
-      rows.staged_bias.bytes = shared_.bias[warp_].bytes;
+      rows.stage_bias(params_.bias_staging, &shared_.bias[warp_], place.first_key);
+    } else if constexpr (Config::kGeneral && Config::kFused) {
+      rows.template stage_bias<kStep>(params_.bias_staging, nullptr, place.first_key);
     }
   }
 
@@ -181,10 +193,8 @@ class BackwardConsumer {
 
   INSTRIDE_DEVICE void start_slopes(Accumulator<kStep>& slopes) {
     shared_.v_ring.wait(v_cursor_);
-    if constexpr (Config::kFromSlopes) {
-      warpgroup_multiply_transposed(slopes, shared_.out[warp_ / 4][row_cursor_.stage()],
-                                    shared_.v[v_cursor_.stage()]);
-    }
+    warpgroup_multiply_transposed(slopes, shared_.out[warp_ / 4][row_cursor_.stage()],
+                                  shared_.v[v_cursor_.stage()]);
   }
 
   /// `scores` is dead here, and the fused pass may use its registers.
@@ -195,9 +205,7 @@ class BackwardConsumer {
       if constexpr (Config::kFromWeights) {
         warpgroup_multiply<0, kStep / 16>(sums.from_weights, p, shared_.v[v_cursor_.stage()], true);
       }
-      if constexpr (Config::kFromSlopes) {
-        warpgroup_multiply<0, kStep / 16>(sums.from_slopes, ds, shared_.k[k_cursor_.stage()], true);
-      }
+      warpgroup_multiply<0, kStep / 16>(sums.from_slopes, ds, shared_.k[k_cursor_.stage()], true);
     };
     if constexpr (Config::kFused) {
       dq_.step(place, ds, scores, start_products);
@@ -213,10 +221,8 @@ class BackwardConsumer {
       pin(sums.from_weights);
       shared_.v_ring.warp_release(v_cursor_);
     }
-    if constexpr (Config::kFromSlopes) {
-      pin(sums.from_slopes);
-      release_keys();
-    }
+    pin(sums.from_slopes);
+    release_keys();
   }
 
   const BackwardParams& params_;
@@ -240,52 +246,78 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
   if (params.reads_previous_kernel) wait_for_previous_kernel();
   release_next_kernel();
 
+  // Where the consumers can spare registers, the chores get them.
+  using Own = Roles<Config::kWarpgroups,
+                    (Config::kFused && Config::kHeadSize > 64 && !Config::kGeneral ? 40 : 24)>;
   if (warp < 4) {
-    Roles<Config::kWarpgroups>::become_producer();
+    Own::become_producer();
     if (warp == 0) BackwardLoader<Config>(params, shared).run();
     if (warp == 1 && elect_one()) {
+      // The fence of a report takes a microsecond, which no consumer can spare.
+      const auto report = [&](unsigned ordinal) {
+        if (!Config::kFused || params.chores.list.claimed == nullptr) return;
+        const Tile& tile = shared.tiles[ordinal];
+        shared.tile_added[ordinal % 2].wait_idly(ordinal / 2 % 2);
+        count_after_writes(params.chores.list.finished_of(tile.batch, tile.kv_head));
+      };
       shared.tiles.template run<Config::kTransposed>(params.pass.problem, params.pass.schedule,
-                                                     params.claims);
+                                                     params.claims, report);
+    }
+    if constexpr (Config::kFused) {
+      if (warp >= 2 && params.chores.list.claimed != nullptr) {
+        const Chores<typename Config::Element, Config::kHeadSize> chores(params.chores);
+        chores.prepare_up_to(params.chores.list.schedule.tiles, shared.chores[warp - 2]);
+        chores.round_share(ChoreList::kWarps * blockIdx.x + warp - 2, shared.out_of_tiles,
+                           shared.chores[warp - 2]);
+      }
     }
   } else {
-    Roles<Config::kWarpgroups>::become_consumer();
-    BackwardConsumer<Config>(params, shared, warp - 4).run();
+    Own::become_consumer();
+    if constexpr (!Config::kPaired) {
+      BackwardConsumer<Config>(params, shared, warp - 4).run();
+    } else if (warp < 8) {
+      PairedConsumer<Config, Pass::dv>(params, shared, warp - 4).run();
+    } else {
+      PairedConsumer<Config, Pass::dk>(params, shared, warp - 8).run();
+    }
   }
 }
 
-/// Launches the passes of one call. They write different gradients, so each starts on the
-/// multiprocessors that the one before has left, unless that computes the statistics.
+/// Launches the passes of one call. They write different gradients, so the second starts on the
+/// multiprocessors that the first has left, unless that computes the statistics.
 class PassLauncher {
  public:
   PassLauncher(const BackwardProblem& problem, const BackwardScratch& scratch, const Launch& launch)
       : problem_(problem), scratch_(scratch), launch_(launch) {}
 
   /// The pass for dq has the shorter tiles, so it comes last if it can.
-  template <class ForQueries, class ForKeys, class... More>
+  template <class ForQueries, class ForKeys>
   Status launch() {
-    if (scratch_.statistics_with_dq) INSTRIDE_TRY(launch_one<ForQueries>());
+    if (scratch_.wanted.statistics_in_pass) INSTRIDE_TRY(launch_one<ForQueries>());
     INSTRIDE_TRY(launch_one<ForKeys>());
-    if constexpr (sizeof...(More) > 0) INSTRIDE_TRY(launch_one<More...>());
-    return scratch_.statistics_with_dq ? Status{} : launch_one<ForQueries>();
+    return scratch_.wanted.statistics_in_pass ? Status{} : launch_one<ForQueries>();
   }
 
   template <class Config>
-  Status launch_one() {
+  Status launch_one(const ChoreParams* chores = nullptr) {
     BackwardParams params;
-    params.pass = PassParams::of<Config>(problem_, scratch_, 64 * Config::kWarpgroups,
-                                         Config::kStep, launch_.device);
+    params.pass = PassParams::of<Config>(problem_, scratch_, 64 * Config::kRowGroups, Config::kStep,
+                                         launch_.device);
     params.claims =
         Claims::of(params.pass.schedule, launch_.device, scratch_.counters + launched_, false);
     if (params.claims.blocks == 0) return {};
-    params.dq_sums = DqSums::of(problem_.forward, scratch_.sums);
-    const bool computes_statistics = scratch_.statistics_with_dq && !Config::kTransposed;
+    if (chores != nullptr) params.chores = *chores;
+    // The sums of dq take as much of L2 as q and dO do.
+    if (Config::kFused) params.pass.schedule.cached_keys /= 2;
+    const bool computes_statistics = scratch_.wanted.statistics_in_pass && !Config::kTransposed;
     params.forward_out = computes_statistics ? problem_.forward.out : Operand{};
     params.dlse = problem_.dlse;
-    params.stages_bias = StagedBias::suits(problem_.forward.bias);
+    params.bias_staging =
+        StagedBias::form_for(problem_.forward.bias, params.pass.schedule.pack_shift > 0);
     const Window& window = problem_.forward.window;
     params.takes_turns = !Config::kMayLap || window.left + window.right >= 64 * Config::kWarpgroups;
     if (!params.takes_turns) params.pass.laps = std::exchange(params.pass.step_heads, 1);
-    params.reads_previous_kernel = launched_++ <= (scratch_.statistics_with_dq ? 1 : 0);
+    params.reads_previous_kernel = launched_++ <= (scratch_.wanted.statistics_in_pass ? 1 : 0);
 
     const Problem& p = params.pass.problem;
     const OperandMapper mapper{p, params.pass.schedule};

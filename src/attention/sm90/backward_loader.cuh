@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/gpu/pass.cuh"
-#include "attention/sm90/dq_sums.hpp"
+#include "attention/sm90/chores.cuh"
 #include "attention/sm90/feed.cuh"
 
 namespace instride::attention::sm90 {
@@ -11,13 +11,14 @@ struct BackwardParams {
   CUtensorMap q, k, v, out;
   PassParams pass;
   Claims claims;
-  DqSums dq_sums;
   /// Forward's output, for a pass that computes the statistics. Else null.
   Operand forward_out, dlse;
-  bool reads_previous_kernel, stages_bias;
+  bool reads_previous_kernel;
+  BiasStaging bias_staging;
   /// False under a window so narrow that each consumer sees few of a tile's steps. The tile then
   /// takes a lap for each head, and a consumer that is through one starts the next.
   bool takes_turns;
+  ChoreParams chores;  ///< Of the fused pass.
 };
 
 template <class Config>
@@ -25,38 +26,50 @@ struct BackwardStorage {
   using T = typename Config::Element;
   static constexpr int kWarpgroups = Config::kWarpgroups;
   static constexpr int kStep = Config::kStep;
+  static constexpr int kRowGroups = Config::kRowGroups, kHeld = Config::kHeldColumns;
   static_assert(Config::kRowStages + 4 <= TileFeed::kSlots);
 
-  SharedTile<T, 64, Config::kHeadSize> q[kWarpgroups][Config::kRowStages];
+  SharedTile<T, 64, Config::kHeadSize - kHeld> q[kRowGroups][Config::kRowStages];
   SharedTile<T, kStep, Config::kHeadSize> k[Config::kKeyStages];
   SharedTile<T, kStep, Config::kValueSize> v[Config::kValueStages];
-  Optional<Config::kFromSlopes,
-           SharedTile<T, 64, Config::kValueSize>[kWarpgroups][Config::kRowStages]>
-      out;
+  SharedTile<T, 64, Config::kValueSize - kHeld> out[kRowGroups][Config::kRowStages];
   Optional<Config::kFused, SharedTile<T, 64, kStep>[2][kWarpgroups]> slopes;
   Optional<Config::kFused, SharedAdder<64>[4 * kWarpgroups]> adders;
+  Optional<Config::kPaired, SharedAccumulator<kStep>[4]> weights;
   std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
       transposes[4 * kWarpgroups];
   Optional<Config::kTransposed, SharedStatistics<kStep>[Config::kKeyStages]> statistics;
   Optional<Config::kStagesBias, SharedBias<kStep, Config::kTransposed>[4 * kWarpgroups]> bias;
   TileFeed tiles;
-  Ring<Config::kRowStages> row_ring[kWarpgroups];
+  Optional<Config::kFused, Tile[ChoreList::kWarps]> chores;
+  Ring<Config::kRowStages> row_ring[kRowGroups];
   Ring<Config::kKeyStages> k_ring;
   Ring<Config::kValueStages> v_ring;
   Ring<2> slope_ring;
+  Ring<1> weight_ring;
+  /// For each stage of the rows: the end of the chores that its tile waits for, or 0.
+  int late_chores[Config::kRowStages];
+  int out_of_tiles;
+  Barrier tile_added[2];  ///< For every other tile: its additions to dq are complete.
 
-  static constexpr int kRowTiles = Config::kFromSlopes ? 2 : 1;
+  static constexpr int kRowTiles = 2;
 
   /// Each tile is one arrival. A step's statistics come as one from each loading lane. Each lane
   /// that reads those, or the rows' dO, releases their stage.
   INSTRIDE_DEVICE void initialize() {
     tiles.initialize();
     for (auto& ring : row_ring) {
-      ring.initialize(Config::kFused ? 8 : Config::kTransposed ? 4 : 128, kRowTiles);
+      ring.initialize(Config::kFused || Config::kPaired ? 8
+                      : Config::kTransposed             ? 4
+                                                        : 128,
+                      kRowTiles);
     }
     k_ring.initialize((Config::kTransposed ? 128 : 4) * kWarpgroups, Config::kTransposed ? 33 : 1);
     v_ring.initialize(4 * kWarpgroups);
     slope_ring.initialize(4 * kWarpgroups, 4 * kWarpgroups);
+    if (Config::kPaired) weight_ring.initialize(128, 128);
+    out_of_tiles = 0;
+    for (Barrier& barrier : tile_added) barrier.initialize(4 * kWarpgroups);
     publish_barriers();
   }
 };
@@ -74,9 +87,13 @@ class BackwardLoader {
       if (tile.steps == 0) return stop_consumers();
       // With one buffer the rows' operands are the last to come free, and must not hold up a step.
       int steps_before_rows = Config::kRowStages > 1 || ordinal == 0 ? 0 : 1;
+      if constexpr (Config::kPaired) prefetch_held(tile);
+      if constexpr (Config::kFused) {
+        if (wait_for_chores(tile)) steps_before_rows = -1;
+      }
       const int laps = Config::kMayLap ? params_.pass.laps : 1;
       for (int lap = 0; lap < laps; ++lap) {
-        StepWalk<Config> walk(params_.pass, tile, lap);
+        StepWalk<Config, Config::kMayRise> walk(params_.pass, tile, lap);
         const bool asks = lap + 1 == laps;
         if (asks && walk.steps_left() < TileFeed::kClaimSteps) ask_for_next();
         for (; walk.more(); walk.advance()) {
@@ -95,19 +112,45 @@ class BackwardLoader {
     if (elect_one()) shared_.tiles.ask_for_next();
   }
 
-  INSTRIDE_DEVICE void load_rows(const Tile& tile) {
+  /// Returns whether it had to. It has then loaded the rows, with which the consumers hear of it.
+  INSTRIDE_DEVICE bool wait_for_chores(const Tile& tile) {
+    if (params_.chores.list.claimed == nullptr) return false;
+    const Chores<typename Config::Element, Config::kHeadSize> chores(params_.chores);
+    const Range needed = params_.chores.list.needed_by(tile.batch, tile.kv_head);
+    if (chores.are_prepared(needed)) return false;
+    load_rows(tile, needed.end);
+    while (!chores.are_prepared(needed)) __nanosleep(500);
+    return true;
+  }
+
+  INSTRIDE_DEVICE void prefetch_held(const Tile& tile) const {
+    const Problem& p = params_.pass.problem;
+    using T = typename Config::Element;
+#pragma unroll 1
+    for (int line = lane_index(); line < Config::kHeldColumns; line += 32) {
+      const int row = greater(tile.first_query + line % 64, 0);
+      const int column = Config::kHeadSize - Config::kHeldColumns + line / 64 * 64;
+      const auto prefetch = [&](const Operand& operand, int columns) {
+        if (column < columns)
+          prefetch_to_l2(operand.at<T>(tile.query_outer, row, tile.first_head) + column);
+      };
+      prefetch(p.q, p.head_size);
+      prefetch(p.out, p.value_size);
+    }
+  }
+
+  INSTRIDE_DEVICE void load_rows(const Tile& tile, int late_chores = 0) {
     const int stage = row_cursor_.stage();
 #pragma unroll 1
-    for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup) {
+    for (int warpgroup = 0; warpgroup < Config::kRowGroups; ++warpgroup) {
       Barrier& full = shared_.row_ring[warpgroup].acquire(row_cursor_);
       const QueryRow row = params_.pass.schedule.row(tile, 64 * warpgroup);
       const int3 at{row.head, row.query, tile.query_outer};
       __syncwarp();
       if (elect_one()) {
+        if (Config::kFused && warpgroup == 0) shared_.late_chores[stage] = late_chores;
         load_tile(shared_.q[warpgroup][stage], params_.q, at, full);
-        if constexpr (Config::kFromSlopes) {
-          load_tile(shared_.out[warpgroup][stage], params_.out, at, full);
-        }
+        load_tile(shared_.out[warpgroup][stage], params_.out, at, full);
       }
     }
     row_cursor_.advance();
@@ -131,6 +174,7 @@ class BackwardLoader {
   }
 
   INSTRIDE_DEVICE void stop_consumers() {
+    if (Config::kFused && lane_index() == 0) atomicExch(&shared_.out_of_tiles, 1);
     for (auto& ring : shared_.row_ring) {
       Barrier& full = ring.acquire(row_cursor_);
       __syncwarp();

@@ -57,8 +57,14 @@ class TileFeed {
   /// From each asking thread, once for each tile that has steps.
   INSTRIDE_DEVICE void ask_for_next() { ring_.release({}); }
 
-  template <bool InParts = false>
-  INSTRIDE_DEVICE void run(const Problem& problem, const Schedule& schedule, const Claims& claims) {
+  struct Idle {
+    INSTRIDE_DEVICE void operator()(unsigned /*ordinal*/) const {}
+  };
+
+  /// `after(ordinal)` runs for each tile but the last, once the next is described.
+  template <bool InParts = false, class After = Idle>
+  INSTRIDE_DEVICE void run(const Problem& problem, const Schedule& schedule, const Claims& claims,
+                           After after = {}) {
     const Range numbers = claims.remainder != nullptr
                               ? schedule.numbers_of(problem, claims.remainder->sequences)
                               : Range{0, schedule.tiles};
@@ -74,6 +80,7 @@ class TileFeed {
       if (tile.steps == 0) continue;
       tiles_[ordinal % kSlots] = tile;
       full.arrive();
+      if (ordinal > 0) after(ordinal - 1);
       ring_.acquire_idly(Cursor<1>(++ordinal));
     }
     tiles_[ordinal % kSlots] = Tile{};

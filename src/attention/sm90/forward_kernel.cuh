@@ -131,8 +131,9 @@ class Consumer {
 
   INSTRIDE_DEVICE void stage_bias(int first_key) {
     if constexpr (Config::kStagesBias) {
-      if (params_.stages_bias) staged_bias_ = rows().stage_bias(shared_.bias[warp_], first_key);
-      staged_bias_.bytes = shared_.bias[warp_].bytes;
+      auto own = rows();
+      own.stage_bias(params_.bias_staging, &shared_.bias[warp_], first_key);
+      staged_bias_ = own.staged_bias;
     }
   }
 
@@ -215,10 +216,10 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   Params params;
   params.problem = problem;
   params.out = format_of(problem.out, problem.value_size);
-  params.stages_bias = StagedBias::suits(problem.bias);
   const Tiling tiling = Tiling::of_forward(problem, 64 * Config::kWarpgroups, Config::kKeys,
                                            Config::kCached ? kBoxKeys : 1);
   params.schedule = Schedule::make(problem, tiling, launch.device);
+  params.bias_staging = StagedBias::form_for(problem.bias, params.schedule.pack_shift > 0);
   void* counter = counter_bytes(problem, launch.device) > 0 ? launch.workspace : nullptr;
   const bool splits = problem.most_split_queries > 0;
   params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(counter), !splits);
@@ -247,7 +248,7 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
     INSTRIDE_TRY(forward_split(problem, rest, remainder));
   } else {
     Preparation preparation = Config::kCached ? Preparation::of_forward(problem) : Preparation{};
-    preparation.counter = params.claims.counter;
+    preparation.counters = params.claims.counter;
     INSTRIDE_TRY(prepare(preparation, launch));
   }
   return launch_kernel<forward_kernel<Config>>(

@@ -15,7 +15,7 @@ struct Params {
   RowFormat out;
   Claims claims;
   CachedOperand cached_k, cached_v;
-  bool stages_bias;
+  BiasStaging bias_staging;
   bool page_boxes;  ///< Pages hold 16-bit elements, in whole boxes.
 };
 
@@ -58,7 +58,7 @@ struct Storage {
   Ring<Config::kQueryStages> q_ring[Config::kWarpgroups];
   Ring<Config::kStages> k_ring;
   Ring<Config::kStages> v_ring;
-  std::conditional_t<Config::kCached, FoundRows<Config::kKeys>, char> found;
+  Optional<Config::kCached, FoundRows<Config::kKeys>> found;
 };
 
 /// From one thread.

@@ -178,7 +178,7 @@ class CopyingFinisher {
     return larger(__byte_perm(even, odd, 0x5410), __byte_perm(even, odd, 0x7632));
   }
 
-  using Pair = std::conditional_t<kIsBFloat16<T>, __nv_bfloat162, __half2>;
+  using Pair = device::PairOf<T>;
 
   /// Of magnitudes, for each half. It ignores NaN.
   static INSTRIDE_DEVICE std::uint32_t larger(std::uint32_t a, std::uint32_t b) {

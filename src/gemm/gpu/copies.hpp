@@ -33,7 +33,7 @@ inline bool can_copy_in_epilogue(const Product& product, const Program& program)
   return (out.rows || out.columns || activations.rows || activations.columns) && takes(out.rows) &&
          takes(out.columns) && takes(activations.rows) && takes(activations.columns) &&
          glu.width % kCopyBlock == 0 && (!glu.gated || run == 1 || run % kCopyBlock == 0) &&
-         !is_unfused(product, glu) && Finish::of(product, program).aligned;
+         !is_unfused(product, glu) && Finish::is_aligned(product, glu);
 }
 
 }  // namespace instride::gemm

@@ -55,21 +55,12 @@ class Scratch {
       if (product.split == Split::rows) tile_ends[i] = carver.array<int>(groups.count + 2);
       if (product.split == Split::none) parts = choose_parts(tiling(product, device), product);
       if (parts > 1) {
-        // Either side may become the rows.
-        results = carver.array<float>(parts * std::int64_t{padded(product.rows)} *
-                                      padded(product.columns));
+        results = carver.array<float>(parts * result_count(product));
       } else if (is_unfused(product, program.glu) && !product.c.present()) {
-        results = carver.array<std::uint16_t>(std::int64_t{product.rows} * padded(product.columns));
+        results = carver.array<std::uint16_t>(result_count(product));
       }
     }
     bytes = carver.bytes();
-  }
-
-  /// `results` as matrices of a product's size.
-  Matrix results_of(const Product& product, DType dtype) const {
-    const std::int64_t row = padded(product.columns);
-    return {results, dtype, product.rows, product.columns, parts > 1 ? product.rows * row : 0,
-            row,     1};
   }
 
   std::size_t bytes = 0;
@@ -79,9 +70,6 @@ class Scratch {
   float* dprob_parts = nullptr;
   int parts = 1;            ///< Of a product with no groups, which is its program's only one.
   void* results = nullptr;  ///< Of the one product whose epilogue is a kernel of its own.
-
- private:
-  static int padded(int size) { return ceil_div(size, 8) * 8; }
 };
 
 class Run {
@@ -182,9 +170,10 @@ class Run {
       return engine_.multiply(work, product, queue_.launch);
     }
 
-    const Matrix results = scratch_.parts > 1    ? scratch_.results_of(product, DType::float32)
-                           : product.c.present() ? product.c
-                                                 : scratch_.results_of(product, program_.dtype);
+    const DType dtype = scratch_.parts > 1 ? DType::float32 : program_.dtype;
+    const Matrix results = scratch_.parts == 1 && product.c.present()
+                               ? product.c
+                               : results_of(product, scratch_.results, dtype, scratch_.parts);
     const Finish finish = std::exchange(work.finish, {});
     work.finish.out = results;
     work.finish.aligned = results.has_aligned_rows();

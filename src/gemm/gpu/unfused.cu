@@ -107,7 +107,7 @@ Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtyp
   const Params params{.source = sums,
                       .finish = finish,
                       .parts = parts,
-                      .lane_shift = clamped(floor_log2(parts) - 1, 0, 3)};
+                      .lane_shift = clamped(floor_log2(parts) - 1, 0, parts >= 64 ? 5 : 3)};
   return with_element_type(dtype, [&]<class T>() {
     return finish.out.dtype == DType::float32
                ? launch_by_chunks<add_parts_kernel<T, float>, float>(params, queue)

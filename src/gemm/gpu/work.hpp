@@ -55,11 +55,15 @@ struct Finish {
                   program.probs,    product.alpha, product.beta, program.glu};
     const bool plain = product.epilogue == Epilogue::store;
     if (plain && !(product.scales_bias && product.bias.present())) finish.probs = {};
-    const int run = program.glu.run.value();
-    finish.aligned = product.out.has_aligned_rows() && product.c.has_aligned_rows() &&
-                     product.activations.has_aligned_rows() &&
-                     (plain || !program.glu.gated || run == 1 || run % 8 == 0);
+    finish.aligned = is_aligned(product, program.glu);
     return finish;
+  }
+
+  static bool is_aligned(const Product& product, const Glu& glu) {
+    const int run = glu.run.value();
+    return product.out.has_aligned_rows() && product.c.has_aligned_rows() &&
+           product.activations.has_aligned_rows() &&
+           (product.epilogue == Epilogue::store || !glu.gated || run == 1 || run % 8 == 0);
   }
 };
 
@@ -90,6 +94,17 @@ inline Product with_rows_contiguous(Product product) {
     product.gather = product.gather == Gather::a ? Gather::b : Gather::a;
   }
   return product;
+}
+
+/// The elements that hold a product's results for a later kernel. Either side may become the rows.
+inline std::int64_t result_count(const Product& product) {
+  return 64 * std::int64_t{ceil_div(product.rows, 8)} * ceil_div(product.columns, 8);
+}
+
+/// Those elements, `parts` times over, as matrices with aligned rows.
+inline Matrix results_of(const Product& product, void* data, DType dtype, int parts) {
+  const std::int64_t row = 8 * ceil_div<std::int64_t>(product.columns, 8);
+  return {data, dtype, product.rows, product.columns, parts > 1 ? product.rows * row : 0, row, 1};
 }
 
 /// `matrix` is (rows or columns, depth). The axis that the groups divide is always the outer one.

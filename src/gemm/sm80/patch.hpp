@@ -24,11 +24,11 @@ struct Coded {
 
   Coded() = default;
 
-  Coded(const Codes& codes, const Operand& operand, bool is_stack)
+  Coded(const Codes& codes, const Operand& operand, bool is_by_group)
       : problem(codes.problem),
         present(true),
         lengthwise(codes.along_depth != operand.depth_outer),
-        by_group(is_stack || problem.grouped),
+        by_group(is_by_group),
         blocks(quant::blocks_of(problem.format)) {
     const quant::Lines& data = problem.data;
     const bool gguf = quant::is_gguf(problem.format);
@@ -212,8 +212,8 @@ struct CodedWork : Work {
   Coded a_codes, b_codes;
 
   CodedWork(const Work& work, const Product& product) : Work(work) {
-    if (product.a_codes) a_codes = {*product.a_codes, a, false};
-    if (product.b_codes) b_codes = {*product.b_codes, b, product.split == Split::rows};
+    if (product.a_codes) a_codes = {*product.a_codes, a, product.has_a_by_group()};
+    if (product.b_codes) b_codes = {*product.b_codes, b, product.has_b_by_group()};
   }
 };
 

@@ -47,7 +47,12 @@ struct QuantizedSide {
   int step_bytes = 0, slab_bytes = 0;
   int scale_words = 0;                            ///< Of a line's `StepScales`. GGUF has none.
   bool word_scales = false;                       ///< Each is an aligned word of global memory.
-  std::int64_t word_stride = 0, byte_stride = 0;  ///< There, in bytes.
+  bool by_group = false;                          ///< A tile's group picks the stretch.
+  std::int64_t word_stride = 0, byte_stride = 0;  ///< Of the scales in global memory, in bytes.
+
+  INSTRIDE_DEVICE quant::Stretch stretch_of(const Tile& tile) const {
+    return codes.stretch(by_group ? tile.group : 0);
+  }
 };
 
 struct ScaledParams {
@@ -89,19 +94,22 @@ inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes
                          {{rows, p.grouped ? MapAxis{bytes, p.data.along, 1} : stack, none}}, true);
 }
 
+/// Of the factors that are quantised, as b always is.
+inline Status set_sides(ScaledParams& params, const Product& product) {
+  const Work& work = params.work;
+  if (product.a_codes) {
+    params.a_side.by_group = product.has_a_by_group();
+    INSTRIDE_TRY(set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule));
+  }
+  params.b_side.by_group = product.has_b_by_group();
+  return set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule);
+}
+
 /// A tile's steps, counted from the start of its group or of the depth. Unlike 16-bit steps they
 /// are flush with that start, as the blocks are. With no depth there are none.
 INSTRIDE_DEVICE Range steps_of(const Schedule& schedule, const Tile& tile) {
   const int first = greater(tile.first_depth, 0) >> floor_log2(schedule.step_depth);
   return {first, first + (tile.first_depth == -schedule.step_depth ? 0 : tile.steps)};
-}
-
-INSTRIDE_DEVICE quant::Stretch stretch_of_a(const ScaledParams& params, const Tile& tile) {
-  return params.a_side.codes.stretch(params.work.schedule.split == Split::depth ? tile.group : 0);
-}
-
-INSTRIDE_DEVICE quant::Stretch stretch_of_b(const ScaledParams& params, const Tile& tile) {
-  return params.b_side.codes.stretch(params.work.schedule.split == Split::none ? 0 : tile.group);
 }
 
 /// Loads one tile's slabs. A lone warp is slow at arithmetic, so little is left for each step.
@@ -238,7 +246,7 @@ INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, R
     if (steps.size() < TileFeed::kClaimSteps) tiles.warp_ask_for_next();
     const int2 lines{work.finish.b_column(own_block(tile), 0),
                      work.finish.b_column(own_block(tile), 1)};
-    const quant::Stretch stretch = stretch_of_b(params, tile);
+    const quant::Stretch stretch = params.b_side.stretch_of(tile);
     const SlabLoader slab_loader(params.b_side, params.b, work.b, stretch);
     ScalesLoader scale_loader(params.b_side, stretch, lines, params.b_side.codes.lines,
                               steps.begin);

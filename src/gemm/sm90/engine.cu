@@ -39,7 +39,7 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
 template <class T>
 Status run_as(const Program& program, const Launch& launch) {
   if (const auto plan = small::Plan::of(program, launch.device)) {
-    return small::multiply<T>(*plan, program.product_slots[0], launch);
+    return small::multiply<T>(*plan, program, launch);
   }
   return run_on_gpu(program, {tiling, multiply<T>, true}, launch);
 }
@@ -47,7 +47,9 @@ Status run_as(const Program& program, const Launch& launch) {
 }  // namespace
 
 std::size_t workspace_bytes(const Program& program, const DeviceFacts& device) {
-  if (small::Plan::of(program, device)) return 0;
+  if (const auto plan = small::Plan::of(program, device)) {
+    return small::workspace_bytes(*plan, program.product_slots[0]);
+  }
   return gpu_workspace_bytes(program, tiling, device);
 }
 

@@ -232,10 +232,8 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
                     : work.a.tokens != nullptr ? Source::gathered
                                                : Source::plain;
   params.a_box = work.a.depth_outer ? 64 : 32;
-  INSTRIDE_TRY(product.a_codes
-                   ? set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule)
-                   : map_operand(params.a, work.a, work, params.a_box));
-  INSTRIDE_TRY(set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule));
+  if (!product.a_codes) INSTRIDE_TRY(map_operand(params.a, work.a, work, params.a_box));
+  INSTRIDE_TRY(set_sides(params, product));
   if (work.copies) {
     params.targets[0] = CopyTargets::of(product.out_copies);
     params.targets[1] = CopyTargets::of(product.activations_copies);

@@ -37,7 +37,7 @@ INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared) {
   Cursor<kCodeStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of_a(params.work.schedule, tile);
-    const quant::Stretch stretch = stretch_of_a(params, tile);
+    const quant::Stretch stretch = params.a_side.stretch_of(tile);
     const SlabLoader loader(params.a_side, params.a, params.work.a, stretch);
     const int2 lines = own_lines_of_a(tile);
     const int slabs = own_slabs_of_a(tile), slab_bytes = params.a_side.slab_bytes;

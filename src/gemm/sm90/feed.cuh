@@ -76,7 +76,7 @@ class TileFeed {
 /// the result to `claim_tiles`.
 INSTRIDE_DEVICE Tile begin_pair(const Work& work, int warp) {
   __syncwarp();
-  pair_arrive();
+  cluster_arrive();
   // The first tile is found under the kernel before, if it can be. The next kernel is released
   // after the wait, so that an independent product starts only once what both read is written.
   Tile first;
@@ -85,7 +85,7 @@ INSTRIDE_DEVICE Tile begin_pair(const Work& work, int warp) {
     first = work.schedule.tile(static_cast<int>(blockIdx.x / 2));
   }
   __syncthreads();
-  pair_wait();
+  cluster_wait();
   if (!work.independent) wait_for_previous_kernel();
   release_next_kernel();
   return first;

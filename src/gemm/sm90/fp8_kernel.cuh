@@ -52,7 +52,7 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
   Cursor<kStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of(params.work.schedule, tile);
-    const SlabLoader loader(params.a_side, params.a, params.work.a, stretch_of_a(params, tile));
+    const SlabLoader loader(params.a_side, params.a, params.work.a, params.a_side.stretch_of(tile));
     for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
       Barrier& full = shared.ring.acquire(cursor);
       __syncwarp();
@@ -185,7 +185,7 @@ class Multiplier {
     const quant::Lines& strides = params_.a_side.codes.scales;
     // a is not in squares.
     const float* source = static_cast<const float*>(strides.data) +
-                          stretch_of_a(params_, tile).scales.first +
+                          params_.a_side.stretch_of(tile).scales.first +
                           static_cast<unsigned>(tile.first_row + row) * strides.line +
                           static_cast<unsigned>(steps.begin + lane % 4) * strides.along;
     RowScales<Slabs> scales{source, tile.rows - 1 - row, steps.size() - lane % 4, {}};
@@ -321,8 +321,7 @@ Status multiply(const Work& work, const Product& product, const Launch& launch) 
   params.work = work;
   params.in_squares = product.b_codes->problem.squares &&
                       !(work.finish.spreads() && work.finish.glu.run.value() % 64 != 0);
-  INSTRIDE_TRY(set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule));
-  INSTRIDE_TRY(set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule));
+  INSTRIDE_TRY(set_sides(params, product));
   INSTRIDE_TRY(map_out(params));
   return launch_pairs<product_kernel<T>, Storage<T>>(3, params, launch);
 }

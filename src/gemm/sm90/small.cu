@@ -6,6 +6,7 @@
 //
 // Tiles. 64 rows a warpgroup by 64 or 128 columns, 64 of the depth at a step. The parts of a tile
 // are a cluster. They leave their sums over their stages, and share out the adding by warps.
+// Parts too many for a cluster leave their sums in the workspace.
 //
 // Barriers. A full and an empty barrier for each stage. With parts, one for the block and two for
 // the cluster.
@@ -13,6 +14,7 @@
 #include "device/store.cuh"
 #include "device/tma.cuh"
 #include "device/wgmma.cuh"
+#include "gemm/gpu/steps.hpp"
 #include "gemm/sm90/small_plan.hpp"
 
 namespace instride::gemm::sm90::small {
@@ -31,9 +33,10 @@ struct Side {
 struct Params {
   CUtensorMap a_map, b_map;
   Side a, b;
-  int stages, steps, parts;
+  int stages, steps, larger_parts;  ///< Each part has `steps`, and the first ones one more.
+  int cluster;
   float alpha;
-  Matrix out;
+  Matrix out;  ///< In float32, it has a group for each part.
   RowFormat format;
 };
 
@@ -51,11 +54,11 @@ struct Place {
   Range steps;
 
   static INSTRIDE_DEVICE Place of(const Params& p) {
-    const int part = blockIdx.x, shift = floor_log2(p.parts);
+    const int part = blockIdx.x, first = part * p.steps + lesser(part, p.larger_parts);
     return {static_cast<int>(64 * p.a.squares * blockIdx.z),
             static_cast<int>(64 * p.b.squares * blockIdx.y),
             part,
-            {p.steps * part >> shift, p.steps * (part + 1) >> shift}};
+            {first, first + p.steps + (part < p.larger_parts ? 1 : 0)}};
   }
 };
 
@@ -103,8 +106,8 @@ INSTRIDE_DEVICE void take_steps(Accumulator<Columns> (&sums)[2], const Params& p
 
 /// Leaves the total in the warps that are `summing`.
 template <class T, int Columns>
-INSTRIDE_DEVICE void add_parts(Accumulator<Columns>& sums, Storage<T, Columns>& shared, int parts,
-                               int warp, bool used, bool summing) {
+INSTRIDE_DEVICE void add_in_cluster(Accumulator<Columns>& sums, Storage<T, Columns>& shared,
+                                    int parts, int warp, bool used, bool summing) {
   auto* own = reinterpret_cast<float4*>(sums.values);
   __syncthreads();
 #pragma unroll
@@ -119,6 +122,22 @@ INSTRIDE_DEVICE void add_parts(Accumulator<Columns>& sums, Storage<T, Columns>& 
     for (int i = 0; i < Columns / 8; ++i) {
       const float4 four = load_from_block(part, shared.sums[warp][i][lane_index()]);
       own[i] = {own[i].x + four.x, own[i].y + four.y, own[i].z + four.z, own[i].w + four.w};
+    }
+  }
+}
+
+template <int Columns>
+INSTRIDE_DEVICE void store_part(const Accumulator<Columns>& sums, const Matrix& parts,
+                                const Place& place, int first_row) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + sums.row(half);
+    float* target = parts.at<float>(place.part, row, place.column);
+#pragma unroll
+    for (int entry = 0; entry < sums.kPerRow; entry += 2) {
+      if (row >= parts.rows || place.column + sums.column(entry) >= parts.columns) continue;
+      reinterpret_cast<float2&>(target[sums.column(entry)]) = {sums.at(half, entry),
+                                                               sums.at(half, entry + 1)};
     }
   }
 }
@@ -158,8 +177,12 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
   }
   const int first_row = place.row + 16 * warp;
   const bool used = !loads && first_row < p.out.rows;
-  const bool stores = used && (warp & (p.parts - 1)) == place.part;
-  if (p.parts > 1) add_parts(sums[0], shared, p.parts, warp, used, stores);
+  if (p.out.dtype == DType::float32) {
+    if (used) store_part(sums[0], p.out, place, first_row);
+    return;
+  }
+  const bool stores = used && (warp & (p.cluster - 1)) == place.part;
+  if (p.cluster > 1) add_in_cluster(sums[0], shared, p.cluster, warp, used, stores);
   if (stores) {
     RowFormat format = p.format;
     format.columns -= place.column;
@@ -170,7 +193,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
     warp_store<T>(sums[0], {p.alpha, p.alpha}, format, target, ShuffleTranspose{});
   }
   // A block's sums must outlive the others' reading.
-  if (p.parts > 1) pair_arrive(), pair_wait();
+  if (p.cluster > 1) cluster_arrive(), cluster_wait();
 }
 
 /// `matrix` is (lines, depth).
@@ -184,26 +207,34 @@ Status map_side(CUtensorMap& map, Side& side, const Matrix& matrix, int lines) {
 
 }  // namespace
 
+std::size_t workspace_bytes(const Plan& plan, const Product& product) {
+  return plan.in_cluster() ? 0 : plan.parts * result_count(product) * sizeof(float);
+}
+
 template <class T>
-Status multiply(const Plan& plan, const Product& given, const Launch& launch) {
-  const Product product = with_rows_contiguous(given);
+Status multiply(const Plan& plan, const Program& program, const Launch& launch) {
+  const Product product = with_rows_contiguous(program.product_slots[0]);
   Params p;
   INSTRIDE_TRY(map_side(p.a_map, p.a, product.a, plan.rows));
   INSTRIDE_TRY(map_side(p.b_map, p.b, product.b.transposed(), plan.columns));
   p.stages = lesser(kSquares / (p.a.squares + p.b.squares), kMostStages);
-  p.steps = ceil_div(product.depth, kStepDepth);
-  p.parts = plan.parts;
+  p.steps = ceil_div(product.depth, kStepDepth) / plan.parts;
+  p.larger_parts = ceil_div(product.depth, kStepDepth) % plan.parts;
+  p.cluster = plan.in_cluster() ? plan.parts : 1;
   p.alpha = product.alpha;
-  p.out = product.out;
+  p.out = plan.in_cluster() ? product.out
+                            : results_of(product, launch.workspace, DType::float32, plan.parts);
   p.format = {p.out.columns, p.out.column, p.out.has_aligned_rows()};
   const Grid grid{
       dim3(plan.parts, ceil_div(product.columns, plan.columns), ceil_div(product.rows, plan.rows)),
-      2 * plan.rows + 32, kHopperBytes<Storage<T, 128>>, true, plan.parts};
-  return plan.columns == 64 ? launch_kernel<product_kernel<T, 64>>(grid, p, launch)
-                            : launch_kernel<product_kernel<T, 128>>(grid, p, launch);
+      2 * plan.rows + 32, kHopperBytes<Storage<T, 128>>, true, p.cluster};
+  INSTRIDE_TRY((plan.columns == 64 ? launch_kernel<product_kernel<T, 64>>(grid, p, launch)
+                                   : launch_kernel<product_kernel<T, 128>>(grid, p, launch)));
+  if (plan.in_cluster()) return {};
+  return add_parts(p.out, plan.parts, Finish::of(product, program), program.dtype, {launch, true});
 }
 
-template Status multiply<BFloat16>(const Plan&, const Product&, const Launch&);
-template Status multiply<Float16>(const Plan&, const Product&, const Launch&);
+template Status multiply<BFloat16>(const Plan&, const Program&, const Launch&);
+template Status multiply<Float16>(const Plan&, const Program&, const Launch&);
 
 }  // namespace instride::gemm::sm90::small

@@ -11,18 +11,29 @@ namespace instride::gemm::sm90::small {
 /// A block for each tile and each part of the depth, all running at once.
 struct Plan {
   int rows = 0, columns = 0;  ///< Of a tile: 64 or 128.
-  int parts = 0;              ///< The size of a cluster.
-  int clocks = 0;             ///< Estimated.
+  int parts = 0;
+  int clocks = 0;  ///< Estimated.
+
+  /// More parts than this leave their sums in the workspace, for a second kernel to add up.
+  static constexpr int kMostInCluster = 8;
+
+  bool in_cluster() const { return parts <= kMostInCluster; }
 
   /// Absent for a program that the persistent kernels serve better, or alone.
   static std::optional<Plan> of(const Program& program, const DeviceFacts& device) {
     // Past this the persistent kernel's larger tiles make up for its start.
-    constexpr int kMostClocks = 50000, kMostParts = 8;
+    constexpr int kMostClocks = 50000;
     const Product& product = program.product_slots[0];
     if (program.product_count != 1 || !is_bare(product)) return std::nullopt;
     std::optional<Plan> best;
-    for (int parts = 1; parts <= kMostParts; parts *= 2) {
+    for (int parts = 1; parts <= kMostInCluster; parts *= 2) {
       improve(best, product, parts, device);
+    }
+    for (const int side : {64, 128}) {
+      const std::int64_t tiles =
+          std::int64_t{ceil_div(product.rows, side)} * ceil_div(product.columns, side);
+      const auto parts = static_cast<int>(device.multiprocessors / tiles);
+      if (parts > kMostInCluster) improve(best, product, parts, device);
     }
     if (!best || best->clocks > kMostClocks) return std::nullopt;
     // The bits depend on the parts alone, which thus ignore the layout of out.
@@ -43,11 +54,13 @@ struct Plan {
                       const DeviceFacts& device) {
     // L2 delivers a line of a step in about three clocks.
     constexpr int kLine = 3, kSquare = 125, kAdding = 1200, kAddingASquare = 1000,
-                  kAddingAPart = 150;
+                  kAddingAPart = 150, kSecondKernel = 12000;
     const int steps = ceil_div(product.depth, kStepDepth);
     if (parts > steps) return;
     // Clusters of more than two blocks cannot cover the whole card.
-    const int room = parts > 2 ? device.multiprocessors * 3 / 4 : device.multiprocessors;
+    const bool in_cluster = parts <= kMostInCluster;
+    const int room =
+        parts > 2 && in_cluster ? device.multiprocessors * 3 / 4 : device.multiprocessors;
     for (const int rows : {64, 128}) {
       for (const int columns : {64, 128}) {
         const std::int64_t blocks =
@@ -55,9 +68,10 @@ struct Plan {
         const int lines = lesser(rows, product.rows) + lesser(columns, product.columns);
         const int squares = rows / 64 * (columns / 64);
         const int step = greater(kLine * lines, kSquare * squares);
+        const int adding = kAddingASquare * squares +
+                           (in_cluster ? kAdding + kAddingAPart * parts : kSecondKernel);
         const std::int64_t clocks =
-            std::int64_t{ceil_div(steps, parts)} * step + 4 * columns +
-            (parts > 1 ? kAdding + kAddingASquare * squares + kAddingAPart * parts : 0);
+            std::int64_t{ceil_div(steps, parts)} * step + 4 * columns + (parts > 1 ? adding : 0);
         if (blocks > room || clocks >= (best ? best->clocks : 1 << 30)) continue;
         best = {rows, columns, parts, static_cast<int>(clocks)};
       }
@@ -65,7 +79,9 @@ struct Plan {
   }
 };
 
+std::size_t workspace_bytes(const Plan& plan, const Product& product);
+
 template <class T>
-Status multiply(const Plan& plan, const Product& product, const Launch& launch);
+Status multiply(const Plan& plan, const Program& program, const Launch& launch);
 
 }  // namespace instride::gemm::sm90::small

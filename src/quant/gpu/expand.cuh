@@ -19,7 +19,7 @@ static_assert(shifted_e4m3(0xb838) == 0x9c001c00 && shifted_e4m3(0x017e) == 0x00
 
 template <class T>
 INSTRIDE_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
-  using Pair = std::conditional_t<device::kIsBFloat16<T>, __nv_bfloat162, __half2>;
+  using Pair = device::PairOf<T>;
   const Pair product = __hmul2(reinterpret_cast<Pair&>(a), reinterpret_cast<Pair&>(b));
   return reinterpret_cast<const std::uint32_t&>(product);
 }
@@ -45,6 +45,13 @@ INSTRIDE_DEVICE std::uint32_t from_halves(std::uint32_t halves) {
   if constexpr (!device::kIsBFloat16<T>) return halves;
   const float2 two = device::unpack<device::Float16>(halves);
   return __byte_perm(__float_as_uint(two.x), __float_as_uint(two.y), 0x7632);
+}
+
+/// Eight E4M3 codes as T, the first in the lowest bits.
+template <class T>
+INSTRIDE_DEVICE uint4 expand_e4m3(std::uint32_t low, std::uint32_t high) {
+  return {from_halves<T>(halves_of<E4M3>(low)), from_halves<T>(halves_of<E4M3, 1>(low)),
+          from_halves<T>(halves_of<E4M3>(high)), from_halves<T>(halves_of<E4M3, 1>(high))};
 }
 
 /// A constant for `__byte_perm` to look up in. It stays in a register, since the compiler does not

@@ -77,7 +77,7 @@ struct Values {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) largest = fmaxf(largest, fabsf(at(run, i)));
     } else {
-      using Pair = std::conditional_t<kIsBFloat16<Element>, __nv_bfloat162, __half2>;
+      using Pair = device::PairOf<Element>;
       const auto size = [&](int word) {
         const std::uint32_t bits = runs[run][word] & 0x7fff7fffU;
         return reinterpret_cast<const Pair&>(bits);

@@ -143,7 +143,7 @@ INSTRIDE_DEVICE void multiply_slice(Accumulator<16>& d, const std::uint32_t (&le
                                     const Tile& tile, int slice) {
   std::uint32_t right[4];
   warp_load_block<As>(right, tile, 0, slice);
-  device::detail::multiply_block<typename Tile::Element>(d, 0, left, right);
+  device::multiply_block<typename Tile::Element>(d, 0, left, right);
 }
 
 }  // namespace instride::sparse::sm80

@@ -82,10 +82,8 @@ class StageLoad {
     if constexpr (kIsCode<Stored>) {
       auto& tile = storage.q[stage];
       const auto store = [&](int head, int chunk, std::uint32_t low, std::uint32_t high) {
-        using quant::halves_of, quant::E4M3;
-        *reinterpret_cast<uint4*>(tile.bytes + tile.offset(head, chunk)) = {
-            halves_of<E4M3>(low), halves_of<E4M3, 1>(low), halves_of<E4M3>(high),
-            halves_of<E4M3, 1>(high)};
+        *reinterpret_cast<uint4*>(tile.bytes + tile.offset(head, chunk)) =
+            quant::expand_e4m3<Float16>(low, high);
       };
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
@@ -186,8 +184,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (int slice = 0; slice < kIndexSize / 16; ++slice) {
         std::uint32_t queries[4];
         warp_load_block<Role::right_stored_n_by_k>(queries, storage.q[stage], first, slice);
-        device::detail::multiply_block<T>(products[0], 0, keys[0].slices[slice], queries);
-        device::detail::multiply_block<T>(products[1], 0, keys[1].slices[slice], queries);
+        device::multiply_block<T>(products[0], 0, keys[0].slices[slice], queries);
+        device::multiply_block<T>(products[1], 0, keys[1].slices[slice], queries);
       }
       sums.add(products, heads - first,
                [&](int head) { return ScoreTerm{storage.weights[stage][first + head]}; });
