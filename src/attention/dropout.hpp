@@ -8,21 +8,16 @@ namespace instride::attention {
 
 /// The decisions for one query head of one sequence.
 struct DropoutStream {
-  std::uint32_t query_salt, key_salt;
+  std::uint32_t query_salt, key_salt;  ///< Odd.
   std::uint32_t threshold;
 
-  /// Seven rounds of Philox 2x32 under a fixed key. A block for each weight costs more than one for
-  /// several, but suits a tile of any alignment and its transpose alike.
+  /// Each position gives an odd factor, by steps of an irrational share of 2^32. Their product is
+  /// folded, and mixed by one more. A hash for each weight suits a tile of any alignment and its
+  /// transpose alike, and this one takes four instructions.
   INSTRIDE_PORTABLE bool keeps(int query, int key) const {
-    std::uint32_t left = query_salt + static_cast<std::uint32_t>(query);
-    std::uint32_t right = key_salt + static_cast<std::uint32_t>(key);
-    for (std::uint32_t round = 0; round < 7; ++round) {
-      constexpr std::uint32_t kMultiplier = 0xD256D193U;
-      const std::uint32_t high = high_product(left, kMultiplier), low = left * kMultiplier;
-      left = high ^ right ^ (round * 0x9E3779B9U);
-      right = low;
-    }
-    return left >= threshold;
+    const std::uint32_t left = query_salt + static_cast<std::uint32_t>(query) * 0x9E3779BAU;
+    const std::uint32_t right = key_salt + static_cast<std::uint32_t>(key) * 0x6A09E666U;
+    return (high_product(left, right) ^ left * right) * 0xD256D193U >= threshold;
   }
 
  private:
@@ -54,7 +49,7 @@ struct Dropout {
     const std::uint64_t whole = seed + (seed_offset != nullptr ? *seed_offset : 0);
     const std::uint64_t place =
         static_cast<std::uint64_t>(batch) << 32 | static_cast<unsigned>(head);
-    const std::uint64_t salt = scramble(scramble(whole) + place);
+    const std::uint64_t salt = scramble(whole * 0x9E3779B97F4A7C15U + place) | 0x100000001U;
     return {static_cast<std::uint32_t>(salt), static_cast<std::uint32_t>(salt >> 32), threshold};
   }
 

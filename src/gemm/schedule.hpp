@@ -21,6 +21,7 @@ struct Tiling {
   int slots = 0;
   int step_depth = kStepDepth;
   bool copies = false;  ///< The kernel's epilogue can write quantised copies.
+  float slowness = 1;   ///< How many times `cost` a step takes.
 
   /// In rows of one step: `row_tiles` tiles with `rows` between them, `times` over.
   INSTRIDE_PORTABLE float cost(int rows, int row_tiles, int tallest, int times) const {
@@ -212,7 +213,7 @@ inline int choose_parts(const Tiling& tiling, const Product& product) {
   if (parts < 2) return 1;
   const auto time = [&](int cut) {
     return choose_row_tiles(tiling, tiling.unit, product.rows, across * cut).cost *
-           static_cast<float>(weight * ceil_div(steps, cut));
+           tiling.slowness * static_cast<float>(weight * ceil_div(steps, cut));
   };
   const auto sums = static_cast<float>(parts * product.rows * product.columns);
   return time(parts) + kKernelCost + kCostOfASum * sums < time(1) ? parts : 1;

@@ -96,6 +96,22 @@ def test_neighbours_are_independent(engine, dropout):
     assert all(abs(value) < SIGMAS for value in sigmas.values()), sigmas
 
 
+@pytest.mark.parametrize("dropout", [0.1, 0.5])
+@pytest.mark.parametrize("first", [0, 1 << 20])
+def test_no_wave_and_no_pair_of_lines_stands_out(dropout, first):
+    """Of the reference's mask. A product of positions left unmixed would show in all three."""
+    size = 1024
+    positions = torch.arange(first, first + size)
+    mask = keep_mask(dropout, 0, range(2), 2, positions, positions)
+    z = (mask.float() - (1 - dropout)) / math.sqrt(dropout * (1 - dropout))
+    # Each power is exponential with mean 1, so one of these two million passes 22 in 0.05% of runs.
+    assert (torch.fft.rfft2(z).abs() / size).square().max() < 22
+    for lines in (z, z.mT):
+        sigmas = (lines @ lines.mT / math.sqrt(size)).triu(1)
+        assert sigmas.abs().max() < 7
+        assert sigmas.square().sum() / (2 * size * (size - 1)) == pytest.approx(1, abs=0.01)
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("d", [64, 128, 256])
 def test_each_gradient_uses_the_mask_of_forward(engine, d, deterministic):

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from harness import Engine, embed, engines, same_bits
-from products import FORMS, GROUPED, SIDE_INPUTS, STRIDED, TRANSPOSED, UNALIGNED, Call
+from products import FORMS, GROUPED, MATMULS, SIDE_INPUTS, STRIDED, TRANSPOSED, UNALIGNED, Call
 
 import instride
 
@@ -35,6 +35,18 @@ def test_a_layout_gives_the_bits_of_the_compact_call(engine, form, layout):
 def test_compact_rows_of_odd_length(any_layout_engine, form):
     call = Call(any_layout_engine, form, SIZES, 67, 131, rest=9, dtype=torch.float16)
     call.laid_out(**{name: {"align": 1} for name in call.tensor_names()}).check()
+
+
+@pytest.mark.parametrize("form", ["matmul", "grouped_matmul", "weight_gradient", "mlp_backward"])
+@pytest.mark.parametrize("order", [{"transposed": False}, TRANSPOSED], ids=str)
+def test_rows_that_start_anywhere_in_16_bytes(any_layout_engine, form, order):
+    """Rows end 1, 7 and 8 elements into a chunk, and NaN follows them at once."""
+    for h, i in ((193, 135), (64, 128)):
+        call = Call(any_layout_engine, form, SIZES, h, i, rest=9, whole=form in MATMULS)
+        expected = call.check()
+        for pad, shift in ((0, 0), (1, 0), (2, 0), (3, 5), (4, 0), (0, 7), (7, 2)):
+            layout = order | {"align": 1, "pad": pad, "shift": shift}
+            assert call.laid_out(**dict.fromkeys(call.operands, layout)).gives(expected), layout
 
 
 @pytest.mark.parametrize("form", GROUPED)

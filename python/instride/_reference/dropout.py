@@ -25,18 +25,17 @@ def keep_mask(
     keys: Tensor,
 ) -> Tensor:
     """(sequences, heads, queries, keys), for int64 positions counted from a sequence's start."""
-    start = _scramble(seed)
+    start = seed * 0x9E3779B97F4A7C15
     salts = [
         _scramble(start + (index << 32 | head)) for index in sequences for head in range(heads)
     ]
     halves = torch.tensor([(salt & _LOW_32, salt >> 32) for salt in salts], device=queries.device)
-    query_salt, key_salt = halves.view(len(sequences), heads, 1, 1, 2).unbind(-1)
-    left, right = (query_salt + queries[:, None]) & _LOW_32, (key_salt + keys) & _LOW_32
-    for step in range(7):
-        product = left * 0xD256D193  # It wraps in int64, and keeps its bits.
-        left = (product >> 32 ^ right ^ step * 0x9E3779B9) & _LOW_32
-        right = product
-    return left >= int(as_float32(probability) * 2**32)
+    query_salt, key_salt = (halves | 1).view(len(sequences), heads, 1, 1, 2).unbind(-1)
+    left = (query_salt + queries[:, None] * 0x9E3779BA) & _LOW_32
+    right = (key_salt + keys * 0x6A09E666) & _LOW_32
+    product = left * right  # Products wrap in int64, and keep their bits.
+    mixed = (product >> 32 ^ product) * 0xD256D193 & _LOW_32
+    return mixed >= int(as_float32(probability) * 2**32)
 
 
 def _scramble(x: int) -> int:

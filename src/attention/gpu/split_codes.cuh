@@ -30,7 +30,6 @@ template <int Slabs, class T, int Rows, int Keys, int Size>
 INSTRIDE_DEVICE void warp_multiply_key_codes(Accumulator<Keys> (&scores)[Slabs],
                                              const SharedTile<T, Rows, Size>& q,
                                              const SharedTile<T, Keys, Size / 2>& keys) {
-  using quant::from_halves, quant::halves_of, quant::E4M3;
   // Without an instruction to expand codes, two slabs leave no registers for looking ahead.
 #if __CUDA_ARCH__ >= 890
 #pragma unroll

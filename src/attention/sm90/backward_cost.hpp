@@ -40,7 +40,7 @@ struct BackwardCosts {
     const double wide =
         general && size > 64 ? greater(size / 64.0 - 1, 1.0) : greater(size - 64, 0) / 64.0;
     // Each pass goes through the options again.
-    const double options = p.dropout.on() ? 0.26 : general ? 0.07 : 0;
+    const double options = p.dropout.on() ? 0.16 : general ? 0.07 : 0;
     const double for_keys = 0.101 + 0.070 * wide + options;
     const double for_queries = 0.073 + 0.051 * wide + options;
     const double row_cost = load.rows_each * (29 + 8 * wide);
@@ -61,7 +61,7 @@ struct BackwardCosts {
     // It has few stages, and rows that do not fill their lines of L2 load more slowly.
     const double ragged = size % 64 == 0 ? 1 : size % 16 == 0 ? 1.04 : 1.25;
     const double for_score =
-        ragged * (size <= 64 ? 0.140 : 0.256) + (p.dropout.on() ? 0.33 : options);
+        ragged * (size <= 64 ? 0.140 : 0.256) + (p.dropout.on() ? 0.11 : options);
     const double for_row = ragged *
                            (size <= 64 ? 65
                             : general  ? 150

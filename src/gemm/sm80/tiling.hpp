@@ -8,8 +8,12 @@ namespace instride::gemm::sm80 {
 
 inline constexpr int kRows = 128;
 
-inline Tiling tiling(const Product& /*product*/, const DeviceFacts& device) {
-  return {kBlockColumns, kRows, kRows, kRows, kRows, 2 * device.multiprocessors};
+inline Tiling tiling(const Product& product, const DeviceFacts& device) {
+  Tiling tiling{kBlockColumns, kRows, kRows, kRows, kRows, 2 * device.multiprocessors};
+  // Compact rows of such a length are unaligned, and a step waits for their elements. The strides
+  // are not asked, so that the layout does not change the bits.
+  if (product.depth % 8 != 0) tiling.slowness = 8;
+  return tiling;
 }
 
 /// One operand's share of a tile. A line is a row of a or a column of b, and each square has 64.
