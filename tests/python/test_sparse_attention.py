@@ -180,6 +180,20 @@ def test_sums_that_outgrow_l2(gpu_engine, rows, count, deterministic):
     assert call.agree(call.check(indices=longer), call.run(indices=longer))
 
 
+@pytest.mark.parametrize(
+    ("rows", "heads", "count"), [(930, 3, 100), (350, 70, 100), (1300, 3, 6000)], ids=str
+)
+def test_sums_that_pass_all_of_l2(gpu_engine, rows, heads, count):
+    """sm90 launches two waves of rows at a time. The last shape has two chunks of several."""
+    keys, used = 30_000, 100
+    indices = slots(gpu_engine, rows, used, keys)
+    lengths = mixed_lengths(gpu_engine, rows, used)
+    call = attention(gpu_engine, rows, heads, used, keys=keys, indices=indices, lengths=lengths)
+    call = call.backward()
+    longer = torch.nn.functional.pad(call.arguments["indices"], (0, count - used))
+    assert call.agree(call.check(indices=longer), call.run(indices=longer))
+
+
 def test_small_float16_gradients_keep_their_precision(engine):
     dout = (1e-3 * engine.host_randn(2, 16, 512)).half()
     call = attention(engine, 2, 16, 2048, keys=4000, dtype=torch.float16).backward(dout)

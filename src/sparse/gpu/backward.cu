@@ -62,6 +62,22 @@ BackwardWork rows_of(BackwardWork work, int first, int most) {
   return work;
 }
 
+Status run_rows(const BackwardWork& work, const Scratch& scratch, BackwardKernel kernel,
+                int wave_rows, const Launch& launch) {
+  const OrderedSlots& ordered = scratch.ordered;
+  if (ordered.rows() == 0) return kernel(work, launch);
+  for (int first = 0; first < work.problem.forward.rows; first += ordered.rows()) {
+    BackwardWork chunk = rows_of(work, first, ordered.rows());
+    Attention& p = chunk.problem.forward;
+    INSTRIDE_TRY(ordered.order(p, wave_rows, scratch.slots, launch));
+    for (int row = 0, count = 0; row < p.rows; row += count) {
+      count = ordered.next_launch(p.rows - row, wave_rows);
+      INSTRIDE_TRY(kernel(rows_of(chunk, row, count), launch));
+    }
+  }
+  return {};
+}
+
 /// A warp for each head of each row. Every layout sums in the same order.
 template <class T>
 __global__ void __launch_bounds__(32 * kWarps)
@@ -121,7 +137,8 @@ std::size_t gpu::backward_workspace_bytes(const AttentionBackward& problem,
   return Scratch(problem, device, nullptr).bytes;
 }
 
-Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, const Launch& launch) {
+Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, const Launch& launch,
+                    int wave_rows) {
   const Attention& p = problem.forward;
   const Scratch scratch(problem, launch.device, launch.workspace);
   const SumsSpace& space = scratch.sums;
@@ -142,13 +159,7 @@ Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, con
     if (problem.deterministic) {
       INSTRIDE_TRY(bound_dkv(work, space.maxima(launch), scratch.named, launch));
     }
-    const bool orders = scratch.ordered.rows() > 0;
-    const int most = orders ? scratch.ordered.rows() : p.rows;
-    for (int first = 0; first < p.rows; first += most) {
-      BackwardWork part = rows_of(work, first, most);
-      if (orders) INSTRIDE_TRY(scratch.ordered.order(part.problem.forward, scratch.slots, launch));
-      INSTRIDE_TRY(kernel(part, launch));
-    }
+    INSTRIDE_TRY(run_rows(work, scratch, kernel, wave_rows, launch));
   }
   return space.round_into(problem.dkv, launch);
 }

@@ -28,7 +28,9 @@ struct BackwardWork {
 /// heads.
 using BackwardKernel = Status (*)(const BackwardWork& work, const Launch& launch);
 
-/// Fills the statistics, runs `kernel`, and writes dkv and dsinks.
-Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, const Launch& launch);
+/// Fills the statistics, runs `kernel`, and writes dkv and dsinks. `wave_rows` is how many rows the
+/// card takes at once, for a kernel with one block on a multiprocessor, and 0 for any other.
+Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, const Launch& launch,
+                    int wave_rows = 0);
 
 }  // namespace instride::sparse

@@ -10,7 +10,7 @@ constexpr int kWarps = 4, kBuckets = 32;
 
 struct Params {
   Slots slots;
-  int rows;
+  int rows, wave_rows;
   Divisor bucket_keys;
   int *keys, *lengths;
 };
@@ -21,6 +21,7 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
   const int warp = warp_index(), lane = lane_index(), row = blockIdx.x * kWarps + warp;
   if (row >= params.rows) return;
   const int length = params.slots.length(row);
+  const int turn = row / params.wave_rows % 2 * (kBuckets - 1);
   const auto each_key = [&](auto visit) {
     constexpr int kAtOnce = 8;
     for (int first = 0; first < length; first += 32 * kAtOnce) {
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
       for (int i = 0; i < kAtOnce; ++i)
         keys[i] = params.slots.key(row, first + 32 * i + lane, length);
 #pragma unroll
-      for (const int key : keys) visit(key, key < 0 ? -1 : params.bucket_keys.divide(key));
+      for (const int key : keys) visit(key, key < 0 ? -1 : params.bucket_keys.divide(key) ^ turn);
     }
     __syncwarp();
   };
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
 }  // namespace
 
 OrderedSlots::OrderedSlots(const Attention& p, const SumsSpace& sums, const DeviceFacts& device)
-    : count_(p.slots.count) {
+    : count_(p.slots.count), passes_l2_(sums.bytes() > static_cast<std::size_t>(device.l2_bytes)) {
   const int wave = device.multiprocessors;
   if (2 * sums.bytes() <= static_cast<std::size_t>(device.l2_bytes) || count_ == 0) return;
   const std::int64_t room = std::int64_t{sums.keys} * sums.columns / sizeof(int) / (count_ + 1);
@@ -73,9 +74,13 @@ OrderedSlots::OrderedSlots(const Attention& p, const SumsSpace& sums, const Devi
   }
 }
 
-Status OrderedSlots::order(Attention& p, void* scratch, const Launch& launch) const {
+Status OrderedSlots::order(Attention& p, int wave_rows, void* scratch, const Launch& launch) const {
   auto* lengths = static_cast<int*>(scratch);
-  const Params params{p.slots, p.rows, Divisor(ceil_div(p.slots.keys, kBuckets)), lengths + rows_,
+  const Params params{p.slots,
+                      p.rows,
+                      wave_rows > 0 ? wave_rows : p.rows,
+                      Divisor(ceil_div(p.slots.keys, kBuckets)),
+                      lengths + rows_,
                       lengths};
   p.slots.indices = {params.keys, DType::int32, count_};
   p.slots.lengths = {lengths, 1};

@@ -141,7 +141,7 @@ Status backward(const AttentionBackward& problem, const Launch& launch) {
                       heads <= 16   ? launch_blocks<16>
                       : heads <= 32 ? launch_blocks<32>
                                     : launch_blocks<64>,
-                      launch);
+                      launch, launch.device.multiprocessors / greater(ceil_div(heads, 64), 1));
 }
 
 }  // namespace instride::sparse::sm90
