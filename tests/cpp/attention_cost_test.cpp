@@ -65,6 +65,10 @@ TEST(BackwardCosts, TheFusedPassDoesItsChoresOnlyInManyWavesOfLongRows) {
   EXPECT_TRUE(does(2, 8192));
   EXPECT_FALSE(does(1, 4096));
   EXPECT_FALSE(does(64, 1024));
+  BackwardProblem cut = causal(1, 7000, 7000, 128);
+  cut.forward.window = {};
+  EXPECT_GT(BackwardCosts::of(cut, kHopper).fused.value().parts, 1);
+  EXPECT_FALSE(BackwardCosts::of(cut, kHopper).fused_does_chores);
 }
 
 TEST(BackwardCosts, OnlyLongTilesTooFewToFillTheCardAreCut) {
@@ -77,6 +81,8 @@ TEST(BackwardCosts, OnlyLongTilesTooFewToFillTheCardAreCut) {
   few.forward.deterministic = true;
   EXPECT_GT(parts(few), 1);
   EXPECT_EQ(parts(causal(16, 8192, 8192, 128)), 1);
+  EXPECT_EQ(parts(causal(1, 8192, 8192, 128)), 1);
+  EXPECT_EQ(parts(causal(2, 4099, 4099, 128)), 1);
   EXPECT_EQ(parts(causal(1, 16, 256, 128)), 1);
 }
 

@@ -39,12 +39,13 @@ def _attention() -> Rows:
     long = replace(causal, batch=1, heads=2, kv_heads=1)
     sizes = [{"d": d} for d in (32, 40, 64, 80, 96, 112, 128, 160, 192, 256)]
     short = [{"seq": seq, "batch": 16384 // seq} for seq in (64, 128, 256, 512)]
+    ragged = [(333, 7), (1025, 16), (3500, 4), (4099, 2), (7000, 3)]
     options: list[dict[str, Any]] = [{"dtype": "float16"}, {"dropout": 0.1}]
     around_causal = [
         *sizes,
         *short,
         *({"seq": seq, "batch": 1} for seq in (64, 512, 2048, 8192)),
-        *({"seq": seq, "batch": batch} for seq, batch in ((333, 7), (1025, 16), (4099, 2))),
+        *({"seq": seq, "batch": batch} for seq, batch in ragged),
         {"seq": 512, "batch": 256},
         {"kv_heads": 32},
         {"kv_heads": 1},

@@ -25,7 +25,8 @@ struct BackwardCosts {
   /// Whether rows see so few keys that their statistics matter, and two passes have so many tiles
   /// that neither needs the other to fill the card.
   bool many_short_tiles = false;
-  /// Whether the fused pass has so many waves, and such long rows, that it hides its chores.
+  /// Whether the fused pass has so many waves of whole tiles, and such long rows, that it hides its
+  /// chores.
   bool fused_does_chores = false;
 
   bool prefer_fused() const { return fused && fused->microseconds < two_passes.microseconds; }
@@ -50,25 +51,29 @@ struct BackwardCosts {
       // The pass for dq runs on the multiprocessors that the other leaves.
       const double all = (for_keys + for_queries) * load.scores_each + row_cost +
                          for_queries * load.query_tile / 4;
-      return std::max({all, 1.2 * for_keys * load.key_pass(parts), for_queries * load.query_tile});
+      return std::max(
+          {all, 1.2 * for_keys * load.key_pass(parts, 0.25), for_queries * load.query_tile});
     });
     costs.many_short_tiles = 3 * greater(load.key_tile, load.query_tile) <= load.scores_each &&
                              load.scores_each <= 1500 * load.rows_each;
     // It has no shared memory left in which to stage a bias.
     if (p.deterministic || size > 128 || (p.bias.data != nullptr && p.bias.query != 0))
       return costs;
-    costs.fused_does_chores = load.key_waves >= 3 && load.scores_each > 1500 * load.rows_each;
     // It has few stages, and rows that do not fill their lines of L2 load more slowly.
     const double ragged = size % 64 == 0 ? 1 : size % 16 == 0 ? 1.04 : 1.25;
     const double for_score =
         ragged * (size <= 64 ? 0.140 : 0.256) + (p.dropout.on() ? 0.11 : options);
-    const double for_row = ragged *
-                           (size <= 64 ? 65
-                            : general  ? 150
-                                       : 92) *
-                           (costs.fused_does_chores ? 0.7 : 1);
-    costs.fused = load.best_parts(
-        [&](int parts) { return for_score * load.key_pass(parts) + for_row * load.rows_each; });
+    const double for_row = ragged * (size <= 64 ? 65 : general ? 150 : 92);
+    const auto does_chores = [&](int parts) {
+      return parts == 1 && load.key_waves >= 3 && load.scores_each > 1500 * load.rows_each;
+    };
+    costs.fused = load.best_parts([&](int parts) {
+      // Parts of uneven tiles do not meet on the same rows, and the sums leave L2.
+      const double scattered = parts > 1 && !load.even ? 1.15 : 1;
+      return scattered * for_score * load.key_pass(parts, 0.125) +
+             (does_chores(parts) ? 0.7 : 1) * for_row * load.rows_each;
+    });
+    costs.fused_does_chores = does_chores(costs.fused->parts);
     return costs;
   }
 
@@ -103,11 +108,12 @@ struct BackwardCosts {
       return load;
     }
 
-    /// The scores of the multiprocessor that finishes last.
-    double key_pass(int parts) const {
+    /// The scores of the multiprocessor that finishes last. Uneven tiles leave a `tail`, as a share
+    /// of the longest.
+    double key_pass(int parts, double tail) const {
       const double longest = key_tile / parts;
       return even ? std::ceil(key_waves * parts) * longest
-                  : greater(scores_each + longest / 4, longest);
+                  : greater(scores_each + tail * longest, longest);
     }
 
     /// `nanoseconds(parts)` leaves out what cutting costs: a kernel, more tiles, and their results.

@@ -307,8 +307,7 @@ class PassLauncher {
         Claims::of(params.pass.schedule, launch_.device, scratch_.counters + launched_, false);
     if (params.claims.blocks == 0) return {};
     if (chores != nullptr) params.chores = *chores;
-    // The sums of dq take as much of L2 as q and dO do.
-    if (Config::kFused) params.pass.schedule.cached_keys /= 2;
+    if (Config::kFused) narrow_sections(params.pass.schedule);
     const bool computes_statistics = scratch_.wanted.statistics_in_pass && !Config::kTransposed;
     params.forward_out = computes_statistics ? problem_.forward.out : Operand{};
     params.dlse = problem_.dlse;
@@ -332,6 +331,18 @@ class PassLauncher {
   }
 
  private:
+  /// The sums of dq take as much of L2 as q and dO do. They stay there while a section's tiles meet
+  /// on the same rows, which ends at about two and a half waves.
+  void narrow_sections(Schedule& schedule) const {
+    const Side& keys = problem_.forward.keys;
+    const int blocks = greater(ceil_div(keys.rows, schedule.tile_queries.value()), 1);
+    // The schedule rounds a lane's blocks down to a power of two.
+    const double rounding = keys.packed() ? 2 : 1.0 * blocks / (1 << floor_log2(blocks));
+    const double most = 2.5 * launch_.device.multiprocessors / schedule.parts.value();
+    schedule.level_tiles = static_cast<int>(most / rounding);
+    schedule.cached_keys /= 2;
+  }
+
   const BackwardProblem& problem_;
   const BackwardScratch& scratch_;
   const Launch& launch_;
