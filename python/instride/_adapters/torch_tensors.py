@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .rules import Tensors, make_rules
+from .torch_private import base_of
 
 
 class _Tensors(Tensors):
@@ -47,7 +48,7 @@ class _Tensors(Tensors):
         return needs_gradient(value)
 
     def is_leaf(self, tensor: Tensor) -> bool:
-        return (tensor if tensor._base is None else tensor._base).is_leaf
+        return base_of(tensor).is_leaf
 
 
 TENSORS = _Tensors()
