@@ -1,19 +1,17 @@
 """Trains a small byte-level transformer on packed text, with instride's attention and PyTorch's.
 
 Both runs start from the same weights and see the same batches, so their losses should agree. The
-text is the language reference that comes with Python. The exit status is 1 if the curves part.
+text is generated from a small grammar. The exit status is 1 if the curves part.
 """
 
 import argparse
 import copy
 import itertools
-import random
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +20,10 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import instride
 from instride._bench.suite import match_cpu_threads, why_no_gpu
+from instride._bench.text import paragraphs
 
 LAYERS, WIDTH, HEADS, KV_HEADS, HEAD_SIZE = 2, 128, 4, 2, 64
-SHORTEST, LONGEST = 64, 512  # Bytes in a document.
+LONGEST = 512  # Bytes in a document.
 LEARNING_RATE = 1e-3
 POINTS = 10  # On each printed curve.
 TOLERANCE = 0.02  # The largest gap between the curves, as a share of the loss.
@@ -100,9 +99,7 @@ class Model(nn.Module):
 
 
 def make_batches(count: int, tokens: int, device: torch.device) -> list[Batch]:
-    paragraphs = (" ".join(p.split()).encode() for t in topics.values() for p in t.split("\n\n"))
-    documents = [paragraph[:LONGEST] for paragraph in paragraphs if len(paragraph) >= SHORTEST]
-    chance = random.Random(0)
+    documents = itertools.cycle(paragraph[:LONGEST] for paragraph in paragraphs())
 
     def to_device(pieces: list[bytes]) -> Tensor:
         return torch.frombuffer(bytearray().join(pieces), dtype=torch.uint8).to(device).long()
@@ -111,7 +108,7 @@ def make_batches(count: int, tokens: int, device: torch.device) -> list[Batch]:
     for _ in range(count):
         chosen, room = [], tokens
         while room:
-            chosen.append(chance.choice(documents)[: room + 1])
+            chosen.append(next(documents)[: room + 1])
             room -= len(chosen[-1]) - 1
         lengths = [len(document) - 1 for document in chosen]
         offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)

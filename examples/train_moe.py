@@ -1,8 +1,8 @@
 """Trains a small mixture-of-experts model in bfloat16, mxfp8 and fp8_block.
 
 It predicts a byte from the few before it. The runs start from the same weights and see the same
-batches, so their losses should stay close. The text is the language reference that comes with
-Python. The exit status is 1 if a curve parts from that of bfloat16.
+batches, so their losses should stay close. The text is generated from a small grammar. The
+exit status is 1 if a curve parts from that of bfloat16.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import copy
 import statistics
 import sys
 from collections.abc import Sequence
-from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from torch.nn.functional import cross_entropy
 
 import instride
 from instride._bench.suite import match_cpu_threads, why_no_gpu
+from instride._bench.text import paragraphs
 
 PRECISIONS = {"bfloat16": None, "mxfp8": "mxfp8", "fp8_block": "fp8_block"}
 CONTEXT, WIDTH, INNER, LAYERS, EXPERTS, CHOICES = 8, 128, 128, 2, 8, 2
@@ -61,7 +61,7 @@ class Model(nn.Module):
 
 
 def make_batches(count: int, tokens: int, device: torch.device) -> Tensor:
-    text = bytearray(" ".join(" ".join(topics.values()).split()).encode())
+    text = bytearray(b" ").join(paragraphs())
     windows = torch.frombuffer(text, dtype=torch.uint8).to(device).unfold(0, CONTEXT + 1, 1)
     return windows[torch.randint(len(windows), (count, tokens), device=device)]
 
