@@ -665,6 +665,30 @@ def test_saved_results_give_the_same_chart_each_time(bench, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
+def test_a_saved_field_of_the_wrong_type_is_named(bench, tmp_path, capsys):
+    bench("dense")
+    path = tmp_path / "results.json"
+    document = json.loads(path.read_text())
+    row = document["results"][0]
+
+    def refusal(document):
+        path.write_text(json.dumps(document))
+        assert main(["bench", "--load", str(path), "--plot", str(tmp_path / "chart.svg")]) == 2
+        return capsys.readouterr().err
+
+    def others(value):
+        return [[[]], {"a": 1}, 1 if isinstance(value, (str, bool)) else True]
+
+    for name, value in document.items():
+        for wrong in [*others(value), None]:
+            assert f": {name}" in refusal(document | {name: wrong})
+    figures = [("speedup", x) for x in ("2", -1, float("nan"), 10**400)]
+    words = [("status", "fine"), ("direction", "up"), ("workload", None)]
+    for name, wrong in [(key, x) for key in row for x in others(row[key])] + figures + words:
+        assert f"results[1].{name}" in refusal(document | {"results": [row, row | {name: wrong}]})
+    assert "it must be dict" in refusal([document])
+
+
 def test_with_no_peer_the_chart_has_rates(bench, tmp_path):
     assert bench("few", "--peer", "none", "--plot", str(tmp_path / "chart.svg"))[0] == 0
     assert "GB/s of weights" in (tmp_path / "chart.svg").read_text()

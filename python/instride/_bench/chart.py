@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from .harness import Result
-from .report import beside_best_peer, by_row, contenders, title
+from .report import DIRECTIONS, beside_best_peer, by_row, contenders, title
 
 # For each label and direction, the speed-up and the peer that it is over.
 _Panel = dict[str, dict[str, tuple[float, str]]]
 
 _COLUMNS = (("Attention", "Decoding: attention", "Sweep"), ("Products", "Decoding: products"))
-_COLOURS = {"forward": "#2f6fb3", "backward": "#e08a2e", "forward+backward": "#4a9d74"}
+_COLOURS = dict(zip(DIRECTIONS, ("#2f6fb3", "#e08a2e", "#4a9d74"), strict=True))
 _PEERS = {"cudnn": "cuDNN", "cublas": "cuBLAS", "fa2": "FA2", "fa3": "FA3", "pytorch": "PyTorch"}
 _GAP = 0.4  # Between two labels' bars, in bars.
 _MARGIN = 3  # A panel's heading and axis, in bars.

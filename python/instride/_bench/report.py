@@ -5,11 +5,13 @@ import json
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from .harness import Result, UsageError
 
 _Row = tuple[str, str, str, str]  # Workload, what, direction, layout.
+
+DIRECTIONS = ("forward", "backward", "forward+backward")
 
 # Heading, field of `Result`, format.
 _FIGURES = (
@@ -21,6 +23,9 @@ _FIGURES = (
     ("ratio", "ratio", "{:.2f}"),
     ("of unquantised", "gain", "{:.2f}x"),
 )
+_FIELD_TYPES = get_type_hints(Result)
+_SETUP_TYPES = {"threads": int, "multiprocessors": int}  # The other entries are text.
+_LARGEST_FIGURE = 1e30
 
 
 def by_row(results: Sequence[Result]) -> dict[_Row, dict[str, Result]]:
@@ -141,17 +146,54 @@ def write_json(results: Sequence[Result], setup: dict[str, Any], path: Path) -> 
     path.write_text(json.dumps(document, indent=1) + "\n")
 
 
+def _fits(value: object, kind: Any) -> bool:
+    """Whether a JSON value has an annotation's type."""
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    if options := get_args(kind):
+        return any(_fits(value, option) for option in options)
+    return type(value) is kind or (kind is float and type(value) is int)
+
+
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    if not _fits(value, kind):
+        wanted = kind.__name__ if isinstance(kind, type) else str(kind).removeprefix("typing.")
+        raise TypeError(f"{name} is {json.dumps(value):.40}; it must be {wanted}")
+    return value
+
+
+def _result(where: str, fields: object) -> Result:
+    result = Result(**_checked(where, fields, dict))
+    for name, kind in _FIELD_TYPES.items():
+        _checked(f"{where}.{name}", getattr(result, name), kind)
+    for name in ("microseconds", *(field for _, field, _ in _FIGURES)):
+        if not 0 <= (getattr(result, name) or 0) < _LARGEST_FIGURE:
+            raise ValueError(f"{where}.{name} is negative, too large or not a number")
+    if result.direction not in DIRECTIONS:
+        raise ValueError(f"{where}.direction must be one of {', '.join(DIRECTIONS)}")
+    return result
+
+
+def _read(path: Path) -> tuple[list[Result], dict[str, Any]]:
+    setup = _checked("its content", json.loads(path.read_text()), dict)
+    rows = _checked("results", setup.pop("results", None), list)
+    setup = {"device": None} | setup
+    for name, value in setup.items():
+        _checked(name, value, _SETUP_TYPES.get(name, str))
+    return [_result(f"results[{index}]", row) for index, row in enumerate(rows)], setup
+
+
 def read_json(paths: Sequence[Path], names: Sequence[str]) -> tuple[list[Result], dict[str, Any]]:
     """Keeps the families, names and patterns given. A later file replaces an earlier one's rows."""
     found: dict[_Row, dict[str, Result]] = {}
     setups = []
     for path in paths:
         try:
-            setup = json.loads(path.read_text())
-            found |= by_row([Result(**fields) for fields in setup.pop("results")])
-            setups.append({"device": setup["device"]} | setup)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            results, setup = _read(path)
+        except (OSError, ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"--load is {path}, not a file from --json: {error}") from None
+        found |= by_row(results)
+        setups.append(setup)
         if differing := [key for key in setup | setups[0] if setup.get(key) != setups[0].get(key)]:
             raise UsageError(f"{path} and {paths[0]} differ in {', '.join(differing)}")
 
