@@ -51,7 +51,10 @@ class Team {
     share_work(threads_, [&](int worker) {
       Cursor cursor = tasks;
       void* scratch = scratch_ + worker * scratch_bytes_;
-      while (const auto task = cursor.seek(next++)) work(*task, scratch);
+      while (const auto task = cursor.seek(next++)) {
+        stop_if_interrupted();
+        work(*task, scratch);
+      }
     });
   }
 

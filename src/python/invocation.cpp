@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/tensor.hpp"
+#include "core/threads.hpp"
 
 namespace instride::python {
 namespace {
@@ -14,6 +15,12 @@ bool have_one_layout(const Tensor& a, const Tensor& b) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
   }
   return true;
+}
+
+/// Leaves the handler's exception, such as KeyboardInterrupt, set.
+bool signal_handler_raised() {
+  const nb::gil_scoped_acquire locked;
+  return PyErr_CheckSignals() != 0;
 }
 
 }  // namespace
@@ -53,10 +60,17 @@ void Invocation::serve(calls::Call& call, calls::Work& work) {
   const Workspace scratch = workspace(work.device(), choice.workspace_bytes);
   Stream stream = framework_.stream(work.device());
   Status status;
-  {
+  try {
     // The cpu engine works here, and a launch blocks while the device's queue is full.
     const nb::gil_scoped_release unlocked;
+    const Interruption interruption(signal_handler_raised);
     status = as_foreseen_ ? work.run_checked(scratch, stream) : work.run(scratch, stream);
+  } catch (const Interrupted&) {
+    {
+      const nb::error_scope raised;
+      note_writes();
+    }
+    throw nb::python_error();
   }
   call.check(status);
   note_writes();
