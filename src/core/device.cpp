@@ -11,6 +11,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "core/cuda_status.hpp"
+#include "core/driver.hpp"
 #endif
 
 namespace instride {
@@ -20,7 +21,23 @@ using Cards = std::vector<DeviceFacts>;
 
 #if INSTRIDE_WITH_CUDA
 
+/// The runtime has one error for a driver that is absent and one that is old.
+Status check_driver() {
+  int version = 0;
+  INSTRIDE_TRY(cuda_status(cudaDriverGetVersion(&version), "read the driver's version"));
+  if (version / 1000 >= CUDART_VERSION / 1000) return {};
+  if (version == 0)
+    return {Status::Code::device_error,
+            "CUDA failed to find a device: no NVIDIA driver is installed"};
+  return {
+      Status::Code::device_error,
+      text("CUDA failed to find a device: the NVIDIA driver is too old. It serves CUDA ",
+           version / 1000, ".", version % 1000 / 10, ", and this build needs one for CUDA ",
+           CUDART_VERSION / 1000, "; update the driver, or build instride with an older toolkit")};
+}
+
 Result<Cards> query_cards() {
+  INSTRIDE_TRY(check_driver());
   int count = 0;
   INSTRIDE_TRY(cuda_status(cudaGetDeviceCount(&count), "find a device"));
   Cards cards(count);
@@ -47,44 +64,26 @@ std::string card_name(int index) {
   return status.ok() ? properties.name : status.message();
 }
 
-/// Sets `displaced` to the device that was current, if that was another.
-Status enter_card(int index, std::optional<int>& displaced) {
-  // A new thread reports device 0 but has no context, and driver calls do not make one.
-  thread_local bool has_context = false;
-  int current = 0;
-  INSTRIDE_TRY(cuda_status(cudaGetDevice(&current), "read the current device"));
-  if (current == index && has_context) return {};
-  INSTRIDE_TRY(cuda_status(cudaSetDevice(index), "select the tensors' device"));
-  has_context = true;
-  if (current != index) displaced = current;
-  return {};
-}
-
 Status copy_on_card(void* target, const void* source, std::size_t bytes, Stream stream) {
   return cuda_status(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, stream),
                      "copy a buffer");
 }
 
-void restore_card(int index) { cudaSetDevice(index); }
 void push_range(const char* name) { nvtxRangePushA(name); }
 void pop_range() { nvtxRangePop(); }
 
 #else
 
 Result<Cards> query_cards() {
-  return unsupported("the tensors are on a CUDA device, and this build has the cpu engine alone; ",
+  return unsupported("this build has the cpu engine alone; for a CUDA device, ",
                      "install the CUDA toolkit and build instride again");
 }
 
 std::string card_name(int /*index*/) { return {}; }
-Status enter_card(int /*index*/, std::optional<int>& /*displaced*/) {
-  return query_cards().status();
-}
 Status copy_on_card(void* /*target*/, const void* /*source*/, std::size_t /*bytes*/,
                     Stream /*stream*/) {
   return query_cards().status();
 }
-void restore_card(int /*index*/) {}
 void push_range(const char* /*name*/) {}
 void pop_range() {}
 
@@ -132,13 +131,46 @@ std::vector<DeviceInfo> devices() {
   return found;
 }
 
+Status gpu_status() { return visible_cards().status(); }
+
 DeviceGuard::DeviceGuard(Device device) {
-  if (device.kind == Device::Kind::cuda) status_ = enter_card(device.index, displaced_);
+  if (device.kind == Device::Kind::cuda) status_ = enter(device.index);
+}
+
+#if INSTRIDE_WITH_CUDA
+
+// The runtime's cudaSetDevice would replace a green context. And a thread without a context reports
+// device 0, where going back to it would create one.
+Status DeviceGuard::enter(int index) {
+  INSTRIDE_TRY(gpu_status());
+  const Driver& cuda = driver();
+  CUdevice wanted{}, current{};
+  INSTRIDE_TRY(cuda.status(cuda.device(&wanted, index), "find the tensors' device"));
+  if (cuda.context_device(&current) != CUDA_SUCCESS || current != wanted) {
+    CUcontext primary = nullptr;
+    const char* action = "select the tensors' device";
+    INSTRIDE_TRY(cuda.status(cuda.retain_primary_context(&primary, wanted), action));
+    INSTRIDE_TRY(cuda.status(cuda.push_context(primary), action));
+    borrowed_ = wanted;
+  }
+  unsigned long long id = 0;
+  INSTRIDE_TRY(cuda.status(cuda.context_id(nullptr, &id), "identify the context"));
+  context_id_ = id;
+  return {};
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (displaced_) restore_card(*displaced_);
+  if (!borrowed_) return;
+  driver().pop_context(nullptr);
+  driver().release_primary_context(*borrowed_);
 }
+
+#else
+
+Status DeviceGuard::enter(int /*index*/) { return gpu_status(); }
+DeviceGuard::~DeviceGuard() = default;
+
+#endif
 
 Status copy_bytes(Device device, void* target, const void* source, std::size_t bytes,
                   Stream stream) {

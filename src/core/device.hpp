@@ -10,7 +10,11 @@ namespace instride {
 /// Asks the driver once in a process, and never for the CPU, whose facts are all 0.
 Result<DeviceFacts> facts_of(Device device);
 
-/// Makes `device` the thread's current CUDA device for a scope. Does nothing for the CPU.
+/// Why no GPU can be used, if none can.
+Status gpu_status();
+
+/// Gives the thread a CUDA context on `device` for a scope: its current one if that is on `device`,
+/// green or not, and else the device's primary one. Does nothing for the CPU.
 class DeviceGuard {
  public:
   explicit DeviceGuard(Device device);
@@ -19,10 +23,15 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
   const Status& status() const { return status_; }
+  /// Differs from that of every other context that the process has had.
+  std::uint64_t context_id() const { return context_id_; }
 
  private:
+  Status enter(int index);
+
   Status status_;
-  std::optional<int> displaced_;
+  std::uint64_t context_id_ = 0;
+  std::optional<int> borrowed_;  ///< The device whose primary context was pushed.
 };
 
 /// Queues a copy within `device`. On the CPU it is done at once.

@@ -19,6 +19,7 @@ struct Launch {
   DeviceFacts device;
   void* workspace = nullptr;
   Stream stream = nullptr;
+  std::uint64_t context_id = 0;  ///< Of the current CUDA context.
 };
 
 }  // namespace instride

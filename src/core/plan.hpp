@@ -102,7 +102,7 @@ Status launch(Device device, Arguments arguments, const Row& row, const Call& ca
   const ProfilerRange range(Operation::range_name(tensors...));
   const DeviceGuard guard(device);
   if (!guard.status().ok()) return guard.status();
-  return Operation::launch(row, call, {facts, workspace.data, stream});
+  return Operation::launch(row, call, {facts, workspace.data, stream, guard.context_id()});
 }
 
 template <class Operation, class Description, class... Tensors>

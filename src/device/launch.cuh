@@ -46,9 +46,12 @@ Status with_element_type(DType dtype, Function function) {
 /// `grid.shared_bytes` is the same on every launch of one kernel.
 template <auto Kernel, class Params>
 Status launch_kernel(const Grid& grid, const Params& params, const Launch& launch) {
-  static std::atomic<std::uint64_t> configured_devices{0}, overlapping_devices{0};
-  const std::uint64_t bit = launch.device.index < 64 ? std::uint64_t{1} << launch.device.index : 0;
-  if ((configured_devices.load() & bit) == 0) {
+  // For each device, the context in which the kernel was last set up, and in bit 0 whether it can
+  // overlap.
+  static std::atomic<std::uint64_t> set_up[64];
+  std::atomic<std::uint64_t>& last = set_up[launch.device.index % 64];
+  std::uint64_t state = last.load();
+  if (state / 2 != launch.context_id + 1) {
     cudaFuncAttributes built{};
     INSTRIDE_TRY(cuda_status(cudaFuncGetAttributes(&built, Kernel), "load a kernel"));
     INSTRIDE_TRY(
@@ -56,12 +59,11 @@ Status launch_kernel(const Grid& grid, const Params& params, const Launch& launc
                                          grid.shared_bytes),
                     "reserve shared memory"));
     // Code built for Ampere has no means to wait, also when it runs on a later card.
-    if (built.ptxVersion >= 90) overlapping_devices |= bit;
-    configured_devices |= bit;
+    last = state = 2 * (launch.context_id + 1) + (built.ptxVersion >= 90 ? 1 : 0);
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (grid.overlap_previous && (overlapping_devices.load() & bit) != 0) {
+  if (grid.overlap_previous && state % 2 == 1) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

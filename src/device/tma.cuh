@@ -1,12 +1,9 @@
 // Hopper's copy engine: tensor maps on the host, tile loads on the device.
 #pragma once
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
-
 #include <array>
 
-#include "core/cuda_status.hpp"
+#include "core/driver.hpp"
 #include "device/pipeline.cuh"
 
 namespace instride::device {
@@ -31,15 +28,6 @@ struct MapRows {
 /// to be loaded too.
 inline Status make_tensor_map(CUtensorMap& map, void* data, const MapRows& rows,
                               const std::array<MapAxis, 3>& axes, bool whole_rows = false) {
-  // Looked up on first use, so that the library loads where there is no driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  if (encode == nullptr) {
-    return {Status::Code::device_error, "the CUDA driver has no cuTensorMapEncodeTiled"};
-  }
   cuuint64_t sizes[4] = {static_cast<cuuint64_t>(rows.columns)};
   cuuint64_t byte_strides[3];
   cuuint32_t box[4] = {static_cast<cuuint32_t>(rows.box)};
@@ -57,13 +45,11 @@ inline Status make_tensor_map(CUtensorMap& map, void* data, const MapRows& rows,
       rows.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   // Rows that straddle the lines of L2 load a tenth slower if each fetches two.
   const bool in_pairs = whole_rows && byte_strides[0] % 128 == 0;
-  const CUresult result = encode(
+  const CUresult result = driver().encode_tensor_map(
       &map, type, 4, data, sizes, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
       in_pairs ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return {};
-  return {Status::Code::device_error,
-          "CUDA failed to make a tensor map: driver error " + std::to_string(result)};
+  return driver().status(result, "make a tensor map");
 }
 
 INSTRIDE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {

@@ -1,5 +1,6 @@
 // The extension module `instride._core`.
 #include "xla/module.hpp"
+#include "core/device.hpp"
 #include "core/text.hpp"
 #include "framework.hpp"
 #include "operations.hpp"
@@ -33,6 +34,11 @@ nb::list describe_devices() {
   return result;
 }
 
+nb::object why_no_gpu() {
+  const Status status = gpu_status();
+  return status.ok() ? nb::none() : nb::object(nb::str(status.message().c_str()));
+}
+
 }  // namespace
 }  // namespace instride::python
 
@@ -42,6 +48,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.def("build_info", &describe_build);
   module.def("devices", &describe_devices);
+  module.def("why_no_gpu", &why_no_gpu);
   bind_framework(module);
   bind_operations(module);
   instride::xla::bind_xla(module);
