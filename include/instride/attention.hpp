@@ -31,9 +31,11 @@ struct AttentionDescription {
 };
 
 /// The tensors of one call. A dense batch is (B, S, H, D); with `cu_seqlens_q` the batch is packed,
-/// (T, H, D). Offsets and lengths are int32 or int64 and are read on the device alone.
+/// (T, H, D). Offsets and lengths are int32 or int64 and are read on the device alone. A bad one
+/// makes the results of its sequences NaN.
 struct AttentionTensors {
-  Tensor q, k, v, out;
+  Tensor q, k, v;
+  Tensor out;  ///< Of q's type or, in forward, float32.
   std::optional<Tensor> lse = {};           ///< float32 output, (B, H, Sq) or (H, T).
   std::optional<Tensor> cu_seqlens_q = {};  ///< (B + 1,) first rows of the sequences, then the end.
   std::optional<Tensor> cu_seqlens_k = {};  ///< Default: `cu_seqlens_q`.
@@ -50,8 +52,8 @@ struct AttentionTensors {
   std::uint64_t seed = 0;
   std::optional<Tensor> seed_offset = {};
   /// (B, pages a sequence), int32 or int64. k and v are then (pages, page size, Hk, D), whether q
-  /// is dense or packed, and there is no `cu_seqlens_k`. Entries are clamped to the pages that
-  /// exist.
+  /// is dense or packed, and there is no `cu_seqlens_k`. A key whose entry names no page reads as
+  /// NaN.
   std::optional<Tensor> page_table = {};
   /// k and v may both be uint8 that holds E4M3 codes, with these float32 factors: one, or (Hk,).
   /// Default: 1. Neither pages nor E4M3 have a backward.
@@ -59,7 +61,7 @@ struct AttentionTensors {
 };
 
 /// The gradients of one backward call. Each has the shape and type of the tensor that it belongs
-/// to.
+/// to, but `dq`, `dk` and `dv` may be float32 together.
 struct AttentionGradients {
   Tensor dout;                      ///< Input.
   Tensor dq, dk, dv;                ///< Outputs, overwritten, as are `dsinks` and `dbias`.

@@ -42,12 +42,14 @@ Dropout dropout_of(const AttentionDescription& description, const AttentionTenso
 }  // namespace
 
 Operand operand_of(const Tensor& tensor, bool packed) {
-  if (is_empty(tensor)) return {.column = 1};
+  const bool wide = tensor.dtype == DType::float32;
+  if (is_empty(tensor)) return {.column = 1, .wide = wide};
   return {.data = tensor.data,
           .outer = stride_at(tensor, packed ? -3 : -4),
           .row = stride_at(tensor, -3),
           .head = stride_at(tensor, -2),
-          .column = size_at(tensor, -1) == 1 ? 1 : stride_at(tensor, -1)};
+          .column = size_at(tensor, -1) == 1 ? 1 : stride_at(tensor, -1),
+          .wide = wide};
 }
 
 Operand statistic_of(const std::optional<Tensor>& tensor, bool packed) {
@@ -56,7 +58,8 @@ Operand statistic_of(const std::optional<Tensor>& tensor, bool packed) {
           .outer = stride_at(*tensor, packed ? -1 : -3),
           .row = stride_at(*tensor, -1),
           .head = stride_at(*tensor, -2),
-          .column = 1};
+          .column = 1,
+          .wide = true};
 }
 
 Integers integers_of(const std::optional<Tensor>& tensor) {

@@ -21,6 +21,7 @@ struct Sequence {
 struct Operand {
   void* data = nullptr;
   std::int64_t outer = 0, row = 0, head = 0, column = 0;
+  bool wide = false;  ///< Holds float32, as out, dq, dk and dv may whatever the problem's type.
 
   template <class T>
   INSTRIDE_PORTABLE T* at(int outer_index, int row_index, int head_index) const {
@@ -37,7 +38,7 @@ struct Operand {
 };
 
 /// How the queries or the keys divide into sequences. Whatever the device-side values hold, every
-/// sequence lies inside the tensor.
+/// sequence lies inside the tensor; faults.hpp says which results are then NaN.
 struct Side {
   Integers offsets;  ///< Null when dense.
   Integers lengths;  ///< Null when every row is used.
@@ -48,12 +49,29 @@ struct Side {
   /// In all the sequences of a batch.
   std::int64_t total_rows(int batch) const { return std::int64_t{rows} * (packed() ? 1 : batch); }
 
-  INSTRIDE_PORTABLE int offset(int index) const { return offsets.read_clamped(index, 0, rows); }
+  /// A negative one, unless it is the first, stands for the end: the sequences before it keep their
+  /// rows to themselves.
+  INSTRIDE_PORTABLE int offset(int index) const {
+    const std::int64_t value = offsets.read(index);
+    if (index == 0 && value < 0) return 0;
+    return static_cast<int>(lesser<std::uint64_t>(value, rows));
+  }
 
   INSTRIDE_PORTABLE Sequence sequence(int index) const {
     const int outer = packed() ? offset(index) : index;
-    const int span = packed() ? offsets.read_clamped(index + 1, outer, rows) - outer : rows;
+    const int span = packed() ? greater(offset(index + 1) - outer, 0) : rows;
     return {outer, lengths.data != nullptr ? lengths.read_clamped(index, 0, span) : span, span};
+  }
+
+  /// Whether a sequence's two offsets lie inside the tensor, in order.
+  INSTRIDE_PORTABLE bool has_valid_offsets(int index) const {
+    if (!packed()) return true;
+    const std::int64_t begin = offsets.read(index), end = offsets.read(index + 1);
+    return 0 <= begin && begin <= end && end <= rows;
+  }
+
+  INSTRIDE_PORTABLE bool has_valid_length(int index) const {
+    return lengths.data == nullptr || lengths.read(index) == sequence(index).length;
   }
 };
 
@@ -63,6 +81,9 @@ struct Pages {
   /// For `Operand::at`.
   struct Place {
     int outer, row;
+
+    /// False if the key's entry in the table names no page. Such a key and its value read as NaN.
+    INSTRIDE_PORTABLE bool exists() const { return outer >= 0; }
   };
 
   Integers table;          ///< Of the first sequence. Null when there are no pages.
@@ -84,7 +105,14 @@ struct Pages {
 
   INSTRIDE_PORTABLE Place place(const Integers& entries, int key) const {
     const int entry = size.divide(key);
-    return {entries.read_clamped(entry, 0, count - 1), key - entry * size.value()};
+    return {page_named(entries.read(entry)), key - entry * size.value()};
+  }
+
+  /// -1 if there is none.
+  INSTRIDE_PORTABLE int page_named(std::int64_t entry) const {
+    return static_cast<std::uint64_t>(entry) < static_cast<unsigned>(count)
+               ? static_cast<int>(entry)
+               : -1;
   }
 };
 
@@ -136,6 +164,11 @@ struct Problem {
 
   /// Whether keys and values need more than a plain copy of a run of rows.
   INSTRIDE_PORTABLE bool has_cache() const { return pages.present() || e4m3; }
+
+  /// Whether something is added to the scaled products, which can then be huge in a whole row.
+  INSTRIDE_PORTABLE bool has_additive_terms() const {
+    return (bias.data != nullptr && bias.dtype != DType::boolean) || alibi_slopes.data != nullptr;
+  }
 
   /// Whether the weights are the softmax of the products under a positive scale, and no more.
   INSTRIDE_PORTABLE bool has_plain_scores() const {

@@ -50,7 +50,7 @@ Status check_options(const AttentionDescription& d) {
 Status check_dtypes(DType dtype, const AttentionTensors& t) {
   INSTRIDE_TRY(check_dtype({"q", t.q}, {dtype}));
   INSTRIDE_TRY(check_cache_dtypes({"k", t.k}, {"v", t.v}, dtype));
-  INSTRIDE_TRY(check_dtype({"out", t.out}, {dtype}));
+  INSTRIDE_TRY(check_dtype({"out", t.out}, {dtype, DType::float32}));
   INSTRIDE_TRY(check_dtype({"lse", t.lse}, {DType::float32}));
   for (const Argument integers :
        {Argument{"cu_seqlens_q", t.cu_seqlens_q}, Argument{"cu_seqlens_k", t.cu_seqlens_k},
@@ -144,7 +144,8 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
 }
 
 /// As `check_gradient`, of a view that is yet to be checked.
-Status check_gradient_view(Argument gradient, Argument primal, const char* axes) {
+Status check_gradient_view(Argument gradient, Argument primal, const char* axes,
+                           std::optional<DType> wider = {}) {
   if (gradient.tensor != nullptr && primal.tensor != nullptr) {
     if (primal.tensor->dtype == DType::boolean) {
       return invalid_type(gradient.name, " is given, but ", primal.name,
@@ -152,7 +153,7 @@ Status check_gradient_view(Argument gradient, Argument primal, const char* axes)
     }
     INSTRIDE_TRY(check_view(gradient, primal.tensor->device));
   }
-  return check_gradient(gradient, primal, axes);
+  return check_gradient(gradient, primal, axes, wider);
 }
 
 }  // namespace
@@ -237,11 +238,12 @@ Status check_views(const AttentionDescription& description, const AttentionTenso
   if (!tensors.lse) return invalid_value("lse is absent; backward needs the forward call's");
   const AttentionTensors& t = tensors;
   const AttentionGradients& g = gradients;
+  INSTRIDE_TRY(check_dtype({"out", t.out}, {description.dtype}));
   INSTRIDE_TRY(check_gradient_view({"dout", g.dout}, {"out", t.out}, "out's"));
   INSTRIDE_TRY(check_gradient_view({"dlse", g.dlse}, {"lse", t.lse}, "lse's"));
-  INSTRIDE_TRY(check_gradient_view({"dq", g.dq}, {"q", t.q}, "q's"));
-  INSTRIDE_TRY(check_gradient_view({"dk", g.dk}, {"k", t.k}, "k's"));
-  INSTRIDE_TRY(check_gradient_view({"dv", g.dv}, {"v", t.v}, "v's"));
+  INSTRIDE_TRY(check_gradient_view({"dq", g.dq}, {"q", t.q}, "q's", DType::float32));
+  INSTRIDE_TRY(check_gradient_view({"dk", g.dk}, {"k", t.k}, "k's", g.dq.dtype));
+  INSTRIDE_TRY(check_gradient_view({"dv", g.dv}, {"v", t.v}, "v's", g.dq.dtype));
   INSTRIDE_TRY(check_gradient_view({"dsinks", g.dsinks}, {"sinks", t.sinks}, "sinks'"));
   return check_gradient_view({"dbias", g.dbias}, {"bias", t.bias}, "bias's");
 }

@@ -31,6 +31,7 @@ struct Append {
   struct Move {
     bool kept = false;
     Pages::Place from{}, to{};
+    bool spoiled = false;  ///< Its sequence's offsets or count are bad, so NaN takes its place.
   };
 
   int batch = 0, heads = 0;
@@ -52,15 +53,21 @@ struct Append {
     const int position =
         lengths.read_clamped(index, 0, 2 * attention::kMaxRows) - sequence.length + own;
     if (position < 0 || position >= room) return {};
-    const Pages::Place from{sequence.outer, own};
-    if (!pages.present()) return {true, from, {index, position}};
-
-    const int entry = pages.size.divide(position);
-    const int page = pages.entries_of(index).read_clamped(entry, -1, pages.count);
-    return {page >= 0 && page < pages.count, from, {page, position - entry * pages.size.value()}};
+    const Pages::Place to = pages.place(index, position);
+    return {to.exists(), {sequence.outer, own}, to, is_spoiled(index)};
   }
 
  private:
+  /// Either offset of a fall may be the bad one, so the sequences on both sides are spoiled too.
+  INSTRIDE_PORTABLE bool is_spoiled(int index) const {
+    const auto falls = [&](int other) {
+      return fresh.packed() && 0 <= other && other < batch &&
+             fresh.offset(other + 1) < fresh.offset(other);
+    };
+    return !fresh.has_valid_offsets(index) || !fresh.has_valid_length(index) || falls(index - 1) ||
+           falls(index + 1);
+  }
+
   /// The last that starts at or before `row`, or the first. Some sequence, if the offsets fall.
   INSTRIDE_PORTABLE int packed_sequence_of(int row) const {
     int low = 0;

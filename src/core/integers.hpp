@@ -11,10 +11,13 @@ struct Integers {
   std::int64_t stride = 0;
   bool wide = false;
 
+  INSTRIDE_PORTABLE std::int64_t read(int index) const {
+    return wide ? static_cast<const std::int64_t*>(data)[index * stride]
+                : static_cast<const std::int32_t*>(data)[index * stride];
+  }
+
   INSTRIDE_PORTABLE int read_clamped(int index, int low, int high) const {
-    const std::int64_t value = wide ? static_cast<const std::int64_t*>(data)[index * stride]
-                                    : static_cast<const std::int32_t*>(data)[index * stride];
-    return static_cast<int>(clamped<std::int64_t>(value, low, high));
+    return static_cast<int>(clamped<std::int64_t>(read(index), low, high));
   }
 };
 

@@ -59,11 +59,6 @@ struct Simd {
 
   INSTRIDE_SIMD static Vector magnitude(Vector x) { return Vector(Bits(x) & (~Unsigned{0} >> 1)); }
 
-  INSTRIDE_SIMD static Vector as_float32(Vector x) {
-    using Narrow [[gnu::vector_size(kLanes * sizeof(float))]] = float;
-    return __builtin_convertvector(__builtin_convertvector(x, Narrow), Vector);
-  }
-
   /// Below this, e^x is no normal float32.
   static constexpr Real kLeastExponent = -87.0F;
 

@@ -98,10 +98,14 @@ class OnlineSoftmax {
     return !warp_any(fmaxf(sums.rows[0], sums.rows[1]) > kMaxSum);
   }
 
+  /// A row's weights so far are exp(scale * (score - reference)), and add up to the total.
+  INSTRIDE_DEVICE float reference(int half) const { return reference_[half]; }
+  INSTRIDE_DEVICE float total(int half) const { return quad_sum(sum_[half]); }
+
   INSTRIDE_DEVICE RowResult finish(int half, float scale) const {
-    const float total = quad_sum(sum_[half]);
-    return {total == 0.0f ? 0.0f : fast_reciprocal(total),
-            fmaf(fast_log2(total), kLn2, reference_[half] * scale)};
+    const float sum = total(half);
+    return {sum == 0.0f ? 0.0f : fast_reciprocal(sum),
+            fmaf(fast_log2(sum), kLn2, reference_[half] * scale)};
   }
 
   /// As above, with one more logit that has no value. It may be infinite.

@@ -127,4 +127,33 @@ INSTRIDE_DEVICE void warp_store(const Accumulator<Columns>& source, const float 
   }
 }
 
+/// As `warp_store`, without rounding. A quad writes 32 contiguous bytes at a time.
+template <int Columns, class Target>
+INSTRIDE_DEVICE void warp_store_unrounded(const Accumulator<Columns>& source,
+                                          const float (&factors)[2], const RowFormat& format,
+                                          Target target) {
+  const bool in_pairs = format.aligned && format.columns % 2 == 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const GlobalRow<float> row = target(half);
+    const int columns = row.present ? format.columns - source.column(0) : 0;
+    float* own = row.data + source.column(0) * format.column_stride;
+    const auto value = [&](int entry) { return source.at(half, entry) * factors[half]; };
+    if (in_pairs) {
+#pragma unroll
+      for (int entry = 0; entry < source.kPerRow; entry += 2) {
+        const int column = source.column_step(entry);
+        if (column < columns)
+          reinterpret_cast<float2&>(own[column]) = {value(entry), value(entry + 1)};
+      }
+      continue;
+    }
+#pragma unroll
+    for (int entry = 0; entry < source.kPerRow; ++entry) {
+      if (source.column_step(entry) < columns) *own = value(entry);
+      own = unhoisted(own + (entry % 2 == 0 ? 1 : 7) * format.column_stride);
+    }
+  }
+}
+
 }  // namespace instride::device

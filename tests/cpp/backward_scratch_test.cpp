@@ -59,6 +59,7 @@ TEST(BackwardScratch, PiecesAreAlignedInsideTheWorkspaceAndShareNoByte) {
     p.queries.rows = pick(0, 9);
     p.keys.rows = pick(0, 9);
     if (pick(0, 1) == 1) p.queries.offsets = p.keys.offsets = {&seed, 0, false};
+    if (pick(0, 1) == 1) p.bias.data = &seed;
     const BackwardScratch::Wanted wanted{.sum_count = std::int64_t{4} * pick(0, 1) * pick(1, 50),
                                          .parts = pick(1, 4)};
 
@@ -72,12 +73,16 @@ TEST(BackwardScratch, PiecesAreAlignedInsideTheWorkspaceAndShareNoByte) {
     Uses uses(workspace, bytes);
     uses.add(scratch.counters, BackwardScratch::kPassCounters * sizeof(int), alignof(int));
     uses.add_rows<Statistics>(scratch.statistics, p.queries, p.batch, p.heads, 1, 8);
+    if (Operand residuals = scratch.statistics; scratch.statistics.has_residuals()) {
+      residuals.data = scratch.statistics.residual_of(residuals.at<Statistics>(0, 0, 0));
+      uses.add_rows<Statistics>(residuals, p.queries, p.batch, p.heads, 1, 8);
+    }
     uses.add(scratch.sums, wanted.sum_count * sizeof(float), 128);
     for (const auto& [partial, columns] : {std::pair{scratch.partial_dk, p.head_size},
                                            std::pair{scratch.partial_dv, p.value_size}}) {
       // They are read in whole chunks of 16 bytes.
       const int heads = wanted.parts > 1 ? wanted.parts * p.kv_heads : 0;
-      uses.add_rows<std::uint16_t>(partial, p.keys, p.batch, heads, ceil_div(columns, 8) * 8, 16);
+      uses.add_rows<float>(partial, p.keys, p.batch, heads, ceil_div(columns, 8) * 8, 16);
     }
     ASSERT_EQ(uses.most(), 1);
   }

@@ -113,8 +113,10 @@ TEST_F(Cache, RowsWithoutAPlaceAreDropped) {
   t.seqlens_k = memory_.integers({INT32_MAX, 0, INT32_MIN});
   EXPECT_EQ(appended(t), Floats(8, 0));
   t = valid;
-  t.cu_seqlens_q = memory_.integers({5, INT32_MAX, INT32_MIN, -1});  // Clamped: 5, 6, 0, 0.
-  EXPECT_EQ(appended(t), (Floats{0, 0, 0, 6, 0, 0, 0, 0}));
+  t.cu_seqlens_q = memory_.integers({5, INT32_MAX, INT32_MIN, -1});
+  Floats spoiled = appended(t);
+  EXPECT_TRUE(std::isnan(std::exchange(spoiled[3], 0)));
+  EXPECT_EQ(spoiled, Floats(8, 0));
   t.page_table->shape[1] = 0;
   t.cu_seqlens_q = valid.cu_seqlens_q;
   EXPECT_EQ(appended(t), Floats(8, 0));

@@ -71,7 +71,7 @@ std::vector<float> results(Call& call) {
   return all;
 }
 
-TEST(Pages, PlaceDividesTheKeyAndClampsTheEntry) {
+TEST(Pages, PlaceDividesTheKeyAndKnowsAnEntryOfNoPage) {
   const auto place = [](const Pages& pages, int outer, int key) {
     const Pages::Place at = pages.place(outer, key);
     return std::pair(at.outer, at.row);
@@ -81,13 +81,13 @@ TEST(Pages, PlaceDividesTheKeyAndClampsTheEntry) {
   // Two sequences of three entries, stored by columns.
   const std::array<std::int32_t, 6> narrow{4, 2, -1, 0, 5, 3};
   const std::array<std::int64_t, 6> wide{4, 2, INT64_MIN, 0, std::int64_t{1} << 32, 3};
-  const std::array clamped_entries{4, 2, 0, 0, 4, 3};
+  const std::array named{4, 2, -1, 0, -1, 3};
   for (const Integers table : {Integers{narrow.data(), 2, false}, Integers{wide.data(), 2, true}}) {
     for (const int size : {1, 3, 16, 1000, attention::kMaxRows / 3}) {
       const Pages pages{.table = table, .batch = 1, .size = Divisor(size), .count = 5};
       for (int i = 0; i < 6; ++i) {
         for (const int row : {0, size / 2, size - 1}) {
-          EXPECT_EQ(place(pages, i % 2, i / 2 * size + row), std::pair(clamped_entries[i], row));
+          EXPECT_EQ(place(pages, i % 2, i / 2 * size + row), std::pair(named[i], row));
         }
       }
     }

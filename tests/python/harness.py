@@ -232,9 +232,9 @@ class Backward(Forward):
 
     def judge(self, results):
         names = ["q", "k", "v", *(name[1:] for name in self._optional)]
-        dout, dlse = self.arguments["dout"], self.arguments["dlse"]
+        dout, given = self.arguments["dout"], {n: self.arguments[n] for n in ("dlse", "out")}
         gradients = dict(zip(names, results, strict=True))
-        self.apply_rule(check_gradients, gradients, dout, *self.qkv, dlse=dlse, **self.options)
+        self.apply_rule(check_gradients, gradients, dout, *self.qkv, **given, **self.options)
 
     def agree(self, a, b):
         if self.engine.name != "sm90" or self.arguments.get("deterministic") or not a[0].numel():

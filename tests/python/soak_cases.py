@@ -1,6 +1,5 @@
 """Draws a call of any operation from the random tests, ready to run between guard bands."""
 
-import itertools
 import random
 
 import test_precision_random
@@ -17,8 +16,8 @@ from observers import INT32_MAX, guarded_workspace
 from precision import format_of, gguf_values
 from serving import NAN_CODE, Merge, MergeBackward, poison_of
 
-from instride._reference.cache import used_rows
 from instride._reference.formats import COLUMNS, ROWS
+from instride._reference.sequences import Side
 
 _MARGIN = 1 << 15  # Elements that are added to each guard band.
 _GARBAGE = [-1, 0x7FC07FC0, 0x7E007E00, INT32_MAX, -INT32_MAX - 1, 3, 0]
@@ -34,6 +33,8 @@ def _widened(view, fill=GUARD):
 class Case:
     """`run` only queues the call. Its values are judged if the contract has them `specified`."""
 
+    STARTS_FINITE = True
+
     def __init__(self, call, outputs=None, *, variant="", specified=True, choices=None):
         self.call, self.specified, self._choices = call, specified, choices or {}
         self.name = f"{call.function.__name__} {variant}".strip()
@@ -44,6 +45,9 @@ class Case:
         public = {name: x for name, x in self.outputs.items() if name != "lse"}
         self.workspace = _widened(guarded_workspace(self.call, rng.choice(_GARBAGE), **public))
         self._inputs = self._input_bytes() if watch_inputs else None
+        if watch_inputs and self.STARTS_FINITE:  # A NaN that is due must not be there already.
+            for x in self.outputs.values():
+                x.nan_to_num_(GUARD)
 
     def run(self):
         self.results = self.call.run_into(workspace=self.workspace, **self.outputs)
@@ -70,6 +74,8 @@ class Case:
 
 
 class _Product(Case):
+    STARTS_FINITE = False  # The end of c is seen to be spared by its NaN.
+
     def judge(self):
         super().judge()
         assert self.call.spares_end_of_c(self.results), "a stray write in the end of c"
@@ -100,19 +106,12 @@ class _Append(Case):
         )
 
 
-def _share_rows(x, offsets):
-    """Whether the offsets fall, once they are clamped to the rows of `x`."""
-    if offsets is None:
-        return False
-    return any(a > b for a, b in itertools.pairwise(offsets.clamp(0, len(x)).tolist()))
-
-
 def _poison_gaps(x, offsets, lengths):
     """Fills the rows of no sequence with NaN, unless they are broadcast from others."""
     if 0 in x.stride() or (offsets is None and lengths is None):
         return
     unused = torch.ones(x.shape[:-2], dtype=torch.bool)
-    for index, rows in enumerate(used_rows(x, offsets, lengths)):
+    for index, rows in enumerate(Side.of(x, offsets, lengths).used):
         (unused if x.dim() == 3 else unused[index])[rows.start : rows.stop] = False
     x.masked_fill_(unused.to(x.device)[..., None, None], NAN)
 
@@ -122,9 +121,7 @@ def _attention(engine, rng, strain, direction=Forward):
     (q, k, v), get = drawn.inputs, drawn.options.get
     for x, side in [(q, "q"), (k, "k"), (v, "k")]:
         _poison_gaps(x, get(f"cu_seqlens_{side}"), get(f"seqlens_{side}"))
-    sides = [(q, "cu_seqlens_q")] + [(k, "cu_seqlens_k")] * (direction is Backward)
-    shared = strain.corrupts and any(_share_rows(x, get(name)) for x, name in sides)
-    return Case(drawn.call, drawn.outputs, specified=not shared)
+    return Case(drawn.call, drawn.outputs)
 
 
 def _attention_backward(engine, rng, strain):
@@ -138,14 +135,13 @@ def _corrupt_cache_integers(call, rng, strain):
 
 def _serving(engine, rng, strain):
     call, outputs = test_serving_random.draw_attention(engine, rng, rng.getrandbits(48), strain)
-    (q, k, _), shared = call.qkv, False
+    _, k, _ = call.qkv
     if strain.corrupts:
         for x in call.qkv:  # Any row may now be used.
             x.masked_fill_(x == NAN_CODE if x.dtype == torch.uint8 else x.isnan(), 1)
         _corrupt_cache_integers(call, rng, strain)
-        shared = _share_rows(q, call.arguments.get("cu_seqlens_q"))
     words = ["pages"] * ("page_table" in call.arguments) + ["E4M3"] * (k.dtype == torch.uint8)
-    return Case(call, outputs, variant=" ".join(words), specified=not shared)
+    return Case(call, outputs, variant=" ".join(words))
 
 
 def _append(engine, rng, strain):
@@ -155,7 +151,9 @@ def _append(engine, rng, strain):
         _corrupt_cache_integers(call, rng, strain)
         entries = x["page_table"].flatten().tolist() if "page_table" in x else []
         pages = [page for page in entries if 0 <= page < x["k_cache"].shape[0]]
-        shared = len(set(pages)) < len(pages) or _share_rows(x["k"], x.get("cu_seqlens_q"))
+        shared = len(set(pages)) < len(pages) or any(
+            Side.of(x["k"], x.get("cu_seqlens_q"), None).falls
+        )
     return _Append(call, not shared)
 
 

@@ -1,4 +1,4 @@
-"""The seven promises of docs/contract.md, each observed on attention in both directions."""
+"""The first seven promises of docs/contract.md, each observed on attention in both directions."""
 
 import warnings
 
@@ -7,7 +7,6 @@ import observers
 import pytest
 import torch
 from harness import (
-    GUARD,
     NAN,
     Backward,
     Engine,
@@ -15,9 +14,8 @@ from harness import (
     directed_engines,
     embed,
     guards_hold,
-    surroundings_hold,
 )
-from observers import INT32_MAX, POISONS, capture, guarded, in_new_process
+from observers import POISONS, capture, guarded, in_new_process
 
 import instride
 from instride._errors import warn_of_layouts
@@ -330,50 +328,6 @@ class TestUnusedMemoryHasNoEffect:
             outputs = guarded(call.blank_outputs(), **layout)
             call.check(**outputs)
             assert guards_hold(outputs)
-
-    @pytest.mark.parametrize(
-        ("name", "values"),
-        [
-            ("cu_seqlens_q", [-5, 100, 200, 10_000]),
-            ("cu_seqlens_q", [-(2**63), 50, 2**32 + 60, 2**63 - 1]),
-            ("cu_seqlens_q", [INT32_MAX] * 4),
-            ("cu_seqlens_k", [-(2**31), -1, 250, INT32_MAX]),
-            ("cu_seqlens_k", [280, 10, 290, 0]),
-            ("seqlens_q", [-1, 101, INT32_MAX]),
-            ("seqlens_k", [2**32 + 5, -(2**63), 2**63 - 1]),
-        ],
-        ids=str,
-    )
-    def test_corrupt_offsets_and_lengths_are_clamped(self, engine, name, values):
-        q, k, v, options = engine.packed([100] * 3, [100] * 3)
-        wide = not all(-(2**31) <= value <= INT32_MAX for value in values)
-        options[name] = engine.ints(values, torch.int64 if wide else torch.int32)
-        call = engine.call(*(embed(x) for x in (q, k, v)), causal=True, **options)
-        outputs = guarded(call.blank_outputs())
-        results = call.run_into(**outputs)
-        assert guards_hold(outputs)
-        # Sequences that share keys leave the gradients of those keys unspecified.
-        shares_keys = values == [280, 10, 290, 0] and engine.direction is not Forward
-        if not shares_keys:
-            call.judge(results)
-
-    @pytest.mark.parametrize(
-        "offsets", [[300, 200, 100, 0], [0, 300, 0, 300], [0, 300] * 200, [150, -7, 10**9, 20]]
-    )
-    @pytest.mark.parametrize("keys", [300, 13_000])
-    def test_query_offsets_that_fall_stay_in_bounds(self, engine, offsets, keys):
-        """Such sequences share rows, so the values are unspecified. NaN would show a stray read."""
-        q, k, v = (embed(x) for x in engine.qkv(None, 300, keys, d=16))
-        call = engine.call(q, k, v, cu_seqlens_q=engine.ints(offsets))
-        for name in {"out", "lse", "dout"} & call.arguments.keys():
-            call.arguments[name] = embed(call.arguments[name].nan_to_num(0))
-        outputs = guarded({name: x.zero_() for name, x in call.blank_outputs().items()})
-        workspace = observers.guarded_workspace(call)
-        first, *_ = call.run_into(workspace=workspace, **outputs)
-        assert surroundings_hold(workspace, GUARD)
-        # What backward sums in its workspace for a shared row is unspecified too.
-        assert first.isfinite().all() or engine.direction is not Forward
-        assert guards_hold(outputs)
 
 
 class TestNoFavouriteFramework:

@@ -96,7 +96,7 @@ def test_rows_whose_entry_names_no_page_are_dropped(engine):
     ],
     ids=str,
 )
-def test_corrupt_offsets_and_counts_are_clamped(engine, name, values):
+def test_corrupt_offsets_and_counts_append_nan(engine, name, values):
     call = Append(engine, [(10, 40)] * 3)
     call.arguments[name] = engine.ints(values)
     call.check()

@@ -56,14 +56,13 @@ def test_poison_in_the_other_sequences_and_heads(engine, keys):
 
 
 @pytest.mark.parametrize("offsets", [[90, 2, 1, 0], [0, 3, 0, 3], [0, 2] * 200, [0, 90, 1, 2]])
-def test_query_offsets_that_fall_stay_in_bounds(engine, offsets):
-    """Such sequences share rows, so the values are unspecified."""
+def test_query_offsets_that_fall_give_nan_and_stay_in_bounds(engine, offsets):
     q, k, v = engine.randn(90, 4, 16), *(engine.randn(1, 64, 2, 16) for _ in "kv")
     table = engine.ints([0]).expand(len(offsets) - 1, 40)
     call = engine.call(q, k, v, cu_seqlens_q=engine.ints(offsets), page_table=table)
-    outputs = observers.guarded(call.blank_outputs())
+    outputs = observers.guarded({name: x.zero_() for name, x in call.blank_outputs().items()})
     workspace = observers.guarded_workspace(call, -1)
-    call.run_into(workspace=workspace, **outputs)
+    call.judge(call.run_into(workspace=workspace, **outputs))
     assert guards_hold(outputs | {"workspace": workspace})
 
 

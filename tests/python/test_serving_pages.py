@@ -92,7 +92,7 @@ def test_with_no_lengths_every_entry_is_used(engine, queries):
     [(torch.int32, -(2**31), INT32_MAX), (torch.int64, -(2**32) + 3, 2**32 + 3)],
     ids=["int32", "int64"],
 )
-def test_corrupt_entries_and_lengths_are_clamped(engine, queries, index, low, high):
+def test_corrupt_entries_and_lengths_give_nan(engine, queries, index, low, high):
     table = [[3, -1, 12, low, high, 4, 1000], [high] * 7, [low] * 7]
     table = embed(engine.ints(table, index), fill=high)
     tensors = pool(engine, queries)
@@ -104,7 +104,7 @@ def test_corrupt_entries_and_lengths_are_clamped(engine, queries, index, low, hi
 
 
 @pytest.mark.parametrize("offsets", [[-5, 1, 100, 10_000], [3, 4, 4, 9], [INT32_MAX] * 4], ids=str)
-def test_corrupt_query_offsets_are_clamped(engine, offsets):
+def test_corrupt_query_offsets_give_nan(engine, offsets):
     q, k, v = pool(engine, 40)
     options = {"page_table": engine.ints([[1, 2, 3]] * 3), "cu_seqlens_q": engine.ints(offsets)}
     call = Forward(engine, q.flatten(0, 1), k, v, **options)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from .cache import decode, gather, used_rows
+from .cache import decode, gather, room_of
 from .dropout import as_float32, keep_mask
+from .sequences import Side, spoiled_sequences
 
 # Scores held at once. A GPU takes more, because there the launches are what costs time.
 _CPU_SCORES = 1 << 22
@@ -68,7 +70,10 @@ class Block:
 
 
 class Call:
-    """The arguments of `instride.attention`, with the lengths and the seed read once."""
+    """The arguments of `instride.attention`, with the lengths and the seed read once.
+
+    Sequences that bad offsets or lengths spoil have no blocks, and a key without a page is 0.
+    """
 
     def __init__(
         self,
@@ -100,9 +105,27 @@ class Call:
     ) -> None:
         if dropout and seed is None:
             raise ValueError(f"dropout is {dropout}, so the reference needs the seed that was used")
+        self._packed = cu_seqlens_q is not None
+        self.query_side = Side.of(q, cu_seqlens_q, seqlens_q)
+        if page_table is None:
+            offsets = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+            self.key_side = Side.of(k, offsets, seqlens_k)
+        else:
+            self.key_side = Side(len(page_table), room_of(k, page_table), None, seqlens_k)
+        self.spoiled = spoiled_sequences(self.query_side, self.key_side)
+        self._queries, self._keys = (
+            [
+                range(0) if spoiled else rows
+                for rows, spoiled in zip(side.used, self.spoiled, strict=True)
+            ]
+            for side in (self.query_side, self.key_side)
+        )
+        self._missing_keys = None
         if page_table is not None:
-            packed = cu_seqlens_q is not None
-            k, v, cu_seqlens_k, seqlens_k = gather(k, v, page_table, seqlens_k, packed)
+            lengths = [len(rows) for rows in self._keys]
+            k, v, self._missing_keys = gather(k, v, page_table, lengths, self._packed)
+            if self._packed:
+                self._keys = [range(*ends) for ends in pairwise([0, *accumulate(lengths)])]
         k, v = decode(k, k_scale), decode(v, v_scale)
         self.q, self.k, self.v, self.sinks, self.bias = q, k, v, sinks, bias
         self.scale = q.shape[-1] ** -0.5 if scale is None else scale
@@ -110,9 +133,6 @@ class Call:
         self.gain = 1 / (1 - as_float32(dropout))
         self.lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3])
 
-        self._packed = cu_seqlens_q is not None
-        self._queries = used_rows(q, cu_seqlens_q, seqlens_q)
-        self._keys = used_rows(k, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, seqlens_k)
         reach = q.shape[-3] + k.shape[-3]
         left, right = (reach if side is None else min(side, reach) for side in window)
         self._left, self._right = left, 0 if causal else right
@@ -127,6 +147,33 @@ class Call:
             step = max(1, budget // max(1, len(run) * self.q.shape[-2] * len(columns)))
             for first in range(0, len(rows), step):
                 yield self._block(run, range(first, min(first + step, len(rows))))
+
+    def nan_queries(self) -> tuple[Tensor, Tensor]:
+        """Where `out` must be NaN, and where it may, with one column.
+
+        A key without a page reads as NaN, which can also reach its sequence's rows that hide it.
+        """
+        must = self.query_side.nan_rows(self.spoiled, self.q.device)[..., None, None]
+        must = must.expand(*self.q.shape[:-1], 1).clone()
+        may = must.clone()
+        if self._missing_keys is None or not self._missing_keys.any():
+            return must, may
+        for block in self.blocks():
+            missing = block.of_keys(self._missing_keys[..., None, None]).mT
+            block.of_queries(must).logical_or_((missing & ~block.hidden).any(-1, keepdim=True))
+            rows = self._queries[block.sequences.start]
+            whole = replace(block, query_rows=slice(rows.start, rows.stop))
+            whole.of_queries(may).logical_or_(missing.any(-1, keepdim=True))
+        return must, may
+
+    def nan_gradients(self) -> dict[str, Tensor]:
+        """Where each gradient must be NaN."""
+        spoiled = torch.tensor(self.spoiled, dtype=torch.bool, device=self.q.device)
+        keys = self.key_side.nan_rows(self.spoiled, self.q.device)[..., None, None]
+        by_sequence = self.bias is not None and self.bias.dim() == 4 and len(self.bias) > 1
+        bias = spoiled[:, None, None, None] if by_sequence else spoiled.any()
+        queries, _ = self.nan_queries()
+        return {"q": queries, "k": keys, "v": keys, "sinks": spoiled.any(), "bias": bias}
 
     def _runs(self) -> Iterator[range]:
         """Groups neighbours of a dense batch that have equal lengths, to evaluate them together."""

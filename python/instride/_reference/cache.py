@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
+from .sequences import Side
+
 _CODES = (torch.uint8, torch.float8_e4m3fn)
 _LARGEST = 448
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def decode(x: Tensor, scale: Tensor | None) -> Tensor:
@@ -19,26 +24,35 @@ def decode(x: Tensor, scale: Tensor | None) -> Tensor:
 
 def encode(x: Tensor, scale: Tensor | None) -> Tensor:
     """The E4M3 codes of (..., Hk, D), as uint8."""
-    x = x.float() if scale is None else x.float() / scale.reshape(-1, 1)
+    x = x.float().masked_fill(x.isinf(), math.nan)
+    if scale is not None:
+        x = x / scale.masked_fill(scale == 0, math.nan).reshape(-1, 1)
     return x.clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
+def room_of(k: Tensor, page_table: Tensor) -> int:
+    """The keys that a row of the table can name."""
+    return page_table.shape[1] * k.shape[1] if len(k) else 0
+
+
 def gather(
-    k: Tensor, v: Tensor, page_table: Tensor, seqlens_k: Tensor | None, packed: bool
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """The k, v, cu_seqlens_k and seqlens_k of the same call with no pages."""
-    (batch, width), (pages, page_size) = page_table.shape, k.shape[:2]
-    room = width * page_size if pages else 0
-    lengths = page_table.new_full((batch,), room) if seqlens_k is None else seqlens_k
-    lengths = lengths.long().clamp(0, room)
-    keys = torch.arange(max(lengths.tolist(), default=0), device=k.device)
-    page = page_table[:, keys // page_size].long().clamp(0, pages - 1)
-    row, offsets = (keys % page_size).expand_as(page), None
+    k: Tensor, v: Tensor, page_table: Tensor, lengths: list[int], packed: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The k and v of the same call with no pages, and which of their rows have no page."""
+    pages, page_size = k.shape[:2]
+    keys = torch.arange(max(lengths, default=0), device=k.device)
+    page = page_table[:, keys // page_size].long()
+    row = (keys % page_size).expand_as(page)
     if packed:
-        used = keys < lengths[:, None]
+        used = keys < keys.new_tensor(lengths)[:, None]
         page, row = page[used], row[used]
-        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    return _bytes(k)[page, row], _bytes(v)[page, row], offsets, lengths
+    missing = (page < 0) | (page >= pages)
+    k, v = (_bytes(x)[page.clamp(0, pages - 1), row] for x in (k, v))
+    return (
+        k.masked_fill(missing[..., None, None], 0),
+        v.masked_fill(missing[..., None, None], 0),
+        missing,
+    )
 
 
 def append(
@@ -57,33 +71,20 @@ def append(
     """As `instride.append_to_cache`, one row at a time."""
     pages, page_size = k_cache.shape[:2]
     table = [[b] for b in range(pages)] if page_table is None else page_table.tolist()
-    moves = []
-    for b, (rows, end) in enumerate(
-        zip(used_rows(k, cu_seqlens_q, seqlens_q), seqlens_k.tolist(), strict=True)
-    ):
+    moves, side = [], Side.of(k, cu_seqlens_q, seqlens_q)
+    for b, (rows, end) in enumerate(zip(side.used, seqlens_k.tolist(), strict=True)):
         first = b * k.shape[1] if cu_seqlens_q is None else 0
+        valid = side.valid_offsets[b] and side.valid_lengths[b]
+        spoiled = not valid or any(side.falls[max(b - 1, 0) : b + 2])
         for key, row in enumerate(rows, end - len(rows)):
             if 0 <= key < len(table[b]) * page_size and 0 <= table[b][key // page_size] < pages:
-                moves.append((first + row, table[b][key // page_size], key % page_size))
-    source, page, slot = torch.tensor(moves, dtype=torch.int64, device=k.device).view(-1, 3).T
+                moves.append((first + row, table[b][key // page_size], key % page_size, spoiled))
+    source, page, slot, nan = torch.tensor(moves, dtype=torch.int64, device=k.device).view(-1, 4).T
     for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         new = new.flatten(0, -3)[source]
-        _bytes(cache)[page, slot] = encode(new, scale) if cache.dtype in _CODES else new
-
-
-def used_rows(x: Tensor, offsets: Tensor | None, lengths: Tensor | None) -> list[range]:
-    """The rows of each sequence in `x`, clamped as the engines clamp them."""
-    rows = x.shape[-3]
-    if offsets is None:
-        spans = [(0, rows)] * x.shape[0]
-    else:
-        edges = [min(max(edge, 0), rows) for edge in offsets.tolist()]
-        spans = [(edges[i], max(edges[i : i + 2])) for i in range(len(edges) - 1)]
-    used = [rows] * len(spans) if lengths is None else lengths.tolist()
-    return [
-        range(begin, min(begin + max(length, 0), end))
-        for (begin, end), length in zip(spans, used, strict=True)
-    ]
+        new = encode(new, scale) if cache.dtype in _CODES else new
+        new.view(_INTEGERS[new.element_size()])[nan.bool()] = -1  # NaN in every type.
+        _bytes(cache)[page, slot] = new
 
 
 def _bytes(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .blocks import Call
 from .formulas import EXACT, Precision, backward, by_row, forward, zero_gradients
 from .noise import gradient_noise
-from .rule import Error, Output, distance, judge, largest
+from .rule import Error, Output, distance, judge, largest, take_nans
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def check_attention(
 ) -> Errors:
     """Raises AssertionError unless `out`, and `lse` if given, meet the accuracy rule.
 
-    `slack` multiplies the limits, for other libraries, which do not promise the rule.
+    `slack` multiplies the limits, for other libraries, which do not promise the rule. Rows that bad
+    offsets, lengths or pages govern must be NaN.
     """
     call = Call(q, k, v, **options)
     exact_out, exact_lse = forward(call, EXACT)
@@ -58,9 +59,12 @@ def check_attention(
         out_baseline, lse_baseline = largest(out_baseline), largest(lse_baseline)
 
     infinite = exact_lse.isinf()
+    must, may = call.nan_queries()
     outputs = [Output("out", out, q.dtype, exact_out, out_baseline, by_row(infinite))]
+    outputs[0] = take_nans(outputs[0], must, may)
     if lse is not None:
-        outputs.append(Output("lse", lse, torch.float32, exact_lse, lse_baseline, infinite))
+        output = Output("lse", lse, torch.float32, exact_lse, lse_baseline, infinite)
+        outputs.append(take_nans(output, must[..., 0].mT, may[..., 0].mT))
     errors = judge(outputs, 2, slack)
     return Errors(errors[0], None if lse is None else errors[1])
 
@@ -73,13 +77,15 @@ def check_gradients(
     v: Tensor,
     *,
     dlse: Tensor | None = None,
+    out: Tensor | None = None,
     slack: float = 1,
     **options: Any,
 ) -> dict[str, Error]:
     """Raises AssertionError unless the gradients meet the accuracy rule.
 
     `gradients` has any of the keys "q", "k", "v", "sinks" and "bias". Elements that no kept score
-    reaches must be exactly 0. No other element's limit is below its `gradient_noise`.
+    reaches must be exactly 0. No other element's limit is below its `gradient_noise`. `out` is
+    the one that backward read, if that is known.
     """
     call = Call(q, k, v, **options)
     reached = zero_gradients(call)
@@ -105,9 +111,11 @@ def check_gradients(
         )
         for name, gradient in gradients.items()
     ]
+    nans = call.nan_gradients()
+    outputs = [take_nans(x, nans[n], nans[n]) for x, n in zip(outputs, gradients, strict=True)]
     try:
         return dict(zip(gradients, judge(outputs, 3, slack), strict=True))
     except AssertionError:
-        noise = gradient_noise(call, dout, dlse)  # A third pass, so only when it could matter.
+        noise = gradient_noise(call, dout, dlse, out)  # A third pass, so only when it matters.
     outputs = [replace(x, least_limit=noise[n]) for x, n in zip(outputs, gradients, strict=True)]
     return dict(zip(gradients, judge(outputs, 3, slack), strict=True))

@@ -6,7 +6,7 @@ luck, for three reasons that follow from what it is given and not from how it is
 
 - dO·V and dO·O are separate float32 sums. Each is off by about one float32 rounding of the size of
   its terms, and that remains when the two cancel.
-- O arrives rounded to the input type.
+- O arrives rounded to the input type. Where that O is at hand, its real error counts too.
 - P is recomputed from a float32 LSE, so it is off by a factor of one float32 rounding of that LSE.
 
 These are carried to each element of each gradient. One row's errors share their causes, so they
@@ -23,7 +23,9 @@ _FLOAT32 = torch.finfo(torch.float32).eps
 
 
 @torch.no_grad()
-def gradient_noise(call: Call, dout: Tensor, dlse: Tensor | None) -> dict[str, Tensor]:
+def gradient_noise(
+    call: Call, dout: Tensor, dlse: Tensor | None, out: Tensor | None
+) -> dict[str, Tensor]:
     squares = zero_gradients(call)
     kv_heads = call.k.shape[-2]
     for block in call.blocks():
@@ -32,6 +34,9 @@ def gradient_noise(call: Call, dout: Tensor, dlse: Tensor | None) -> dict[str, T
         inexact_out = step.out.where(step.out != step.out.to(call.q.dtype), 0)
         in_delta = _FLOAT32 * (dout_size * _norm(step.out) + step.delta.abs())
         in_delta += torch.finfo(call.q.dtype).eps * _norm(step.dout * inexact_out)
+        if out is not None:
+            error = step.dout * (block.of_queries(out) - step.out)
+            in_delta += error.sum(-1, keepdim=True).abs().nan_to_num(0, 0, 0)
         in_dp = _FLOAT32 * by_kv_head(dout_size, _norm(step.v).mT)
         in_p = (_FLOAT32 * (1 + step.lse.nan_to_num(0, 0, 0).abs())).clamp(max=1)
         in_dx = step.p * in_delta + step.weights * in_dp + in_p * step.dx.abs()

@@ -7,7 +7,7 @@ input type (the baseline), plus one rounding of the largest output. A gradient's
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -72,6 +72,20 @@ def judge(outputs: list[Output], factor: float, slack: float) -> list[Error]:
                 f"expected {x.exact[at].item():.9g} within {limit[at].item():.3g}"
             )
     return errors
+
+
+def take_nans(x: Output, must: Tensor, may: Tensor) -> Output:
+    """Requires NaN where it `must` be, and leaves the NaN that `may` be out of the judgement."""
+    if x.result.shape != x.exact.shape or not may.any():
+        return x
+    nans = x.result.isnan()
+    if (numbers := must & ~nans).any():
+        at = tuple(numbers.nonzero()[0].tolist())
+        raise AssertionError(f"{x.name}{list(at)} = {x.result[at].item():.9g}, expected NaN")
+    excused = may & nans
+    return replace(
+        x, result=x.result.masked_fill(excused, 0), exact=x.exact.masked_fill(excused, 0)
+    )
 
 
 def distance(result: Tensor, exact: Tensor) -> Tensor:

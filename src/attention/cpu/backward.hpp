@@ -2,16 +2,19 @@
 //
 // Each gradient has a pass of its own, in which a task owns some of its elements and recomputes the
 // scores that add to them, in a fixed order. dq, dk and dv then cost seven products instead of
-// five, but no thread waits for another, the bits do not depend on the threads, and the memory does
-// not depend on the lengths.
+// five, but no thread waits for another, and the bits do not depend on the threads.
 //
 //   dP[key] = Σ V[key][column] · dO[column]          lanes are rows, as for the scores
 //   dq[column] += Σ K[key][column] · dx[key]         lanes are rows
 //   dk[key] += Σ dx[key][row] · q[row]               lanes are columns; dv likewise
 #pragma once
 
+#include <algorithm>
+#include <functional>
+
 #include "attention/cpu/scores.hpp"
 #include "attention/engines.hpp"
+#include "attention/large_lse.hpp"
 
 namespace instride::attention::cpu::INSTRIDE_ISA {
 
@@ -27,9 +30,9 @@ class Backward {
   /// Where lanes are columns, rows are cut into strips as wide as a panel is tall.
   static constexpr int kStrip = kPanelRows;
 
-  /// A row that gives no key any weight has an `lse` of +inf, and 0 for q, dout and `delta`.
+  /// A row that gives no key any weight has a `peak` of +inf, and 0 for q, dout and `delta`.
   struct Panel : Scores::Panel {
-    Vector lse[kPanelVectors], delta[kPanelVectors];
+    Vector peak[kPanelVectors], log_total[kPanelVectors], delta[kPanelVectors];
     Vector* dout;  ///< [value_size][width]
     Vector* dq;    ///< [head_size][width]
   };
@@ -43,7 +46,7 @@ class Backward {
   };
 
  public:
-  Backward(const BackwardProblem& problem, const Stack& stack, void* scratch)
+  Backward(const BackwardCall& problem, const Stack& stack, void* scratch)
       : problem_(problem),
         forward_(problem.forward),
         stack_(stack),
@@ -55,12 +58,15 @@ class Backward {
   INSTRIDE_ISA_TARGET void write_dq(std::int64_t first, std::int64_t end) const {
     const std::int64_t used_end = clamped(stack_.used_rows(), first, end);
     for (std::int64_t row = used_end; row < end; ++row) {
-      Scores::clear(scores_.template row_of<T>(problem_.dq, stack_.place(row)), problem_.dq.column,
-                    forward_.head_size);
+      scores_.clear(problem_.dq, stack_.place(row), forward_.head_size);
     }
     for (; first < used_end; first += kRows) {
       Panel panels[kRows / kPanelRows];
+      for (std::int64_t row = first; row < lesser(first + kRows, used_end); ++row) {
+        normalizer_of(stack_.place(row)) = {lse_of(stack_.place(row)), 0};
+      }
       const int count = start_all(panels, first, used_end);
+      renormalize(panels, count);
       sweep_keys(panels, count, {0, kMaxRows}, nullptr);
       for (int i = 0; i < count; ++i) {
         for (int row = 0; row < panels[i].rows; ++row) {
@@ -119,7 +125,8 @@ class Backward {
       } else {
         Row dout;
         read(problem_.dout, at, forward_.value_size, dout);
-        sum -= std::exp(std::min(double{sink} - lse_of(at), 0.0)) * delta_of(at, dout);
+        const auto [peak, log_total] = normalizer_of(at);
+        sum -= std::exp(std::min(sink - peak - log_total, 0.0)) * delta_of(at, dout);
       }
     }
     return sum;
@@ -127,6 +134,10 @@ class Backward {
 
  private:
   float lse_of(Place at) const { return *scores_.template row_of<const float>(forward_.lse, at); }
+
+  Normalizer& normalizer_of(Place at) const {
+    return *scores_.template row_of<Normalizer>(problem_.normalizers, at);
+  }
 
   float dlse_of(Place at) const {
     if (problem_.dlse.data == nullptr) return 0;
@@ -193,7 +204,8 @@ class Backward {
     Real* dout = scratch_ + layout_.dout + offset * forward_.value_size;
     scores_.start(panel, first, rows, q);
     panel.dout = Scores::zeroed(panel, dout, forward_.value_size);
-    for (Vector& lse : panel.lse) lse = Math::splat(kInfinity);
+    for (Vector& peak : panel.peak) peak = Math::splat(kInfinity);
+    for (Vector& log_total : panel.log_total) log_total = Vector{};
     for (Vector& delta : panel.delta) delta = Vector{};
 
     const std::ptrdiff_t pitch = panel.pitch();
@@ -208,9 +220,76 @@ class Backward {
       for (int column = 0; column < forward_.value_size; ++column) {
         dout[column * pitch + row] = values[column];
       }
-      panel.lse[row / kLanes][row % kLanes] = lse_of(at);
+      take_normalizer(panel, row);
       panel.delta[row / kLanes][row % kLanes] = delta_of(at, values);
     }
+  }
+
+  INSTRIDE_SIMD void take_normalizer(Panel& panel, int row) const {
+    const auto [peak, log_total] = normalizer_of(stack_.place(panel.first + row));
+    panel.peak[row / kLanes][row % kLanes] = peak;
+    panel.log_total[row / kLanes][row % kLanes] = log_total;
+  }
+
+  /// Whether the rounding of a row's LSE shows in its gradients. Small problems take no chance.
+  INSTRIDE_SIMD static bool has_large_lse(const Panel& panel, int row) {
+    constexpr Real kLeast = std::is_same_v<Real, double> ? 0
+                            : std::is_same_v<T, float>   ? kLargeLse / 16
+                                                         : kLargeLse;
+    const Real size = std::abs(panel.peak[row / kLanes][row % kLanes]);
+    return size >= kLeast && size < kInfinity;
+  }
+
+  /// Runs the softmax of the rows with a large LSE again, for their `Normalizer`s.
+  INSTRIDE_ISA_TARGET void renormalize(Panel* panels, int count) const {
+    bool wanted[kRows / kPanelRows] = {};
+    for (int i = 0; i < count; ++i) {
+      for (int row = 0; row < panels[i].rows; ++row) wanted[i] |= has_large_lse(panels[i], row);
+    }
+    if (std::none_of(wanted, wanted + count, std::identity())) return;
+
+    typename Scores::Softmax softmaxes[kRows / kPanelRows];
+    for (int i = 0; i < count; ++i) softmaxes[i].start();
+    const Range keys{panels[0].seen_by_any.begin, panels[count - 1].seen_by_any.end};
+    const ChunkedTile<Real> k = tile_for(0).k;
+    for (int first = tile_of(keys.begin); first < keys.end; first += kTileKeys) {
+      stop_if_interrupted();
+      const Range held = within(keys, first);
+      for (int key = held.begin; key < held.end; ++key) scores_.load(forward_.k, key, k);
+      for (int i = 0; i < count; ++i) {
+        const Range seen = within(panels[i].seen_by_any, first);
+        if (!wanted[i] || seen.size() <= 0) continue;
+        if (panels[i].width == 1) {
+          add_logits<1>(softmaxes[i], panels[i], k, seen);
+        } else {
+          add_logits<kPanelVectors>(softmaxes[i], panels[i], k, seen);
+        }
+      }
+    }
+    for (int i = 0; i < count; ++i) {
+      for (int row = 0; row < panels[i].rows; ++row) {
+        if (has_large_lse(panels[i], row)) adopt(softmaxes[i], panels[i], row);
+      }
+    }
+  }
+
+  template <int kWidth>
+  INSTRIDE_SIMD void add_logits(typename Scores::Softmax& softmax, const Panel& panel,
+                                ChunkedTile<Real> k, Range keys) const {
+    Vector carry[kWidth];
+    scores_.template make_logits<kWidth>(panel, k, keys, vectors_at(layout_.weights));
+    softmax.template weigh<kWidth>(keys.size(), vectors_at(layout_.weights), carry);
+  }
+
+  INSTRIDE_SIMD void adopt(const typename Scores::Softmax& softmax, Panel& panel, int row) const {
+    const Place at = stack_.place(panel.first + row);
+    const double sink = scores_.head_value(forward_.sinks, at.head, -kInfinity);
+    const double peak = softmax.peak[row / kLanes][row % kLanes], top = greater(peak, sink);
+    const double log_total = std::log(
+        softmax.total[row / kLanes][row % kLanes] * std::exp(peak - top) + std::exp(sink - top));
+    if (!is_rounding_of(lse_of(at), static_cast<float>(top - lse_of(at) + log_total))) return;
+    normalizer_of(at) = {top, log_total};
+    take_normalizer(panel, row);
   }
 
   /// Starts as many rows as the scratch holds. Returns the number of panels.
@@ -239,8 +318,7 @@ class Backward {
 
     for (int i = 0; i < keys.size() * kWidth; i += kWidth) {
       for (int w = 0; w < kWidth; ++w) {
-        // Rounded as lse was, the logit of a row's only key gives 1 however large it is.
-        const Vector excess = Math::as_float32(weights[i + w]) - panel.lse[w];
+        const Vector excess = weights[i + w] - panel.peak[w] - panel.log_total[w];
         const Vector p = Math::exponential(excess > 0.0F ? Vector{} : excess);
         const Vector gain = drops ? gains[i + w] : Math::splat(1);
         weights[i + w] = p * gain;
@@ -262,6 +340,7 @@ class Backward {
     keys = common(keys, {panels[0].seen_by_any.begin, panels[count - 1].seen_by_any.end});
     const Tile tile = tile_for(0);
     for (int first = tile_of(keys.begin); first < keys.end; first += kTileKeys) {
+      stop_if_interrupted();
       load(tile, within(keys, first));
       for (int i = 0; i < count; ++i) {
         const Range seen = within(common(keys, panels[i].seen_by_any), first);
@@ -320,6 +399,7 @@ class Backward {
           static_cast<int>(lesser<std::int64_t>(stack_.used_rows() - first, kPanelRows));
       const Range seen = common(keys, scores_.seen_by_any(first, rows));
       if (seen.size() <= 0) continue;
+      stop_if_interrupted();
       Panel panel;
       start(panel, first, rows, 0);
       copy_rows(panel, forward_.q, forward_.head_size, vectors_at(layout_.q_rows));
@@ -347,7 +427,7 @@ class Backward {
     for (int row = 0; row < panel.rows; ++row) {
       Row values;
       read(operand, stack_.place(panel.first + row), columns, values);
-      const bool idle = panel.lse[row / kLanes][row % kLanes] == kInfinity;
+      const bool idle = panel.peak[row / kLanes][row % kLanes] == kInfinity;
       for (int i = 0; i < values.count; ++i) {
         strips[(i / kPanelVectors * kPanelRows + row) * kPanelVectors + i % kPanelVectors] =
             idle ? Vector{} : values.vectors[i];
@@ -383,18 +463,16 @@ class Backward {
 
   INSTRIDE_ISA_TARGET void store_key(int key, bool is_used, std::ptrdiff_t buffer, Real factor,
                                      const Operand& operand, int columns) const {
-    T* to = operand.at<T>(stack_.keys.outer, key, stack_.kv_head);
-    const std::int64_t stride = operand.column;
-    if (!is_used) return Scores::clear(to, stride, columns);
+    const int outer = stack_.keys.outer, head = stack_.kv_head;
+    if (!is_used) return store_row<T>(operand, outer, key, head, 0, columns, [](int) { return 0; });
     for (int column = 0; column < columns; column += kStrip) {
       const auto* from = reinterpret_cast<const Real*>(strip_of(buffer, key, columns, column));
-      for (int i = 0; i < lesser(kStrip, columns - column); ++i) {
-        to[(column + i) * stride] = T(static_cast<float>(from[i] * factor));
-      }
+      store_row<T>(operand, outer, key, head, column, lesser(kStrip, columns - column),
+                   [from, factor](int i) { return from[i] * factor; });
     }
   }
 
-  const BackwardProblem& problem_;
+  const BackwardCall& problem_;
   const Problem& forward_;
   Stack stack_;
   Scores scores_;

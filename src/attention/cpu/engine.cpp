@@ -2,6 +2,9 @@
 #include "attention/cpu/cursor.hpp"
 #include "attention/cpu/scratch.hpp"
 #include "attention/engines.hpp"
+#include "attention/faults.hpp"
+#include "core/carver.hpp"
+#include "core/elements.hpp"
 #include "core/isa.hpp"
 #include "core/team.hpp"
 
@@ -84,6 +87,43 @@ std::size_t bytes_per_thread(const Problem& problem) {
   return scratch_bytes<Layout>(problem.head_size, problem.value_size);
 }
 
+struct BackwardWorkspace {
+  Operand normalizers;
+  void* threads;
+  std::size_t bytes;
+
+  static BackwardWorkspace carve(const Problem& p, void* workspace) {
+    Carver carver(workspace);
+    const std::int64_t rows = p.queries.total_rows(p.batch);
+    const Operand normalizers{carver.array<Normalizer>(rows * p.heads),
+                              p.queries.packed() ? 1 : p.queries.rows, 1, rows, 1};
+    void* threads = carver.array<std::byte>(
+        Team::workspace_bytes(useful_threads(p), bytes_per_thread<BackwardScratch>(p)));
+    return {normalizers, threads, carver.bytes()};
+  }
+};
+
+void write_nan(const Problem& p, const void* data, std::int64_t index, bool is_float32) {
+  write_element(is_float32 ? DType::float32 : p.dtype, const_cast<void*>(data), index,
+                std::numeric_limits<float>::quiet_NaN());
+}
+
+/// Writes NaN over the rows of a result that bad offsets or lengths govern.
+void spoil_rows(const Problem& p, const Faults& faults, bool of_keys, const Operand& result,
+                int columns) {
+  if (result.data == nullptr) return;
+  faults.for_each_gap(p, of_keys, [&](const Gap& gap, bool is_nan) {
+    for (int row = gap.rows.begin; row < gap.rows.end && is_nan; ++row) {
+      for (int head = 0; head < (of_keys ? p.kv_heads : p.heads); ++head) {
+        const std::int64_t first = gap.outer * result.outer + row * result.row + head * result.head;
+        for (int column = 0; column < columns; ++column) {
+          write_nan(p, result.data, first + column * result.column, result.wide);
+        }
+      }
+    }
+  });
+}
+
 }  // namespace
 
 std::size_t workspace_bytes(const Problem& problem, const DeviceFacts& /*device*/) {
@@ -95,17 +135,23 @@ Status forward(const Problem& problem, const Launch& launch) {
                   bytes_per_thread<ForwardScratch>(problem));
   team.share(tasks_along(Axis::queries, problem, team),
              [&](const Task& task, void* scratch) { kernels().out(problem, task, scratch); });
+  if (Faults::any_among(problem, 0, 1)) {
+    const Faults faults = Faults::of(problem);
+    spoil_rows(problem, faults, false, problem.out, problem.value_size);
+    spoil_rows(problem, faults, false, problem.lse, 1);
+  }
   return {};
 }
 
 std::size_t backward_workspace_bytes(const BackwardProblem& problem,
                                      const DeviceFacts& /*device*/) {
-  return Team::workspace_bytes(useful_threads(problem.forward),
-                               bytes_per_thread<BackwardScratch>(problem.forward));
+  return BackwardWorkspace::carve(problem.forward, nullptr).bytes;
 }
 
-Status backward(const BackwardProblem& problem, const Launch& launch) {
-  const Team team(useful_threads(problem.forward), launch.workspace,
+Status backward(const BackwardProblem& backward, const Launch& launch) {
+  const auto workspace = BackwardWorkspace::carve(backward.forward, launch.workspace);
+  const BackwardCall problem{backward, workspace.normalizers};
+  const Team team(useful_threads(problem.forward), workspace.threads,
                   bytes_per_thread<BackwardScratch>(problem.forward));
   team.share(tasks_along(Axis::queries, problem.forward, team),
              [&](const Task& task, void* scratch) { kernels().dq(problem, task, scratch); });
@@ -121,6 +167,16 @@ Status backward(const BackwardProblem& problem, const Launch& launch) {
     team.share(Numbers{problem.forward.heads}, [&](std::int64_t head, void* /*scratch*/) {
       kernels().dsink(problem, static_cast<int>(head));
     });
+  }
+  if (const Problem& p = problem.forward; Faults::any_among(p, 0, 1)) {
+    const Faults faults = Faults::of(p);
+    spoil_rows(p, faults, false, problem.dq, p.head_size);
+    spoil_rows(p, faults, true, problem.dk, p.head_size);
+    spoil_rows(p, faults, true, problem.dv, p.value_size);
+    faults.for_each_sum(p, problem.dsinks, problem.dbias, 0, 1,
+                        [&](const void* data, std::int64_t index, bool is_float32) {
+                          write_nan(p, data, index, is_float32);
+                        });
   }
   return {};
 }

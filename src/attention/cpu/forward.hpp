@@ -4,6 +4,8 @@
 // tile of keys is converted once and used by all the panels.
 #pragma once
 
+#include <algorithm>
+
 #include "attention/cpu/scores.hpp"
 
 namespace instride::attention::cpu::INSTRIDE_ISA {
@@ -18,9 +20,8 @@ class Forward {
   static constexpr int kRows = Scratch<Real>::kRows;
 
   struct Panel : Scores::Panel {
-    Vector peak[kPanelVectors];   ///< The largest logit so far.
-    Vector total[kPanelVectors];  ///< The sum of e^(logit - peak).
-    Vector* out;                  ///< [value_size][width], not yet divided by `total`.
+    typename Scores::Softmax softmax;
+    Vector* out;  ///< [value_size][width], not yet divided by `total`.
   };
 
  public:
@@ -50,6 +51,7 @@ class Forward {
     }
     const Range keys = scores_.seen_by_any(first, rows);
     for (int tile = tile_of(keys.begin); tile < keys.end; tile += kTileKeys) {
+      stop_if_interrupted();
       if (problem_.e4m3) {
         load<Code>(within(keys, tile));
       } else {
@@ -73,8 +75,7 @@ class Forward {
     scores_.start(panel, first + offset, rows, scratch_ + layout_.q + offset * problem_.head_size);
     panel.out = Scores::zeroed(panel, scratch_ + layout_.out + offset * problem_.value_size,
                                problem_.value_size);
-    for (Vector& peak : panel.peak) peak = Math::splat(-kInfinity);
-    for (Vector& total : panel.total) total = Vector{};
+    panel.softmax.start();
   }
 
   Real* loaded_v(int key) const {
@@ -84,10 +85,22 @@ class Forward {
   template <class Element>
   INSTRIDE_ISA_TARGET void load(Range keys) const {
     for (int key = keys.begin; key < keys.end; ++key) {
+      if (!scores_.has_page(key)) {
+        load_nan(key);
+        continue;
+      }
       scores_.template load<Element>(problem_.k, key, k_);
       convert(scores_.template key_row<Element>(problem_.v, key, problem_.value_size),
               problem_.v.column, problem_.value_size, loaded_v(key));
     }
+  }
+
+  void load_nan(int key) const {
+    constexpr Real kNan = std::numeric_limits<Real>::quiet_NaN();
+    for (int column = 0; column < problem_.head_size; column += kChunkColumns) {
+      std::fill_n(k_.at(key, column), kChunkColumns, kNan);
+    }
+    std::fill_n(loaded_v(key), problem_.value_size, kNan);
   }
 
   /// Adds loaded keys to a panel's sums.
@@ -96,7 +109,7 @@ class Forward {
     auto* scores = reinterpret_cast<Vector*>(scratch_ + layout_.scores);  // [key][kWidth]
     Vector carry[kWidth];
     scores_.template make_logits<kWidth>(panel, k_, keys, scores);
-    make_weights<kWidth>(panel, keys.size(), scores, carry);
+    panel.softmax.template weigh<kWidth>(keys.size(), scores, carry);
     if (problem_.dropout.on()) {
       auto* gains = reinterpret_cast<Vector*>(scratch_ + layout_.gains);
       scores_.template make_gains<kWidth>(panel, keys, gains);
@@ -113,40 +126,13 @@ class Forward {
     });
   }
 
-  /// Turns logits into e^(logit - peak). `carry` receives what earlier sums must shrink by.
-  template <int kWidth>
-  INSTRIDE_SIMD static void make_weights(Panel& panel, std::ptrdiff_t keys, Vector* scores,
-                                         Vector* carry) {
-    Vector peak[kWidth], base[kWidth], total[kWidth];
-    for (int w = 0; w < kWidth; ++w) peak[w] = panel.peak[w];
-    for (std::ptrdiff_t key = 0; key < keys; ++key) {
-      for (int w = 0; w < kWidth; ++w) peak[w] = Math::maximum(scores[key * kWidth + w], peak[w]);
-    }
-    for (int w = 0; w < kWidth; ++w) {
-      base[w] = peak[w] == -kInfinity ? Vector{} : peak[w];
-      total[w] = Vector{};
-    }
-    for (std::ptrdiff_t key = 0; key < keys; ++key) {
-      for (int w = 0; w < kWidth; ++w) {
-        const Vector weight = Math::exponential(scores[key * kWidth + w] - base[w]);
-        scores[key * kWidth + w] = weight;
-        total[w] += weight;
-      }
-    }
-    for (int w = 0; w < kWidth; ++w) {
-      carry[w] = Math::exponential(panel.peak[w] - base[w]);
-      panel.total[w] = panel.total[w] * carry[w] + total[w];
-      panel.peak[w] = peak[w];
-    }
-  }
-
   INSTRIDE_ISA_TARGET void finish(const Panel& panel) const {
     for (int row = 0; row < panel.rows; ++row) {
       const Place at = stack_.place(panel.first + row);
       const float sink = scores_.head_value(problem_.sinks, at.head, -kInfinity);
-      const double peak = panel.peak[row / kLanes][row % kLanes];
-      double total = panel.total[row / kLanes][row % kLanes];
-      if (total == 0 || sink == kInfinity) {
+      const double peak = panel.softmax.peak[row / kLanes][row % kLanes];
+      double total = panel.softmax.total[row / kLanes][row % kLanes];
+      if (total == 0 || (sink == kInfinity && !std::isnan(total))) {
         clear(at, sink);
         continue;
       }
@@ -164,8 +150,7 @@ class Forward {
 
   /// Writes a row that gives no key any weight.
   void clear(Place at, float lse) const {
-    Scores::clear(scores_.template row_of<T>(problem_.out, at), problem_.out.column,
-                  problem_.value_size);
+    scores_.clear(problem_.out, at, problem_.value_size);
     store_lse(at, lse);
   }
 

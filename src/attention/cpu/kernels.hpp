@@ -44,20 +44,20 @@ inline void write_out(const Problem& problem, const Task& task, void* scratch) {
   });
 }
 
-inline void write_dq(const BackwardProblem& problem, const Task& task, void* scratch) {
+inline void write_dq(const BackwardCall& problem, const Task& task, void* scratch) {
   with_kernel<Backward>(problem, problem.forward, task.stack, scratch, [&](const auto& kernel) {
     kernel.write_dq(task.first, task.first + task.count);
   });
 }
 
-inline void write_dk_and_dv(const BackwardProblem& problem, const Task& task, void* scratch) {
+inline void write_dk_and_dv(const BackwardCall& problem, const Task& task, void* scratch) {
   const auto first = static_cast<int>(task.first);
   with_kernel<Backward>(problem, problem.forward, task.stack, scratch, [&](const auto& kernel) {
     kernel.write_dk_and_dv({first, first + task.count});
   });
 }
 
-inline void write_dbias(const BackwardProblem& problem, const BiasTask& task, void* scratch) {
+inline void write_dbias(const BackwardCall& problem, const BiasTask& task, void* scratch) {
   const Problem& forward = problem.forward;
   auto* sums = static_cast<double*>(scratch);
   std::fill_n(sums, task.keys.size() * kBiasTaskQueries, 0.0);
@@ -79,7 +79,7 @@ inline void write_dbias(const BackwardProblem& problem, const BiasTask& task, vo
   }
 }
 
-inline void write_dsink(const BackwardProblem& problem, int head) {
+inline void write_dsink(const BackwardCall& problem, int head) {
   const Problem& forward = problem.forward;
   double sum = 0;
   for (int sequence = 0; sequence < forward.batch; ++sequence) {

@@ -54,6 +54,20 @@ INSTRIDE_SIMD void convert(const T* __restrict from, std::int64_t stride, int co
   for (int i = 0; i < count; ++i) to[i] = static_cast<float>(from[i]);
 }
 
+/// Sets `count` elements of a result's row, from `first` on, to `value(i)`. `T` is the type of q.
+template <class T, class Value>
+INSTRIDE_SIMD void store_row(const Operand& result, int outer, int row, int head, int first,
+                             int count, const Value& value) {
+  const std::int64_t stride = result.column;
+  if (result.wide) {
+    float* to = result.at<float>(outer, row, head) + first * stride;
+    for (int i = 0; i < count; ++i) to[i * stride] = static_cast<float>(value(i));
+  } else {
+    T* to = result.at<T>(outer, row, head) + first * stride;
+    for (int i = 0; i < count; ++i) to[i * stride] = T(static_cast<float>(value(i)));
+  }
+}
+
 /// Tiles start at multiples of `kTileKeys`, so a panel meets the same ones in any task.
 inline int tile_of(int key) { return key - key % kTileKeys; }
 
@@ -105,6 +119,43 @@ class Scorer {
 
     /// Between the columns of a transposed row.
     std::ptrdiff_t pitch() const { return std::ptrdiff_t{width} * kLanes; }
+  };
+
+  /// The online softmax of a panel's rows.
+  struct Softmax {
+    Vector peak[kPanelVectors];   ///< The largest logit so far.
+    Vector total[kPanelVectors];  ///< The sum of e^(logit - peak).
+
+    INSTRIDE_SIMD void start() {
+      for (Vector& x : peak) x = Math::splat(-kInfinity);
+      for (Vector& x : total) x = Vector{};
+    }
+
+    /// Turns logits into e^(logit - peak). `carry` receives what earlier sums must shrink by.
+    template <int kWidth>
+    INSTRIDE_SIMD void weigh(std::ptrdiff_t keys, Vector* scores, Vector* carry) {
+      Vector top[kWidth], base[kWidth], sum[kWidth];
+      for (int w = 0; w < kWidth; ++w) top[w] = peak[w];
+      for (std::ptrdiff_t key = 0; key < keys; ++key) {
+        for (int w = 0; w < kWidth; ++w) top[w] = Math::maximum(scores[key * kWidth + w], top[w]);
+      }
+      for (int w = 0; w < kWidth; ++w) {
+        base[w] = top[w] == -kInfinity ? Vector{} : top[w];
+        sum[w] = Vector{};
+      }
+      for (std::ptrdiff_t key = 0; key < keys; ++key) {
+        for (int w = 0; w < kWidth; ++w) {
+          const Vector weight = Math::exponential(scores[key * kWidth + w] - base[w]);
+          scores[key * kWidth + w] = weight;
+          sum[w] += weight;
+        }
+      }
+      for (int w = 0; w < kWidth; ++w) {
+        carry[w] = Math::exponential(peak[w] - base[w]);
+        total[w] = total[w] * carry[w] + sum[w];
+        peak[w] = top[w];
+      }
+    }
   };
 
   Scorer(const Problem& problem, const Stack& stack)
@@ -185,21 +236,23 @@ class Scorer {
   INSTRIDE_SIMD void store(const Panel& panel, int row, const Vector* sums, double factor,
                            const Operand& operand, int columns) const {
     const Real* from = reinterpret_cast<const Real*>(sums) + row;
-    T* to = row_of<T>(operand, stack_.place(panel.first + row));
-    for (int column = 0; column < columns; ++column) {
-      to[column * operand.column] = T(static_cast<float>(from[column * panel.pitch()] * factor));
-    }
+    const Place at = stack_.place(panel.first + row);
+    store_row<T>(operand, stack_.queries.outer, at.query, at.head, 0, columns,
+                 [from, factor, pitch = panel.pitch()](int i) { return from[i * pitch] * factor; });
   }
 
-  static void clear(T* row, std::int64_t stride, int columns) {
-    for (int column = 0; column < columns; ++column) row[column * stride] = T(0.0F);
+  INSTRIDE_ISA_TARGET void clear(const Operand& operand, Place at, int columns) const {
+    store_row<T>(operand, stack_.queries.outer, at.query, at.head, 0, columns,
+                 [](int) { return 0; });
   }
+
+  bool has_page(int key) const { return problem_.pages.place(stack_.keys.outer, key).exists(); }
 
   /// Rows of one head often lie pages apart, where the hardware does not fetch ahead.
   template <class Element>
   INSTRIDE_SIMD const Element* key_row(const Operand& operand, int key, int columns) const {
     constexpr int kAhead = 8;
-    if (operand.column == 1 && key + kAhead < stack_.keys.length) {
+    if (operand.column == 1 && key + kAhead < stack_.keys.length && has_page(key + kAhead)) {
       const auto* ahead = address_of<Element>(operand, key + kAhead);
       for (int column = 0; column < columns; column += kCacheLine / sizeof(Element)) {
         __builtin_prefetch(ahead + column);

@@ -58,13 +58,24 @@ struct BiasTask {
   Range queries, keys;
 };
 
+/// A row's P is exp((logit - peak) - log_total). As a rule these are its LSE and 0; see
+/// attention/large_lse.hpp.
+struct Normalizer {
+  double peak, log_total;
+};
+
+/// The pass for dq writes each row's `Normalizer`, and the later ones read it.
+struct BackwardCall : BackwardProblem {
+  Operand normalizers;
+};
+
 /// Each task has its outputs to itself, and `scratch` starts a cache line.
 struct Kernels {
   void (*out)(const Problem& problem, const Task& task, void* scratch);
-  void (*dq)(const BackwardProblem& problem, const Task& task, void* scratch);
-  void (*dk_and_dv)(const BackwardProblem& problem, const Task& task, void* scratch);
-  void (*dbias)(const BackwardProblem& problem, const BiasTask& task, void* scratch);
-  void (*dsink)(const BackwardProblem& problem, int head);
+  void (*dq)(const BackwardCall& problem, const Task& task, void* scratch);
+  void (*dk_and_dv)(const BackwardCall& problem, const Task& task, void* scratch);
+  void (*dbias)(const BackwardCall& problem, const BiasTask& task, void* scratch);
+  void (*dsink)(const BackwardCall& problem, int head);
 };
 
 // kernels.hpp, compiled for each instruction set. The last two exist on x86-64 only.

@@ -30,19 +30,32 @@ __global__ void __launch_bounds__(kThreads)
   const QueryRow row = params.schedule.row(tile, threadIdx.x / 16);
   wait_for_previous_kernel();
   if (tile.steps == 0 || !row.used) return;
-  const auto& [parts, total, format] = params.gradients[blockIdx.y];
+  const Operand &parts = params.gradients[blockIdx.y].parts,
+                &total = params.gradients[blockIdx.y].total;
+  const RowFormat& format = params.gradients[blockIdx.y].format;
   for (int column = threadIdx.x % 16 * 8; column < format.columns; column += 128) {
-    float sums[8] = {};
+    float sums[2][4] = {};
 #pragma unroll 4
     for (int part = 0; part < params.parts; ++part) {
       const int head = part * params.keys.heads + row.head;
-      const auto chunk = Chunk<T>::load(parts.at<T>(tile.query_outer, row.query, head) + column);
+      const float* source = parts.at<float>(tile.query_outer, row.query, head) + column;
+      const Chunk<float> chunks[2] = {Chunk<float>::load(source), Chunk<float>::load(source + 4)};
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] += chunk[i];
+      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] += chunks[i / 4][i % 4];
     }
-    Chunk<T>::round(sums).store_global(
-        total.at<T>(tile.query_outer, row.query, row.head) + column * total.column, total.column,
-        format.aligned, format.columns - column);
+    const auto store = [&]<class Stored>(const Chunk<Stored>& chunk, int first) {
+      chunk.store_global(
+          total.at<Stored>(tile.query_outer, row.query, row.head) + first * total.column,
+          total.column, format.aligned, format.columns - first);
+    };
+    const auto& [low, high] = sums;
+    if (total.wide) {
+      store(Chunk<float>::round(low), column);
+      store(Chunk<float>::round(high), column + 4);
+    } else {
+      store(Chunk<T>::round({low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]}),
+            column);
+    }
   }
 }
 

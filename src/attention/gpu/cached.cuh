@@ -7,6 +7,17 @@
 
 namespace instride::attention {
 
+struct alignas(128) NanRow {
+  std::uint8_t bytes[1024];  ///< Of the largest head. All ones are NaN in every type of cache.
+
+  constexpr NanRow() : bytes{} {
+    for (std::uint8_t& byte : bytes) byte = 0xff;
+  }
+};
+
+/// What is read in place of a row of a page that does not exist.
+static __device__ const NanRow kNanRow;
+
 /// The rows of k or v from `first_column` on, with strides in bytes.
 struct CachedOperand {
   Operand rows;
@@ -21,6 +32,16 @@ struct CachedOperand {
     const auto bits =
         reinterpret_cast<std::uintptr_t>(rows.data) | rows.outer | rows.row | rows.head;
     return {rows, columns - first_column, rows.column == bytes && bits % 16 == 0};
+  }
+
+  INSTRIDE_DEVICE const char* row(Pages::Place place, int head) const {
+    const char* data = device::unhoisted(rows.at<const char>(place.outer, place.row, head));
+    return place.exists() ? data : reinterpret_cast<const char*>(kNanRow.bytes);
+  }
+
+  /// Between the elements of a result of `row`.
+  INSTRIDE_DEVICE std::int64_t column_stride(const char* row) const {
+    return row == reinterpret_cast<const char*>(kNanRow.bytes) ? 0 : rows.column;
   }
 };
 
@@ -62,8 +83,7 @@ class CachedKeys {
 
   /// Null if it is absent.
   INSTRIDE_DEVICE const char* row(const CachedOperand& operand, Pages::Place place, int key) const {
-    const char* data =
-        device::unhoisted(operand.rows.at<const char>(place.outer, place.row, head_));
+    const char* data = operand.row(place, head_);
     return has(key) ? data : nullptr;
   }
 
@@ -157,7 +177,8 @@ struct WarpCachedRows {
       }
 #pragma unroll 4
       for (int i = byte; i < byte + 16; ++i) {
-        const std::int64_t index = (i >> (size - 1)) * operand.rows.column + (i & (size - 1));
+        const std::int64_t index =
+            (i >> (size - 1)) * operand.column_stride(source) + (i & (size - 1));
         target.bytes[offset + i - byte] = i < bytes ? __ldg(source + index) : 0;
       }
     }

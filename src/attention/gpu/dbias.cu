@@ -4,22 +4,17 @@
 // visits in turn every tile of scores that reads the piece, so the sum needs no atomics.
 //
 // Tiles. A piece is 64 x 64 entries. The last entry of an axis is a piece of its own, since it
-// collects every later position: all of them, if the axis is broadcast. Heads go through shared
-// memory 64 columns at a time, so one kernel serves every head size.
+// collects every later position: all of them, if the axis is broadcast.
 //
 // Barriers. Block-wide ones around each load.
 #include "attention/gpu/pass.cuh"
-#include "attention/gpu/variant.cuh"
+#include "attention/gpu/recompute.cuh"
 #include "device/launch.cuh"
-#include "device/mma.cuh"
 
 namespace instride::attention {
 namespace {
 
-using namespace device;
-
-constexpr int kThreads = 128;
-constexpr int kSide = 64;
+using namespace recompute;
 
 struct Traits : PassTraits<Pass::dq> {
   static constexpr bool kThroughSoftcap = false;
@@ -32,10 +27,9 @@ struct Params {
 };
 
 template <class T>
-struct Storage {
-  SharedTile<T, kSide, kPanelColumns> rows, columns;
+struct Storage : Panels<T> {
   float sums[kSide][kSide + 1];
-  SharedStatistics<kSide> statistics;
+  SharedStatistics<kSide, true> statistics;
 };
 
 /// A piece along one axis whose last entry is `last`.
@@ -55,32 +49,6 @@ struct Piece {
   }
 };
 
-/// Some rows of one head of a sequence.
-struct Rows {
-  int outer, head;
-  Range range;
-};
-
-/// The product of two operands' rows, over all their columns.
-template <class T>
-INSTRIDE_DEVICE void multiply(Accumulator<kSide> (&product)[1], Storage<T>& shared, int columns,
-                              const Operand& left, const Rows& left_rows, const Operand& right,
-                              const Rows& right_rows) {
-  for (int first = 0; first < columns; first += kPanelColumns) {
-    const auto load = [&](auto& tile, const Operand& operand, const Rows& rows) {
-      block_copy<kThreads>(tile, format_of(operand, columns - first), [&](int index) {
-        const T* row = operand.at<T>(rows.outer, rows.range.begin + index, rows.head);
-        return GlobalRow<const T>{row + first * operand.column, index < rows.range.size()};
-      });
-    };
-    __syncthreads();
-    load(shared.rows, left, left_rows);
-    load(shared.columns, right, right_rows);
-    block_wait_for_copies();
-    warp_multiply_transposed(product, shared.rows, 16 * warp_index(), shared.columns);
-  }
-}
-
 /// Adds dS of up to 64 x 64 positions to `sums`.
 template <class T>
 INSTRIDE_DEVICE void add_tile(Accumulator<kSide>& sums, Storage<T>& shared, const PassParams& pass,
@@ -93,7 +61,7 @@ INSTRIDE_DEVICE void add_tile(Accumulator<kSide>& sums, Storage<T>& shared, cons
   tile.head_end = queries.head + 1;
   tile.mask = mask;
   __syncthreads();
-  shared.statistics.template copy<kThreads>(threadIdx.x, [&](int index) {
+  shared.statistics.template copy<kThreads>(threadIdx.x, pass.statistics, [&](int index) {
     return GlobalRow<const Statistics>{
         pass.statistics.at<Statistics>(queries.outer, queries.range.begin + index, queries.head),
         index < queries.range.size()};

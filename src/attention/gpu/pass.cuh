@@ -39,7 +39,7 @@ struct PassParams {
   Schedule schedule;
   int step_heads;  ///< Each step is taken for this many heads.
   int laps = 1;    ///< The steps are walked this many times, for other heads each time.
-  Operand statistics;
+  StatisticsRows statistics;
   float shift_unit;
   Operand from_slopes, from_weights;
   device::RowFormat from_slopes_format, from_weights_format;
@@ -140,18 +140,30 @@ class StepWalk {
 };
 
 /// Turns prepared scores into P.
-template <bool General, class Shifts, int Keys>
-INSTRIDE_DEVICE void exponentiate(const Problem& problem, const Shifts& shifts,
+///
+/// The LSE was rounded, so with large logits a weight can come out far above 1, and is capped. The
+/// cap that costs no instruction turns NaN into 0. That serves where dS is computed too, which gets
+/// the NaN from delta, and hands it to dv in `PassSums::store`.
+template <class Traits, bool General, bool Transposed, int Keys>
+INSTRIDE_DEVICE void exponentiate(const Problem& problem,
+                                  const WarpStatistics<Transposed>& statistics,
                                   device::Accumulator<Keys>& scores) {
   using namespace device;
-  const float shift_to_nats = problem.has_plain_scores() ? kLn2 : 1.0f;
-  const float scale2 = problem.scale * kLog2E;
-  shifts.combine(scores, [&](float score, float shift) {
-    const float exponent =
-        General ? fmaf(shift, shift_to_nats, score) * kLog2E : fmaf(score, scale2, shift);
-    // The LSE was rounded, so with large logits a weight can come out far above 1.
-    return __saturatef(fast_exp2(exponent));
-  });
+  const auto weight = [](float exponent) {
+    const float power = fast_exp2(exponent);
+    return Traits::kFromSlopes ? __saturatef(power) : at_most(power, 1.0f);
+  };
+  if constexpr (General) {
+    const float to_nats = problem.has_plain_scores() ? kLn2 : 1.0f;
+    statistics.shifts.combine(
+        scores, [&](float score, float shift) { return fmaf(shift, to_nats, score); });
+    statistics.residuals.combine(
+        scores, [&](float score, float residual) { return weight(fmaf(score, kLog2E, residual)); });
+  } else {
+    const float scale2 = problem.scale * kLog2E;
+    statistics.shifts.combine(
+        scores, [&](float score, float shift) { return weight(fmaf(score, scale2, shift)); });
+  }
 }
 
 /// One step's way from the two products to P, in `scores`, and dS, in `slopes`.
@@ -172,7 +184,7 @@ INSTRIDE_DEVICE void differentiate(const WarpRows<T, General, Transposed>& rows,
   if (Traits::kFromSlopes && General) center_slopes();
   rows.prepare(scores, first_key, kept,
                Traits::kFromSlopes && Traits::kThroughSoftcap ? &slopes : nullptr);
-  exponentiate<General>(rows.problem, statistics.shifts, scores);
+  exponentiate<Traits, General>(rows.problem, statistics, scores);
   if constexpr (Traits::kFromSlopes) {
     if (!General) center_slopes();
 #pragma unroll
@@ -192,14 +204,17 @@ struct PassSums {
   INSTRIDE_DEVICE void store(const Rows& rows, const PassParams& params, Transpose&& transpose,
                              int run = 0) const {
     const auto own_heads = [&](Operand operand) {
-      using T = typename Traits::Element;
+      // Only the float32 parts have a `part` other than 0.
       if (Traits::kTransposed)
-        operand.data = operand.at<T>(0, 0, rows.tile.part * rows.problem.heads);
+        operand.data = operand.at<float>(0, 0, rows.tile.part * rows.problem.heads);
       return operand;
     };
     if constexpr (Traits::kFromWeights) {
-      const float gain = params.problem.dropout.gain;
-      rows.store(from_weights, {gain, gain}, own_heads(params.from_weights),
+      const auto gain = [&](int half) {
+        const float of_dk = Traits::kFromSlopes ? from_slopes.at(half, 0) : 0.0f;
+        return isnan(of_dk) ? of_dk : params.problem.dropout.gain;
+      };
+      rows.store(from_weights, {gain(0), gain(1)}, own_heads(params.from_weights),
                  params.from_weights_format, transpose, run * WeightColumns);
     }
     if constexpr (Traits::kFromSlopes) {

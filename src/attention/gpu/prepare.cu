@@ -4,27 +4,57 @@
 namespace instride::attention {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
 
-__global__ void prepare_kernel(const __grid_constant__ Preparation work) {
-  device::release_next_kernel();
-  if (work.counters != nullptr && blockIdx.x == 0) {
-    for (std::int64_t i = threadIdx.x; i < work.counter_count; i += 32 * kWarps)
-      work.counters[i] = 0;
+struct Params {
+  Counters counters;
+  Leftovers leftovers;
+};
+
+__global__ void leftovers_kernel(const __grid_constant__ Params params) {
+  device::begin_after_previous_kernel();
+  const auto& [counters, work] = params;
+  if (counters.data != nullptr && blockIdx.x == 0) {
+    for (std::int64_t i = threadIdx.x; i < counters.count; i += kThreads) counters.data[i] = 0;
   }
+  if (work.output_count == 0) return;
+  const Problem& problem = work.problem;
+  const int warp = blockIdx.x * kWarps + device::warp_index(), warps = gridDim.x * kWarps;
+  if (!block_finds_fault(problem)) {
 #pragma unroll 1
-  for (const GappedOutput& output : work.outputs) {
-    warp_clear_gaps(output, work.batch, blockIdx.x * kWarps + device::warp_index(),
-                    gridDim.x * kWarps);
+    for (int i = 0; i < work.output_count && !work.gaps_are_clear; ++i) {
+      warp_clear_gaps(problem, work.outputs[i], warp, warps);
+    }
+    return;
   }
+  const Faults faults = Faults::of(problem);
+#pragma unroll 1
+  for (int i = 0; i < work.output_count; ++i) {
+    warp_mark_faults(problem, faults, work.outputs[i], warp, warps);
+  }
+  faults.for_each_sum(problem, work.dsinks, work.dbias, blockIdx.x * kThreads + threadIdx.x,
+                      32 * warps, [](const void* data, std::int64_t index, bool is_float32) {
+                        auto* halves = static_cast<std::uint16_t*>(const_cast<void*>(data));
+                        halves[is_float32 ? 2 * index + 1 : index] = 0xffff;
+                      });
+}
+
+Status launch_leftovers(const Params& params, bool overlaps, const Launch& launch) {
+  const int blocks = params.leftovers.has_gaps() ? 2 * launch.device.multiprocessors : 1;
+  return device::launch_kernel<leftovers_kernel>({dim3(blocks), kThreads, 0, overlaps}, params,
+                                                 launch);
 }
 
 }  // namespace
 
-Status prepare(const Preparation& preparation, const Launch& launch) {
-  if (!preparation.has_gaps() && preparation.counters == nullptr) return {};
-  const int blocks = preparation.has_gaps() ? 2 * launch.device.multiprocessors : 1;
-  return device::launch_kernel<prepare_kernel>({dim3(blocks), 32 * kWarps}, preparation, launch);
+Status prepare(Counters counters, const Leftovers& leftovers, const Launch& launch) {
+  if (!leftovers.has_gaps() && counters.data == nullptr) return {};
+  return launch_leftovers({counters, leftovers}, false, launch);
+}
+
+Status conclude(const Leftovers& leftovers, const Launch& launch) {
+  if (!Faults::are_possible(leftovers.problem)) return {};
+  return launch_leftovers({{}, leftovers}, true, launch);
 }
 
 }  // namespace instride::attention

@@ -136,11 +136,16 @@ struct WarpRows {
     const QueryRow rows[2] = {own_row(0), own_row(1)};
     const int outer = tile.query_outer;
     format.columns -= first_column;
-    const auto target = [&](int half) {
-      T* row = operand.at<T>(outer, rows[half].query, rows[half].head);
-      return device::GlobalRow<T>{row + first_column * format.column_stride, rows[half].used};
+    const auto target = [&]<class Stored>(Stored, int half) {
+      Stored* row = operand.at<Stored>(outer, rows[half].query, rows[half].head);
+      return device::GlobalRow<Stored>{row + first_column * format.column_stride, rows[half].used};
     };
-    device::warp_store<T>(values, factors, format, target, transpose);
+    if (__builtin_expect(operand.wide, 0)) {
+      return device::warp_store_unrounded(values, factors, format,
+                                          [&](int half) { return target(0.0f, half); });
+    }
+    device::warp_store<T>(
+        values, factors, format, [&](int half) { return target(T{}, half); }, transpose);
   }
 
   /// Writes the LSE and, normalised, `out`, which holds the columns from `first_column`.

@@ -31,12 +31,12 @@ INSTRIDE_DEVICE Demand warp_total(const Demand& own) {
 }
 
 /// Sums in a fixed order, so that every run cuts alike.
-INSTRIDE_DEVICE Demand block_demand(const Params& params) {
+template <class RequestOf>
+INSTRIDE_DEVICE Demand block_demand(const Params& params, const RequestOf& request_of) {
   __shared__ Demand of_warps[kMostPlanWarps];
   Demand own{};
   for (unsigned batch = threadIdx.x; batch < params.problem.batch; batch += blockDim.x) {
-    const Request request = Request::of(params.problem, static_cast<int>(batch));
-    own.add(request, params.packing);
+    own.add(request_of(static_cast<int>(batch)), params.packing);
   }
   own = warp_total(own);
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = own;
@@ -57,27 +57,36 @@ INSTRIDE_DEVICE void block_write_remainder(const Problem& problem, Remainder* re
   if (threadIdx.x == 0) *remainder = {0, {lesser(first, end), end}};
 }
 
-/// The first block plans. The others write the remainder and the rows of no sequence.
+/// The first block plans, and gives spoiled sequences no work. The others write the remainder, the
+/// rows of no sequence and those sequences' NaN.
 __global__ void __launch_bounds__(32 * kMostPlanWarps)
     plan_kernel(const __grid_constant__ Params params) {
   release_next_kernel();
   const Problem& problem = params.problem;
+  const bool faulty = block_finds_fault(problem);
+  const Faults faults = faulty ? Faults::of(problem) : Faults{};
   if (blockIdx.x > 0) {
     if (blockIdx.x == 1 && params.remainder != nullptr)
       block_write_remainder(problem, params.remainder);
-    const unsigned warps = blockDim.x / 32;
-    return warp_clear_gaps(GappedOutput::of_forward(problem), problem.batch,
-                           (blockIdx.x - 1) * warps + warp_index(), (gridDim.x - 1) * warps);
+    const unsigned warp = (blockIdx.x - 1) * (blockDim.x / 32) + warp_index();
+    const unsigned warps = (gridDim.x - 1) * (blockDim.x / 32);
+    const auto output = GappedOutput::of_forward(problem);
+    return faulty ? warp_mark_faults(problem, faults, output, warp, warps)
+                  : warp_clear_gaps(problem, output, warp, warps);
   }
+  const auto request_of = [&](int batch) {
+    const bool asks = batch < problem.batch && !(faulty && faults.spoils(problem, batch));
+    return asks ? Request::of(problem, batch) : Request{};
+  };
   const Cutter& cutter = params.cutter;
   const int piece_keys =
-      problem.deterministic ? 0 : cutter.piece_keys(block_demand(params), params.teams);
+      problem.deterministic ? 0 : cutter.piece_keys(block_demand(params, request_of), params.teams);
 
   __shared__ BlockScan<BoundedSum>::Shared shared;
   BlockScan<BoundedSum> scan_slots(shared), scan_tiles(shared), scan_parts(shared);
   for (int first = 0; first < problem.batch; first += static_cast<int>(blockDim.x)) {
     const int batch = first + static_cast<int>(threadIdx.x);
-    const Request request = batch < problem.batch ? Request::of(problem, batch) : Request{};
+    const Request request = request_of(batch);
     Cut cut = cutter.cut(request, piece_keys);
     const auto slots = scan_slots(cut.slots(request.queries));
     if (slots.through > cutter.slots()) cut = Cut::of(request.keys.size(), 1);
@@ -171,8 +180,14 @@ INSTRIDE_DEVICE void warp_merge(const Params& params, int number) {
     *p.lse.at<float>(outer, query, head) = fmaf(fast_log2(sum.weight.total), kLn2, sum.weight.peak);
   }
   const float factor = gain * fast_reciprocal(sum.weight.total);
-  const std::uint32_t words[4] = {pack<T>(sum.values.x * factor, sum.values.y * factor),
-                                  pack<T>(sum.values.z * factor, sum.values.w * factor)};
+  const float4 four{sum.values.x * factor, sum.values.y * factor, sum.values.z * factor,
+                    sum.values.w * factor};
+  if (p.out.wide) {
+    return Chunk<float>::round({four.x, four.y, four.z, four.w})
+        .store_global(p.out.at<float>(outer, query, head) + column * p.out.column, p.out.column,
+                      params.out.aligned, p.value_size - column);
+  }
+  const std::uint32_t words[4] = {pack<T>(four.x, four.y), pack<T>(four.z, four.w)};
   T* target = p.out.at<T>(outer, query, head) + column * p.out.column;
   if (params.out.aligned && column + 4 <= p.value_size) {
     *reinterpret_cast<uint2*>(target) = {words[0], words[1]};
@@ -248,7 +263,7 @@ void try_to_plan(Params& params) {
 
 Status launch_plan(const Params& params, const Launch& launch) {
   const int warps = lesser(ceil_div(params.problem.batch, 32), kMostPlanWarps);
-  const bool has_gaps = Preparation::of_forward(params.problem).has_gaps();
+  const bool has_gaps = Leftovers::of_forward(params.problem).has_gaps();
   const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.multiprocessors, warps) : 1;
   return launch_kernel<plan_kernel>({dim3(1 + gap_blocks), 32 * warps}, params, launch);
 }

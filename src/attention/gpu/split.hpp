@@ -60,7 +60,8 @@ struct alignas(16) Remainder {
 };
 
 /// Writes `out` and `lse` of every sequence that has from 1 to `most_split_queries` queries, and of
-/// the rows of no sequence, and any `remainder`. The first of its kernels is an ordinary launch.
+/// the rows of no sequence or of a spoiled one, and any `remainder`. The first of its kernels is an
+/// ordinary launch.
 Status forward_split(const Problem& problem, const Launch& launch, Remainder* remainder = nullptr);
 
 }  // namespace instride::attention

@@ -106,15 +106,13 @@ INSTRIDE_DEVICE void warp_write_piece(const Params& params, const Task& task, in
   const int columns = params.cutter.columns();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const RowResult result = softmax.finish(half, 1.0f);
+    // Not the LSE: beside a huge score it loses the total.
+    const Weight weight{softmax.reference(half), softmax.total(half)};
     const QueryRow row = params.schedule.row(task.tile, first_row + out.row(half));
     if (!row.used) continue;
     const std::int64_t index =
         params.first_result(task.placement, row.query, row.head) + task.piece;
-    // Not the LSE alone: beside a huge score it loses the total.
-    const float total = result.factor == 0.0f ? 0.0f : fast_reciprocal(result.factor);
-    const float peak = total == 0.0f ? -kInfinity : fmaf(fast_log2(total), -kLn2, result.lse);
-    if (lane_index() % 4 == 0) params.weights[index] = {peak, total};
+    if (lane_index() % 4 == 0) params.weights[index] = weight;
     float* values = params.values + index * columns;
 #pragma unroll
     for (int entry = 0; entry < out.kPerRow; entry += 2) {

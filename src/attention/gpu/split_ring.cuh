@@ -56,14 +56,12 @@ class WarpLoader {
     const std::uint64_t high = words[1][lane_index()];
     const std::int64_t page =
         pages_.table.wide ? static_cast<std::int64_t>(high << 32 | low) : static_cast<int>(low);
-    return {static_cast<int>(clamped<std::int64_t>(page, 0, pages_.count - 1)),
-            key - pages_.size.divide(key) * pages_.size.value()};
+    return {pages_.page_named(page), key - pages_.size.divide(key) * pages_.size.value()};
   }
 
   INSTRIDE_DEVICE void copy(Stage& target, const CachedOperand& operand, Pages::Place place,
                             int step) const {
-    const auto own =
-        reinterpret_cast<std::uint64_t>(operand.rows.at<char>(place.outer, place.row, kv_head_));
+    const auto own = reinterpret_cast<std::uint64_t>(operand.row(place, kv_head_));
     const int rows = keys_.end - first_key(step);
     if (Config::kGeneral && !operand.aligned) return copy_elements(target, operand, own, rows);
 
@@ -103,7 +101,7 @@ class WarpLoader {
         const int column = first + lane_index();
         const int byte = column * sizeof(Stored);
         const auto* element =
-            reinterpret_cast<const Stored*>(source + column * operand.rows.column);
+            reinterpret_cast<const Stored*>(source + column * operand.column_stride(source));
         reinterpret_cast<Stored&>(target.bytes[target.offset(row, byte / 16) + byte % 16]) =
             row < rows && column < operand.columns ? __ldg(element) : Stored{};
       }

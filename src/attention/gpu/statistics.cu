@@ -1,6 +1,5 @@
 // The row statistics that backward starts from, and the sinks' gradient, which needs only those.
 #include "attention/gpu/backward.hpp"
-#include "attention/gpu/prepare.hpp"
 #include "attention/gpu/rows.cuh"
 #include "attention/gpu/statistics.cuh"
 #include "device/launch.cuh"
@@ -60,8 +59,11 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
 #pragma unroll 4
     for (int row = job % parts * 32 + lane_index(); row < sequence.length; row += 32 * parts) {
       const float lse = *forward.lse.at<float>(sequence.outer, row, head);
-      const float share = lse == sink ? 1.0f : __saturatef(__expf(sink - lse));
-      sum -= share * params.scratch.statistics.at<Statistics>(sequence.outer, row, head)->delta;
+      const StatisticsRows& all = params.scratch.statistics;
+      const Statistics* own = all.at<Statistics>(sequence.outer, row, head);
+      const float exponent = fmaf(lse == sink ? 0.0f : sink - lse, kLog2E,
+                                  all.has_residuals() ? *all.residual_of(own) : 0.0f);
+      sum -= at_most(fast_exp2(exponent), 1.0f) * own->delta;
     }
   }
   sum = warp_sum(sum);
@@ -76,13 +78,9 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
 
 Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
                       const Launch& launch) {
-  Preparation preparation = Preparation::of_backward(problem);
   if (scratch.wanted.statistics_in_pass) {
-    preparation.counters = scratch.counters;
-    preparation.counter_count = scratch.wanted.counter_count;
-    return prepare(preparation, launch);
+    return prepare({scratch.counters, scratch.wanted.counter_count}, {}, launch);
   }
-  INSTRIDE_TRY(prepare(preparation, launch));
   const Params params{problem, scratch, StatisticsWork::of(problem, scratch)};
   const std::int64_t threads = 32 * ceil_div<std::int64_t>(scratch.rows, 8) * problem.forward.heads;
   const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)),

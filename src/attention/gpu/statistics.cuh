@@ -84,16 +84,17 @@ struct StatisticsWork {
 };
 
 /// The statistics of `Count` queries in shared memory, ordered so that a thread finds its four
-/// columns of a slice side by side.
-template <int Count>
+/// columns of a slice side by side. Only `General` kernels have residuals.
+template <int Count, bool General>
 struct alignas(16) SharedStatistics {
   float shifts[Count];
   float deltas[Count];
+  float residuals[General ? Count : 1];
 
   /// By `Threads` threads; `source(i)` gives a GlobalRow. An absent query gets zeros, which with
   /// its zero operands make it add nothing.
   template <int Threads, class Source>
-  INSTRIDE_DEVICE void copy(int thread, Source source) {
+  INSTRIDE_DEVICE void copy(int thread, const StatisticsRows& statistics, Source source) {
 #pragma unroll
     for (int first = 0; first < Count; first += Threads) {
       const int index = first + thread;
@@ -103,14 +104,19 @@ struct alignas(16) SharedStatistics {
                               row.present ? 4 : 0);
       device::copy_word_async(&deltas[device::place_by_thread(index)], &row.data->delta,
                               row.present ? 4 : 0);
+      if constexpr (General) {
+        device::copy_word_async(&residuals[device::place_by_thread(index)],
+                                statistics.residual_of(row.data),
+                                row.present && statistics.has_residuals() ? 4 : 0);
+      }
     }
   }
 
   /// Those of a tile's rows from `first_row`.
   template <int Threads>
-  INSTRIDE_DEVICE void copy_rows(int thread, const Operand& statistics, const Schedule& schedule,
-                                 const Tile& tile, int first_row) {
-    copy<Threads>(thread, [&](int index) {
+  INSTRIDE_DEVICE void copy_rows(int thread, const StatisticsRows& statistics,
+                                 const Schedule& schedule, const Tile& tile, int first_row) {
+    copy<Threads>(thread, statistics, [&](int index) {
       const QueryRow row = schedule.row(tile, first_row + index);
       return device::GlobalRow<const Statistics>{
           statistics.at<Statistics>(tile.query_outer, row.query, row.head), row.used};
@@ -119,10 +125,10 @@ struct alignas(16) SharedStatistics {
 
   /// Those of a transposed step.
   template <int Threads>
-  INSTRIDE_DEVICE void copy_step(int thread, const Operand& statistics, int outer, int first,
+  INSTRIDE_DEVICE void copy_step(int thread, const StatisticsRows& statistics, int outer, int first,
                                  int head) {
     const Statistics* start = statistics.at<Statistics>(outer, 0, head) + first;
-    copy<Threads>(thread, [&](int index) {
+    copy<Threads>(thread, statistics, [&](int index) {
       return device::GlobalRow<const Statistics>{start + index, first + index >= 0};
     });
   }
@@ -173,13 +179,15 @@ struct ColumnValues {
 /// The statistics of a warp's 16 rows from `first_row`, or, if `Transposed`, of a step's columns.
 template <bool Transposed>
 struct WarpStatistics {
-  std::conditional_t<Transposed, ColumnValues, RowValues> shifts, deltas;
+  std::conditional_t<Transposed, ColumnValues, RowValues> shifts, deltas, residuals;
 
   WarpStatistics() = default;
 
-  template <int Count>
-  INSTRIDE_DEVICE WarpStatistics(const SharedStatistics<Count>& shared, int first_row)
-      : shifts(shared.shifts, first_row), deltas(shared.deltas, first_row) {}
+  template <int Count, bool General>
+  INSTRIDE_DEVICE WarpStatistics(const SharedStatistics<Count, General>& shared, int first_row)
+      : shifts(shared.shifts, first_row), deltas(shared.deltas, first_row), residuals{} {
+    if constexpr (General) residuals = {shared.residuals, first_row};
+  }
 };
 
 }  // namespace instride::attention

@@ -31,7 +31,8 @@ struct BackwardStorage {
   SharedTile<T, kRows, Config::kValueSize> out;
   SharedTile<T, Config::kStep, Config::kHeadSize> k[Config::kStages];
   SharedTile<T, Config::kStep, Config::kValueSize> v[Config::kStages];
-  SharedStatistics<Config::kTransposed ? Config::kStep : kRows> statistics[Config::kStages];
+  SharedStatistics<Config::kTransposed ? Config::kStep : kRows, Config::kGeneral>
+      statistics[Config::kStages];
   Tile tile;
 };
 

@@ -154,12 +154,15 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
       CachedOperand::of(problem, problem.k, problem.head_size),
       {CachedOperand::of(problem, problem.v, problem.value_size),
        CachedOperand::of(problem, problem.v, problem.value_size, Config::kValueSize)}};
-  INSTRIDE_TRY(problem.most_split_queries > 0 ? forward_split(problem, launch)
-                                              : prepare(Preparation::of_forward(problem), launch));
-  if (params.schedule.tiles == 0) return {};
-  const dim3 blocks(params.schedule.tiles, ceil_div(problem.value_size, Config::kValueSize));
-  return launch_kernel<forward_kernel<Config>>({blocks, kThreads, kPortableBytes<Storage<Config>>},
-                                               params, launch);
+  Leftovers leftovers = Leftovers::of_forward(problem);
+  leftovers.gaps_are_clear = problem.most_split_queries > 0;
+  if (problem.most_split_queries > 0) INSTRIDE_TRY(forward_split(problem, launch));
+  if (params.schedule.tiles > 0) {
+    const dim3 blocks(params.schedule.tiles, ceil_div(problem.value_size, Config::kValueSize));
+    INSTRIDE_TRY(launch_kernel<forward_kernel<Config>>(
+        {blocks, kThreads, kPortableBytes<Storage<Config>>}, params, launch));
+  }
+  return conclude(leftovers, launch);
 }
 
 }  // namespace instride::attention::sm80

@@ -103,7 +103,7 @@ struct BackwardCosts {
       load.query_tile = lesser(192.0, queries * group) * lesser(keys, reach);
       load.key_waves =
           sequences * p.kv_heads * std::ceil(keys / tile_keys) / device.multiprocessors;
-      load.part_bytes = sequences * p.kv_heads * keys * 2 * (p.head_size + p.value_size);
+      load.part_bytes = sequences * p.kv_heads * keys * 4 * (p.head_size + p.value_size);
       load.even = seen >= 0.8 * lesser(keys, reach);
       return load;
     }

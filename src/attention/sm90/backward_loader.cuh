@@ -38,7 +38,8 @@ struct BackwardStorage {
   Optional<Config::kPaired, SharedAccumulator<kStep>[4]> weights;
   std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
       transposes[4 * kWarpgroups];
-  Optional<Config::kTransposed, SharedStatistics<kStep>[Config::kKeyStages]> statistics;
+  Optional<Config::kTransposed, SharedStatistics<kStep, Config::kGeneral>[Config::kKeyStages]>
+      statistics;
   Optional<Config::kStagesBias, SharedBias<kStep, Config::kTransposed>[4 * kWarpgroups]> bias;
   TileFeed tiles;
   Optional<Config::kFused, Tile[ChoreList::kWarps]> chores;

@@ -27,8 +27,11 @@ INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& sha
       keys.find(places, first_key + lane_index());
       found.acquire(cursor);
       auto& slot = found.slots[cursor.stage()];
-      const bool in_boxes =
-          params.page_boxes && keys.has(first_key) && keys.has(first_key + Config::kKeys - 1);
+      bool lacks_page = false;
+#pragma unroll
+      for (const Pages::Place& place : places) lacks_page |= !place.exists();
+      const bool in_boxes = !warp_any(lacks_page) && params.page_boxes && keys.has(first_key) &&
+                            keys.has(first_key + Config::kKeys - 1);
       if (in_boxes) {
 #pragma unroll
         for (int i = 0; i < kPasses; ++i) {

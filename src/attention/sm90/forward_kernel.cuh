@@ -189,6 +189,8 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     shared.v_ring.initialize(4 * Config::kWarpgroups, writers);
     publish_barriers();
   }
+  const bool faulty = block_finds_fault(params.problem);
+  if (threadIdx.x == 0) shared.faulty = faulty;
   __syncthreads();
 
   using Own = Roles<Config::kWarpgroups, Config::kCached || Config::kShort ? 32 : 24>;
@@ -201,13 +203,19 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
       if (warp == 3) copy_cached_rows<1>(params, shared, shared.v, shared.v_ring);
     } else if (warp == 0) {
       if (elect_one()) Loader<Config>(params, shared).run();
-    } else if (warp >= 2 && params.problem.most_split_queries == 0) {
-      warp_clear_gaps(GappedOutput::of_forward(params.problem), params.problem.batch,
+    } else if (warp >= 2 && params.problem.most_split_queries == 0 && !faulty) {
+      warp_clear_gaps(params.problem, GappedOutput::of_forward(params.problem),
                       2 * blockIdx.x + warp - 2, 2 * gridDim.x);
     }
   } else {
     Own::become_consumer();
     Consumer<Config>(params, shared, warp - 4).run();
+    if (shared.faulty) {
+      // Any block may have written a spoiled row, so each ends by writing NaN over all of them.
+      meet<Config::kWarpgroups * kWarpgroupThreads>(Config::kWarpgroups);
+      warp_mark_faults(params.problem, Faults::of(params.problem),
+                       GappedOutput::of_forward(params.problem), warp - 4, 4 * Config::kWarpgroups);
+    }
   }
 }
 
@@ -223,7 +231,7 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
   void* counter = counter_bytes(problem, launch.device) > 0 ? launch.workspace : nullptr;
   const bool splits = problem.most_split_queries > 0;
   params.claims = Claims::of(params.schedule, launch.device, static_cast<int*>(counter), !splits);
-  if (params.claims.blocks == 0) return prepare(Preparation::of_forward(problem), launch);
+  if (params.claims.blocks == 0) return conclude(Leftovers::of_forward(problem), launch);
 
   const OperandMapper mapper{problem, params.schedule};
   INSTRIDE_TRY(mapper.map_queries(params.q, problem.q, problem.head_size));
@@ -247,9 +255,8 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
     params.claims.remainder = remainder;
     INSTRIDE_TRY(forward_split(problem, rest, remainder));
   } else {
-    Preparation preparation = Config::kCached ? Preparation::of_forward(problem) : Preparation{};
-    preparation.counters = params.claims.counter;
-    INSTRIDE_TRY(prepare(preparation, launch));
+    INSTRIDE_TRY(prepare({params.claims.counter},
+                         Config::kCached ? Leftovers::of_forward(problem) : Leftovers{}, launch));
   }
   return launch_kernel<forward_kernel<Config>>(
       {dim3(params.claims.blocks), Roles<Config::kWarpgroups>::kThreads,

@@ -55,6 +55,7 @@ struct Storage {
       transposes[4 * Config::kWarpgroups];
   Optional<Config::kStagesBias, SharedBias<Config::kKeys, false>[4 * Config::kWarpgroups]> bias;
   TileFeed tiles;
+  bool faulty;  ///< The call has a bad offset or length.
   Ring<Config::kQueryStages> q_ring[Config::kWarpgroups];
   Ring<Config::kStages> k_ring;
   Ring<Config::kStages> v_ring;

@@ -39,9 +39,7 @@ class PairedConsumer {
   static constexpr int kHeld = Config::kHeldColumns;
   static_assert(Config::kValueSize == kSize);
 
-  struct Traits : PassTraits<Role> {
-    using Element = T;
-  };
+  using Traits = PassTraits<Role>;
   using Sums = PassSums<Traits, kSize, kSize>;
 
   INSTRIDE_DEVICE void run_tile(const Tile& tile) {
@@ -140,7 +138,7 @@ class PairedConsumer {
                              Range unmasked) {
     const auto kept = rows.template kept_entries<kStep>(first_key, unmasked);
     const auto spared = rows.template spared_entries<kStep>(first_key);
-    const ColumnValues shifts(shared_.statistics[k_cursor_.stage()].shifts, 0);
+    const WarpStatistics<true> statistics(shared_.statistics[k_cursor_.stage()], 0);
     warpgroup_wait<0>(scores);
     // The general variant hands over P times softcap's derivative, negated where it is dropped.
     Accumulator<kStep> handed;
@@ -148,7 +146,7 @@ class PairedConsumer {
     for (float& value : handed.values) value = 1;
     spared.fill_others(handed, -1.0f);
     rows.prepare(scores, first_key, kept, &handed);
-    exponentiate<Config::kGeneral>(rows.problem, shifts, scores);
+    exponentiate<Traits, Config::kGeneral>(rows.problem, statistics, scores);
 #pragma unroll
     for (int i = 0; i < kStep / 2; ++i) handed.values[i] *= scores.values[i];
     spared.fill_others(scores, 0.0f);

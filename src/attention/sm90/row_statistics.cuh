@@ -27,6 +27,9 @@ class RowStatistics {
     for (int half = 0; half < 2; ++half) {
       used_[half] = rows.own_row(half).used;
       stored_[half] = address.template operator()<Statistics>(params.pass.statistics, half);
+      if (Config::kGeneral && params.pass.statistics.has_residuals()) {
+        residuals_[half] = *params.pass.statistics.residual_of(stored_[half]);
+      }
     }
     if (params.forward_out.data == nullptr) {
       loaded_[0] = *stored_[0];
@@ -71,6 +74,7 @@ class RowStatistics {
     for (int half = 0; half < 2; ++half) {
       result.shifts.values[half] = used_[half] ? loaded_[half].shift : 0;
       result.deltas.values[half] = used_[half] ? loaded_[half].delta : 0;
+      result.residuals.values[half] = used_[half] ? residuals_[half] : 0;
     }
     return result;
   }
@@ -81,6 +85,7 @@ class RowStatistics {
   bool used_[2];
   Statistics* stored_[2];
   Statistics loaded_[2] = {};  ///< Or, until `finish`, the row's lse and dlse.
+  float residuals_[2] = {};
   Chunk<T> out_[2][kChunks] = {};
 };
 

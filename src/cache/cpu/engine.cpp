@@ -77,6 +77,10 @@ Status append(const Append& problem, const Launch& /*launch*/) {
     const Append::Move move = problem.move(row);
     if (!move.kept) return;
     for (const Transfer& transfer : problem.transfers) {
+      if (move.spoiled) {
+        spoil_row(transfer, problem.heads, move.to, 0, 1);
+        continue;
+      }
       for (int head = 0; head < problem.heads; ++head) transfer_head(transfer, move, head);
     }
   });

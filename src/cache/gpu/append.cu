@@ -85,6 +85,9 @@ __global__ void __launch_bounds__(kWarps * 32)
   if (!move.kept) return;
 
   const Transfer& transfer = p.transfers[blockIdx.z];
+  if (move.spoiled) {
+    return spoil_row(transfer, p.heads, move.to, 32 * blockIdx.y + lane_index(), 32 * gridDim.y);
+  }
   const Divisor head_pieces = params.head_pieces[blockIdx.z];
   const int count = params.row_pieces[blockIdx.z];
 #pragma unroll 1
