@@ -1,7 +1,7 @@
 // DeepSeek sparse attention: the attention itself, its indexer, top-k, and the indexer's loss.
 //
-// Indices, lengths and ranges are int32 or int64, and are read on the device alone. Lengths and
-// ranges are clamped to their axis.
+// Indices, lengths and ranges are int32 or int64, and are read on the device alone. A bad length or
+// range makes its row's results NaN, and the gradients of the keys that the row could reach.
 #pragma once
 
 #include <instride/plan.hpp>
@@ -17,6 +17,7 @@ struct SparseDescription {
 };
 
 /// Slot j of row t is valid if j < lengths[t] and 0 <= indices[t, j] < S. Duplicates count apart.
+/// A length is bad if it is negative, or past both K and S.
 struct SparseAttentionTensors {
   Tensor q;        ///< (T, H, D), where D is 512 or 576.
   Tensor kv;       ///< (S, D). The values are its first 512 columns.
@@ -35,6 +36,7 @@ struct SparseAttentionGradients {
   Tensor dout;     ///< Input.
   Tensor dq, dkv;  ///< Outputs, overwritten, as is `dsinks`.
   std::optional<Tensor> dsinks = {};
+  std::optional<Tensor> dlse = {};  ///< Input, if the loss used `lse`.
 };
 
 /// Key j scores scale * sum over h of weights[t, h] * max(q[t, h] . k[j], 0) in row t.
@@ -42,9 +44,10 @@ struct Indexer {
   Tensor q;        ///< (T, Hi, 128), of the description's type, or uint8 that holds E4M3 codes.
   Tensor k;        ///< (S, 128), of q's type.
   Tensor weights;  ///< (T, Hi), float32 or the description's type.
-  /// (T, Hi) and (S,) float32 factors on E4M3 codes, none negative. Default: 1.
+  /// (T, Hi) and (S,) float32 factors on E4M3 codes. A negative one is NaN. Default: 1.
   std::optional<Tensor> q_scales = {}, k_scales = {};
   /// (T,). Row t has the keys from starts[t] up to, but without, ends[t]. Default: all.
+  /// A range is bad unless 0 <= start <= end <= S.
   std::optional<Tensor> starts = {}, ends = {};
   float scale = 1;
 };
@@ -66,7 +69,9 @@ struct IndexerBackwardTensors {
 };
 
 /// The k largest of each row, exactly, in the order of their indices. Ties go to the lower index,
-/// NaN ranks below -inf, and 0 equals -0. A short row ends in indices of -1 and values of -inf.
+/// NaN ranks above +inf, and 0 equals -0. A short row ends in indices of -1 and values of -inf.
+/// A bad row has values of NaN and indices of -1,999,999,999. In sparse attention and the loss, a
+/// slot with that index is not skipped, but makes its row bad.
 struct Top {
   Tensor values;   ///< (T, k), of the scores' type.
   Tensor indices;  ///< (T, k) int32.
@@ -75,7 +80,7 @@ struct Top {
 struct TopkTensors {
   Tensor scores;  ///< (T, S), of the description's type, which may be float32 on any device.
   Top top;
-  std::optional<Tensor> lengths = {};  ///< (T,): the columns that take part. Default: all.
+  std::optional<Tensor> lengths = {};  ///< (T,): how many columns take part, 0 to S.
 };
 
 /// The top keys of each row's range. The workspace holds the scores of a bounded number of rows.

@@ -33,13 +33,14 @@ def sparse_attention(
     """Attends from each row of `q` to the rows of `kv` that its `indices` name.
 
     Tensors, errors and `engine` are as for `attention`. `out` is differentiable with respect to
-    q, kv and sinks, and `lse` has no gradient.
+    q, kv and sinks, and `lse` with respect to q and kv.
 
     Args:
         q: (T, H, D), where D is 512 or 576. bfloat16 or float16; on the CPU also float32.
         kv: (S, D), which all heads share. The values are its first 512 columns.
         indices: (T, K) int32 or int64. One outside [0, S) is skipped, and duplicates count apart.
         lengths: (T,) int32 or int64: how many of each row's first indices count. The default is K.
+            One that is negative, or past both K and S, makes its row NaN.
         sinks: (H,) logits that join each softmax and have no value. float32 or q's type.
         scale: Multiplies the logits. The default is D ** -0.5.
         deterministic: Gives kv's gradient the same bits on every run, as all other results have.
@@ -65,6 +66,7 @@ def sparse_attention_backward(
     out: Any,
     lse: Any,
     *,
+    dlse: Any = None,
     lengths: Any = None,
     sinks: Any = None,
     scale: float | None = None,
@@ -80,13 +82,14 @@ def sparse_attention_backward(
         dout: The gradient of `out`.
         q, kv, indices, lengths, sinks, scale: The forward call's.
         out, lse: Its results. An `lse` of +inf also marks a row with no valid index.
+        dlse: The gradient of `lse`, if the loss used it.
         dq, dkv, dsinks: Overwritten. A new one has its input's layout if that is dense, else is
             compact.
 
     Returns:
         `(dq, dkv, dsinks)`, with None for `dsinks` if there are no sinks.
     """
-    tensors = dq, dkv, dsinks, q, kv, sinks, indices, lengths, out, lse, dout
+    tensors = dq, dkv, dsinks, q, kv, sinks, indices, lengths, out, lse, dout, dlse
     return adapter_for(q, "q").run(_ATTENTION_BACKWARD, tensors, (engine, scale, deterministic))
 
 
@@ -114,8 +117,8 @@ def indexer_scores(
         k: (S, 128), of q's type, or in E4M3 if q is.
         weights: (T, Hi), float32 or q's type. With E4M3, any of the three floating types.
         starts, ends: (T,) int32 or int64: each row's first key, and the one after its last. The
-            defaults are 0 and S.
-        q_scales, k_scales: (T, Hi) and (S,) float32 factors on E4M3 tensors, none negative.
+            defaults are 0 and S. Unless 0 <= start <= end <= S, the row is NaN.
+        q_scales, k_scales: (T, Hi) and (S,) float32 factors on E4M3 tensors. A negative one is NaN.
         deterministic: As for `sparse_attention`, for k's gradient.
         out: Receives the result.
 
@@ -168,12 +171,13 @@ def topk(
 ) -> tuple[Any, Any]:
     """Finds exactly the `k` largest scores of each row, in the order of their indices.
 
-    Ties go to the lower index, and NaN ranks below -inf. `values` is differentiable.
+    Ties go to the lower index, and NaN ranks above +inf. `values` is differentiable.
 
     Args:
         scores: (T, S). bfloat16, float16 or float32, on any device.
         k: A row with fewer scores ends in values of -inf and indices of -1.
-        lengths: (T,) int32 or int64: how many of each row's first columns take part.
+        lengths: (T,) int32 or int64: how many of each row's first columns take part. One outside
+            [0, S] gives NaN values, and indices that make `sparse_attention`'s row NaN.
         values, indices: Receive the results.
 
     Returns:

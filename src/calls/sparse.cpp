@@ -70,11 +70,12 @@ void sparse_attention(Call& call) {
 void sparse_attention_backward(Call& call) {
   using In = AttentionInput;
   enum Slot : std::uint8_t { kDq, kDkv, kDsinks, kInputs };
-  enum LastSlot : std::uint8_t { kOut = kInputs + In::kCount, kLse, kDout };
+  enum LastSlot : std::uint8_t { kOut = kInputs + In::kCount, kLse, kDout, kDlse };
   SparseAttentionTensors t = read_attention(call, kInputs);
   t.out = call.input(kOut);
   t.lse = call.input(kLse);
   SparseAttentionGradients g{call.input(kDout), {}, {}};
+  call.optional_input(kDlse, g.dlse);
   call.output(kDq, g.dq, NewTensor::like(kInputs + In::kQ, t.q));
   call.output(kDkv, g.dkv, NewTensor::like(kInputs + In::kKv, t.kv));
   call.gradient(kDsinks, g.dsinks, kInputs + In::kSinks, t.sinks, true);
@@ -213,7 +214,7 @@ std::vector<Operation> sparse_operations() {
           {"sparse_attention_backward",
            sparse_attention_backward,
            {"dq", "dkv", "dsinks"},
-           joined(attention, {"out", "lse", "dout"}),
+           joined(attention, {"out", "lse", "dout", "dlse"}),
            attention_options},
           {"indexer_scores", indexer_scores, {"out"}, scaled, options, {{"scores", "out"}}},
           {"indexer_scores_backward", indexer_scores_backward, gradients,

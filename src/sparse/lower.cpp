@@ -100,6 +100,7 @@ AttentionBackward lower(const SparseDescription& description, const SparseAttent
           .dq = array_of(gradients.dq, kQueries),
           .dkv = array_of(gradients.dkv, kMatrix),
           .dsinks = array_of(gradients.dsinks, {&Array::head}),
+          .dlse = array_of(gradients.dlse, kRowsOfHeads),
           .deterministic = description.deterministic};
 }
 

@@ -3,12 +3,26 @@
 #pragma once
 
 #include <instride/core.hpp>
+#include <limits>
 
 #include "core/integers.hpp"
 
 namespace instride::sparse {
 
 inline constexpr int kValueSize = 512, kMostHeadSize = 576, kIndexSize = 128;
+inline constexpr float kNotANumber = std::numeric_limits<float>::quiet_NaN();
+
+/// What top-k leaves in a bad row. Any other index outside the keys is skipped, which would hide
+/// the fault from whoever drops top-k's values.
+inline constexpr std::int32_t kBadIndex = -1'999'999'999;
+
+/// From this size on, a float32 LSE is too coarse to recompute 16-bit probabilities from.
+inline constexpr float kHugeLse = 1024;
+
+/// An E4M3 scale is applied after the ReLU, which is wrong for a negative one. That becomes NaN.
+INSTRIDE_PORTABLE float checked_scale(float scale) {
+  return std::bit_cast<float>(lesser(std::bit_cast<std::uint32_t>(scale), 0x7fffffffU));
+}
 
 /// A tensor of up to three axes, with strides in elements. An axis that it lacks or that has size 1
 /// has the stride 0, or 1 for `column`, as has every axis of an empty tensor. Null when absent.
@@ -49,17 +63,32 @@ struct Slots {
   int count = 0;     ///< K.
   int keys = 0;      ///< S.
 
-  INSTRIDE_PORTABLE int length(int row) const {
-    return lengths.data != nullptr ? lengths.read_clamped(row, 0, count) : count;
+  static constexpr int kSkipped = -1, kBad = -2;
+
+  /// Negative if it is bad. It may pass K as far as S: a count of visible keys then serves for the
+  /// results of top-k.
+  INSTRIDE_PORTABLE int checked_length(int row) const {
+    if (lengths.data == nullptr || count == 0) return count;
+    const int most = greater(count, keys), given = lengths.read_clamped(row, -1, most + 1);
+    return given > most ? -1 : lesser(given, count);
   }
 
-  /// Negative for an invalid slot. `row_length` is `length(row)`.
+  INSTRIDE_PORTABLE bool is_bad(int row) const { return checked_length(row) < 0; }
+
+  /// A bad row has every slot, so that its NaN reaches the gradient of any key that it names.
+  INSTRIDE_PORTABLE int length(int row) const {
+    const int checked = checked_length(row);
+    return checked < 0 ? count : checked;
+  }
+
+  /// `kSkipped` or `kBad` for a slot without one. `row_length` is `length(row)`.
   INSTRIDE_PORTABLE int key(int row, int slot, int row_length) const {
-    if (slot >= row_length) return -1;
+    if (slot >= row_length) return kSkipped;
     const std::int64_t index = indices.dtype == DType::int64
                                    ? *indices.at<const std::int64_t>(row, 0, slot)
                                    : *indices.at<const std::int32_t>(row, 0, slot);
-    return index >= 0 && index < keys ? static_cast<int>(index) : -1;
+    if (index >= 0 && index < keys) return static_cast<int>(index);
+    return index == kBadIndex ? kBad : kSkipped;
   }
 };
 
@@ -68,9 +97,22 @@ struct Ranges {
   Integers starts, ends;
   int keys = 0;  ///< S.
 
+  INSTRIDE_PORTABLE bool is_bad(int row) const { return keys > 0 && !fits(given(row)); }
+
+  /// A bad row has every key.
   INSTRIDE_PORTABLE Range of(int row) const {
-    const int begin = starts.data != nullptr ? starts.read_clamped(row, 0, keys) : 0;
-    return {begin, ends.data != nullptr ? ends.read_clamped(row, begin, keys) : keys};
+    const Range range = given(row);
+    return fits(range) ? range : Range{0, keys};
+  }
+
+ private:
+  INSTRIDE_PORTABLE Range given(int row) const {
+    return {starts.data != nullptr ? starts.read_clamped(row, -1, keys + 1) : 0,
+            ends.data != nullptr ? ends.read_clamped(row, -1, keys + 1) : keys};
+  }
+
+  INSTRIDE_PORTABLE bool fits(Range range) const {
+    return range.begin >= 0 && range.begin <= range.end && range.end <= keys;
   }
 };
 
@@ -86,7 +128,7 @@ struct Attention {
 struct AttentionBackward {
   Attention forward;
   Array dout, dq, dkv;
-  Array dsinks;  ///< May be absent.
+  Array dsinks, dlse;  ///< Either may be absent.
   bool deterministic = false;
 };
 

@@ -147,6 +147,7 @@ Status check(DType dtype, const SparseAttentionTensors& tensors,
   INSTRIDE_TRY(check(dtype, tensors));
   if (!tensors.lse) return invalid_value("lse is absent; backward needs the forward call's");
   INSTRIDE_TRY(check_gradient({"dout", gradients.dout}, {"out", tensors.out}, "out's"));
+  INSTRIDE_TRY(check_gradient({"dlse", gradients.dlse}, {"lse", tensors.lse}, "lse's"));
   INSTRIDE_TRY(check_gradient({"dq", gradients.dq}, {"q", tensors.q}, "q's"));
   INSTRIDE_TRY(check_gradient({"dkv", gradients.dkv}, {"kv", tensors.kv}, "kv's"));
   return check_gradient({"dsinks", gradients.dsinks}, {"sinks", tensors.sinks}, "sinks'");

@@ -65,7 +65,7 @@ inline auto arguments_of(const SparseAttentionTensors& t) {
 
 inline auto arguments_of(const SparseAttentionTensors& t, const SparseAttentionGradients& g) {
   const auto gradients = std::to_array<Argument>(
-      {{"dout", g.dout}, {"dq", g.dq}, {"dkv", g.dkv}, {"dsinks", g.dsinks}});
+      {{"dout", g.dout}, {"dlse", g.dlse}, {"dq", g.dq}, {"dkv", g.dkv}, {"dsinks", g.dsinks}});
   return ArgumentList{joined(tensors_of(t), gradients), /*outputs=*/3};
 }
 

@@ -340,9 +340,9 @@ TEST_F(COperations, SparseAttentionAndItsBackward) {
                      {"sinks", *t.sinks}};
   const Named results{{"out", t.out}, {"lse", *t.lse}};
   expect_same(CCall("sparse_attention", {}, inputs), results);
-  expect_same(
-      CCall("sparse_attention_backward", {}, with(with(inputs, results), {{"dout", g.dout}})),
-      {{"dq", g.dq}, {"dkv", g.dkv}, {"dsinks", *g.dsinks}});
+  expect_same(CCall("sparse_attention_backward", {},
+                    with(with(inputs, results), {{"dout", g.dout}, {"dlse", *g.dlse}})),
+              {{"dq", g.dq}, {"dkv", g.dkv}, {"dsinks", *g.dsinks}});
 }
 
 TEST_F(COperations, IndexerScoresAndTheirBackwardAndBothSelections) {

@@ -65,7 +65,7 @@ class SparseCall : public Memory {
   }
 
   SparseDescription description{Device::cpu(), DType::float32};
-  // A duplicate, invalid indices, and lengths and ranges that are empty or past their axis. No
+  // A duplicate, invalid indices, a length past the slots, and an empty row and range. No
   // slot and no range has key 8.
   SparseAttentionTensors attention{
       .q = random({kRows, kHeads, 576}),
@@ -73,15 +73,15 @@ class SparseCall : public Memory {
       .indices = integers({0, 3, 3, 7, -1, 2, 9, 5, 8, 8, 8, 8, 6, 1, 8, 8, 4, 0, 1, 2}),
       .out = filled({kRows, kHeads, 512}, kUntouched),
       .lse = filled({kRows, kHeads}, kUntouched),
-      .lengths = integers({4, 99, -1, 2, 3}),
+      .lengths = integers({4, 9, 0, 2, 3}),
       .sinks = random({kHeads})};
   SparseAttentionGradients attention_gradients{
       random_like(attention.out), untouched_like(attention.q), untouched_like(attention.kv),
-      filled({kHeads}, kUntouched)};
+      filled({kHeads}, kUntouched), random({kRows, kHeads})};
   Indexer indexer{.q = random({kRows, kIndexHeads, 128}),
                   .k = random({kKeys, 128}),
                   .weights = random({kRows, kIndexHeads}),
-                  .starts = integers({-3, 2, 5, 6, 1}),
+                  .starts = integers({0, 2, 3, 6, 1}),
                   .ends = integers({8, 7, 3, 8, 6}),
                   .scale = 0.25F};
   IndexerGradients gradients{untouched_like(indexer.q), untouched_like(indexer.k),

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "sparse/chunks.hpp"
+#include "sparse/key_bound.hpp"
 #include "sparse/lower.hpp"
 #include "sparse_call.hpp"
 
@@ -167,7 +168,12 @@ TEST_F(Sparse, AttentionAndItsGradients) {
   ASSERT_TRUE(succeeded(run(kAttentionBackward)));
   const Doubles dout = exact(attention_gradients.dout);
   const auto function = [&] {
-    return std::inner_product(dout.begin(), dout.end(), plain_out().begin(), 0.0);
+    double sum = std::inner_product(dout.begin(), dout.end(), plain_out().begin(), 0.0);
+    for (int line = 0; line < kRows * kHeads; ++line) {
+      const double total = total_weight(line);
+      if (total > 0) sum += exact(*attention_gradients.dlse)[line] * std::log(total);
+    }
+    return sum;
   };
   expect_slope(attention.q, attention_gradients.dq, function);
   expect_slope(attention.kv, attention_gradients.dkv, function);
@@ -270,6 +276,7 @@ TEST_F(Sparse, NoSlotsAreNotAbsentSlots) {
 
 TEST_F(Sparse, NoKeysStillFillEveryOutput) {
   attention.kv = attention_gradients.dkv = zeros({0, 576});
+  attention.lengths.reset();
   indexer.k = gradients.dk = zeros({0, 128});
   for (const Operation operation : {kAttention, kAttentionBackward, kIndexerTopk, kLossBackward}) {
     ASSERT_TRUE(succeeded(run(operation)));
@@ -280,6 +287,19 @@ TEST_F(Sparse, NoKeysStillFillEveryOutput) {
   }
   expect_near(top.values, Doubles(kRows * kTop, -INFINITY));
   EXPECT_EQ(bytes(top.indices), std::vector<std::uint8_t>(kRows * kTop * 4, 0xff));
+}
+
+TEST(KeyBound, TermsOfAnySizeAndNumberKeepTheirPrecisionAndFit) {
+  for (const float term : {0.F, 0x1.fffffep-126F, 1e-25F, -1.F, 0x1.fffffep0F, 0x1.fffffep90F}) {
+    for (const std::uint32_t terms : {1U, 3U, 4U, 1U << 20, ~0U}) {
+      const sparse::KeyBound bound{std::bit_cast<std::uint32_t>(std::abs(term)), terms};
+      const std::int64_t steps = std::llrint(term * bound.root() * bound.root());
+      ASSERT_LE(std::abs(static_cast<double>(steps)) * terms, 0x1p62);
+      EXPECT_EQ(bound.value_of(steps), term);
+      EXPECT_FLOAT_EQ(bound.value_of(steps * terms), term * static_cast<float>(terms));
+    }
+  }
+  EXPECT_TRUE(std::isnan(sparse::KeyBound{std::bit_cast<std::uint32_t>(INFINITY), 1}.value_of(0)));
 }
 
 }  // namespace

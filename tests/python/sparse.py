@@ -230,7 +230,7 @@ def ranges(engine, kind, rows, keys):
     """`starts` and `ends` on the host."""
     if kind == "all":
         return None, None
-    ends = torch.arange(keys - rows, keys) + 1
+    ends = (torch.arange(keys - rows, keys) + 1).clamp(min=0)
     if kind == "causal":
         return None, ends
     if kind == "packed":

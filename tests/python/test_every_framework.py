@@ -390,6 +390,19 @@ def test_sparse_attention_autograd(autograd):
     check_sparse(found, "sparse_attention_backward", tensors | keys | forward | {"dout": dout})
 
 
+@pytest.mark.parametrize("uses_out", [False, True])
+def test_sparse_attention_autograd_through_lse(autograd, uses_out):
+    def attend(**arguments):
+        return instride.sparse_attention(**arguments, return_lse=True)[not uses_out :]
+
+    tensors, keys, dout = sparse_case()
+    upstream = {"dout": dout * uses_out, "dlse": 20 * randn(5, 16, dtype=F32)}
+    found = differentiate(autograd, attend, tensors, (*upstream.values(),)[not uses_out :], **keys)
+    out, lse = instride.sparse_attention(**autograd.put(tensors | keys), return_lse=True)
+    forward = autograd.get({"out": out, "lse": lse})
+    check_sparse(found, "sparse_attention_backward", tensors | keys | forward | upstream)
+
+
 INDEXER_GRADIENTS = "dq", "dk", "dweights"
 
 

@@ -74,9 +74,6 @@ class TestIndices:
         for name in ("indices", "lengths"):
             assert same_bits(call.run(**{name: call.arguments[name].long()}), expected)
 
-    def test_lengths_are_clamped(self, engine):
-        attention(engine, 4, 16, 70, lengths=[-1, 71, 2**31 - 1, -(2**31)]).check_both_ways()
-
     @head_counts
     def test_duplicates_count_apart(self, engine, heads):
         indices = randint(engine, 0, 3, 3, 130)

@@ -30,7 +30,6 @@ class TestOnEachEngine:
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "topk"])
 def test_what_unused_keys_hold_changes_no_bit(engine, form):
-    """Not even through the bound that scales a deterministic sum."""
     call = FORMS[form](engine, 2)
     assert any(x.isnan().any() for x in call.tensors().values())
     expected = call.check()
@@ -82,7 +81,7 @@ def test_a_training_step_replays_in_a_graph_with_new_inputs(engine):
     inputs = draw("causal")
     if engine.device.type == "cuda":
         graph, results = observers.capture(lambda: training_step(engine, *inputs))
-    for kind in ("scattered", "packed", "corrupt"):
+    for kind in ("scattered", "corrupt", "packed"):
         new = draw(kind)
         for x, values in zip(inputs, new, strict=True):
             x.copy_(values)

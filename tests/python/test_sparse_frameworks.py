@@ -139,10 +139,21 @@ class TestAutograd:
         dq, dkv, dsinks = instride.sparse_attention_backward(**arguments | changes)
         assert dq.stride() == q.stride() and dkv.is_contiguous() and dsinks is None
 
+    @pytest.mark.parametrize("backend", [None, "aot_eager"])
+    @pytest.mark.parametrize("uses_out", [False, True])
+    def test_lse_has_a_gradient(self, cpu, backend, uses_out):
+        attend, names = instride.sparse_attention, PRIMALS["sparse_attention"]
+        attend = torch.compile(attend, backend=backend, fullgraph=True) if backend else attend
+        explicit = arguments_of(cpu, "sparse_attention_backward")
+        dout, dlse = explicit.pop("dout") * uses_out, cpu.randn(T, 3, dtype=torch.float32)
+        expected = instride.sparse_attention_backward(dout, **explicit, dlse=dlse)
+        arguments = with_leaves(explicit, names) | {"out": None}
+        del arguments["lse"]
+        out, lse = attend(**arguments, return_lse=True)
+        torch.autograd.backward((lse, out)[: 1 + uses_out], (dlse, dout)[: 1 + uses_out])
+        assert expected[0].any() and same_bits(tuple(arguments[x].grad for x in names), expected)
+
     def test_what_has_no_gradient(self, cpu):
-        arguments = with_leaves(arguments_of(cpu, "sparse_attention"), ["q"])
-        out, lse = instride.sparse_attention(**arguments, return_lse=True)
-        assert out.requires_grad and not lse.requires_grad
         arguments = with_leaves(arguments_of(cpu, "indexer_topk"), ["q", "k", "weights"])
         assert not any(x.requires_grad for x in instride.indexer_topk(**arguments))
 

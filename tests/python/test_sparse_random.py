@@ -63,7 +63,10 @@ def draw(engine, rng, strain):
             call = sparse.loss(engine, rows, size(70), size(70), **options)
     if rng.random() < 0.5 or call.arguments["q"].dtype == torch.uint8:
         return call
-    return call.backward(deterministic=rng.random() < 0.3)
+    options = {"deterministic": rng.random() < 0.3}
+    if "lse" in call.outputs and rng.random() < 0.4:
+        options["dlse"] = 20 * engine.host_randn(*call.outputs["lse"][0])
+    return call.backward(**options)
 
 
 def draw_call(engine, rng, strain=UNSTRAINED):

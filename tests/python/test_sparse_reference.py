@@ -41,7 +41,10 @@ def test_attention(cpu):
     out = terms @ kv[:, :512] / (terms.sum(-1) + sinks.exp())[..., None]
     x["out"], x["lse"] = out, terms.sum(-1).log()
     assert_close(reference.evaluate("sparse_attention", x), ["out", "lse"], [out, x["lse"]])
-    gradients = torch.autograd.grad(out, (q, kv, sinks), x["dout"])
+    x["dlse"] = cpu.host_randn(*x["lse"].shape).double()
+    live = counts(x).any(1)
+    lse_term = (terms[live].sum(-1).log() * x["dlse"][live]).sum()
+    gradients = torch.autograd.grad((out * x["dout"]).sum() + lse_term, (q, kv, sinks))
     found = reference.evaluate("sparse_attention_backward", x)
     assert_close(found, ["dq", "dkv", "dsinks"], gradients)
 

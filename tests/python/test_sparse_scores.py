@@ -93,7 +93,7 @@ def test_empty_axes(engine, rows, heads, keys):
 
 
 def test_every_range_is_empty(engine):
-    out, *gradients = scores(engine, 40, 8, 300, ([200] * 40, [200, 7] * 20)).check_both_ways()
+    out, *gradients = scores(engine, 40, 8, 300, ([200] * 40, [200] * 40)).check_both_ways()
     assert (out == -INF).all() and not any(x.any() for x in gradients)
 
 

@@ -85,7 +85,7 @@ def test_many_rows_of_mixed_lengths(engine, integers):
 def test_the_order_of_the_ranks(engine):
     x = torch.tensor([[NAN, -INF, -0.0, 0.0, INF, NAN, -INF]])
     picks = [topk(engine, x, count).check()[1][0].tolist() for count in (1, 2, 3, 4, 6, 8)]
-    assert picks == [[4], [2, 4], [2, 3, 4], [1, 2, 3, 4], [0, 1, 2, 3, 4, 6], [*range(7), -1]]
+    assert picks == [[0], [0, 5], [0, 4, 5], [0, 2, 4, 5], [*range(6)], [*range(7), -1]]
 
 
 @pytest.mark.parametrize(("rows", "columns", "count"), [(0, 9, 4), (3, 0, 4), (3, 9, 0)])

@@ -15,11 +15,13 @@ from torch import Tensor
 from .formulas import EXACT, Precision
 
 VALUE_SIZE = 512
+BAD_INDEX = -1_999_999_999
+_HUGE_LSE = 1024  # From here on, backward takes the softmax again.
 _FLOAT32 = torch.finfo(torch.float32).eps
 _RUN_ELEMENTS = 1 << 24
 _BY_ROW = {
     *("q", "index_q", "q_scales", "weights", "indices", "lengths", "starts", "ends"),
-    *("out", "lse", "dout", "dscores", "scores"),
+    *("out", "lse", "dout", "dlse", "dscores", "scores"),
 }
 _SUMS = {"dkv", "dk", "dsinks", "loss"}
 
@@ -31,18 +33,44 @@ def of_rows(arguments: Mapping[str, Any], rows: Tensor | slice) -> dict[str, Any
     return {n: x[rows] if n in _BY_ROW and x is not None else x for n, x in arguments.items()}
 
 
-def valid_slots(arguments: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    """Each slot's key, and whether the slot is valid. With no indices, slot j has key j."""
+def _bad_limits(arguments: Mapping[str, Any]) -> Tensor:
+    """Whether each row's length or range is bad. None is where there is nothing to choose."""
+    rows, keys = _rows_and_keys(arguments)
+    indices = arguments.get("indices")
+    count = len(keys) if indices is None else indices.shape[1]
+    starts, ends = arguments.get("starts"), arguments.get("ends")
+    ends = arguments.get("lengths") if ends is None else ends
+    most = max(count, len(keys))
+    starts = rows.new_zeros(len(rows), dtype=torch.int64) if starts is None else starts
+    ends = torch.full_like(starts, most) if ends is None else ends
+    bad: Tensor = ((starts < 0) | (starts > ends) | (ends > most)) & (count > 0)
+    return bad
+
+
+def _slots(arguments: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """Each slot's index, and whether it counts. A row with bad limits has every slot."""
     rows, keys = _rows_and_keys(arguments)
     indices = arguments.get("indices")
     count = len(keys) if indices is None else indices.shape[1]
     slots = torch.arange(count, device=keys.device).expand(len(rows), -1)
-    index = slots if indices is None else indices.long()
-    valid = (index >= 0) & (index < len(keys))
+    counts = torch.ones_like(slots, dtype=torch.bool)
     for name, keeps in [("starts", torch.ge), ("ends", torch.lt), ("lengths", torch.lt)]:
         if (limit := arguments.get(name)) is not None:
-            valid &= keeps(slots, limit[:, None])
+            counts &= keeps(slots, limit[:, None])
+    return slots if indices is None else indices.long(), counts | _bad_limits(arguments)[:, None]
+
+
+def valid_slots(arguments: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """Each slot's key, and whether the slot is valid. With no indices, slot j has key j."""
+    index, counts = _slots(arguments)
+    valid = counts & (index >= 0) & (index < len(_rows_and_keys(arguments)[1]))
     return index.where(valid, 0), valid
+
+
+def bad_rows(arguments: Mapping[str, Any]) -> Tensor:
+    """Whether each row has a bad length, range or index, and so is NaN."""
+    index, counts = _slots(arguments)
+    return _bad_limits(arguments) | (counts & (index == BAD_INDEX)).any(1)
 
 
 def reached_keys(arguments: Mapping[str, Any]) -> Tensor:
@@ -69,6 +97,11 @@ class _Run:
         self.sum_type = torch.promote_types(rounded.storage, torch.float32)
         self.index, valid = valid_slots(arguments)
         self.hidden = ~valid[:, None]  # Broadcasts to (rows, heads, slots).
+        self.bad = bad_rows(arguments)[:, None, None]
+
+    def spoil(self, x: Tensor) -> Tensor:
+        """NaN in the bad rows of (rows, heads or 1, anything)."""
+        return x.masked_fill(self.bad, math.nan)
 
     def gather(self, keys: Tensor) -> Tensor:
         """(rows, slots, columns), with zeros in the invalid slots."""
@@ -108,7 +141,7 @@ def _attention(
     rounded = run.rounded
     keys = rounded(run.gather(kv))
     z = run.logits(q, keys, _scale(scale, q))
-    lse = z.to(run.sum_type).logsumexp(-1, keepdim=True)
+    lse = run.spoil(z.to(run.sum_type).logsumexp(-1, keepdim=True))
     total = lse if sinks is None else lse.logaddexp(rounded(sinks).to(lse.dtype)[:, None])
     p = run.probabilities(z, total)
     if run.noise:
@@ -119,24 +152,36 @@ def _attention(
 
 def _attention_backward(
     run: _Run, dout: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor,
-    sinks: Any = None, scale: Any = None, **_: Any,
+    dlse: Any = None, sinks: Any = None, scale: Any = None, **_: Any,
 ) -> Results:  # fmt: skip
     rounded, scale = run.rounded, _scale(scale, q)
     q, dout, keys = rounded(q), rounded(dout), rounded(run.gather(kv))
-    values = keys[..., :VALUE_SIZE]
-    total = lse.to(run.sum_type).masked_fill(lse == math.inf, -math.inf)[..., None]
+    values, z = keys[..., :VALUE_SIZE], run.logits(q, keys, scale)
+    lse = run.spoil(lse.to(run.sum_type).masked_fill(lse == math.inf, -math.inf)[..., None])
+    # Logits count from here, since a huge lse has lost the log of the count of keys.
+    origin = torch.zeros_like(lse)
+    huge = lse.isfinite() & (lse.abs() >= _HUGE_LSE)
+    if huge.any():
+        origin = origin.where(~huge, z.amax(-1, keepdim=True))
+        z = z - origin
+        lse = lse.where(~huge, z.logsumexp(-1, keepdim=True))
+    total = lse
     if sinks is not None:
-        sinks = sinks.to(run.sum_type)[:, None]
+        sinks = sinks.to(run.sum_type)[:, None] - origin
         total = total.logaddexp(sinks)
-    p = run.probabilities(run.logits(q, keys, scale), total)
+    p = run.probabilities(z, total)
     delta = rounded((dout.to(run.sum_type) * out.to(run.sum_type)).sum(-1, keepdim=True))
-    dz = rounded(rounded(p * rounded(run.dot(dout, values.mT) - delta)) * scale)
+    dz = rounded(p * rounded(run.dot(dout, values.mT) - delta))
+    pull = torch.zeros_like(dz)
+    if dlse is not None:
+        pull = rounded(run.probabilities(z, lse) * rounded(dlse)[..., None])
+    dz = rounded(rounded(dz + pull) * scale)
     sink_p = None if sinks is None else run.probabilities(sinks, total)
     if run.noise:
-        in_p = (_FLOAT32 * (1 + total.nan_to_num(0, 0, 0).abs())).clamp(max=1)
+        in_p = (_FLOAT32 * (1 + (origin + total).nan_to_num(0, 0, 0).abs())).clamp(max=1)
         in_delta = _FLOAT32 * (_norm(dout) * _norm(out) + delta.abs())
         in_dp = _FLOAT32 * _norm(dout) * _norm(values).mT
-        dz = abs(scale) * p * (in_delta + in_dp) + in_p * dz.abs()
+        dz = abs(scale) * p * (in_delta + in_dp) + in_p * (dz.abs() + (scale * pull).abs())
         p, delta = in_p * p, -(in_delta + in_p * delta.abs())
         q, dout, keys = q.abs(), dout.abs(), keys.abs()
 
@@ -153,6 +198,10 @@ def _decoded(x: Tensor) -> Tensor:
     return x.view(torch.float8_e4m3fn).bfloat16() if x.element_size() == 1 else x
 
 
+def _checked(scales: Tensor) -> Tensor:
+    return scales.masked_fill(scales.signbit(), math.nan)
+
+
 class _Indexer:
     """The scores of a run's slots, (rows, 1, slots), and their gradients."""
 
@@ -166,11 +215,11 @@ class _Indexer:
         self.weights = rounded(weights)[..., None]
         self.u = run.dot(self.q, self.keys.mT)
         if q_scales is not None:
-            self.u = rounded(self.u * rounded(q_scales)[..., None])
+            self.u = rounded(self.u * rounded(_checked(q_scales))[..., None])
         if k_scales is not None:
-            self.u = rounded(self.u * rounded(run.gather(k_scales[:, None])).mT)
+            self.u = rounded(self.u * rounded(run.gather(_checked(k_scales)[:, None])).mT)
         scores = rounded(run.dot(self.weights.mT, self.u.relu()) * scale)
-        self.scores = scores.masked_fill(run.hidden, -math.inf)
+        self.scores = run.spoil(scores.masked_fill(run.hidden, -math.inf))
 
     def in_u(self) -> Tensor:
         return _FLOAT32 * _norm(self.q) * _norm(self.keys).mT
@@ -181,7 +230,7 @@ class _Indexer:
     def gradients(self, dscores: Tensor) -> Results:
         rounded = self.run.rounded
         dscores = rounded(rounded(dscores.masked_fill(self.run.hidden, 0)) * self.scale)
-        m = rounded(dscores * self.weights).where(self.u > 0, 0)
+        m = self.run.spoil(rounded(dscores * self.weights).masked_fill(self.u <= 0, 0))
         return self._products(m, self.q, self.keys, self.run.dot(self.u.relu(), dscores.mT))
 
     def gradient_noise(self, dscores: Tensor, in_dscores: Tensor) -> Results:
@@ -197,7 +246,7 @@ class _Indexer:
 
     def _products(self, m: Tensor, q: Tensor, keys: Tensor, dweights: Tensor) -> Results:
         dk = self.run.scatter(self.run.dot(m.mT, q), self.key_count)
-        return {"dq": self.run.dot(m, keys), "dk": dk, "dweights": dweights[..., 0]}
+        return {"dq": self.run.dot(m, keys), "dk": dk, "dweights": self.run.spoil(dweights)[..., 0]}
 
 
 def _scores(run: _Run, **arguments: Any) -> Results:
@@ -220,7 +269,10 @@ def _loss(
     rounded, indexer = run.rounded, _Indexer(run, index_q, index_k, weights, scale)
     lse = lse.to(run.sum_type)[..., None]
     z = run.logits(q, rounded(run.gather(kv)), _scale(attention_scale, q))
-    target = rounded(run.probabilities(z, lse).to(run.sum_type).sum(1, keepdim=True))
+    z = (z.to(run.sum_type) - lse).masked_fill(lse.isinf(), -math.inf)
+    # Any offset gives the same target, and this one keeps its terms in range.
+    offset = z.logsumexp((1, 2), keepdim=True) if z.numel() else z.new_zeros(())
+    target = rounded(run.probabilities(z, offset).to(run.sum_type).sum(1, keepdim=True))
     total = rounded(target.to(run.sum_type).sum(-1, keepdim=True))
     idle = run.hidden | (total == 0)
     target = rounded(target / total).masked_fill(idle, 0)
@@ -235,7 +287,7 @@ def _loss(
     if dloss is None:
         terms = rounded(target * rounded(log_target - log_p))
         terms = (terms if in_logs is None else target * in_logs).double() / run.all_rows
-        return {"loss": terms.sum(), "loss_terms": terms[:, 0]}
+        return {"loss": run.spoil(terms.sum(-1, keepdim=True)).sum(), "loss_terms": terms[:, 0]}
     factor = dloss.reshape(()).to(run.sum_type) / run.all_rows
     dscores = rounded(rounded(p - target) * factor)
     if in_logs is not None:
@@ -274,12 +326,14 @@ def evaluate(
 
 def topk(scores: Tensor, k: int, starts: Any = None, ends: Any = None) -> tuple[Tensor, Tensor]:
     """(values, indices) of the columns from `starts` up to `ends`, in the order of the indices."""
-    _, valid = valid_slots({"q": scores, "k": scores.mT, "starts": starts, "ends": ends})
-    # Below every float32 come -inf, NaN and what takes no part. Adding 0 turns -0 into 0.
-    ranks = (scores.double() + 0).nan_to_num(-2e300, 1e300, -1e300).where(valid, -math.inf)
+    limits = {"q": scores, "k": scores.mT, "starts": starts, "ends": ends}
+    (_, valid), bad = valid_slots(limits), bad_rows(limits)[:, None]
+    # NaN is above +inf, and what takes no part below -inf. Adding 0 turns -0 into 0.
+    ranks = (scores.double() + 0).nan_to_num(2e300, 1e300, -1e300).where(valid, -math.inf)
     ranks, order = ranks.sort(descending=True, stable=True)
     end = scores.shape[1]
     indices = order.new_full((len(scores), k), end)
     indices[:, :end] = order[:, :k].masked_fill(ranks[:, :k].isinf(), end).sort().values
     padded = torch.cat([scores, scores.new_full((len(scores), 1), -math.inf)], 1)
-    return padded.gather(1, indices), indices.masked_fill(indices == end, -1).int()
+    values, indices = padded.gather(1, indices), indices.masked_fill(indices == end, -1)
+    return values.masked_fill(bad, math.nan), indices.masked_fill(bad, BAD_INDEX).int()

@@ -25,18 +25,23 @@ def check_sparse(
 ) -> dict[str, Error]:
     """Raises AssertionError unless some results of a public function meet the accuracy rule.
 
-    Whatever no valid slot reaches must be exact. For E4M3 the plain formula is in bfloat16.
-    `keys` are the rows of dk that `results` has.
+    Whatever no valid slot reaches must be exact, and whatever is NaN in the reference must be NaN.
+    For E4M3 the plain formula is in bfloat16. `keys` are the rows of dk that `results` has.
     """
 
     def evaluate(**options: Any) -> dict[str, Tensor]:
         found = sparse.evaluate(function, arguments, **options)
         return found | ({"dk": found["dk"][keys]} if "dk" in found else {})
 
+    def without_nan(found: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: x.masked_fill(is_nan[name], 0) for name, x in found.items()}
+
     def baselines_in(precision: Precision) -> dict[str, Tensor]:
-        plain = evaluate(rounded=precision)
+        plain = without_nan(evaluate(rounded=precision))
         found = {name: largest(distance(plain[name], exact[name])) for name in results}
-        if "loss" in found:  # One number's error can be small by luck, unlike its terms'.
+        if (
+            "loss" in found and not is_nan["loss"]
+        ):  # One number's error can be small by luck, unlike its terms'.
             spread = distance(plain["loss_terms"], exact["loss_terms"]).square().sum().sqrt()
             found["loss"] = found["loss"].maximum(spread)
         return found
@@ -44,6 +49,13 @@ def check_sparse(
     q = arguments["q"]
     dtype = torch.bfloat16 if q.element_size() == 1 else q.dtype
     exact = evaluate()
+    is_nan = {name: x.isnan() for name, x in exact.items()}
+    for name, x in results.items():
+        if x.shape != exact[name].shape:
+            raise AssertionError(f"{name} is {tuple(x.shape)}; expected {tuple(exact[name].shape)}")
+        if missed := int((is_nan[name] & ~x.isnan()).sum()):
+            raise AssertionError(f"{missed} elements of {name} are wrong: they must be NaN")
+    exact, results = without_nan(exact), without_nan(results)
     baselines = baselines_in(Precision(dtype))
     if dtype == torch.float16 and torch.stack(list(baselines.values())).isinf().any():
         baselines = baselines_in(Precision(dtype, wide=True))  # It overflowed.
@@ -64,7 +76,7 @@ def check_sparse(
     try:
         return dict(zip(results, judge(outputs, factor, slack), strict=True))
     except AssertionError:
-        noise = evaluate(noise=True)  # A third pass, so only when it could matter.
+        noise = without_nan(evaluate(noise=True))  # A third pass, so only when it could matter.
     outputs = [replace(x, least_limit=x.limit(factor) + noise[x.name]) for x in outputs]
     return dict(zip(results, judge(outputs, factor, slack), strict=True))
 
@@ -83,8 +95,11 @@ def _unreached(function: str, arguments: Mapping[str, Any], keys: slice) -> dict
     heads = rows
     if arguments.get("sinks") is not None:
         heads = rows | (arguments["sinks"] == math.inf)[:, None]
+    dq = heads
+    if arguments.get("dlse") is not None:
+        dq = rows | (heads & (arguments["dlse"] == 0)[..., None])
     unnamed = ~sparse.reached_keys(arguments)[keys, None]
-    return {"out": heads, "dq": heads, "dweights": rows[..., 0], "dkv": unnamed, "dk": unnamed}
+    return {"out": heads, "dq": dq, "dweights": rows[..., 0], "dkv": unnamed, "dk": unnamed}
 
 
 def check_topk(

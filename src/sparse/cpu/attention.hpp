@@ -2,13 +2,11 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "sparse/cpu/tiles.hpp"
 
 namespace instride::sparse::cpu::INSTRIDE_ISA {
-
-/// The part of a head's probability that its keys keep from its sink.
-inline double kept_from_sink(double lse, double sink) { return 1 / (1 + std::exp(sink - lse)); }
 
 inline float sink_of(const Attention& p, int head) { return read_or(-kInfinity, p.sinks, 0, head); }
 
@@ -46,15 +44,18 @@ class Forward {
     out_.clear();
     maxima_.fill(std::numeric_limits<Real>::lowest());
     totals_.fill(0);
-    for (Selection keys(p_.slots, row); !keys.done(); keys.advance()) {
+    Selection keys(p_.slots, row);
+    const bool has_keys = !keys.done();
+    for (; !keys.done(); keys.advance()) {
       kv_.load(p_.kv, keys);
       for (int panel = 0; panel < q_.panels(); ++panel) add_tile(panel);
     }
     for (int head = 0; head < p_.heads; ++head) {
-      const double total = totals_[head];
-      const double lse = maxima_[head] + std::log(total);
-      if (p_.lse.present()) write(p_.lse, row, head, 0, lse);
-      const double factor = total == 0 ? 0 : kept_from_sink(lse, sink_of(p_, head)) / total;
+      // Logits that are all -inf have no softmax, and must not pass for an empty row.
+      const bool is_nan = keys.bad() || (has_keys && totals_[head] == 0);
+      const double total = is_nan ? kNotANumber : totals_[head], maximum = maxima_[head];
+      if (p_.lse.present()) write(p_.lse, row, head, 0, maximum + std::log(total));
+      const double factor = total == 0 ? 0 : 1 / (total + std::exp(sink_of(p_, head) - maximum));
       out_.write(p_.out, row, head, static_cast<Real>(factor));
     }
   }
@@ -88,7 +89,8 @@ class Forward {
 template <class Real>
 class Backward {
   using T = Tiles<Real, kMostHeadSize>;
-  using Vector = typename Simd<Real>::Vector;
+  using Math = Simd<Real>;
+  using Vector = typename Math::Vector;
 
  public:
   using Problem = AttentionBackward;
@@ -102,8 +104,11 @@ class Backward {
         dout_(memory.own, f_.heads, kValueSize, true),
         dq_(memory.own, f_.heads, f_.head_size),
         dkv_(memory, p.dkv, f_.slots.keys, f_.head_size),
+        peaks_(memory.own, f_.heads),
         shifts_(memory.own, f_.heads),
-        deltas_(memory.own, f_.heads) {}
+        kept_(memory.own, f_.heads),
+        deltas_(memory.own, f_.heads),
+        dlse_(memory.own, f_.heads) {}
 
   static double multiplies(const Problem& p) {
     return 5 * logit_multiplies(p.forward, p.forward.slots.count);
@@ -128,42 +133,94 @@ class Backward {
       for (int panel = 0; panel < q_.panels(); ++panel) add_tile(panel, pass);
       if (pass.keys) dkv_.scatter(keys, kv_);
     }
-    for (int head = 0; pass.queries && head < f_.heads; ++head) dq_.write(p_.dq, row, head);
+    for (int head = 0; pass.queries && head < f_.heads; ++head) {
+      dq_.write(p_.dq, row, head, std::isnan(statistics(row, head).shift) ? kNotANumber : 1);
+    }
   }
 
  private:
+  /// Without the sink, a key has the probability exp((q . k - peak) * scale - shift).
   struct Statistics {
-    Real shift;  ///< The lse with the sink. +inf where the keys have no probability.
-    Real delta;  ///< out . dout, or 0 with such a shift.
+    Real peak = 0;
+    Real shift = kInfinity;  ///< +inf for a head that has no gradient.
+    Real kept = 0;           ///< The part of the probability that the sink leaves to the keys.
+    Real delta = 0;          ///< out . dout
+    Real dlse = 0, dsink = 0;
   };
 
   Statistics& statistics(int row, int head) const {
     return statistics_[std::int64_t{row} * f_.heads + head];
   }
 
-  void find_statistics(int row) const {
+  /// float32 results show the rounding of a smaller LSE.
+  static bool is_huge(float lse) {
+    return std::abs(lse) >= (std::is_same_v<Real, double> ? 32 : kHugeLse) && !std::isinf(lse);
+  }
+
+  void find_statistics(int row) {
+    const bool bad = f_.slots.is_bad(row);
+    bool renormalised = false;
     for (int head = 0; head < f_.heads; ++head) {
-      const double lse = read(f_.lse, row, head), sink = sink_of(f_, head);
-      if (std::isinf(lse) || sink == kInfinity) {
-        statistics(row, head) = {kInfinity, 0};
-        continue;
+      const float lse = bad ? kNotANumber : read(f_.lse, row, head);
+      const float sink = sink_of(f_, head), dlse = read_or(0, p_.dlse, row, head);
+      Statistics& own = statistics(row, head) = {};
+      if (std::isinf(lse) || (sink == kInfinity && dlse == 0 && !std::isnan(lse))) continue;
+      own.shift = lse;
+      if (is_huge(lse)) {
+        if (!std::exchange(renormalised, true)) renormalise(row);
+        own.peak = peaks_[head];
+        own.shift = shifts_[head];
       }
       Real out[kValueSize], dout[kValueSize];
       read_line(f_.out, row, head, kValueSize, out);
       read_line(p_.dout, row, head, kValueSize, dout);
       double delta = 0;
       for (int i = 0; i < kValueSize; ++i) delta += double{out[i]} * dout[i];
-      const double shift = greater(lse, sink) + std::log1p(std::exp(-std::abs(lse - sink)));
-      statistics(row, head) = {static_cast<Real>(shift), static_cast<Real>(delta)};
+      // Rounded as forward rounds a logit.
+      const double top = static_cast<Real>(double{own.peak} * f_.scale);
+      const double gap = sink - top - own.shift;
+      own.kept = static_cast<Real>(1 / (1 + std::exp(gap)));
+      own.delta = static_cast<Real>(delta);
+      own.dlse = dlse;
+      own.dsink = static_cast<Real>(-delta / (1 + std::exp(-gap)));
     }
   }
 
+  /// Fills `peaks_` and `shifts_` from the logits, which keeps the log of their sum apart from the
+  /// largest of them.
+  INSTRIDE_ISA_TARGET void renormalise(int row) {
+    const Real sign = f_.scale < 0 ? -1 : 1;
+    Vector products[kTileKeys];
+    q_.load(f_.q, row);
+    peaks_.fill(-sign * kInfinity);
+    shifts_.fill(0);
+    for (const bool has_peaks : {false, true}) {
+      for (Selection keys(f_.slots, row); !keys.done(); keys.advance()) {
+        kv_.load(f_.kv, keys);
+        for (int panel = 0; panel < q_.panels(); ++panel) {
+          q_.dot(panel, kv_, products);
+          Vector& peak = peaks_.panel(panel);
+          for (int i = 0; i < kv_.count(); ++i) {
+            if (has_peaks) {
+              shifts_.panel(panel) += Math::exponential((products[i] - peak) * f_.scale);
+            } else {
+              peak = sign * Math::maximum(sign * products[i], sign * peak);
+            }
+          }
+        }
+      }
+    }
+    for (int head = 0; head < f_.heads; ++head) shifts_[head] = std::log(shifts_[head]);
+  }
+
   void load(int row) const {
-    shifts_.fill(kInfinity);
-    deltas_.fill(0);
-    for (int head = 0; head < f_.heads; ++head) {
-      shifts_[head] = statistics(row, head).shift;
-      deltas_[head] = statistics(row, head).delta;
+    for (int head = 0; head < q_.panels() * T::kLanes; ++head) {
+      const Statistics own = head < f_.heads ? statistics(row, head) : Statistics{};
+      peaks_[head] = own.peak;
+      shifts_[head] = own.shift;
+      kept_[head] = own.kept;
+      deltas_[head] = own.delta;
+      dlse_[head] = own.dlse;
     }
     q_.load(f_.q, row, &shifts_);
     dout_.load(p_.dout, row, &shifts_);
@@ -174,8 +231,10 @@ class Backward {
     q_.dot(panel, kv_, weights);
     dout_.dot(panel, kv_, dz);
     for (int i = 0; i < kv_.count(); ++i) {
-      weights[i] = T::probability(weights[i] * f_.scale, shifts_.panel(panel));
-      dz[i] = weights[i] * (dz[i] - deltas_.panel(panel)) * f_.scale;
+      const Vector share =
+          T::probability((weights[i] - peaks_.panel(panel)) * f_.scale, shifts_.panel(panel));
+      weights[i] = share * kept_.panel(panel);
+      dz[i] = (weights[i] * (dz[i] - deltas_.panel(panel)) + share * dlse_.panel(panel)) * f_.scale;
     }
     if (pass.queries) dq_.add(panel, kv_, dz);
     if (pass.keys) {
@@ -185,13 +244,8 @@ class Backward {
   }
 
   void write_dsink(int head) const {
-    const double sink = sink_of(f_, head);
     double sum = 0;
-    for (int row = 0; row < f_.rows; ++row) {
-      const auto [shift, delta] = statistics(row, head);
-      if (shift == kInfinity) continue;
-      sum -= delta / (1 + std::exp(read(f_.lse, row, head) - sink));
-    }
+    for (int row = 0; row < f_.rows; ++row) sum += statistics(row, head).dsink;
     write(p_.dsinks, 0, head, 0, sum);
   }
 
@@ -202,7 +256,7 @@ class Backward {
   typename T::Heads q_, dout_;
   typename T::HeadSums dq_;
   typename T::KeySums dkv_;
-  typename T::PerHead shifts_, deltas_;
+  typename T::PerHead peaks_, shifts_, kept_, deltas_, dlse_;
 };
 
 }  // namespace instride::sparse::cpu::INSTRIDE_ISA

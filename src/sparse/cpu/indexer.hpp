@@ -40,7 +40,8 @@ struct IndexerRow {
     q.load(p.q, row);
     weights.fill(0);
     for (int head = 0; head < p.heads; ++head) {
-      weights[head] = Real{read(p.weights, row, head)} * read_or(1, p.q_scales, row, head);
+      weights[head] =
+          Real{read(p.weights, row, head)} * checked_scale(read_or(1, p.q_scales, row, head));
     }
   }
 
@@ -93,7 +94,7 @@ class IndexerSums {
       for (int i = 0; i < keys.count(); ++i) {
         const Real dscore = dscores[i] * p_.scale;
         dweight += dscore * row.rectified(u[i]);
-        u[i] = u[i] > 0 ? dscore * row.weights.panel(panel) : Vector{};
+        u[i] = dscore * (u[i] <= 0 ? Vector{} : row.weights.panel(panel));
       }
       if (pass.queries) {
         dweights_.panel(panel) += dweight;
@@ -104,10 +105,11 @@ class IndexerSums {
     if (pass.keys) dk_.scatter(keys, row.k);
   }
 
-  void finish_row(int row, Pass pass) const {
+  void finish_row(int row, Pass pass, bool bad) const {
+    const Real factor = bad ? kNotANumber : 1;
     for (int head = 0; pass.queries && head < p_.heads; ++head) {
-      dq_.write(gradients_.dq, row, head);
-      write(gradients_.dweights, row, head, 0, dweights_[head]);
+      dq_.write(gradients_.dq, row, head, factor);
+      write(gradients_.dweights, row, head, 0, factor * dweights_[head]);
     }
   }
 
@@ -145,13 +147,14 @@ class ScoresForward {
 
  private:
   void write_part(int row, Range part) {
-    const Range range = p_.indexer.ranges.of(row);
+    const bool bad = p_.indexer.ranges.is_bad(row);
+    const Range range = bad ? Range{} : p_.indexer.ranges.of(row);
     const Range inside{clamped(range.begin, part.begin, part.end),
                        clamped(range.end, part.begin, part.end)};
     if (p_.fills) {
       for (const Range outside : {Range{part.begin, inside.begin}, Range{inside.end, part.end}}) {
         for (int key = outside.begin; key < outside.end; ++key) {
-          write(p_.scores, row, 0, key, -kInfinity);
+          write(p_.scores, row, 0, key, bad ? kNotANumber : -kInfinity);
         }
       }
     }
@@ -159,7 +162,8 @@ class ScoresForward {
     for (Selection keys(inside); !keys.done(); keys.advance()) {
       row_.multiply(keys);
       for (int i = 0; i < keys.count(); ++i) {
-        write(p_.scores, row, 0, keys[i], row_.score(i) * read_or(1, p_.indexer.k_scales, keys[i]));
+        const float k_scale = checked_scale(read_or(1, p_.indexer.k_scales, keys[i]));
+        write(p_.scores, row, 0, keys[i], row_.score(i) * k_scale);
       }
     }
   }
@@ -187,10 +191,12 @@ class ScoresGradients {
   const auto& key_sums() const { return sums_.keys(); }
 
   void differentiate(int row, Pass pass) {
+    const bool bad = p_.indexer.ranges.is_bad(row);
+    const auto dscore = [&](int key) { return bad ? kNotANumber : read(p_.dscores, row, 0, key); };
     // A row without a gradient may be padding, so nothing else of it is used.
     Range range = p_.indexer.ranges.of(row);
     int first = range.begin;
-    while (first < range.end && read(p_.dscores, row, 0, first) == 0) ++first;
+    while (first < range.end && dscore(first) == 0) ++first;
     if (first == range.end) range = {};
     Selection keys(range, pass.share);
     if (!keys.done()) row_.load(row);
@@ -198,10 +204,10 @@ class ScoresGradients {
     for (; !keys.done(); keys.advance()) {
       row_.multiply(keys);
       Real dscores[kTileKeys];
-      for (int i = 0; i < keys.count(); ++i) dscores[i] = read(p_.dscores, row, 0, keys[i]);
+      for (int i = 0; i < keys.count(); ++i) dscores[i] = dscore(keys[i]);
       sums_.add_tile(row_, keys, dscores, pass);
     }
-    sums_.finish_row(row, pass);
+    sums_.finish_row(row, pass, bad);
   }
 
  private:

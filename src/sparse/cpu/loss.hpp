@@ -12,6 +12,7 @@ struct Divergence {
   double total = 0;                                        ///< Of e^(score - maximum).
   double mass = 0;                                         ///< Of the targets.
   double cross = 0;                                        ///< Of target * (ln target - score).
+  double offset = 0;  ///< Taken from the exponents of the targets, to keep them in range.
 
   void add(double score, double target) {
     if (score > maximum) {
@@ -23,9 +24,9 @@ struct Divergence {
     if (target != 0) cross += target * (std::log(target) - score);
   }
 
-  /// Rounding alone could make it negative.
   double value() const {
-    return mass == 0 ? 0 : greater(cross / mass + maximum + std::log(total / mass), 0.0);
+    const double sum = mass == 0 ? 0 : cross / mass + maximum + std::log(total / mass);
+    return sum < 0 ? 0 : sum;  // Rounding alone could make it negative. NaN stays.
   }
 
   /// By a slot's score, where there is mass.
@@ -60,7 +61,7 @@ class LossRow {
 
   Selection select(int row, Share share = {}) const {
     return a_.slots.indices.present() ? Selection(a_.slots, row, share)
-                                      : Selection(indexer_.p.ranges.of(row), share);
+                                      : Selection(indexer_.p.ranges, row, share);
   }
 
   void load(int row) const {
@@ -73,34 +74,60 @@ class LossRow {
     q_.load(a_.q, row, &shifts_);
   }
 
-  INSTRIDE_ISA_TARGET void evaluate(const Selection& keys, Real* scores, Real* targets) {
+  /// Returns the largest exponent of a target's terms, before `offset` is taken from it.
+  INSTRIDE_ISA_TARGET Real evaluate(const Selection& keys, double offset, Real* scores,
+                                    Real* targets) {
+    const Vector none = Vector{} - kInfinity, offsets = Vector{} + static_cast<Real>(offset);
+    Vector peaks = none;
     indexer_.multiply(keys);
     kv_.load(a_.kv, keys);
     Vector z[kTileKeys], sums[kTileKeys] = {};
     for (int panel = 0; panel < q_.panels(); ++panel) {
       q_.dot(panel, kv_, z);
       for (int i = 0; i < keys.count(); ++i) {
-        sums[i] += T::probability(z[i] * a_.scale, shifts_.panel(panel));
+        const Vector shift = shifts_.panel(panel);
+        const Vector exponent = shift == kInfinity ? none : z[i] * a_.scale - shift;
+        peaks = Simd<Real>::maximum(exponent, peaks);
+        sums[i] += T::probability(exponent, offsets);
       }
     }
     for (int i = 0; i < keys.count(); ++i) {
       scores[i] = indexer_.score(i);
       targets[i] = T::sum_of_lanes(sums[i]);
     }
+    Real peak = -kInfinity;
+    for (int lane = 0; lane < T::kLanes; ++lane) peak = greater<Real>(peak, peaks[lane]);
+    return peak;
   }
 
+  /// An LSE that was taken over other keys can put every term of the target out of range.
   void find_divergence(int row) {
-    Divergence sums;
+    constexpr Real kLeastPeak = -20;
     load(row);
-    for (Selection keys = select(row); !keys.done(); keys.advance()) {
-      Real scores[kTileKeys], targets[kTileKeys];
-      evaluate(keys, scores, targets);
-      for (int i = 0; i < keys.count(); ++i) sums.add(scores[i], targets[i]);
+    const Real peak = sum_row(row, 0);
+    if (peak == kInfinity) {
+      divergences_[row].mass = kNotANumber;
+    } else if (peak > 0 || (peak < kLeastPeak && peak != -kInfinity)) {
+      sum_row(row, peak);
     }
-    divergences_[row] = sums;
   }
 
  private:
+  /// Returns what `evaluate` does. A bad row has a mass of NaN.
+  Real sum_row(int row, Real offset) {
+    Divergence sums{.offset = offset};
+    Real peak = -kInfinity;
+    Selection keys = select(row);
+    for (; !keys.done(); keys.advance()) {
+      Real scores[kTileKeys], targets[kTileKeys];
+      peak = greater(peak, evaluate(keys, offset, scores, targets));
+      for (int i = 0; i < keys.count(); ++i) sums.add(scores[i], targets[i]);
+    }
+    if (keys.bad()) sums.mass = kNotANumber;
+    divergences_[row] = sums;
+    return peak;
+  }
+
   const Attention& a_;
   Divergence* divergences_;
   IndexerRow<Real> indexer_;
@@ -158,13 +185,13 @@ class LossGradients {
     sums_.start_row(pass);
     for (; !keys.done(); keys.advance()) {
       Real scores[kTileKeys], targets[kTileKeys], dscores[kTileKeys];
-      row_.evaluate(keys, scores, targets);
+      row_.evaluate(keys, divergence.offset, scores, targets);
       for (int i = 0; i < keys.count(); ++i) {
         dscores[i] = static_cast<Real>(factor * divergence.derivative(scores[i], targets[i]));
       }
       sums_.add_tile(row_.indexer(), keys, dscores, pass);
     }
-    sums_.finish_row(row, pass);
+    sums_.finish_row(row, pass, keys.bad());
   }
 
  private:

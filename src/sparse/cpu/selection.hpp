@@ -22,8 +22,17 @@ struct Share {
 class Selection {
  public:
   Selection(const Slots& slots, int row, Share share = {})
-      : slots_(&slots), row_(row), share_(share), next_(0), end_(slots.length(row)) {
+      : slots_(&slots),
+        row_(row),
+        share_(share),
+        next_(0),
+        end_(slots.length(row)),
+        bad_(slots.is_bad(row)) {
     advance();
+  }
+
+  Selection(const Ranges& ranges, int row, Share share = {}) : Selection(ranges.of(row), share) {
+    bad_ = ranges.is_bad(row);
   }
 
   explicit Selection(Range keys, Share share = {})
@@ -32,6 +41,8 @@ class Selection {
   }
 
   bool done() const { return count_ == 0; }
+  /// Whether the row's length or range is bad, or one of the slots so far.
+  bool bad() const { return bad_; }
   int count() const { return count_; }
   int operator[](int place) const { return keys_[place]; }
 
@@ -44,6 +55,7 @@ class Selection {
       } else {
         const int key = slots_->key(row_, next, end_);
         if (key >= 0 && share_.has(key)) keys_[count_++] = key;
+        bad_ |= key == Slots::kBad;
         ++next_;
       }
     }
@@ -55,6 +67,7 @@ class Selection {
   Share share_;
   std::int64_t next_;
   int end_;
+  bool bad_ = false;
   int count_ = 0;
   int keys_[kTileKeys] = {};
 };

@@ -9,11 +9,11 @@
 namespace instride::sparse::cpu {
 namespace {
 
-/// Rises with the score. NaN has the lowest, and both zeros have the same.
+/// Rises with the score. NaN has the highest, and both zeros have the same.
 std::uint32_t rank_of(float score) {
   constexpr std::uint32_t kZero = 1U << 31;
   const auto bits = std::bit_cast<std::uint32_t>(score);
-  return std::isnan(score) ? 0 : bits < kZero ? kZero + bits : kZero - (bits - kZero);
+  return std::isnan(score) ? ~0U : bits < kZero ? kZero + bits : kZero - (bits - kZero);
 }
 
 /// A row keeps all above `rank`, and the first `ties` that have it.
@@ -45,7 +45,8 @@ Cut find_cut(const Topk& p, int row, Range columns) {
 
 template <class T>
 void write_row(const Topk& p, int row) {
-  const Range columns = p.ranges.of(row);
+  const bool bad = p.ranges.is_bad(row);
+  const Range columns = bad ? Range{} : p.ranges.of(row);
   Cut cut = find_cut<T>(p, row, columns);
   int written = 0;
   const auto append = [&](T value, int index) {
@@ -57,7 +58,8 @@ void write_row(const Topk& p, int row) {
     const std::uint32_t rank = rank_of(static_cast<float>(score));
     if (rank > cut.rank || (rank == cut.rank && cut.ties-- > 0)) append(score, column);
   }
-  while (written < p.count) append(T(-std::numeric_limits<float>::infinity()), -1);
+  const T filler(bad ? kNotANumber : -std::numeric_limits<float>::infinity());
+  while (written < p.count) append(filler, bad ? kBadIndex : -1);
 }
 
 }  // namespace

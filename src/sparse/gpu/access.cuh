@@ -53,6 +53,11 @@ class PendingKey {
     return high_ == 0 && low_ < static_cast<unsigned>(slots.keys) ? static_cast<int>(low_) : -1;
   }
 
+  INSTRIDE_DEVICE bool is_bad(const Slots& slots) const {
+    return low_ == static_cast<unsigned>(kBadIndex) &&
+           high_ == (slots.indices.dtype == DType::int64 ? ~0U : 0);
+  }
+
  private:
   unsigned low_ = 0, high_ = 0;
 };
@@ -61,18 +66,20 @@ class PendingKey {
 INSTRIDE_PORTABLE float softmax_scale(const Attention& p) { return p.scale > 0 ? p.scale : 1; }
 
 /// From a whole warp: writes the lse of one of the thread's two rows, unless its `head` is past the
-/// last, and returns the factor on its output.
+/// last, and returns the factor on its output. Logits that are all -inf have no softmax, and give
+/// NaN if the row `has_keys`.
 template <class T>
 INSTRIDE_DEVICE float finish_row(const Attention& p, const device::OnlineSoftmax& softmax, int half,
-                                 int row, int head) {
+                                 int row, int head, bool has_keys) {
   const device::RowResult result = softmax.finish(half, softmax_scale(p));
+  const float fault = has_keys && result.factor == 0 ? kNotANumber : 0;
   if (p.lse.present() && head < p.heads && device::lane_index() % 4 == 0) {
-    *p.lse.at<float>(row, head) = result.lse;
+    *p.lse.at<float>(row, head) = result.lse + fault;
   }
   __syncwarp();
-  if (!p.sinks.present()) return result.factor;
+  if (!p.sinks.present()) return result.factor + fault;
   const float sink = read_number<T>(p.sinks, 0, lesser(head, p.heads - 1));
-  return softmax.finish(half, softmax_scale(p), sink).factor;
+  return softmax.finish(half, softmax_scale(p), sink).factor + fault;
 }
 
 }  // namespace instride::sparse

@@ -5,8 +5,7 @@
 #include "device/launch.cuh"
 #include "sparse/engines.hpp"
 #include "sparse/from_row.hpp"
-#include "sparse/gpu/access.cuh"
-#include "sparse/gpu/dkv_bound.cuh"
+#include "sparse/gpu/lone_heads.cuh"
 #include "sparse/gpu/ordered_slots.cuh"
 
 namespace instride::sparse {
@@ -14,12 +13,18 @@ namespace {
 
 using namespace device;
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kSinkWarps = 32;
 
+/// The delta of a head that is not used, and that `differentiate_lone_head` serves instead.
+constexpr float kLone = 1;
+
+/// The arrays are (T, H), and compact.
 struct Params {
-  AttentionBackward problem;
+  BackwardWork work;
   RowStatistics* statistics;
+  float* sink_terms;  ///< Null without dsinks.
+  Clearing clearing;
 };
 
 INSTRIDE_PORTABLE std::size_t all_heads(const Attention& p) {
@@ -30,26 +35,24 @@ INSTRIDE_PORTABLE std::size_t all_heads(const Attention& p) {
 struct Scratch {
   Scratch(const AttentionBackward& problem, const DeviceFacts& device, void* workspace)
       : sums{problem.forward.slots.keys, problem.forward.head_size, problem.deterministic},
-        ordered(problem.forward, sums, device),
-        named_bytes(problem.deterministic ? ceil_div(sums.keys, 16) * 16 : 0) {
+        ordered(problem.forward, sums, device) {
     Carver carver(workspace);
     carver.array<std::byte>(sums.bytes());
-    named = carver.array<bool>(named_bytes);
     statistics = carver.array<RowStatistics>(all_heads(problem.forward));
+    if (problem.dsinks.present()) sink_terms = carver.array<float>(all_heads(problem.forward));
     slots = carver.array<std::byte>(ordered.bytes());
     bytes = carver.bytes();
   }
 
   SumsSpace sums;
   OrderedSlots ordered;
-  std::size_t named_bytes;
-  bool* named;  ///< For `bound_dkv`. It follows the sums, and is cleared with them.
   RowStatistics* statistics;
+  float* sink_terms = nullptr;
   void* slots;
   std::size_t bytes;
 };
 
-/// For an engine's kernel, which reads neither `out` nor `lse`.
+/// For an engine's kernel, which reads none of `out`, `lse` and `dlse`.
 BackwardWork rows_of(BackwardWork work, int first, int most) {
   AttentionBackward& problem = work.problem;
   Attention& p = problem.forward;
@@ -78,34 +81,54 @@ Status run_rows(const BackwardWork& work, const Scratch& scratch, BackwardKernel
   return {};
 }
 
-/// A warp for each head of each row. Every layout sums in the same order.
+INSTRIDE_DEVICE RowStatistics statistics_of(float lse, float sink, float delta, float dlse) {
+  constexpr float kWidestGap = 20;
+  if (isnan(lse) || isnan(sink)) return {kNotANumber, kNotANumber};
+  if (isinf(lse) || (sink == kInfinity && dlse == 0)) return {-kInfinity, 0};
+  // dS = P (dP - delta), where P has the sink and lse has not.
+  const float gap = sink - lse, pull = dlse == 0 ? 0 : dlse * (1 + expf(gap));
+  const bool out_of_range = dlse != 0 && (gap > kWidestGap || (isinf(pull) && isfinite(dlse)));
+  if (fabsf(lse) >= kHugeLse || out_of_range) return {-kInfinity, kLone};
+  return {-(fmaxf(lse, sink) + log1pf(__expf(-fabsf(gap)))) * kLog2E, delta - pull};
+}
+
+/// A warp for each head of each row. The grid also clears the sums.
 template <class T>
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(kThreads)
     statistics_kernel(const __grid_constant__ Params params) {
-  constexpr int kChunks = kValueSize / (8 * 32);
-  const Attention& p = params.problem.forward;
+  const AttentionBackward& problem = params.work.problem;
+  const Attention& p = problem.forward;
   const std::size_t index = std::size_t{blockIdx.x} * kWarps + warp_index();
+  params.clearing.grid_clear();
   if (index >= all_heads(p)) return;
   const auto row = static_cast<int>(index / p.heads);
   const auto head = static_cast<int>(index % p.heads);
-  float lse = *p.lse.at<const float>(row, head);
-  Chunk<T> out[kChunks], dout[kChunks];
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    out[i] = read_chunk<T>(p.out, row, head, 8 * (32 * i + lane_index()));
-    dout[i] = read_chunk<T>(params.problem.dout, row, head, 8 * (32 * i + lane_index()));
-  }
-  if (p.sinks.present() && !isinf(lse)) {
-    const float sink = read_number<T>(p.sinks, 0, head);
-    lse = fmaxf(lse, sink) + log1pf(__expf(-fabsf(lse - sink)));
-  }
-  float delta = 0;
-#pragma unroll
-  for (int i = 0; i < 8 * kChunks; ++i) delta = fmaf(out[i / 8][i % 8], dout[i / 8][i % 8], delta);
-  delta = warp_sum(delta);
+  const float given = *p.lse.at<const float>(row, head);
+  const LaneColumns<T> out(p.out, row, head, kValueSize), dout(problem.dout, row, head, kValueSize);
+  const float sink = sink_of<T>(p, head), dlse = dlse_of(problem, row, head);
+  const float lse = p.slots.is_bad(row) ? kNotANumber : given, delta = dout.dot_of_values(out);
   if (lane_index() != 0) return;
-  params.statistics[index] =
-      isinf(lse) ? RowStatistics{-kInfinity, 0} : RowStatistics{-lse * kLog2E, delta};
+  const RowStatistics statistics = params.statistics[index] = statistics_of(lse, sink, delta, dlse);
+  if (params.sink_terms == nullptr) return;
+  params.sink_terms[index] =
+      statistics.is_used() ? -delta * fast_reciprocal(1 + __expf(lse - sink)) : 0;
+}
+
+/// After the engine's kernel. A thread looks at each head, and its warp serves those that are lone.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    lone_heads_kernel(const __grid_constant__ Params params) {
+  const Attention& p = params.work.problem.forward;
+  const std::size_t first = std::size_t{blockIdx.x} * kThreads + 32 * warp_index();
+  const std::size_t own = first + lane_index();
+  const RowStatistics statistics = own < all_heads(p) ? params.statistics[own] : RowStatistics{};
+  unsigned lone = __ballot_sync(kWholeWarp, !statistics.is_used() && statistics.delta == kLone);
+#pragma unroll 1
+  for (; lone != 0; lone &= lone - 1) {
+    const auto index = static_cast<int>(first) + __ffs(static_cast<int>(lone)) - 1;
+    const float term = differentiate_lone_head<T>(params.work, index / p.heads, index % p.heads);
+    if (params.sink_terms != nullptr && lane_index() == 0) params.sink_terms[index] = term;
+  }
 }
 
 /// A block for each head, which sums in a fixed order.
@@ -113,21 +136,19 @@ template <class T>
 __global__ void __launch_bounds__(32 * kSinkWarps)
     dsinks_kernel(const __grid_constant__ Params params) {
   __shared__ float warp_sums[kSinkWarps];
-  const Attention& p = params.problem.forward;
+  const AttentionBackward& problem = params.work.problem;
+  const Attention& p = problem.forward;
   const int head = blockIdx.x;
-  const float sink = read_number<T>(p.sinks, 0, head);
   float sum = 0;
 #pragma unroll 4
   for (unsigned row = threadIdx.x; row < p.rows; row += 32 * kSinkWarps) {
-    const float lse = *p.lse.at<const float>(row, head);
-    const float share = isinf(lse) ? 0.0f : fast_reciprocal(1 + __expf(lse - sink));
-    sum -= share * params.statistics[std::size_t{row} * p.heads + head].delta;
+    sum += params.sink_terms[std::size_t{row} * p.heads + head];
   }
   sum = warp_sum(sum);
   if (lane_index() == 0) warp_sums[threadIdx.x / 32] = sum;
   __syncthreads();
   sum = warp_sum(warp_sums[lane_index()]);
-  if (threadIdx.x == 0) write_number<T>(params.problem.dsinks, 0, head, 0, sum);
+  if (threadIdx.x == 0) write_number<T>(problem.dsinks, 0, head, 0, sum);
 }
 
 }  // namespace
@@ -142,25 +163,28 @@ Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, con
   const Attention& p = problem.forward;
   const Scratch scratch(problem, launch.device, launch.workspace);
   const SumsSpace& space = scratch.sums;
-  const Params params{problem, scratch.statistics};
-  const bool has_heads = all_heads(p) > 0;
+  const std::size_t heads = all_heads(p);
+  Params params{{problem, scratch.statistics, {}},
+                scratch.statistics,
+                scratch.sink_terms,
+                space.clearing(launch)};
 
   INSTRIDE_TRY(with_element_type(p.dtype, [&]<class T>() -> Status {
-    if (has_heads) {
-      const dim3 blocks(ceil_div<std::size_t>(all_heads(p), kWarps));
-      INSTRIDE_TRY(launch_kernel<statistics_kernel<T>>({blocks, 32 * kWarps}, params, launch));
-    }
+    const auto grid_of = [](std::size_t threads) {
+      return Grid{dim3(ceil_div<std::size_t>(greater<std::size_t>(threads, 1), kThreads)),
+                  kThreads};
+    };
+    const Grid first = grid_of(greater(32 * heads, params.clearing.chunks));
+    INSTRIDE_TRY(launch_kernel<statistics_kernel<T>>(first, params, launch));
+    INSTRIDE_TRY(space.accumulate(launch, [&](const KeySums& sums) -> Status {
+      if (heads == 0) return {};
+      params.work.sums = sums;
+      INSTRIDE_TRY(run_rows(params.work, scratch, kernel, wave_rows, launch));
+      return launch_kernel<lone_heads_kernel<T>>(grid_of(heads), params, launch);
+    }));
     if (!problem.dsinks.present() || p.heads == 0) return {};
     return launch_kernel<dsinks_kernel<T>>({dim3(p.heads), 32 * kSinkWarps}, params, launch);
   }));
-  INSTRIDE_TRY(space.clear(launch, scratch.named_bytes));
-  if (has_heads) {
-    const BackwardWork work{problem, scratch.statistics, space.sums(launch)};
-    if (problem.deterministic) {
-      INSTRIDE_TRY(bound_dkv(work, space.maxima(launch), scratch.named, launch));
-    }
-    INSTRIDE_TRY(run_rows(work, scratch, kernel, wave_rows, launch));
-  }
   return space.round_into(problem.dkv, launch);
 }
 

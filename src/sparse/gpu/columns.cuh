@@ -25,13 +25,24 @@ struct Columns {
     return are_slots() ? slots.key(row, column, range.end) : column;
   }
 
-  /// Calls `use(column)` for this thread's share of the row's columns that have a key.
+  /// Calls `use(column)` for this thread's share of the row's columns that have a key. Returns
+  /// whether one of its other columns is bad.
   template <class Use>
-  INSTRIDE_DEVICE void block_each(int row, Use use) const {
+  INSTRIDE_DEVICE bool block_each(int row, Use use) const {
     const Range range = of(row);
+    bool bad = false;
     for (unsigned offset = threadIdx.x; offset < range.size(); offset += blockDim.x) {
-      if (key(row, range, offset) >= 0) use(range.begin + static_cast<int>(offset));
+      const int own = key(row, range, offset);
+      if (own >= 0) use(range.begin + static_cast<int>(offset));
+      bad |= own == Slots::kBad;
     }
+    return bad;
+  }
+
+  /// From the whole block, with what `block_each` returned.
+  INSTRIDE_DEVICE bool block_is_bad(int row, bool bad_column) const {
+    return __syncthreads_or(bad_column) != 0 ||
+           (are_slots() ? slots.is_bad(row) : ranges.is_bad(row));
   }
 };
 

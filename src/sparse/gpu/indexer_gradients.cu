@@ -6,6 +6,7 @@
 //   a warp's 16 heads by 64 keys:  dq += (dI [u > 0]) k, and dweights += dI max(u, 0)
 //   a warp's 16 keys by 64 heads:  dk += dI (w [u > 0]) q
 // Only what stands in round brackets is rounded. All other factors are applied in float32.
+// A u of NaN counts as positive, as in PyTorch, and reaches dweights.
 #include "sparse/gpu/indexer_gradients.cuh"
 
 #include "device/copy.cuh"
@@ -27,9 +28,6 @@ struct Params {
   Array dscores;  ///< Row `blockIdx.x` is the block's.
   int first_row = 0;
   KeySums sums;
-  Maxima* maxima = nullptr;
-  Array lse = {};  ///< These two serve only the bound.
-  int lse_heads = 0;
 
   INSTRIDE_DEVICE float factor() const {
     const float on_device = problem.device_factor != nullptr ? *problem.device_factor : 1;
@@ -39,14 +37,6 @@ struct Params {
   INSTRIDE_DEVICE float dscore(int column) const {
     return *dscores.at<const float>(static_cast<int>(blockIdx.x), 0, column);
   }
-
-  /// From the whole block.
-  INSTRIDE_DEVICE float largest_dscore(int row, BlockTotals& totals) const {
-    float largest = 0;
-    problem.columns.block_each(
-        row, [&](int column) { largest = at_least(largest, fabsf(dscore(column))); });
-    return totals.maximum(largest);
-  }
 };
 
 /// Powers of two that take numbers to the top of float16's range, and back. bfloat16 needs none.
@@ -55,7 +45,7 @@ struct Normaliser {
   float there = 1, back = 1;
 
   INSTRIDE_DEVICE explicit Normaliser(float largest) {
-    if constexpr (!kIsBFloat16<T>) {
+    if (!kIsBFloat16<T> && isfinite(largest)) {
       const int biased = clamped(__float_as_int(largest) >> 23 & 0xff, 15, 254) - 14;
       back = __int_as_float(biased << 23);
       there = __int_as_float((254 - biased) << 23);
@@ -97,6 +87,14 @@ struct HeadGradients {
                            int first_head) {
     Accumulator<kKeys> products[1] = {};
     warp_multiply_transposed(products, storage.q, first_head, storage.k[stage]);
+    // The zeros of a slot without a key give NaN with an infinite query.
+    if (warp_any((slots.keys[lane_index()] | slots.keys[32 + lane_index()]) < 0)) {
+#pragma unroll
+      for (int entry = 0; entry < kKeys / 4; ++entry) {
+        if (slots.keys[products[0].column(entry)] >= 0) continue;
+        products[0].at(0, entry) = products[0].at(1, entry) = 0;
+      }
+    }
 #pragma unroll
     for (int entry = 0; entry < kKeys / 4; ++entry) {
       const float dscore = slots.dscores[products[0].column(entry)];
@@ -104,7 +102,7 @@ struct HeadGradients {
       for (int half = 0; half < 2; ++half) {
         float& product = products[0].at(half, entry);
         dweights[half] = fmaf(dscore, at_least(product, 0), dweights[half]);
-        product = product > 0 ? dscore : 0;
+        product = product <= 0 ? 0 : dscore;
       }
     }
     Fragment<T, kKeys> left;
@@ -125,7 +123,7 @@ INSTRIDE_DEVICE void add_key_gradients(const KeySums& sums, const Storage<T>& st
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float& product = products[0].at(half, entry);
-      product = product > 0 ? weight : 0;
+      product = product <= 0 ? 0 : weight;
     }
   }
   Fragment<T, kHeads> left;
@@ -152,23 +150,26 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int row = params.first_row + static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x), warp_row = thread / 32 * 16;
 
+  float largest_dscore = 0;
+  const bool bad_column = columns.block_each(row, [&](int column) {
+    largest_dscore = at_least(largest_dscore, fabsf(params.dscore(column)));
+  });
+  largest_dscore = storage.totals.maximum(largest_dscore);
+  const bool bad = columns.block_is_bad(row, bad_column);
   // A row without a gradient may be padding, so nothing else of it is used.
-  const float largest_dscore = params.largest_dscore(row, storage.totals);
-  const int used_heads = largest_dscore == 0 ? 0 : p.heads;
+  const int used_heads = largest_dscore == 0 && !bad ? 0 : p.heads;
   const Range range = used_heads == 0 ? Range{} : columns.of(row);
   const auto weight = [&](int head) {
     return head < used_heads ? read_number<T>(p.weights, row, head) : 0;
   };
-  // Integers cannot carry a NaN, and the bound may not have seen this one.
-  if (out.deterministic && thread == 0 && !isfinite(largest_dscore)) {
-    params.maxima->steps_per_unit = __int_as_float(0x7fffffff);
-  }
   float largest_weight = 0;
   for (int head = thread; head < used_heads; head += kThreads) {
     largest_weight = at_least(largest_weight, fabsf(weight(head)));
   }
   const Normaliser<T> dscores(largest_dscore), weights(storage.totals.maximum(largest_weight));
-  const float factor = used_heads == 0 ? 0 : params.factor() * dscores.back;
+  const float factor = bad ? kNotANumber : used_heads == 0 ? 0 : params.factor() * dscores.back;
+  // Beside one that is not finite, the other gradients were not normalised.
+  const bool spoils_heads = !isfinite(largest_dscore);
 
   const auto read_slot = [&](unsigned offset) {
     const int key = columns.key(row, range, offset);
@@ -210,7 +211,8 @@ __global__ void __launch_bounds__(kThreads, 3)
     }
 
     const auto head_of = [&](int half) { return first_head + warp_row + own.dq.row(half); };
-    const float factors[2] = {factor * weight(head_of(0)), factor * weight(head_of(1))};
+    const float of_dq = spoils_heads ? kNotANumber : factor;
+    const float factors[2] = {of_dq * weight(head_of(0)), of_dq * weight(head_of(1))};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float dweight = factor * quad_sum(own.dweights[half]);
@@ -227,59 +229,16 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 }
 
-/// Raises maximum 0 to the most that a row can add to an entry of dk, but for the common factor. A
-/// block has a row, and a thread an element of each head.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    row_bound_kernel(const __grid_constant__ Params params) {
-  __shared__ BlockTotals totals;
-  const Indexer& p = params.problem.indexer;
-  const int row = static_cast<int>(blockIdx.x), thread = static_cast<int>(threadIdx.x);
-  float dscore = 0;
-  if (params.dscores.present()) {
-    dscore = params.largest_dscore(row, totals);
-  } else {
-    bool has_key = false, has_head = false;
-    params.problem.columns.block_each(row, [&](int) { has_key = true; });
-    for (int head = thread; head < params.lse_heads; head += kThreads) {
-      has_head |= !isinf(*params.lse.at<const float>(row, head));
-    }
-    if (__syncthreads_or(has_key) != 0 && __syncthreads_or(has_head) != 0) dscore = 2;
-  }
-  if (dscore == 0) return;
-  float sum = 0;
-  for (int head = 0; head < p.heads; ++head) {
-    sum += fabsf(read_number<T>(p.weights, row, head) *
-                 static_cast<float>(*p.q.at<const T>(row, head, thread)));
-  }
-  params.maxima->warp_raise(0, dscore * sum);
-}
-
-__global__ void set_bound_kernel(const __grid_constant__ Params params) {
-  const double largest = params.maxima->values[0];
-  params.maxima->set_bound(largest * params.problem.indexer.rows * fabsf(params.factor()));
-}
-
 IndexerBackward backward_of(const ScoresBackward& problem) {
   return {problem.indexer, {{}, problem.indexer.ranges}, problem.gradients};
 }
 
 }  // namespace
 
-Status IndexerBackward::begin(const Array& dscores, const Array& lse, int lse_heads,
-                              const Launch& launch) const {
-  INSTRIDE_TRY(space().clear(launch));
-  if (!gradients.deterministic || indexer.rows == 0 || indexer.heads == 0) return {};
-  const Params params{*this, dscores, 0, {}, space().maxima(launch), lse, lse_heads};
-  INSTRIDE_TRY(with_element_type(indexer.dtype, [&]<class T>() {
-    return launch_kernel<row_bound_kernel<T>>({dim3(indexer.rows), kThreads}, params, launch);
-  }));
-  return launch_kernel<set_bound_kernel>({dim3(1), 1}, params, launch);
-}
-
-Status IndexerBackward::add(const Array& dscores, Range rows, const Launch& launch) const {
+Status IndexerBackward::add(const KeySums& sums, const Array& dscores, Range rows,
+                            const Launch& launch) const {
   if (rows.size() == 0 || indexer.heads == 0) return {};
-  const Params params{*this, dscores, rows.begin, space().sums(launch), space().maxima(launch)};
+  const Params params{*this, dscores, rows.begin, sums};
   return with_element_type(indexer.dtype, [&]<class T>() {
     const Grid grid{dim3(rows.size()), kThreads, kPortableBytes<Storage<T>>};
     return launch_kernel<gradients_kernel<T>>(grid, params, launch);
@@ -293,9 +252,9 @@ std::size_t gpu::scores_backward_workspace_bytes(const ScoresBackward& problem,
 
 Status gpu::scores_backward(const ScoresBackward& problem, const Launch& launch) {
   const IndexerBackward backward = backward_of(problem);
-  INSTRIDE_TRY(backward.begin(problem.dscores, {}, 0, launch));
-  INSTRIDE_TRY(backward.add(problem.dscores, {0, problem.indexer.rows}, launch));
-  return backward.finish(launch);
+  return backward.run(launch, [&](const KeySums& sums) {
+    return backward.add(sums, problem.dscores, {0, problem.indexer.rows}, launch);
+  });
 }
 
 }  // namespace instride::sparse

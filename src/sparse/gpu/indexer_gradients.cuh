@@ -6,8 +6,7 @@
 
 namespace instride::sparse {
 
-/// A caller runs `begin`, `add` once for every row, and `finish`. The sums of dk are at the start
-/// of the workspace.
+/// The sums of dk are at the start of the workspace.
 struct IndexerBackward {
   Indexer indexer;
   Columns columns;
@@ -18,15 +17,16 @@ struct IndexerBackward {
 
   SumsSpace space() const { return {indexer.ranges.keys, kIndexSize, gradients.deterministic}; }
 
-  /// Takes the scores' gradients of all rows, if no row names a key twice. If they are absent, a
-  /// row's add up to at most 2 in magnitude, and are 0 unless `lse` has a head that is not
-  /// infinite.
-  Status begin(const Array& dscores, const Array& lse, int lse_heads, const Launch& launch) const;
+  /// `add_rows(sums)` calls `add` once for every row, as often as `SumsSpace::accumulate` asks.
+  template <class AddRows>
+  Status run(const Launch& launch, AddRows add_rows) const {
+    INSTRIDE_TRY(space().clear(launch));
+    INSTRIDE_TRY(space().accumulate(launch, add_rows));
+    return space().round_into(gradients.dk, launch);
+  }
 
   /// Row 0 of `dscores` is the first of `rows`. Columns that have no key are not read.
-  Status add(const Array& dscores, Range rows, const Launch& launch) const;
-
-  Status finish(const Launch& launch) const { return space().round_into(gradients.dk, launch); }
+  Status add(const KeySums& sums, const Array& dscores, Range rows, const Launch& launch) const;
 };
 
 }  // namespace instride::sparse

@@ -3,19 +3,50 @@
 
 #include "device/chunk.cuh"
 #include "device/tile.cuh"
+#include "sparse/key_bound.hpp"
 
 namespace instride::sparse {
 
-/// A compact matrix with a row for each key. In each slice of 16 columns, the four that one thread
-/// of an accumulator holds lie side by side.
-///
-/// The entries are float32 or, for the same bits in any order, 64-bit integers.
+/// A compact matrix with a row for each key, of float32 or 64-bit integers. Each slice of 16
+/// columns is ordered so that one instruction of a quad adds to whole sectors of L2, which set the
+/// pace.
 struct KeySums {
+  enum class Mode : int {
+    float32,
+    measure,  ///< Terms only raise the `bounds`.
+    fixed_point,
+  };
+
   void* data = nullptr;
-  int columns = 0;  ///< In the order of `place_by_thread`.
-  /// Null for float32. Otherwise on the device: the power of two that turns a value into integer
-  /// steps, so that no sum can overflow. It is NaN if the sums are not to be finite.
-  const float* steps_per_unit = nullptr;
+  int columns = 0;
+  Mode mode = Mode::float32;
+  KeyBound* bounds = nullptr;  ///< One for each key, but for float32.
+
+  /// Of an integer in its row. A float32 lies at `place_by_thread(column)`.
+  static INSTRIDE_DEVICE int integer_place(int column) {
+    const int place = device::place_by_thread(column);
+    return (place & ~15) | (place & 3) * 4 | (place & 12) / 4;
+  }
+
+  /// One thread's eight terms, from a multiple of 8.
+  INSTRIDE_DEVICE void add(const float (&terms)[8], int key, int first_column) const {
+    const std::int64_t first = std::int64_t{key} * columns;
+    if (mode == Mode::measure) {
+      float largest = 0;
+#pragma unroll
+      for (const float term : terms) largest = device::at_least(largest, fabsf(term));
+      return raise_bound(key, largest, first_column);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int column = first_column + i;
+      if (mode == Mode::float32) {
+        atomicAdd(static_cast<float*>(data) + first + device::place_by_thread(column), terms[i]);
+      } else {
+        add_steps(first + integer_place(column), terms[i], bounds[key].root());
+      }
+    }
+  }
 
   /// Adds the warp's 16 rows, whose first column is a multiple of 16. `keys` are those of the
   /// thread's two rows, and a negative one is skipped.
@@ -24,35 +55,62 @@ struct KeySums {
                                 int first_column) const {
     using namespace device;
     if constexpr (Columns % 32 == 0) {
-      if (steps_per_unit == nullptr && !warp_any((keys[0] | keys[1]) < 0)) {
+      if (mode == Mode::float32 && !warp_any((keys[0] | keys[1]) < 0)) {
         return warp_add_lines(source, keys, first_column);
       }
     }
+    if (mode == Mode::measure) return warp_measure(source, keys, first_column);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (keys[half] < 0) continue;
-      const std::int64_t first =
-          std::int64_t{keys[half]} * columns + first_column + lane_index() % 4 * 4;
-      if (steps_per_unit == nullptr) {
+      const std::int64_t first = std::int64_t{keys[half]} * columns + first_column;
+      const int in_quad = lane_index() % 4;
+      if (mode == Mode::float32) {
 #pragma unroll
         for (int i = 0; i < Columns / 4; i += 4) {
-          add_to(static_cast<float*>(data) + first + 4 * i,
+          add_to(static_cast<float*>(data) + first + 4 * in_quad + 4 * i,
                  Chunk<float>::round({source.at(half, i), source.at(half, i + 1),
                                       source.at(half, i + 2), source.at(half, i + 3)}));
         }
         continue;
       }
-      const float factor = *steps_per_unit;
+      const float root = bounds[unhoisted(keys[half])].root();
 #pragma unroll
-      for (int i = 0; i < Columns / 4; ++i) {
-        atomicAdd(static_cast<unsigned long long*>(data) + first + i / 4 * 16 + i % 4,
-                  static_cast<unsigned long long>(__float2ll_rn(source.at(half, i) * factor)));
-      }
+      for (int i = 0; i < Columns / 4; ++i)
+        add_steps(first + in_quad + 4 * i, source.at(half, i), root);
     }
     __syncwarp();
   }
 
  private:
+  INSTRIDE_DEVICE void add_steps(std::int64_t place, float term, float root) const {
+    atomicAdd(static_cast<unsigned long long*>(data) + place,
+              static_cast<unsigned long long>(__float2ll_rn(term * root * root)));
+  }
+
+  /// Every column gets as many terms as the first.
+  INSTRIDE_DEVICE void raise_bound(int key, float largest, int first_column) const {
+    atomicMax(&bounds[key].largest, __float_as_uint(largest));
+    if (first_column == 0) atomicAdd(&bounds[key].terms, 1U);
+  }
+
+  template <int Columns>
+  INSTRIDE_DEVICE void warp_measure(const device::Accumulator<Columns>& source,
+                                    const int (&keys)[2], int first_column) const {
+    using namespace device;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = 0;
+#pragma unroll
+      for (int i = 0; i < Columns / 4; ++i) largest = at_least(largest, fabsf(source.at(half, i)));
+      largest = at_least(largest, __shfl_xor_sync(kWholeWarp, largest, 1));
+      largest = at_least(largest, __shfl_xor_sync(kWholeWarp, largest, 2));
+      const int key = unhoisted(keys[half]);
+      if (key >= 0 && unhoisted(lane_index()) % 4 == 0) raise_bound(key, largest, first_column);
+      __syncwarp();
+    }
+  }
+
   /// L2 adds whole lines a fifth faster than half lines, so two quads take their rows in turn.
   template <int Columns>
   INSTRIDE_DEVICE void warp_add_lines(const device::Accumulator<Columns>& source,

@@ -30,30 +30,39 @@ __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ R
   const float* targets = p.chunk.targets + p.chunk.start_of(row);
   float* scores = p.chunk.scores + p.chunk.start_of(row);
 
-  float largest = -kInfinity, target_sum = 0, score_sum = 0;
-  columns.block_each(row, [&](int column) {
-    largest = fmaxf(largest, scores[column]);
-    target_sum += targets[column];
+  float top_score = -kInfinity, top_target = -kInfinity, score_sum = 0, target_sum = 0;
+  const bool bad_column = columns.block_each(row, [&](int column) {
+    top_score = fmaxf(top_score, scores[column]);
+    top_target = at_least(top_target, targets[column]);
   });
-  largest = totals.maximum(largest);
-  target_sum = totals.sum(target_sum);
-  columns.block_each(row, [&](int column) { score_sum += expf(scores[column] - largest); });
+  top_score = totals.maximum(top_score);
+  top_target = totals.maximum(top_target);
+  const bool has_target = top_target != -kInfinity;
+  columns.block_each(row, [&](int column) {
+    score_sum += expf(scores[column] - top_score);
+    target_sum += expf(targets[column] - top_target);
+  });
   score_sum = totals.sum(score_sum);
+  target_sum = totals.sum(target_sum);
 
   if (p.divergences == nullptr) {
     columns.block_each(row, [&](int column) {
-      const float predicted = expf(scores[column] - largest) / score_sum;
-      scores[column] = target_sum == 0 ? 0 : predicted - targets[column] / target_sum;
+      const float predicted = expf(scores[column] - top_score) / score_sum;
+      const float target = expf(targets[column] - top_target) / target_sum;
+      scores[column] = has_target ? predicted - target : 0;
     });
     return;
   }
-  const float log_sum = logf(score_sum);
+  const float log_scores = logf(score_sum), log_targets = logf(target_sum);
   float divergence = 0;
   columns.block_each(row, [&](int column) {
-    const float target = target_sum == 0 ? 0 : targets[column] / target_sum;
-    if (target != 0) divergence += target * (logf(target) - (scores[column] - largest - log_sum));
+    const float log_target = targets[column] - top_target - log_targets, target = expf(log_target);
+    if (has_target && target != 0) {
+      divergence += target * (log_target - (scores[column] - top_score - log_scores));
+    }
   });
   divergence = totals.sum(divergence);
+  if (columns.block_is_bad(row, bad_column)) divergence = kNotANumber;
   if (threadIdx.x == 0) p.divergences[row] = divergence;
 }
 
@@ -110,23 +119,29 @@ std::size_t loss_workspace_bytes(const Loss& problem, const DeviceFacts& /*devic
 Status loss(const Loss& problem, const Launch& launch) {
   const Scratch scratch(problem, launch.workspace);
   const IndexerBackward& backward = scratch.backward;
-  const bool is_forward = problem.dloss == nullptr;
   const int rows = problem.indexer.rows;
   Distributions chunk{backward.columns, {}, scratch.targets, scratch.scores};
-  const Array dscores{chunk.scores, DType::float32, backward.columns.width()};
+  const auto each_chunk = [&](auto use) -> Status {
+    for (int first = 0; first < rows; first = chunk.rows.end) {
+      // A second pass finds the only chunk still there.
+      if (chunk.rows.size() < rows) {
+        chunk.rows = {first, first + lesser(scratch.chunk_rows, rows - first)};
+        INSTRIDE_TRY(fill_distributions(problem, chunk, launch));
+        INSTRIDE_TRY(launch_kernel<row_kernel>({dim3(chunk.rows.size()), kThreads},
+                                               RowParams{chunk, scratch.divergences}, launch));
+      }
+      INSTRIDE_TRY(use());
+    }
+    return {};
+  };
 
-  if (!is_forward) {
-    INSTRIDE_TRY(backward.begin({}, problem.attention.lse, problem.attention.heads, launch));
+  if (problem.dloss != nullptr) {
+    const Array dscores{chunk.scores, DType::float32, backward.columns.width()};
+    return backward.run(launch, [&](const KeySums& sums) {
+      return each_chunk([&] { return backward.add(sums, dscores, chunk.rows, launch); });
+    });
   }
-  while (chunk.rows.end < rows) {
-    const int first = chunk.rows.end;
-    chunk.rows = {first, first + lesser(scratch.chunk_rows, rows - first)};
-    INSTRIDE_TRY(fill_distributions(problem, chunk, launch));
-    INSTRIDE_TRY(launch_kernel<row_kernel>({dim3(chunk.rows.size()), kThreads},
-                                           RowParams{chunk, scratch.divergences}, launch));
-    if (!is_forward) INSTRIDE_TRY(backward.add(dscores, chunk.rows, launch));
-  }
-  if (!is_forward) return backward.finish(launch);
+  INSTRIDE_TRY(each_chunk([] { return Status(); }));
   return launch_kernel<mean_kernel>({dim3(1), kThreads},
                                     MeanParams{scratch.divergences, rows, problem.loss}, launch);
 }

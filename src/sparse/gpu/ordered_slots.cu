@@ -43,12 +43,17 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
   });
   int before = 0;
   for (int bucket = 0; bucket < lane; ++bucket) before += places[bucket];
-  if (lane == kBuckets - 1) params.lengths[row] = before + places[lane];
+  int* ordered = params.keys + std::int64_t{row} * params.slots.count;
+  if (lane == kBuckets - 1) {
+    // A row that had slots keeps one, through which a NaN in its statistics reaches dq.
+    const int valid = before + places[lane];
+    if (valid == 0) ordered[0] = Slots::kSkipped;
+    params.lengths[row] = greater(valid, lesser(length, 1));
+  }
   __syncwarp();
   places[lane] = before;
   __syncwarp();
 
-  int* ordered = params.keys + std::int64_t{row} * params.slots.count;
   each_key([&](int key, int bucket) {
     const unsigned peers = __match_any_sync(kWholeWarp, bucket);
     const int rank = __popc(peers & ((1U << lane) - 1));

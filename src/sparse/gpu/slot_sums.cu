@@ -4,6 +4,8 @@
 // keys and of 64 heads. There is one stage: the blocks on a multiprocessor overlap one another.
 #include "sparse/gpu/slot_sums.cuh"
 
+#include <cfloat>
+
 #include "device/copy.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
@@ -36,14 +38,53 @@ struct Storage {
   float numbers[kHeads];
 };
 
-/// A head's part in the target. Rounding could push a probability past 1, and on to infinity.
-struct TargetTerm {
-  float scale, lse;
-
-  INSTRIDE_DEVICE float operator()(float sum, float product) const {
-    const float probability = fast_exp2(kLog2E * at_most(fmaf(product, scale, -lse), 0));
-    return isinf(lse) ? sum : sum + probability;
+/// As `HeadSums`, for the log of the sum of the heads' probabilities. They may be of any size,
+/// since an LSE can come from an attention over other keys.
+class TargetSums {
+ public:
+  /// Overwrites the products.
+  INSTRIDE_DEVICE void add(Accumulator<kHeads> (&products)[2], int heads, const float* lse,
+                           float scale) {
+    float peaks[4] = {peaks_[0], peaks_[1], peaks_[2], peaks_[3]};
+#pragma unroll
+    for (int entry = 0; entry < kHeads / 4; ++entry) {
+      const int head = products[0].column(entry);
+      const float own = lse[head];
+      const bool counts = head < heads && !isinf(own);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& exponent = products[i / 2].at(i % 2, entry);
+        exponent = counts ? fmaf(exponent, scale, -own) : -kInfinity;
+        peaks[i] = fmaxf(peaks[i], exponent);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums_[i] *= exp_of(peaks_[i] - peaks[i]);
+      peaks_[i] = peaks[i];
+#pragma unroll
+      for (int entry = 0; entry < kHeads / 4; ++entry) {
+        sums_[i] += exp_of(products[i / 2].at(i % 2, entry) - peaks[i]);
+      }
+    }
   }
+
+  INSTRIDE_DEVICE float finish() const {
+    float own_peak = 0, own_sum = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float peak = quad_max(peaks_[i]);
+      const float sum = quad_sum(sums_[i] * exp_of(peaks_[i] - peak));
+      if (lane_index() % 4 == i) own_peak = peak, own_sum = sum;
+    }
+    return own_peak + logf(own_sum);
+  }
+
+ private:
+  static INSTRIDE_DEVICE float exp_of(float x) { return fast_exp2(kLog2E * x); }
+
+  float peaks_[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX};
+  float sums_[4] = {};
 };
 
 template <class T, bool IsTarget>
@@ -60,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 3) slot_sums_kernel(const __grid_con
   storage.keys[thread] = key;
   if (__syncthreads_or(key >= 0) == 0) return;
 
-  HeadSums sums;
+  std::conditional_t<IsTarget, TargetSums, HeadSums> sums;
   for (int first_head = 0; first_head < p.heads; first_head += kHeads) {
     const int heads = p.heads - first_head;
     Accumulator<kHeads> products[2] = {};
@@ -82,13 +123,11 @@ __global__ void __launch_bounds__(kThreads, 3) slot_sums_kernel(const __grid_con
       block_wait_for_copies();
       warp_multiply_transposed(products, storage.k, warp_key, storage.q);
     }
-    sums.add(products, heads, [&](int head) {
-      if constexpr (IsTarget) {
-        return TargetTerm{p.scale, storage.numbers[head]};
-      } else {
-        return ScoreTerm{storage.numbers[head]};
-      }
-    });
+    if constexpr (IsTarget) {
+      sums.add(products, heads, storage.numbers, p.scale);
+    } else {
+      sums.add(products, heads, [&](int head) { return ScoreTerm{storage.numbers[head]}; });
+    }
   }
 
   const float sum = sums.finish();

@@ -11,7 +11,7 @@ namespace instride::sparse {
 struct Distributions {
   Columns columns;
   Range rows;
-  float* targets = nullptr;  ///< The sum over heads of the attention's probabilities.
+  float* targets = nullptr;  ///< The log of the sum over heads of the attention's probabilities.
   float* scores = nullptr;   ///< The indexer's.
 
   INSTRIDE_DEVICE std::int64_t start_of(int row) const {

@@ -2,7 +2,10 @@
 //
 // A sample of a long row gives a threshold that somewhat more than k scores should reach. One pass
 // copies those to a list in shared memory, in the order of their indices, and the selection runs on
-// the list. If it comes out too short or too long, the selection runs on the row itself.
+// the list. If it comes out too short or too long, or has a NaN, the selection runs on the row
+// itself.
+#include <cfloat>
+
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
 #include "sparse/engines.hpp"
@@ -18,7 +21,7 @@ using Select = BlockSelect<kThreads>;
 
 struct Storage {
   /// The list's scores, and then the bits of their offsets from the start of the row's range.
-  float values[2 * kCapacity];
+  alignas(16) float values[2 * kCapacity];
   Select::Shared select;
   int warp_counts[2][kWarps];  ///< Of alternate steps, so that a step needs one barrier.
 };
@@ -48,6 +51,7 @@ struct List {
 };
 
 /// Of a row that is longer than the list. Any threshold is correct: a poor one only costs time.
+/// It is above -inf.
 template <class T>
 INSTRIDE_DEVICE float estimate_threshold(const Row<T>& row, int count, Select& select,
                                          Storage& storage) {
@@ -68,7 +72,8 @@ INSTRIDE_DEVICE float estimate_threshold(const Row<T>& row, int count, Select& s
   const float share = __fdividef(samples, row.size), expected = share * count;
   const float wanted = fminf(expected + 4 * sqrtf(expected) + 4, share * (count + kCapacity) / 2);
   const int rank = clamped(__float2int_ru(wanted), 1, samples);
-  return Order::score(select.find<T>(List{storage.values, samples}, rank, rank / 32).order);
+  const Cut cut = select.find<T>(List{storage.values, samples}, rank, rank / 32);
+  return fmaxf(Order::score(cut.order), -FLT_MAX);
 }
 
 /// A warp's part of one step through a row: a thread has a chunk in each run of 32 chunks.
@@ -80,18 +85,19 @@ struct Stretch {
 
   static INSTRIDE_DEVICE unsigned offset(int chunk) { return (32 * chunk + lane_index()) * kCount; }
 
-  /// Bit `kCount * chunk + i` says whether that element reaches `threshold`. The bits are added up
-  /// as floats, which halves the integer instructions; their sum is the mantissa of one past 2^23.
+  /// Bit `kCount * chunk + i` says whether that element reaches `threshold`, as NaN does. The bits
+  /// are added up as floats, which halves the integer instructions; their sum is the mantissa of
+  /// one past 2^23.
   INSTRIDE_DEVICE unsigned reaching(float threshold) const {
     float bits = 0x1p23F;
 #pragma unroll
     for (int i = 0; i < kChunks * kCount; ++i) {
-      bits = fmaf(chunks[i / kCount][i % kCount] >= threshold ? 1.F : 0.F, 1 << i, bits);
+      bits = fmaf(chunks[i / kCount][i % kCount] < threshold ? 0.F : 1.F, 1 << i, bits);
     }
     return __float_as_uint(bits);
   }
 
-  /// From element `first`, which may have wrapped below 0. What is outside the row becomes NaN.
+  /// From element `first`, which may have wrapped below 0. What is outside the row becomes -inf.
   static INSTRIDE_DEVICE Stretch load(const Row<T>& row, unsigned first) {
     Stretch stretch;
     const unsigned size = row.size;
@@ -110,7 +116,7 @@ struct Stretch {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const unsigned index = first + offset(chunk) + i;
-        values[i] = index < size ? row.value(index) : __uint_as_float(0x7fffffff);
+        values[i] = index < size ? row.value(index) : -kInfinity;
       }
       stretch.chunks[chunk] = Chunk<T>::round(values);
     }
@@ -118,7 +124,8 @@ struct Stretch {
   }
 };
 
-/// Lists the scores that reach `threshold`, and returns their number, or 0 if they do not fit.
+/// Lists the scores that reach `threshold`, and returns their number, or 0 if they do not fit or
+/// one is NaN.
 template <class T>
 INSTRIDE_DEVICE int collect(const Row<T>& row, float threshold, Storage& storage) {
   using Part = Stretch<T>;
@@ -177,14 +184,20 @@ INSTRIDE_DEVICE int collect(const Row<T>& row, float threshold, Storage& storage
     }
   }
   if (threadIdx.x < -size % kSelectBatch) storage.values[size + threadIdx.x] = -kInfinity;
-  return size;
+  __syncthreads();
+  bool has_nan = false;
+  for (int i = 4 * threadIdx.x; i < size; i += 4 * kThreads) {
+    const auto four = Chunk<float>::load(storage.values + i);
+    has_nan |= isnan(at_least(at_least(four[0], four[1]), at_least(four[2], four[3])));
+  }
+  return __syncthreads_or(has_nan) != 0 ? 0 : size;
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4) topk_kernel(const __grid_constant__ Topk p) {
   auto& storage = shared_storage<Storage>();
   const int row_index = static_cast<int>(blockIdx.x);
-  const Range range = p.ranges.of(row_index);
+  const Range range = p.ranges.is_bad(row_index) ? Range{} : p.ranges.of(row_index);
   const Row<T> row{p.scores.at<const T>(row_index, 0, range.begin), p.scores.column, range.size()};
   Select select(storage.select);
 
@@ -211,8 +224,9 @@ __global__ void __launch_bounds__(kThreads, 4) topk_kernel(const __grid_constant
   select.list(row, cut, [&](int place, unsigned i) {
     write(place, row.element(i), range.begin + static_cast<int>(i));
   });
+  const bool bad = row.size == 0 && p.ranges.is_bad(row_index);
   for (unsigned place = row.size + threadIdx.x; place < p.count; place += kThreads) {
-    write(place, static_cast<T>(-kInfinity), -1);
+    write(place, static_cast<T>(bad ? kNotANumber : -kInfinity), bad ? kBadIndex : -1);
   }
 }
 

@@ -12,9 +12,10 @@ namespace instride::sparse {
 
 inline constexpr unsigned kSelectBatch = 128;
 
-/// A score as an integer that is less for a better one. Both zeros have the same, as do all NaNs.
+/// A score as an integer that is less for a better one. Both zeros have the same, and NaN the
+/// least.
 struct Order {
-  static constexpr unsigned kZero = 0x80000000, kMinusInfinity = 0xff800000, kNan = 0xffc00000;
+  static constexpr unsigned kZero = 0x80000000, kMinusInfinity = 0xff800000, kNan = 0x00400000;
   static constexpr unsigned kAbsent = 0xffffffff;
 
   static INSTRIDE_DEVICE unsigned of_number(float score) {

@@ -86,7 +86,7 @@ INSTRIDE_DEVICE void weigh(Slab<T>& slab, int pair, const RowStatistics& statist
   };
   const float2 scores = sum(0), dp = sum(2);
   const int slot = pair / 2 * 8 + lane_index() % 4 * 2;
-  const unsigned own = statistics.shift == -kInfinity ? 0 : valid >> slot;
+  const unsigned own = statistics.is_used() ? valid >> slot : 0;
   const std::uint32_t kept = (own & 1 ? 0xffffu : 0) | (own & 2 ? 0xffff0000u : 0);
   const auto store = [&](int slice, float low, float high) {
     const int offset = slab.weights.offset(head_of(pair), 2 * slice + slot / 8) + slot % 8 * 2;
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(32 * kSlabWarps * Slabs, Slabs == 1 ? 3 : 2)
     return head < p.heads ? params.work.statistics[std::int64_t{block.row} * p.heads + head]
                           : RowStatistics{-kInfinity, 0};
   };
-  const auto used = [&](int head) { return statistics_of(head).shift != -kInfinity; };
+  const auto used = [&](int head) { return statistics_of(head).is_used(); };
 #pragma unroll 1
   for (int i = 0; i < Slabs; ++i) {
     const int first = block.first + i * kSlabHeads;
@@ -186,7 +186,11 @@ __global__ void __launch_bounds__(32 * kSlabWarps * Slabs, Slabs == 1 ? 3 : 2)
   }
   wait_for_copies();
 
-  const float factors[2] = {p.scale, p.scale};
+  // A bad row may have no valid slot.
+  const auto factor = [&](int half) {
+    return isnan(statistics_of(first_head + dq.row(half)).shift) ? kNotANumber : p.scale;
+  };
+  const float factors[2] = {factor(0), factor(1)};
   const Range heads{first_head, p.heads};
   warp_store_heads<T>(dq, factors, problem.dq, block.row, heads, quarter * kDqColumns);
   if (has_tail) {

@@ -47,7 +47,8 @@ Status with_variant(const Attention& p, Function function) {
 /// load, which `Slots::key` would wait for.
 class KeyStream {
  public:
-  INSTRIDE_DEVICE KeyStream(const Slots& slots, int row) : length_(slots.length(row)) {
+  INSTRIDE_DEVICE KeyStream(const Slots& slots, int row)
+      : length_(slots.length(row)), bad_(slots.is_bad(row)) {
     for (unsigned slot = 8 * threadIdx.x; slot < length_; slot += 8 * blockDim.x) {
       prefetch_to_l2(PendingKey::words_of(slots, row, slot));
     }
@@ -56,9 +57,13 @@ class KeyStream {
 
   INSTRIDE_DEVICE int steps() const { return ceil_div<unsigned>(length_, kStepKeys); }
 
+  /// From the whole warp: whether the row's length is bad, or one of the slots so far.
+  INSTRIDE_DEVICE bool is_bad() const { return warp_any(bad_); }
+
   /// For steps 0, 1 and so on: the key of slot `lane % 16`, or -1.
   INSTRIDE_DEVICE int take(const Slots& slots, int row, int step) {
     const int key = pending_.get(slots);
+    bad_ |= pending_.is_bad(slots);
     load(slots, row, step + 1);
     return key;
   }
@@ -69,6 +74,7 @@ class KeyStream {
   }
 
   unsigned length_;
+  bool bad_;
   PendingKey pending_;
 };
 

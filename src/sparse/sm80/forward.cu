@@ -129,6 +129,7 @@ __global__ void __launch_bounds__(64 * Slabs)
   std::conditional_t<kAhead <= 2, std::uint32_t, std::uint64_t> queue = 0;
   static_assert(kAhead * kStepKeys <= 8 * sizeof(queue));
   int stage = 0;
+  bool has_keys = false;
 #pragma unroll 1
   for (int step = -kAhead; step < stream.steps(); ++step) {
     wait_for_earlier_copies<kAhead - 1>();
@@ -140,6 +141,7 @@ __global__ void __launch_bounds__(64 * Slabs)
     const unsigned valid = queue & ((1u << kStepKeys) - 1);
     queue = queue >> kStepKeys | decltype(queue){coming} << (kAhead - 1) * kStepKeys;
     if (valid == 0) continue;
+    has_keys = true;
 
     const WideTile<T>& keys = shared.stages[stage];
     Accumulator<kStepKeys> scores = q.multiply(keys, side, p.head_size > kValueSize);
@@ -154,8 +156,11 @@ __global__ void __launch_bounds__(64 * Slabs)
   }
 
   const int first_head = block.first + warp / 2 * kSlabHeads;
-  const float factors[2] = {finish_row<T>(p, softmax, 0, block.row, first_head + out.row(0)),
-                            finish_row<T>(p, softmax, 1, block.row, first_head + out.row(1))};
+  if (stream.is_bad()) softmax.accept({{kNotANumber, kNotANumber}});
+  const auto finish = [&](int half) {
+    return finish_row<T>(p, softmax, half, block.row, first_head + out.row(half), has_keys);
+  };
+  const float factors[2] = {finish(0), finish(1)};
   warp_store_heads<T>(out, factors, p.out, block.row, {first_head, p.heads}, side * kOwnColumns);
 }
 

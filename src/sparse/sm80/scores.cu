@@ -70,7 +70,8 @@ class StageLoad {
     weight_ = 0;
     if (thread < lesser(heads, kHeads)) {
       const int head = first_head + thread;
-      const float factor = p.q_scales.present() ? *p.q_scales.at<const float>(row, head) : 1;
+      const float factor =
+          p.q_scales.present() ? checked_scale(*p.q_scales.at<const float>(row, head)) : 1;
       weight_ = factor * (p.dtype == DType::bfloat16 ? read_number<BFloat16>(p.weights, row, head)
                                                      : read_number<Float16>(p.weights, row, head));
     }
@@ -152,11 +153,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   // Lane i has the range of row i.
   const Range range = lane_index() < rows ? p.ranges.of(first_row + lane_index()) : Range{};
-  const bool meets = range.size() > 0 && range.end > first_key && range.begin - first_key < kKeys;
+  const bool bad = lane_index() < rows && p.ranges.is_bad(first_row + lane_index());
+  const unsigned bad_rows = __ballot_sync(kWholeWarp, bad);
+  const bool meets =
+      !bad && range.size() > 0 && range.end > first_key && range.begin - first_key < kKeys;
   Step step{__ballot_sync(kWholeWarp, meets), 0};
   if (params.problem.fills) {
     for (int row = 0; row < rows; ++row) {
-      if ((step.rows >> row & 1) == 0) write(row, -kInfinity);
+      if ((step.rows >> row & 1) == 0) write(row, bad_rows >> row & 1 ? kNotANumber : -kInfinity);
     }
   }
   if (step.rows == 0) return;
@@ -167,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   load_keys<Stored>(keys[0], p, warp_key);
   load_keys<Stored>(keys[1], p, warp_key + 16);
   const bool scaled = p.k_scales.present() && key < p.ranges.keys;
-  const float factor = scaled ? p.scale * *p.k_scales.at<const float>(key) : p.scale;
+  const float factor = scaled ? p.scale * checked_scale(*p.k_scales.at<const float>(key)) : p.scale;
 
   HeadSums sums;
   for (int stage = 0; step.rows != 0; stage ^= 1) {

@@ -30,7 +30,7 @@ INSTRIDE_DEVICE void load_heads(const BackwardWork& work, BackwardStorage<T, Hea
   int head = head_to_gather(p, first_head, warp);
   const RowStatistics own =
       head < 0 ? RowStatistics{-kInfinity, 0} : work.statistics[std::int64_t{row} * p.heads + head];
-  if (own.shift == -kInfinity) head = -1;  // It has no gradient, whatever q and dout hold.
+  if (!own.is_used()) head = -1;  // It has no gradient, whatever q and dout hold.
   warp_gather<D>(shared.q, warp, p.q.at<const T>(row), p.q.head, head);
   warp_gather<kValueSize>(shared.dout, warp, dout.at<const T>(row), dout.head, head);
   if (lane_index() < kWarpRows) shared.statistics[kWarpRows * warp + lane_index()] = own;

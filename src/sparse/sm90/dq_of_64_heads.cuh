@@ -69,10 +69,12 @@ class DqOf64Heads {
     for (int i = 0; i < kTileKeys / 2; ++i) {
       p.values[i] = statistics(i / 2 % 2).probability(p.values[i], scale2);
     }
-    if (warp_any((keys[lane_index()] | keys[32 + lane_index()]) < 0)) {
+    // The zeros that stand for a slot or a head give NaN with an infinity.
+    const bool used[2] = {statistics(0).is_used(), statistics(1).is_used()};
+    if (warp_any((keys[lane_index()] | keys[32 + lane_index()]) < 0 || !used[0] || !used[1])) {
 #pragma unroll
-      for (int entry = 0; entry < p.kPerRow; ++entry) {
-        if (keys[p.column(entry)] < 0) p.at(0, entry) = p.at(1, entry) = 0;
+      for (int i = 0; i < 2 * p.kPerRow; ++i) {
+        if (keys[p.column(i / 2)] < 0 || !used[i % 2]) p.at(i % 2, i / 2) = 0;
       }
     }
     shared_.ring.acquire(cursor);

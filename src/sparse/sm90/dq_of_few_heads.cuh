@@ -80,7 +80,7 @@ class DqOfFewHeads {
     for (int i = 0; i < 2 * p.kPerRow; ++i) {
       const float weight =
           statistics(i / 2).probability(product.at(i % 2, i / 2), p_.scale * kLog2E);
-      p.at(i % 2, i / 2) = valid[i % 2] ? weight : 0;
+      p.at(i % 2, i / 2) = valid[i % 2] && statistics(i / 2).is_used() ? weight : 0;
     }
     pin(p);
     WarpgroupBatch().multiply_transposed<kValueSize / 16>(product, shared_.kv, shared_.dout, false,

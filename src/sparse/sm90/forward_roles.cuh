@@ -30,7 +30,8 @@ struct ForwardStorage {
   SharedTile<T, D - kHeldColumns, kHeads> q_rest;  ///< Transposed, since that needs no padding.
   /// On each head's output so far. Those that come with a q finish the item before.
   float factors[kStages][kHeads];
-  alignas(8) std::uint8_t valid[kStages][kLoaderWarps];  ///< A bit for each key.
+  /// A bit for each slot. One that is bad, or in a row of a bad length, is not valid.
+  alignas(8) std::uint8_t valid[kStages][kLoaderWarps], bad[kStages][kLoaderWarps];
   int is_last[kStages];
   Barrier loaded[kStages], weighed[kStages], freed[kStages];
 
@@ -68,17 +69,20 @@ class Loader {
     const Attention& p = params_.p;
     const int row = params_.row_of(item_);
     const bool is_q = next_slot_ == 0;
-    if (is_q) length_ = p.slots.length(row);
+    if (is_q) length_ = p.slots.checked_length(row);
     const int index = is_q ? head() : key_.get(p.slots);
     const bool is_last = !is_q && next_slot_ >= length_;
+    const bool is_bad = length_ < 0 || key_.is_bad(p.slots);
     // Loads return in order, so this one must not queue behind the copies.
-    key_.fetch(p.slots, row, own_slot(next_slot_, warp_), length_);
+    key_.fetch(p.slots, row, own_slot(next_slot_, warp_), greater(length_, 0));
     warp_gather<D>(shared_.stages[stage], warp_, is_q ? p.q.at<const T>(row) : p.kv.at<const T>(0),
                    is_q ? p.q.head : p.kv.row, index);
     shared_.loaded[stage].arrive_after_copies();
     const unsigned valid = __ballot_sync(kWholeWarp, index >= 0);
+    const unsigned bad = __ballot_sync(kWholeWarp, is_bad);
     if (lane_index() == 0) {
       shared_.valid[stage][warp_] = static_cast<std::uint8_t>(valid);
+      shared_.bad[stage][warp_] = static_cast<std::uint8_t>(bad);
       if (warp_ == 0) shared_.is_last[stage] = is_last;
       shared_.loaded[stage].arrive();
     }
@@ -112,12 +116,13 @@ class Scorer {
     for (int item = blockIdx.x; item < params_.items; item += gridDim.x) {
       take_q();
       OnlineSoftmax softmax;
+      bool has_keys = false;
 #pragma unroll 1
       for (bool is_last = false; !is_last;) {
         Accumulator<kTileKeys> scores;
         score(scores);
         is_last = shared_.is_last[cursor_.stage()] != 0;
-        weigh(scores, softmax);
+        has_keys |= weigh(scores, softmax);
       }
       next_stage().arrive();
       float factors[2];
@@ -125,7 +130,7 @@ class Scorer {
       for (int half = 0; half < kWarpHeads / 8; ++half) {
         const int head = kWarpHeads * warp_ + Accumulator<kTileKeys>::row(half);
         factors[half] = finish_row<T>(params_.p, softmax, half, params_.row_of(item),
-                                      params_.first_head_of(item) + head);
+                                      params_.first_head_of(item) + head, has_keys);
       }
       shared_.loaded[cursor_.stage()].wait(cursor_.parity());
       put(factors);
@@ -182,16 +187,21 @@ class Scorer {
     batch.add_both_transposed<kHeldColumns / 16>(scores, shared_.q_rest, keys);
   }
 
-  INSTRIDE_DEVICE void weigh(Accumulator<kTileKeys>& scores, OnlineSoftmax& softmax) {
+  /// Returns whether the tile has a key.
+  INSTRIDE_DEVICE bool weigh(Accumulator<kTileKeys>& scores, OnlineSoftmax& softmax) {
     const int stage = cursor_.stage();
     const auto valid = reinterpret_cast<const uint2&>(shared_.valid[stage]);
     warpgroup_wait<0>(scores);
+    bool has_key = true;
     if ((valid.x & valid.y) != ~0U) {
+      has_key = (valid.x | valid.y) != 0;
+      const auto bad = reinterpret_cast<const uint2&>(shared_.bad[stage]);
+      const float masked = (bad.x | bad.y) != 0 ? kNotANumber : -kInfinity;
       const unsigned own[2] = {valid.x >> scores.column(0), valid.y >> scores.column(0)};
 #pragma unroll
       for (int i = 0; i < 2 * scores.kPerRow; ++i) {
         const int column = scores.column_step(i / 2);
-        keep_if_bit(scores.at(i % 2, i / 2), own[column / 32], column % 32, -kInfinity);
+        keep_if_bit(scores.at(i % 2, i / 2), own[column / 32], column % 32, masked);
       }
     }
     // Constants in the padding let the compiler drop its share of the softmax.
@@ -215,6 +225,7 @@ class Scorer {
       warp_store(target, 16 * warp_, weights);
     }
     fence_for_async_reads();
+    return has_key;
   }
 
   const ForwardParams& params_;

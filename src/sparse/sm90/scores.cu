@@ -47,7 +47,8 @@ INSTRIDE_DEVICE float read_weight(const Indexer& p, int row, int head) {
   // With E4M3 the kernel is built for one type alone.
   const float weight = weights.dtype == DType::float16 ? read_number<Float16>(weights, row, head)
                                                        : read_number<BFloat16>(weights, row, head);
-  return weight * p.scale * (p.q_scales.present() ? *p.q_scales.at<const float>(row, head) : 1);
+  const float factor = p.q_scales.present() ? *p.q_scales.at<const float>(row, head) : 1;
+  return weight * p.scale * checked_scale(factor);
 }
 
 /// A whole warp: the whole steps of `span` that hold the ranges of `rows`, at most 32.
@@ -72,6 +73,13 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
   for (int i = 0; i < Rows * kPerRow; ++i) {
     weights[i] =
         read_weight(p, first_row + i / kPerRow, products.column(i % kPerRow)) * (E4m3 ? 0.5F : 1);
+  }
+#pragma unroll
+  for (int row = 0; row < Rows; ++row) {
+    // A bad row has every key, and this reaches each of their sums.
+    if (first_row + row < p.rows && p.ranges.is_bad(first_row + row)) {
+      weights[row * kPerRow] = kNotANumber;
+    }
   }
   // From here on keys count from the thread's first.
   const int first_key = keys.begin + warp % 4 * 16 + products.row(lane_index() % 2);
@@ -101,24 +109,32 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
     } else {
       warpgroup_multiply_transposed(products, shared.k[cursor.stage()], shared.q[warp / 4]);
     }
-    const float scale = next_scale;
+    const float scale = E4m3 ? checked_scale(next_scale) : 1;
     k_scale += kStepKeys * p.k_scales.row;
     if (E4m3 && key + kStepKeys < scaled) next_scale = __ldg(k_scale);
     warpgroup_wait<0>(products);
     shared.ring.warp_release(cursor);
     float sums[Rows];
+    const auto sum_heads = [&](auto has_head) INSTRIDE_INLINED {
 #pragma unroll
-    for (int row = 0; row < Rows; ++row) {
-      float halves[2] = {};
+      for (int row = 0; row < Rows; ++row) {
+        float halves[2] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * kPerRow; ++i) {
-        const int entry = row * kPerRow + i / 2;
-        const float product = products.at(i % 2, entry);
-        // This sum is twice the maximum, and faster. E4M3's products cannot overflow it.
-        const float active = E4m3 ? product + fabsf(product) : at_least(product, 0);
-        halves[i % 2] = fmaf(active, weights[entry], halves[i % 2]);
+        for (int i = 0; i < 2 * kPerRow; ++i) {
+          const int entry = row * kPerRow + i / 2;
+          const float product = products.at(i % 2, entry);
+          // This sum is twice the maximum, and faster. E4M3's products cannot overflow it.
+          const float active = E4m3 ? product + fabsf(product) : at_least(product, 0);
+          halves[i % 2] = fmaf(has_head(i / 2) ? active : 0, weights[entry], halves[i % 2]);
+        }
+        sums[row] = add_across(halves[0], halves[1], 1);
       }
-      sums[row] = add_across(halves[0], halves[1], 1);
+    };
+    sum_heads([](int) { return true; });
+    // The zeros that pad the heads give NaN with an infinite key, in every row. E4M3 has none.
+    if (!E4m3 && p.heads < kColumns / Rows && warp_any(isnan(sums[0]))) {
+      const int past = unhoisted(p.heads) - products.column(0);
+      sum_heads([&](int entry) { return products.column_step(entry) < past; });
     }
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {

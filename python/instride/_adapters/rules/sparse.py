@@ -22,7 +22,6 @@ class _Attention(Rule):
     addends = ("sinks",)
     made = 2
     wanted = (True, True)
-    residuals = 1
 
     def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
         return *inputs, *outputs
@@ -30,7 +29,8 @@ class _Attention(Rule):
     def backward(
         self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
     ) -> Values:
-        tensors = *_NO_GRADIENTS, *saved, incoming[0]
+        dout, dlse = incoming
+        tensors = *_NO_GRADIENTS, *saved, self.or_zeros(dout, saved[-2]), dlse
         return run(_ATTENTION_BACKWARD, tensors, options[:-1], (True, True, needs[2]))
 
 
