@@ -27,7 +27,6 @@ struct BackwardStorage {
   static constexpr int kWarpgroups = Config::kWarpgroups;
   static constexpr int kStep = Config::kStep;
   static constexpr int kRowGroups = Config::kRowGroups, kHeld = Config::kHeldColumns;
-  static_assert(Config::kRowStages + 4 <= TileFeed::kSlots);
 
   SharedTile<T, 64, Config::kHeadSize - kHeld> q[kRowGroups][Config::kRowStages];
   SharedTile<T, kStep, Config::kHeadSize> k[Config::kKeyStages];
@@ -41,7 +40,9 @@ struct BackwardStorage {
   Optional<Config::kTransposed, SharedStatistics<kStep, Config::kGeneral>[Config::kKeyStages]>
       statistics;
   Optional<Config::kStagesBias, SharedBias<kStep, Config::kTransposed>[4 * kWarpgroups]> bias;
-  TileFeed tiles;
+  /// The general fused pass has no shared memory to spare.
+  TileFeed<Config::kRowStages, Config::kFused && Config::kGeneral ? Config::kRowStages + 5 : 8>
+      tiles;
   Optional<Config::kFused, Tile[ChoreList::kWarps]> chores;
   Ring<Config::kRowStages> row_ring[kRowGroups];
   Ring<Config::kKeyStages> k_ring;
@@ -96,9 +97,9 @@ class BackwardLoader {
       for (int lap = 0; lap < laps; ++lap) {
         StepWalk<Config, Config::kMayRise> walk(params_.pass, tile, lap);
         const bool asks = lap + 1 == laps;
-        if (asks && walk.steps_left() < TileFeed::kClaimSteps) ask_for_next();
+        if (asks && walk.steps_left() < kClaimSteps) ask_for_next();
         for (; walk.more(); walk.advance()) {
-          if (asks && walk.steps_left() == TileFeed::kClaimSteps) ask_for_next();
+          if (asks && walk.steps_left() == kClaimSteps) ask_for_next();
           if (steps_before_rows-- == 0) load_rows(tile);
           load_step(tile, walk.place());
         }

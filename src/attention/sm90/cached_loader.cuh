@@ -21,7 +21,7 @@ INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& sha
     int first_key = tile.key_end;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
-      if (step == greater(steps - TileFeed::kClaimSteps, 0)) shared.tiles.ask_for_next();
+      if (step == greater(steps - kClaimSteps, 0)) shared.tiles.ask_for_next();
       first_key -= Config::kKeys;
       Pages::Place places[kPasses];
       keys.find(places, first_key + lane_index());

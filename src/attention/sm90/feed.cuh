@@ -32,22 +32,23 @@ struct Claims {
   }
 };
 
+/// The loader asks for the next tile with this many steps left: soon enough to hide the claim, and
+/// no sooner, since a tile claimed early may wait while another block is idle.
+inline constexpr int kClaimSteps = 3;
+
 /// The descriptions of a block's tiles, the last of which has no steps. One thread writes them, and
 /// the loader waits for each. The consumers learn of one when its first operands arrive.
+///
+/// The writer runs at most three tiles, and the `Stages` of the tile's own operands, ahead of the
+/// tile whose output is being written.
+template <int Stages, int Slots = 8>
 class TileFeed {
- public:
-  /// The writer runs at most three tiles, and the stages of the tile's own operands, ahead of the
-  /// tile whose output is being written.
-  static constexpr int kSlots = 8;
-  /// The loader asks for the next tile with this many steps left: soon enough to hide the claim,
-  /// and no sooner, since a tile claimed early may wait while another block is idle.
-  static constexpr int kClaimSteps = 3;
+  static_assert(Stages + 4 <= Slots);
 
+ public:
   INSTRIDE_DEVICE void initialize(int asking_threads = 1) { ring_.initialize(asking_threads); }
 
-  INSTRIDE_DEVICE const Tile& operator[](unsigned ordinal) const {
-    return tiles_[ordinal % kSlots];
-  }
+  INSTRIDE_DEVICE const Tile& operator[](unsigned ordinal) const { return tiles_[ordinal % Slots]; }
 
   INSTRIDE_DEVICE const Tile& wait(unsigned ordinal) const {
     ring_.wait(Cursor<1>(ordinal));
@@ -78,18 +79,18 @@ class TileFeed {
     for (int number = numbers.begin + blockIdx.x; number < numbers.end; number = claim()) {
       const Tile tile = InParts ? schedule.part(problem, number) : schedule.tile(problem, number);
       if (tile.steps == 0) continue;
-      tiles_[ordinal % kSlots] = tile;
+      tiles_[ordinal % Slots] = tile;
       full.arrive();
       if (ordinal > 0) after(ordinal - 1);
       ring_.acquire_idly(Cursor<1>(++ordinal));
     }
-    tiles_[ordinal % kSlots] = Tile{};
+    tiles_[ordinal % Slots] = Tile{};
     full.arrive();
     wait_for_previous_kernel();
   }
 
  private:
-  Tile tiles_[kSlots];
+  Tile tiles_[Slots];
   Ring<1> ring_;
 };
 

@@ -46,7 +46,6 @@ struct FoundRows {
 template <class Config>
 struct Storage {
   using T = typename Config::Element;
-  static_assert(Config::kQueryStages + 4 <= TileFeed::kSlots);
 
   SharedTile<T, 64, Config::kHeadSize> q[Config::kWarpgroups][Config::kQueryStages];
   SharedTile<T, Config::kKeys, Config::kHeadSize> k[Config::kStages];
@@ -54,7 +53,7 @@ struct Storage {
   std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
       transposes[4 * Config::kWarpgroups];
   Optional<Config::kStagesBias, SharedBias<Config::kKeys, false>[4 * Config::kWarpgroups]> bias;
-  TileFeed tiles;
+  TileFeed<Config::kQueryStages> tiles;
   bool faulty;  ///< The call has a bad offset or length.
   Ring<Config::kQueryStages> q_ring[Config::kWarpgroups];
   Ring<Config::kStages> k_ring;
@@ -85,14 +84,14 @@ class Loader {
       const Tile& tile = shared_.tiles.wait(ordinal);
       int steps_left = tile.steps;
       if (steps_left == 0) break;
-      if (steps_left <= TileFeed::kClaimSteps) shared_.tiles.ask_for_next();
+      if (steps_left <= kClaimSteps) shared_.tiles.ask_for_next();
       int3 at{tile.kv_head, tile.key_end - Config::kKeys, tile.key_outer};
       const bool queries_first = kQueryFreedEarly || !values_due_;
       if (queries_first) load_queries(tile);
       load_step(at);
       if (!queries_first) load_queries(tile);
       while (--steps_left > 0) {
-        if (steps_left == TileFeed::kClaimSteps) shared_.tiles.ask_for_next();
+        if (steps_left == kClaimSteps) shared_.tiles.ask_for_next();
         at.y -= Config::kKeys;
         load_step(at);
       }
