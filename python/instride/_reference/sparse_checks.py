@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import sparse
 from .formulas import Precision
-from .rule import Error, Output, distance, judge, largest
+from .rule import Error, Output, distance, judge, largest, take_nans
 
 
 def check_sparse(
@@ -33,29 +33,19 @@ def check_sparse(
         found = sparse.evaluate(function, arguments, **options)
         return found | ({"dk": found["dk"][keys]} if "dk" in found else {})
 
-    def without_nan(found: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: x.masked_fill(is_nan[name], 0) for name, x in found.items()}
-
     def baselines_in(precision: Precision) -> dict[str, Tensor]:
-        plain = without_nan(evaluate(rounded=precision))
-        found = {name: largest(distance(plain[name], exact[name])) for name in results}
-        if (
-            "loss" in found and not is_nan["loss"]
-        ):  # One number's error can be small by luck, unlike its terms'.
-            spread = distance(plain["loss_terms"], exact["loss_terms"]).square().sum().sqrt()
+        plain = evaluate(rounded=precision)
+        errors = {n: distance(x, exact[n]).masked_fill(nans[n], 0) for n, x in plain.items()}
+        found = {name: largest(errors[name]) for name in results}
+        if "loss" in found:  # One number's error can be small by luck, unlike its terms'.
+            spread = errors["loss_terms"].square().sum().sqrt()
             found["loss"] = found["loss"].maximum(spread)
         return found
 
     q = arguments["q"]
     dtype = torch.bfloat16 if q.element_size() == 1 else q.dtype
     exact = evaluate()
-    is_nan = {name: x.isnan() for name, x in exact.items()}
-    for name, x in results.items():
-        if x.shape != exact[name].shape:
-            raise AssertionError(f"{name} is {tuple(x.shape)}; expected {tuple(exact[name].shape)}")
-        if missed := int((is_nan[name] & ~x.isnan()).sum()):
-            raise AssertionError(f"{missed} elements of {name} are wrong: they must be NaN")
-    exact, results = without_nan(exact), without_nan(results)
+    nans = {name: x.isnan() for name, x in exact.items()}
     baselines = baselines_in(Precision(dtype))
     if dtype == torch.float16 and torch.stack(list(baselines.values())).isinf().any():
         baselines = baselines_in(Precision(dtype, wide=True))  # It overflowed.
@@ -72,11 +62,13 @@ def check_sparse(
         )
         for name, result in results.items()
     ]
+    outputs = [take_nans(x, nans[x.name], nans[x.name]) for x in outputs]
     factor = 3 if function.endswith("_backward") else 2
     try:
         return dict(zip(results, judge(outputs, factor, slack), strict=True))
     except AssertionError:
-        noise = without_nan(evaluate(noise=True))  # A third pass, so only when it could matter.
+        noise = evaluate(noise=True)  # A third pass, so only when it could matter.
+    noise = {name: x.masked_fill(nans[name], 0) for name, x in noise.items()}
     outputs = [replace(x, least_limit=x.limit(factor) + noise[x.name]) for x in outputs]
     return dict(zip(results, judge(outputs, factor, slack), strict=True))
 

@@ -64,7 +64,10 @@ class Call {
     each(threads_, [&](Kernel& kernel, int part) {
       const Share share{part, threads_};
       kernel.key_sums().clear(share);
-      for (int row = 0; row < rows; ++row) kernel.differentiate(row, {alone, true, share});
+      for (int row = 0; row < rows; ++row) {
+        stop_if_interrupted();
+        kernel.differentiate(row, {alone, true, share});
+      }
       kernel.key_sums().write(share);
     });
   }

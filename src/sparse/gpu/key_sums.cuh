@@ -62,9 +62,9 @@ struct KeySums {
     if (mode == Mode::measure) return warp_measure(source, keys, first_column);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (keys[half] < 0) continue;
-      const std::int64_t first = std::int64_t{keys[half]} * columns + first_column;
-      const int in_quad = lane_index() % 4;
+      const int key = unhoisted(keys[half]), in_quad = unhoisted(lane_index()) & 3;
+      if (key < 0) continue;
+      const std::int64_t first = std::int64_t{key} * columns + first_column;
       if (mode == Mode::float32) {
 #pragma unroll
         for (int i = 0; i < Columns / 4; i += 4) {
@@ -74,7 +74,7 @@ struct KeySums {
         }
         continue;
       }
-      const float root = bounds[unhoisted(keys[half])].root();
+      const float root = bounds[key].root();
 #pragma unroll
       for (int i = 0; i < Columns / 4; ++i)
         add_steps(first + in_quad + 4 * i, source.at(half, i), root);
@@ -106,7 +106,7 @@ struct KeySums {
       largest = at_least(largest, __shfl_xor_sync(kWholeWarp, largest, 1));
       largest = at_least(largest, __shfl_xor_sync(kWholeWarp, largest, 2));
       const int key = unhoisted(keys[half]);
-      if (key >= 0 && unhoisted(lane_index()) % 4 == 0) raise_bound(key, largest, first_column);
+      if (key >= 0 && (unhoisted(lane_index()) & 3) == 0) raise_bound(key, largest, first_column);
       __syncwarp();
     }
   }
