@@ -226,6 +226,54 @@ def test_another_document_has_no_effect(world):
     assert torch.equal(*found)
 
 
+@on_every_rank
+def test_the_ring_rounds_no_partial_sum(world):
+    """Each half's terms are large, and all but cancel those of the other."""
+    rows = 256 * world.size
+    sign = torch.ones(1, rows, 1, 64, dtype=torch.float16, device=world.device)
+    sign[:, rows // 2 :] = -1
+    large = 32 * sign
+    large[:, 0] += 1
+
+    def run(q, k, v, dout):
+        inputs = [leaf(shard(x, 1)) for x in (q, k, v)]
+        out = distributed.attention(*inputs)
+        out.backward(shard(dout, 1))
+        return out.detach(), *(x.grad for x in inputs)
+
+    zero, one = 0 * sign, sign.abs()
+    out = run(zero, zero, large, zero)[0]
+    dq = run(zero, large * sign, sign, one / 8)[1]
+    _, _, dk, dv = run(one / 8, zero, sign, large)
+    # A score's gradient is the sum of dout times v, over the keys. The scale is 1 / 8.
+    expected = one / rows, one / rows, shard(sign, 1) / rows, one / rows
+    for name, ours, exact in zip("odkv", (out, dq, dk, dv), expected, strict=True):
+        torch.testing.assert_close(ours, exact[:, :256], rtol=0.05, atol=0, msg=name)
+
+
+@pytest.mark.parametrize("fault", ["falls", "past the end", "negative"])
+@on_every_rank
+def test_bad_offsets_spoil_the_rows_that_they_would_in_one_process(world, fault):
+    rows = 16 * world.size
+    offsets = {
+        "falls": [0, 3, rows - 7, 6, rows - 4, rows],
+        "past the end": [0, 11, rows + 1],
+        "negative": [-1, 11, rows],
+    }[fault]
+    offsets = torch.tensor(offsets, device=world.device)
+    whole, found = randn(world, 3, rows, 2, 32), []
+    for attend, qkv, name in (
+        (distributed.attention, leaf(shard(whole, 1)), "cu_seqlens"),
+        (instride.attention, leaf(whole), "cu_seqlens_q"),
+    ):
+        out = attend(*qkv, causal=True, **{name: offsets})
+        out.backward(torch.ones_like(out))
+        found.append(torch.cat([out[None].detach(), qkv.grad]))
+    ours, theirs = unshard(found[0], 1), found[1]
+    assert torch.equal(ours.isnan(), theirs.isnan()) and 0 < ours.isnan().float().mean() < 1
+    assert_near("the others", ours.nan_to_num(0), theirs.nan_to_num(0))
+
+
 @only(*CPU_WORLDS)
 @on_every_rank
 def test_causal_work_is_balanced_and_overlaps_the_transfers(world):
@@ -361,6 +409,20 @@ def test_moe_with_quantised_weights_and_out(world):
     (out, dw1), (whole_out, whole_dw1) = found
     assert_near("out", out, whole_out.split(counts)[world.rank])
     assert_near("dw1", dw1, whole_dw1.split(EXPERTS)[world.rank])
+
+
+@pytest.mark.parametrize("max_tokens", [None, 3])
+@on_every_rank
+def test_moe_rounds_no_ranks_sum(world, max_tokens):
+    """The first rank's experts give 1024 and 1, and the last's last one gives -1024."""
+    last, like = EXPERTS * world.size - 1, {"dtype": torch.bfloat16, "device": world.device}
+    eye = torch.eye(WIDTH, **like).expand(EXPERTS, -1, -1)
+    x = leaf(torch.ones(2, WIDTH, **like))
+    ids = torch.tensor([[0, 1, last]] * 2, device=world.device)
+    weights = torch.tensor([[1024.0, 1, -1024]] * 2, device=world.device)
+    out = distributed.moe(x, eye, eye, ids, weights, activation="srelu", max_tokens=max_tokens)
+    out.backward(torch.ones_like(out))
+    assert out.eq(1).all() and x.grad.eq(2).all(), (out, x.grad)
 
 
 @only(*CPU_WORLDS)

@@ -1,5 +1,6 @@
 """Attention over a sequence that is sharded between ranks: keys and values go round a ring."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,9 @@ from torch.distributed import ProcessGroup
 import instride
 
 from .._torch_arguments import autocast, check_tensor
+from .._torch_offsets import spoiled_rows
 from ._blocks import Block, Window, blocks
-from ._chunks import check_shard, spans_of
+from ._chunks import check_shard, shard, spans_of
 from ._peers import Peers, untraced
 
 # The axis of positions, dense or packed: in q, k, v and out, and in lse.
@@ -97,7 +99,12 @@ class _Ring:
         self, peers: Peers, rows: int, window: Window, offsets: Tensor | None, options: Any
     ) -> None:
         self.peers, self.rows, self.options = peers, rows, options
-        self.window, self.offsets = window, offsets
+        self.window, self.offsets, self.spoiled = window, offsets, None
+        if offsets is not None:
+            # Local calls get offsets that are in order, and only spoiled documents are changed.
+            spoiled = spoiled_rows(rows * peers.size, offsets)
+            self.spoiled = shard(spoiled, 0, group=peers.group)
+            self.offsets = offsets.clamp(0, rows * peers.size).cummax(0).values
         self.calls: dict[int, list[_Call]] = {}  # By the keys' rank. Backward uses them again.
 
     def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[_Call], Tensor, Tensor]]:
@@ -111,6 +118,12 @@ class _Ring:
             yield self.calls[owner], k, v
             if arrive is not None:
                 k, v = arrive()
+
+    def spoil(self, *tensors: Tensor) -> None:
+        """Writes NaN to the rows that bad offsets govern."""
+        if self.spoiled is not None:
+            for x in tensors:
+                x.masked_fill_(self.spoiled[:, None, None], math.nan)
 
     def _plan(self, owner: int) -> Iterator[_Call]:
         """A span's first call is that on its own keys, which covers all of it."""
@@ -134,11 +147,16 @@ def _at(x: Tensor, rows: slice) -> Tensor:
     return x[..., rows, :, :]
 
 
+def _unrounded(like: Tensor, columns: int | None = None) -> Tensor:
+    """For a term of a sum over calls."""
+    return like.new_empty((*like.shape[:-1], columns or like.size(-1)), dtype=torch.float32)
+
+
 def _merge(running: tuple[Tensor, Tensor], call: _Call, *part: Tensor) -> tuple[Tensor, Tensor]:
-    """Adds a call's result to that of its span, in float32."""
+    """Adds a call's result to that of its span."""
     if call.block.queries == call.span:
-        return instride.merge_attention(*running, *part, out_dtype=torch.float32)
-    out, lse, rows = running[0].float(), running[1], _rows(call.block.queries, call.span.start)
+        return instride.merge_attention(*running, *part)
+    (out, lse), rows = running, _rows(call.block.queries, call.span.start)
     out[..., rows, :, :], lse[..., rows] = instride.merge_attention(
         _at(out, rows), lse[..., rows], *part
     )
@@ -159,6 +177,7 @@ class _Attention(torch.autograd.Function):
                     _at(their_v, call.keys),
                     sinks=sinks if call.takes_sinks else None,
                     return_lse=True,
+                    out=_unrounded(_at(q, call.queries), v.size(-1)),
                     **call.block.mask,
                     **ring.options,
                 )
@@ -169,6 +188,7 @@ class _Attention(torch.autograd.Function):
         out, lse = q.new_empty((*q.shape[:-1], v.size(-1))), torch.cat(lses, _LSE_ROWS)
         for rows, result in zip(out.tensor_split(len(outs), _ROWS), outs, strict=True):
             rows.copy_(result)
+        ring.spoil(out, lse.mT[..., None])
         ctx.ring = ring
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         ctx.set_materialize_grads(False)
@@ -201,6 +221,9 @@ class _Attention(torch.autograd.Function):
                     lse[..., rows],
                     dlse=None if dlse is None else dlse[..., rows],
                     sinks=sinks if call.takes_sinks else None,
+                    dq=_unrounded(_at(q, rows)),
+                    dk=_unrounded(_at(k, call.keys)),
+                    dv=_unrounded(_at(v, call.keys)),
                     dsinks=share,
                     **call.block.mask,
                     **ring.options,
@@ -219,4 +242,5 @@ class _Attention(torch.autograd.Function):
         dq = dq.to(q.dtype)
         if arrive is not None:
             dk, dv = arrive()
+        ring.spoil(dq, dk, dv)
         return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None

@@ -72,14 +72,15 @@ def moe(
             ids, travelling = pad(ids, padding, value=-1), [pad(t, padding) for t in travelling]
 
     route = _Route(peers, ids, experts, exact=max_tokens is None)
-    ids = route.dispatch(ids) - peers.rank * experts
     parameters = [w.weight if isinstance(w, instride.QuantizedWeight) else w for w in (w1, w2)]
     rows, *weights = _Dispatch.apply(  # type: ignore[no-untyped-call]
         route, len(travelling), *travelling, *parameters, b1, b2
     )
     if out is not None:
         options["out"] = torch.empty_like(rows)  # Which turns autocast off.
-    rows = instride.moe(rows, w1, w2, ids, weights[0] if weights else None, **options)
+    # Each choice is a token of its own here, so that this call rounds no sum over experts.
+    probs = route.of_entries(weights[0]) if weights else None
+    rows = instride.moe(rows, w1, w2, route.ids, probs, **options)
     result: Tensor = _Combine.apply(route, rows)  # type: ignore[no-untyped-call]
     if len(result) > tokens:
         result = result[:tokens]
@@ -94,24 +95,30 @@ def _check_bound(max_tokens: object, tokens: int) -> None:
 
 
 class _Route:
-    """Rows leave in order of rank and then of token. `combine` is the transpose of `dispatch`."""
+    """Rows leave in order of rank and then of token. `combine` is the transpose of `dispatch`.
+
+    An entry is one choice of a token that has arrived. Those of this rank's experts come first.
+    """
 
     def __init__(self, peers: Peers, ids: Tensor, experts: int, exact: bool) -> None:
         """`ids` lie in [-1, n * experts], and both ends mean no expert."""
         self.peers = peers
         ranks, (tokens, choices) = peers.size, ids.shape
         owners = ids.T.long() // max(experts, 1) + 1
-        wanted = ids.new_zeros((ranks + 2, tokens), dtype=torch.bool)
-        wanted = wanted.scatter_(0, owners, True)[1:-1]
+        entries = owners.new_zeros((ranks + 2, tokens))
+        entries = entries.scatter_add_(0, owners, torch.ones_like(owners))[1:-1]
+        wanted = entries > 0
 
         if exact:
-            order = (~wanted).flatten().to(torch.uint8).argsort(stable=True)
-            places = wanted.flatten().cumsum(0) - 1
-            counts = wanted.sum(1)
-            self.sent, self.received = torch.stack([counts, peers.swap(counts)]).tolist()
+            order, places = _compaction(wanted)
+            counts = torch.stack([wanted.sum(1), entries.sum(1)], 1)
+            self.sent, _, self.received, taken = torch.cat(
+                [counts, peers.swap(counts)], 1
+            ).T.tolist()
         else:
             order = places = torch.arange(ranks * tokens, device=ids.device)
             self.sent = self.received = [tokens] * ranks
+            taken = [tokens * choices] * ranks
         total = sum(self.sent)
         self.tokens = order[:total] % max(tokens, 1)
 
@@ -120,17 +127,43 @@ class _Route:
         if choices < ranks:
             self.places = self.places.sort(1).values[:, :choices]
 
+        ids = self.dispatch(ids) - peers.rank * experts
+        is_own = (ids >= 0) & (ids < experts)
+        order, places = _compaction(is_own)
+        self.entries = order[: sum(taken)]
+        self.entry_places = places.view_as(ids).masked_fill(~is_own, sum(taken))
+        self.ids = self.of_entries(ids)
+
     def dispatch(self, x: Tensor) -> Tensor:
         return self.peers.exchange(x.index_select(0, self.tokens), self.sent, self.received)
 
     def combine(self, rows: Tensor) -> Tensor:
         """Gathers and sums in a fixed order, where scattering would need atomics."""
         rows = self.peers.exchange(rows, self.received, self.sent, spare=1)
-        return rows[self.places].sum(1, dtype=torch.float32).to(rows.dtype)
+        return rows[self.places].sum(1)
+
+    def of_entries(self, x: Tensor) -> Tensor:
+        """One column, from the k of the rows that have arrived."""
+        return x.flatten().index_select(0, self.entries)[:, None]
+
+    def to_entries(self, x: Tensor) -> Tensor:
+        """Sends the tokens' rows, and gives each entry its token's."""
+        return self.dispatch(x).index_select(0, self.entries // max(self.entry_places.size(1), 1))
+
+    def from_entries(self, rows: Tensor) -> Tensor:
+        """The transpose of `to_entries`. Each rank's sum travels in float32."""
+        sums = pad(rows, (0, 0, 0, 1))[self.entry_places].sum(1, dtype=torch.float32)
+        return self.combine(sums).to(rows.dtype)
+
+
+def _compaction(kept: Tensor) -> tuple[Tensor, Tensor]:
+    """The flat indices with the kept ones first, and each kept element's place among them."""
+    kept = kept.flatten()
+    return (~kept).to(torch.uint8).argsort(stable=True), kept.cumsum(0) - 1
 
 
 class _Dispatch(torch.autograd.Function):
-    """Sends the first `count` inputs, in one node so that every rank's backward has one order.
+    """Sends x, and its weights if `count` is 2. One node gives every rank's backward one order.
 
     The others are the experts' parameters. They bring a rank into backward's exchanges even if its
     own tokens need no gradient, as the empty tensor of a rank that has none may not.
@@ -139,21 +172,22 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: _Route, count: int, *inputs: Any) -> tuple[Tensor, ...]:
         ctx.route, ctx.others = route, len(inputs) - count
-        return tuple(route.dispatch(x) for x in inputs[:count])
+        return route.to_entries(inputs[0]), *map(route.dispatch, inputs[1:count])
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *map(ctx.route.combine, gradients), *[None] * ctx.others
+    def backward(ctx: Any, drows: Tensor, *dweights: Tensor) -> tuple[Tensor | None, ...]:
+        dx = ctx.route.from_entries(drows)
+        return None, None, dx, *map(ctx.route.combine, dweights), *[None] * ctx.others
 
 
 class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: _Route, rows: Tensor) -> Tensor:
         ctx.route = route
-        return route.combine(rows)
+        return route.from_entries(rows)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.route.dispatch(dout)
+        return None, ctx.route.to_entries(dout)
