@@ -125,6 +125,8 @@ def _info() -> int:
         if major:
             facts = f"compute capability {major}.{minor}, {count} multiprocessors"
         print(f"  {device['device']:<7} {device['name']}, {facts}")
+    if reason := _core.why_no_gpu():
+        print(f"  No GPU: {reason}")
     print("Engines, fastest first:")
     for engine, serves in build["engines"].items():
         print(f"  {engine:<7} {serves}")

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -122,6 +124,13 @@ def test_info_lists_devices_and_engines_without_a_framework():
     assert all(device["name"] in run.stdout for device in _core.devices())
     assert all(serves in run.stdout for serves in _core.build_info()["engines"].values())
     assert not {"torch", "numpy"} & set(run.stderr.split())
+
+
+def test_info_says_why_it_sees_no_gpu():
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "instride", "info"]
+    printed = subprocess.run(command, env=hidden, capture_output=True, text=True, check=True).stdout
+    assert re.search(r"No GPU: .*(driver|build|CUDA_VISIBLE_DEVICES)", printed)
 
 
 def test_bench_reports_a_table_json_and_a_plot(bench, tmp_path):

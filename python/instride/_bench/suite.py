@@ -38,8 +38,8 @@ _USUAL = [family for family in _FAMILIES if family != "sweep"]
 
 
 def why_no_gpu() -> str | None:
-    if not _core.build_info()["cuda_targets"]:
-        return "this build of instride has no GPU engine"
+    if reason := _core.why_no_gpu():
+        return reason
     if not any(device["compute_capability"] >= 80 for device in _core.devices()[1:2]):
         return "instride sees no GPU of compute capability 8.0 or later"
     if not torch.cuda.is_available():
