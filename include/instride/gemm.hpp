@@ -1,7 +1,8 @@
 // Matrix products, dense and grouped, and the mixture-of-experts MLP.
 //
-// `offsets` is (G,) int32 or int64, on the device: the end of each group. Shapes are logical, so a
-// weight stored (G, N, K) is passed as its transposed view.
+// `offsets` is (G,) int32 or int64, on the device: the end of each group. From the first offset
+// that falls or lies outside its axis on, the results of every group and row are NaN. Shapes are
+// logical, so a weight stored (G, N, K) is passed as its transposed view.
 #pragma once
 
 #include <instride/plan.hpp>

@@ -48,7 +48,8 @@ struct Quantized {
   /// For a matrix in an 8-bit format, not in squares: (G,) int32 or int64 on the device, the ends
   /// of groups along the blocked axis. Blocks restart at each group, and the groups' scales follow
   /// one another: `length / block + G` for each line, or one packed matrix for each group. What
-  /// lies past the last group is 0.
+  /// lies past the last group is 0. From the first offset that falls or lies outside the axis on,
+  /// the values are NaN.
   std::optional<Tensor> offsets = {};
 };
 
@@ -65,7 +66,7 @@ struct QuantDescription {
 };
 
 /// Writes every byte of the data and the scales of `out`, padding as 0. Every engine gives the same
-/// bits. Maxima ignore NaN, which becomes the code 0x7f, or 7 in the 4-bit formats.
+/// bits. A block that holds a NaN or an infinity gets a scale that is NaN.
 struct QuantizeTensors {
   Tensor x;
   Quantized out;

@@ -1,7 +1,7 @@
 // Running totals over a block's threads.
 #pragma once
 
-#include "core/integers.hpp"
+#include "core/portable.hpp"
 #include "device/numeric.cuh"
 
 namespace instride::device {
@@ -58,19 +58,5 @@ class BlockScan {
   Shared& shared_;
   int total_ = 0;
 };
-
-/// Calls `use(index, rows)` for each of `count` groups and then for the rest of `rows`, equally
-/// often in every thread of the block. An offset is clamped to lie between the end before it and
-/// `rows`. Indices past the rest come with no rows.
-template <class Use>
-INSTRIDE_DEVICE void block_each_group(const Integers& offsets, int count, int rows,
-                                      BlockScan<Maximum>::Shared& shared, Use use) {
-  BlockScan<Maximum> scan(shared);
-  for (int first = 0; first <= count; first += static_cast<int>(blockDim.x)) {
-    const int index = first + static_cast<int>(threadIdx.x);
-    const auto ends = scan(index < count ? offsets.read_clamped(index, 0, rows) : rows);
-    use(index, Range{ends.before, ends.through});
-  }
-}
 
 }  // namespace instride::device

@@ -97,6 +97,7 @@ class Builder {
       : call_(call),
         program_(call.program),
         precision_(description.precision),
+        on_cpu_(description.device.kind == Device::Kind::cpu),
         carver_(workspace, kIntermediateAlignment) {
     program_.dtype = description.dtype;
   }
@@ -217,6 +218,7 @@ class Builder {
   Product& add_glu(const Tensors& t, const Side& x, const Side& w1) {
     Product& product = add_product(Split::rows, x, w1);
     product.epilogue = Epilogue::glu;
+    product.weighted = Weighted::out;
     product.bias = bias_of(t.b1);
     product.c = matrix_of(t.c);
     return product;
@@ -227,6 +229,7 @@ class Builder {
   Product& add_glu_backward(const Tensors& t, const Side& dout, const Side& w2) {
     Product& product = add_product(Split::rows, dout, w2.transposed());
     product.epilogue = Epilogue::glu_backward;
+    product.weighted = Weighted::out;
     product.c = matrix_of(t.c);
     return product;
   }
@@ -234,7 +237,9 @@ class Builder {
   /// Sends a product's rows to a tensor of tokens: straight there, or through the combination.
   void store_tokens(Product& product, const Tensor& tokens) {
     if (program_.routing) {
-      product.out = intermediate(product.columns);
+      // On a GPU float32 rows cost time, which is spent only where their range is needed too.
+      const DType dtype = on_cpu_ || has_short_range() ? DType::float32 : program_.dtype;
+      product.out = gemm::intermediate(carver_, dtype, program_.groups.rows, product.columns);
       program_.combination = {product.out, matrix_of(tokens)};
     } else {
       product.out = matrix_of(tokens);
@@ -243,13 +248,23 @@ class Builder {
   }
 
   /// target(group) = beta * target(group) + transpose(input) * gradient, over the group's rows.
-  void add_weight_gradient(const Side& input, const Side& gradient, const Tensor& target,
-                           float beta) {
+  Product& add_weight_gradient(const Side& input, const Side& gradient, const Tensor& target,
+                               float beta) {
     Product& product = add_product(Split::depth, input.transposed(), gradient);
     product.out = matrix_of(target);
     product.beta = beta;
     // Of backward's products it reads the results of the first alone.
     product.independent = program_.product_count > 2;
+    return product;
+  }
+
+  /// Whether probs times the activations can overflow or underflow where neither of them does.
+  bool has_short_range() const { return program_.dtype == DType::float16; }
+
+  /// Keeps the activations that `first` makes in range for the weight's gradient that sums them.
+  void scale_probs(Product& first, Product& gradient) {
+    program_.prob_scales = carver_.array<std::uint8_t>(program_.groups.count);
+    first.uses_prob_scales = gradient.uses_prob_scales = true;
   }
 
  private:
@@ -272,6 +287,7 @@ class Builder {
   Lowered& call_;
   Program& program_;
   std::optional<Format> precision_;
+  bool on_cpu_;
   Carver carver_;
   int quantization_count_ = 0;
 };
@@ -309,7 +325,7 @@ Lowered lower(const MatmulDescription& description, void* workspace, const Matmu
   product.bias = bias_of(t.bias);
   product.alpha = t.alpha;
   product.beta = t.beta;
-  product.scales_bias = t.bias && t.probs;
+  if (t.bias && t.probs) product.weighted = Weighted::bias;
   product.clears_rest = split == Split::rows;
   build.finish();
   return call;
@@ -334,7 +350,12 @@ Lowered lower(const MlpDescription& description, void* workspace, const MlpTenso
   const Side activations = Side{"activations", first.out}.read_from(first.out_copies.rows);
   Product& second = build.add_product(Split::rows, activations, w2);
   second.bias = bias_of(t.b2);
-  second.scales_bias = t.b2 && t.probs;
+  if (t.probs && build.has_short_range()) {
+    first.weighted = Weighted::nothing;
+    second.weighted = Weighted::out;
+  } else if (t.probs && t.b2) {
+    second.weighted = Weighted::bias;
+  }
   build.store_tokens(second, t.out);
   build.finish();
   return call;
@@ -374,7 +395,8 @@ Lowered lower(const MlpDescription& description, void* workspace, const MlpTenso
       first.activations = build.intermediate(program.glu.width);
       build.keep(copies, first.activations, /*by_rows=*/false, /*by_columns=*/true, /*only=*/true);
       const Side activations = Side{"activations", first.activations}.read_from(copies.columns);
-      build.add_weight_gradient(activations, dout_by_columns, *g.dw2, beta);
+      Product& last = build.add_weight_gradient(activations, dout_by_columns, *g.dw2, beta);
+      if (t.probs && build.has_short_range()) build.scale_probs(first, last);
     }
     if (g.db1)
       program.bias_gradients[0] = {.source = dc.matrix, .target = bias_of(g.db1), .beta = beta};

@@ -43,8 +43,8 @@ struct Matrix {
   }
 };
 
-/// Group g owns the rows from the end of group g - 1 up to its own end. An end is its offset,
-/// clamped to lie between the end before it and `rows`. Rows past the last end are "the rest".
+/// Group g owns the rows from the offset of group g - 1 up to its own. Rows past the last are "the
+/// rest". quant/offsets.hpp says what a bad offset does.
 struct Groups {
   Integers offsets;
   int count = 0;  ///< May be 0.
@@ -83,17 +83,20 @@ enum class Split : std::uint8_t {
 /// that axis is the number of tokens.
 enum class Gather : std::uint8_t { none, a, b };
 
-/// What becomes of r = a * b. Engines may round r to the program's type first, unless `out` is
-/// float32. An absent bias is 0, and absent probs are 1.
+/// What becomes of r = a * b, which is not rounded first, but that `glu_backward` may round it to
+/// bfloat16. An absent bias is 0, and absent probs are 1.
 enum class Epilogue : std::uint8_t {
-  /// out = alpha * r + beta * out + bias, the last times probs if `scales_bias`.
+  /// out = alpha * r + beta * out + bias.
   store,
-  /// c = r + bias, rounded to the program's type and stored if present;  out = probs * glu(c).
+  /// c = r + bias, rounded to the program's type and stored if present;  out = glu(c).
   glu,
   /// With c an input: out = dc, the derivative under probs * r;  `activations`, if present,
   /// = probs * glu(c);  and the first term of `Program::dprobs`, if present: the sum of r * glu(c).
   glu_backward,
 };
+
+/// What `Program::probs` multiplies. For `glu_backward` it is `out`.
+enum class Weighted : std::uint8_t { nothing, bias, out };
 
 /// A quantised factor. Its `Matrix` then gives only its sizes.
 ///
@@ -132,8 +135,12 @@ struct Product {
   Matrix out, bias, c, activations;
   Copies out_copies, activations_copies;  ///< For `glu` and `glu_backward`.
   float alpha = 1, beta = 0;              ///< For `store`.
-  bool scales_bias = false;
-  /// Split by rows: writes 0 to the rest, in every output. Otherwise the rest is left untouched.
+  Weighted weighted = Weighted::nothing;
+  /// `Program::prob_scales` divides the `activations` of a `glu_backward`, or multiplies the r of a
+  /// `store`.
+  bool uses_prob_scales = false;
+  /// Split by rows: writes 0, or NaN if it is faulty, to the rest of every output. Otherwise the
+  /// rest is left untouched.
   bool clears_rest = false;
   /// May overlap every product back to the last that is not independent, that one included.
   bool independent = false;
@@ -145,7 +152,7 @@ struct Product {
 
 /// target(token) = the sum, in the order of its choices, of source(row of the entry).
 struct Combination {
-  Matrix source, target;  ///< Absent when there is nothing to combine.
+  Matrix source, target;  ///< Absent when there is nothing to combine. `source` may be float32.
 };
 
 /// target(group) = beta * target(group) + the sum over the group's rows of source(row), each times
@@ -167,12 +174,15 @@ struct ProbGradient {
 
 /// The steps run in the order of the members.
 struct Program {
-  DType dtype = DType::bfloat16;  ///< Of every a, b, c, source and dout.
+  DType dtype = DType::bfloat16;  ///< Of every a, b, c and dout.
   Groups groups;
   Glu glu;
   Matrix probs;  ///< (groups.rows, 1), or absent.
 
   std::optional<Routing> routing;
+  /// Null, or workspace for an E8M0 code for each group, which the engine fills: the least that
+  /// reaches the magnitude of all the group's probs.
+  std::uint8_t* prob_scales = nullptr;
   /// Null, or workspace for `groups.count + 1` entries, which the engine fills. It is the
   /// `groups.ends` of every problem here that has groups.
   quant::GroupEnd* group_ends = nullptr;

@@ -45,8 +45,12 @@ struct alignas(16) Tile {
   int group = 0;    ///< Or the part of the depth. Matrices that have no groups ignore it.
   int tallest = 0;  ///< No tile of the product that has steps has more rows.
   /// The steps start at `first_depth`, counted from `depth_origin`. What lies before the origin, or
-  /// past the product's depth, is loaded as zeros. A tile of the rest has no steps.
+  /// past the product's depth, is loaded as zeros. A tile of the rest or of a faulty group has no
+  /// steps.
   int steps = 0, first_depth = 0, depth_origin = 0;
+
+  /// Of a tile with no steps: whether it is filled with NaN instead of 0.
+  INSTRIDE_PORTABLE bool is_faulty() const { return first_depth < 0; }
 };
 
 /// The first index below `count` whose entry exceeds `value`, else `count`. The entries rise.
@@ -71,7 +75,8 @@ struct Schedule {
   int step_depth = kStepDepth;
   int row_tiles = 0;  ///< Split by rows: a bound on those of all groups together.
   int parts = 1;      ///< With no groups: the depth is cut into this many, each with its own out.
-  const int* ends = nullptr;  ///< Of the groups.
+  const int* ends = nullptr;     ///< Of the groups.
+  const bool* faulty = nullptr;  ///< For each group, and then for the rest.
   /// Split by rows: the row tiles up to each group's end and the rest's, then `Tile::tallest`.
   const int* tile_ends = nullptr;
 
@@ -93,6 +98,7 @@ struct Schedule {
       set_steps(tile, own.size());
       // Flush with the group's end, so that only the first step is partial.
       tile.first_depth = own.size() - tile.steps * step_depth;
+      if (own.size() == 0 && faulty[outer]) set_faulty(tile);
     } else {
       set_steps(tile, depth);
       const Range steps = share(tile.steps, parts, outer);
@@ -125,6 +131,11 @@ struct Schedule {
     tile.first_depth = length == 0 ? -step_depth : 0;
   }
 
+  INSTRIDE_PORTABLE void set_faulty(Tile& tile) const {
+    tile.steps = 0;
+    tile.first_depth = -step_depth;
+  }
+
   INSTRIDE_PORTABLE Tile tile_of_rows(int number) const {
     const int table_tallest = tile_ends[groups + 1];
     const int index = first_above(tile_ends, groups + 1, number / column_tiles);
@@ -132,7 +143,10 @@ struct Schedule {
     const int first = index == 0 ? 0 : tile_ends[index - 1];
     Tile tile = place(number - first * column_tiles, group(index), tile_ends[index] - first);
     tile.tallest = table_tallest;
-    if (index == groups) return tile;
+    if (index == groups) {
+      if (faulty[groups]) set_faulty(tile);
+      return tile;
+    }
     tile.group = index;
     set_steps(tile, depth);
     return tile;

@@ -2,6 +2,8 @@
 //
 // A codec is made from a block's largest magnitude. It then holds the block's `scale`, and `scaled`
 // gives what is cast for each element. `S` is nvfp4's tensor scale, which the others ignore.
+//
+// The magnitude is NaN or infinite if any element is, and the scale is then NaN.
 #pragma once
 
 #include <cfloat>
@@ -17,9 +19,8 @@ namespace instride::quant {
 class Divider {
  public:
   Divider() = default;
-  /// `divisor` is positive, and either infinite or normal with a normal reciprocal.
-  INSTRIDE_PORTABLE explicit Divider(float divisor)
-      : divisor_(divisor > FLT_MAX ? 0 : divisor), reciprocal_(1 / divisor) {}
+  /// `divisor` is NaN, or at least 2^-64 with a normal reciprocal.
+  INSTRIDE_PORTABLE explicit Divider(float divisor) : divisor_(divisor), reciprocal_(1 / divisor) {}
 
   /// By an E4M3 number that is positive or 0, which counts as the least.
   static INSTRIDE_PORTABLE Divider by_e4m3(std::uint8_t code) {
@@ -50,14 +51,23 @@ struct Microscaled {
   using Element = ElementType;
   using Scale = std::uint8_t;
   static constexpr Format kFormat = F;
+  static constexpr bool kHasLimit = true;
 
   INSTRIDE_PORTABLE Microscaled(float maximum, float /*S*/) {
     const std::uint32_t code = E8M0::encode_up(maximum * (1 / Element::kLargest));
     scale = static_cast<Scale>(code);
-    factor = E8M0::decode(254 - code);
+    factor = E8M0::reciprocal(code);
+  }
+
+  /// The format's largest number that `dtype` holds. An element must be limited to it before it is
+  /// `scaled`, or it could round up to one that reads back as infinity.
+  static INSTRIDE_PORTABLE float limit(DType dtype) {
+    const std::uint32_t largest = bits_of(dtype == DType::float16 ? Binary16::kLargest : FLT_MAX);
+    return float_of(largest >> Element::kShift << Element::kShift);
   }
 
   INSTRIDE_PORTABLE float scaled(float x) const { return x * factor; }
+  INSTRIDE_PORTABLE bool is_blank() const { return scale == 255; }
 
   static INSTRIDE_PORTABLE float decode(std::uint32_t code, Scale scale, float /*S*/) {
     return Element::decode(code) * E8M0::decode(scale);
@@ -75,22 +85,24 @@ struct Nvfp4 {
   using Element = E2M1;
   using Scale = std::uint8_t;
   static constexpr Format kFormat = Format::nvfp4;
+  static constexpr bool kHasLimit = false;
+  static constexpr Scale kNan = 0x7f;
   static constexpr float kLargest = E2M1::kLargest * E4M3::kLargest;
 
-  /// S, from the tensor's largest magnitude.
+  /// S, from the tensor's largest finite magnitude.
   static INSTRIDE_PORTABLE float tensor_scale_for(float maximum) {
-    if (maximum == 0 || maximum > FLT_MAX) return 1;
-    return capped(kLargest / maximum, FLT_MAX);
+    return maximum == 0 ? 1 : capped(kLargest / maximum, FLT_MAX);
   }
 
   INSTRIDE_PORTABLE Nvfp4(float maximum, float S) : tensor_scale(S) {
     const float wanted = Divider(E2M1::kLargest)(capped(maximum * S, kLargest));
-    scale = static_cast<Scale>(E4M3::encode_pair(wanted, 0));
+    scale = maximum <= FLT_MAX ? static_cast<Scale>(E4M3::encode_pair(wanted, 0)) : kNan;
     by_scale = Divider::by_e4m3(scale);
   }
 
   /// An overflow gives NaN, which saturates in E2M1.
   INSTRIDE_PORTABLE float scaled(float x) const { return by_scale(x * tensor_scale); }
+  INSTRIDE_PORTABLE bool is_blank() const { return scale == 0 || scale == kNan; }
 
   static INSTRIDE_PORTABLE float decode(std::uint32_t code, Scale scale, float S) {
     return E2M1::decode(code) * E4M3::decode(scale) / S;
@@ -105,17 +117,21 @@ struct Fp8Block {
   using Element = E4M3;
   using Scale = float;
   static constexpr Format kFormat = Format::fp8_block;
+  static constexpr bool kHasLimit = false;
 
   INSTRIDE_PORTABLE Fp8Block(float maximum, float /*S*/)
-      : scale(raised(maximum, 1e-4F) / E4M3::kLargest), by_scale(scale) {}
+      : scale(maximum <= FLT_MAX ? raised(maximum / E4M3::kLargest, FLT_MIN) : float_of(kNanBits)),
+        lift(scale < 0x1p-64F ? 0x1p64F : 1),
+        by_scale(scale * lift) {}
 
-  INSTRIDE_PORTABLE float scaled(float x) const { return by_scale(x); }
+  INSTRIDE_PORTABLE float scaled(float x) const { return by_scale(x * lift); }
 
   static INSTRIDE_PORTABLE float decode(std::uint32_t code, Scale scale, float /*S*/) {
     return E4M3::decode(code) * scale;
   }
 
   Scale scale;
+  float lift;  ///< Keeps the remainder of a division by a tiny scale from underflowing.
   Divider by_scale;
 };
 
@@ -123,6 +139,8 @@ struct Fp8Block {
 inline constexpr int kRun = 8;
 
 /// The codes of a run, the first in the lowest bits: as many bytes as an element has bits.
+/// Under a scale that is NaN they are NaN too. E2M1 has no NaN, and the codes of a block that
+/// `is_blank` are 0.
 template <class Codec>
 INSTRIDE_PORTABLE std::uint64_t encode_run(const Codec& codec, const float (&x)[kRun]) {
   using Element = typename Codec::Element;
@@ -135,10 +153,9 @@ INSTRIDE_PORTABLE std::uint64_t encode_run(const Codec& codec, const float (&x)[
     std::uint32_t magnitudes = 0, tops = 0;
     for (int i = kRun - 1; i >= 0; --i) {
       magnitudes = magnitudes * 16 + Element::encode_magnitude(codec.scaled(x[i]));
-      tops = tops << 4 | bits_of(capped(x[i], 1)) >> 28;  // NaN counts as positive.
+      tops = tops << 4 | bits_of(x[i]) >> 28;
     }
-    const bool is_zero = Codec::kFormat == Format::nvfp4 && codec.scale == 0;
-    return is_zero ? 0 : magnitudes | (tops & 0x88888888U);
+    return codec.is_blank() ? 0 : magnitudes | (tops & 0x88888888U);
   }
 }
 

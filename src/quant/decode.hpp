@@ -23,10 +23,8 @@ struct Place {
 
 template <class Scale>
 INSTRIDE_PORTABLE Scale read_scale(const Problem& p, const Stretch& stretch, int line, int block) {
-  std::int64_t index = p.scale_index(stretch, line, block);
-  // Only the offsets say how many packed scales the groups need, and the host never sees them.
-  if (p.packed) index = lesser(index, p.scale_count - 1);
-  return p.packed && index < 0 ? 0 : static_cast<const Scale*>(p.scales.data)[index];
+  if (sizeof(Scale) == 1 && p.lacks_scales(stretch)) return 0xff;  // NaN in E8M0 and in E4M3.
+  return static_cast<const Scale*>(p.scales.data)[p.scale_index(stretch, line, block)];
 }
 
 /// Calls `function<Decoder>()`, with a codec or one of GGUF's decoders.
@@ -110,8 +108,9 @@ INSTRIDE_PORTABLE float dequantized(const Place& at) {
   return at.problem.format == Format::nvfp4 ? value / *at.problem.tensor_scale : value;
 }
 
-/// 0 past the last group.
+/// Past the last group 0, or NaN after a bad offset.
 INSTRIDE_PORTABLE float dequantized(const Problem& p, const Tile& tile, int line, int position) {
+  if (line >= tile.nan_line) return float_of(kNanBits);
   return position < tile.zero_position ? dequantized({p, tile.stretch, line, position}) : 0;
 }
 

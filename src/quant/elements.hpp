@@ -125,14 +125,20 @@ struct E2M1 : SmallFloat<2, 1, 8> {
 
 /// 2^(code - 127), or NaN for 255.
 struct E8M0 {
+  static constexpr std::uint32_t kOne = 127;
+
   static INSTRIDE_PORTABLE float decode(std::uint32_t code) {
     return float_of(code == 255 ? kNanBits : greater(code << 23, kLeastBits));
   }
 
-  /// The least code below 255 that reaches `value`, which is not negative, or else 254.
+  /// The least code below 255 that reaches `value`, whose sign bit is clear, or else 255.
   static INSTRIDE_PORTABLE std::uint32_t encode_up(float value) {
     const std::uint32_t bits = bits_of(value);
-    return bits <= kLeastBits ? 0 : lesser((bits + 0x7fffffU) >> 23, 254U);
+    return bits <= kLeastBits ? 0 : lesser((bits + 0x7fffffU) >> 23, 255U);
+  }
+
+  static INSTRIDE_PORTABLE float reciprocal(std::uint32_t code) {
+    return decode((254 - code) & 0xff);
   }
 
  private:

@@ -1,8 +1,10 @@
 // A call as the engines see it: lines that are blocked along their length, cut into tiles.
 #pragma once
 
-#include "core/integers.hpp"
+#include <climits>
+
 #include "quant/formats.hpp"
+#include "quant/offsets.hpp"
 #include "quant/scales.hpp"
 
 namespace instride::quant {
@@ -32,9 +34,10 @@ struct GroupEnd {
   static constexpr int kBlock = 32;  ///< The other size that a block with groups has is a tile's.
 
   int elements = 0, blocks = 0, tiles = 0;
+  bool faulty = false;
 };
 
-/// Offsets are clamped to the line, and to the offset before.
+/// As offsets.hpp defines them.
 struct Groups {
   Integers offsets;
   int count = 0;
@@ -58,6 +61,7 @@ struct Tile {
   int zero_line = 0, zero_position = 0;
   /// The scales that quantising this tile writes, padding included.
   int scale_lines = 0, scale_blocks = 0;
+  int nan_line = INT_MAX;  ///< From this one on they count as NaN instead: the rest is faulty.
 };
 
 struct Problem {
@@ -103,7 +107,11 @@ struct Problem {
     const int end = lesser(first + kTile, tile.stretch.length);
     tile.positions = {first, padded ? first + kTile : end};
     tile.zero_line = tile.lines.end;
-    if (lines_in_groups) tile.zero_line = lesser(tile.zero_line, end_before(groups.count).elements);
+    if (lines_in_groups || is_rest) {
+      const GroupEnd last = end_before(groups.count);
+      if (lines_in_groups) tile.zero_line = lesser(tile.zero_line, last.elements);
+      if (last.faulty) tile.nan_line = is_rest ? 0 : last.elements;
+    }
     tile.zero_position = is_rest ? first : end;
     tile.scale_lines = packed ? kPackedLines : squares ? 1 : tile.lines.size();
     tile.scale_blocks = scale_blocks_of(tile.zero_position - first);
@@ -130,7 +138,8 @@ struct Problem {
             group.origin + other.zero_position,
             other.lines.end,
             own.size(),
-            scale_blocks_of(other.lines.size())};
+            scale_blocks_of(other.lines.size()),
+            other.nan_line};
   }
 
   /// `index` is a group if `grouped`, and otherwise a matrix.
@@ -148,6 +157,19 @@ struct Problem {
       own.scales = {false, scales.index(matrix, 0, blocks), scales.line, scales.along};
     }
     return own;
+  }
+
+  /// Whether a group's scales pass the end of the buffer, which makes its values NaN. Only the
+  /// offsets say how many packed scales the groups need, and the host never sees them.
+  INSTRIDE_PORTABLE bool lacks_scales(const Stretch& in) const {
+    return grouped && packed && in.length > 0 &&
+           in.scales.first + tiles_across.value() * in.scales.line_stride > scale_count;
+  }
+
+  /// Whether that could be so under any offsets.
+  bool may_lack_scales() const {
+    const std::int64_t most = tiles_for_groups(length, groups.count) * tiles_across.value();
+    return grouped && packed && most * kPackedBytes > scale_count;
   }
 
   /// Of a line's data.

@@ -124,6 +124,8 @@ class Tiles {
       tile_ends.push_back(tiles += ceil_div(end - begin, sm80::kRows));
     }
     if (!ends.empty()) tile_ends.insert(tile_ends.end(), {int{tile_ends.back()}, sm80::kRows});
+    const auto faulty = std::make_unique<bool[]>(ends.size() + 1);
+    work.schedule.faulty = faulty.get();
     work.schedule.ends = ends.data();
     work.schedule.tile_ends = tile_ends.data();
     for (int number = 0; number < work.schedule.bound(); ++number) {

@@ -1,6 +1,7 @@
 // The GPU engines' tiles, walked on the host.
 #include <gtest/gtest.h>
 
+#include <memory>
 #include <random>
 
 #include "gemm/sm80/tiling.hpp"
@@ -15,11 +16,12 @@ constexpr DeviceFacts kCard{0, 90, 132, 50 << 20};
 struct Scheduled {
   Tiling tiling;
   std::vector<int> ends, tile_ends;
+  std::unique_ptr<bool[]> faulty;
   Schedule schedule;
 
   Scheduled(const Tiling& tiling, Split split, const std::vector<int>& sizes, int rest, int columns,
             int other)
-      : tiling(tiling) {
+      : tiling(tiling), faulty(std::make_unique<bool[]>(sizes.size() + 1)) {
     for (const int size : sizes) ends.push_back((ends.empty() ? 0 : ends.back()) + size);
     const int total = (ends.empty() ? 0 : ends.back()) + rest;
     Program program;
@@ -31,6 +33,7 @@ struct Scheduled {
     product.columns = columns;
     schedule = work_of(product, program, tiling, choose_parts(tiling, product)).schedule;
     schedule.ends = ends.data();
+    schedule.faulty = faulty.get();
   }
 
   void fill_table(int height) {
@@ -136,6 +139,18 @@ TEST(ProductSchedule, EndsAGroupsStepsAtItsLastRow) {
     });
     EXPECT_EQ(counts, std::vector<int>(counts.size(), 1));
   });
+}
+
+TEST(ProductSchedule, GivesNoStepsToWhatABadOffsetGoverns) {
+  for (const Split split : {Split::rows, Split::depth}) {
+    Scheduled product(sm90::tiling({}, kCard), split, {0, 300, 0}, 500, 600, 64);
+    product.faulty[2] = product.faulty[3] = true;
+    product.fill_table(256);
+    for (const Tile& tile : product.tiles()) {
+      const bool governed = split == Split::rows ? tile.first_row >= 300 : tile.group == 2;
+      EXPECT_EQ(tile.steps == 0 && tile.is_faulty(), governed);
+    }
+  }
 }
 
 TEST(ProductSchedule, FillsOneWaveRatherThanLeaveSlotsIdle) {

@@ -41,7 +41,8 @@ void quantize_by_patches(const Problem& p, const Tile& tile) {
     typename Codec::Scale scales[kRun];
     std::uint64_t codes[kRun];
     for (int i = 0; i < kRun; ++i) {
-      const Codec codec(maxima[p.squares ? 0 : patch.own_line + i][patch.own_position / kBlock],
+      const float maximum = maxima[p.squares ? 0 : patch.own_line + i][patch.own_position / kBlock];
+      const Codec codec(patch.line + i < tile.nan_line ? maximum : INFINITY,
                         p.tensor_scale != nullptr ? *p.tensor_scale : 1);
       scales[i] = codec.scale;
       codes[i] = encode_run(codec, x[thread][i]);

@@ -44,17 +44,19 @@ TEST(Formats, CastsRoundToEvenAndSaturate) {
 }
 
 TEST(Formats, ScalesFollowTheirRules) {
-  const std::pair<float, int> examples[] = {
-      {1, 119}, {448, 127}, {450, 128}, {0, 0}, {kInfinity, 254}};
+  const std::pair<float, int> examples[] = {{1, 119},       {448, 127},       {450, 128}, {0, 0},
+                                            {FLT_MAX, 247}, {kInfinity, 255}, {kNan, 255}};
   for (const auto& [maximum, code] : examples) EXPECT_EQ(Mxfp8(maximum, 1).scale, code);
   EXPECT_EQ(Mxfp8::decode(0x38, 0, 1), 0x1p-127F);
   EXPECT_TRUE(std::isnan(Mxfp8::decode(0x38, 255, 1)));
   EXPECT_EQ(Nvfp4::tensor_scale_for(0), 1);
   EXPECT_EQ(Nvfp4::tensor_scale_for(2), 1344);
   EXPECT_EQ(Nvfp4(2, 1344).scale, 0x7e);
-  EXPECT_EQ(encode_run(Nvfp4(kInfinity, 1), {-kInfinity, kNan, -448}), 0xa7fU);
-  EXPECT_EQ(encode_run(Nvfp4(0, 1), {-0.0F, kNan}), 0U);
-  EXPECT_EQ(Fp8Block(0, 1).scale, 1e-4F / 448);
+  EXPECT_EQ(encode_run(Nvfp4(kInfinity, 1), {-kInfinity, kNan, -448}), 0U);
+  EXPECT_EQ(Nvfp4(kInfinity, 1).scale, 0x7f);
+  EXPECT_EQ(encode_run(Nvfp4(0, 1), {-0.0F}), 0U);
+  EXPECT_EQ(Fp8Block(0, 1).scale, FLT_MIN);
+  EXPECT_TRUE(std::isnan(Fp8Block(kInfinity, 1).scale));
 }
 
 TEST(Formats, DividerGivesTheBitsOfADivision) {
@@ -65,7 +67,6 @@ TEST(Formats, DividerGivesTheBitsOfADivision) {
     ASSERT_EQ(Divider(divisor)(dividend), dividend / divisor);
   }
   EXPECT_EQ(bits_of(Divider(3)(-0.0F)), bits_of(-0.0F));
-  EXPECT_EQ(bits_of(Divider(kInfinity)(-5)), bits_of(-0.0F));
 }
 
 TEST(Formats, PackedScalesFillTheirBuffer) {
@@ -155,7 +156,7 @@ class Quantize : public testing::Test {
 };
 
 TEST_F(Quantize, PatchesGiveTheBitsOfTheCpuEngine) {
-  const Tensor offsets = memory.integers({-3, 40, 40, 20, 169, 171});
+  const Tensor offsets = memory.integers({0, 40, 40, 41, 132, 171});
   int compared = 0;
   for (const Tensor& stored :
        {memory.random({2, 136, 144}), memory.random({175, 133}), memory.random({176, 184})}) {

@@ -159,7 +159,8 @@ class Quantize(_Call):
 
     def buffers(self, unused=0):
         ends = None if self._offsets is None else torch.as_tensor(self._offsets).tolist()
-        return oracle.quantize(self._x.float().numpy(), **self.options, offsets=ends, unused=unused)
+        x = self._x if self._x.dtype == torch.float16 else self._x.float()
+        return oracle.quantize(x.numpy(), **self.options, offsets=ends, unused=unused)
 
     def _arguments(self, changes):
         arguments = self.arguments | self.options | {"engine": self.engine.name} | changes

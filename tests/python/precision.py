@@ -119,9 +119,10 @@ class Factor:
             data = gguf.random_lines(self.format, sizes, lines.shape[-1], generator)
             return {"data": data.mT if self.axis == COLUMNS else data}
         chance = np.random.default_rng(seed)
+        marked = (x + 0).nan_to_num(-0.0)  # A NaN would take its whole block with it.
         buffers = oracle.quantize(
-            x.numpy(), self.format, axis=self.axis, scale_layout=self.scale_layout, offsets=ends,
-            unused=0xFF, largest=2688 / 2 if whole else None,
+            marked.numpy(), self.format, axis=self.axis, scale_layout=self.scale_layout,
+            offsets=ends, unused=0xFF, largest=2688 / 2 if whole else None,
             alter=lambda *encoded: self._vary(*encoded, whole, chance),
         )  # fmt: skip
         arrays = buffers._asdict().items()
@@ -129,8 +130,9 @@ class Factor:
 
     def _vary(self, lines, codes, scales, whole, chance):
         """Halves each scale up to twice, so that one from the wrong block shows."""
-        if whole:
-            codes = oracle.FORMATS[self.format].element.encode(lines)
+        element, is_nan = oracle.FORMATS[self.format].element, np.signbit(lines) & (lines == 0)
+        codes = element.encode(lines) if whole else codes
+        codes = np.where(is_nan, np.uint8(element.nan or 7), codes)
         halvings = chance.integers(0, 3, scales.shape, np.uint8)
         if self.format == "fp8_block":
             scales, nan = (np.float32(1) if whole else scales) / (1 << halvings), NAN
@@ -138,7 +140,7 @@ class Factor:
             one, step = (0x38, 8) if self.format == "nvfp4" else (127, 1)
             scales, nan = np.full_like(scales, one) if whole else scales, 0xFF
             scales = scales - step * halvings * (scales > 2 * step)
-        has_numbers = oracle.block_maxima(~np.isnan(lines) * np.float32(1), self.format, self.axis)
+        has_numbers = oracle.block_maxima(~is_nan * np.float32(1), self.format, self.axis)
         return codes, np.where(has_numbers, scales, nan).astype(scales.dtype)
 
     def values(self, buffers, length, ends=None):

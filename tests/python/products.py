@@ -76,7 +76,7 @@ def judge_product(results, function, arguments, exactly=False, **rule):
         return
     exact = product(function, dtype=torch.float64, **arguments)
     expected = {name: exact[name].to(x.dtype) for name, x in results.items()}
-    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
 
 
 class Call:

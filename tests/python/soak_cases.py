@@ -177,10 +177,8 @@ def _scaled_product(engine, rng, strain):
     factors = [name for name in call.operands if name in choices]
     has_gguf = any(format_of(choices[name]) in GGUF for name in factors)
     variant = "GGUF" if has_gguf else "quantised" if factors else "precision"
-    # Such a factor's scales were laid out for the offsets as they were.
-    stale = strain.corrupts and any(call.arguments[name].offsets is not None for name in factors)
     kinds = {f"kind of {name}": choices.pop(name) for name in factors}
-    return _Product(call, variant=variant, specified=not stale, choices=choices | kinds)
+    return _Product(call, variant=variant, choices=choices | kinds)
 
 
 def _quantiser(engine, rng, strain):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from formats import Quantize
-from harness import guards_hold
+from formats import Quantize, assert_same
+from harness import INF, NAN, guards_hold
 from precision import EIGHT_BIT, ScaledCall
 
 import instride
@@ -38,7 +38,10 @@ def check_copies(
     if without:
         call.function(**call.arguments | call.blank_outputs() | options | {without: None})
     else:
-        assert call.gives(expected, **options)
+        outputs = call.blank_outputs()
+        for name, result in call.run_into(**outputs | options)._asdict().items():
+            assert_same(name, result, getattr(expected, name))
+        assert guards_hold(outputs)
     for where, quantize, buffers in judged:
         print(where)
         quantize.judge(buffers.values())
@@ -100,6 +103,33 @@ def test_copies_in_any_strides(engine, form, format, layout):
 def test_any_groups(engine, form, format, sizes, rest):
     sizes = sizes[: 2 if engine.name == "cpu" and len(sizes) > 50 else None]
     check_copies(activating(engine, form, 32, sizes, rest=rest, precision=format), format)
+
+
+@forms
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_block"])
+@pytest.mark.parametrize("axes", [(ROWS,), (ROWS, COLUMNS)], ids=["rows", "both"])
+def test_copies_are_nan_from_the_first_bad_offset_on(engine, form, format, axes):
+    call = activating(engine, form, 128, precision=format, poison=None)
+    call.give("offsets", engine.ints([70, 70, 203, 9, 504]))
+    check_copies(call, format, axes)
+
+
+def test_copies_of_results_that_are_huge_or_not_finite(engine, dtype):
+    """Each result is its row's prob."""
+    x, w1 = (engine.randn(*shape, dtype=dtype).zero_() for shape in [(96, 32), (1, 32, 64)])
+    probs, offsets = x.new_ones(96), engine.ints([96])
+    probs[5], probs[40], probs[70] = torch.finfo(dtype).max, INF, NAN
+    blank = x.new_zeros(96, 64)
+    rows = instride.quantize(blank, "mxfp8")
+    columns = instride.quantize(blank, "mxfp8", axis=COLUMNS, offsets=offsets)
+    out = instride.grouped_glu(
+        x, w1, offsets, probs=probs, b1=x.new_ones(1, 64), activation="srelu", precision="mxfp8",
+        a_copies=(rows, columns), engine=engine.name,
+    )  # fmt: skip
+    for made, axis, ends in [(rows, ROWS, None), (columns, COLUMNS, [96])]:
+        Quantize(engine, out.cpu(), "mxfp8", axis, offsets=ends).judge([made.data, made.scales])
+        back = made.dequantize()
+        assert back[:32].isfinite().all() and back[[40, 70]].isnan().all()
 
 
 @pytest.mark.parametrize("format", EIGHT_BIT)

@@ -111,27 +111,31 @@ def test_with_a_precision_poison_in_the_unused_rows(engine, form, precision):
 
 @pytest.mark.parametrize("precision", TRAINED)
 @pytest.mark.parametrize("form", ["grouped_matmul", "weight_gradient", "mlp", "mlp_backward"])
-def test_corrupt_offsets_are_clamped(engine, form, precision):
+def test_results_are_nan_from_the_first_bad_offset_on(engine, form, precision):
     call = ScaledCall(engine, form, [75] * 4, 72, 40, poison=None, precision=precision)
-    for corrupt, clamped in [
-        ([-5, 100, 200, 10_000], [0, 100, 200, 300]),
-        ([150, -7, 20, 290], [150, 150, 150, 290]),
-        ([-(2**63), 9, INT32_MAX + 61, -1], [0, 9, 300, 300]),
-    ]:
-        call.give("offsets", engine.ints(clamped))
-        expected = call.run_into(**call.blank_outputs())
+    for corrupt in ([-5, 100, 200, 300], [150, 150, 20, 290], [9, INT32_MAX + 61, -(2**63), 300]):
         call.give("offsets", engine.ints(corrupt, torch.int64))
-        assert call.gives(expected), corrupt
-    call.check()
+        assert call.check()[0][-1].isnan().all(), corrupt
 
 
 @pytest.mark.parametrize("kind", ["mxfp8", "mxfp8-flat", "fp8_block"])
-def test_corrupt_offsets_of_a_quantised_factor_are_clamped(engine, kind):
+def test_a_bad_offset_of_a_quantised_factor(engine, kind):
     options = {"a": kind, "w": kind, "without": "all"}
     call = ScaledCall(engine, "weight_gradient", [0, 150, 0, 150], 72, 40, **options)
-    expected = call.check()
-    call.arguments["offsets"].copy_(engine.ints([-9, 150, 20, INT32_MAX]))
-    assert call.gives(expected)
+    expected = call.check().out
+    call.arguments["offsets"].copy_(engine.ints([0, 150, 20, INT32_MAX]))
+    out = call.run().out
+    assert same_bits(out[:2], expected[:2]) and out[2:].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["a", "w"])
+def test_a_group_whose_packed_scales_are_missing_is_nan(engine, name):
+    options = {"a": "mxfp8-flat", "w": "mxfp8-flat", "without": "all"}
+    call = ScaledCall(engine, "weight_gradient", [150, 0, 150], 72, 40, **options)
+    expected = call.check().out
+    call.arguments[name].scales = call.arguments[name].scales[: 3 * 512]
+    out = call.run().out
+    assert same_bits(out[:2], expected[:2]) and out[2].isnan().all()
 
 
 @pytest.mark.parametrize("precision", TRAINED)

@@ -117,10 +117,10 @@ def test_nan_reaches_its_own_row_alone(engine, form, precision):
 
 @pytest.mark.parametrize("precision", MADE)
 def test_blocks_of_zeros_and_an_infinity(engine, precision):
-    """An infinity saturates, or in fp8_block makes its block NaN. It stays in its row."""
     call = ScaledCall(engine, "matmul", [40], 256, 72, precision=precision)
     call.arguments["a"][:9] = 0
     call.arguments["b"][128:] = 0
     assert not call.check().out[:9].any()
     call.arguments["a"][39, 3] = INF
-    assert call.run().out[:39].isfinite().all()
+    out = call.run().out
+    assert out[:39].isfinite().all() and out[39].isnan().all()

@@ -58,12 +58,14 @@ def draw_call(engine, rng, strain=UNSTRAINED):
     elif engine.name == "sm90":  # Its 4-bit lines are even.
         h, i = h + h % 2, i + i % 2
     options = draw_options(rng, form, i) | ({"poison": None} if strain.corrupts else {})
+    kinds = {}
     if rng.random() < 0.4:
         is_8_bit = form in [*BACKWARD, "weight_gradient"]
         options["precision"] = rng.choice(EIGHT_BIT if is_8_bit else MADE)
     else:
         anything = engine.name != "sm90" and rng.random() < 0.5
-        options |= draw_kinds(rng, form, anything, whole_blocks)
+        kinds = draw_kinds(rng, form, anything, whole_blocks)
+        options |= kinds
         # Those two read a 16-bit tensor.
         options["without"] += ["dbias"] * (form == "weight_gradient") + ["b2"] * ("dout" in options)
     call = ScaledCall(engine, form, sizes, h, i, **options)
@@ -71,7 +73,9 @@ def draw_call(engine, rng, strain=UNSTRAINED):
         for name in call.arguments.keys() & {"offsets", "expert_ids"}:
             call.give(name, call.arguments[name].to(rng.choice([torch.int32, torch.int64])))
         call = call.laid_out(**{n: {"transposed": rng.random() < 0.5} for n in call.operands})
-    return corrupt_groups(call, strain), {"form": form, "sizes": sizes, "h": h, "i": i} | options
+    if strain.corrupts:  # Scales are laid out for the offsets as they then are.
+        call = corrupt_groups(call, strain).with_kinds(**kinds)
+    return call, {"form": form, "sizes": sizes, "h": h, "i": i} | options
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -172,30 +172,49 @@ class TestUnusedMemoryHasNoEffect:
             assert call.laid_out(**dict.fromkeys(call.output_names, layout)).gives(expected)
 
     @pytest.mark.parametrize("form", BY_OFFSETS)
-    def test_corrupt_offsets_are_clamped(self, engine, form):
+    def test_results_are_nan_from_the_first_bad_offset_on(self, engine, form):
         call = Call(engine, form, [75] * 4, 72, 40, poison=None)
         workspace = observers.guarded_workspace(call)
-        for corrupt, clamped in [
-            ([-5, 100, 200, 10_000], [0, 100, 200, 300]),
-            ([300, 200, 100, 0], [300] * 4),
-            ([150, -7, 20, 290], [150, 150, 150, 290]),
-            ([-(2**31), 9, INT32_MAX, -1], [0, 9, 300, 300]),
-            ([-(2**63), 50, 2**32 + 60, 2**63 - 1], [0, 50, 300, 300]),
-            ([-(2**32) + 60, 50, 40, 0], [0, 50, 50, 50]),
+        for corrupt, good in [
+            ([-5, 100, 200, 300], []),
+            ([300, 200, 100, 0], [300]),
+            ([150, 150, 20, 290], [150, 150]),
+            ([0, 9, 200, 301], [0, 9, 200]),
+            ([9, INT32_MAX, -(2**31), 300], [9]),
+            ([50, 2**32 + 60, 2**63 - 1, -(2**63)], [50]),
+            ([-(2**32) + 60, 70, 80, 90], []),
         ]:
-            call.give("offsets", engine.ints(clamped))
+            used = [0, *good][-1]
+            call.give("offsets", engine.ints(good + [used] * (4 - len(good))))
             expected = call.check()
+            for name, x in expected._asdict().items():
+                x[len(good) if "g" in call.axes[name] else used :] = NAN
             wide = not all(-(2**31) <= value <= INT32_MAX for value in corrupt)
             call.give("offsets", engine.ints(corrupt, torch.int64 if wide else torch.int32))
-            assert call.gives(expected, workspace=workspace), corrupt
+            results = call.check(workspace=workspace)
+            torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
         assert surroundings_hold(workspace, GUARD)
 
+    @pytest.mark.parametrize(
+        ("form", "options"),
+        [
+            ("weight_gradient", {"beta": 1, "sums": torch.float32}),
+            ("mlp", {"interleave": 5}),
+            ("mlp_backward", {"accumulate": True, "dtype": torch.float16}),
+        ],
+    )
+    def test_a_bad_offset_under_other_epilogues(self, engine, form, options):
+        call = Call(engine, form, [75] * 4, 72, 40, poison=None, **options)
+        call.give("offsets", engine.ints([70, 150, 149, 300]))
+        assert call.check()[0][-1].isnan().all()
+
     @pytest.mark.parametrize("form", ["grouped_matmul", "weight_gradient"])
-    def test_a_long_run_of_corrupt_offsets_is_clamped(self, engine, form):
+    @pytest.mark.parametrize("first", [255, 256, 700])
+    def test_bad_offsets_late_in_a_long_run(self, engine, form, first):
         call = Call(engine, form, [1] * 1100, 16, 8, poison=None)
-        wandering = torch.arange(1100) + 40 * engine.host_randn(1100)
-        call.give("offsets", wandering.int())
-        call.check()
+        call.arguments["offsets"][first::300] -= 2
+        out = call.check().out
+        assert out[:first].isfinite().all() and out[first:].isnan().all()
 
     @pytest.mark.parametrize("form", ROUTED)
     def test_ids_out_of_range_are_skipped(self, engine, form):

@@ -66,7 +66,7 @@ def test_moe_agrees_with_a_loop_over_tokens(options, activate):
 def test_both_forms_of_grouped_matmul_agree_with_slices():
     dout, x, w, _, bias, _, probs = inputs(torch.float64).values()
     options = {"probs": probs, "alpha": 2, "beta": 3, "dtype": x.dtype}
-    offsets = torch.tensor([20, -5, 45, 47])
+    offsets = torch.tensor([20, 20, 45, 47])
     by_rows = product(instride.grouped_matmul, x, w, offsets, out=dout, bias=bias, **options)
     by_depth = product(instride.grouped_matmul, x.T, dout, offsets, out=w, dbias=bias, **options)
     for g, rows in enumerate([slice(20), slice(0), slice(20, 45), slice(45, 47)]):

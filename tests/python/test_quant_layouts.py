@@ -164,6 +164,7 @@ class TestGroups:
         "ends",
         [
             [-9, 50, 20, INT32_MAX],
+            [45, 45, 190, 189],
             [200, 100, 0, -INT32_MAX],
             [301] * 4,
             [2**32 + 5, 7],
@@ -171,13 +172,14 @@ class TestGroups:
         ],
         ids=str,
     )
-    def test_corrupt_offsets_are_clamped(self, engine, format, scale_layout, ends):
+    def test_values_are_nan_from_the_first_bad_offset_on(self, engine, format, scale_layout, ends):
         types = [torch.int64] + [torch.int32] * all(abs(end) <= INT32_MAX for end in ends)
         for dtype in types:
             offsets = torch.tensor(ends, dtype=dtype)
-            Quantize(
-                engine, values(300, 40), format, COLUMNS, scale_layout, offsets
-            ).check_both_ways()
+            call = Quantize(engine, values(300, 40), format, COLUMNS, scale_layout, offsets)
+            used = {45: 190, 200: 200}.get(ends[0], 0)
+            back = call.check_both_ways()
+            assert back[:used].isfinite().all() and back[used:].isnan().all()
 
     def test_each_layout(self, engine, format, scale_layout):
         names = ["x", "out", "data", "offsets"] + ["scales"] * (scale_layout == "plain")
@@ -210,14 +212,11 @@ def test_packed_scales_of_groups_are_read_from_a_buffer_of_any_size(engine):
     scales, expected = call.arguments["scales"], call.expected["out"]
     call.check(scales=scales[: 3 * 512])
     call.check(scales=torch.cat([scales, scales]))
-    # The first group's scales are all that is left. Those past the end must not be read.
+    # The first group's scales are all that is left, and the rest is still 0.
     first = call.run(scales=scales[:512])[0]
     assert_same("the first group", first[:100], expected[:100])
-    none = call.run(scales=scales[:0])[0]
-    scales[512:] = 3
-    assert_same("out", call.run(scales=scales[:512])[0], first)
-    scales[:] = 3
-    assert_same("out", call.run(scales=scales[:0])[0], none)
+    assert first[100:290].isnan().all() and not first[290:].any()
+    assert call.run(scales=scales[:0])[0][:290].isnan().all()
 
 
 @each_engine

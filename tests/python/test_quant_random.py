@@ -21,7 +21,7 @@ def draw(engine, seed, strain=UNSTRAINED):
         shape = [shape[0] + 128 * strain.tiles, 1 + shape[1] % 40]
     offsets = None
     if axis == COLUMNS and format in GROUPED and rng.random() < 0.6:
-        ends = [rng.randint(-5, shape[0] + 5) for _ in range(rng.randint(1, 9))]
+        ends = [rng.randint(0, shape[0]) for _ in range(rng.randint(1, 9))]
         ends = sorted(ends) if rng.random() < 0.8 else ends
         offsets = strain.corrupt(torch.tensor(ends, dtype=rng.choice([torch.int32, torch.int64])))
     elif rng.random() < 0.3:

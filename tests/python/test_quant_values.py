@@ -67,9 +67,10 @@ class TestWorkedExamples:
         assert data.tolist() == [[0x10, 0x32, 0x54, 0x76, 0x0F], [0] * 5]
         assert (scales.tolist(), tensor_scale.item()) == ([[0x7E], [0]], 448)
 
-    def test_fp8_block_has_a_least_scale(self, engine):
-        _, scales = Quantize(engine, torch.tensor([[896.0], [0]]), "fp8_block").check()
-        assert scales.tolist() == [[2], [np.float32(1e-4) / np.float32(448)]]
+    def test_the_least_scale_of_fp8_block_is_the_least_normal_number(self, engine):
+        x = torch.tensor([[896.0], [448 * 2**-100], [0]])
+        _, scales = Quantize(engine, x, "fp8_block").check()
+        assert scales.tolist() == [[2], [2**-100], [2**-126]]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -101,7 +102,7 @@ def test_every_16_bit_pattern(engine, dtype, format, axis):
     arrangements = [
         every.view(-1, 128),  # Beside its neighbours.
         shuffled.view(-1, 128),
-        every.nan_to_num(0, 0, 0).view(-1, 128),  # An infinity would make nvfp4's S 1.
+        every.nan_to_num(0, 0, 0).view(-1, 128),  # No block is NaN.
         led_by(element.largest, every[every.abs() <= element.largest], block),  # Not scaled.
     ]
     if block <= 32:
@@ -134,7 +135,7 @@ def test_values_around_each_tie(engine, format, axis):
     if format == "nvfp4":
         leaders = finite_values(E4M3).abs().unique()[1:] * 0.0123
     elif format == "fp8_block":
-        leaders = torch.linspace(0.01, 900, 12)
+        leaders = torch.cat([torch.linspace(0.01, 900, 12), torch.logspace(-37, -15, 12)])
     lines = [led_by(a, with_neighbours(ties * a, 2).flatten(), block) for a in leaders.tolist()]
     x = torch.stack(lines) if axis == SQUARES else along(axis, torch.cat(lines))
     Quantize(engine, torch.cat([x, -x]), format, axis).check()
@@ -152,6 +153,30 @@ def test_zero_tiny_huge_infinite_and_nan_blocks(engine, dtype, format, axis):
     lines[torch.arange(len(pairs)), torch.arange(len(pairs)) % block] = pairs[:, 1]
     x = lines[:, None] if axis == SQUARES else along(axis, lines)
     Quantize(engine, x, format, axis).check_both_ways()
+
+
+@kinds
+@pytest.mark.parametrize("value", [NAN, INF, -INF])
+def test_a_block_with_a_value_that_is_not_finite_is_nan(engine, dtype, format, axis, value):
+    """With no oracle. The other blocks are as if the value were not there."""
+    x = values(256, 256, dtype=dtype).to(engine.device)
+    x[130, 140] = 0
+    expected = instride.quantize(x, format, axis=axis, engine=engine.name).dequantize()
+    height, width = FORMATS[format].block_shape(axis)
+    expected[130 // height * height :, 140 // width * width :][:height, :width] = NAN
+    x[130, 140] = value
+    back = instride.quantize(x, format, axis=axis, engine=engine.name).dequantize()
+    assert_same("the values", back, expected)
+
+
+@kinds
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_largest_numbers_stay_finite(engine, dtype, format, axis):
+    info = torch.finfo(dtype)
+    for top in (1 - info.eps / 2 * torch.arange(4).double()) * info.max:
+        x = (top * torch.linspace(-1, 1, 128).double().repeat(2, 1)).to(dtype)
+        back = Quantize(engine, along(axis, x), format, axis).check_both_ways()
+        assert back.isfinite().all() and back.max() >= 0.75 * top
 
 
 @pytest.mark.parametrize("largest", [0, 1e-44, 1e-38, 7e-36, 9e-36, 1e-10, 3e38, INF, NAN])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -68,6 +68,9 @@ class Composition:
         bound = inspect.signature(function).bind(*args, **options).arguments
         self._given = {name: x for name, x in bound.items() if x is not None}
         self._dtype, self._precision = dtype, self._given.get("precision")
+        # float16 keeps the probs out of the activations, whose range they could leave.
+        self._short_range = dtype == torch.float16
+        self._row_type = dtype  # Of `out` and `dx`, or of the rows that `moe` adds up to them.
         self.steps: list[Step] = []
         self.results: dict[str, Tensor] = {}
         name = function.__name__
@@ -101,8 +104,13 @@ class Composition:
         a, c = self._new(rows, w1.shape[-1] // parts), self._new(rows, w1.shape[-1])
         arguments = {"x": self._rows(given["x"]), "w1": w1} | self._glu_options("b1")
         names = {"c": "c"} if "w2" in given else {"c": "c", "out": "out"}
+        weighs_out = self._short_range and "w2" in given and "probs" in given
+        if weighs_out:
+            del arguments["probs"]
         self._run(grouped_glu, arguments, {"out": a, "c": c}, names)
-        if "w2" in given:
+        if weighs_out:
+            self._weighted_times(a, self._weight(given["w2"]))
+        elif "w2" in given:
             bias = {"bias": given["b2"]} | self._chosen("probs") if "b2" in given else {}
             self._times("out", a, self._weight(given["w2"]), bias)
 
@@ -126,7 +134,10 @@ class Composition:
         beta = {"beta": 1} if given.get("accumulate") else {}
         self._times("dx", dc, self._weight(given["w1"], backward=True).mT, {})
         self._gradient("dw1", given["x"], dc, beta)
-        self._gradient("dw2", a, dout, beta)
+        if self._short_range and "probs" in given:
+            self._scaled_gradient(arguments, dout, beta)
+        else:
+            self._gradient("dw2", a, dout, beta)
         if "db1" in given:
             self._bias_gradient("db1", dc, beta)
         if "db2" in given:
@@ -144,6 +155,8 @@ class Composition:
             given["probs"] = given["expert_weights"].flatten()[rows.entry]
         for name in given.keys() & {"expert_ids", "out", "dx"}:
             del given[name]
+        if self._short_range or given["engine"] == "cpu":
+            self._row_type = torch.float32
         grouped()
 
         def by_entry(x: Tensor) -> Tensor:
@@ -163,9 +176,48 @@ class Composition:
                 del step.names[own]
 
     def _times(self, name: str, a: Any, w: Any, options: dict[str, Any]) -> None:
-        out = self._output(name, a.shape[0], w.shape[-1])
+        out = self._output(name, a.shape[0], w.shape[-1], dtype=self._row_type)
         arguments = {"a": self._rows(a), "w": w} | self._chosen("offsets") | options
         self._run(grouped_matmul, arguments, {"out": out}, {"out": name})
+
+    def _weighted_times(self, a: Tensor, w2: Any) -> None:
+        """The MLP's second product, with the probs applied to its float32 sums."""
+        given = self._given
+        sums = self._new(len(a), w2.shape[-1], dtype=torch.float32)
+        arguments = {"a": self._rows(a), "w": w2, "offsets": given["offsets"]}
+        arguments |= {"bias": given["b2"]} if "b2" in given else {}
+        self._run(grouped_matmul, arguments, {"out": sums}, {})
+        used = len(Rows(given, len(a), a.device).token)
+        out = sums.clone()
+        out[:used] *= given["probs"][:used, None]
+        self.results["out"] = out.to(self._row_type)
+
+    def _scaled_gradient(self, first: dict[str, Any], dout: Tensor, beta: dict[str, Any]) -> None:
+        """dw2, with a power of two for each group that divides its probs and multiplies its sums.
+
+        `first` has the arguments of `grouped_glu_backward`.
+        """
+        given = self._given
+        offsets, probs = given["offsets"], given["probs"].float()
+        rows = Rows(given, len(dout), dout.device)
+        largest = probs.new_full((len(offsets),), 2.0**-100).double()
+        largest.scatter_reduce_(0, rows.group, rows.gather(probs).abs().double(), "amax")
+        scales = torch.ldexp(probs.new_ones(len(offsets)), largest.log2().ceil().int())
+        by_row = probs.new_ones(len(probs)).index_copy(0, rows.token, scales[rows.group])
+        a = self._new(len(dout), first["w2"].shape[-2])
+        grouped_glu_backward(**first | self._chosen("engine") | {"probs": probs / by_row}, a=a)
+
+        old = self._output("dw2", len(offsets), a.shape[1], dout.shape[1])
+        sums = torch.empty_like(old, dtype=torch.float32)
+        factors = (a, a.float() * by_row[:, None], dout)
+        scaled, true, w = (self._quantized(factor, -2, -1, offsets) for factor in factors)
+        arguments = {"a": scaled.mT, "w": w, "offsets": offsets}
+        self._run(grouped_matmul, arguments, {"out": sums}, {"out": "dw2"})
+        sums *= scales[:, None, None]
+        self.results["dw2"] = dw2 = (sums + old if beta else sums).to(old.dtype)
+        step = self.steps.pop()
+        arguments = step.arguments | {"a": true.mT} | (beta | {"out": old} if beta else {})
+        self.steps.append(replace(step, arguments=arguments, results={"out": dw2}))
 
     def _gradient(self, name: str, x: Any, dy: Any, options: dict[str, Any]) -> None:
         offsets = self._given["offsets"]
@@ -224,13 +276,13 @@ class Composition:
     def _chosen(self, *names: str) -> dict[str, Any]:
         return {name: self._given[name] for name in names if name in self._given}
 
-    def _output(self, name: str, *shape: int) -> Tensor:
+    def _output(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         old: Tensor | None = self._given.get(name)
-        return self._new(*shape) if old is None else old.clone()
+        return self._new(*shape, dtype=dtype) if old is None else old.clone()
 
-    def _new(self, *shape: int) -> Tensor:
+    def _new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         device = "cpu" if self._given["engine"] == "cpu" else "cuda"
-        return _empty(shape, self._dtype, torch.device(device))
+        return _empty(shape, dtype or self._dtype, torch.device(device))
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

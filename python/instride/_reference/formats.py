@@ -22,7 +22,7 @@ class Element(NamedTuple):
     type: Any
     largest: int
     per_byte: int
-    nan: int  # The code that a NaN becomes.
+    nan: int  # The code that a NaN becomes. E2M1 has none, and leaves it to the scale.
 
     def encode(self, x: Array) -> Array:
         codes = x.clip(-self.largest, self.largest).astype(self.type).view(np.uint8)
@@ -34,7 +34,7 @@ class Element(NamedTuple):
 
 E4M3 = Element(ml_dtypes.float8_e4m3fn, 448, 1, 0x7F)
 E5M2 = Element(ml_dtypes.float8_e5m2, 57344, 1, 0x7F)
-E2M1 = Element(ml_dtypes.float4_e2m1fn, 6, 2, 0x7)
+E2M1 = Element(ml_dtypes.float4_e2m1fn, 6, 2, 0)
 
 
 class Format(NamedTuple):
@@ -75,23 +75,26 @@ def quantize(
 ) -> Buffers:
     """`unused` fills the bytes that stand for nothing. `largest` is that of all, if x is a part.
 
+    x is float16 if the tensor is, and otherwise float32.
     `alter` takes a group's lines, codes and scales, and gives the codes and scales to lay out.
     """
     element, block, _ = FORMATS[format]
     lines = _turned(x.astype(np.float32), axis)
     count, length = lines.shape[-2:]
+    top_binade = 2.0 ** (15 if x.dtype == np.float16 else 127)
+    limit = np.float32(top_binade * (2 - float(ml_dtypes.finfo(element.type).eps)))
     tensor_scale = None
     if format == "nvfp4":
-        top = np.float32(
-            np.fmax.reduce(abs(lines), None, initial=0) if largest is None else largest
-        )
+        finite = abs(lines).max(initial=0, where=np.isfinite(lines))
+        top = np.float32(finite if largest is None else largest)
         ratio = min(np.float32(2688) / top, np.finfo(np.float32).max)
-        tensor_scale = np.array(ratio if 0 < top < np.inf else 1, np.float32)
+        tensor_scale = np.array(ratio if top else 1, np.float32)
 
     codes: Array = np.full(lines.shape, unused, np.uint8)
+    codes[..., faulty_rows(length, offsets)] = element.nan
     groups = []
     for rows in spans(length, offsets):
-        encoded = _encode(lines[..., rows], format, axis, tensor_scale)
+        encoded = _encode(lines[..., rows], format, axis, tensor_scale, limit)
         codes[..., rows], scales = alter(lines[..., rows], *encoded) if alter else encoded
         groups.append(scales)
     if element.per_byte == 2:
@@ -127,12 +130,14 @@ def dequantize(
         codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])[..., :length]
 
     values, first = np.zeros(codes.shape, np.float32), 0
+    values[..., faulty_rows(codes.shape[-1], offsets)] = np.nan
     for rows in spans(codes.shape[-1], offsets):
         q = element.decode(codes[..., rows])
         blocks = -(-q.shape[-1] // block)
         if scale_layout == "packed":
             places, size = _packed_places((*q.shape[:-1], blocks))
-            scales = buffers.scales.reshape(-1)[first + places]
+            given = buffers.scales.reshape(-1)[first : first + size]
+            scales = given[places] if len(given) == size else np.full(places.shape, 0xFF, np.uint8)
         else:
             scales, size = _turned(buffers.scales, axis)[..., first : first + blocks], blocks
         first += size
@@ -150,10 +155,23 @@ def up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def good_offsets(length: int, offsets: Sequence[int]) -> list[int]:
+    """Those before the first that is below 0, below the one before it, or past `length`."""
+    pairs = itertools.pairwise([0, *offsets])
+    return [end for _, end in itertools.takewhile(lambda pair: pair[0] <= pair[1] <= length, pairs)]
+
+
 def spans(length: int, offsets: Sequence[int] | None) -> list[slice]:
-    """The rows of each group. An offset is clamped between the one before it and `length`."""
-    ends = itertools.accumulate([0, *([length] if offsets is None else offsets)], max)
-    return [slice(*pair) for pair in itertools.pairwise(min(end, length) for end in ends)]
+    """The rows of each group. From the first bad offset on, the groups have none."""
+    ends = [0, length] if offsets is None else [0, *good_offsets(length, offsets)]
+    ends += ends[-1:] * (0 if offsets is None else len(offsets) + 1 - len(ends))
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def faulty_rows(length: int, offsets: Sequence[int] | None) -> slice:
+    """Those that a bad offset makes NaN."""
+    good = [] if offsets is None else good_offsets(length, offsets)
+    return slice(length if offsets is None or len(good) == len(offsets) else [0, *good][-1], length)
 
 
 def packed_place(line: Any, block: Any, blocks: int) -> Any:
@@ -163,26 +181,30 @@ def packed_place(line: Any, block: Any, blocks: int) -> Any:
 
 
 def block_maxima(lines: Array, format: str, axis: Axis) -> Array:
-    """Ignores NaN."""
     block = FORMATS[format].block
     maxima = _largest_of_each(lines, block)
     return _largest_of_each(maxima.mT, block).mT if axis == SQUARES else maxima
 
 
-def _encode(x: Array, format: str, axis: Axis, tensor_scale: Array | None) -> tuple[Array, Array]:
-    """The codes and the scales of lines."""
+def _encode(
+    x: Array, format: str, axis: Axis, tensor_scale: Array | None, limit: np.float32
+) -> tuple[Array, Array]:
+    """The codes and the scales of lines. `limit` is the largest mx number that x's type holds."""
     element, block, _ = FORMATS[format]
     a = block_maxima(abs(x), format, axis)
+    a = np.where(np.isinf(a), np.nan, a)
     if tensor_scale is not None:
         scales = E4M3.encode(a * tensor_scale / np.float32(6))
         s = _spread(E4M3.decode(scales), x.shape, block, axis)
         return element.encode(np.where(s == 0, s, x * tensor_scale / s)), scales
     if format == "fp8_block":
-        scales = np.maximum(a, np.float32(1e-4)) / np.float32(448)
+        scales = np.maximum(a / np.float32(448), np.finfo(np.float32).tiny)
         return element.encode(x / _spread(scales, x.shape, block, axis)), scales
     powers = np.ldexp(np.float32(1), np.arange(-127, 128))
-    e = np.searchsorted(powers, a * np.float32(1 / element.largest)).clip(max=254)
-    return element.encode(x * _spread(powers[254 - e], x.shape, block, axis)), e.astype(np.uint8)
+    e = np.searchsorted(powers, a * np.float32(1 / element.largest))  # NaN sorts last, to 255.
+    factors = np.append(powers[::-1], np.float32(np.nan))[e]
+    scaled = x.clip(-limit, limit) * _spread(factors, x.shape, block, axis)
+    return element.encode(scaled), e.astype(np.uint8)
 
 
 def _turned(x: Array, axis: Axis) -> Array:
@@ -196,8 +218,8 @@ def _extended(x: Array, length: int, byte: int) -> Array:
 
 
 def _largest_of_each(x: Array, block: int) -> Array:
-    """Of each block along the last axis, ignoring NaN."""
-    x = _extended(np.where(np.isnan(x), 0, x), up(x.shape[-1], block), 0)
+    """Of each block along the last axis."""
+    x = _extended(x, up(x.shape[-1], block), 0)
     return np.asarray(x.reshape(*x.shape[:-1], x.shape[-1] // block, block).max(-1))
 
 

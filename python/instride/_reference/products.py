@@ -8,7 +8,6 @@ lie on the other side of a limit.
 from __future__ import annotations
 
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .formats import good_offsets, spans
 from .rounding import rounding_spread
 from .rule import Error, Output, distance, judge, largest
 
@@ -38,7 +38,9 @@ def product(
     Outputs among the arguments are only read, and only under `beta` or `accumulate`. A backward
     call's `c` may be None, and is then computed. The `c` of `moe` ends at its last used row.
     """
-    return _Call(function, args, options).evaluate(dtype)
+    call = _Call(function, args, options)
+    results = call.evaluate(dtype)
+    return {name: x.masked_fill(call.faulty(name, x), math.nan) for name, x in results.items()}
 
 
 def check_product(
@@ -53,8 +55,9 @@ def check_product(
 ) -> dict[str, Error]:
     """Raises AssertionError unless `results`, any of those of `product`, meet the accuracy rule.
 
-    Rows of no group, empty groups and skipped entries must be exact. Under `beta` or `accumulate`
-    the arguments must hold the outputs' old values. `slack` multiplies the limits.
+    Rows of no group, empty groups and skipped entries must be exact, and what a bad offset governs
+    must be NaN. Under `beta` or `accumulate` the arguments must hold the outputs' old values.
+    `slack` multiplies the limits.
 
     A quantised factor is given as its values in float32. The baseline rounds them to `input_type`,
     which is the call's. `short_sums` is for a product that FP8 tensor cores have summed.
@@ -70,6 +73,11 @@ def check_product(
         truth = exact[name]
         if name == "c" and call.rows.routed:
             result = result[: len(truth)]
+        if call.rows.faulty and result.shape == truth.shape:
+            faulty = call.faulty(name, truth)
+            if not (result.isnan() | ~faulty).all():
+                raise AssertionError(f"{name} has numbers where a bad offset calls for NaN")
+            result = truth.to(result.dtype).where(faulty, result)
         # A baseline that overflows excuses nothing.
         baseline = largest(distance(plain[name], truth).nan_to_num(posinf=0))
         must_match = call.unused(name, truth) & (truth.to(result.dtype) == truth)
@@ -95,13 +103,15 @@ class Rows:
             experts, entries = ids.flatten().long().sort(stable=True)
             kept = (experts >= 0) & (experts < groups)
             self.sizes = experts[kept].bincount(minlength=groups).tolist()
+            self.good_groups = groups
             self.entry = entries[kept]
             self.token = self.entry // max(ids.shape[1], 1)
         else:
             offsets = given["offsets"].tolist() if "offsets" in given else [total]
-            ends = [min(end, total) for end in itertools.accumulate([0, *offsets], max)]
-            self.sizes = [end - start for start, end in itertools.pairwise(ends)]
-            self.entry = self.token = torch.arange(ends[-1], device=device)
+            self.sizes = [span.stop - span.start for span in spans(total, offsets)]
+            self.good_groups = len(good_offsets(total, offsets))
+            self.entry = self.token = torch.arange(sum(self.sizes), device=device)
+        self.faulty = self.good_groups < len(self.sizes)
         self.counts = torch.tensor(self.sizes, dtype=torch.int64, device=device)
         self.group = torch.repeat_interleave(self.counts)
 
@@ -175,6 +185,13 @@ class _Call:
             unused = self.rows.token.bincount(minlength=self.rows.total) == 0
         return unused.view(len(unused), *[1] * (result.dim() - 1))
 
+    def faulty(self, name: str, result: Tensor) -> Tensor:
+        """Where a bad offset makes an output NaN. Broadcasts to it."""
+        rows = self.rows
+        first = rows.good_groups if name in _BY_GROUP or self.splits_depth else len(rows.token)
+        faulty = (torch.arange(len(result), device=result.device) >= first) & rows.faulty
+        return faulty.view(len(faulty), *[1] * (result.dim() - 1))
+
     def matmul(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
         rows = self.rows
         out = self.scaled(rows.times(rows.gather(t["a"]), t["w"] if "w" in t else t["b"][None]))
@@ -195,8 +212,8 @@ class _Call:
 
     def forward(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
         c = self.first_layer(t)
-        a = self.weighted(t, self.activate(c))
-        out = self.second_layer(t, a) if "w2" in t else self.rows.combine(a)
+        h = self.activate(c)
+        out = self.second_layer(t, h) if "w2" in t else self.rows.combine(self.weighted(t, h))
         return {"out": out, "c": c if self.rows.routed else self.rows.combine(c)}
 
     def backward(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -214,11 +231,12 @@ class _Call:
 
         c = t["c"][: len(rows.token)] if "c" in t else self.first_layer(t)
         t = {name: x.detach().requires_grad_() for name, x in (t | {"c": c}).items()}
-        a = self.weighted(t, self.activate(t["c"]))
-        results = gradients(self.second_layer(t, a), t["dout"], "c", "w2", "b2", self.probs_name)
+        h = self.activate(t["c"])
+        results = gradients(self.second_layer(t, h), t["dout"], "c", "w2", "b2", self.probs_name)
         dc = results.pop("dc")
         if "x" not in t:
-            return {"dc": rows.combine(dc), "a": rows.combine(a), "dprobs": results["dprobs"]}
+            a = rows.combine(self.weighted(t, h))
+            return {"dc": rows.combine(dc), "a": a, "dprobs": results["dprobs"]}
         results |= gradients(self.first_layer(t), dc, "x", "w1", "b1")
         return self.plus_old(t, results, self.given.get("accumulate"))
 
@@ -226,11 +244,11 @@ class _Call:
         c = self.rows.times(self.rows.gather(t["x"]), t["w1"])
         return c + _select(t["b1"], self.rows.group) if "b1" in t else c
 
-    def second_layer(self, t: dict[str, Tensor], a: Tensor) -> Tensor:
-        y = self.rows.times(a, t["w2"])
+    def second_layer(self, t: dict[str, Tensor], h: Tensor) -> Tensor:
+        y = self.rows.times(h, t["w2"])
         if "b2" in t:
-            y = y + self.weighted(t, _select(t["b2"], self.rows.group))
-        return self.rows.combine(y)
+            y = y + _select(t["b2"], self.rows.group)
+        return self.rows.combine(self.weighted(t, y))
 
     def activate(self, c: Tensor) -> Tensor:
         activation = self.given.get("activation", "swiglu")

@@ -53,23 +53,26 @@ class TileCursor {
         .group = is_rest ? Tile::kRest : static_cast<int>(group_),
         .rows = first_of({rows().begin + row_tile * kTileRows, rows().end}, kTileRows),
         .columns = tiling_.columns[column_tile],
-        .depth = tiling_.split == Split::depth ? owned_ : Range{0, tiling_.depth},
+        .depth = tiling_.split == Split::depth ? current_.owned : Range{0, tiling_.depth},
         .group_rows = rows().size(),
         .column_tile = column_tile,
+        .faulty = current_.faulty,
     };
   }
 
  private:
-  Range rows() const { return tiling_.split == Split::rows ? owned_ : Range{0, tiling_.rows}; }
+  Range rows() const {
+    return tiling_.split == Split::rows ? current_.owned : Range{0, tiling_.rows};
+  }
 
   bool enter_next_group() {
     ++group_;
     if (tiling_.split == Split::none) {
       if (group_ > 0) return false;
-    } else if (group_ < groups_.count) {
-      owned_ = {owned_.end, groups_.offsets.read_clamped(group_, owned_.end, groups_.rows)};
-    } else if (group_ == groups_.count && tiling_.split == Split::rows && tiling_.with_rest) {
-      owned_ = {owned_.end, groups_.rows};
+    } else if (group_ < groups_.count ||
+               (group_ == groups_.count && tiling_.split == Split::rows && tiling_.with_rest)) {
+      current_ = quant::next_group(current_, groups_.offsets, static_cast<int>(group_),
+                                   groups_.count, groups_.rows);
     } else {
       return false;
     }
@@ -82,7 +85,7 @@ class TileCursor {
   const Groups& groups_;
   Tiling tiling_;
   std::int64_t group_ = -1;
-  Range owned_;
+  quant::Group current_;
   std::int64_t row_tiles_ = 0;
   std::int64_t begin_ = 0, end_ = 0;  // The numbers of this group's tiles.
 };

@@ -6,6 +6,7 @@
 #include "core/isa.hpp"
 #include "gemm/cpu/cursor.hpp"
 #include "gemm/engines.hpp"
+#include "quant/elements.hpp"
 #include "quant/engines.hpp"
 
 namespace instride::gemm::cpu {
@@ -51,6 +52,19 @@ void route(const Routing& routing, int experts) {
     routing.token_of_row[row] = token;
     if (routing.weights.present()) routing.probs[row] = read(routing.weights, token, choice);
   });
+}
+
+void find_prob_scales(const Program& program) {
+  const Groups& groups = program.groups;
+  quant::Group group;
+  for (int index = 0; index < groups.count; ++index) {
+    group = quant::next_group(group, groups.offsets, index, groups.count, groups.rows);
+    float largest = 0;
+    for (int row = group.owned.begin; row < group.owned.end; ++row) {
+      largest = quant::raised(std::fabs(prob_of(program, row)), largest);
+    }
+    program.prob_scales[index] = static_cast<std::uint8_t>(quant::E8M0::encode_up(largest));
+  }
 }
 
 /// Wide tiles load a less often; narrow ones give every thread some. The parts of dprobs follow the
@@ -106,8 +120,7 @@ void combine(const Program& program, const Routing& routing, const Team& team) {
 void write_dprobs(const Program& program, ProbParts parts, const Team& team) {
   const ProbGradient& gradient = program.dprobs;
   const Matrix& target = gradient.target;
-  const auto write = [&](int token, int choice, int group, int row) {
-    double sum = 0;
+  const auto write = [&](int token, int choice, int group, int row, double sum = 0) {
     if (group != Tile::kRest) {
       sum = std::accumulate(parts.of_row(row), parts.of_row(row) + parts.per_row, 0.0);
       if (gradient.b2.present()) sum += kernels().dout_times_bias(gradient, group, token);
@@ -123,7 +136,7 @@ void write_dprobs(const Program& program, ProbParts parts, const Team& team) {
   team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
     for (int token = tile.rows.begin; token < tile.rows.end; ++token) {
       if (routing == nullptr) {
-        write(token, 0, tile.group, token);
+        write(token, 0, tile.group, token, tile.filling());
         continue;
       }
       for (int choice = 0; choice < routing->choices; ++choice) {
@@ -159,6 +172,7 @@ Status run(const Program& program, const Launch& launch) {
     parts = {static_cast<double*>(launch.workspace), prob_parts_per_row(program)};
   }
   if (program.routing) route(*program.routing, program.groups.count);
+  if (program.prob_scales != nullptr) find_prob_scales(program);
   if (program.group_ends != nullptr) {
     const Groups& groups = program.groups;
     quant::cpu::fill_group_ends({groups.offsets, groups.count, program.group_ends}, groups.rows);

@@ -5,6 +5,7 @@
 
 #include "gemm/cpu/line.hpp"
 #include "gemm/cpu/main_loop.hpp"
+#include "quant/elements.hpp"
 
 namespace instride::gemm::cpu::INSTRIDE_ISA {
 
@@ -25,7 +26,8 @@ struct Activated {
     const Vector low = Math::splat(glu.low), high = Math::splat(glu.high), one = Math::splat(1);
     const Vector x = gate > high ? high : gate;
     const Vector y = Math::maximum(low, up > high ? high : up) + Real{glu.shift};
-    const Vector bend = Real{glu.cubic} * x * x;
+    const Vector cubic = Real{glu.cubic} * x * x, most = Math::splat(Glu::kMostBend);
+    const Vector bend = cubic > most ? most : cubic;
     const Vector z = x * (Real{glu.slope} + bend);
     const Vector small = Math::exponential(-Math::magnitude(z));
     const Vector sigmoid = (z < zero ? small : one) / (one + small);
@@ -55,18 +57,17 @@ class Epilogues {
         c_(program.glu, is_gated(program, product), tile.columns) {}
 
   INSTRIDE_ISA_TARGET void store(const Sums<Real>& r) const {
-    const int out_group = product_.split == Split::depth ? tile_.group : 0;
-    const Real alpha = product_.alpha, beta = product_.beta;
+    const Real alpha = product_.alpha * quant::E8M0::decode(prob_scale()), beta = product_.beta;
     Line<Real> bias, old, out;
     bias.read(product_.bias, tile_.group, 0, tile_.columns);
-    const bool scales_bias = product_.scales_bias && product_.bias.present();
     for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
-      const Real prob = scales_bias ? prob_of(program_, row) : 1;
-      if (beta != 0) old.read(product_.out, out_group, row, tile_.columns);
+      const Real of_bias = weight_of(Weighted::bias, row), of_out = weight_of(Weighted::out, row);
+      if (beta != 0) old.read(product_.out, out_group(), row, tile_.columns);
       for (int i = 0; i < vectors_; ++i) {
-        out[i] = alpha * *r.first.at(row - tile_.rows.begin, i) + (beta * old[i] + prob * bias[i]);
+        out[i] = of_out * (alpha * *r.first.at(row - tile_.rows.begin, i) +
+                           (beta * old[i] + of_bias * bias[i]));
       }
-      out.write(product_.out, out_group, row, tile_.columns);
+      out.write(product_.out, out_group(), row, tile_.columns);
     }
   }
 
@@ -84,7 +85,7 @@ class Epilogues {
       c.second.round_to(program_.dtype, c_.second.size());
       write(c, product_.c, row);
       rearrange(c, Order::gate_then_up);
-      const Real prob = prob_of(program_, row);
+      const Real prob = weight_of(Weighted::out, row);
       for (int i = 0; i < vectors_; ++i) {
         out[i] = prob * Activated<Real>::of(glu, c.first[i], c.second[i]).h;
       }
@@ -100,11 +101,12 @@ class Epilogues {
       read(c, product_.c, 0, row);
       rearrange(c, Order::gate_then_up);
       const Real prob = prob_of(program_, row);
+      const Real scaled_prob = prob * quant::E8M0::reciprocal(prob_scale());
       for (int i = 0; i < vectors_; ++i) {
         const auto activated = Activated<Real>::of(glu, c.first[i], c.second[i]);
         gains[i] = *r.first.at(row - tile_.rows.begin, i);
         outputs[i] = activated.h;
-        activations[i] = prob * activated.h;
+        activations[i] = scaled_prob * activated.h;
         dc.first[i] = prob * gains[i] * activated.by_gate;
         dc.second[i] = prob * gains[i] * activated.by_up;
       }
@@ -117,21 +119,34 @@ class Epilogues {
     }
   }
 
+  /// For a tile of the rest, or of a faulty group.
   void clear() const {
-    const GluLine<Real> zeros;
+    GluLine<Real> line;
+    line.first.fill(tile_.filling());
+    line.second.fill(tile_.filling());
     for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
       if (product_.epilogue == Epilogue::glu_backward) {
-        write(zeros, product_.out, row);
-        zeros.first.write(product_.activations, 0, row, tile_.columns);
+        write(line, product_.out, row);
+        line.first.write(product_.activations, 0, row, tile_.columns);
       } else {
-        zeros.first.write(product_.out, 0, row, tile_.columns);
-        if (product_.epilogue == Epilogue::glu) write(zeros, product_.c, row);
+        line.first.write(product_.out, out_group(), row, tile_.columns);
+        if (product_.epilogue == Epilogue::glu) write(line, product_.c, row);
       }
     }
   }
 
  private:
   enum class Order : std::uint8_t { gate_then_up, as_in_memory };
+
+  int out_group() const { return product_.split == Split::depth ? tile_.group : 0; }
+
+  float weight_of(Weighted part, int row) const {
+    return product_.weighted == part ? prob_of(program_, row) : 1;
+  }
+
+  std::uint32_t prob_scale() const {
+    return product_.uses_prob_scales ? program_.prob_scales[tile_.group] : quant::E8M0::kOne;
+  }
 
   void read(GluLine<Real>& line, const Matrix& matrix, int group, int row) const {
     line.first.read(matrix, group, row, c_.first);

@@ -19,7 +19,7 @@ template <class Real>
 void write_tile_in(const Program& program, const Product& product, const Tile& tile,
                    ProbParts parts, Scratch& scratch) {
   const Epilogues<Real> epilogues(program, product, tile);
-  if (tile.group == Tile::kRest) return epilogues.clear();
+  if (tile.group == Tile::kRest || tile.faulty) return epilogues.clear();
   const Sums<Real> sums = MainLoop<Real>(program, product, tile, scratch).run();
   switch (product.epilogue) {
     case Epilogue::store:
@@ -41,7 +41,9 @@ inline void write_tile(const Program& program, const Product& product, const Til
 /// A weighted sum of rows, over the columns of one tile.
 class RowSum {
  public:
-  explicit RowSum(Range columns) : columns_(columns) {}
+  explicit RowSum(Range columns, double first = 0) : columns_(columns) {
+    std::fill_n(sums_, kTileColumns, first);
+  }
 
   INSTRIDE_ISA_TARGET void add(const Matrix& matrix, int group, int row, double weight) {
     line_.read(matrix, group, row, columns_);
@@ -59,7 +61,7 @@ class RowSum {
  private:
   Range columns_;
   Line<float> line_;
-  double sums_[kTileColumns] = {};
+  double sums_[kTileColumns];
 };
 
 inline void combine(const Combination& combination, const Routing& routing, const Tile& tile) {
@@ -77,7 +79,7 @@ inline void write_bias_gradient(const Program& program, const BiasGradient& grad
                                 const Tile& tile) {
   const int* tokens =
       gradient.gathered && program.routing ? program.routing->token_of_row : nullptr;
-  RowSum sum(tile.columns);
+  RowSum sum(tile.columns, tile.filling());
   if (gradient.beta != 0) sum.add(gradient.target, tile.group, 0, gradient.beta);
   for (int row = tile.depth.begin; row < tile.depth.end; ++row) {
     sum.add(gradient.source, 0, tokens != nullptr ? tokens[row] : row,

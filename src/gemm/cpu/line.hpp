@@ -1,6 +1,7 @@
 // Part of one row, as the steps after the main loop work on it.
 #pragma once
 
+#include <algorithm>
 #include <numeric>
 
 #include "gemm/cpu/load.hpp"
@@ -20,6 +21,8 @@ class Line {
   const Real* values() const { return reinterpret_cast<const Real*>(vectors_); }
   Vector& operator[](int vector) { return vectors_[vector]; }
   const Vector& operator[](int vector) const { return vectors_[vector]; }
+
+  void fill(Real value) { std::fill_n(values(), kTileColumns, value); }
 
   /// An absent matrix reads as 0.
   INSTRIDE_ISA_TARGET void read(const Matrix& matrix, int group, int row, Range columns) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 
 #include "core/elements.hpp"
 #include "core/team.hpp"
@@ -40,6 +41,10 @@ struct Tile {
   Range depth;     ///< What is summed over.
   int group_rows;  ///< Of the output that the tile is part of.
   int column_tile;
+  bool faulty;  ///< Its group, or the rest.
+
+  /// What the rest and a faulty group are filled with.
+  float filling() const { return faulty ? std::numeric_limits<float>::quiet_NaN() : 0; }
 };
 
 inline bool is_gated(const Program& program, const Product& product) {

@@ -83,9 +83,34 @@ INSTRIDE_DEVICE Chunk<T> load_chunk(const Matrix& matrix, int row, int column) {
 }
 
 template <class T>
-INSTRIDE_DEVICE void store_chunk(const Matrix& matrix, int row, int column, const Chunk<T>& chunk) {
-  is_whole<T>(matrix, column) ? Strip<T, true>(matrix, 0, column).store_if(true, row, chunk)
-                              : Strip<T, false>(matrix, 0, column).store_if(true, row, chunk);
+INSTRIDE_DEVICE void store_chunk(const Matrix& matrix, int row, int column, const Chunk<T>& chunk,
+                                 int group = 0) {
+  is_whole<T>(matrix, column) ? Strip<T, true>(matrix, group, column).store_if(true, row, chunk)
+                              : Strip<T, false>(matrix, group, column).store_if(true, row, chunk);
 }
+
+/// What stands for the results of the rest or of a faulty group: 0, or NaN in any type.
+template <class T>
+INSTRIDE_DEVICE Chunk<T> filling(bool faulty) {
+  const std::uint32_t word = faulty ? 0x7fff7fffU : 0;
+  return {{word, word, word, word}};
+}
+
+/// A chunk's worth of `Out`, still in float32.
+template <class Out>
+struct Unrounded {
+  static constexpr int kParts = Chunk<Out>::kCount / 4;
+
+  Chunk<float> parts[kParts];
+
+  static INSTRIDE_DEVICE Unrounded load(const float* source) {
+    Unrounded loaded;
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) loaded.parts[i] = Chunk<float>::load(source + 4 * i);
+    return loaded;
+  }
+
+  INSTRIDE_DEVICE float operator[](int index) const { return parts[index / 4][index % 4]; }
+};
 
 }  // namespace instride::gemm

@@ -6,7 +6,7 @@
 
 #include "gemm/gpu/copies.hpp"
 #include "gemm/gpu/piece.cuh"
-#include "quant/codecs.hpp"
+#include "quant/gpu/limit.cuh"
 
 namespace instride::gemm {
 
@@ -29,7 +29,7 @@ class CopyingFinisher {
   /// `meet()` waits for the piece's 128 threads.
   template <class Meet>
   INSTRIDE_DEVICE void finish(Staged& piece, Meet meet) const {
-    const bool forward = f_.kind == Epilogue::glu;
+    const bool forward = Staged::kWideBackward || f_.kind == Epilogue::glu;
     const int across = forward && f_.glu.gated ? 2 : 4;
     const int chunk = (warp_ & (across - 1)) * 4 + lane_ % 4,
               column = (block_ * 4 * across + chunk) * 8;
@@ -44,8 +44,10 @@ class CopyingFinisher {
          first += across == 2 ? 2 * kCopyBlock : kCopyBlock) {
       Patch patches[3];
       with_form(f_.glu, true, [&]<GluForm Form>() {
-        forward ? activate<Form>(piece, first, chunk, column, patches[0])
-                : differentiate<Form>(piece, first, chunk, column, patches);
+        if constexpr (!Staged::kWideBackward) {
+          if (!forward) return differentiate<Form>(piece, first, chunk, column, patches);
+        }
+        activate<Form>(piece, first, chunk, column, patches[0]);
       });
       // One loop, so that the code is there once.
       const int of_out = !forward && f_.glu.gated ? 2 : 1;
@@ -104,7 +106,7 @@ class CopyingFinisher {
 
   template <GluForm Form>
   INSTRIDE_DEVICE void activate(Staged& piece, int first, int chunk, int column, Patch& out) const {
-    const GluEpilogue<T, Form> epilogue(f_, tile_.group, column);
+    const GluEpilogue<T, Form> epilogue(f_, column);
     const StagedGates<T, Form> gates(f_, chunk);
     float probs[kPasses];
 #pragma unroll
@@ -125,7 +127,7 @@ class CopyingFinisher {
   INSTRIDE_DEVICE void differentiate(Staged& piece, int first, int chunk, int column,
                                      Patch (&patches)[3]) const {
     constexpr int kLast = Form == GluForm::ungated ? 1 : 2;
-    const GluBackwardEpilogue<T, Form> epilogue(f_, column);
+    const GluBackwardEpilogue<T, Form> epilogue(f_, tile_.group, column);
     Gated<T> fetched[kPasses];
     float probs[kPasses];
 #pragma unroll
@@ -180,10 +182,10 @@ class CopyingFinisher {
 
   using Pair = device::PairOf<T>;
 
-  /// Of magnitudes, for each half. It ignores NaN.
+  /// Of magnitudes, for each half. It keeps a NaN.
   static INSTRIDE_DEVICE std::uint32_t larger(std::uint32_t a, std::uint32_t b) {
     const Pair pair =
-        __hmax2(__habs2(reinterpret_cast<Pair&>(a)), __habs2(reinterpret_cast<Pair&>(b)));
+        __hmax2_nan(__habs2(reinterpret_cast<Pair&>(a)), __habs2(reinterpret_cast<Pair&>(b)));
     return reinterpret_cast<const std::uint32_t&>(pair);
   }
 
@@ -196,18 +198,18 @@ class CopyingFinisher {
     return pair;
   }
 
-  /// For one half of a pair of maxima, which is NaN if all of the block is.
+  /// For one half of a pair of maxima.
   static INSTRIDE_DEVICE Codec codec_for(std::uint32_t maxima, int half) {
     const float2 two = unpack<T>(maxima);
-    return {fmaxf(half == 0 ? two.x : two.y, 0), 1};
+    return {half == 0 ? two.x : two.y, 1};
   }
 
   /// `codec_of(i)` is that of element i.
   template <class CodecOf>
   static INSTRIDE_DEVICE uint2 codes_of(const Chunk<T>& chunk, CodecOf codec_of) {
     const auto pair = [&](int i) {
-      return Codec::Element::encode_pair(codec_of(i).scaled(chunk[i]),
-                                         codec_of(i + 1).scaled(chunk[i + 1]));
+      const float2 two = unpack<T>(quant::limited<Codec, T>(chunk.words[i / 2]));
+      return Codec::Element::encode_pair(codec_of(i).scaled(two.x), codec_of(i + 1).scaled(two.y));
     };
     return {unhoisted(pair(0) | pair(2) << 16), unhoisted(pair(4) | pair(6) << 16)};
   }
@@ -275,13 +277,15 @@ class CopyingFinisher {
   INSTRIDE_DEVICE void clear(const CopyTargets& to, int columns, int width) const {
     const int column = block_ * width + 8 * lane_;
     if (8 * lane_ >= width || column >= columns) return;
+    const std::uint32_t codes = tile_.is_faulty() ? 0x7f7f7f7fU : 0;
 #pragma unroll 1
     for (int row = tile_.first_row + warp_; row < tile_.first_row + tile_.rows; row += 4) {
       const quant::Lines &by_columns = to.columns.data, &by_rows = to.rows.data;
-      if (by_columns.data != nullptr) codes_at(by_columns.data, by_columns.along, row, column) = {};
+      if (by_columns.data != nullptr)
+        codes_at(by_columns.data, by_columns.along, row, column) = {codes, codes};
       if (by_rows.data == nullptr) continue;
-      codes_at(by_rows.data, by_rows.line, row, column) = {};
-      scale_at(to.rows, to.rows.stretch(0), row, column) = 0;
+      codes_at(by_rows.data, by_rows.line, row, column) = {codes, codes};
+      scale_at(to.rows, to.rows.stretch(0), row, column) = tile_.is_faulty() ? 0xff : 0;
     }
   }
 

@@ -30,6 +30,8 @@ inline bool can_copy_in_epilogue(const Product& product, const Program& program)
   const Copies &out = product.out_copies, &activations = product.activations_copies;
   const Glu& glu = program.glu;
   const int run = glu.run.value();
+  // Its results are staged in float32.
+  if (product.epilogue == Epilogue::glu_backward && program.dtype == DType::float16) return false;
   return (out.rows || out.columns || activations.rows || activations.columns) && takes(out.rows) &&
          takes(out.columns) && takes(activations.rows) && takes(activations.columns) &&
          glu.width % kCopyBlock == 0 && (!glu.gated || run == 1 || run % kCopyBlock == 0) &&

@@ -1,5 +1,5 @@
-// What becomes of a product's results. An epilogue serves one thread's chunk of columns, a row at a
-// time and with no branch that differs by row:
+// What becomes of a product's results, once they have their alpha and bias. An epilogue serves one
+// thread's chunk of columns, a row at a time and with no branch that differs by row:
 //
 //     fetch(row)                                    starts the row's loads, some rows ahead
 //     finish(row, wanted, results, fetched, prob)   computes the row, and stores it if `wanted`
@@ -7,36 +7,31 @@
 
 #include "gemm/gpu/glu.cuh"
 #include "gemm/gpu/work.hpp"
+#include "quant/elements.hpp"
 
 namespace instride::gemm {
 
 struct NothingFetched {};
 
-/// `Out` is T or float. The results come already scaled by alpha.
-template <class T, class Out, bool Whole>
+/// Adds `beta` times the old values to results in float32. `Out` is the type of `out`.
+template <class Out, bool Whole>
 class StoreEpilogue {
  public:
   using Fetched = Chunk<Out>;
+  static constexpr bool kUsesProb = false;
 
   INSTRIDE_DEVICE StoreEpilogue(const Finish& finish, int group, int column)
-      : f_(finish), out_(finish.out, group, column) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const bool present = f_.bias.present() && column + i < f_.out.columns;
-      // Adding -0 changes no bit.
-      bias_[i] = present ? read_entry<T>(f_.bias, group, 0, column + i) : -0.0f;
-    }
-  }
+      : f_(finish), out_(finish.out, group, column) {}
 
   INSTRIDE_DEVICE Fetched fetch(int row) const { return reads() ? out_.load(row) : Fetched{}; }
 
-  INSTRIDE_DEVICE void finish(int row, bool wanted, const Chunk<Out>& results, const Fetched& old,
-                              float prob) const {
+  template <class Floats>
+  INSTRIDE_DEVICE void finish(int row, bool wanted, const Floats& results, const Fetched& old,
+                              float /*prob*/) const {
     typename Chunk<Out>::Values values;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] = fmaf(prob, bias_[i], results[i]);
-      if (reads()) values[i] = fmaf(f_.beta, old[i], values[i]);
+      values[i] = reads() ? fmaf(f_.beta, old[i], results[i]) : results[i];
     }
     if constexpr (kCanAdd) {
       if (wanted && adds()) add_to(out_.at(row), Chunk<Out>::round(values));
@@ -54,15 +49,15 @@ class StoreEpilogue {
 
   const Finish& f_;
   const Strip<Out, Whole> out_;
-  float bias_[kCount];
 };
 
 /// A store with nothing to add.
-template <class Out>
+template <class Out, bool Whole>
 struct CopyEpilogue {
   using Fetched = NothingFetched;
+  static constexpr bool kUsesProb = false;
 
-  Strip<Out, true> out;
+  Strip<Out, Whole> out;
 
   INSTRIDE_DEVICE Fetched fetch(int /*row*/) const { return {}; }
 
@@ -77,25 +72,16 @@ template <class T, GluForm Form>
 class GluEpilogue {
  public:
   using Fetched = NothingFetched;
+  static constexpr bool kUsesProb = true;
 
-  INSTRIDE_DEVICE GluEpilogue(const Finish& finish, int group, int column)
-      : f_(finish), c_(finish.c, finish.glu, column), out_(finish.out, 0, column) {
-    if (!f_.bias.present()) return;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int gate = f_.glu.gate_column(lesser(column + i, f_.glu.width - 1));
-      gate_bias_[i] = read_entry<T>(f_.bias, group, 0, gate);
-      if (!is_gated<Form>(f_.glu)) continue;
-      up_bias_[i] = read_entry<T>(f_.bias, group, 0, gate + f_.glu.run.value());
-    }
-  }
+  INSTRIDE_DEVICE GluEpilogue(const Finish& finish, int column)
+      : f_(finish), c_(finish.c, finish.glu, column), out_(finish.out, 0, column) {}
 
   INSTRIDE_DEVICE Fetched fetch(int /*row*/) const { return {}; }
 
   /// Returns the chunk of `out`.
   INSTRIDE_DEVICE Chunk<T> finish(int row, bool wanted, Gated<T> c, Fetched /*nothing*/, float prob,
                                   bool stores_out = true) const {
-    if (f_.bias.present()) c = {biased(c.gate, gate_bias_), biased(c.up, up_bias_)};
     c_.store_if(wanted && f_.c.present(), row, c);
     float values[8];
 #pragma unroll
@@ -106,30 +92,27 @@ class GluEpilogue {
   }
 
  private:
-  static INSTRIDE_DEVICE Chunk<T> biased(const Chunk<T>& chunk, const float (&bias)[8]) {
-    float values[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = chunk[i] + bias[i];
-    return Chunk<T>::round(values);
-  }
-
   const Finish& f_;
   const GatedStrip<T, Form> c_;
   const Strip<T, Form != GluForm::any> out_;
-  float gate_bias_[8] = {}, up_bias_[8] = {};
 };
 
 template <class T, GluForm Form>
 class GluBackwardEpilogue {
  public:
   using Fetched = Gated<T>;
+  /// The results lack their probs, so float16 may not hold them where it holds dc.
+  using Upstream = std::conditional_t<kIsBFloat16<T>, Chunk<T>, Unrounded<T>>;
 
-  INSTRIDE_DEVICE GluBackwardEpilogue(const Finish& finish, int column)
+  INSTRIDE_DEVICE GluBackwardEpilogue(const Finish& finish, int group, int column)
       : f_(finish),
         c_(finish.c, finish.glu, column),
         dc_(finish.out, finish.glu, column),
         activations_(finish.activations, 0, column),
-        count_(finish.glu.width - column) {}
+        count_(finish.glu.width - column),
+        unscale_(kIsBFloat16<T> || finish.prob_scales == nullptr
+                     ? 1
+                     : quant::E8M0::reciprocal(finish.prob_scales[group])) {}
 
   INSTRIDE_DEVICE void prefetch(int row) const { c_.prefetch(row); }
   INSTRIDE_DEVICE Fetched fetch(int row) const { return c_.load(row); }
@@ -140,7 +123,7 @@ class GluBackwardEpilogue {
     float dprob;  ///< The thread's share.
   };
 
-  INSTRIDE_DEVICE Results finish(int row, bool wanted, const Chunk<T>& results,
+  INSTRIDE_DEVICE Results finish(int row, bool wanted, const Upstream& results,
                                  const Fetched& fetched, float prob, bool stores_dc = true,
                                  bool stores_activations = true) const {
     const Gated<T> c = c_.arranged(fetched);
@@ -151,7 +134,7 @@ class GluBackwardEpilogue {
       const float upstream = prob * results[i];
       by_gate[i] = upstream * h.by_gate;
       by_up[i] = upstream * h.by_up;
-      values[i] = prob * h.value;
+      values[i] = (kIsBFloat16<T> ? prob : prob * unscale_) * h.value;
       if (Form != GluForm::any || i < count_) dprob = fmaf(results[i], h.value, dprob);
     }
     const Results got{
@@ -167,6 +150,7 @@ class GluBackwardEpilogue {
   const GatedStrip<T, Form> c_, dc_;
   const Strip<T, Form != GluForm::any> activations_;
   const int count_;
+  const float unscale_;
 };
 
 }  // namespace instride::gemm

@@ -1,5 +1,5 @@
-// Results on their way out. A kernel stages a tile in shared memory a piece at a time, rounded to
-// the type of `out`, and 128 threads take each piece through the epilogue, along its rows.
+// Results on their way out. A kernel stages a tile in shared memory a piece at a time, in 16 bits
+// or `wide` in float32, and 128 threads take each piece through the epilogue, along its rows.
 #pragma once
 
 #include "device/tile.cuh"
@@ -12,12 +12,14 @@ inline constexpr int kFinishThreads = 128;
 template <class T, int Rows = 128>
 union Piece {
   static constexpr int kNarrowRows = Rows, kWideRows = Rows / 2;
+  static constexpr bool kWideBackward = !kIsBFloat16<T>;  ///< See `GluBackwardEpilogue::Upstream`.
 
   SharedTile<T, kNarrowRows, kBlockColumns> narrow;
   float wide[kWideRows][kBlockColumns];
 
   static INSTRIDE_DEVICE bool is_wide(const Finish& finish) {
-    return finish.out.dtype == DType::float32;
+    return finish.out.dtype == DType::float32 || finish.beta != 0 ||
+           (kWideBackward && finish.kind == Epilogue::glu_backward);
   }
 
   static INSTRIDE_DEVICE int rows(const Finish& finish) {
@@ -33,6 +35,16 @@ union Piece {
   INSTRIDE_DEVICE Chunk<Element> chunk(int row, int index) {
     if constexpr (Chunk<Element>::kWide) return Chunk<Element>::load(&wide_at(row, 4 * index));
     return Chunk<Element>::load(narrow.bytes + narrow.offset(row, index));
+  }
+
+  /// Those of a chunk of `Out`. If the epilogue `Rounds` them, the piece is wide.
+  template <class Out, bool Rounds>
+  INSTRIDE_DEVICE auto results(int row, int index) {
+    if constexpr (Rounds) {
+      return Unrounded<Out>::load(&wide_at(row, Chunk<Out>::kCount * index));
+    } else {
+      return chunk<Out>(row, index);
+    }
   }
 };
 
@@ -79,9 +91,10 @@ class Finisher {
     Staged::is_wide(f_) ? finish_as<float>(wait, release) : finish_as<T>(wait, release);
   }
 
-  /// `Out` is the type of `out`.
-  template <class Out, class Wait, class Release>
+  /// `Element` is the type that the pieces are staged in.
+  template <class Element, class Wait, class Release>
   INSTRIDE_DEVICE void finish_as(Wait wait, Release release) const {
+    constexpr bool kWide = Chunk<Element>::kWide;
     const bool halves = f_.kind == Epilogue::glu && f_.glu.gated;
     const int block_width = halves ? kBlockColumns / 2 : kBlockColumns;
     const int left =
@@ -89,28 +102,39 @@ class Finisher {
     const bool whole = f_.aligned && (left % 8 == 0 || left >= block_width);
     if (left <= 0) {
       for (int first = 0; first < tile_.rows; first += Staged::rows(f_)) wait(), release();
-    } else if (Chunk<Out>::kWide || f_.kind == Epilogue::store) {
-      store<Out>(whole, wait, release);
-    } else if (f_.kind == Epilogue::glu) {
-      with_form(f_.glu, whole, [&]<GluForm Form>() { activate<Form>(wait, release); });
+      return;
+    }
+    if constexpr (kWide == kWideBackward) {
+      if (f_.kind == Epilogue::glu_backward) {
+        return with_form(f_.glu, whole,
+                         [&]<GluForm Form>() { differentiate<Form>(wait, release); });
+      }
+    }
+    if constexpr (kWide) {
+      f_.out.dtype == DType::float32 ? store<float, true>(whole, wait, release)
+                                     : store<T, true>(whole, wait, release);
+    } else if (f_.kind == Epilogue::store) {
+      store<T, false>(whole, wait, release);
     } else {
-      with_form(f_.glu, whole, [&]<GluForm Form>() { differentiate<Form>(wait, release); });
+      with_form(f_.glu, whole, [&]<GluForm Form>() { activate<Form>(wait, release); });
     }
   }
 
-  /// For a tile of the rest, which is not staged. Each output is cleared in blocks of its own
+  /// For a tile with no steps, which is not staged. Each output is cleared in blocks of its own
   /// width, whatever the interleave.
   INSTRIDE_DEVICE void clear() const {
     const bool gated = f_.kind != Epilogue::store && f_.glu.gated;
     const bool backward = f_.kind == Epilogue::glu_backward;
     const int width = gated && !backward ? kBlockColumns / 2 : kBlockColumns;
     const int c_width = gated ? 2 * width : width;
-    if (Staged::is_wide(f_)) return clear<float>(f_.out, width);
+    if (f_.out.dtype == DType::float32) return clear<float>(f_.out, width);
     clear<T>(f_.out, backward ? c_width : width);
     clear<T>(backward ? f_.activations : f_.c, backward ? width : c_width);
   }
 
  private:
+  static constexpr bool kWideBackward = Staged::kWideBackward;
+
   /// A thread's place in the passes.
   struct Seat {
     int across;  ///< Threads for a row.
@@ -127,24 +151,35 @@ class Finisher {
             thread_ >> shift, column < width,          column < width ? column : 0};
   }
 
-  template <class Out, class Wait, class Release>
+  /// `Out` is the type of `out`. Pieces that are not `Wide` have nothing to add.
+  template <class Out, bool Wide, class Wait, class Release>
   INSTRIDE_DEVICE void store(bool whole, Wait wait, Release release) const {
-    constexpr int kRows = Chunk<Out>::kWide ? Staged::kWideRows : Staged::kNarrowRows;
+    constexpr int kRows = Wide ? Staged::kWideRows : Staged::kNarrowRows;
+    constexpr bool kRounds = Wide && !Chunk<Out>::kWide;
     const Seat at = seat(kBlockColumns / Chunk<Out>::kCount, Chunk<Out>::kCount, f_.out.columns);
     const auto run = [&]<int Batch>(const auto& epilogue) {
       each_piece<kRows>([&](Range rows) {
         take_passes<Batch>(at, rows, epilogue, wait, [&](Staged& piece, int row) {
-          return piece.template chunk<Out>(row, at.own);
+          return piece.template results<Out, kRounds>(row, at.own);
         });
         release();
       });
     };
-    if (!whole) {
-      run.template operator()<1>(StoreEpilogue<T, Out, false>(f_, tile_.group, at.column));
-    } else if (f_.beta != 0 || f_.bias.present()) {
-      run.template operator()<4>(StoreEpilogue<T, Out, true>(f_, tile_.group, at.column));
-    } else {
-      run.template operator()<8>(CopyEpilogue<Out>{{f_.out, tile_.group, at.column}});
+    if constexpr (Wide) {
+      if (!whole) {
+        return run.template operator()<1>(StoreEpilogue<Out, false>(f_, tile_.group, at.column));
+      }
+      if (kRounds || f_.beta != 0) {
+        // Short pieces are finished by warps that still hold sums.
+        constexpr int kBatch = kRounds && PieceRows < 128 ? 2 : 4;
+        return run.template operator()<kBatch>(
+            StoreEpilogue<Out, true>(f_, tile_.group, at.column));
+      }
+    } else if (!whole) {
+      return run.template operator()<1>(CopyEpilogue<Out, false>{{f_.out, tile_.group, at.column}});
+    }
+    if constexpr (!kRounds) {
+      run.template operator()<8>(CopyEpilogue<Out, true>{{f_.out, tile_.group, at.column}});
     }
   }
 
@@ -152,7 +187,7 @@ class Finisher {
   INSTRIDE_DEVICE void activate(Wait wait, Release release) const {
     const Seat at = seat(is_gated<Form>(f_.glu) ? 8 : 16, 8, f_.glu.width);
     const StagedGates<T, Form> gates(f_, at.own);
-    const GluEpilogue<T, Form> epilogue(f_, tile_.group, at.column);
+    const GluEpilogue<T, Form> epilogue(f_, at.column);
     each_piece<Staged::kNarrowRows>([&](Range rows) {
       take_passes<Form == GluForm::any ? 1 : 2>(
           at, rows, epilogue, wait, [&](Staged& piece, int row) { return gates.read(piece, row); });
@@ -165,6 +200,8 @@ class Finisher {
   template <GluForm Form>
   struct SharingEpilogue {
     using Fetched = Gated<T>;
+    using Upstream = typename GluBackwardEpilogue<T, Form>::Upstream;
+    static constexpr bool kUsesProb = true;
     static constexpr int kPrefetchRows = 32;
 
     GluBackwardEpilogue<T, Form> epilogue;
@@ -173,8 +210,8 @@ class Finisher {
     Staged* piece = nullptr;
 
     INSTRIDE_DEVICE float* shares(int row) const {
-      return reinterpret_cast<float*>(piece->narrow.bytes + row * kPanelRowBytes) +
-             row / 8 % 2 * 16;
+      constexpr int kRowBytes = kWideBackward ? sizeof piece->wide[0] : kPanelRowBytes;
+      return reinterpret_cast<float*>(piece->narrow.bytes + row * kRowBytes) + row / 8 % 2 * 16;
     }
 
     INSTRIDE_DEVICE Fetched fetch(int row) const {
@@ -182,7 +219,7 @@ class Finisher {
       return epilogue.fetch(row);
     }
 
-    INSTRIDE_DEVICE void finish(int row, bool wanted, const Chunk<T>& results, const Fetched& c,
+    INSTRIDE_DEVICE void finish(int row, bool wanted, const Upstream& results, const Fetched& c,
                                 float prob) const {
       const float share = epilogue.finish(row, wanted, results, c, prob).dprob;
       shares(row - first_row)[at.own] = at.inside ? share : 0;
@@ -192,17 +229,20 @@ class Finisher {
   template <GluForm Form, class Wait, class Release>
   INSTRIDE_DEVICE void differentiate(Wait wait, Release release) const {
     const Seat at = seat(kBlockColumns / 8, 8, f_.glu.width);
-    SharingEpilogue<Form> sharing{{f_, at.column}, at, tile_.first_row + tile_.rows - 1};
+    SharingEpilogue<Form> sharing{
+        {f_, tile_.group, at.column}, at, tile_.first_row + tile_.rows - 1};
     for (int row = at.row; row < sharing.kPrefetchRows; row += at.down) {
       sharing.epilogue.prefetch(lesser(tile_.first_row + row, sharing.last_row));
     }
-    each_piece<Staged::kNarrowRows>([&](Range rows) {
+    each_piece<kWideBackward ? Staged::kWideRows : Staged::kNarrowRows>([&](Range rows) {
       sharing.first_row = rows.begin;
       // Short pieces are finished by warps that have more registers, and that nothing overlaps.
-      constexpr int kBatch = Form != GluForm::any && PieceRows < 128 ? 4 : 1;
+      constexpr int kBatch = Form != GluForm::any && PieceRows < 128 && !kWideBackward ? 4 : 1;
       take_passes<kBatch>(
           at, rows, sharing, [&]() -> auto& { return *(sharing.piece = &wait()); },
-          [&](Staged& piece, int row) { return piece.template chunk<T>(row, at.own); });
+          [&](Staged& piece, int row) {
+            return piece.template results<T, kWideBackward>(row, at.own);
+          });
       __syncwarp();
       const int row = at.own * at.down + at.row;
       if (f_.dprob_parts != nullptr && row < rows.size()) {
@@ -234,7 +274,7 @@ class Finisher {
     const auto existing = [&](int pass) {
       return lesser(rows.begin + pass * at.down + at.row, rows.end - 1);
     };
-    const float own_prob = read_prob<T>(f_.probs, existing(at.own));
+    const float own_prob = AnyEpilogue::kUsesProb ? read_prob<T>(f_.probs, existing(at.own)) : 1;
     typename AnyEpilogue::Fetched next[Batch];
 #pragma unroll
     for (int i = 0; i < Batch; ++i) next[i] = epilogue.fetch(existing(i));
@@ -248,7 +288,7 @@ class Finisher {
       for (int i = 0; i < Batch; ++i) {
         results[i] = read(piece, (pass + i) * at.down + at.row);
         probs[i] =
-            kUsesProb<AnyEpilogue> ? __shfl_sync(kWholeWarp, own_prob, pass + i, at.across) : 1;
+            AnyEpilogue::kUsesProb ? __shfl_sync(kWholeWarp, own_prob, pass + i, at.across) : 1;
         fetched[i] = next[i];
       }
       __syncwarp();
@@ -262,17 +302,14 @@ class Finisher {
     }
   }
 
-  template <class AnyEpilogue>
-  static constexpr bool kUsesProb = !std::is_same_v<AnyEpilogue, CopyEpilogue<T>> &&
-                                    !std::is_same_v<AnyEpilogue, CopyEpilogue<float>>;
-
   template <class Element>
   INSTRIDE_DEVICE void clear(const Matrix& matrix, int width) const {
     const Seat at = seat(width / Chunk<Element>::kCount, Chunk<Element>::kCount, matrix.columns);
     if (!at.inside) return;
 #pragma unroll 1
     for (int row = at.row; row < tile_.rows; row += at.down) {
-      store_chunk(matrix, tile_.first_row + row, at.column, Chunk<Element>{});
+      store_chunk(matrix, tile_.first_row + row, at.column, filling<Element>(tile_.is_faulty()),
+                  tile_.group);
     }
   }
 

@@ -15,6 +15,7 @@ struct ProbParams {
   const float* parts;
   int part_count;
   const int *ends, *row_of_entry;  ///< The second is null with no routing.
+  const bool* faulty;
   int groups, entries;
   Divisor choices;
 };
@@ -46,6 +47,8 @@ __global__ void __launch_bounds__(kProbThreads)
         }
       }
     }
+  } else if (params.groups > 0) {
+    sum = filling<float>(params.faulty[params.groups])[0];
   }
   sum = warp_sum<Lanes>(sum);
   if (lane == 0)
@@ -56,6 +59,7 @@ struct BiasParams {
   BiasGradient gradient;
   Matrix probs;
   const int *ends, *tokens;
+  const bool* faulty;
   Divisor group_blocks;
 };
 
@@ -88,7 +92,7 @@ __global__ void __launch_bounds__(kBiasChunks* kBiasRows)
 
   const int column = first_column + threadIdx.x;
   if (threadIdx.x >= 8 * kBiasChunks || column >= gradient.target.columns) return;
-  float sum = 0;
+  float sum = filling<float>(params.faulty[group])[0];
   for (int row = 0; row < kBiasRows; ++row) sum += shares[row][threadIdx.x];
   if (gradient.beta != 0) {
     sum = fmaf(gradient.beta, read_entry<T>(gradient.target, group, 0, column), sum);
@@ -99,7 +103,7 @@ __global__ void __launch_bounds__(kBiasChunks* kBiasRows)
 }  // namespace
 
 Status compute_dprobs(const Program& program, const float* parts, const int* ends,
-                      const Queue& queue) {
+                      const bool* faulty, const Queue& queue) {
   const Groups& groups = program.groups;
   if (!program.dprobs.target.present() || groups.rows == 0) return {};
   const ProbParams params{program.dprobs,
@@ -107,6 +111,7 @@ Status compute_dprobs(const Program& program, const float* parts, const int* end
                           ceil_div(program.glu.width, kBlockColumns),
                           ends,
                           program.routing ? program.routing->row_of_entry : nullptr,
+                          faulty,
                           groups.count,
                           groups.rows,
                           Divisor(program.routing ? program.routing->choices : 1)};
@@ -122,12 +127,12 @@ Status compute_dprobs(const Program& program, const float* parts, const int* end
 }
 
 Status compute_bias_gradient(const Program& program, const BiasGradient& gradient, const int* ends,
-                             const Queue& queue) {
+                             const bool* faulty, const Queue& queue) {
   const int group_blocks = ceil_div(gradient.target.columns, 8 * kBiasChunks);
   if (!gradient.target.present() || group_blocks == 0 || program.groups.count == 0) return {};
-  const BiasParams params{gradient, gradient.weighted ? program.probs : Matrix{}, ends,
-                          gradient.gathered ? program.routing->token_of_row : nullptr,
-                          Divisor(group_blocks)};
+  const BiasParams params{gradient, gradient.weighted ? program.probs : Matrix{},
+                          ends,     gradient.gathered ? program.routing->token_of_row : nullptr,
+                          faulty,   Divisor(group_blocks)};
   const Grid grid{dim3(program.groups.count * group_blocks), kBiasChunks * kBiasRows, 0,
                   queue.overlaps};
   return with_element_type(program.dtype, [&]<class T>() {

@@ -131,8 +131,8 @@ struct Combine {
 };
 
 /// A thread for each chunk of the target. The source is workspace, with rows padded to whole
-/// chunks.
-template <class T>
+/// chunks. It is float32 if `Wide`, and otherwise of type T.
+template <class T, bool Wide>
 __global__ void __launch_bounds__(kCombineThreads)
     combine_kernel(const __grid_constant__ Combine work) {
   constexpr int kAtOnce = 4;
@@ -141,15 +141,16 @@ __global__ void __launch_bounds__(kCombineThreads)
   const int block = blockIdx.x - token * work.token_blocks.value();
   const int column = 8 * (block * kCombineThreads + static_cast<int>(threadIdx.x));
   if (column >= work.matrices.target.columns) return;
-  const Strip<T, true> source(work.matrices.source, 0, column);
+  using Loaded = std::conditional_t<Wide, Unrounded<T>, Chunk<T>>;
+  const Strip<std::conditional_t<Wide, float, T>, true> source(work.matrices.source, 0, column);
   const int* rows = work.row_of_entry + token * work.choices;
   float sums[8] = {};
   for (int first = 0; first < work.choices; first += kAtOnce) {
-    Chunk<T> chunks[kAtOnce] = {};
+    Loaded chunks[kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = first + i < work.choices ? rows[first + i] : -1;
-      if (row >= 0) chunks[i] = source.load(row);
+      if (row >= 0) chunks[i] = Loaded::load(source.at(row));
     }
 #pragma unroll
     for (int i = 0; i < 8 * kAtOnce; ++i) sums[i % 8] += chunks[i / 8][i % 8];
@@ -187,7 +188,9 @@ Status combine(const Program& program, const Queue& queue) {
                      Divisor(token_blocks)};
   const Grid grid{dim3(target.rows * token_blocks), kCombineThreads, 0, queue.overlaps};
   return with_element_type(program.dtype, [&]<class T>() {
-    return launch_kernel<combine_kernel<T>>(grid, work, queue.launch);
+    return work.matrices.source.dtype == DType::float32
+               ? launch_kernel<combine_kernel<T, true>>(grid, work, queue.launch)
+               : launch_kernel<combine_kernel<T, false>>(grid, work, queue.launch);
   });
 }
 

@@ -43,6 +43,7 @@ class Scratch {
     if (program.routing) counts = carver.array<int>(routing_counts(groups));
     if (groups.offsets.data != nullptr) {
       ends = carver.array<int>(groups.count);
+      faulty = carver.array<bool>(groups.count + 1);
       counters = carver.array<int>(program.product_count);
     }
     if (makes_nvfp4(program)) maxima = carver.array<unsigned>(quant::gpu::kMostProblems);
@@ -65,6 +66,7 @@ class Scratch {
 
   std::size_t bytes = 0;
   int *counts = nullptr, *ends = nullptr, *counters = nullptr;
+  bool* faulty = nullptr;
   std::array<int*, 4> tile_ends{};
   unsigned* maxima = nullptr;
   float* dprob_parts = nullptr;
@@ -106,17 +108,26 @@ class Run {
       INSTRIDE_TRY(quantize(copies));
     }
     INSTRIDE_TRY(combine(program_, queue_));
-    INSTRIDE_TRY(compute_dprobs(program_, scratch_.dprob_parts, scratch_.ends, queue_));
+    INSTRIDE_TRY(
+        compute_dprobs(program_, scratch_.dprob_parts, scratch_.ends, scratch_.faulty, queue_));
     for (const BiasGradient& gradient : program_.bias_gradients) {
-      INSTRIDE_TRY(compute_bias_gradient(program_, gradient, scratch_.ends, queue_));
+      INSTRIDE_TRY(
+          compute_bias_gradient(program_, gradient, scratch_.ends, scratch_.faulty, queue_));
     }
     return {};
   }
 
  private:
   Tables tables() const {
-    Tables tables{program_.groups, scratch_.ends,          program_.group_ends,
-                  scratch_.maxima, program_.product_count, {}};
+    Tables tables{.groups = program_.groups,
+                  .ends = scratch_.ends,
+                  .faulty = scratch_.faulty,
+                  .group_ends = program_.group_ends,
+                  .maxima = scratch_.maxima,
+                  .count = program_.product_count,
+                  .products = {},
+                  .probs = program_.probs,
+                  .prob_scales = program_.prob_scales};
     for (int i = 0; i < program_.product_count; ++i) {
       const Product& product = program_.product_slots[i];
       const Tiling tiling = tiling_of(product);
@@ -160,6 +171,7 @@ class Run {
     const Product product = with_rows_contiguous(program_.product_slots[index]);
     Work work = work_of(product, program_, tiling_of(product), scratch_.parts);
     work.schedule.ends = scratch_.ends;
+    work.schedule.faulty = scratch_.faulty;
     work.schedule.tile_ends = scratch_.tile_ends[index];
     if (product.split != Split::none) work.counter = scratch_.counters + index;
     if (program_.dprobs.target.present()) work.finish.dprob_parts = scratch_.dprob_parts;
@@ -176,6 +188,7 @@ class Run {
                                : results_of(product, scratch_.results, dtype, scratch_.parts);
     const Finish finish = std::exchange(work.finish, {});
     work.finish.out = results;
+    if (scratch_.parts == 1) work.finish.bias = finish.bias;
     work.finish.aligned = results.has_aligned_rows();
     INSTRIDE_TRY(engine_.multiply(work, product, queue_.launch));
     return scratch_.parts > 1

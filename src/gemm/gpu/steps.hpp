@@ -30,11 +30,15 @@ struct Tables {
 
   Groups groups;
   int* ends;
+  bool* faulty;  ///< As in `Schedule`.
   // These two are for the quantisers, and may be null.
   quant::GroupEnd* group_ends;
   unsigned* maxima;  ///< `quant::gpu::kMostProblems` words to clear.
   int count;
   OfProduct products[4];
+  // As in `Program`. The probs are float32 or float16.
+  Matrix probs;
+  std::uint8_t* prob_scales;
 };
 
 Status fill_tables(const Tables& tables, const Queue& queue);
@@ -43,7 +47,7 @@ Status fill_tables(const Tables& tables, const Queue& queue);
 Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
                  const Queue& queue);
 
-/// The `glu` epilogue as a kernel of its own, which reads the product from `source`.
+/// The `glu` epilogue as a kernel of its own, which reads the product plus its bias from `source`.
 Status activate(const Matrix& source, const Finish& finish, const Schedule& schedule,
                 bool clears_rest, const Queue& queue);
 
@@ -51,9 +55,9 @@ Status combine(const Program& program, const Queue& queue);
 
 /// `parts` is `Finish::dprob_parts`.
 Status compute_dprobs(const Program& program, const float* parts, const int* ends,
-                      const Queue& queue);
+                      const bool* faulty, const Queue& queue);
 
 Status compute_bias_gradient(const Program& program, const BiasGradient& gradient, const int* ends,
-                             const Queue& queue);
+                             const bool* faulty, const Queue& queue);
 
 }  // namespace instride::gemm

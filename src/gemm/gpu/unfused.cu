@@ -15,6 +15,7 @@ struct Params {
   int parts = 0;
   int lane_shift = 0;  ///< 2^this lanes share a chunk, and each adds up some parts.
   const int* ends = nullptr;
+  const bool* faulty = nullptr;
   int groups = 0;
   bool clears_rest = false;
 };
@@ -42,11 +43,11 @@ Status launch_by_chunks(Params params, const Queue& queue) {
   return launch_kernel<Kernel>({dim3(blocks), kThreads, 0, queue.overlaps}, params, queue.launch);
 }
 
-template <class T, class Out, bool Whole>
-INSTRIDE_DEVICE void store(const Finish& finish, Place place, const Chunk<Out>& results) {
-  const StoreEpilogue<T, Out, Whole> epilogue(finish, 0, place.column);
-  epilogue.finish(place.row, true, results, epilogue.fetch(place.row),
-                  read_prob<T>(finish.probs, place.row));
+template <class Out, bool Whole>
+INSTRIDE_DEVICE void store(const Finish& finish, Place place,
+                           const typename Chunk<Out>::Values& results) {
+  const StoreEpilogue<Out, Whole> epilogue(finish, 0, place.column);
+  epilogue.finish(place.row, true, results, epilogue.fetch(place.row), 1);
 }
 
 template <class T, class Out>
@@ -75,10 +76,18 @@ __global__ void __launch_bounds__(kThreads)
   if (!inside || own != 0) return;
 #pragma unroll
   for (int i = 0; i < Chunk<Out>::kCount; ++i) sums[i] *= finish.alpha;
+  if (finish.bias.present()) {
+    const float prob = read_prob<T>(finish.probs, place.row);
+#pragma unroll
+    for (int i = 0; i < Chunk<Out>::kCount; ++i) {
+      const int column = lesser(place.column + i, finish.out.columns - 1);
+      sums[i] = fmaf(prob, read_entry<T>(finish.bias, 0, 0, column), sums[i]);
+    }
+  }
   if (is_whole<Out>(finish.out, place.column)) {
-    store<T, Out, true>(finish, place, Chunk<Out>::round(sums));
+    store<Out, true>(finish, place, sums);
   } else {
-    store<T, Out, false>(finish, place, Chunk<Out>::round(sums));
+    store<Out, false>(finish, place, sums);
   }
 }
 
@@ -91,12 +100,14 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constan
   using Pairs = GatedStrip<T, GluForm::any>;
   const int group = first_above(params.ends, params.groups, place.row);
   if (group < params.groups) {
-    GluEpilogue<T, GluForm::any>(finish, group, place.column)
+    GluEpilogue<T, GluForm::any>(finish, place.column)
         .finish(place.row, true, Pairs(params.source, finish.glu, place.column).load(place.row), {},
                 read_prob<T>(finish.probs, place.row));
   } else if (params.clears_rest) {
-    store_chunk(finish.out, place.row, place.column, Chunk<T>{});
-    Pairs(finish.c, finish.glu, place.column).store_if(finish.c.present(), place.row, {});
+    const Chunk<T> chunk = filling<T>(params.faulty[params.groups]);
+    store_chunk(finish.out, place.row, place.column, chunk);
+    Pairs(finish.c, finish.glu, place.column)
+        .store_if(finish.c.present(), place.row, {chunk, chunk});
   }
 }
 
@@ -120,6 +131,7 @@ Status activate(const Matrix& source, const Finish& finish, const Schedule& sche
   const Params params{.source = source,
                       .finish = finish,
                       .ends = schedule.ends,
+                      .faulty = schedule.faulty,
                       .groups = schedule.groups,
                       .clears_rest = clears_rest};
   return with_element_type(source.dtype, [&]<class T>() {

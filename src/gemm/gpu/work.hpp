@@ -38,10 +38,15 @@ struct Finish {
   /// Every matrix that is read or written in bulk has aligned rows, and gate and up lie in runs
   /// that 16-byte accesses can take apart.
   bool aligned = false;
+  bool weighs_sums =
+      false;  ///< A `store` whose probs multiply all of `out`, and not just the bias.
+  const std::uint8_t* prob_scales = nullptr;  ///< Null unless the product uses them.
 
   /// A block's gates and ups come from two places in b, instead of side by side.
   INSTRIDE_PORTABLE bool spreads() const {
-    return kind == Epilogue::glu && glu.gated && 64 % glu.run.value() != 0;
+    const int run = glu.run.value();
+    const bool divides_64 = run <= 64 && (run & (run - 1)) == 0;
+    return kind == Epilogue::glu && glu.gated && !divides_64;
   }
 
   /// The first column of b in one of the two halves of a block.
@@ -53,8 +58,9 @@ struct Finish {
   static Finish of(const Product& product, const Program& program) {
     Finish finish{product.epilogue, product.out,   product.bias, product.c,  product.activations,
                   program.probs,    product.alpha, product.beta, program.glu};
-    const bool plain = product.epilogue == Epilogue::store;
-    if (plain && !(product.scales_bias && product.bias.present())) finish.probs = {};
+    if (product.weighted == Weighted::nothing) finish.probs = {};
+    finish.weighs_sums = product.epilogue == Epilogue::store && product.weighted == Weighted::out;
+    if (product.uses_prob_scales) finish.prob_scales = program.prob_scales;
     finish.aligned = is_aligned(product, program.glu);
     return finish;
   }

@@ -12,6 +12,7 @@
 
 #include "device/launch.cuh"
 #include "device/mma.cuh"
+#include "gemm/gpu/bias.cuh"
 #include "gemm/gpu/piece.cuh"
 #include "gemm/sm80/loader.cuh"
 #include "gemm/sm80/tiling.hpp"
@@ -31,7 +32,7 @@ union Storage {
 };
 
 template <class T>
-INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish, float factor,
+INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish,
                                    const Accumulator<64> (&sums)[4], int down, int across) {
   const bool wide = Piece<T>::is_wide(finish);
 #pragma unroll
@@ -41,7 +42,7 @@ INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const Finish& finish, flo
 #pragma unroll
     for (int entry = 0; entry < slab.kPerRow; entry += 2) {
       const int column = 64 * across + slab.column(entry);
-      const float2 two{factor * slab.at(i % 2, entry), factor * slab.at(i % 2, entry + 1)};
+      const float2 two{slab.at(i % 2, entry), slab.at(i % 2, entry + 1)};
       auto& narrow = shared.pieces[0].narrow;
       if (wide) {
         reinterpret_cast<float2&>(shared.pieces[down].wide_at(row, column)) = two;
@@ -95,9 +96,16 @@ INSTRIDE_DEVICE void multiply_tile(const Work& work, Add add) {
   if (tile.steps == 0) return finisher.clear();
 
   Accumulator<64> sums[4] = {};
-  const float factor = add(tile, sums);
+  const float factor = add(tile, sums) * group_factor<T>(work.finish, tile.group);
+  const int down = warp_index() / 2, across = warp_index() % 2;
+#pragma unroll
+  for (Accumulator<64>& slab : sums) slab.scale_rows({factor, factor});
+  add_bias<T, false>(sums, work.finish, tile, [&](int slab) {
+    const int row = 64 * down + 16 * slab + sums->row(0);
+    return SumsPlace{tile.column, {row, row + 8}, 64 * across};
+  });
   __syncthreads();
-  stage_results(shared, work.finish, factor, sums, warp_index() / 2, warp_index() % 2);
+  stage_results(shared, work.finish, sums, down, across);
   __syncthreads();
   Piece<T>* piece = shared.pieces;
   finisher.finish(

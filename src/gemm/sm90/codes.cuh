@@ -45,9 +45,10 @@ struct alignas(16) StepScales {
 struct QuantizedSide {
   quant::Problem codes;
   int step_bytes = 0, slab_bytes = 0;
-  int scale_words = 0;                            ///< Of a line's `StepScales`. GGUF has none.
-  bool word_scales = false;                       ///< Each is an aligned word of global memory.
-  bool by_group = false;                          ///< A tile's group picks the stretch.
+  int scale_words = 0;       ///< Of a line's `StepScales`. GGUF has none.
+  bool word_scales = false;  ///< Each is an aligned word of global memory.
+  bool by_group = false;     ///< A tile's group picks the stretch.
+  bool may_lack_scales = false;
   std::int64_t word_stride = 0, byte_stride = 0;  ///< Of the scales in global memory, in bytes.
 
   INSTRIDE_DEVICE quant::Stretch stretch_of(const Tile& tile) const {
@@ -71,6 +72,7 @@ inline constexpr int kGroupedBoxRows = 32;
 inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes,
                        const Operand& operand, const Schedule& schedule) {
   const quant::Problem& p = side.codes = codes.problem;
+  side.may_lack_scales = p.may_lack_scales();
   side.step_bytes = step_bytes_of(p.format);
   side.slab_bytes = kSlabLines * pitch_of(p.format);
   side.scale_words = quant::is_gguf(p.format) ? 0 : p.format == Format::nvfp4 ? 2 : 1;
@@ -164,15 +166,11 @@ class ScaleLoader {
     const bool floats = p.format == Format::fp8_block;
     const int blocks = p.blocks_in(stretch.length);
     const int first = first_step * (floats ? 1 : 4 * side.scale_words);
-    bytes_left_ = (blocks - first) * (floats ? 4 : 1);
+    bytes_left_ = p.lacks_scales(stretch) ? 0 : (blocks - first) * (floats ? 4 : 1);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int line = (i < 2 ? lines.x : lines.y) + i % 2 * 32 + lane_index();
-      // Only the offsets say how many packed scales the groups need, and the host never sees them.
-      const bool exists =
-          line < line_end &&
-          !(p.packed && p.scale_index(stretch, line, greater(blocks - 1, 0)) >= p.scale_count);
-      limits_[i] = exists ? 4 : 0;
+      limits_[i] = line < line_end ? 4 : 0;
       sources_[i] = static_cast<const std::uint8_t*>(p.scales.data) +
                     p.scale_index(stretch, line, first) * (floats ? 4 : 1);
     }

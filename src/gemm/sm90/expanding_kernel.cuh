@@ -25,7 +25,7 @@ namespace instride::gemm::sm90::expanding {
 template <class T, bool Gguf>
 class Multiplier {
  public:
-  static constexpr bool kCopies = !Gguf;
+  static constexpr bool kCopies = !Gguf, kTransposed = true;
 
   INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
@@ -38,12 +38,19 @@ class Multiplier {
       multiply(sums, tile);
       SumsFinisher<T, Params, Multiplier>{params_, tile, shared_.pieces[warp_ / 4], warp_ / 4,
                                           *this}
-          .finish(sums, factor);
+          .finish(sums, lacks_scales(tile) ? quant::float_of(quant::kNanBits) : factor);
     }
     wait_for_bulk_reads();
   }
 
   INSTRIDE_DEVICE void meet() const { device::meet<32 * kProductWarps>(); }
+
+  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half) const {
+    const int lane = unhoisted(lane_index()) & 31;
+    return {own_block(tile),
+            {16 * warp_ + line_of(lane, 0), 16 * warp_ + line_of(lane, 1)},
+            128 * half};
+  }
 
   INSTRIDE_DEVICE void stage(const Fragment<T, 128>& half) const {
     const int lane = unhoisted(lane_index()) & 31;
@@ -70,7 +77,7 @@ class Multiplier {
     const int lane = unhoisted(lane_index()) & 31;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int line = params_.work.b.depth_outer ? lane / 4 * 2 + half : lane / 4 + 8 * half;
+      const int line = line_of(lane, half);
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
         // The permutation of a row's columns is the same in all of a thread's rows.
@@ -94,6 +101,19 @@ class Multiplier {
   }
 
  private:
+  /// Of the warp's 16 columns of b: the one in a `half` of a lane's sums.
+  INSTRIDE_DEVICE int line_of(int lane, int half) const {
+    return params_.work.b.depth_outer ? lane / 4 * 2 + half : lane / 4 + 8 * half;
+  }
+
+  /// The loaders give zeros for such scales.
+  INSTRIDE_DEVICE bool lacks_scales(const Tile& tile) const {
+    const auto lacks = [&](const QuantizedSide& side) {
+      return side.may_lack_scales && side.codes.lacks_scales(side.stretch_of(tile));
+    };
+    return !Gguf && (lacks(params_.a_side) || lacks(params_.b_side));
+  }
+
   /// A branch in the loop costs as much as twenty instructions, so each case has a loop of its own.
   INSTRIDE_DEVICE void multiply(Sums& sums, const Tile& tile) {
     const Range steps = steps_of(params_.work.schedule, tile);

@@ -4,6 +4,7 @@
 
 #include "device/store.cuh"
 #include "gemm/engines.hpp"
+#include "gemm/gpu/bias.cuh"
 #include "gemm/gpu/copies.cuh"
 #include "gemm/sm90/codes.cuh"
 
@@ -21,8 +22,8 @@ inline Status map_out(ScaledParams& params) {
   const Matrix& out = finish.out;
   const auto is_mapped = [](std::int64_t stride) { return stride >= 0 && stride <= kMaxStride; };
   params.stores_boxes = finish.kind == Epilogue::store && finish.aligned && finish.beta == 0 &&
-                        !finish.bias.present() && out.dtype != DType::float32 &&
-                        out.columns % 8 == 0 && is_mapped(out.row) && is_mapped(out.group);
+                        out.dtype != DType::float32 && out.columns % 8 == 0 && is_mapped(out.row) &&
+                        is_mapped(out.group);
   if (!params.stores_boxes) return {};
   const MapAxis groups{greater(params.work.schedule.groups, 1), out.group, 1};
   return make_tensor_map(params.out, out.data, {out.columns},
@@ -43,6 +44,7 @@ INSTRIDE_DEVICE float factor_of(const ScaledParams& params) {
 ///
 ///     kCopies                  whether the epilogue can write `params.targets`
 ///     meet()                   waits for every thread that writes or reads the same pieces
+///     place_of(tile, half)     the `SumsPlace` of one half of the sums, which may be `kTransposed`
 ///     stage(half)              stages one half of the sums, rounded
 ///     stage_wide(sums, round)  stages 32 of each warpgroup's rows in float32, from the first sums
 ///     move_on(sums, round)     moves those of the next round there
@@ -56,10 +58,13 @@ struct SumsFinisher {
 
   INSTRIDE_DEVICE void finish(Sums& sums, float factor) const {
     if (tile.steps == 0) return clear(part_of(128 * warpgroup, 128));
-    if (factor != 1) {
+    factor *= group_factor<T>(params.work.finish, tile.group);
+    if (warp_any(factor != 1)) {
       sums[0].scale_rows({factor, factor});
       sums[1].scale_rows({factor, factor});
     }
+    add_bias<T, Stager::kTransposed>(sums, params.work.finish, tile,
+                                     [&](int half) { return stager.place_of(tile, half); });
     if (ShortPiece<T>::is_wide(params.work.finish)) {
 #pragma unroll 1
       for (int round = 0, first = 0; first < tile.rows; first += round++ % 2 == 0 ? 32 : 96) {
@@ -114,10 +119,10 @@ struct SumsFinisher {
   }
 
   /// Each way out ends in `__syncwarp`. Without it the compiler takes the main loop for divergent.
-  template <class Out>
+  template <class Element>
   INSTRIDE_DEVICE void finish_piece(const Tile& part) const {
     const Finish& finish = params.work.finish;
-    if constexpr (Stager::kCopies && std::is_same_v<Out, T>) {
+    if constexpr (Stager::kCopies && std::is_same_v<Element, T>) {
       if (params.work.copies) {
         CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread())
             .finish(piece, [&] { meet<kFinishThreads>(1 + warpgroup); });
@@ -125,7 +130,7 @@ struct SumsFinisher {
       }
     }
     Finisher<T, 64>(finish, part, own_block(tile), thread())
-        .template finish_as<Out>(
+        .template finish_as<Element>(
             [&]() -> auto& { return piece; }, [] {});
     __syncwarp();
   }

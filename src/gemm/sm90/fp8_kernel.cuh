@@ -97,7 +97,7 @@ class SquareScaleLoader {
 template <class T>
 class Multiplier {
  public:
-  static constexpr bool kCopies = false;
+  static constexpr bool kCopies = false, kTransposed = false;
 
   INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warpgroup_(warp / 4), warp_(warp % 4) {}
@@ -114,6 +114,11 @@ class Multiplier {
   }
 
   INSTRIDE_DEVICE void meet() const { device::meet<kWarpgroupThreads>(warpgroup_); }
+
+  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half) const {
+    const int row = 128 * half + 64 * warpgroup_ + 16 * warp_ + (unhoisted(lane_index()) & 31) / 4;
+    return {own_block(tile), {row, row + 8}, 0};
+  }
 
   INSTRIDE_DEVICE void stage(const Fragment<T, 128>& half) const {
     warp_store(piece().narrow, 16 * warp_, half);

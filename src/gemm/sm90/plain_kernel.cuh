@@ -15,6 +15,7 @@
 
 #include "device/store.cuh"
 #include "device/wgmma.cuh"
+#include "gemm/gpu/bias.cuh"
 #include "gemm/sm90/plain_loaders.cuh"
 
 namespace instride::gemm::sm90::plain {
@@ -46,10 +47,13 @@ class Multiplier {
       if (rows == 0) return;
       if (!multiplies || own_rows == 0) continue;
       if (params_.one_tile_each) meet<32 * kProductWarps>();
-      if (const float alpha = work.finish.alpha; alpha != 1) {
+      const float alpha = work.finish.alpha * group_factor<T>(work.finish, tile.group);
+      if (warp_any(alpha != 1)) {
         sums[0].scale_rows({alpha, alpha});
         sums[1].scale_rows({alpha, alpha});
       }
+      add_bias<T, true>(sums, work.finish, params_.own_part(tile),
+                        [&](int half) { return place_of(tile, half); });
       const int rows_of[2] = {own_rows, params_.divides_rows ? own_rows : own_rows - kHalfRows};
       Piece<T>::is_wide(work.finish) ? stage_wide(sums, rows_of) : stage_narrow(sums, rows_of);
     }
@@ -120,6 +124,14 @@ class Multiplier {
     shared_.stage_ring.warp_release_in_pair(previous);
   }
 
+  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half) const {
+    const int column = 16 * warp_ + (unhoisted(lane_index()) & 31) / 4;
+    const bool divides_rows = params_.divides_rows;
+    return {divides_rows ? 2 * tile.column + half : own_block(tile),
+            {column, column + 8},
+            divides_rows ? 0 : half * kHalfRows};
+  }
+
   INSTRIDE_DEVICE void stage_narrow(const Sums& sums, const int (&rows)[2]) {
     held_.round_from(sums[0]);
     stage(held_);
@@ -154,6 +166,7 @@ class Multiplier {
       }
       announce();
     }
+    held_ = {};  // Or the compiler keeps the old one's registers, which `add_bias` needs.
   }
 
   INSTRIDE_DEVICE void announce() {

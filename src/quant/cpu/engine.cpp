@@ -22,20 +22,29 @@ float value_at(const Problem& p, const Tile& tile, int line, int position) {
   return read_element(p.dtype, p.values.data, p.value_index(tile.stretch, line, position));
 }
 
-float maximum_of(const Problem& p, const Tile& tile, Range lines, Range positions) {
-  float maximum = 0;
+/// The largest `size(value)`. Magnitudes are ordered as their bits are, with NaN above all.
+template <class Size>
+float maximum_of(const Problem& p, const Tile& tile, Range lines, Range positions, Size size) {
+  std::uint32_t maximum = 0;
   for (int line = lines.begin; line < lines.end; ++line) {
     for (int position = positions.begin; position < positions.end; ++position) {
-      maximum = raised(std::fabs(value_at(p, tile, line, position)), maximum);
+      maximum = greater(maximum, bits_of(size(value_at(p, tile, line, position))));
     }
   }
-  return maximum;
+  return float_of(maximum);
 }
 
+float block_maximum(const Problem& p, const Tile& tile, Range lines, Range positions) {
+  if (lines.begin >= tile.nan_line) return float_of(kNanBits);
+  return maximum_of(p, tile, lines, positions, [](float x) { return std::fabs(x); });
+}
+
+/// Of the finite values.
 float tensor_maximum(const Problem& p) {
   std::atomic<float> maximum = 0;
   for_each_tile(p, [&](const Tile& tile) {
-    const float own = maximum_of(p, tile, tile.lines, tile.positions);
+    const float own = maximum_of(p, tile, tile.lines, tile.positions,
+                                 [](float x) { return std::isfinite(x) ? std::fabs(x) : 0; });
     float seen = maximum;
     while (seen < own && !maximum.compare_exchange_weak(seen, own)) {
     }
@@ -50,6 +59,10 @@ void encode(const Problem& p, const Tile& tile, const Codec& codec, int line, Ra
   for (int first = positions.begin; first < positions.end; first += kRun) {
     float x[kRun];
     for (int i = 0; i < kRun; ++i) x[i] = value_at(p, tile, line, first + i);
+    if constexpr (Codec::kHasLimit) {
+      const float limit = Codec::limit(p.dtype);
+      for (float& value : x) value = capped(raised(value, -limit), limit);
+    }
     const std::uint64_t codes = encode_run(codec, x);
     for (int i = 0; i < ceil_div(lesser(kRun, positions.end - first), kPerByte); ++i) {
       data[p.data.index(tile.stretch.matrix, line, (tile.stretch.first + first) / kPerByte + i)] =
@@ -68,7 +81,7 @@ void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
     for (int block = 0; block < kTile / kBlock; ++block) {
       const int first = tile.positions.begin + block * kBlock;
       const Range positions{first, lesser(first + kBlock, tile.positions.end)};
-      const Codec codec(maximum_of(p, tile, lines, positions), tensor_scale);
+      const Codec codec(block_maximum(p, tile, lines, positions), tensor_scale);
       if (block < tile.scale_blocks) {
         static_cast<typename Codec::Scale*>(
             p.scales.data)[p.scale_index(tile.stretch, top, first / kBlock)] = codec.scale;
@@ -83,12 +96,13 @@ void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
 
 void fill_group_ends(const Groups& groups, int length) {
   GroupEnd end;
-  for (int group = 0; group <= groups.count; ++group) {
-    const int next =
-        group < groups.count ? groups.offsets.read_clamped(group, end.elements, length) : length;
-    const int size = next - end.elements;
-    end = {next, end.blocks + ceil_div(size, GroupEnd::kBlock), end.tiles + ceil_div(size, kTile)};
-    groups.ends[group] = end;
+  Group group;
+  for (int index = 0; index <= groups.count; ++index) {
+    group = next_group(group, groups.offsets, index, groups.count, length);
+    const int size = group.owned.size();
+    end = {group.owned.end, end.blocks + ceil_div(size, GroupEnd::kBlock),
+           end.tiles + ceil_div(size, kTile), group.faulty};
+    groups.ends[index] = end;
   }
 }
 

@@ -6,15 +6,33 @@
 
 namespace instride::quant::gpu {
 
+/// Calls `use(index, group)` for each of `count` groups and then for the rest of `length`, equally
+/// often in every thread of the block. Indices past the rest own nothing.
+template <class Use>
+INSTRIDE_DEVICE void block_each_group(const Integers& offsets, int count, int length,
+                                      device::BlockScan<device::Maximum>::Shared& shared, Use use) {
+  device::BlockScan<device::Maximum> ends(shared), faults(shared);
+  bool any_bad = false;  // The same in every thread. Good offsets need no second scan.
+  for (int first = 0; first <= count; first += static_cast<int>(blockDim.x)) {
+    const int index = first + static_cast<int>(threadIdx.x);
+    const int end = index < count ? checked_offset(offsets, index, length) : length;
+    any_bad = __syncthreads_or(any_bad || end < 0) != 0;
+    const bool faulty = any_bad && faults(end < 0 ? 1 : 0).through != 0;
+    const auto own = ends(faulty && index < count ? 0 : end);
+    use(index, Group{{own.before, own.through}, faulty});
+  }
+}
+
 /// `length` is that of the axis that the groups divide.
 INSTRIDE_DEVICE void block_fill_group_ends(const Groups& groups, int length) {
   using namespace device;
   __shared__ BlockScan<Maximum>::Shared maxima;
   __shared__ BlockScan<Sum>::Shared block_sums, tile_sums;
   BlockScan<Sum> blocks(block_sums), tiles(tile_sums);
-  block_each_group(groups.offsets, groups.count, length, maxima, [&](int index, Range own) {
+  block_each_group(groups.offsets, groups.count, length, maxima, [&](int index, Group group) {
+    const Range own = group.owned;
     const GroupEnd end{own.end, blocks(ceil_div(own.size(), GroupEnd::kBlock)).through,
-                       tiles(ceil_div(own.size(), kTile)).through};
+                       tiles(ceil_div(own.size(), kTile)).through, group.faulty};
     if (index <= groups.count) groups.ends[index] = end;
   });
 }

@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Capacity>)
   release_next_kernel();
   const auto own = batch.share(static_cast<int>(gridDim.x - 1 - blockIdx.x));
   const Problem& p = batch.problems[own.problem];
-  const float maximum = load_patch<Element, Capacity>(p, p.tile(own.tile)).tile_maximum();
+  const float maximum =
+      tile_maximum(load_patch<Element, Capacity>(p, p.tile(own.tile)).finite_maximum());
   if (threadIdx.x == 0) atomicMax(batch.maxima + own.problem, __float_as_uint(maximum));
 }
 
@@ -41,14 +42,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Capacity>)
 template <class Codec, class Element>
 INSTRIDE_DEVICE void quantize_tile(const Problem& p, const Tile& tile,
                                    const Values<Element>& values, float tensor_scale) {
-  const Codecs<Codec> codecs(p, Patch(p, tile, threadIdx.x), values, tensor_scale);
+  const Codecs<Codec> codecs(p, tile, Patch(p, tile, threadIdx.x), values, tensor_scale);
   typename Codec::Scale scales[kRun];
   std::uint64_t codes[kRun];
 #pragma unroll
   for (int line = 0; line < kRun; ++line) {
     float x[kRun];
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) x[i] = values.at(line, i);
+    for (int i = 0; i < kRun; ++i) x[i] = values.template limited_at<Codec>(line, i);
     const Codec codec = codecs[line];
     scales[line] = codec.scale;
     codes[line] = encode_run(codec, x);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/chunk.cuh"
+#include "quant/gpu/limit.cuh"
 #include "quant/gpu/patch.hpp"
 
 namespace instride::quant::gpu {
@@ -61,47 +62,74 @@ struct Values {
     }
   }
 
-  INSTRIDE_DEVICE float at(int run, int i) const {
-    if constexpr (Piece::kWide) {
-      return __uint_as_float(runs[run][i]);
-    } else {
-      const float2 two = unpack<Element>(runs[run][i / 2]);
-      return i % 2 == 0 ? two.x : two.y;
-    }
+  INSTRIDE_DEVICE float at(int run, int i) const { return element(runs[run][i / kPerWord], i); }
+
+  /// As `Codec::scaled` takes it.
+  template <class Codec>
+  INSTRIDE_DEVICE float limited_at(int run, int i) const {
+    return element(limited<Codec, Element>(runs[run][i / kPerWord]), i);
   }
 
-  /// The largest magnitude that is not NaN, or 0.
+  /// The largest magnitude, or NaN if there is one.
   INSTRIDE_DEVICE float maximum(int run) const {
-    float largest = 0;
     if constexpr (Piece::kWide) {
+      float largest = 0;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) largest = fmaxf(largest, fabsf(at(run, i)));
+      for (int i = 0; i < kRun; ++i) largest = at_least(largest, fabsf(at(run, i)));
+      return largest;
     } else {
       using Pair = device::PairOf<Element>;
       const auto size = [&](int word) {
         const std::uint32_t bits = runs[run][word] & 0x7fff7fffU;
         return reinterpret_cast<const Pair&>(bits);
       };
-      const Pair pair = __hmax2(__hmax2(size(0), size(1)), __hmax2(size(2), size(3)));
+      const Pair pair = __hmax2_nan(__hmax2_nan(size(0), size(1)), __hmax2_nan(size(2), size(3)));
       const float2 two = unpack<Element>(reinterpret_cast<const std::uint32_t&>(pair));
-      largest = fmaxf(fmaxf(largest, two.x), two.y);
+      return at_least(two.x, two.y);
+    }
+  }
+
+  INSTRIDE_DEVICE float maximum() const {
+    float largest = 0;
+#pragma unroll
+    for (int run = 0; run < kRun; ++run) largest = at_least(largest, maximum(run));
+    return largest;
+  }
+
+  INSTRIDE_DEVICE float finite_maximum() const {
+    float largest = maximum();
+    if (largest <= FLT_MAX) return largest;
+    largest = 0;
+#pragma unroll
+    for (int i = 0; i < kRun * kRun; ++i) {
+      const float size = fabsf(at(i / kRun, i % kRun));
+      if (size <= FLT_MAX) largest = fmaxf(largest, size);
     }
     return largest;
   }
 
-  /// Of the whole tile. Every thread of the block calls this, once.
-  INSTRIDE_DEVICE float tile_maximum() const {
-    __shared__ unsigned of_warps[kThreads / 32];
-    float own = 0;
-#pragma unroll
-    for (int run = 0; run < kRun; ++run) own = fmaxf(own, maximum(run));
-    // Magnitudes are ordered as their bits are.
-    const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(own));
-    if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
-    __syncthreads();
-    return __uint_as_float(__reduce_max_sync(kWholeWarp, of_warps[threadIdx.x % (kThreads / 32)]));
+ private:
+  static constexpr int kPerWord = kRun / kWords;
+
+  static INSTRIDE_DEVICE float element(std::uint32_t word, int i) {
+    if constexpr (Piece::kWide) {
+      return __uint_as_float(word);
+    } else {
+      const float2 two = unpack<Element>(word);
+      return i % 2 == 0 ? two.x : two.y;
+    }
   }
 };
+
+/// The largest of the threads' magnitudes. Every thread of the block calls this, once.
+INSTRIDE_DEVICE float tile_maximum(float own) {
+  __shared__ unsigned of_warps[kThreads / 32];
+  // Magnitudes are ordered as their bits are, with NaN above all.
+  const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(own));
+  if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, of_warps[threadIdx.x % (kThreads / 32)]));
+}
 
 /// Lets a type that has a constructor lie in shared memory.
 template <class T>
@@ -116,20 +144,22 @@ template <class Codec>
 class Codecs {
  public:
   template <class Element>
-  INSTRIDE_DEVICE Codecs(const Problem& p, const Patch& patch, const Values<Element>& values,
-                         float tensor_scale)
+  INSTRIDE_DEVICE Codecs(const Problem& p, const Tile& tile, const Patch& patch,
+                         const Values<Element>& values, float tensor_scale)
       : tensor_scale_(tensor_scale) {
     if (kShared && p.squares) {
-      share(patch, values.tile_maximum());
+      share(patch, tile_maximum(values.maximum()));
       return;
     }
     const int bit = Patch::lane_bit_along(p);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       float maximum = values.maximum(i);
-      maximum = fmaxf(maximum, __shfl_xor_sync(kWholeWarp, maximum, bit));
+      // Only the 8-bit formats have groups.
+      if (Codec::Element::kBits == 8 && i >= tile.nan_line - patch.line) maximum = kInfinity;
+      maximum = at_least(maximum, __shfl_xor_sync(kWholeWarp, maximum, bit));
       if (kBlock >= kShuffled)
-        maximum = fmaxf(maximum, __shfl_xor_sync(kWholeWarp, maximum, 2 * bit));
+        maximum = at_least(maximum, __shfl_xor_sync(kWholeWarp, maximum, 2 * bit));
       maxima_[i] = maximum;
     }
     if constexpr (kShared) share(patch, line_maximum(patch));
@@ -156,7 +186,7 @@ class Codecs {
     __syncthreads();
     float maximum = 0;
 #pragma unroll
-    for (const auto& part : parts) maximum = fmaxf(maximum, part[threadIdx.x % kTile]);
+    for (const auto& part : parts) maximum = at_least(maximum, part[threadIdx.x % kTile]);
     return maximum;
   }
 

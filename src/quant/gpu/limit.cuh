@@ -1,0 +1,31 @@
+// Applies a codec's `limit` to elements as they lie in registers.
+#pragma once
+
+#include "device/numeric.cuh"
+#include "quant/codecs.hpp"
+
+namespace instride::quant {
+
+/// `word` has two 16-bit elements or one float. A NaN becomes a number, so the block's scale must
+/// come from the elements as they were.
+template <class Codec, class Element>
+INSTRIDE_DEVICE std::uint32_t limited(std::uint32_t word) {
+  if constexpr (!Codec::kHasLimit) {
+    return word;
+  } else if constexpr (std::is_same_v<Element, float>) {
+    const float limit = Codec::limit(DType::float32);
+    return bits_of(capped(raised(float_of(word), -limit), limit));
+  } else {
+    using Pair = device::PairOf<Element>;
+    const float limit =
+        Codec::limit(device::kIsBFloat16<Element> ? DType::bfloat16 : DType::float16);
+    const std::uint32_t high = device::pack<Element>(limit, limit), low = high | 0x80008000U;
+    const auto pair_of = [](const std::uint32_t& bits) {
+      return reinterpret_cast<const Pair&>(bits);
+    };
+    const Pair pair = __hmin2(__hmax2(pair_of(word), pair_of(low)), pair_of(high));
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  }
+}
+
+}  // namespace instride::quant
