@@ -70,6 +70,25 @@ def test_a_graph_is_replayed_with_new_lengths(fw):
         check_step(fw.get(results), *tensors, seqlens_k=values)
 
 
+def test_a_capture_with_the_default_pool_is_refused(fw):
+    cuda, tensors = fw.module.cuda, operands()
+    arrays = fw.put(tensors)
+    cuda.Device().synchronize()
+    with cuda.Stream(non_blocking=True) as stream:
+        out, lse, *_ = step(*arrays)
+        stream.begin_capture()
+        try:
+            with pytest.raises(instride.Unsupported, match="default pool"):
+                instride.attention(*arrays[1:])
+            with pytest.raises(instride.Unsupported, match="default pool"):
+                instride.attention_backward(*arrays, out, lse)
+        finally:
+            stream.end_capture()
+        results = step(*arrays)
+        stream.synchronize()
+    check_step(fw.get(results), *tensors)
+
+
 def test_results_and_workspace_come_from_the_pool(fw):
     cuda, arrays = fw.module.cuda, fw.put(operands())
     pool = cuda.MemoryPool()

@@ -5,6 +5,7 @@ from typing import Any
 
 import cupy
 
+from .._errors import Unsupported
 from .arrays import ArrayAdapter
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -19,10 +20,12 @@ class _CuPy(ArrayAdapter):
     # CuPy allocates from the pool of the current device, for that device's current stream.
     def empty(self, dtype: Any, like: Any, *shape: int) -> Any:
         with like.device:
+            _check_pool()
             return cupy.empty(shape, dtype)
 
     def empty_like(self, array: Any) -> Any:
         with array.device:
+            _check_pool()
             return cupy.empty_like(array, order="K")
 
     def capsule(self, array: Any) -> object:
@@ -31,6 +34,20 @@ class _CuPy(ArrayAdapter):
         if not array.flags.c_contiguous:
             _correct_strides(capsule, array)
         return capsule
+
+
+def _check_pool() -> None:
+    """A graph keeps an address after its array has gone back to the pool, as a workspace does."""
+    stream = cupy.cuda.get_current_stream()
+    # The legacy default stream, which has two handles, cannot capture.
+    if stream.ptr in (0, 1) or not stream.is_capturing():
+        return
+    if getattr(cupy.cuda.get_allocator(), "__self__", None) is cupy.get_default_memory_pool():
+        raise Unsupported(
+            "a graph that is captured with CuPy's default pool would share this call's memory with "
+            "later arrays; capture under cupy.cuda.using_allocator(pool.malloc), with a MemoryPool "
+            "that nothing else uses and that lives as long as the graph"
+        )
 
 
 def _correct_strides(capsule: object, array: Any) -> None:
