@@ -1,6 +1,6 @@
 """Transformer kernels that take tensors as they are: no copy, no host round trip, no compiling."""
 
-from . import _core
+from . import _adapters, _core
 from ._attention import attention, attention_backward
 from ._cache import append_to_cache, merge_attention, merge_attention_backward
 from ._errors import LayoutWarning, Unsupported
@@ -29,6 +29,8 @@ from ._sparse import (
 )
 
 __version__: str = _core.build_info()["version"]
+
+_adapters.register_operators()
 
 __all__ = [
     "Explanation",

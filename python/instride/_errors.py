@@ -1,4 +1,4 @@
-"""The package's exception and its warning."""
+"""The package's exception and its warnings."""
 
 import contextlib
 import re
@@ -31,6 +31,15 @@ def warn_of_layouts(engine: str, declined: Iterable[tuple[str, str, str]]) -> No
             _warned.add(kind)
             message = f"{engine} runs this call because {faster} cannot address {operand}: {reason}"
             warnings.warn(message, LayoutWarning, stacklevel=_levels_to_caller())
+
+
+def warn_of_old_copies() -> None:
+    message = (
+        "this call quantises a QuantizedWeight's weight again, because the weight has changed or "
+        "its changes cannot be seen; call update() after a change, or pass a weight that never "
+        "changes as QuantizedWeight(None, w.forward, w.backward)"
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=_levels_to_caller())
 
 
 def _levels_to_caller() -> int:

@@ -4,8 +4,9 @@ from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 from ._adapters import Holder, adapter_for
+from ._adapters.origins import UNRECORDED, Origin
 from ._core import FORMATS
-from ._errors import Unsupported
+from ._errors import Unsupported, warn_of_old_copies
 from ._operation import OPERATIONS, Values
 
 Axis: TypeAlias = int | tuple[int, int]
@@ -77,7 +78,7 @@ class Quantized(Holder):
             length = _line_size(data, word) // size * elements
         buffers = data, scales, tensor_scale, offsets
         # Traced buffers are checked when the program reads them.
-        if not adapter.is_tracing():
+        if not adapter.is_tracing(*buffers):
             options = format, word, length, scale_layout, dtype, None
             adapter.explain(_DEQUANTIZE, (None, *buffers), options)
             length = int(length)
@@ -161,7 +162,8 @@ class QuantizedWeight(Holder):
     """A weight (K, N), or a stack (G, K, N), with quantised copies that many calls can share.
 
     `quantize_weight` makes one. It goes wherever a weight goes, and each product reads the copy
-    whose blocks run along the axis that it sums over.
+    whose blocks run along the axis that it sums over. Once `weight` has changed, each call
+    quantises it for itself, with a warning, until `update` is called.
 
     Args:
         weight: Receives the gradient, and is what `update` reads. It may be float32 in a 16-bit
@@ -178,6 +180,8 @@ class QuantizedWeight(Holder):
     weight: Any
     forward: Quantized
     backward: Quantized | None
+    # None if the copies need no check.
+    _origin: Origin | str | None = None
 
     def __init__(self, weight: Any, forward: Quantized, backward: Quantized | None = None) -> None:
         if not isinstance(forward, Quantized):
@@ -196,20 +200,67 @@ class QuantizedWeight(Holder):
                     f"{name} has shape {tuple(other.shape)}; it must have that of forward, "
                     f"{forward.shape}"
                 )
-        self._hold(weight, forward, backward)
-
-    def _hold(
-        self, weight: Any, forward: Quantized, backward: Quantized | None
-    ) -> "QuantizedWeight":
         self.weight, self.forward, self.backward = weight, forward, backward
-        return self
+        self._watch(while_tracing=None)
+
+    @staticmethod
+    def _with(
+        weight: Any, forward: Quantized, backward: Quantized | None, origin: Origin | str | None
+    ) -> "QuantizedWeight":
+        x = _blank_weight()
+        x.weight, x.forward, x.backward, x._origin = weight, forward, backward, origin
+        return x
+
+    def _watch(self, while_tracing: str | None) -> None:
+        """Takes the copies for those of the weight as it is now."""
+        if self.weight is None:
+            return
+        adapter = adapter_for(self.weight, "weight")
+        if adapter.is_tracing(self):
+            self._origin = while_tracing
+        else:
+            self._origin = adapter.watch(self)
+
+    def _is_current(self) -> bool:
+        origin = self._origin
+        if origin is None or self.weight is None:
+            return True
+        return isinstance(origin, Origin) and origin.is_current(self.weight)
+
+    def _current(self) -> "QuantizedWeight":
+        if self._is_current():
+            return self
+        if not adapter_for(self.weight, "weight").is_tracing(self):
+            warn_of_old_copies()
+        return self._made_again()
+
+    def _made_again(self) -> "QuantizedWeight":
+        """With new copies for one call. Another stream or a backward may still read the old."""
+        strides = adapter_for(self.weight, "weight").strides
+
+        def like(q: Quantized) -> Quantized:
+            row, column = strides(q.data)[-2:]
+            by_columns = abs(row) < abs(column)
+            new = _aligned(self.weight, q.format, q._axis, q.scale_layout, by_columns, q.offsets)
+            return new._typed(q.dtype)
+
+        backward = None if self.backward is None else like(self.backward)
+        return self._with(self.weight, like(self.forward), backward, None)
 
     def _held(self) -> Any:
         return self.forward.data
 
     def _typed(self, dtype: Any) -> "QuantizedWeight":
         backward = None if self.backward is None else self.backward._typed(dtype)
-        return _blank_weight()._hold(self.weight, self.forward._typed(dtype), backward)
+        return self._with(self.weight, self.forward._typed(dtype), backward, self._origin)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_origin": None if self._is_current() else UNRECORDED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._origin is None:
+            self._watch(while_tracing=None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -225,8 +276,8 @@ class QuantizedWeight(Holder):
         """A view with the last two axes swapped, in which the copies have changed places."""
         weight = None if self.weight is None else self.weight.swapaxes(-2, -1)
         if self.backward is None:
-            return _blank_weight()._hold(weight, self.forward.mT, None)
-        return _blank_weight()._hold(weight, self.backward.mT, self.forward.mT)
+            return self._with(weight, self.forward.mT, None, self._origin)
+        return self._with(weight, self.backward.mT, self.forward.mT, self._origin)
 
     @property
     def T(self) -> "QuantizedWeight":
@@ -241,6 +292,11 @@ class QuantizedWeight(Holder):
         for q in (self.forward, self.backward):
             if q is not None:
                 quantize(self.weight, q.format, axis=q.axis, scale_layout=q.scale_layout, out=q)
+        if not adapter_for(self.weight, "weight").is_tracing(self):
+            if isinstance(self._origin, Origin):
+                self._origin.renew(self)
+            else:
+                self._watch(while_tracing=None)
         return self
 
     def __repr__(self) -> str:
@@ -307,27 +363,35 @@ def quantize_weight(w: Any, format: str, *, scale_layout: ScaleLayout = "plain")
             f"w has shape {tuple(w.shape)}; it must have rank 2, (K, N), or rank 3, (G, K, N)"
         )
 
-    def by_rows(x: Any, axis: str) -> Quantized:
-        """As `quantize`, with rows of data that start at aligned addresses."""
-        _, elements, size = FORMATS[format]
-        length, shape = _line_size(x, axis), list(x.shape)
-        shape[-2 if axis == "column" else -1] = (length + elements - 1) // elements * size
-        data = None
-        if shape[-1] % _ROW_BYTES != 0 and not adapter.IMMUTABLE:
-            stride = (shape[-1] // _ROW_BYTES + 1) * _ROW_BYTES
-            data = adapter.empty_bytes(x, *shape[:-1], stride)[..., : shape[-1]]
-        options = format, axis, length, scale_layout, None
-        buffers = adapter.run(_QUANTIZE, (data, None, None, x, None), options)
-        return _blank()._hold((*buffers, None), format, axis, length, scale_layout, x.dtype)
-
-    turned, (row, column) = w.swapaxes(-2, -1), adapter.strides(w)[-2:]
+    row, column = adapter.strides(w)[-2:]
     if format == "fp8_block":
-        copies = by_rows(turned, "both").mT, by_rows(w, "both")
-    elif abs(row) < abs(column):
-        copies = by_rows(turned, "row").mT, by_rows(turned, "column").mT
+        forward = _aligned(w, format, "both", scale_layout, True)
+        backward = _aligned(w, format, "both", scale_layout, False)
     else:
-        copies = by_rows(w, "column"), by_rows(w, "row")
-    return _blank_weight()._hold(w, *copies)
+        by_columns = abs(row) < abs(column)
+        forward = _aligned(w, format, "column", scale_layout, by_columns)
+        backward = _aligned(w, format, "row", scale_layout, by_columns)
+    made = QuantizedWeight._with(w, forward, backward, None)
+    made._watch(while_tracing=UNRECORDED)
+    return made
+
+
+def _aligned(
+    x: Any, format: str, axis: str, layout: ScaleLayout, by_columns: bool, offsets: Any = None
+) -> Quantized:
+    """As `quantize`, with data whose rows, or else columns, start at aligned addresses."""
+    if by_columns:
+        return _aligned(x.swapaxes(-2, -1), format, _TRANSPOSED[axis], layout, False, offsets).mT
+    adapter, (_, elements, size) = adapter_for(x, "w"), FORMATS[format]
+    length, shape = _line_size(x, axis), list(x.shape)
+    shape[-2 if axis == "column" else -1] = (length + elements - 1) // elements * size
+    data = None
+    if shape[-1] % _ROW_BYTES != 0 and not adapter.IMMUTABLE:
+        stride = (shape[-1] // _ROW_BYTES + 1) * _ROW_BYTES
+        data = adapter.empty_bytes(x, *shape[:-1], stride)[..., : shape[-1]]
+    options = format, axis, length, layout, None
+    buffers = adapter.run(_QUANTIZE, (data, None, None, x, offsets), options)
+    return _blank()._hold((*buffers, offsets), format, axis, length, layout, x.dtype)
 
 
 def _pack_quantize(

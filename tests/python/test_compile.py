@@ -123,14 +123,6 @@ assert instride.attention(*[x.numpy()] * 3).sum() == attend(x).sum()
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_eager_calls_do_not_pass_through_the_operators(cpu):
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
-    ) as profile:
-        step(dense, *dense_inputs(cpu, 2, 9))
-    assert not any("instride::" in event.name for event in profile.events())
-
-
 def test_integer_seeds_of_any_size(cpu):
     def attend(q, k, v, seed):
         return instride.attention(q, k, v, dropout=0.5, seed=seed)

@@ -58,15 +58,6 @@ def test_parameters_and_subclasses(cpu):
     assert same_bits((from_parameter, from_subclass), (expected, expected))
 
 
-def test_tensors_that_only_wrap_their_values_are_refused(cpu):
-    q, k, v = cpu.qkv(1, 5, 5)
-    fake = torch._subclasses.FakeTensorMode().from_tensor(k)
-    with pytest.raises(TypeError, match="k is a FakeTensor"):
-        instride.attention(q, fake, v)
-    with pytest.raises(TypeError, match=r"q .*not a strided tensor"):
-        torch.vmap(lambda x: instride.attention(x, k, v))(q[None])
-
-
 def test_a_tensor_whose_storage_was_freed_is_refused(cpu):
     q, k, v = cpu.qkv(1, 5, 5)
     k.untyped_storage().resize_(0)

@@ -1,10 +1,13 @@
 """Finds the adapter for a tensor's framework, and imports it on first use."""
 
+import contextlib
 import importlib
 from sys import modules
 from typing import Any, Protocol
 
 from .._operation import Operation, Values
+from .imports import when_imported
+from .origins import Origin
 
 
 class Adapter(Protocol):
@@ -18,8 +21,11 @@ class Adapter(Protocol):
 
     def explain(self, operation: Operation, tensors: Values, options: Values) -> Values: ...
 
-    def is_tracing(self) -> bool:
-        """Whether tensors only stand for later ones, so that `explain` cannot be asked."""
+    def is_tracing(self, *tensors: Any) -> bool:
+        """Whether these only stand for other tensors, so that `explain` cannot be asked."""
+
+    def watch(self, weight: Any) -> Origin | None:
+        """Notes the state of a `QuantizedWeight`'s tensor, unless that cannot change."""
 
     def dtype_or_float32(self, dtype: Any) -> Any:
         """The framework's own object for a type that the extension has accepted, or for None."""
@@ -99,6 +105,19 @@ def results_of(
         if given:
             return *outputs[:count], *given
     return outputs[0] if count == 1 else outputs[:count]
+
+
+def register_operators() -> None:
+    """Gives PyTorch the operators once it is imported, since a saved program names them."""
+    when_imported("torch", _load_operators)
+
+
+def _load_operators() -> None:
+    # Under `paddle.enable_compat`, "torch" may be Paddle, which has no such module.
+    if "torch._C" in modules:
+        # A release that the adapter cannot serve must still import. A call then gets this error.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(".torch_library", __package__)
 
 
 def _load(kind: type, name: str) -> Adapter:

@@ -10,6 +10,9 @@ import numpy as np
 
 from .. import _core
 from .._operation import Operation, Values
+from .._quant import QuantizedWeight
+from .origins import Origin
+from .parts import with_current_weights
 
 
 class ArrayAdapter(ABC):
@@ -55,14 +58,19 @@ class ArrayAdapter(ABC):
 
     def run(self, operation: Operation, tensors: Values, options: Values) -> Values:
         self.check(operation, tensors)
+        if QuantizedWeight in map(type, tensors):
+            tensors = with_current_weights(tensors)
         return operation.run(self.framework, tensors, options, ())
 
     def explain(self, operation: Operation, tensors: Values, options: Values) -> Values:
         self.check(operation, tensors)
         return operation.core.explain(self.framework, tensors, options, ())
 
-    def is_tracing(self) -> bool:
+    def is_tracing(self, *_tensors: Any) -> bool:
         return False
+
+    def watch(self, weight: Any) -> Origin:
+        return Origin(weight)
 
     def dtype_or_float32(self, dtype: Any) -> Any:
         return np.dtype(np.float32 if dtype is None else dtype)

@@ -7,11 +7,18 @@ import numpy as np
 
 from .._operation import Operation, Values
 from .arrays import ArrayAdapter
+from .origins import Origin, checksum
 
 # Older versions have only the first DLPack, which cannot carry a read-only array.
 _DLPACK_OPTIONS: dict[str, Any] = (
     {"max_version": (1, 3)} if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else {}
 )
+
+
+class _Origin(Origin):
+    def stamp_of(self, weight: Any) -> object:
+        address = weight.ctypes.data
+        return address, checksum(address, weight.shape, weight.strides, weight.itemsize)
 
 
 class _NumPy(ArrayAdapter):
@@ -23,6 +30,9 @@ class _NumPy(ArrayAdapter):
 
     def capsule(self, array: Any) -> object:
         return array.__dlpack__(**_DLPACK_OPTIONS)
+
+    def watch(self, weight: Any) -> Origin:
+        return _Origin(weight)
 
     def check(self, operation: Operation, tensors: Values) -> None:
         masked = sys.modules.get("numpy.ma")

@@ -5,15 +5,16 @@ import itertools
 from typing import Any, NoReturn
 
 import paddle
-from paddle.jit.sot.utils import no_eval_frame
 
 from .. import _core
 from .._errors import Unsupported
 from .._operation import Operation, Values
 from .._quant import Quantized, QuantizedWeight
 from . import Holder
+from .origins import Origin, checksum
+from .paddle_private import before_backward, increment_version, never_translated
 from .paddle_tensors import RULES, TENSORS, empty, empty_like
-from .parts import plain_of, put_together, take_apart
+from .parts import plain_of, put_together, take_apart, with_current_weights
 from .rules import Flags, Rule
 
 IMMUTABLE = False
@@ -41,20 +42,19 @@ FRAMEWORK = _core.Framework(
     draw_seed=TENSORS.draw_seed,
     name_dtype=_name_dtype,
     export_tensor=_refuse_export,
-    note_write=lambda tensor: tensor._bump_inplace_version(),
+    note_write=increment_version,
     exchange=_EXCHANGE,
 )
 
 
-# `to_static` would otherwise translate this function and each that it calls.
-@paddle.jit.not_to_static  # type: ignore[untyped-decorator]
-@paddle.jit.marker.force_dynamic  # type: ignore[untyped-decorator]
-@no_eval_frame  # type: ignore[untyped-decorator]
+@never_translated  # type: ignore[untyped-decorator]
 def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = ()) -> Values:
     """Only gradient rules pass `wanted`, and their calls are not autocast."""
     rule = RULES[operation.name]
     is_recorded = _check(operation, tensors, options)
     if not wanted:
+        if QuantizedWeight in map(type, tensors):
+            tensors = with_current_weights(tensors)
         tensors = _autocast(rule, tensors)
     if is_recorded:
         return _run_recorded(rule, tensors, options, wanted)
@@ -70,8 +70,24 @@ def explain(operation: Operation, tensors: Values, options: Values) -> Values:
     return operation.core.explain(FRAMEWORK, _autocast(rule, tensors), options, wanted)
 
 
-def is_tracing() -> bool:
+def is_tracing(*_tensors: Any) -> bool:
     return False
+
+
+class _Origin(Origin):
+    """Paddle's optimisers and `set_value` leave a tensor's version as it is."""
+
+    def stamp_of(self, weight: Any) -> object:
+        if not weight.is_dense() or not TENSORS.is_on_cpu(weight):
+            return None
+        address, size = weight.data_ptr(), weight.element_size()
+        strides = [stride * size for stride in weight.strides]
+        return (address, checksum(address, weight.shape, strides, size)) if address else None
+
+
+@never_translated  # type: ignore[untyped-decorator]
+def watch(weight: Any) -> Origin:
+    return _Origin(weight)
 
 
 def dtype_or_float32(dtype: Any) -> Any:
@@ -164,7 +180,7 @@ def _run_recorded(rule: Rule, tensors: Values, options: Values, wanted: Flags) -
     if call.slots and True in call.needs:
         needed = [plain_of(x) for x, need in zip(inputs, call.needs, strict=True) if need]
         for output in _Instride.apply(call, needed):
-            output._register_grad_hook(call.refuse_repeat)
+            before_backward(output, call.refuse_repeat)
     return outputs
 
 
@@ -202,7 +218,8 @@ class _Instride(paddle.autograd.PyLayer):  # type: ignore[misc]
         plain, buffers, *ctx.parts = take_apart(
             call.rule.save(inputs, detached, call.options, call.needs)
         )
-        saved = *plain, *buffers
+        # `copy_` and `set_value` count no change, and buffers of offsets are often filled again.
+        saved = tuple([x.clone() if _is_metadata(x) else x for x in (*plain, *buffers)])
         ctx.call, ctx.count, ctx.versions = call, len(plain), _versions(saved)
         ctx.forms = [(x.shape, x.dtype, x.place) for x in needed]
         ctx.save_for_backward(*[x for x in saved if x is not None])
@@ -235,6 +252,10 @@ class _Instride(paddle.autograd.PyLayer):  # type: ignore[misc]
             )
         ]
         return (filled,)
+
+
+def _is_metadata(tensor: Any) -> bool:
+    return tensor is not None and tensor.dtype in (paddle.int32, paddle.int64)
 
 
 def _versions(tensors: Values) -> list[int | None]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import paddle
 
+from .paddle_private import random_int32
 from .rules import Tensors, make_rules
 
 # Paddle tracks these too, when they are computed from a tracked tensor, as a router's ids are.
@@ -54,9 +55,8 @@ class _Tensors(Tensors):
         return self.cast(flat, values.dtype).reshape([rows, width])
 
     def draw_seed(self, like: Any) -> Any:
-        # Paddle's bounds have 32 bits, and only this form of `randint` takes a place.
-        halves = paddle._C_ops.randint(0, 2**31 - 1, [2], paddle.int32, like.place)
-        return halves.view(paddle.int64)
+        # Paddle's bounds have 32 bits.
+        return random_int32(2, like.place).view(paddle.int64)
 
     def itemsize(self, tensor: Any) -> int:
         size: int = tensor.element_size()

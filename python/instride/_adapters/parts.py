@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from .._operation import Values
-from .._quant import Quantized, QuantizedWeight, _blank, _blank_weight
+from .._quant import Quantized, QuantizedWeight, _blank
+from .origins import UNRECORDED
 
 # For each `Quantized`: its slot, its role there, and its format, axis, scale layout and dtype. Its
 # length is kept apart, since a tracer makes a symbol of that.
@@ -21,10 +22,15 @@ def plain_of(value: Any) -> Any:
     return value.weight if isinstance(value, QuantizedWeight) else value
 
 
+def with_current_weights(values: Values) -> Values:
+    """Replaces each `QuantizedWeight` whose copies may be older than its weight."""
+    return tuple([x._current() if isinstance(x, QuantizedWeight) else x for x in values])
+
+
 def for_backward(weight: Any) -> Any:
     """Without the copy that only forward reads."""
     if isinstance(weight, QuantizedWeight) and weight.backward is not None:
-        return _blank_weight()._hold(weight.weight, weight.backward, None)
+        return weight._with(weight.weight, weight.backward, None, weight._origin)
     return weight
 
 
@@ -39,7 +45,8 @@ def take_apart(values: Values) -> tuple[Values, list[Any], list[int], Forms]:
             continue
         if isinstance(value, QuantizedWeight):
             plain[slot] = value.weight
-            found.append((slot, "forward", value.forward))
+            role = "unchecked" if value._origin == UNRECORDED else "forward"
+            found.append((slot, role, value.forward))
             if value.backward is not None:
                 found.append((slot, "backward", value.backward))
         elif isinstance(value, Quantized):
@@ -64,8 +71,9 @@ def put_together(
     for at, (slot, role, format, axis, layout, dtype) in enumerate(forms):
         own = buffers[at * BUFFERS : (at + 1) * BUFFERS]
         q = _blank()._hold(own, format, axis, lengths[at], layout, dtype)
-        if role == "forward":
-            values[slot] = _blank_weight()._hold(values[slot], q, None)
+        if role in ("forward", "unchecked"):
+            origin = UNRECORDED if role == "unchecked" else None
+            values[slot] = QuantizedWeight._with(values[slot], q, None, origin)
         elif role == "backward":
             values[slot].backward = q
         elif role == "whole":

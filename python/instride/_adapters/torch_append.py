@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import get_base
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from .._operation import OPERATIONS, Values
-from . import torch as eager
+from .torch import run_unrecorded
+from .torch_private import FunctionalTensorMode, traced_base_of
 
 _APPEND = OPERATIONS["append_to_cache"]
 
@@ -40,7 +39,7 @@ def _append_to_view(
     pairs = (cache, cache[..., :0]), (rows, rows[..., :0]), (scale, None)
     caches, new, scales = (pair[::-1] if is_v else pair for pair in pairs)
     tensors = *caches, *new, seqlens_k, page_table, cu_seqlens_q, seqlens_q, *scales
-    eager.run_unrecorded(_APPEND, tensors, (engine,), ())
+    run_unrecorded(_APPEND, tensors, (engine,), ())
 
 
 def _take_apart(mode: Any, _operator: Any, _types: Any, arguments: Values, _options: Any) -> None:
@@ -49,12 +48,11 @@ def _take_apart(mode: Any, _operator: Any, _types: Any, arguments: Values, _opti
         raise TypeError("k, v, k_cache and v_cache must all be tensors, not None")
     with mode:
         for is_v, cache, rows, scale in (False, k_cache, k, k_scale), (True, v_cache, v, v_scale):
-            base = get_base(cache)  # type: ignore[no-untyped-call]
-            base = cache if base is None else base
+            base = traced_base_of(cache)
             offset = cache.storage_offset() - base.storage_offset()
             view = base, cache.shape, cache.stride(), offset
             _append_to_view(*view, is_v, rows, *batch, scale, engine)
 
 
 def register(operator: Any) -> None:
-    operator.register_torch_dispatch(FunctionalTensorMode, _take_apart)
+    torch.library.register_torch_dispatch(operator, FunctionalTensorMode, _take_apart)

@@ -36,7 +36,8 @@ class _Tensors(Tensors):
         return rows.scatter_add_(1, indices.clamp(min=0).long(), values.masked_fill(indices < 0, 0))
 
     def draw_seed(self, like: Tensor) -> Tensor:
-        return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=like.device)
+        # Inductor would replace the overload that has no generator, and lose `draw_only_once`.
+        return torch.randint(2**63 - 1, (1,), generator=None, dtype=torch.int64, device=like.device)
 
     def is_compact(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous()

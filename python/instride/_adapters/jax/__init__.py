@@ -26,8 +26,12 @@ def explain(operation: Operation, tensors: Values, options: Values) -> Values:
     return choice
 
 
-def is_tracing() -> bool:
+def is_tracing(*_tensors: Any) -> bool:
     return False  # A tracer has all that `explain` reads.
+
+
+def watch(weight: Any) -> None:
+    """An array cannot change."""
 
 
 def dtype_or_float32(dtype: Any) -> Any:

@@ -8,6 +8,7 @@ from .rule import Flags, Rule, Run, replaced
 
 _BACKWARD = OPERATIONS["attention_backward"]
 _DROPOUT, _SEED = _BACKWARD.options.index("dropout"), _BACKWARD.options.index("seed")
+_WINDOW = _BACKWARD.options.index("window")
 _PAGE_TABLE = _BACKWARD.inputs.index("page_table")
 
 
@@ -29,8 +30,10 @@ class _Forward(Rule):
         return isinstance(k, self.tensors.type) and self.tensors.itemsize(k) == 1
 
     def prepare(self, tensors: Values, options: Values) -> Values:
+        if isinstance(options[_WINDOW], list):  # The caller could change it before backward.
+            options = replaced(options, _WINDOW, tuple(options[_WINDOW]))
         dropout = options[_DROPOUT]
-        if options[_SEED] is None and isinstance(dropout, float | Real) and float(dropout) > 0:
+        if options[_SEED] is None and isinstance(dropout, (float, Real)) and float(dropout) > 0:
             return replaced(options, _SEED, self.tensors.draw_seed(tensors[self.count]))
         return options
 

@@ -42,9 +42,11 @@ class Rule:
         self.operation = operation = OPERATIONS[name]
         self.tensors = tensors
         self.count = len(operation.outputs)
+        self.differentiable = range(self.count - self.residuals)
         self.no_outputs: Values = (None,) * self.count
         self._floats = tensors.bfloat16, tensors.float16, tensors.float32
-        self._casts = tuple(self._cast_types(name) for name in operation.tensors)
+        casts = enumerate(map(self._cast_types, operation.tensors))
+        self._casts = tuple((slot, sources) for slot, sources in casts if sources)
         self._cache_slots = tuple(operation.tensors.index(name) for name in self.caches)
 
     def _cast_types(self, name: str) -> Values:
@@ -63,14 +65,15 @@ class Rule:
         cache: Any = tensors[kept[0]] if kept else None
         if isinstance(cache, self.tensors.type) and cache.dtype in self._floats:
             dtype = cache.dtype
-        return tuple(
-            self._cast(x, sources, dtype) if sources and slot not in kept else x
-            for slot, (x, sources) in enumerate(zip(tensors, self._casts, strict=True))
-        )
+        cast = list(tensors)
+        for slot, sources in self._casts:
+            if cast[slot] is not None and slot not in kept:
+                cast[slot] = self._cast(cast[slot], sources, dtype)
+        return tuple(cast)
 
     def _cast(self, x: Any, sources: Values, dtype: Any) -> Any:
         if isinstance(x, self.tensors.type):
-            return self.tensors.cast(x, dtype) if x.dtype in sources else x
+            return self.tensors.cast(x, dtype) if x.dtype != dtype and x.dtype in sources else x
         if isinstance(x, Holder):
             x = x._typed(dtype)
         # The weight only takes a gradient, which may be float32.

@@ -1,6 +1,7 @@
 """Attention's operators."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class _Backward(Operator):
         if seed is None or isinstance(seed, Tensor):
             seeds = seed, None
         else:
+            seed = int(seed) if isinstance(seed, Integral) and not isinstance(seed, int) else seed
             seeds = None, (seed + 2**63) % 2**64 - 2**63
         return causal, scale, left, right, *options[3:_SEED], *seeds, *options[_SEED + 1 :]
 

@@ -1,0 +1,106 @@
+"""Records a call that has run, eagerly or as an operator, in PyTorch's autograd graph."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from .._errors import Unsupported
+from .._operation import Values
+from .parts import put_together, take_apart
+from .rules import Rule, Run, replaced
+from .torch_private import is_transformed, is_watched
+
+
+def record(
+    rule: Rule,
+    tensors: Values,
+    plain: Values,
+    options: Values,
+    outputs: Values,
+    runners: tuple[Run, Run],
+) -> None:
+    """Makes the call the source of its `outputs`.
+
+    `plain` has the `plain_of` each argument. It is `tensors` itself only if none is quantised.
+    Backward's calls go to the first of the `runners`, or to the second if they need no more than
+    the extension.
+    """
+    count = rule.count
+    inputs, held = plain[count:], None if plain is tensors else tensors[count:]
+    if rule.constants:
+        inputs = rule.detach_constants(inputs)
+    slots, is_given = [], False
+    for slot in rule.differentiable:
+        if outputs[slot] is not None:
+            slots.append(slot)
+            is_given = is_given or plain[slot] is not None
+    if not is_given:
+        if slots:
+            _apply(None, (rule, slots, outputs, options, held, runners), *inputs)
+        return
+    # A node that writes a view may have only one output. Nodes that saved one another's outputs
+    # would never be freed, so each sees the others' detached.
+    for slot in slots:
+        seen = outputs
+        if len(slots) > 1:
+            others = tuple(x.detach() if isinstance(x, Tensor) else x for x in outputs)
+            seen = replaced(others, slot, outputs[slot])
+        is_source = plain[slot] is outputs[slot] or rule.keeps_values(slot, options)
+        target = plain[slot] if is_source else None
+        _apply(target, (rule, [slot], seen, options, held, runners), *inputs)
+
+
+class _Instride(torch.autograd.Function):
+    """The source of the outputs in `slots`.
+
+    `target` has the old values of the first of them, and in an eager call is that output itself.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, target: Tensor | None, call: Values, *inputs: Any) -> Values:
+        rule, slots, outputs, options, held, runners = call
+        if target is outputs[slots[0]]:
+            ctx.mark_dirty(target)
+        saved = rule.save(held or inputs, outputs, options, ctx.needs_input_grad[2:])
+        if held is None:
+            ctx.call = rule, slots, options, runners, None
+            ctx.save_for_backward(*saved)
+        else:
+            plain, buffers, lengths, forms = take_apart(saved)
+            ctx.call = rule, slots, options, runners, (len(plain), lengths, forms)
+            ctx.save_for_backward(*plain, *buffers)
+        ctx.set_materialize_grads(False)
+        return tuple([outputs[slot] for slot in slots])
+
+    @staticmethod
+    def backward(ctx: Any, *arrived: Tensor | None) -> Values:
+        rule, slots, options, (run, run_directly), parts = ctx.call
+        needs, incoming = ctx.needs_input_grad, list(rule.no_outputs)
+        # Forward has checked what it saved, so only the gradients and a watcher can need `run`.
+        runner = run if is_grad_enabled() or is_watched() or is_transformed() else run_directly
+        for slot, gradient in zip(slots, arrived, strict=True):
+            if gradient is not None:
+                incoming[slot] = gradient
+                if type(gradient) is not Tensor or gradient.is_neg():
+                    runner = run
+        saved = ctx.saved_tensors
+        if parts is not None:
+            count, lengths, forms = parts
+            saved = put_together(saved[:count], saved[count:], lengths, forms)
+        gradients = rule.input_gradients(runner, saved, options, needs[2:], tuple(incoming))
+        if not needs[0] or arrived[0] is None:
+            return None, None, *gradients
+        # None for values that were overwritten would drop the gradient of a view's base.
+        decay = rule.decay(options)
+        old = arrived[0] * decay if decay != 0 else rule.or_zeros(None, arrived[0])
+        return old, None, *gradients
+
+    @staticmethod
+    def jvp(_ctx: Any, *_tangents: Any) -> NoReturn:
+        raise Unsupported("instride has no forward-mode derivative; pass the primal tensors")
+
+
+# `apply` without its Python wrapper, which would run the call again for each functorch transform.
+_apply: Callable[..., Values] = super(torch.autograd.Function, _Instride).apply
