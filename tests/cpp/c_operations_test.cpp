@@ -330,7 +330,8 @@ TEST_F(COperations, SparseAttentionAndItsBackward) {
       random({2, 2, 576}), random({5, 576}), matrix(2, {0, 4, 2, 1, -1, 3}),
       zeros({2, 2, 512}),  zeros({2, 2}),    integers({2, 3}),
       random({2})};
-  const SparseAttentionGradients g{random_like(t.out), blank(t.q), blank(t.kv), blank(*t.sinks)};
+  const SparseAttentionGradients g{random_like(t.out), blank(t.q), blank(t.kv), blank(*t.sinks),
+                                   random({2, 2})};
   run<SparseAttentionPlan>(sparse_, t);
   run<SparseAttentionBackwardPlan>(sparse_, t, g);
   const Named inputs{{"q", t.q},

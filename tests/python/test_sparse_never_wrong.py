@@ -197,14 +197,16 @@ class TestSmallGradients:
 class TestHugeLogits:
     @head_counts
     @each_sum
-    @pytest.mark.parametrize("logit", [2.0**14, -(2.0**30), 2.0**127])
+    @pytest.mark.parametrize(
+        ("logit", "scale"), [(2.0**14, -1.0), (-(2.0**30), 1.0), (2.0**127, 1.0)]
+    )
     def test_equal_logits_share_the_gradient_with_the_sink(
-        self, engine, heads, deterministic, logit
+        self, engine, heads, deterministic, logit, scale
     ):
         """A float32 lse has lost the log of their count."""
         q, kv = torch.zeros(1, heads, 576), torch.zeros(63, 576)
-        q[..., -1], kv[:, -1], kv[:, 0] = 1, -logit, 1
-        options = {"keys": 63, "q": q, "kv": kv, "indices": [range(63)], "scale": -1.0}
+        q[..., -1], kv[:, -1], kv[:, 0] = 1, scale * logit, 1
+        options = {"keys": 63, "q": q, "kv": kv, "indices": [range(63)], "scale": scale}
         dout = torch.ones(1, heads, 512).bfloat16()
         for sinks, count in [(None, 63), (torch.full((heads,), logit), 64)]:
             call = attention(engine, 1, heads, 63, sinks=sinks, **options)
