@@ -223,7 +223,7 @@ def test_a_mask_sees_position_ids_that_were_overwritten(mode):
         mask, ids = make_mask(2, 9, 9), torch.arange(9)[None]
         for first in (4, 2, 9):
             values, kept = two_documents(first, 9 - first)
-            ids.copy_(values)
+            (ids.data if first == 2 else ids).copy_(values)
             with Operators() as operators:
                 outs = [attend(layer, *inputs, mask, position_ids=ids)[0] for layer in layers]
             torch.testing.assert_close(outs, [formula(*inputs, kept)] * len(layers))
@@ -250,12 +250,89 @@ def test_offsets_skip_the_unused_rows_of_a_static_cache():
     torch.testing.assert_close(out, formula(q, k[:, :, :9], v[:, :, :9], two_documents(4, 5)[1]))
 
 
-def test_a_mask_refuses_a_change_that_it_would_lose():
-    mask = make_mask(1, 4, 4)
-    with pytest.raises(instride.Unsupported, match="masked_fill_"):
-        mask.masked_fill_(torch.eye(4, dtype=torch.bool), -math.inf)
-    with pytest.raises(instride.Unsupported, match="in place"):
-        mask[..., 0] = -math.inf
+EDITS = {
+    "slice": lambda mask: mask[:, :, :4, :4].zero_(),
+    "assignment": lambda mask: mask.__setitem__((..., slice(4)), 0),
+    "method": lambda mask: mask.masked_fill_(torch.arange(9) < 4, 0),
+    "operator": lambda mask: mask.__imul__(torch.arange(9) >= 4),
+    "out": lambda mask: torch.mul(mask, torch.arange(9) >= 4, out=mask),
+    "data": lambda mask: mask.data[..., :4].zero_(),
+    "new data": lambda mask: setattr(mask, "data", mask * (torch.arange(9) >= 4)),
+    "alias": lambda mask: mask.detach().to("cpu").contiguous().mT[:, :, :4].fill_(0),
+    "numpy": lambda mask: mask.numpy()[..., :4].fill(0),
+    "dlpack": lambda mask: torch.from_dlpack(mask)[..., :4].zero_(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_a_mask_reaches_the_layers(edit, mode):
+    inputs, kept = operands(2, 9, 9), torch.ones(9, 9, dtype=torch.bool).tril()
+    with mode():
+        mask = make_mask(2, 9, 9)
+        torch.testing.assert_close(attend(None, *inputs, mask)[0], formula(*inputs, kept))
+        EDITS[edit](mask)
+        kept[:, :4] = True
+        assert torch.equal((mask == 0)[1, 0], kept)
+        torch.testing.assert_close(attend(None, *inputs, mask)[0], formula(*inputs, kept))
+
+
+def test_an_edit_in_a_graph_reaches_the_layers():
+    inputs, kept = operands(2, 9, 9), torch.ones(9, 9, dtype=torch.bool).tril()
+    kept[:, :4] = True
+
+    def call(mask=None):
+        mask = make_mask(2, 9, 9) if mask is None else mask
+        assert isinstance(mask, torch.Tensor)
+        mask[:, :, :4, :4].zero_()
+        return attend(None, *inputs, mask)[0]
+
+    for arguments in (), (make_mask(2, 9, 9),):
+        torch.testing.assert_close(compiled(call, "aot_eager")(*arguments), formula(*inputs, kept))
+
+
+def test_a_mask_keeps_the_padding_that_it_was_made_from():
+    inputs, tokens = operands(2, 9, 9), padding([4, 9], 9, "left").bool()
+    arguments = {"batch_size": 2, "q_length": 9, "kv_length": 9, "attention_mask": tokens}
+    mask, kept = make_mask(**arguments), stock_mask(**arguments)
+    tokens.fill_(True)
+    assert torch.equal(mask == 0, kept)
+    torch.testing.assert_close(attend(None, *inputs, mask)[0], formula(*inputs, kept))
+
+
+def test_a_layer_that_is_not_causal_overrules_a_causal_mask():
+    for seed in range(200):
+        arguments, kind, pads = random_mask_arguments(random.Random(seed), "cpu")
+        if kind != "causal":
+            continue
+        queries = arguments["q_length"]
+        kept = stock_mask(**arguments)[:, :, -1:]  # The last query sees every key in use.
+        inputs = operands(len(kept), queries, kept.shape[3])
+        out, _ = attend(None, *inputs, make_mask(**arguments), is_causal=False)
+        torch.testing.assert_close(out, formula(*inputs, kept), msg=f"{seed=} {pads=}")
+
+    inputs, arguments = operands(2, 9, 9), {"batch_size": 2, "q_length": 9, "kv_length": 9}
+    mask = make_mask(**arguments, mask_function=masks.sliding_window_causal_mask_function(3))
+    band = torch.ones(9, 9, dtype=torch.bool).triu(-2).tril(2)
+    for causal, kept in (False, band), (True, band.tril()):
+        torch.testing.assert_close(
+            attend(None, *inputs, mask, is_causal=causal)[0], formula(*inputs, kept)
+        )
+    chunks = masks.chunked_causal_mask_function(6, torch.zeros(2, dtype=torch.int64))
+    with pytest.raises(instride.Unsupported, match="is_causal=False"):
+        attend(
+            None,
+            *inputs,
+            make_mask(**arguments, mask_function=chunks, local_size=6),
+            is_causal=False,
+        )
+
+
+@pytest.mark.parametrize("offsets", [[0, 2, 6, 4, 9], [0, 2, 10]])
+def test_bad_offsets_beside_a_bias_give_nan(offsets):
+    packing = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor(offsets))
+    out, _ = attend(None, *operands(1, 9, 9), torch.zeros(1, 1, 9, 9), **packing)
+    assert out[:, :2].isfinite().all() and out[:, 2:].isnan().all()
 
 
 def test_a_masks_size_needs_no_tensor():
@@ -307,7 +384,8 @@ def test_bad_input():
 def test_a_mask_moves_to_another_device():
     mask = make_mask(2, 4, 4, attention_mask=padding([2, 4], 4, "left"))
     moved = mask.to("meta", non_blocking=True)
-    assert {x.device.type for x in vars(moved).values() if torch.is_tensor(x)} == {"meta"}
+    held = [moved, *vars(moved.described).values()]
+    assert {x.device.type for x in held if torch.is_tensor(x)} == {"meta"}
     assert (mask == 0).device.type == "cpu"
 
 

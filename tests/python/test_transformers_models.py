@@ -17,6 +17,7 @@ from test_transformers_support import (
     switched,
     transformers,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import instride
 
@@ -242,6 +243,14 @@ OTHER_MODELS = {
     "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "moe_layers": []},
     "bloom": {},  # Its own attention adds the mask to the scores.
     "doge": {},  # It computes with the mask before it passes it on.
+    # The causal layers of these two say that they are not.
+    "pegasus_x": {
+        "decoder_layers": 1,
+        "decoder_ffn_dim": 32,
+        "encoder_ffn_dim": 32,
+        "block_size": 4,
+    },
+    "nllb-moe": {"decoder_layers": 1, "decoder_ffn_dim": 32, "encoder_ffn_dim": 32},
 }
 
 
@@ -262,6 +271,203 @@ def test_other_kinds_of_model(family, side):
         hidden = model.eval()(**inputs).last_hidden_state
         outputs.append(hidden if config.is_encoder_decoder else hidden[mask.bool()])
     torch.testing.assert_close(outputs[1], outputs[0])
+
+
+SMALL = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+TEXT = {**SMALL, "vocab_size": 128, "pad_token_id": 0}
+
+
+def small_model(family, implementation, kind=transformers.AutoModel, **settings):
+    """The same weights for every implementation."""
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+    torch.manual_seed(0)
+    model = kind.from_config(config, attn_implementation=implementation).eval()
+    for parameter in model.parameters():
+        if parameter.dim() == 2:
+            torch.nn.init.normal_(parameter, std=1 / 6)
+    return model
+
+
+def packing(*lengths):
+    offsets = torch.tensor([0, *lengths]).cumsum(0).int()
+    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+
+
+@pytest.mark.parametrize("tower", ["clip_vision_model", "siglip_vision_model"])
+@pytest.mark.parametrize("lengths", [(19, 25), (17, 17)], ids=["longer", "as long as the patches"])
+def test_the_texts_offsets_do_not_divide_images(tower, lengths):
+    vision = {**SMALL, "model_type": tower, "image_size": 16, "patch_size": 4, "vocab_size": 128}
+    settings = {"vision_config": vision, "text_config": {**TEXT, "model_type": "llama"}}
+    settings.update(image_token_index=2, vision_feature_layer=-1)
+    settings["vision_feature_select_strategy"] = "default" if "clip" in tower else "full"
+    positions = torch.cat([torch.arange(n) for n in lengths])[None]
+    inputs = {"input_ids": tokens("cpu", 1, sum(lengths)).masked_fill(positions < 16, 2)}
+    inputs.update(pixel_values=torch.randn(2, 3, 16, 16), position_ids=positions, use_cache=False)
+    ours, stock = (
+        small_model("llava", name, **settings)(**inputs, **packing(*lengths)).last_hidden_state
+        for name in ("instride", "sdpa")
+    )
+    torch.testing.assert_close(ours, stock)
+
+
+def test_offsets_divide_an_encoder_of_text():
+    ids, positions = tokens("cpu", 1, 12), torch.cat([torch.arange(5), torch.arange(7)])[None]
+    ours = small_model("bert", "instride", **TEXT)(ids, position_ids=positions, **packing(5, 7))
+    stock = small_model("bert", "sdpa", **TEXT)
+    apart = [stock(part).last_hidden_state for part in ids.split([5, 7], 1)]
+    torch.testing.assert_close(ours.last_hidden_state, torch.cat(apart, 1))
+
+
+def test_the_texts_offsets_do_not_divide_cross_attention():
+    from transformers.models.mllama import MllamaTextConfig, MllamaTextModel
+
+    config = MllamaTextConfig(**TEXT, num_key_value_heads=2, cross_attention_layers=[1])
+    model = MllamaTextModel(config).eval()
+    torch.nn.init.ones_(model.layers[1].cross_attn_attn_gate)
+    inputs = {"position_ids": torch.arange(12)[None] % 6, "use_cache": False, **packing(6, 6)}
+    inputs["cross_attention_states"] = 9 * torch.randn(1, 12, 32)
+    outputs = []
+    for name in "instride", "eager":
+        model.set_attn_implementation(name)
+        outputs.append(model(tokens("cpu", 1, 12), **inputs).last_hidden_state)
+    torch.testing.assert_close(*outputs)
+
+
+@pytest.mark.parametrize("family", ["bart", "t5"])
+def test_offsets_are_refused_between_an_encoder_and_a_decoder(family):
+    model, ids = (
+        small_model(family, "instride", **TEXT, **OTHER_MODELS[family]),
+        tokens("cpu", 1, 12),
+    )
+    with pytest.raises(instride.Unsupported, match="attends to an encoder"):
+        model(ids, decoder_input_ids=ids, **packing(5, 7))
+
+
+@pytest.mark.parametrize(("family", "causal"), [("llama", False), ("bert", True)])
+def test_layers_overrule_the_models_causality(family, causal, calls):
+    """sdpa follows them only in a batch with no pads, so it gets each row alone."""
+    ours, stock = (small_model(family, name, **TEXT) for name in ("instride", "sdpa"))
+    ids, lengths = tokens("cpu", 2, 12), [7, 12]
+    before = stock(ids).last_hidden_state
+    for layer in (*ours.modules(), *stock.modules()):
+        if hasattr(layer, "is_causal"):
+            layer.is_causal = causal
+    expected = stock(ids).last_hidden_state
+    assert not torch.allclose(expected, before, atol=0.01)
+    torch.testing.assert_close(ours(ids).last_hidden_state, expected)
+    padded = ours(ids, attention_mask=padding(lengths, 12, "right")).last_hidden_state
+    for row, n in enumerate(lengths):
+        torch.testing.assert_close(padded[row, :n], stock(ids[row, None, :n]).last_hidden_state[0])
+    assert all(options["bias"] is None for _, options in calls["attention"])
+    torch.compiler.reset()
+    graph = torch.compile(ours, backend="eager", fullgraph=True)
+    torch.testing.assert_close(graph(ids, use_cache=False).last_hidden_state, expected)
+
+
+def test_an_edited_mask_gives_eagers_logits():
+    outputs = []
+    for name in "instride", "eager":
+        model, ids = small_model("llama", name, **TEXT), tokens("cpu", 2, 12)
+        mask = transformers.masking_utils.create_causal_mask(
+            model.config, model.embed_tokens(ids), None, None
+        )
+        mask[:, :, :4, :4].zero_()
+        outputs.append(model(ids, attention_mask=mask).last_hidden_state)
+    torch.testing.assert_close(*outputs)
+
+
+def test_deepseek_v4_extends_its_mask():
+    settings = {**TEXT, "head_dim": 32, "q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2}
+    settings.update(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    settings.update(sliding_window=8, index_n_heads=2, index_head_dim=16, index_topk=3)
+    settings["layer_types"] = ["compressed_sparse_attention", "sliding_attention"]
+    ours, stock = (
+        small_model("deepseek_v4", name, **settings)(tokens("cpu", 2, 20)).last_hidden_state
+        for name in ("instride", "eager")
+    )
+    torch.testing.assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_mask_survives_checkpointing_under_saved_tensor_hooks(reentrant, calls):
+    """BERT passes its mask by position, so that a checkpoint saves it."""
+    gradients = []
+    for name in "instride", "sdpa":
+        dropouts = {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0}
+        model = small_model("bert", name, **TEXT, **dropouts).train()
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+            output = model(tokens("cpu", 2, 12), attention_mask=padding([7, 12], 12, "right"))
+        output.pooler_output.sum().backward()
+        gradients.append(model.embeddings.word_embeddings.weight.grad)
+    torch.testing.assert_close(*gradients)
+    assert [options["bias"] for _, options in calls["attention"]] == [None] * 4
+
+
+def test_left_pads_in_a_mask_of_the_least_value_give_eagers_gradients(device):
+    """A pad's row lies wholly under that value, and the last pad's logits are scored."""
+    ids, dtype = tokens(device, 1, 256), DTYPES[device]
+    kept = torch.ones(1, 1, 256, 256, dtype=torch.bool, device=device).tril()
+    kept[..., :8] = False
+    mask = torch.zeros_like(kept, dtype=dtype).masked_fill(~kept, torch.finfo(dtype).min)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(kept[0, 0, -1], -100)}
+    stock, norms = causal_model("llama", device, num_hidden_layers=4).to(dtype).train(), []
+    for model in switched(stock, dtype), stock:
+        model(**batch).loss.backward()
+        norms.append(torch.cat([p.grad.flatten() for p in model.parameters()]).double().norm())
+    torch.testing.assert_close(*norms, rtol=max(4 * torch.finfo(dtype).eps, 1e-5), atol=0)
+
+
+def jit_trace(function, *inputs):
+    return torch.jit.trace(function, tuple(x[:1, :5] for x in inputs))
+
+
+def fx_trace(function, *inputs):
+    return make_fx(function)(*inputs)
+
+
+def export(function, *inputs):
+    module = torch.nn.Module()
+    module.forward = function
+    return torch.export.export(module, inputs, strict=False).module()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("trace", [jit_trace, fx_trace, export])
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_trace_serves_other_padding(family, trace):
+    ours, stock = (small_model(family, name, **TEXT) for name in ("instride", "eager"))
+    ours.requires_grad_(False)
+    ids = tokens("cpu", 2, 12)
+    traced = trace(
+        lambda ids, mask: ours(ids, attention_mask=mask, use_cache=False).last_hidden_state,
+        ids.flip(1),
+        torch.ones_like(ids),
+    )
+    masks = [padding([7, 11], 12, side) for side in ("left", "right")]
+    for mask in masks + [masks[0] ^ masks[1]] * (trace is not export):
+        expected = stock(ids, attention_mask=mask).last_hidden_state
+        torch.testing.assert_close(traced(ids, mask)[mask.bool()], expected[mask.bool()])
+
+
+def test_a_compiled_checkpoint_keeps_the_fast_variant():
+    """BERT passes its mask by position, so that the compiler shows it the checkpoint."""
+    model, graphs = small_model("bert", "instride", **{**TEXT, "num_hidden_layers": 1}), []
+    inputs = {"input_ids": tokens("cpu", 2, 12), "attention_mask": padding([7, 12], 12, "right")}
+    expected = model(**inputs).last_hidden_state
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
+    model.encoder.layer[0].training = True
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    torch.testing.assert_close(compiled(**inputs).last_hidden_state, expected)
+    code = graphs[0].print_readable(print_output=False)
+    assert "checkpoint" in code and "masked_fill" not in code
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -149,3 +149,17 @@ def draw_only_once(seed: Tensor) -> None:
         elif node not in seen:
             seen.add(node)
             pending += node.all_input_nodes
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the host can read its values, with no tracer to fix what it does with them."""
+    return not (torch.compiler.is_compiling() or is_traced() or is_stand_in(tensor))
+
+
+def scaled_mm(*operands: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return torch._scaled_mm(*operands, out_dtype=out_dtype)  # type: ignore[arg-type]
+
+
+def allowing_graphs(count: int) -> Any:
+    """A context in which one function may be compiled that many times."""
+    return torch._dynamo.config.patch(recompile_limit=count)

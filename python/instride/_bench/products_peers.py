@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, silu
 
+from .._adapters.torch_private import allowing_graphs
 from .products_inputs import Inputs, Shape
 from .timing import Call
 
@@ -34,7 +35,7 @@ def call(x: Inputs, any_shape: bool = False) -> Call:
     if x.x.device.type not in _COMPILES_ON:
         return Call(partial(_mlp, _swiglu, x))
     run = partial(_mlp, _compiled_swiglu(any_shape), x)
-    return Call(run, partial(torch._dynamo.config.patch, recompile_limit=_MOST_GRAPHS))
+    return Call(run, partial(allowing_graphs, _MOST_GRAPHS))
 
 
 def _mlp(activation: Callable[[Tensor, Tensor], Tensor], x: Inputs) -> Tensor:

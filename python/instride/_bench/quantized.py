@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import Quantized, quantize, quantize_weight
+from .._adapters.torch_private import scaled_mm
 from .._reference import gguf
 from . import products
 from .harness import Case, Contender, Settings, Workload, check_copy
@@ -166,7 +167,7 @@ def _peers(row: str, x: Inputs, settings: Settings) -> list[Contender]:
     if b.format == "fp8_block" and isinstance(a, Quantized) and on_gpu:
         left, right = (q.data.view(torch.float8_e4m3fn) for q in (a, b))
         of_left, of_right = (q.scales.T.contiguous().T for q in (a, b))
-        return [peer(partial(torch._scaled_mm, left, right, of_left, of_right, out_dtype=a.dtype))]
+        return [peer(partial(scaled_mm, left, right, of_left, of_right, out_dtype=a.dtype))]
     return []
 
 

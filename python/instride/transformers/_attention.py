@@ -8,8 +8,13 @@ from torch import Tensor
 
 import instride
 
+from .._adapters.torch_private import base_of
 from .._torch_arguments import autocast_dtype, beside
+from .._torch_offsets import spoiled_rows
+from ._layer import attends_within_text, knows_if_causal
 from ._mask import Mask, same_document
+from ._mask_function import reverse_causality
+from ._mask_tensor import resolved
 
 # Arguments that change the result, and that `attention` has no counterpart of.
 _UNSERVED = {
@@ -37,7 +42,7 @@ def _refuse_unserved(extras: dict[str, Any]) -> None:
 def _is_head_major(x: Tensor) -> bool:
     """Whether (B, Hk, S, D) is compact, and reaches the kernel as it is."""
     # Inductor loses the offset of a view that `as_strided` is applied to.
-    is_lost = torch.compiler.is_compiling() and x._base is not None
+    is_lost = torch.compiler.is_compiling() and base_of(x) is not x
     return x.is_contiguous() and autocast_dtype(x) in (None, x.dtype) and not is_lost
 
 
@@ -77,12 +82,22 @@ def _window(causal: bool, size: int | tuple[int, int] | None) -> tuple[int | Non
     return left, 0 if causal else right
 
 
+def _for_layer(mask: Mask, layer: object, causal: bool | None) -> Mask:
+    """Under sdpa and flash attention, a layer's is_causal overrules a plain mask's."""
+    if causal is None or mask.is_causal is None or bool(causal) == mask.is_causal:
+        return mask
+    queries, keys = mask.shape[2:]
+    if queries == 1 or (causal and queries != keys) or not knows_if_causal(type(layer)):
+        return mask
+    return reverse_causality(mask)
+
+
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor | None,
+    attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
@@ -96,7 +111,7 @@ def attention_forward(
     deterministic: bool | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (B, H, S, D) and returns (B, S, H, Dv). A mask overrides is_causal and the window."""
+    """Takes (B, H, S, D) and returns (B, S, H, Dv). A mask overrides the window."""
     _refuse_unserved(extras)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
@@ -110,14 +125,17 @@ def attention_forward(
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
 
-    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    mask, bias = None, position_bias
-    if isinstance(attention_mask, Mask):
-        mask = attention_mask
-        # Only the layer knows whether an explicit mask is causal.
-        if cu_seq_lens_q is None and (mask.explicit is None or causal):
+    stated = getattr(module, "is_causal", None) if is_causal is None else is_causal
+    causal = bool(stated)
+    if cu_seq_lens_q is not None and not attends_within_text(module, causal):
+        cu_seq_lens_q = cu_seq_lens_k = None
+    given, mask, bias = resolved(attention_mask), None, position_bias
+    if isinstance(given, Mask):
+        mask = _for_layer(given, module, stated)
+        # Only the layer knows whether a mask of another pattern is causal.
+        if cu_seq_lens_q is None and (given.is_pattern or causal):
             mask = mask.divided(extras.get("position_ids"), module)
-            cu_seq_lens_q = cu_seq_lens_k = mask.offsets
+            cu_seq_lens_q = cu_seq_lens_k = mask.offsets if mask.explicit is None else None
         packed = cu_seq_lens_q is not None
         if (
             mask.explicit is not None
@@ -129,13 +147,13 @@ def attention_forward(
             bias, mask = _both(bias, mask.kept()), None
         else:
             options["window"] = mask.window
-    elif attention_mask is None:
+    elif given is None:
         options["window"] = _window(causal, sliding_window)
-    elif attention_mask.ndim == 4:
-        bias = _both(bias, attention_mask)
+    elif given.ndim == 4:
+        bias = _both(bias, given)
     else:
         raise ValueError(
-            f"attention_mask reached a layer with shape {tuple(attention_mask.shape)}. "
+            f"attention_mask reached a layer with shape {tuple(given.shape)}. "
             "It must be 4-D, or come from one of transformers' mask functions"
         )
 
@@ -161,4 +179,7 @@ def attention_forward(
             )
 
     out: Tensor = instride.attention(q, k, v, bias=beside(q, bias), **options)
+    if bias is not None and cu_seq_lens_q is not None:  # The offsets have become a part of it.
+        spoiled = spoiled_rows(batch * queries, cu_seq_lens_q, cu_seq_lens_k).view(batch, -1, 1, 1)
+        out = out * torch.where(spoiled, math.nan, 1).to(out.dtype)
     return out.view(batch, queries, *out.shape[-2:]), None

@@ -57,11 +57,13 @@ def experts_forward(
     skipped = (top_k_index < 0) | (top_k_index >= experts)
     ids, order = top_k_index.masked_fill(skipped, experts).flatten().sort(stable=True)
     offsets = torch.searchsorted(ids, torch.arange(experts, device=ids.device), right=True)
-    rows = instride.grouped_matmul(x[order // choices], w1, offsets, bias=b1)
+    # Each entry is read once, so backward sums a token's gradients in float32.
+    rows = x[:, None].expand(-1, choices, -1)[order // choices, order % choices]
+    rows = instride.grouped_matmul(rows, w1, offsets, bias=b1)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
     rows = instride.grouped_matmul(rows, w2, offsets, bias=b2)
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(rows, ids.clamp(max=experts - 1))
     rows = torch.empty_like(rows).index_copy(0, order, rows).view(tokens, choices, w2.shape[2])
-    out = (rows * top_k_weights.masked_fill(skipped, 0)[..., None]).sum(1)
+    out = (rows * top_k_weights.float().masked_fill(skipped, 0)[..., None]).sum(1)
     return out.type_as(hidden_states)

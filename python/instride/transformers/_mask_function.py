@@ -8,7 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from .. import Unsupported
+from .._adapters.torch_private import assert_async, is_traced
 from ._mask import Mask, offsets_of, readable
+from ._mask_tensor import as_tensor
 from ._pattern import recognise
 
 
@@ -44,7 +47,7 @@ def _describe_rows(mask: Mask, padding: Tensor | None) -> bool:
         if has_holes:
             return False
     else:
-        torch._assert_async(
+        assert_async(
             ~irregular,
             "instride: in a graph, the tokens of each row of attention_mask must be one run, "
             "which with a cache ends at the last query. Pass a 4-D mask",
@@ -54,13 +57,48 @@ def _describe_rows(mask: Mask, padding: Tensor | None) -> bool:
     if padded or spare_keys:
         mask.used_k = used
     if on_left:
-        mask.rows = torch.arange(batch + 1, device=mask.device)
-        mask.first_k = pad(first, (0, 1))
-        mask.first_q = mask.rows * queries
+        rows = torch.arange(batch + 1, device=mask.device)
+        mask.rows, mask.first_k = rows.clamp(max=batch - 1), pad(first, (0, 1), value=keys)
+        mask.first_q = rows * queries
         if banded and from_start:
             skipped = first.clamp(max=queries)
             mask.first_q, mask.used_q = mask.first_q + pad(skipped, (0, 1)), queries - skipped
     return True
+
+
+def _describe(
+    mask: Mask,
+    window: tuple[int | None, int | None],
+    diagonal: int | Tensor,
+    padding: Tensor | None,
+    offsets: Tensor | None,
+) -> Mask:
+    mask.is_pattern, mask.window, mask.diagonal, mask.offsets = True, window, diagonal, offsets
+    # Only the compiler's graphs are sure to keep an assertion about the padding.
+    is_unchecked = not torch.compiler.is_compiling() and is_traced()
+    if is_unchecked or not _describe_rows(mask, padding):
+        mask.padding = padding
+        mask.explicit = mask.kept_in_documents()
+    return mask
+
+
+def reverse_causality(mask: Mask) -> Mask:
+    """As flash attention reads it: both sides of a window that is not causal are alike."""
+    if not mask.is_pattern:
+        raise Unsupported("a layer with is_causal=False got a mask of causal chunks")
+    if mask.reversed is not None:
+        return mask.reversed
+    (batch, _, queries, keys), left, padding = mask.shape, mask.window[0], mask.padding
+    end = mask.diagonal + queries
+    if mask.is_causal and (isinstance(end, Tensor) or end != keys):  # A cache has unused rows.
+        used = torch.arange(keys, device=mask.device) < end
+        padding = used.expand(batch, -1) if padding is None else padding & used
+    window = left, left if mask.is_causal else 0
+    other = _describe(Mask(mask.shape, mask.device), window, mask.diagonal, padding, mask.offsets)
+    other.may_be_packed = mask.may_be_packed
+    if not torch.compiler.is_compiling():
+        mask.reversed = other
+    return other
 
 
 def make_mask(
@@ -70,37 +108,40 @@ def make_mask(
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
-    attention_mask: Tensor | Mask | None = None,
+    attention_mask: Tensor | None = None,
     use_vmap: bool = False,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
+    local_size: int | None = None,
     **hints: Any,
-) -> Mask:
-    if isinstance(attention_mask, Mask):  # With a static cache, `generate` has made it already.
-        return attention_mask
-    blank = (batch_size, 1, q_length, kv_length), dtype, torch.device(device)
+) -> Tensor:
+    """A model that allows a skip lets other implementations go by each layer's is_causal."""
+    mask = Mask((batch_size, 1, q_length, kv_length), torch.device(device))
     diagonal = q_offset - kv_offset
     nothing_cached = not isinstance(diagonal, Tensor) and diagonal == 0 and q_length == kv_length
-    may_be_packed = attention_mask is None and nothing_cached and q_length > 1
+    mask.may_be_packed = attention_mask is None and nothing_cached and q_length > 1
 
     # A model's own functions come with use_vmap.
     pattern = None if use_vmap else recognise(mask_function)
     if pattern is not None and (pattern.documents is None or q_length == kv_length):
-        mask = Mask(*blank)
-        mask.window, mask.diagonal = (pattern.left, pattern.right), diagonal
-        padding = None
+        padding = offsets = None
         if attention_mask is not None:
             padding = attention_mask[:, kv_offset : kv_offset + kv_length].bool()
             padding = pad(padding, (0, kv_length - padding.shape[1])).expand(batch_size, -1)
-        if _describe_rows(mask, padding):
-            if pattern.documents is not None:
-                mask.offsets = offsets_of(pattern.documents[:, 1:] != pattern.documents[:, :-1])
-            elif pattern.right == 0:
-                mask.may_be_packed = may_be_packed
-            return mask
+        if pattern.documents is not None:
+            offsets = offsets_of(pattern.documents[:, 1:] != pattern.documents[:, :-1])
+        _describe(mask, (pattern.left, pattern.right), diagonal, padding, offsets)
+        causal = pattern.right == 0
+        if offsets is not None or not causal:
+            mask.may_be_packed = False
+        if offsets is not None or (allow_is_causal_skip if causal else allow_is_bidirectional_skip):
+            mask.is_causal = causal
+        return as_tensor(mask, dtype)
 
-    mask = Mask(*blank)
-    mask.may_be_packed = may_be_packed
+    if allow_is_causal_skip and local_size is not None:
+        mask.is_causal = True
     mask.explicit = sdpa_mask(
         batch_size=batch_size,
         q_length=q_length,
@@ -113,4 +154,4 @@ def make_mask(
         use_vmap=use_vmap,
         device=device,
     )
-    return mask
+    return as_tensor(mask, dtype)
