@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from harness import INF, Operators, same_bits
@@ -16,7 +17,9 @@ from test_compat import (
 )
 from torch.utils.checkpoint import checkpoint
 
+import instride
 from instride import Unsupported, compat
+from instride.compat import _flash
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
@@ -102,6 +105,39 @@ def test_what_is_returned(engine, form):
     assert is_empty.any() == ("qkv" not in form) and not out[is_empty].any()
     with pytest.raises(Unsupported, match="return_attn_probs"):
         f.run(*f.tensors, dropout_p=0.1, return_attn_probs=True)
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array])
+@pytest.mark.parametrize("form", FORMS)
+def test_numbers_may_be_tensors_or_numpys(cpu, form, kind):
+    f = Form(cpu, form)
+    options = {"window_size": (5, -1), "softmax_scale": 0.25, "softcap": 2.0, "dropout_p": 0.5}
+    options |= {"causal": True, "deterministic": True}
+    held = {name: kind(value)[()] for name, value in options.items()}
+    expected = step(partial(f.run, **options), *f.tensors)
+    assert same_bits(step(partial(f.run, **held), *f.tensors), expected)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_many_queries_on_one_key_keep_flash_attentions_bound(
+    engine, dtype, deterministic, monkeypatch
+):
+    """dv is the sum of dout's rows, which the plain formula rounds once."""
+    monkeypatch.setattr(_flash, "attention", partial(instride.attention, engine=engine.name))
+    q, k, v = engine.qkv(1, 339, 1, heads=12, kv_heads=12, d=160, dtype=dtype)
+    _, (_, _, dv) = step(partial(compat.flash_attn_func, deterministic=deterministic), q, k, v)
+    _, (_, _, exact) = step(dense_formula, *(x.cpu().double() for x in (q, k, v)))
+    rounding = (exact.to(dtype) - exact).abs().max()
+    assert (dv.cpu() - exact).abs().max() <= 2 * rounding + 2e-4
+
+
+@pytest.mark.parametrize("form", STACKED)
+def test_a_stack_is_differentiable_under_a_transform(cpu, form):
+    f = Form(cpu, form)
+    *others, stack = f.tensors
+    found = torch.func.grad(lambda x: f.run(*others, x).sum())(stack)
+    f.run(*others, stack.requires_grad_()).sum().backward()
+    assert same_bits(found, stack.grad)
 
 
 @pytest.mark.parametrize("form", FORMS[3:])
@@ -224,6 +260,10 @@ def test_derivatives_that_are_not_served(cpu, form):
         (TypeError, "window_size", 5),
         (TypeError, "window_size", (1, 2, 3)),
         (TypeError, "window_size", (None, 2)),
+        (TypeError, "window_size", torch.ones(2)),
+        (TypeError, "window_size", torch.ones(2, 2).int()),
+        (TypeError, "softmax_scale", torch.ones(2)),
+        (Unsupported, "softmax_scale", torch.ones((), requires_grad=True)),
         (TypeError, "softcap", None),
         (ValueError, "softcap", float("nan")),
         (ValueError, "alibi_slopes", torch.ones(5)),

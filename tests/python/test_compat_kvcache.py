@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache`, against a step that is done one sequence at a time."""
 
+import numpy as np
 import pytest
 import torch
 from harness import NAN, Operators, same_bits
@@ -220,11 +221,54 @@ def test_a_cuda_graph_replays_with_new_lengths(engine, place):
     assert_accurate(results, exact, plain)
 
 
+@on_each_device
+@pytest.mark.parametrize(
+    ("place", "name", "values"),
+    [
+        *[(place, "cache_seqlens", [ROOM, ROOM - 2, -1, -3, 2**31 - 1]) for place in PLACES],
+        (("slots",), "cache_batch_idx", [-1, 5]),
+        (("slots", "leftpad"), "cache_batch_idx", [-1, 5]),
+        (("leftpad",), "cache_leftpad", [-1, 35, ROOM + 1, -(2**31)]),
+        (("pages",), "block_table", [-1, 10]),
+    ],
+)
+def test_a_bad_value_on_the_device_gives_nan_for_its_sequence(
+    engine, place, name, values, monkeypatch
+):
+    monkeypatch.setattr("instride.compat._kvcache.has_values", lambda x: False)
+    a = make_step(engine, *place, "rotary", causal=True)
+    expected = run(a)[:2]
+    for cache in a["k_cache"], a["v_cache"]:
+        cache.nan_to_num_(7)
+    for value in values:
+        a[name][2] = value
+        for result, right in zip(run(a)[:2], expected, strict=True):
+            assert result[2].isnan().all(), value
+            assert same_bits(result[:2], right[:2]), value
+
+
+@on_each_device
+def test_a_query_past_the_rotary_tables_is_nan(engine):
+    a = make_step(engine, "rotary", new=1, causal=True, cache_seqlens=ROOM - 1)
+    out = flash_attn_with_kvcache(**a)
+    assert out[:, 0].isfinite().all() and out[:, 1:].isnan().all()
+
+
+@pytest.mark.parametrize("kind", [np.int32, torch.tensor])
+def test_one_length_may_be_any_integer(cpu, kind):
+    a = make_step(cpu, cache_seqlens=40)
+    assert same_bits(run(a | {"cache_seqlens": kind(40)}), run(a))
+
+
 @pytest.mark.parametrize(
     ("error", "message", "changes"),
     [
         (ValueError, "need cache_seqlens", lambda a: {"cache_seqlens": None}),
         (ValueError, "cache_seqlens is -1", lambda a: {"cache_seqlens": -1}),
+        (ValueError, "is 94 and 3 rows are new", lambda a: {"cache_seqlens": ROOM - 2}),
+        (ValueError, r"\[1\] is 96", lambda a: {"cache_seqlens": torch.tensor([0, ROOM, 0])}),
+        (ValueError, r"\[2\] is -1", lambda a: {"cache_seqlens": torch.tensor([0, 0, -1])}),
+        (ValueError, "holds 96", lambda a: {"cache_seqlens": ROOM + 1, "k": None, "v": None}),
         (TypeError, "cache_seqlens must be", lambda a: {"cache_seqlens": [1, 2, 3]}),
         (TypeError, "cache_seqlens has dtype", lambda a: {"cache_seqlens": torch.ones(3)}),
         (ValueError, "cache_leftpad has shape", lambda a: {"cache_leftpad": torch.ones(2).int()}),

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -50,6 +50,17 @@ def check_device(name: str, x: Tensor, q: Tensor) -> None:
         raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
 
 
+def scalar(name: str, x: Any) -> Any:
+    """The number in a NumPy scalar or a tensor of one element. Anything else stays as it is."""
+    if isinstance(x, (int, float)) or not hasattr(x, "item"):
+        return x
+    if math.prod(x.shape) != 1:
+        raise TypeError(f"{name} has shape {tuple(x.shape)}; it must be one number")
+    if getattr(x, "requires_grad", False):
+        raise Unsupported(f"{name} requires grad, and would get none")
+    return x.item()
+
+
 def score_options(
     softmax_scale: float | None,
     causal: bool,
@@ -62,13 +73,15 @@ def score_options(
         left, right = window_size
     except (TypeError, ValueError):
         raise TypeError(f"window_size must be two integers, not {window_size!r}") from None
-    if not isinstance(left, (int, Integral)) or not isinstance(right, (int, Integral)):
+    left, right = scalar("window_size", left), scalar("window_size", right)
+    if not isinstance(left, int) or not isinstance(right, int):
         raise TypeError(f"window_size must be two integers, not {window_size!r}")
+    softcap = scalar("softcap", softcap)
     if not isinstance(softcap, (float, Real)):
         raise TypeError(f"softcap must be a real number, not {type(softcap).__name__}")
     return {
-        "scale": softmax_scale,
-        "causal": causal,
+        "scale": scalar("softmax_scale", softmax_scale),
+        "causal": scalar("causal", causal),
         "window": (None if left < 0 else left, None if right < 0 else right),
         "softcap": None if softcap <= 0 else softcap,
         "alibi_slopes": alibi_slopes,

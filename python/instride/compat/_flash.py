@@ -10,7 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from .. import Unsupported, attention
-from ._arguments import FLASH_NAMES, call, check_indices, check_shape, flash_lse, score_options
+from ._arguments import (
+    FLASH_NAMES,
+    call,
+    check_indices,
+    check_shape,
+    flash_lse,
+    scalar,
+    score_options,
+)
 from ._stacked import stacked_attention
 
 
@@ -173,6 +181,10 @@ def _run(
     return_attn_probs: bool,
     options: dict[str, Any],
 ) -> Any:
+    dropout_p, deterministic = (
+        scalar("dropout_p", dropout_p),
+        scalar("deterministic", deterministic),
+    )
     if return_attn_probs and dropout_p:
         raise Unsupported(
             "return_attn_probs with dropout_p asks for the matrix of weights, which is never "

@@ -1,14 +1,23 @@
 """FlashAttention-2's decoding step."""
 
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import threshold
 
 from .. import Unsupported, append_to_cache, attention
+from .._adapters.torch_private import has_values
 from .._torch_arguments import autocast_dtype
-from ._arguments import FLASH_NAMES, call, check_indices, check_shape, flash_lse, score_options
+from ._arguments import (
+    FLASH_NAMES,
+    call,
+    check_indices,
+    check_shape,
+    flash_lse,
+    scalar,
+    score_options,
+)
 from ._leftpad import attention_past_padding
 from ._rotary import check_tables, rotated
 
@@ -54,12 +63,22 @@ def flash_attn_with_kvcache(
 
     Returns:
         `out`, or `(out, lse)`. They and the other options are as in `flash_attn_func`.
+
+    Raises:
+        ValueError: A length on the host is negative, or leaves no room for the new rows. On a GPU
+            such a length makes its sequence's result NaN.
     """
     batch = check_shape("q", q, "B", "Sq", "H", "D").shape[0]
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     _check_caches(q, k_cache, v_cache, cache_batch_idx, cache_leftpad, block_table)
     room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    lengths = _lengths(cache_seqlens, q)
+    appends = k is not None or v is not None
+    new = (
+        check_shape("k", k, batch, "new rows", k_cache.shape[2], q.shape[3]).shape[1]
+        if appends
+        else 0
+    )
+    lengths = _lengths(cache_seqlens, q, new, room)
     is_rotary = rotary_cos is not None or rotary_sin is not None
     is_autocast = autocast_dtype(q) is not None
 
@@ -68,16 +87,17 @@ def flash_attn_with_kvcache(
     if table is None and (k_cache.shape[0] != batch or is_autocast or cache_leftpad is not None):
         table = torch.arange(batch, dtype=torch.int32, device=q.device)[:, None]
 
-    if k is not None or v is not None:
-        k = check_shape("k", k, batch, "new rows", k_cache.shape[2], q.shape[3])
+    if k is not None:
         if lengths is None:
             raise ValueError("k and v need cache_seqlens, which says where they are written")
         if is_rotary:
             cos, sin = check_tables(rotary_cos, rotary_sin, q, room)
             is_masked = causal or any(side is not None for side in options["window"])
-            q = rotated(q, cos, sin, lengths, advance=is_masked, interleaved=rotary_interleaved)
-            k = rotated(k, cos, sin, lengths, advance=True, interleaved=rotary_interleaved)
-        lengths = lengths + k.shape[1]
+            q = rotated(
+                q, cos, sin, lengths, new, advance=is_masked, interleaved=rotary_interleaved
+            )
+            k = rotated(k, cos, sin, lengths, new, advance=True, interleaved=rotary_interleaved)
+        lengths = threshold(lengths + new, new - 1, -1)  # A negative length stays negative.
         call(append_to_cache, FLASH_NAMES, k, v, k_cache, v_cache, lengths, page_table=table)
     elif is_rotary:
         raise ValueError("rotary_cos and rotary_sin need k and v")
@@ -123,11 +143,23 @@ def _check_caches(
         raise ValueError(f"k_cache has {k_cache.shape[0]} slots, but q has {batch} sequences")
 
 
-def _lengths(cache_seqlens: int | Tensor | None, q: Tensor) -> Tensor | None:
-    if cache_seqlens is None:
+def _lengths(given: int | Tensor | None, q: Tensor, new: int, room: int) -> Tensor | None:
+    if given is None:
         return None
-    if isinstance(cache_seqlens, (int, Integral)):
-        if cache_seqlens < 0:
-            raise ValueError(f"cache_seqlens is {cache_seqlens}; it must be at least 0")
-        return q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int64)
-    return check_indices("cache_seqlens", cache_seqlens, q, q.shape[0])
+    if not isinstance(given, Tensor) or given.dim() == 0:
+        given = scalar("cache_seqlens", given)
+    if isinstance(given, int):
+        _check_length("cache_seqlens", given, new, room)
+        return q.new_full(q.shape[:1], given, dtype=torch.int64)
+    lengths = check_indices("cache_seqlens", given, q, q.shape[0])
+    if lengths.is_cpu and has_values(lengths):
+        for index, length in enumerate(lengths.tolist()):
+            _check_length(f"cache_seqlens[{index}]", length, new, room)
+    return lengths
+
+
+def _check_length(name: str, length: int, new: int, room: int) -> None:
+    if length < 0:
+        raise ValueError(f"{name} is {length}; it must be at least 0")
+    if length + new > room:
+        raise ValueError(f"{name} is {length} and {new} rows are new, but the cache holds {room}")

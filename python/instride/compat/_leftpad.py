@@ -41,15 +41,17 @@ def _attend(
             f"{k_cache.stride()} and v_cache {v_cache.stride()}"
         )
     room = k_cache.shape[1]
-    starts = starts.clamp(0, room)
-    first = slots.clamp(0, k_cache.shape[0] - 1) * steps[0] + starts * steps[1]
+    first = slots * steps[0] + starts * steps[1]
+    # A bad value could name another sequence's rows. A negative length makes the result NaN.
+    is_valid = (slots >= 0) & (slots < k_cache.shape[0])
+    is_valid &= (starts >= 0) & (starts <= ends) & (ends <= room)
     rows = torch.arange(room, dtype=torch.int32, device=q.device)
     results: tuple[Tensor, Tensor] = attention(
         q,
         k_rows,
         v_rows,
         page_table=first[:, None].add(rows, alpha=steps[1]),
-        seqlens_k=ends.clamp(0, room) - starts,
+        seqlens_k=torch.where(is_valid, ends - starts, -1),
         alibi_slopes=alibi_slopes,
         scale=scale,
         causal=causal,

@@ -1,5 +1,7 @@
 """Rotary position embedding of the rows that a decoding step adds."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -21,15 +23,27 @@ def check_tables(cos: object, sin: object, q: Tensor, room: int) -> tuple[Tensor
 
 
 def rotated(
-    x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, *, advance: bool, interleaved: bool
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    starts: Tensor,
+    new_rows: int,
+    *,
+    advance: bool,
+    interleaved: bool,
 ) -> Tensor:
-    """Turns x (B, S, H, D) in float32. Row i is at `starts` + i, or without `advance` `starts`."""
+    """Turns x (B, S, H, D) in float32. Row i is at `starts` + i, or without `advance` `starts`.
+
+    The tables cover the cache, so a new row outside them makes its sequence NaN in `attention`.
+    A query that comes after the new rows and lies outside them becomes NaN here.
+    """
     positions = starts[:, None]
     if advance:
         positions = positions + torch.arange(x.shape[1], device=x.device)
-    # Only a row that lies outside the cache is clamped.
-    positions = positions.clamp(0, cos.shape[0] - 1)
-    cos, sin = (table[positions].unsqueeze(2).float() for table in (cos, sin))
+    inside = positions.clamp(0, cos.shape[0] - 1)
+    cos, sin = (table[inside].unsqueeze(2).float() for table in (cos, sin))
+    if advance and x.shape[1] > new_rows:
+        cos = cos.masked_fill((inside != positions)[..., None, None], math.nan)
     half = cos.shape[-1]
     if interleaved:
         real, imaginary = slice(0, 2 * half, 2), slice(1, 2 * half, 2)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import Unsupported, attention
 from .._torch_arguments import check_tensor
-from ._arguments import call
+from ._arguments import call, scalar
 
 _NAMES = {
     "q": "query",
@@ -44,6 +44,7 @@ def scaled_dot_product_attention(
         Unsupported: float64, float32 on a GPU, nested tensors, or a head size of 0.
     """
     _check_operands(query, key, value, enable_gqa)
+    dropout_p, scale = scalar("dropout_p", dropout_p), scalar("scale", scale)
     align = "top_left"
     if type(attn_mask).__name__ == "CausalBias":  # Importing the class would load the compiler.
         align = _corner(attn_mask, query, key, is_causal)

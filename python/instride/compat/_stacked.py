@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import attention, attention_backward
+from .._adapters.torch_private import has_values
 from .._torch_arguments import autocast
 
 # The options that are tensors, which autograd must keep and watch.
@@ -16,7 +17,7 @@ def stacked_attention(q: Tensor | None, stack: Tensor, *, return_lse: bool, **op
     """`attention`, where axis -3 of `stack` holds k and v, after q if that is None."""
     slopes = options["alibi_slopes"]
     if (
-        torch.compiler.is_compiling()  # A graph would fill the slices by copies in any case.
+        not has_values(stack)  # A graph would fill the slices by copies in any case.
         or not (stack.requires_grad and torch.is_grad_enabled())
         or getattr(slopes, "requires_grad", False)  # `attention` refuses that gradient.
     ):
