@@ -228,8 +228,14 @@ Status multiply(const Plan& plan, const Program& program, const Launch& launch) 
   const Grid grid{
       dim3(plan.parts, ceil_div(product.columns, plan.columns), ceil_div(product.rows, plan.rows)),
       2 * plan.rows + 32, kHopperBytes<Storage<T, 128>>, true, p.cluster};
-  INSTRIDE_TRY((plan.columns == 64 ? launch_kernel<product_kernel<T, 64>>(grid, p, launch)
-                                   : launch_kernel<product_kernel<T, 128>>(grid, p, launch)));
+  Status launched = plan.columns == 64 ? launch_kernel<product_kernel<T, 64>>(grid, p, launch)
+                                       : launch_kernel<product_kernel<T, 128>>(grid, p, launch);
+  if (!launched.ok()) {
+    // A partition of the GPU, such as a green context's, may have no room for a large cluster.
+    Plan narrower = plan;
+    narrower.parts /= 2;
+    return p.cluster > 2 ? multiply<T>(narrower, program, launch) : launched;
+  }
   if (plan.in_cluster()) return {};
   return add_parts(p.out, plan.parts, Finish::of(product, program), program.dtype, {launch, true});
 }
