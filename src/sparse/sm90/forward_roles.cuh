@@ -30,7 +30,8 @@ struct ForwardStorage {
   SharedTile<T, D - kHeldColumns, kHeads> q_rest;  ///< Transposed, since that needs no padding.
   /// On each head's output so far. Those that come with a q finish the item before.
   float factors[kStages][kHeads];
-  /// A bit for each slot. One that is bad, or in a row of a bad length, is not valid.
+  /// A bit for each slot. One that is bad, or in a row of a bad length, is not valid. A warp
+  /// whose slots are all valid leaves its byte of `bad` stale.
   alignas(8) std::uint8_t valid[kStages][kLoaderWarps], bad[kStages][kLoaderWarps];
   int is_last[kStages];
   Barrier loaded[kStages], weighed[kStages], freed[kStages];
@@ -72,17 +73,19 @@ class Loader {
     if (is_q) length_ = p.slots.checked_length(row);
     const int index = is_q ? head() : key_.get(p.slots);
     const bool is_last = !is_q && next_slot_ >= length_;
-    const bool is_bad = length_ < 0 || key_.is_bad(p.slots);
+    const PendingKey key = key_;
     // Loads return in order, so this one must not queue behind the copies.
     key_.fetch(p.slots, row, own_slot(next_slot_, warp_), greater(length_, 0));
     warp_gather<D>(shared_.stages[stage], warp_, is_q ? p.q.at<const T>(row) : p.kv.at<const T>(0),
                    is_q ? p.q.head : p.kv.row, index);
     shared_.loaded[stage].arrive_after_copies();
     const unsigned valid = __ballot_sync(kWholeWarp, index >= 0);
-    const unsigned bad = __ballot_sync(kWholeWarp, is_bad);
+    if (valid != ~0U) {
+      const unsigned bad = __ballot_sync(kWholeWarp, length_ < 0 || key.is_bad(p.slots));
+      if (lane_index() == 0) shared_.bad[stage][warp_] = static_cast<std::uint8_t>(bad);
+    }
     if (lane_index() == 0) {
       shared_.valid[stage][warp_] = static_cast<std::uint8_t>(valid);
-      shared_.bad[stage][warp_] = static_cast<std::uint8_t>(bad);
       if (warp_ == 0) shared_.is_last[stage] = is_last;
       shared_.loaded[stage].arrive();
     }
@@ -196,7 +199,8 @@ class Scorer {
     if ((valid.x & valid.y) != ~0U) {
       has_key = (valid.x | valid.y) != 0;
       const auto bad = reinterpret_cast<const uint2&>(shared_.bad[stage]);
-      const float masked = (bad.x | bad.y) != 0 ? kNotANumber : -kInfinity;
+      const float masked =
+          ((bad.x & ~valid.x) | (bad.y & ~valid.y)) != 0 ? kNotANumber : -kInfinity;
       const unsigned own[2] = {valid.x >> scores.column(0), valid.y >> scores.column(0)};
 #pragma unroll
       for (int i = 0; i < 2 * scores.kPerRow; ++i) {
