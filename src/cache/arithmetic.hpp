@@ -12,24 +12,8 @@ namespace instride::cache {
 /// would round some values to another code. Finite values saturate. An infinity has no code and
 /// becomes NaN, as does every value under a scale of 0.
 INSTRIDE_PORTABLE std::uint32_t encode_pair(float low, float high, float scale) {
-  const auto scaled = [scale](float value) {
-    return fabsf(value) == INFINITY || scale == 0 ? NAN : value / scale;
-  };
-  return quant::E4M3::encode_pair(scaled(low), scaled(high));
-}
-
-/// Writes NaN over every `step`-th element, from `first`, of a row of the cache.
-INSTRIDE_PORTABLE void spoil_row(const Transfer& t, int heads, Pages::Place place, int first,
-                                 int step) {
-  const Array& cache = t.cache;
-  const int bytes = cache.wide ? 4 : cache.dtype == DType::uint8 ? 1 : 2;
-  for (int i = first; i < heads * t.size; i += step) {
-    const std::int64_t index = place.outer * cache.outer + place.row * cache.row +
-                               i / t.size * cache.head + i % t.size * cache.column;
-    for (int byte = 0; byte < bytes; ++byte) {
-      static_cast<std::uint8_t*>(cache.data)[index * bytes + byte] = 0xff;
-    }
-  }
+  const float divisor = scale == 0 ? NAN : scale;
+  return quant::E4M3::encode_pair((low + 0 * low) / divisor, (high + 0 * high) / divisor);
 }
 
 /// What one part counts for in a line.

@@ -31,7 +31,7 @@ struct Append {
   struct Move {
     bool kept = false;
     Pages::Place from{}, to{};
-    bool spoiled = false;  ///< Its sequence's offsets or count are bad, so NaN takes its place.
+    int sequence = 0;
   };
 
   int batch = 0, heads = 0;
@@ -54,11 +54,11 @@ struct Append {
         lengths.read_clamped(index, 0, 2 * attention::kMaxRows) - sequence.length + own;
     if (position < 0 || position >= room) return {};
     const Pages::Place to = pages.place(index, position);
-    return {to.exists(), {sequence.outer, own}, to, is_spoiled(index)};
+    return {to.exists(), {sequence.outer, own}, to, index};
   }
 
- private:
-  /// Either offset of a fall may be the bad one, so the sequences on both sides are spoiled too.
+  /// Whether a sequence's offsets or count are bad, so that NaN takes the place of its rows. Either
+  /// offset of a fall may be the bad one, so the sequences on both sides are spoiled too.
   INSTRIDE_PORTABLE bool is_spoiled(int index) const {
     const auto falls = [&](int other) {
       return fresh.packed() && 0 <= other && other < batch &&
@@ -68,6 +68,7 @@ struct Append {
            falls(index + 1);
   }
 
+ private:
   /// The last that starts at or before `row`, or the first. Some sequence, if the offsets fall.
   INSTRIDE_PORTABLE int packed_sequence_of(int row) const {
     int low = 0;

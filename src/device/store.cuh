@@ -127,32 +127,40 @@ INSTRIDE_DEVICE void warp_store(const Accumulator<Columns>& source, const float 
   }
 }
 
-/// As `warp_store`, without rounding. A quad writes 32 contiguous bytes at a time.
+/// As `warp_store`, without rounding. A quad writes 32 contiguous bytes at a time. The stores are
+/// predicated by hand: after a branch, ptxas may take the caller's whole loop for divergent.
 template <int Columns, class Target>
 INSTRIDE_DEVICE void warp_store_unrounded(const Accumulator<Columns>& source,
                                           const float (&factors)[2], const RowFormat& format,
                                           Target target) {
-  const bool in_pairs = format.aligned && format.columns % 2 == 0;
+  const auto store = [&]<int Count>(std::int64_t stride) INSTRIDE_INLINED {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const GlobalRow<float> row = target(half);
-    const int columns = row.present ? format.columns - source.column(0) : 0;
-    float* own = row.data + source.column(0) * format.column_stride;
-    const auto value = [&](int entry) { return source.at(half, entry) * factors[half]; };
-    if (in_pairs) {
+    for (int half = 0; half < 2; ++half) {
+      const GlobalRow<float> row = target(half);
+      const int columns = row.present ? format.columns - source.column(0) : 0;
+      float* own = row.data + source.column(0) * stride;
 #pragma unroll
-      for (int entry = 0; entry < source.kPerRow; entry += 2) {
-        const int column = source.column_step(entry);
-        if (column < columns)
-          reinterpret_cast<float2&>(own[column]) = {value(entry), value(entry + 1)};
+      for (int entry = 0; entry < source.kPerRow; entry += Count) {
+        const int present = source.column_step(entry) < columns;
+        const float value = source.at(half, entry) * factors[half];
+        if constexpr (Count == 2) {
+          asm volatile(
+              "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(
+                  present),
+              "l"(own), "f"(value), "f"(source.at(half, entry + 1) * factors[half]));
+        } else {
+          asm volatile(
+              "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(present),
+              "l"(own), "f"(value));
+        }
+        own += (source.column_step(entry + Count) - source.column_step(entry)) * stride;
       }
-      continue;
     }
-#pragma unroll
-    for (int entry = 0; entry < source.kPerRow; ++entry) {
-      if (source.column_step(entry) < columns) *own = value(entry);
-      own = unhoisted(own + (entry % 2 == 0 ? 1 : 7) * format.column_stride);
-    }
+  };
+  if (format.aligned && format.columns % 2 == 0) {
+    store.template operator()<2>(1);
+  } else {
+    store.template operator()<1>(unhoisted(format.column_stride));
   }
 }
 

@@ -78,11 +78,14 @@ TEST(BackwardScratch, PiecesAreAlignedInsideTheWorkspaceAndShareNoByte) {
       uses.add_rows<Statistics>(residuals, p.queries, p.batch, p.heads, 1, 8);
     }
     uses.add(scratch.sums, wanted.sum_count * sizeof(float), 128);
-    for (const auto& [partial, columns] : {std::pair{scratch.partial_dk, p.head_size},
-                                           std::pair{scratch.partial_dv, p.value_size}}) {
-      // They are read in whole chunks of 16 bytes.
-      const int heads = wanted.parts > 1 ? wanted.parts * p.kv_heads : 0;
-      uses.add_rows<float>(partial, p.keys, p.batch, heads, ceil_div(columns, 8) * 8, 16);
+    for (const PartialSums& partial : {scratch.partial_dk, scratch.partial_dv}) {
+      for (int job = 0; job < wanted.parts * partial.runs; ++job) {
+        float* first = partial.at(job / partial.runs, 0, 0, 0);
+        const Operand run{first + job % partial.runs * partial.run_stride(),
+                          partial.at(0, 1, 0, 0) - partial.data, PartialSums::kRun,
+                          partial.at(0, 0, 0, 1) - partial.data};
+        uses.add_rows<float>(run, p.keys, p.batch, p.kv_heads, PartialSums::kRun, 64);
+      }
     }
     ASSERT_EQ(uses.most(), 1);
   }

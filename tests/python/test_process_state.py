@@ -120,7 +120,7 @@ def every_family(engine):
     long = engine.qkv(1, 1, 5000)
     a, b = engine.randn(64, 8192), engine.randn(8192, 64)  # Split along K, in a large cluster.
     x, w = engine.randn(600, 512), engine.randn(2, 512, 512)
-    offsets = engine.offsets([200, 400])
+    offsets = engine.ints([200, 600])
     options = {"engine": engine.name}
     return {
         "attention": lambda: instride.attention(q, k, v, **options),

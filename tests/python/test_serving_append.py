@@ -61,8 +61,8 @@ def test_every_16_bit_value_is_rounded_and_saturated(engine, dtype, scale):
     x = new.to(engine.device)
     instride.append_to_cache(x, x, *float8, engine.ints([512]), engine=engine.name, **scales)
     for codes in (k.cpu(), v.cpu(), cache.encode(new, torch.tensor([scale]))):
-        assert torch.equal(codes[~new.isnan()], expected[~new.isnan()])
-        assert (codes[new.isnan()] % 128 == NAN_CODE).all()
+        assert torch.equal(codes[new.isfinite()], expected[new.isfinite()])
+        assert (codes[~new.isfinite()] % 128 == NAN_CODE).all()
 
 
 @caches

@@ -129,10 +129,12 @@ def test_nothing_to_read(engine, queries, missing):
     batch = 0 if missing == "sequences" else 3
     q, k, v = pool(engine, queries, batch, pages=0 if missing == "pages" else 2)
     table = engine.ints([0]).expand(batch, 0 if missing == "entries" else 4)
-    call = Forward(engine, q, k, v, page_table=table, seqlens_k=engine.ints([20] * batch))
+    call = Forward(engine, q, k, v, page_table=table, seqlens_k=engine.ints([0] * batch))
     out, lse = call.run_into(**call.blank_outputs())
     assert out.shape == q.shape
     assert (out == 0).all() and (lse == -INF).all()
+    past_the_room = engine.ints([20] * batch)
+    assert all(x.isnan().all() for x in call.run_into(out=out, lse=lse, seqlens_k=past_the_room))
 
 
 @pytest.mark.parametrize("e4m3", [None, "one"])

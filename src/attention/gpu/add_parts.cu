@@ -1,6 +1,8 @@
 // Adds up dk and dv where each tile of keys was cut into parts.
 #include "attention/gpu/backward.hpp"
-#include "attention/gpu/rows.cuh"
+#include "attention/gpu/formats.cuh"
+#include "attention/schedule.hpp"
+#include "device/chunk.cuh"
 #include "device/launch.cuh"
 
 namespace instride::attention {
@@ -8,10 +10,11 @@ namespace {
 
 using namespace device;
 
-constexpr int kRows = 32, kThreads = 16 * kRows;
+constexpr int kRows = 32, kThreads = 8 * kRows;
 
 struct Gradient {
-  Operand parts, total;
+  PartialSums parts;
+  Operand total;
   RowFormat format;
 };
 
@@ -22,39 +25,49 @@ struct Params {
   Gradient gradients[2];
 };
 
-/// A block for each run of used keys of a KV head, and each gradient. Sixteen threads take a row.
+template <class Stored>
+INSTRIDE_DEVICE void store_run(const float (&sums)[PartialSums::kRun], Stored* row,
+                               const RowFormat& format, int first_column) {
+  constexpr int kCount = Chunk<Stored>::kCount;
+#pragma unroll
+  for (int first = 0; first < PartialSums::kRun; first += kCount) {
+    float values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = sums[PartialSums::place_of(first + i)];
+    const int column = first_column + first;
+    Chunk<Stored>::round(values).store_global(row + column * format.column_stride,
+                                              format.column_stride, format.aligned,
+                                              format.columns - column);
+  }
+}
+
+/// A block for each run of used keys of a KV head, and each gradient. Eight threads take a row.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     add_parts_kernel(const __grid_constant__ Params params) {
   const Tile tile = params.schedule.tile(params.keys, blockIdx.x);
-  const QueryRow row = params.schedule.row(tile, threadIdx.x / 16);
+  const QueryRow row = params.schedule.row(tile, threadIdx.x / 8);
   wait_for_previous_kernel();
   if (tile.steps == 0 || !row.used) return;
-  const Operand &parts = params.gradients[blockIdx.y].parts,
-                &total = params.gradients[blockIdx.y].total;
-  const RowFormat& format = params.gradients[blockIdx.y].format;
-  for (int column = threadIdx.x % 16 * 8; column < format.columns; column += 128) {
-    float sums[2][4] = {};
-#pragma unroll 4
-    for (int part = 0; part < params.parts; ++part) {
-      const int head = part * params.keys.heads + row.head;
-      const float* source = parts.at<float>(tile.query_outer, row.query, head) + column;
-      const Chunk<float> chunks[2] = {Chunk<float>::load(source), Chunk<float>::load(source + 4)};
+  const auto& [parts, total, format] = params.gradients[blockIdx.y];
+  for (int run = threadIdx.x % 8; run < parts.runs; run += 8) {
+    constexpr int kRun = PartialSums::kRun;
+    const float* source =
+        parts.at(0, tile.query_outer, row.query, row.head) + run * parts.run_stride();
+    float sums[kRun] = {};
+#pragma unroll 2
+    for (int part = 0; part < params.parts; ++part, source += parts.part_stride()) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] += chunks[i / 4][i % 4];
+      for (int first = 0; first < kRun; first += 4) {
+        const auto four = Chunk<float>::load(source + first);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[first + i] += four[i];
+      }
     }
-    const auto store = [&]<class Stored>(const Chunk<Stored>& chunk, int first) {
-      chunk.store_global(
-          total.at<Stored>(tile.query_outer, row.query, row.head) + first * total.column,
-          total.column, format.aligned, format.columns - first);
-    };
-    const auto& [low, high] = sums;
     if (total.wide) {
-      store(Chunk<float>::round(low), column);
-      store(Chunk<float>::round(high), column + 4);
+      store_run(sums, total.at<float>(tile.query_outer, row.query, row.head), format, run * kRun);
     } else {
-      store(Chunk<T>::round({low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]}),
-            column);
+      store_run(sums, total.at<T>(tile.query_outer, row.query, row.head), format, run * kRun);
     }
   }
 }

@@ -38,6 +38,31 @@ struct StatisticsRows : Operand {
   }
 };
 
+/// The float32 parts of dk or dv. For each part, KV head and run of 16 columns, the keys' runs lie
+/// end to end, each as a quad of threads holds it. A warp then stores 512 contiguous bytes.
+struct PartialSums {
+  static constexpr int kRun = 16;
+
+  float* data = nullptr;
+  std::int64_t outer = 0;  ///< Rows from one `Sequence::outer` to the next.
+  std::int64_t rows = 0;   ///< In all the sequences.
+  int kv_heads = 0, runs = 0;
+
+  INSTRIDE_PORTABLE std::int64_t run_stride() const { return rows * kRun; }
+  INSTRIDE_PORTABLE std::int64_t part_stride() const { return run_stride() * runs * kv_heads; }
+
+  /// A key's first run.
+  INSTRIDE_PORTABLE float* at(int part, int outer_index, int row, int kv_head) const {
+    return data + part * part_stride() + std::int64_t{kv_head} * runs * run_stride() +
+           (outer_index * outer + row) * kRun;
+  }
+
+  /// Where a column lies in its run.
+  static INSTRIDE_PORTABLE constexpr int place_of(int column) {
+    return column % 8 / 2 * 4 + column / 8 * 2 + column % 2;
+  }
+};
+
 /// The workspace: a counter for each pass, the statistics, and what the engine asks for.
 struct BackwardScratch {
   static constexpr int kPassCounters = 2;
@@ -55,13 +80,12 @@ struct BackwardScratch {
   std::int64_t rows = 0;  ///< Of queries, in all the sequences.
   StatisticsRows statistics{};
   float* sums = nullptr;
-  /// With several parts, in float32. Their heads count parts, and within each the KV heads.
-  Operand partial_dk{}, partial_dv{};
+  PartialSums partial_dk{}, partial_dv{};  ///< With several parts.
   std::size_t bytes = 0;
 
   static BackwardScratch carve(const Problem& problem, const Wanted& wanted, void* workspace) {
     // No update of the sums is split between cache lines.
-    Carver carver(workspace, wanted.sum_count > 0 ? 128 : kWorkspaceAlignment);
+    Carver carver(workspace, wanted.sum_count > 0 || wanted.parts > 1 ? 128 : kWorkspaceAlignment);
     BackwardScratch scratch{wanted, carver.array<int>(wanted.counter_count)};
     const std::int64_t rows = scratch.rows = problem.queries.total_rows(problem.batch);
     const std::int64_t count = rows * problem.heads;
@@ -71,14 +95,11 @@ struct BackwardScratch {
                           residuals};
     if (wanted.sum_count > 0) scratch.sums = carver.array<float>(wanted.sum_count);
     const auto partial = [&](int columns) {
-      const std::int64_t head = ceil_div<std::int64_t>(columns, 8) * 8;
-      const std::int64_t row = head * problem.kv_heads * wanted.parts;
-      return Operand{carver.array<float>(row * problem.keys.total_rows(problem.batch)),
-                     problem.keys.packed() ? row : row * problem.keys.rows,
-                     row,
-                     head,
-                     1,
-                     true};
+      PartialSums sums{nullptr, problem.keys.packed() ? 1 : problem.keys.rows,
+                       problem.keys.total_rows(problem.batch), problem.kv_heads,
+                       ceil_div(columns, PartialSums::kRun)};
+      sums.data = carver.array<float>(wanted.parts * sums.part_stride());
+      return sums;
     };
     if (wanted.parts > 1) {
       scratch.partial_dk = partial(problem.head_size);

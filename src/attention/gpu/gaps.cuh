@@ -31,7 +31,7 @@ INSTRIDE_DEVICE void warp_fill_row(const GappedOutput& output, int outer, int ro
   }
 }
 
-/// For a call without faults: the share of warp number `warp` among `warps`. Few gaps are each
+/// The share of warp number `warp` among `warps`. Few gaps are each
 /// split between several warps.
 INSTRIDE_DEVICE void warp_clear_gaps(const Problem& problem, const GappedOutput& output,
                                      unsigned warp, unsigned warps) {
@@ -51,7 +51,7 @@ INSTRIDE_DEVICE void warp_clear_gaps(const Problem& problem, const GappedOutput&
   }
 }
 
-/// Takes the place of `warp_clear_gaps` in a call with faults.
+/// In a call with faults, takes the place of `warp_clear_gaps` or follows it.
 INSTRIDE_DEVICE void warp_mark_faults(const Problem& problem, const Faults& faults,
                                       const GappedOutput& output, int warp, int warps) {
   faults.for_each_gap(problem, output.of_keys, [&](const Gap& gap, bool is_nan) {

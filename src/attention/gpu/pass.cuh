@@ -42,7 +42,9 @@ struct PassParams {
   StatisticsRows statistics;
   float shift_unit;
   Operand from_slopes, from_weights;
-  device::RowFormat from_slopes_format, from_weights_format;
+  ResultFormat from_slopes_format, from_weights_format;
+  bool in_chunks;                      ///< So is every gradient of the pass, and none has parts.
+  PartialSums partial_dk, partial_dv;  ///< Null without parts.
 
   template <class Traits>
   static PassParams of(const BackwardProblem& backward, const BackwardScratch& scratch, int rows,
@@ -65,10 +67,8 @@ struct PassParams {
       std::swap(p.window.left, p.window.right);
       std::swap(p.bias.query, p.bias.key);
       std::swap(p.bias.last_query, p.bias.last_key);
-      if (scratch.wanted.parts > 1) {
-        params.from_slopes = scratch.partial_dk;
-        params.from_weights = scratch.partial_dv;
-      }
+      params.partial_dk = scratch.partial_dk;
+      params.partial_dv = scratch.partial_dv;
     }
     const Tiling tiling{.rows = rows,
                         .step_keys = step,
@@ -78,8 +78,11 @@ struct PassParams {
                         .parts = Traits::kTransposed ? scratch.wanted.parts : 1};
     params.schedule = Schedule::make(p, tiling, device);
     if (p.queries.rows == 0) params.schedule.tiles = 0;
-    params.from_slopes_format = format_of(params.from_slopes, p.head_size);
-    params.from_weights_format = format_of(params.from_weights, p.value_size);
+    params.from_slopes_format = ResultFormat::of(params.from_slopes, p.head_size);
+    params.from_weights_format = ResultFormat::of(params.from_weights, p.value_size);
+    params.in_chunks = params.partial_dk.data == nullptr &&
+                       (!Traits::kFromSlopes || params.from_slopes_format.in_chunks) &&
+                       (!Traits::kFromWeights || params.from_weights_format.in_chunks);
     return params;
   }
 };
@@ -203,24 +206,49 @@ struct PassSums {
   template <class Rows, class Transpose>
   INSTRIDE_DEVICE void store(const Rows& rows, const PassParams& params, Transpose&& transpose,
                              int run = 0) const {
-    const auto own_heads = [&](Operand operand) {
-      // Only the float32 parts have a `part` other than 0.
-      if (Traits::kTransposed)
-        operand.data = operand.at<float>(0, 0, rows.tile.part * rows.problem.heads);
-      return operand;
+    const auto gain = [&](int half) {
+      const float of_dk = Traits::kFromSlopes ? from_slopes.at(half, 0) : 0.0f;
+      return isnan(of_dk) ? of_dk : params.problem.dropout.gain;
     };
-    if constexpr (Traits::kFromWeights) {
-      const auto gain = [&](int half) {
-        const float of_dk = Traits::kFromSlopes ? from_slopes.at(half, 0) : 0.0f;
-        return isnan(of_dk) ? of_dk : params.problem.dropout.gain;
-      };
-      rows.store(from_weights, {gain(0), gain(1)}, own_heads(params.from_weights),
-                 params.from_weights_format, transpose, run * WeightColumns);
+    const float gains[2] = {gain(0), gain(1)};
+    const float scales[2] = {params.problem.scale, params.problem.scale};
+    const auto store_whole = [&]<bool InChunks>() INSTRIDE_INLINED {
+      if constexpr (Traits::kFromWeights) {
+        rows.template store_as<InChunks>(from_weights, gains, params.from_weights,
+                                         params.from_weights_format, transpose,
+                                         run * WeightColumns);
+      }
+      if constexpr (Traits::kFromSlopes) {
+        rows.template store_as<InChunks>(from_slopes, scales, params.from_slopes,
+                                         params.from_slopes_format, transpose, run * SlopeColumns);
+      }
+    };
+    if (params.in_chunks) {
+      store_whole.template operator()<true>();
+    } else if (Traits::kTransposed && params.partial_dk.data != nullptr) {
+      if constexpr (Traits::kFromWeights) store_part(rows, from_weights, gains, params.partial_dv);
+      if constexpr (Traits::kFromSlopes) store_part(rows, from_slopes, scales, params.partial_dk);
+    } else {
+      store_whole.template operator()<false>();
     }
-    if constexpr (Traits::kFromSlopes) {
-      const float scale = params.problem.scale;
-      rows.store(from_slopes, {scale, scale}, own_heads(params.from_slopes),
-                 params.from_slopes_format, transpose, run * SlopeColumns);
+  }
+
+ private:
+  template <class Rows, int Columns>
+  static INSTRIDE_DEVICE void store_part(const Rows& rows, const device::Accumulator<Columns>& sums,
+                                         const float (&factors)[2], const PartialSums& parts) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const QueryRow row = rows.own_row(half);
+      float* target = parts.at(rows.tile.part, rows.tile.query_outer, row.query, row.head) +
+                      device::lane_index() % 4 * 4;
+#pragma unroll
+      for (int run = 0; run < Columns / PartialSums::kRun; ++run) {
+        const auto value = [&](int i) { return sums.at(half, 4 * run + i) * factors[half]; };
+        device::Chunk<float>::round({value(0), value(1), value(2), value(3)})
+            .store_global_if(row.used && run < parts.runs, target);
+        target += parts.run_stride();
+      }
     }
   }
 };

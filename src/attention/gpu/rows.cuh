@@ -1,16 +1,13 @@
 // What a warp does to 16 rows of a tile between and after the products, on every GPU engine.
 #pragma once
 
+#include "attention/gpu/formats.cuh"
 #include "attention/gpu/staged_bias.cuh"
 #include "attention/schedule.hpp"
 #include "device/softmax.cuh"
 #include "device/store.cuh"
 
 namespace instride::attention {
-
-INSTRIDE_PORTABLE device::RowFormat format_of(const Operand& operand, int columns) {
-  return {columns, operand.column, operand.has_aligned_rows()};
-}
 
 template <class T>
 INSTRIDE_DEVICE float read_value(const HeadValues& values, int batch, int head) {
@@ -131,19 +128,35 @@ struct WarpRows {
   /// Stores `values`, which hold the columns from `first_column`, times `factors`.
   template <int Columns, class Transpose>
   INSTRIDE_DEVICE void store(const device::Accumulator<Columns>& values, const float (&factors)[2],
-                             const Operand& operand, device::RowFormat format,
+                             const Operand& operand, const ResultFormat& format,
                              Transpose&& transpose, int first_column = 0) const {
+    if (format.in_chunks) {
+      store_as<true>(values, factors, operand, format, transpose, first_column);
+    } else {
+      store_as<false>(values, factors, operand, format, transpose, first_column);
+    }
+  }
+
+  /// One branch of `store`. Each jump over cold code costs a short tile a miss in the instruction
+  /// cache, so a caller with two results chooses once.
+  template <bool InChunks, int Columns, class Transpose>
+  INSTRIDE_DEVICE void store_as(const device::Accumulator<Columns>& values,
+                                const float (&factors)[2], const Operand& operand,
+                                device::RowFormat format, Transpose&& transpose,
+                                int first_column) const {
     const QueryRow rows[2] = {own_row(0), own_row(1)};
     const int outer = tile.query_outer;
     format.columns -= first_column;
+    if (InChunks) format = {format.columns & ~7, 1, true};
     const auto target = [&]<class Stored>(Stored, int half) {
       Stored* row = operand.at<Stored>(outer, rows[half].query, rows[half].head);
       return device::GlobalRow<Stored>{row + first_column * format.column_stride, rows[half].used};
     };
-    if (__builtin_expect(operand.wide, 0)) {
+    if (!InChunks && operand.wide) {
       return device::warp_store_unrounded(values, factors, format,
                                           [&](int half) { return target(0.0f, half); });
     }
+    format.aligned = InChunks;
     device::warp_store<T>(
         values, factors, format, [&](int half) { return target(T{}, half); }, transpose);
   }
@@ -151,7 +164,7 @@ struct WarpRows {
   /// Writes the LSE and, normalised, `out`, which holds the columns from `first_column`.
   template <int Columns, class Transpose>
   INSTRIDE_DEVICE void write(const device::Accumulator<Columns>& out,
-                             const device::OnlineSoftmax& softmax, device::RowFormat format,
+                             const device::OnlineSoftmax& softmax, const ResultFormat& format,
                              Transpose&& transpose, int first_column = 0) const {
     const QueryRow rows[2] = {own_row(0), own_row(1)};
     device::RowResult results[2];

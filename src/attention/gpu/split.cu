@@ -59,23 +59,21 @@ INSTRIDE_DEVICE void block_write_remainder(const Problem& problem, Remainder* re
 
 /// The first block plans, and gives spoiled sequences no work. The others write the remainder, the
 /// rows of no sequence and those sequences' NaN.
-__global__ void __launch_bounds__(32 * kMostPlanWarps)
-    plan_kernel(const __grid_constant__ Params params) {
-  release_next_kernel();
+template <bool Faulty>
+INSTRIDE_DEVICE void plan(const Params& params) {
   const Problem& problem = params.problem;
-  const bool faulty = block_finds_fault(problem);
-  const Faults faults = faulty ? Faults::of(problem) : Faults{};
+  const Faults faults = Faulty ? Faults::of(problem) : Faults{};
   if (blockIdx.x > 0) {
     if (blockIdx.x == 1 && params.remainder != nullptr)
       block_write_remainder(problem, params.remainder);
     const unsigned warp = (blockIdx.x - 1) * (blockDim.x / 32) + warp_index();
     const unsigned warps = (gridDim.x - 1) * (blockDim.x / 32);
     const auto output = GappedOutput::of_forward(problem);
-    return faulty ? warp_mark_faults(problem, faults, output, warp, warps)
+    return Faulty ? warp_mark_faults(problem, faults, output, warp, warps)
                   : warp_clear_gaps(problem, output, warp, warps);
   }
   const auto request_of = [&](int batch) {
-    const bool asks = batch < problem.batch && !(faulty && faults.spoils(problem, batch));
+    const bool asks = batch < problem.batch && !(Faulty && faults.spoils(problem, batch));
     return asks ? Request::of(problem, batch) : Request{};
   };
   const Cutter& cutter = params.cutter;
@@ -102,6 +100,13 @@ __global__ void __launch_bounds__(32 * kMostPlanWarps)
                         bounded(std::int64_t{parts.through} * problem.heads)};
     }
   }
+}
+
+__global__ void __launch_bounds__(32 * kMostPlanWarps)
+    plan_kernel(const __grid_constant__ Params params) {
+  release_next_kernel();
+  if (!block_finds_fault(params.problem)) return plan<false>(params);
+  plan<true>(params);
 }
 
 /// Four columns of a result over some pieces, not yet divided by the total.
@@ -225,7 +230,7 @@ Params params_of(const Problem& p, void* workspace) {
   params.problem = p;
   params.cutter = Cutter::of(p);
   params.q = format_of(p.q, p.head_size);
-  params.out = format_of(p.out, p.value_size);
+  params.out = ResultFormat::of(p.out, p.value_size);
   params.k = CachedOperand::of(p, p.k, p.head_size);
   params.v = CachedOperand::of(p, p.v, p.value_size);
   const Layout layout = Layout::of(p, params.cutter);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/gpu/cached.cuh"
+#include "attention/gpu/formats.cuh"
 #include "attention/gpu/split.hpp"
 #include "device/launch.cuh"
 
@@ -17,7 +18,8 @@ struct Params {
   Packing packing;
   Schedule schedule;  ///< Only for its `row`.
   Cutter cutter;
-  RowFormat q, out;
+  RowFormat q;
+  ResultFormat out;
   CachedOperand k, v;
   int teams;    ///< Tiles of each lane that the card runs at once.
   int workers;  ///< Blocks of the attending kernel. Each starts with the task of its own number.

@@ -27,7 +27,8 @@ inline constexpr int kThreads = 128;
 struct Params {
   Problem problem;
   Schedule schedule;
-  RowFormat q, k, v, out;
+  RowFormat q, k, v;
+  ResultFormat out;
   CachedOperand cached_k, cached_v[2];  ///< For each part of the value head.
 };
 
@@ -150,7 +151,7 @@ Status launch_forward(const Problem& problem, const Launch& launch) {
       format_of(problem.q, problem.head_size),
       format_of(problem.k, problem.head_size),
       format_of(problem.v, problem.value_size),
-      format_of(problem.out, problem.value_size),
+      ResultFormat::of(problem.out, problem.value_size),
       CachedOperand::of(problem, problem.k, problem.head_size),
       {CachedOperand::of(problem, problem.v, problem.value_size),
        CachedOperand::of(problem, problem.v, problem.value_size, Config::kValueSize)}};

@@ -119,7 +119,7 @@ struct BackwardCosts {
     /// `nanoseconds(parts)` leaves out what cutting costs: a kernel, more tiles, and their results.
     template <class Time>
     Estimate best_parts(const Time& nanoseconds) const {
-      constexpr double kKernel = 2500, kTile = 3000, kByte = 0.0005, kMostWaves = 8;
+      constexpr double kKernel = 2500, kTile = 3000, kByte = 0.0003, kMostWaves = 8;
       Estimate best{nanoseconds(1) / 1000};
       for (int parts = 2; parts <= rounds && key_waves * parts <= kMostWaves;
            parts += 1 + parts / 4) {

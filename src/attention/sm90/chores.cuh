@@ -21,7 +21,7 @@ struct ChoreParams {
   StatisticsWork statistics;
   DqSums sums;
   Operand dq;
-  device::RowFormat format;
+  ResultFormat format;
   int parts;
 
   static ChoreParams of(const BackwardProblem& backward, const BackwardScratch& scratch,
@@ -32,7 +32,7 @@ struct ChoreParams {
             StatisticsWork::of(backward, scratch),
             DqSums::of(p, scratch.sums),
             backward.dq,
-            format_of(backward.dq, p.head_size),
+            ResultFormat::of(backward.dq, p.head_size),
             scratch.wanted.parts};
   }
 };

@@ -10,6 +10,7 @@
 //
 // Barriers. A full and an empty barrier for the next tile's description and for each stage of Q (a
 // ring for each warpgroup), K and V. Named barriers make the warpgroups take turns at the products.
+// At one more, two warps of warpgroup 0 wait for them to end, to write any NaN after their results.
 #pragma once
 
 #include "attention/engines.hpp"
@@ -187,12 +188,12 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     for (auto& ring : shared.q_ring) ring.initialize(4);
     shared.k_ring.initialize(4 * Config::kWarpgroups, writers);
     shared.v_ring.initialize(4 * Config::kWarpgroups, writers);
+    shared.faulty = false;
     publish_barriers();
   }
-  const bool faulty = block_finds_fault(params.problem);
-  if (threadIdx.x == 0) shared.faulty = faulty;
   __syncthreads();
 
+  constexpr int kConsumers = Config::kWarpgroups * kWarpgroupThreads;
   using Own = Roles<Config::kWarpgroups, Config::kCached || Config::kShort ? 32 : 24>;
   if (warp < 4) {
     Own::become_producer();
@@ -203,19 +204,28 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
       if (warp == 3) copy_cached_rows<1>(params, shared, shared.v, shared.v_ring);
     } else if (warp == 0) {
       if (elect_one()) Loader<Config>(params, shared).run();
-    } else if (warp >= 2 && params.problem.most_split_queries == 0 && !faulty) {
+    } else if (warp >= 2 && params.problem.most_split_queries == 0) {
       warp_clear_gaps(params.problem, GappedOutput::of_forward(params.problem),
                       2 * blockIdx.x + warp - 2, 2 * gridDim.x);
     }
+    if (warp >= 2) {
+      __syncwarp();
+      meet<kConsumers + 64>(Config::kWarpgroups);
+      // Any block may have written a spoiled row, so each ends by writing NaN over all of them.
+      if (shared.faulty) {
+        warp_mark_faults(params.problem, Faults::of(params.problem),
+                         GappedOutput::of_forward(params.problem), warp - 2, 2);
+      }
+    }
   } else {
     Own::become_consumer();
-    Consumer<Config>(params, shared, warp - 4).run();
-    if (shared.faulty) {
-      // Any block may have written a spoiled row, so each ends by writing NaN over all of them.
-      meet<Config::kWarpgroups * kWarpgroupThreads>(Config::kWarpgroups);
-      warp_mark_faults(params.problem, Faults::of(params.problem),
-                       GappedOutput::of_forward(params.problem), warp - 4, 4 * Config::kWarpgroups);
+    // The first loads are under way meanwhile.
+    if (Faults::any_among(params.problem, threadIdx.x - kWarpgroupThreads, kConsumers)) {
+      shared.faulty = true;
     }
+    __syncwarp();
+    Consumer<Config>(params, shared, warp - 4).run();
+    meet<kConsumers + 64>(Config::kWarpgroups);
   }
 }
 
@@ -223,7 +233,7 @@ template <class Config>
 Status launch_forward(const Problem& problem, const Launch& launch) {
   Params params;
   params.problem = problem;
-  params.out = format_of(problem.out, problem.value_size);
+  params.out = ResultFormat::of(problem.out, problem.value_size);
   const Tiling tiling = Tiling::of_forward(problem, 64 * Config::kWarpgroups, Config::kKeys,
                                            Config::kCached ? kBoxKeys : 1);
   params.schedule = Schedule::make(problem, tiling, launch.device);

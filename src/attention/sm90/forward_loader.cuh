@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/gpu/cached.cuh"
+#include "attention/gpu/formats.cuh"
 #include "attention/gpu/staged_bias.cuh"
 #include "attention/sm90/feed.cuh"
 #include "device/store.cuh"
@@ -12,7 +13,7 @@ struct Params {
   CUtensorMap q, k, v;  ///< With a cache, the last two are set only with `page_boxes`.
   Problem problem;
   Schedule schedule;
-  RowFormat out;
+  ResultFormat out;
   Claims claims;
   CachedOperand cached_k, cached_v;
   BiasStaging bias_staging;

@@ -69,6 +69,13 @@ void transfer_head(const Transfer& t, const Append::Move& move, int head) {
   for (int i = 0; i < t.size; i += run) std::memcpy(cache.address(i), source.address(i), bytes);
 }
 
+/// All ones are NaN in every type.
+void spoil_head(const Transfer& t, const Append::Move& move, int head) {
+  const Elements cache(t.cache, {move.to.outer, move.to.row, head});
+  for (int i = 0; i < t.size; ++i)
+    std::memset(cache.address(i), 0xff, element_bytes(t.cache.dtype));
+}
+
 }  // namespace
 
 Status append(const Append& problem, const Launch& /*launch*/) {
@@ -76,12 +83,9 @@ Status append(const Append& problem, const Launch& /*launch*/) {
   for_each(problem.rows, problem.heads * (std::int64_t{k.size} + v.size), [&](int row) {
     const Append::Move move = problem.move(row);
     if (!move.kept) return;
+    const auto write = problem.is_spoiled(move.sequence) ? spoil_head : transfer_head;
     for (const Transfer& transfer : problem.transfers) {
-      if (move.spoiled) {
-        spoil_row(transfer, problem.heads, move.to, 0, 1);
-        continue;
-      }
-      for (int head = 0; head < problem.heads; ++head) transfer_head(transfer, move, head);
+      for (int head = 0; head < problem.heads; ++head) write(transfer, move, head);
     }
   });
   return {};

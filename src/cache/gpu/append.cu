@@ -24,7 +24,9 @@ struct CopiedPiece {
     chunk = load_chunk<T>(t.source, line, first, t.size);
   }
 
-  INSTRIDE_DEVICE void store(const Transfer& t, Line line, int first) const {
+  INSTRIDE_DEVICE void store(const Transfer& t, Line line, int first, std::uint32_t set_bits) {
+#pragma unroll
+    for (std::uint32_t& word : chunk.words) word |= set_bits;
     store_chunk(chunk, t.cache, line, first, t.size);
   }
 };
@@ -47,8 +49,9 @@ struct EncodedPiece {
     }
   }
 
-  INSTRIDE_DEVICE void store(const Transfer& t, Line line, int first) const {
-    std::uint32_t words[4] = {};
+  INSTRIDE_DEVICE void store(const Transfer& t, Line line, int first,
+                             std::uint32_t set_bits) const {
+    std::uint32_t words[4] = {set_bits, set_bits, set_bits, set_bits};
 #pragma unroll
     for (int i = 0; i < kColumns; i += 2) {
       const Chunk<T>& chunk = chunks[i / kCount];
@@ -85,9 +88,6 @@ __global__ void __launch_bounds__(kWarps * 32)
   if (!move.kept) return;
 
   const Transfer& transfer = p.transfers[blockIdx.z];
-  if (move.spoiled) {
-    return spoil_row(transfer, p.heads, move.to, 32 * blockIdx.y + lane_index(), 32 * gridDim.y);
-  }
   const Divisor head_pieces = params.head_pieces[blockIdx.z];
   const int count = params.row_pieces[blockIdx.z];
 #pragma unroll 1
@@ -104,8 +104,10 @@ __global__ void __launch_bounds__(kWarps * 32)
     for_each_piece([&](int i, int head, int first) INSTRIDE_INLINED {
       pieces[i].load(transfer, {move.from.outer, move.from.row, head}, first);
     });
+    // Asked while the loads are in flight. All ones are NaN in every type.
+    const std::uint32_t set_bits = p.is_spoiled(move.sequence) ? ~0u : 0u;
     for_each_piece([&](int i, int head, int first) INSTRIDE_INLINED {
-      pieces[i].store(transfer, {move.to.outer, move.to.row, head}, first);
+      pieces[i].store(transfer, {move.to.outer, move.to.row, head}, first, set_bits);
     });
   }
 }
