@@ -29,6 +29,7 @@ void check_every_code(std::uint32_t largest, Encode encode) {
       EXPECT_EQ(encode(std::nextafter(half, next)), code + 1);
     }
     EXPECT_EQ(encode(sign != 0 ? -kInfinity : kInfinity), sign + largest);
+    if (Element::kBits == 4) continue;  // It leaves NaN to the scale.
     EXPECT_EQ(encode(sign != 0 ? -kNan : kNan), Element::kSign - 1);
   }
 }

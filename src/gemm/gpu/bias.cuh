@@ -58,18 +58,20 @@ class Entries {
 };
 
 /// A whole warp. Adds any bias to its sums of a tile that has rows, and applies the probs of a
-/// `store`. `place(i)` is the `SumsPlace` of accumulator i. Rows and columns that do not exist take
-/// the prob and the bias of the last.
-template <class T, bool Transposed, int Columns, int Count, class Place>
+/// `store`. `place_of(i, lane)` is the `SumsPlace` of accumulator i. Rows and columns that do not
+/// exist take the prob and the bias of the last.
+template <class T, bool Transposed, int Columns, int Count, class PlaceOf>
 INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&sums)[Count], const Finish& f,
-                              const Tile& tile, Place place) {
+                              const Tile& tile, PlaceOf place_of) {
   const bool weighs_sums = !kIsBFloat16<T> && f.weighs_sums;
   if (!f.bias.present() && !weighs_sums) return;
 
   // A thread loads what its two rows need, and what every 32nd column needs for the whole warp.
   constexpr int kAcross = Columns / 32;
   constexpr int kBiases = Transposed ? 2 : kAcross, kProbs = Transposed ? kAcross : 2;
-  const int lane = unhoisted(lane_index()) & 31;
+  // The shuffle keeps the addresses from being hoisted over the main loop.
+  const int lane = __shfl_sync(kWholeWarp, threadIdx.x, lane_index()) % 32;
+  const auto place = [&](int i) { return place_of(i, lane); };
   const auto down = [&](int i) { return i % 2 == 0 ? place(i / 2).own.x : place(i / 2).own.y; };
   const auto across = [&](int i) { return place(i / kAcross).first + i % kAcross * 32 + lane; };
   unsigned columns[Count * kBiases];

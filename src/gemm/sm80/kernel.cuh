@@ -100,8 +100,8 @@ INSTRIDE_DEVICE void multiply_tile(const Work& work, Add add) {
   const int down = warp_index() / 2, across = warp_index() % 2;
 #pragma unroll
   for (Accumulator<64>& slab : sums) slab.scale_rows({factor, factor});
-  add_bias<T, false>(sums, work.finish, tile, [&](int slab) {
-    const int row = 64 * down + 16 * slab + sums->row(0);
+  add_bias<T, false>(sums, work.finish, tile, [&](int slab, int lane) {
+    const int row = 64 * down + 16 * slab + lane / 4;
     return SumsPlace{tile.column, {row, row + 8}, 64 * across};
   });
   __syncthreads();

@@ -45,8 +45,7 @@ class Multiplier {
 
   INSTRIDE_DEVICE void meet() const { device::meet<32 * kProductWarps>(); }
 
-  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half) const {
-    const int lane = unhoisted(lane_index()) & 31;
+  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half, int lane) const {
     return {own_block(tile),
             {16 * warp_ + line_of(lane, 0), 16 * warp_ + line_of(lane, 1)},
             128 * half};

@@ -44,7 +44,8 @@ INSTRIDE_DEVICE float factor_of(const ScaledParams& params) {
 ///
 ///     kCopies                  whether the epilogue can write `params.targets`
 ///     meet()                   waits for every thread that writes or reads the same pieces
-///     place_of(tile, half)     the `SumsPlace` of one half of the sums, which may be `kTransposed`
+///     kTransposed              whether the sums are those of the transposed product
+///     place_of(tile, i, lane)  the `SumsPlace` of half i of the sums
 ///     stage(half)              stages one half of the sums, rounded
 ///     stage_wide(sums, round)  stages 32 of each warpgroup's rows in float32, from the first sums
 ///     move_on(sums, round)     moves those of the next round there
@@ -63,8 +64,9 @@ struct SumsFinisher {
       sums[0].scale_rows({factor, factor});
       sums[1].scale_rows({factor, factor});
     }
-    add_bias<T, Stager::kTransposed>(sums, params.work.finish, tile,
-                                     [&](int half) { return stager.place_of(tile, half); });
+    add_bias<T, Stager::kTransposed>(sums, params.work.finish, tile, [&](int half, int lane) {
+      return stager.place_of(tile, half, lane);
+    });
     if (ShortPiece<T>::is_wide(params.work.finish)) {
 #pragma unroll 1
       for (int round = 0, first = 0; first < tile.rows; first += round++ % 2 == 0 ? 32 : 96) {

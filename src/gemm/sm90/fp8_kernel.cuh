@@ -115,8 +115,8 @@ class Multiplier {
 
   INSTRIDE_DEVICE void meet() const { device::meet<kWarpgroupThreads>(warpgroup_); }
 
-  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half) const {
-    const int row = 128 * half + 64 * warpgroup_ + 16 * warp_ + (unhoisted(lane_index()) & 31) / 4;
+  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half, int lane) const {
+    const int row = 128 * half + 64 * warpgroup_ + 16 * warp_ + lane / 4;
     return {own_block(tile), {row, row + 8}, 0};
   }
 

@@ -53,7 +53,7 @@ class Multiplier {
         sums[1].scale_rows({alpha, alpha});
       }
       add_bias<T, true>(sums, work.finish, params_.own_part(tile),
-                        [&](int half) { return place_of(tile, half); });
+                        [&](int half, int lane) { return place_of(tile, half, lane); });
       const int rows_of[2] = {own_rows, params_.divides_rows ? own_rows : own_rows - kHalfRows};
       Piece<T>::is_wide(work.finish) ? stage_wide(sums, rows_of) : stage_narrow(sums, rows_of);
     }
@@ -124,8 +124,8 @@ class Multiplier {
     shared_.stage_ring.warp_release_in_pair(previous);
   }
 
-  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half) const {
-    const int column = 16 * warp_ + (unhoisted(lane_index()) & 31) / 4;
+  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half, int lane) const {
+    const int column = 16 * warp_ + lane / 4;
     const bool divides_rows = params_.divides_rows;
     return {divides_rows ? 2 * tile.column + half : own_block(tile),
             {column, column + 8},
