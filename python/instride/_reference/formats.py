@@ -82,7 +82,8 @@ def quantize(
     lines = _turned(x.astype(np.float32), axis)
     count, length = lines.shape[-2:]
     top_binade = 2.0 ** (15 if x.dtype == np.float16 else 127)
-    limit = np.float32(top_binade * (2 - float(ml_dtypes.finfo(element.type).eps)))
+    below_two = element.decode(element.encode(np.array([2], np.float32)) - np.uint8(1))
+    limit = np.float32(top_binade * below_two.item())
     tensor_scale = None
     if format == "nvfp4":
         finite = abs(lines).max(initial=0, where=np.isfinite(lines))
