@@ -5,6 +5,7 @@
 // registers, a stretch of blocks in `sums`, and the stretches in `totals`.
 #pragma once
 
+#include "core/threads.hpp"
 #include "gemm/cpu/factor.hpp"
 
 namespace instride::gemm::cpu::INSTRIDE_ISA {
@@ -70,6 +71,7 @@ class MainLoop {
     const auto b = Panels<Real>::stacked(scratch_.b, kStep);
     for (Range step = first_of(depth, kStep); step.size() > 0;
          step = first_of({step.end, depth.end}, kStep)) {
+      stop_if_interrupted();
       load_side(a_, tile_.rows, step, a);
       load_side(b_, step, columns_.first, b);
       if (columns_.second.size() > 0)

@@ -1,6 +1,7 @@
 // Walks the keys of one row, a tile at a time.
 #pragma once
 
+#include "core/threads.hpp"
 #include "sparse/problem.hpp"
 
 namespace instride::sparse::cpu {
@@ -47,6 +48,7 @@ class Selection {
   int operator[](int place) const { return keys_[place]; }
 
   void advance() {
+    stop_if_interrupted();
     for (count_ = 0; count_ < kTileKeys && next_ < end_;) {
       const auto next = static_cast<int>(next_);
       if (slots_ == nullptr) {
