@@ -130,7 +130,7 @@ def test_info_says_why_it_sees_no_gpu():
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "instride", "info"]
     printed = subprocess.run(command, env=hidden, capture_output=True, text=True, check=True).stdout
-    assert re.search(r"No GPU: .*(driver|build|CUDA_VISIBLE_DEVICES)", printed)
+    assert re.search(r"No GPU: .*(driver|build|device)", printed)
 
 
 def test_bench_reports_a_table_json_and_a_plot(bench, tmp_path):

@@ -146,6 +146,8 @@ def _check_caches(
 def _lengths(given: int | Tensor | None, q: Tensor, new: int, room: int) -> Tensor | None:
     if given is None:
         return None
+    if isinstance(given, Tensor) and given.dim() == 0 and given.device == q.device:
+        given = given.expand(q.shape[0])
     if not isinstance(given, Tensor) or given.dim() == 0:
         given = scalar("cache_seqlens", given)
     if isinstance(given, int):

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from .. import Unsupported, attention
+from .._adapters.torch_private import has_values
 
 
 def attention_past_padding(*tensors: Any, window: tuple[Any, Any], **options: Any) -> Any:
     """Takes the arguments of `_attend`, with the window as a pair."""
     # Inductor can lose the offset of a view that `as_strided` is applied to; an operator hides it.
-    function: Any = _OPERATOR if torch.compiler.is_compiling() else _attend
+    # It also keeps a trace from fixing the caches' strides.
+    function: Any = _attend if has_values(tensors[1]) else _OPERATOR
     return function(*tensors, left=window[0], right=window[1], **options)
 
 

@@ -23,6 +23,7 @@ _TOWER_SETTINGS = ("image_size", "num_mel_bins", "conv_dim", "cross_attention_fr
 
 @functools.cache
 def _is_labelled(kind: type) -> bool:
+    """Goes by the models that transformers defines beside the layer's class, or a base of it."""
     for base in kind.__mro__:
         models = [
             x
@@ -36,7 +37,7 @@ def _is_labelled(kind: type) -> bool:
     return True
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def knows_if_causal(kind: type) -> bool:
     """Eager attention never reads is_causal, so a model that has no other may leave it wrong."""
     return _is_labelled(kind)

@@ -22,7 +22,7 @@ def readable(x: Tensor) -> bool:
 def offsets_of(restarts: Tensor) -> Tensor:
     """cu_seqlens over all rows end to end. `restarts` marks the columns after the first."""
     marks = pad(pad(restarts, (1, 0), value=True).flatten(), (0, 1), value=True)
-    if readable(marks) or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if readable(marks) or torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return marks.nonzero()[:, 0]
     return marks.nonzero_static(size=marks.shape[0], fill_value=marks.shape[0] - 1)[:, 0]
 
