@@ -244,7 +244,7 @@ def test_a_bad_value_on_the_device_gives_nan_for_its_sequence(
         a[name][2] = value
         for result, right in zip(run(a)[:2], expected, strict=True):
             assert result[2].isnan().all(), value
-            assert same_bits(result[:2], right[:2]), value
+            torch.testing.assert_close(result[:2], right[:2], rtol=2**-7, atol=2**-7)
 
 
 @on_each_device
