@@ -255,11 +255,15 @@ class QuantizedWeight(Holder):
         return self._with(self.weight, self.forward._typed(dtype), backward, self._origin)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_origin": None if self._is_current() else UNRECORDED}
+        """An `Origin` holds for these very tensors, so a copy that is current makes its own."""
+        state = vars(self) | {"_origin": None if self._origin is None else UNRECORDED}
+        if self._origin is not None and self._is_current():
+            del state["_origin"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if self._origin is None:
+        if "_origin" not in state:
             self._watch(while_tracing=None)
 
     @property

@@ -58,6 +58,7 @@ class Holder:
 # Classes are known by their package and name, since importing a framework would load it.
 _MODULES = {
     ("torch", "Tensor"): ".torch",
+    ("torch", "Proxy"): ".torch_fx",
     ("paddle", "Tensor"): ".paddle",
     ("paddle", "Value"): ".paddle",
     ("paddle", "Variable"): ".paddle",

@@ -47,7 +47,7 @@ FRAMEWORK = _core.Framework(
 )
 
 
-@never_translated  # type: ignore[untyped-decorator]
+@never_translated
 def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = ()) -> Values:
     """Only gradient rules pass `wanted`, and their calls are not autocast."""
     rule = RULES[operation.name]
@@ -85,7 +85,7 @@ class _Origin(Origin):
         return (address, checksum(address, weight.shape, strides, size)) if address else None
 
 
-@never_translated  # type: ignore[untyped-decorator]
+@never_translated
 def watch(weight: Any) -> Origin:
     return _Origin(weight)
 

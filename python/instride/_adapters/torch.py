@@ -14,7 +14,7 @@ from .._operation import OPERATIONS, Operation, Values
 from . import Holder
 from .parts import plain_of, take_apart, with_current_weights
 from .rules import Flags, Rule, replaced
-from .torch_autograd import record
+from .torch_autograd import Path, apply, record
 from .torch_operators.arguments import check_tensors
 from .torch_origins import TorchOrigin
 from .torch_private import (
@@ -122,7 +122,7 @@ def run_unrecorded(operation: Operation, tensors: Values, options: Values, wante
     return operation.run(FRAMEWORK, tensors, options, wanted)
 
 
-_RUNNERS = run, run_unrecorded
+_EAGER = Path(apply, run, run_unrecorded)
 
 
 def explain(operation: Operation, tensors: Values, options: Values) -> Values:
@@ -232,7 +232,7 @@ def _run_recorded(
     options = rule.prepare(tensors, options)
     outputs = rule.operation.run(FRAMEWORK, tensors, options, wanted or rule.wanted)
     plain = tuple(map(plain_of, tensors)) if holds else tensors
-    record(rule, tensors, plain, options, outputs, _RUNNERS)
+    record(_EAGER, rule, tensors, plain, options, outputs)
     return outputs
 
 

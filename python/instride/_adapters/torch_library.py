@@ -16,7 +16,7 @@ from . import torch_append
 from .imports import when_imported
 from .rules import Flags
 from .torch import run_unrecorded
-from .torch_autograd import record
+from .torch_autograd import Path, apply_in_kernel, record
 from .torch_operators import OPERATORS
 from .torch_operators.arguments import (
     buffers_in,
@@ -30,7 +30,6 @@ from .torch_operators.operator import Operator
 from .torch_operators.vmap import map_operator
 from .torch_origins import looked_up
 from .torch_private import (
-    at_this_level,
     below_autograd,
     draw_only_once,
     may_have_tangents,
@@ -57,6 +56,9 @@ def call(operation: Operation, tensors: Values, options: Values, wanted: Flags) 
     for target, result in zip(targets, results[len(results) - len(targets) :], strict=True):
         target.copy_(result)
     return by_slot(results, arguments)
+
+
+_AS_OPERATOR = Path(apply_in_kernel, call, call)
 
 
 def _compute(described: Operator, *arguments: Any) -> list[Tensor]:
@@ -95,8 +97,7 @@ def _differentiate(described: Operator, keys: Any, *arguments: Any) -> list[Tens
     plain = arguments[:size]
     if may_have_tangents() or needs_gradient(*plain):
         tensors, options, _ = from_arguments(described, arguments)
-        with at_this_level():
-            record(rule, tensors, plain, options, by_slot(results, arguments), (call, call))
+        record(_AS_OPERATOR, rule, tensors, plain, options, by_slot(results, arguments))
     return results
 
 

@@ -16,9 +16,9 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._higher_order_ops.auto_functionalize import get_base
-from torch._ops import _len_torch_dispatch_stack_pre_dispatch
 from torch._subclasses.functional_tensor import (
     CppFunctionalizeAPI,
     FunctionalTensorMode,
@@ -37,11 +37,15 @@ is_deterministic = _get_deterministic_algorithms
 is_any_autocast_enabled = _is_any_autocast_enabled
 assert_async = torch._assert_async
 # A decorator, which unlike `torch.compiler.disable` imports the compiler only when it is called.
-never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
-# Lets an operator's autograd kernel apply a Function at the current level of a transform.
+never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = _disable_dynamo
+# A Function that records at one level of a transform, as an operator's autograd kernel must. It is
+# applied inside `at_this_level`.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 at_this_level = enable_single_level_autograd_function
 # Hides from torch function modes and subclasses what is asked of a tensor.
 without_torch_function = torch._C.DisableTorchFunction
+
+_count_pre_dispatch_modes: Callable[[], int] = torch._ops._len_torch_dispatch_stack_pre_dispatch
 
 
 def is_watched() -> object:
@@ -50,11 +54,12 @@ def is_watched() -> object:
     Every call asks, so the tests are written out, with no call of a Python function.
     """
     return (
-        _is_tracing()
+        _len_torch_dispatch_stack()
+        or _is_tracing()
         or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
         # Tracing ahead of the dispatcher has a stack of its own, and always a torch function mode.
-        or (_is_torch_function_mode_enabled() and _len_torch_dispatch_stack_pre_dispatch())
+        or (_is_torch_function_mode_enabled() and _count_pre_dispatch_modes())
     )
 
 
@@ -84,7 +89,7 @@ def is_stand_in(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def with_real_tensors() -> Iterator[None]:
     """New tensors are plain ones inside it, under any mode or transform."""
-    with _disable_current_modes(), torch._C._DisableFuncTorch():  # type: ignore[no-untyped-call]
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
         yield
 
 

@@ -25,6 +25,7 @@ class _Backward(Operator):
         seed = options[_SEED]
         # Operators take integers of 64 bits.
         left, right = [None if side is None else min(side, 2**62) for side in window]
+        seeds: Values
         if seed is None or isinstance(seed, Tensor):
             seeds = seed, None
         else:

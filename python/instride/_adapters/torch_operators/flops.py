@@ -15,10 +15,9 @@ from ..torch_private import is_stand_in
 from . import OPERATORS
 from .arguments import by_name
 from .operator import Operator
+from .sparse import VALUE_SIZE
 
 _Call: TypeAlias = Mapping[str, Any]
-
-VALUE_SIZE = 512
 
 
 def _lengths(rows: Any, offsets: Any) -> list[Any]:

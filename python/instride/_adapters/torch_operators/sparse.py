@@ -6,7 +6,7 @@ from torch import Tensor
 from ..._operation import Values
 from .operator import Operator
 
-_VALUE_SIZE = 512
+VALUE_SIZE = 512
 
 
 class _AttentionBackward(Operator):
@@ -19,7 +19,7 @@ class _Attention(Operator):
     def new_output(self, slot: int, inputs: Values, options: Values) -> Tensor:
         q: Tensor = inputs[0]
         if slot == 0:
-            return q.new_empty((*q.shape[:2], _VALUE_SIZE))
+            return q.new_empty((*q.shape[:2], VALUE_SIZE))
         return q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
