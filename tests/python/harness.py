@@ -1,10 +1,12 @@
 """Makes inputs for an engine, lays them out in memory, and judges the results."""
 
+import contextlib
 import importlib.util
 import itertools
 import math
 import mmap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -110,11 +112,26 @@ def blank_like(tensor):
 
 
 class Operators(TorchDispatchMode):
-    """Records each operator that PyTorch runs, with the bytes that it returns."""
+    """Records each operator that PyTorch runs, with the bytes that it returns.
+
+    The adapter is kept from noticing this mode, so that calls take a plain eager call's path.
+    """
 
     def __init__(self):
         super().__init__()
         self.seen = []
+
+    def __enter__(self):
+        self.unnoticed = contextlib.ExitStack()
+        for module in ("torch", "torch_autograd"):
+            self.unnoticed.enter_context(
+                mock.patch(f"instride._adapters.{module}.is_watched", bool)
+            )
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.unnoticed.close()
+        return super().__exit__(*error)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))

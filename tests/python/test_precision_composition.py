@@ -137,16 +137,17 @@ def test_a_quantized_weight_gives_the_bits_of_the_plain_one(engine, form, precis
 
 @trained
 @pytest.mark.parametrize("form", LAYERS[:2])
-def test_a_quantized_weight_follows_its_weight_only_when_updated(engine, form, precision):
+def test_a_quantized_weight_follows_its_weight(engine, form, precision):
     call = ScaledCall(engine, form, SIZES, 160, 96, poison=None, precision=precision)
     made = {n: instride.quantize_weight(call.arguments[n], precision) for n in ("w1", "w2")}
     before = call.check()
     for name in made:
         call.arguments[name].mul_(0.7)
-    assert call.gives(before, **made)
+    after = call.check()
+    with pytest.warns(RuntimeWarning, match="call update"):
+        assert call.gives(after, **made)
     for weight in made.values():
         weight.update()
-    after = call.check()
     assert call.gives(after, **made) and not call.agree(before, after)
 
 
