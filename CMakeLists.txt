@@ -3,6 +3,9 @@ project(instride VERSION 0.1.0 LANGUAGES CXX)
 
 set(INSTRIDE_CUDA_ARCHS "$ENV{INSTRIDE_CUDA_ARCHS}" CACHE STRING
     "CUDA targets, such as 80;90 or 8.0,9.0+PTX, or none. Empty: the visible cards', else 80;90+PTX")
+foreach(switch FAMILIES ENGINES DTYPES HEAD_SIZES)
+  set(INSTRIDE_${switch} "" CACHE STRING "For a partial build, the kernels to compile. Empty: all")
+endforeach()
 option(INSTRIDE_PYTHON "Build the Python extension" OFF)
 option(INSTRIDE_TESTS "Build the C++ tests" OFF)
 option(INSTRIDE_WERROR "Fail on warnings, serialised wgmma and ignored setmaxnreg" OFF)

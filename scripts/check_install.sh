@@ -33,5 +33,5 @@ if [ -n "$test_python" ]; then
   env/bin/python -m pip uninstall --quiet --yes numpy
   "$test_python" -c "$site" > "$(env/bin/python -c "$site")/borrowed.pth"
   env/bin/python -c 'import instride, sys; assert instride._core.__file__.startswith(sys.prefix)'
-  env/bin/python -m pytest -q -p no:cacheprovider "$root/tests/python/test_every_framework.py"
+  env/bin/python -m pytest -q -p no:cacheprovider "$root/tests/python/frameworks/test_every_framework.py"
 fi

@@ -35,7 +35,7 @@ struct AttentionDescription {
 /// makes the results of its sequences NaN.
 struct AttentionTensors {
   Tensor q, k, v;
-  Tensor out;  ///< Of q's type or, in forward, float32.
+  Tensor out;                               ///< Of q's type or, in forward, float32.
   std::optional<Tensor> lse = {};           ///< float32 output, (B, H, Sq) or (H, T).
   std::optional<Tensor> cu_seqlens_q = {};  ///< (B + 1,) first rows of the sequences, then the end.
   std::optional<Tensor> cu_seqlens_k = {};  ///< Default: `cu_seqlens_q`.

@@ -97,13 +97,14 @@ class [[nodiscard]] Result {
   Status status_;
 };
 
-/// The engine that serves a call, and why each faster one does not.
+/// The engine and the kernels that serve a call, and why each faster one does not.
 struct Choice {
   struct Declined {
     Engine engine;
     /// The tensor whose layout the engine cannot address; empty when the cause is not a layout.
     std::string operand;
     std::string reason;
+    std::string kernel = {};  ///< Empty where the whole engine declines.
   };
 
   struct Estimate {
@@ -114,8 +115,11 @@ struct Choice {
   Engine engine = Engine::cpu;
   std::size_t workspace_bytes = 0;
   std::vector<Declined> declined;
-  /// From `explain` alone, for an engine that chooses an algorithm by cost: the chosen one first.
+  /// For an engine that chooses an algorithm by cost: the chosen one first.
   std::vector<Estimate> estimates;
+  /// The engine's main kernels, in the order of launch. A release may change their names.
+  std::vector<std::string> kernels;
+  std::vector<Declined> declined_kernels;
 };
 
 /// What this build of the library holds.
@@ -136,7 +140,7 @@ struct DeviceInfo {
   Device device;
   std::string name;
   int compute_capability = 0;  ///< 90 for 9.0; 0 for the CPU.
-  int processors = 0;          ///< Multiprocessors, or the threads of the `cpu` engine.
+  int processors = 0;          ///< SMs, or the threads of the `cpu` engine.
 };
 
 /// The CPU, then every CUDA device that this build can see.

@@ -1,4 +1,4 @@
-// The form of plan that the products, the quantisers and the sparse family share.
+// The form of plan that the GEMMs, the quantisers and the sparse family share.
 #pragma once
 
 #include <instride/core.hpp>

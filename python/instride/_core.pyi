@@ -12,8 +12,11 @@ class _DeviceInfo(TypedDict):
     compute_capability: int
     processors: int
 
-# The engine, its workspace in bytes, and (engine, operand or "", reason) for each that declined.
-_Choice: TypeAlias = tuple[str, int, list[tuple[str, str, str]], dict[str, float]]
+# The engine, its workspace in bytes, (engine, operand or "", reason) for each that declined, the
+# estimates, the kernels, and the reason of each kernel that declined.
+_Choice: TypeAlias = tuple[
+    str, int, list[tuple[str, str, str]], dict[str, float], tuple[str, ...], dict[str, str]
+]
 
 class Framework:
     def __init__(
@@ -78,6 +81,7 @@ FORMATS: dict[str, tuple[int, int, int]]
 
 def build_info() -> _BuildInfo: ...
 def devices() -> list[_DeviceInfo]: ...
+def force_kernels(*names: str) -> None: ...
 def why_no_gpu() -> str | None: ...
 def preferred_row_stride(framework: Framework, like: Any, columns: int, /) -> int: ...
 def xla_handlers(minor_version: int, /) -> dict[str, object]: ...

@@ -11,24 +11,30 @@ from ._operation import operation_of, pack
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """The engine that serves a call, its workspace, and why each faster engine does not."""
+    """The engine and kernels that serve a call, its workspace, and why faster ones do not."""
 
     engine: str
     workspace_bytes: int
     declined: dict[str, str]
     # Microseconds by algorithm, the chosen one first, if the engine has a cost model.
     estimates: dict[str, float]
+    # The engine's main kernels, in the order of launch.
+    kernels: tuple[str, ...] = ()
+    declined_kernels: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [f"{self.engine} runs this call, with {self.workspace_bytes} bytes of workspace"]
-        lines += [f"  {engine} declined: {reason}" for engine, reason in self.declined.items()]
+        if self.kernels:
+            lines.append(f"  kernels: {', '.join(self.kernels)}")
+        declined = self.declined | self.declined_kernels
+        lines += [f"  {name} declined: {reason}" for name, reason in declined.items()]
         for rank, (algorithm, time) in enumerate(self.estimates.items()):
             lines.append(f"  {algorithm}: about {time:.0f} µs{'' if rank else ', chosen'}")
         return "\n".join(lines)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
-    """Says which engine would run `fn(*args, **options)`, or raises what that call would.
+    """Says which kernels would run `fn(*args, **options)`, or raises what that call would.
 
     It reads no tensor's values. Autocast's casts aside, it allocates and launches nothing.
     """
@@ -38,6 +44,6 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
         fn = fn.__func__
     _, tensors, packed = pack(fn, inspect.signature(fn).bind(*args, **options).arguments)
     adapter = adapter_for(tensors[len(operation.outputs)], operation.inputs[0])
-    engine, workspace_bytes, declined, estimates = adapter.explain(operation, tensors, packed)
+    engine, workspace_bytes, declined, *rest = adapter.explain(operation, tensors, packed)
     reasons = {name: reason for name, _, reason in declined}
-    return Explanation(engine, workspace_bytes, reasons, estimates)
+    return Explanation(engine, workspace_bytes, reasons, *rest)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/gpu/split.hpp"
-#include "core/by_type.hpp"
+#include "core/compiled.hpp"
 
 namespace instride::attention {
 
@@ -37,7 +37,7 @@ inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
 inline std::size_t counter_bytes(const Problem& p, const DeviceFacts& device) {
   const std::int64_t batch = p.batch;
   const std::int64_t rows = p.queries.total_rows(p.batch);
-  return rows / 128 * p.heads + batch * p.kv_heads > device.multiprocessors ? sizeof(Remainder) : 0;
+  return rows / 128 * p.heads + batch * p.kv_heads > device.sm_count ? sizeof(Remainder) : 0;
 }
 
 inline std::size_t workspace_bytes(const Problem& p, const DeviceFacts& device) {
@@ -52,8 +52,8 @@ Status forward_float16(const Problem& problem, const Launch& launch);
 Status cached_bfloat16(const Problem& problem, const Launch& launch);
 Status cached_float16(const Problem& problem, const Launch& launch);
 inline Status forward(const Problem& problem, const Launch& launch) {
-  return gpu::forward(problem, launch, by_type<Problem, forward_bfloat16, forward_float16>,
-                      by_type<Problem, cached_bfloat16, cached_float16>);
+  return gpu::forward(problem, launch, by_type<true, forward_bfloat16, forward_float16>,
+                      by_type<true, cached_bfloat16, cached_float16>);
 }
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device);
 Status backward(const BackwardProblem& problem, const Launch& launch);
@@ -68,8 +68,8 @@ Status forward_float16(const Problem& problem, const Launch& launch);
 Status cached_bfloat16(const Problem& problem, const Launch& launch);
 Status cached_float16(const Problem& problem, const Launch& launch);
 inline Status forward(const Problem& problem, const Launch& launch) {
-  return gpu::forward(problem, launch, by_type<Problem, forward_bfloat16, forward_float16>,
-                      by_type<Problem, cached_bfloat16, cached_float16>);
+  return gpu::forward(problem, launch, by_type<true, forward_bfloat16, forward_float16>,
+                      by_type<true, cached_bfloat16, cached_float16>);
 }
 std::size_t backward_workspace_bytes(const BackwardProblem& problem, const DeviceFacts& device);
 Status backward(const BackwardProblem& problem, const Launch& launch);

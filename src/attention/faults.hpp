@@ -67,7 +67,7 @@ class Faults {
         nan_end = side.has_valid_length(index) ? unused.rows.begin : unused.rows.end;
       }
       const Range nans{index >= p.batch ? unused.rows.begin : 0, nan_end};
-      const Range zeros{greater(unused.rows.begin, nan_end), unused.rows.end};
+      const Range zeros{max(unused.rows.begin, nan_end), unused.rows.end};
       INSTRIDE_ROLLED
       for (int is_nan = 0; is_nan < 2; ++is_nan) {
         fill(Gap{unused.outer, is_nan != 0 ? nans : zeros}, is_nan != 0);
@@ -120,7 +120,7 @@ class Faults {
     INSTRIDE_ROLLED
     for (int index = 0; index < batch; ++index) {
       const int begin = side.offset(index), end = side.offset(index + 1);
-      if (end < begin) rows = {lesser(rows.begin, end), greater(rows.end, begin)};
+      if (end < begin) rows = {min(rows.begin, end), max(rows.end, begin)};
     }
     return rows;
   }

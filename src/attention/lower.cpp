@@ -81,7 +81,7 @@ Pages pages_of(const std::optional<Tensor>& table, const Tensor& cache) {
   if (!table) return {};
   return {.table = integers_of(table),
           .batch = stride_at(*table, -2),
-          .size = Divisor(greater(static_cast<int>(cache.shape[1]), 1)),
+          .size = Divisor(max(static_cast<int>(cache.shape[1]), 1)),
           .count = static_cast<int>(cache.shape[0])};
 }
 

@@ -26,8 +26,8 @@ struct Mask {
 
   /// The keys of one query. Both ends lie in [0, keys] and never fall as `query` rises.
   INSTRIDE_PORTABLE Range seen_by(const Window& window, int query) const {
-    return {clamped(query + diagonal - window.left, 0, keys),
-            clamped(query + diagonal + window.right + 1, 0, keys)};
+    return {clamp(query + diagonal - window.left, 0, keys),
+            clamp(query + diagonal + window.right + 1, 0, keys)};
   }
 
   /// The keys that at least one of `queries` sees.

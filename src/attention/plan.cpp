@@ -36,7 +36,7 @@ struct Direction {
   }
 };
 
-struct Forward : Direction<Problem, AttentionTensors>, plan::OneAlgorithm {
+struct Forward : Direction<Problem, AttentionTensors>, plan::OneAlgorithm<attention::Support> {
   static const char* range_name(const AttentionTensors& /*tensors*/) {
     return "instride::attention";
   }
@@ -67,11 +67,13 @@ struct Backward : Direction<BackwardProblem, AttentionTensors, AttentionGradient
     return support.backward(problem, where);
   }
 
-  static std::vector<Choice::Estimate> estimates(const Support& support,
-                                                 const BackwardProblem& problem,
-                                                 const DeviceFacts& facts) {
-    if (support.backward_estimates == nullptr) return {};
-    return support.backward_estimates(problem, facts);
+  using Kernels = Support;
+  static Support choose_kernels(const Support& support, const BackwardProblem& problem,
+                                const Site& site, Choice* choice) {
+    if (choice != nullptr && support.backward_estimates != nullptr) {
+      choice->estimates = support.backward_estimates(problem, site.facts);
+    }
+    return support;
   }
 };
 

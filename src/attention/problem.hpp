@@ -54,12 +54,12 @@ struct Side {
   INSTRIDE_PORTABLE int offset(int index) const {
     const std::int64_t value = offsets.read(index);
     if (index == 0 && value < 0) return 0;
-    return static_cast<int>(lesser<std::uint64_t>(value, rows));
+    return static_cast<int>(min<std::uint64_t>(value, rows));
   }
 
   INSTRIDE_PORTABLE Sequence sequence(int index) const {
     const int outer = packed() ? offset(index) : index;
-    const int span = packed() ? greater(offset(index + 1) - outer, 0) : rows;
+    const int span = packed() ? max(offset(index + 1) - outer, 0) : rows;
     return {outer, lengths.data != nullptr ? lengths.read_clamped(index, 0, span) : span, span};
   }
 

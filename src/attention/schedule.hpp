@@ -86,7 +86,7 @@ struct Schedule {
     s.step_keys = Divisor(tiling.step_keys);
     s.group_lanes = Divisor(ceil_div(s.group, 1 << s.pack_shift));
     s.lanes = Divisor(problem.kv_heads * s.group_lanes.value());
-    s.level_tiles = tiling.from_start ? 2 * device.multiprocessors : 0;
+    s.level_tiles = tiling.from_start ? 2 * device.sm_count : 0;
     s.cached_keys = device.l2_bytes / 2 / (2 * (problem.head_size + problem.value_size));
     const int blocks = problem.queries.packed()
                            ? s.tile_queries.divide(problem.queries.rows) + problem.batch
@@ -99,7 +99,7 @@ struct Schedule {
   INSTRIDE_PORTABLE QueryRow row(const Tile& tile, int index) const {
     const int query = tile.first_query + (index >> pack_shift);
     const int head = tile.first_head + (index & ((1 << pack_shift) - 1));
-    return {query, head, lesser(query - tile.first_used, tile.head_end - 1 - head) >= 0};
+    return {query, head, min(query - tile.first_used, tile.head_end - 1 - head) >= 0};
   }
 
   INSTRIDE_PORTABLE Tile tile(const Problem& problem, int number) const {
@@ -132,7 +132,7 @@ struct Schedule {
     const int share = parts.divide(tile.steps + parts.value() - 1);
     const int left = tile.steps - tile.part * share;
     tile.key_end = left > 0 ? tile.key_end - tile.part * share * step_keys.value() : 0;
-    tile.steps = clamped(left, 1, share);
+    tile.steps = clamp(left, 1, share);
     return tile;
   }
 
@@ -167,7 +167,7 @@ struct Schedule {
   /// Packing heads narrows a tile's span of positions, so less of it hangs over a mask's edge or a
   /// sequence's end. Takes the widest packing among those that need the fewest tiles.
   static int best_pack_shift(const Problem& problem, int group, const Tiling& tiling) {
-    const int sequences = problem.queries.packed() ? greater(problem.batch, 1) : 1;
+    const int sequences = problem.queries.packed() ? max(problem.batch, 1) : 1;
     constexpr int kLong = 3072;
     const int tile_rows = tiling.rows;
     const int length = tiling.fixed_packing ? kLong : ceil_div(problem.queries.rows, sequences);
@@ -175,8 +175,7 @@ struct Schedule {
       return std::int64_t{ceil_div(group, 1 << shift)} * ceil_div(length, tile_rows >> shift);
     };
     int best = 0;
-    for (int shift = 1; (1 << shift) <= lesser(tile_rows, 64) && (1 << (shift - 1)) < group;
-         ++shift) {
+    for (int shift = 1; (1 << shift) <= min(tile_rows, 64) && (1 << (shift - 1)) < group; ++shift) {
       if (count(shift) <= count(best)) best = shift;
     }
     return best;
@@ -207,20 +206,20 @@ struct Schedule {
 
   /// About 2^this lanes can run together with their K and V staying in L2.
   INSTRIDE_PORTABLE int section_shift(const Window& window, int keys) const {
-    const int live_keys = greater(lesser(keys, window.left + window.right), step_keys.value());
-    const int heads_shift = greater(floor_log2(cached_keys + 1) - floor_log2(live_keys - 1) - 1, 0);
-    return lesser(heads_shift + floor_log2(group_lanes.value()), 30);
+    const int live_keys = max(min(keys, window.left + window.right), step_keys.value());
+    const int heads_shift = max(floor_log2(cached_keys + 1) - floor_log2(live_keys - 1) - 1, 0);
+    return min(heads_shift + floor_log2(group_lanes.value()), 30);
   }
 
   /// Lanes go in sections, and a section takes its longest tiles first. Counting from the end puts
   /// the one narrow section first, so that the last has enough short tiles to level the finish.
   INSTRIDE_PORTABLE Place locate(int number, int lane_count, int blocks, int cached_shift) const {
     const int shift =
-        lane_by_lane ? 0 : greater(cached_shift, floor_log2(level_tiles + 1) - floor_log2(blocks));
+        lane_by_lane ? 0 : max(cached_shift, floor_log2(level_tiles + 1) - floor_log2(blocks));
     const auto divide = [](unsigned a, unsigned b) { return static_cast<int>(a / b); };
     const int from_end = lane_count * blocks - 1 - number;
     const int lanes_after = divide(from_end, blocks) >> shift << shift;
-    const int width = lesser(1 << shift, lane_count - lanes_after);
+    const int width = min(1 << shift, lane_count - lanes_after);
     const int within = from_end - lanes_after * blocks;
     const int rounds = divide(within, width);
     return {lane_count - 1 - lanes_after - (within - rounds * width), blocks - 1 - rounds};
@@ -230,8 +229,8 @@ struct Schedule {
                                  const Sequence& keys, Place place) const {
     if (queries.length <= problem.most_split_queries) return {};
     const int skipped = place.block * tile_queries.value();
-    const int query_end = from_start ? lesser(skipped + tile_queries.value(), queries.length)
-                                     : queries.length - skipped;
+    const int query_end =
+        from_start ? min(skipped + tile_queries.value(), queries.length) : queries.length - skipped;
     Tile tile{};
     tile.first_used = from_start ? skipped : 0;
     tile.batch = batch;
@@ -243,7 +242,7 @@ struct Schedule {
     tile.first_head = tile.kv_head * group + (lane_in_group << pack_shift);
     tile.head_end = (tile.kv_head + 1) * group;
     tile.mask = Mask::of(problem.window, queries.length, keys.length);
-    const Range used{greater(tile.first_query, tile.first_used), query_end};
+    const Range used{max(tile.first_query, tile.first_used), query_end};
     Range seen = tile.mask.seen_by_any(problem.window, used);
     if (seen.size() <= 0) {
       seen = {};
@@ -254,7 +253,7 @@ struct Schedule {
     const bool overlaps = from_start && used.begin > tile.first_query;
     tile.unmasked = overlaps ? Range{} : tile.mask.seen_by_all(problem.window, used);
     tile.key_end = seen.end;
-    tile.steps = used.size() > 0 ? step_keys.divide(greater(seen.size() - 1, 0)) + 1 : 0;
+    tile.steps = used.size() > 0 ? step_keys.divide(max(seen.size() - 1, 0)) + 1 : 0;
     return tile;
   }
 };

@@ -39,7 +39,7 @@ struct Weights {
       return lse == -INFINITY ? Share{0, true} : Share{weight, false};
     };
     return {share(a, a < b ? smaller : larger), share(b, a < b ? larger : smaller),
-            greater(a, b) + log1pf(ratio)};
+            max(a, b) + log1pf(ratio)};
   }
 
   INSTRIDE_PORTABLE float mix(float of_a, float of_b) const {

@@ -18,7 +18,7 @@ Array array_of(const Tensor& tensor) {
 }
 
 Divisor divisor_of(const Tensor& tensor, int axis) {
-  return Divisor(greater(size_of(tensor, axis), 1));
+  return Divisor(max(size_of(tensor, axis), 1));
 }
 
 Transfer transfer_of(const Tensor& source, const Tensor& cache,

@@ -10,7 +10,7 @@
 namespace instride {
 
 template <class... Tensors>
-struct plan::OperationOf<CacheDescription, Tensors...> : plan::OneAlgorithm {
+struct plan::OperationOf<CacheDescription, Tensors...> : plan::OneAlgorithm<cache::Support> {
   using Call = decltype(cache::lower(std::declval<Tensors>()...));
   using Support = cache::Support;
   static constexpr bool kAppends = std::is_same_v<Call, cache::Append>;

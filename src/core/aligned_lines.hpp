@@ -1,4 +1,4 @@
-// The layouts that the tensor memory accelerator can address, as a rule for support tables.
+// The layouts that TMA can address, as a rule for support tables.
 #pragma once
 
 #include "core/engine_choice.hpp"

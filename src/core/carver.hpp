@@ -1,4 +1,4 @@
-// Hands out the pieces of a workspace.
+// Hands out the regions of a workspace.
 #pragma once
 
 #include "core/portable.hpp"
@@ -6,10 +6,10 @@
 
 namespace instride {
 
-/// With no workspace the pieces are stand-ins, and `bytes` gives the size that one needs.
+/// With no workspace the regions are stand-ins, and `bytes` gives the size that one needs.
 class Carver {
  public:
-  /// Each piece starts on a multiple of `alignment`, itself a multiple of kWorkspaceAlignment.
+  /// Each region starts on a multiple of `alignment`, itself a multiple of kWorkspaceAlignment.
   explicit Carver(void* workspace, std::size_t alignment = kWorkspaceAlignment)
       : alignment_(alignment),
         begin_(aligned(
@@ -19,12 +19,12 @@ class Carver {
   template <class T>
   T* array(std::size_t count) {
     if (count == 0) return static_cast<T*>(stand_in());
-    const std::uintptr_t piece = begin_ + taken_;
+    const std::uintptr_t region = begin_ + taken_;
     taken_ += aligned(count * sizeof(T));
-    return reinterpret_cast<T*>(piece);
+    return reinterpret_cast<T*>(region);
   }
 
-  /// With room to align the first piece in any workspace.
+  /// With room to align the first region in any workspace.
   std::size_t bytes() const { return taken_ == 0 ? 0 : taken_ + alignment_ - kWorkspaceAlignment; }
 
  private:

@@ -16,7 +16,7 @@ class CheckedCall {
   /// For a description that made a plan. Outputs may have null data.
   static Result<CheckedCall> create(const Description& description, const Tensors&... tensors);
 
-  /// It has no estimates, and `declined` is empty without work or a faster available engine.
+  /// It has no kernels or estimates. `declined` is empty without work or a faster available engine.
   const Choice& choice() const { return choice_; }
 
   /// The arguments are those of `create`, but that each null output now has memory of its own.
@@ -26,7 +26,7 @@ class CheckedCall {
  private:
   Choice choice_;
   DeviceFacts facts_;
-  const void* row_ = nullptr;  ///< Of the family's support table.
+  std::array<std::byte, 256> kernels_{};  ///< The operation's `Kernels`.
 };
 
 }  // namespace instride::plan

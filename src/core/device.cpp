@@ -50,7 +50,7 @@ Result<Cards> query_cards() {
     int minor = 0;
     INSTRIDE_TRY(read(cudaDevAttrComputeCapabilityMajor, major));
     INSTRIDE_TRY(read(cudaDevAttrComputeCapabilityMinor, minor));
-    INSTRIDE_TRY(read(cudaDevAttrMultiProcessorCount, card.multiprocessors));
+    INSTRIDE_TRY(read(cudaDevAttrMultiProcessorCount, card.sm_count));
     INSTRIDE_TRY(read(cudaDevAttrL2CacheSize, card.l2_bytes));
     card.index = index;
     card.compute_capability = 10 * major + minor;
@@ -125,7 +125,7 @@ std::vector<DeviceInfo> devices() {
   if (const Result<Cards>& cards = visible_cards(); cards.ok()) {
     for (const DeviceFacts& card : *cards) {
       found.push_back({Device::cuda(card.index), card_name(card.index), card.compute_capability,
-                       card.multiprocessors});
+                       card.sm_count});
     }
   }
   return found;

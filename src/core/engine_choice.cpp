@@ -4,6 +4,7 @@
 
 #include "build_config.hpp"
 #include "core/device.hpp"
+#include "core/kernel_choice.hpp"
 
 namespace instride {
 namespace {
@@ -14,14 +15,16 @@ constexpr int kHopper = 90;
 constexpr std::initializer_list<int> kSassTargets = {INSTRIDE_SASS_TARGETS};
 constexpr std::initializer_list<int> kPtxTargets = {INSTRIDE_PTX_TARGETS};
 
+std::vector<std::string> forced_kernels;
+
 bool holds(std::span<const int> targets, int target) {
   return std::find(targets.begin(), targets.end(), target) != targets.end();
 }
 
-/// Machine code runs on later cards of its own major version; PTX runs on every later card.
-bool has_code_for(int card, const CudaTargets& targets) {
+/// Machine code runs on later GPUs of its own major version; PTX runs on every later GPU.
+bool has_code_for(int capability, const CudaTargets& targets) {
   return std::any_of(targets.sass.begin(), targets.sass.end(), [&](int target) {
-    return target <= card && (target / 10 == card / 10 || holds(targets.ptx, target));
+    return target <= capability && (target / 10 == capability / 10 || holds(targets.ptx, target));
   });
 }
 
@@ -45,8 +48,10 @@ void append(std::string& message, const CudaTargets& targets) {
 Result<Site> site_of(Device device) {
   const Result<DeviceFacts> facts = facts_of(device);
   if (!facts.ok()) return facts.status();
-  return Site{device, *facts, built_targets()};
+  return Site{device, *facts, built_targets(), forced_kernels};
 }
+
+void force_kernels(std::vector<std::string> names) { forced_kernels = std::move(names); }
 
 Status check_engine(std::optional<Engine> forced) {
   if (forced <= Engine::cpu) return {};
@@ -63,15 +68,15 @@ bool is_available(Engine engine, const Site& site, std::optional<Engine> forced,
   if (forced && forced != engine) return decline("engine is set to ", *forced);
   if (engine == Engine::cpu) return true;
 
-  const int card = site.facts.compute_capability;
+  const int capability = site.facts.compute_capability;
   const bool hopper_only = engine == Engine::sm90;
-  if (hopper_only ? card != kHopper : card < kAmpere) {
-    return decline(site.device, " has compute capability ", card / 10, ".", card % 10,
+  if (hopper_only ? capability != kHopper : capability < kAmpere) {
+    return decline(site.device, " has compute capability ", capability / 10, ".", capability % 10,
                    "; the engine needs ", hopper_only ? "9.0" : "8.0 or later");
   }
-  if (!is_built(engine, site.targets) || !has_code_for(card, site.targets)) {
+  if (!is_built(engine, site.targets) || !has_code_for(capability, site.targets)) {
     return decline("this build's CUDA targets are [", site.targets,
-                   "]; build with INSTRIDE_CUDA_ARCHS=", card, " for ", site.device);
+                   "]; build with INSTRIDE_CUDA_ARCHS=", capability, " for ", site.device);
   }
   return true;
 }

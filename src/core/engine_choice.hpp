@@ -26,6 +26,7 @@ struct Site {
   Device device;
   DeviceFacts facts;
   CudaTargets targets;
+  std::span<const std::string> forced_kernels = {};  ///< See `force_kernels`.
 };
 
 Result<Site> site_of(Device device);
@@ -34,8 +35,8 @@ Result<Site> site_of(Device device);
 /// somebody will read them.
 class Decline {
  public:
-  Decline(Engine engine, std::vector<Choice::Declined>* record)
-      : engine_(engine), record_(record) {}
+  Decline(Engine engine, std::vector<Choice::Declined>* record, const char* kernel = "")
+      : engine_(engine), record_(record), kernel_(kernel) {}
 
   template <class... Parts>
   bool operator()(const Parts&... reason) const {
@@ -45,7 +46,7 @@ class Decline {
   /// For an engine that would serve the call if `operand` were laid out otherwise.
   template <class... Parts>
   bool layout(const char* operand, const Parts&... reason) const {
-    if (record_ != nullptr) record_->push_back({engine_, operand, text(reason...)});
+    if (record_ != nullptr) record_->push_back({engine_, operand, text(reason...), kernel_});
     return false;
   }
 
@@ -55,6 +56,7 @@ class Decline {
  private:
   Engine engine_;
   std::vector<Choice::Declined>* record_;
+  const char* kernel_;
 };
 
 /// That `forced`, if set, is an engine.

@@ -17,7 +17,7 @@ struct Integers {
   }
 
   INSTRIDE_PORTABLE int read_clamped(int index, int low, int high) const {
-    return static_cast<int>(clamped<std::int64_t>(read(index), low, high));
+    return static_cast<int>(clamp<std::int64_t>(read(index), low, high));
   }
 };
 

@@ -10,7 +10,7 @@ namespace instride {
 struct DeviceFacts {
   int index = 0;
   int compute_capability = 0;  ///< 90 for 9.0.
-  int multiprocessors = 0;
+  int sm_count = 0;
   int l2_bytes = 0;
 };
 
@@ -19,7 +19,8 @@ struct Launch {
   DeviceFacts device;
   void* workspace = nullptr;
   Stream stream = nullptr;
-  std::uint64_t context_id = 0;  ///< Of the current CUDA context.
+  std::uint64_t context_id = 0;   ///< Of the current CUDA context.
+  DType dtype = DType::bfloat16;  ///< The plan's.
 };
 
 }  // namespace instride

@@ -1,4 +1,4 @@
-// What every public plan does: validate, lower, choose an engine, launch.
+// What every public plan does: validate, lower, choose an engine and its kernels, launch.
 //
 // An `Operation` is a type with these static functions, where `row` is one of its support table:
 //
@@ -7,18 +7,22 @@
 //     check_views(description, tensors...)            All that lowering relies on.
 //     lower(description, workspace data, tensors...)  The `call`, in the engines' terms.
 //     choose(site, description, &call, &declined)     A `row`. Either pointer may be null.
-//     workspace_bytes(row, call, facts)
+//     choose_kernels(row, call, site, &choice)        Its `Kernels`. The pointer may be null.
+//     workspace_bytes(kernels, call, facts)
 //     largest_workspace(site, description, call)
-//     launch(row, call, launch)
-//     estimates(row, call, facts)                     For `explain`, if the call has a workspace.
+//     launch(kernels, call, launch)
+//
+// `Kernels` holds every decision about a call, so that none is made twice. It is trivially
+// copyable, and holds no address of a tensor or of the workspace.
 #pragma once
 
+#include <cstring>
 #include <instride/plan.hpp>
 
 #include "core/arguments.hpp"
 #include "core/checked_call.hpp"
 #include "core/device.hpp"
-#include "core/engine_choice.hpp"
+#include "core/kernel_choice.hpp"
 
 namespace instride::plan {
 
@@ -30,16 +34,18 @@ Status check_served(const Description& description) {
   return Operation::choose(*site, description, nullptr, nullptr).status();
 }
 
-/// The base of an operation whose engines have one algorithm each.
+/// The base of an operation that has no table of kernels yet.
+template <class Row>
 struct OneAlgorithm {
+  using Kernels = Row;
   template <class... Any>
-  static std::vector<Choice::Estimate> estimates(const Any&... /*any*/) {
-    return {};
+  static Row choose_kernels(const Row& row, const Any&... /*any*/) {
+    return row;
   }
 };
 
 /// All that `explain` does, and the first half of `run`, so that the two cannot disagree. It ends
-/// in `finish(arguments, row, call, site, workspace bytes)`.
+/// in `finish(arguments, engine, kernels, call, site, workspace bytes)`.
 template <class Operation, class Description, class Finish, class... Tensors>
 Status dispatch(const Description& description, void* workspace, Choice* choice,
                 const Finish& finish, const Tensors&... tensors) {
@@ -53,29 +59,28 @@ Status dispatch(const Description& description, void* workspace, Choice* choice,
   const auto call = Operation::lower(description, workspace, tensors...);
   // With nothing to compute, no layout or size is a reason to decline.
   const bool has_work = arguments.has_work();
-  if (choice != nullptr) choice->declined.clear();
+  if (choice != nullptr) *choice = {};
   const auto chosen = Operation::choose(*site, description, has_work ? &call : nullptr,
                                         choice != nullptr ? &choice->declined : nullptr);
   if (!chosen.ok()) return chosen.status();
 
   const auto& row = **chosen;
-  const std::size_t bytes = has_work ? Operation::workspace_bytes(row, call, site->facts) : 0;
+  using Kernels = typename Operation::Kernels;
+  const Kernels kernels =
+      has_work ? Operation::choose_kernels(row, call, *site, choice) : Kernels{};
+  const std::size_t bytes = has_work ? Operation::workspace_bytes(kernels, call, site->facts) : 0;
   if (choice != nullptr) {
     choice->engine = row.engine;
     choice->workspace_bytes = bytes;
   }
-  return finish(arguments, row, call, *site, bytes);
+  return finish(arguments, row.engine, kernels, call, *site, bytes);
 }
 
 template <class Operation, class Description, class... Tensors>
 Result<Choice> explain(const Description& description, const Tensors&... tensors) {
   Choice choice;
-  const auto estimate = [&](Arguments /*arguments*/, const auto& row, const auto& call,
-                            const Site& site, std::size_t bytes) {
-    if (bytes > 0) choice.estimates = Operation::estimates(row, call, site.facts);
-    return Status();
-  };
-  INSTRIDE_TRY(dispatch<Operation>(description, nullptr, &choice, estimate, tensors...));
+  const auto stop = [](const auto&... /*all*/) { return Status(); };
+  INSTRIDE_TRY(dispatch<Operation>(description, nullptr, &choice, stop, tensors...));
   return choice;
 }
 
@@ -92,25 +97,27 @@ std::size_t workspace_bytes(const Description& description, const Tensors&... te
 }
 
 /// The second half of `run`.
-template <class Operation, class Row, class Call, class... Tensors>
-Status launch(Device device, Arguments arguments, const Row& row, const Call& call,
+template <class Operation, class Description, class Call, class... Tensors>
+Status launch(const Description& description, Arguments arguments,
+              const typename Operation::Kernels& kernels, const Call& call,
               const DeviceFacts& facts, std::size_t bytes, Workspace workspace, Stream stream,
               const Tensors&... tensors) {
   INSTRIDE_TRY(arguments.check_buffers(workspace, bytes));
   if (!arguments.has_work()) return {};
 
   const ProfilerRange range(Operation::range_name(tensors...));
-  const DeviceGuard guard(device);
+  const DeviceGuard guard(description.device);
   if (!guard.status().ok()) return guard.status();
-  return Operation::launch(row, call, {facts, workspace.data, stream, guard.context_id()});
+  return Operation::launch(kernels, call,
+                           {facts, workspace.data, stream, guard.context_id(), description.dtype});
 }
 
 template <class Operation, class Description, class... Tensors>
 Status run(const Description& description, Workspace workspace, Stream stream, Choice* choice,
            const Tensors&... tensors) {
-  const auto finish = [&](Arguments arguments, const auto& row, const auto& call, const Site& site,
-                          std::size_t bytes) {
-    return launch<Operation>(description.device, arguments, row, call, site.facts, bytes, workspace,
+  const auto finish = [&](Arguments arguments, Engine /*engine*/, const auto& kernels,
+                          const auto& call, const Site& site, std::size_t bytes) {
+    return launch<Operation>(description, arguments, kernels, call, site.facts, bytes, workspace,
                              stream, tensors...);
   };
   return dispatch<Operation>(description, workspace.data, choice, finish, tensors...);
@@ -127,13 +134,15 @@ auto CheckedCall<Description, Tensors...>::create(const Description& description
     -> Result<CheckedCall> {
   using Operation = OperationOf<Description, Tensors...>;
   CheckedCall checked;
-  const auto keep = [&](Arguments arguments, const auto& row, const auto& call, const Site& site,
-                        std::size_t bytes) {
-    checked.row_ = &row;
+  const auto keep = [&](Arguments arguments, Engine engine, const auto& kernels, const auto& call,
+                        const Site& site, std::size_t bytes) {
+    static_assert(std::is_trivially_copyable_v<typename Operation::Kernels> &&
+                  sizeof(kernels) <= sizeof(checked.kernels_));
+    std::memcpy(checked.kernels_.data(), &kernels, sizeof(kernels));
     checked.facts_ = site.facts;
-    checked.choice_.engine = row.engine;
+    checked.choice_.engine = engine;
     checked.choice_.workspace_bytes = bytes;
-    if (!arguments.has_work() || !has_faster_engine(row.engine, site, description.engine)) {
+    if (!arguments.has_work() || !has_faster_engine(engine, site, description.engine)) {
       return Status();
     }
     return Operation::choose(site, description, &call, &checked.choice_.declined).status();
@@ -147,11 +156,11 @@ Status CheckedCall<Description, Tensors...>::run(const Description& description,
                                                  const Tensors&... tensors, Workspace workspace,
                                                  Stream stream) const {
   using Operation = OperationOf<Description, Tensors...>;
-  using RowPointer = std::remove_cvref_t<decltype(*Operation::choose(
-      std::declval<Site>(), description, nullptr, nullptr))>;
+  typename Operation::Kernels kernels;
+  std::memcpy(static_cast<void*>(&kernels), kernels_.data(), sizeof(kernels));
   const auto list = Operation::arguments(tensors...);
   // A lowered call holds addresses, so the one that was checked will not do.
-  return launch<Operation>(description.device, Arguments(list), *static_cast<RowPointer>(row_),
+  return launch<Operation>(description, Arguments(list), kernels,
                            Operation::lower(description, workspace.data, tensors...), facts_,
                            choice_.workspace_bytes, workspace, stream, tensors...);
 }

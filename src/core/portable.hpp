@@ -13,18 +13,18 @@
 namespace instride {
 
 template <class T>
-INSTRIDE_PORTABLE constexpr T lesser(T a, T b) {
+INSTRIDE_PORTABLE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-INSTRIDE_PORTABLE constexpr T greater(T a, T b) {
+INSTRIDE_PORTABLE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
-INSTRIDE_PORTABLE constexpr T clamped(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+INSTRIDE_PORTABLE constexpr T clamp(T value, T low, T high) {
+  return min(max(value, low), high);
 }
 
 template <class T>

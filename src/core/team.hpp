@@ -27,7 +27,7 @@ class Team {
   /// Fewer than all when a thread's share would take less time than waking it.
   static int threads_for(double multiplies) {
     constexpr double kMultipliesPerThread = 1 << 21;
-    return static_cast<int>(clamped<double>(multiplies / kMultipliesPerThread, 1, thread_count()));
+    return static_cast<int>(clamp<double>(multiplies / kMultipliesPerThread, 1, thread_count()));
   }
 
   static std::size_t workspace_bytes(int threads, std::size_t scratch_bytes) {

@@ -29,6 +29,8 @@ INSTRIDE_DEVICE void copy_word_async(void* target, const void* source, int bytes
 template <int Threads, class T, int Rows, int Columns, class Source>
 INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFormat& format,
                                 Source source) {
+  constexpr int kBytes = sizeof(T), kPerChunk = 16 / kBytes;
+  using Bits = std::conditional_t<kBytes == 2, std::uint16_t, std::uint8_t>;
   const int own_chunk = static_cast<int>(threadIdx.x % 8);
 #pragma unroll 1
   for (int index = static_cast<int>(threadIdx.x / 8); index < Rows; index += Threads / 8) {
@@ -37,25 +39,26 @@ INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFor
     if (format.aligned) {
 #pragma unroll
       for (int panel = 0; panel < tile.kPanels; ++panel) {
-        const int column = panel * kPanelColumns + own_chunk * 8;
+        const int column = panel * tile.kPanelWidth + own_chunk * kPerChunk;
         copy_async(tile.address() + tile.offset(index, own_chunk) + panel * tile.kPanelBytes,
-                   row.data + column, clamped(2 * (columns - column), 0, 16));
+                   row.data + column, clamp(kBytes * (columns - column), 0, 16));
       }
       continue;
     }
 #pragma unroll 1
-    for (int chunk = own_chunk; chunk < Columns / 8; chunk += 8) {
-      auto* target = reinterpret_cast<T*>(tile.bytes + tile.offset(index, chunk));
-      const T* element = row.data + 8 * chunk * format.column_stride;
+    for (int chunk = own_chunk; chunk < Columns / kPerChunk; chunk += 8) {
+      auto* target = reinterpret_cast<Bits*>(tile.bytes + tile.offset(index, chunk));
+      auto* element =
+          reinterpret_cast<const Bits*>(row.data) + kPerChunk * chunk * format.column_stride;
 #pragma unroll
-      for (int i = 0; i < 8; ++i, element += format.column_stride) {
-        target[i] = 8 * chunk + i < columns ? __ldg(element) : T{};
+      for (int i = 0; i < kPerChunk; ++i, element += format.column_stride) {
+        target[i] = kPerChunk * chunk + i < columns ? __ldg(element) : Bits{};
       }
     }
   }
 }
 
-/// The same for rows `row_stride` apart, from row `first_row` of `origin`. Negative rows are
+/// The same for 16-bit rows `row_stride` apart, from row `first_row` of `origin`. Negative rows are
 /// absent.
 template <int Threads, class T, int Rows, int Columns>
 INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFormat& format,
@@ -67,7 +70,7 @@ INSTRIDE_DEVICE void block_copy(SharedTile<T, Rows, Columns>& tile, const RowFor
     return;
   }
   constexpr int kRowsAtOnce = Threads / 8;
-  static_assert(Rows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+  static_assert(sizeof(T) == 2 && Rows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
   const int own_row = static_cast<int>(threadIdx.x / 8);
   const int own_chunk = static_cast<int>(threadIdx.x % 8);
   const std::uint32_t target = tile.address() + tile.offset(own_row, own_chunk);

@@ -1,4 +1,4 @@
-// Launches kernels, and lets one overlap the kernel before it.
+// Launches kernels, and lets one overlap the kernel before it (programmatic dependent launch).
 #pragma once
 
 #include <atomic>
@@ -58,7 +58,7 @@ Status launch_kernel(const Grid& grid, const Params& params, const Launch& launc
         cuda_status(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                          grid.shared_bytes),
                     "reserve shared memory"));
-    // Code built for Ampere has no means to wait, also when it runs on a later card.
+    // Code built for Ampere has no means to wait, also when it runs on a later GPU.
     last = state = 2 * (launch.context_id + 1) + (built.ptxVersion >= 90 ? 1 : 0);
   }
   cudaLaunchAttribute attributes[2] = {};

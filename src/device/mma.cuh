@@ -1,4 +1,4 @@
-// Products of whole tiles by one warp, with mma.sync. A warp holds `Slabs` times 16 rows.
+// GEMMs of whole tiles by one warp, with mma.sync. A warp holds `RowBlocks` times 16 rows.
 #pragma once
 
 #include "device/tile.cuh"
@@ -7,8 +7,8 @@ namespace instride::device {
 
 /// Adds a 16 x 16 by 16 x 16 product to the columns of `d` from 16 * `block`.
 template <class T, int N>
-INSTRIDE_DEVICE void multiply_block(Accumulator<N>& d, int block, const std::uint32_t (&a)[4],
-                                    const std::uint32_t (&b)[4]) {
+INSTRIDE_DEVICE void mma_16x16(Accumulator<N>& d, int block, const std::uint32_t (&a)[4],
+                               const std::uint32_t (&b)[4]) {
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     float* c = d.values + 8 * block + 4 * side;
@@ -27,53 +27,52 @@ INSTRIDE_DEVICE void multiply_block(Accumulator<N>& d, int block, const std::uin
 }
 
 /// d += a * transpose(b), for the rows of `a` from `first_row`. The tile of an operand that is
-/// `Transposed` holds its transpose, and is a Square.
-template <bool TransposedA = false, bool TransposedB = false, int Slabs, class T, int M, int N,
+/// `Transposed` holds its transpose, and is a Tile64.
+template <bool TransposedA = false, bool TransposedB = false, int RowBlocks, class T, int M, int N,
           int K>
-INSTRIDE_DEVICE void warp_multiply_transposed(Accumulator<N> (&d)[Slabs],
-                                              const SharedTile<T, M, K>& a, int first_row,
-                                              const SharedTile<T, N, K>& b) {
+INSTRIDE_DEVICE void warp_mma_nt(Accumulator<N> (&d)[RowBlocks], const SharedTile<T, M, K>& a,
+                                 int first_row, const SharedTile<T, N, K>& b) {
   static_assert((!TransposedA || M == K) && (!TransposedB || N == K));
 #pragma unroll
   for (int slice = 0; slice < K / 16; ++slice) {
-    std::uint32_t left[Slabs][4];
+    std::uint32_t a_words[RowBlocks][4];
 #pragma unroll
-    for (int slab = 0; slab < Slabs; ++slab) {
+    for (int m = 0; m < RowBlocks; ++m) {
       if constexpr (TransposedA) {
-        warp_load_block<Role::left_stored_k_by_m>(left[slab], a, 16 * slice, first_row / 16 + slab);
+        warp_load_block<Role::a_m_major>(a_words[m], a, 16 * slice, first_row / 16 + m);
       } else {
-        warp_load_block<Role::left>(left[slab], a, first_row + 16 * slab, slice);
+        warp_load_block<Role::a_k_major>(a_words[m], a, first_row + 16 * m, slice);
       }
     }
 #pragma unroll
     for (int block = 0; block < N / 16; ++block) {
-      std::uint32_t right[4];
+      std::uint32_t b_words[4];
       if constexpr (TransposedB) {
-        warp_load_block<Role::right_stored_k_by_n>(right, b, 16 * slice, block);
+        warp_load_block<Role::b_n_major>(b_words, b, 16 * slice, block);
       } else {
-        warp_load_block<Role::right_stored_n_by_k>(right, b, 16 * block, slice);
+        warp_load_block<Role::b_k_major>(b_words, b, 16 * block, slice);
       }
 #pragma unroll
-      for (int slab = 0; slab < Slabs; ++slab) {
-        multiply_block<T>(d[slab], block, left[slab], right);
+      for (int m = 0; m < RowBlocks; ++m) {
+        mma_16x16<T>(d[m], block, a_words[m], b_words);
       }
     }
   }
 }
 
-/// d[i] += a[i] * b, for i below `Slabs`.
-template <int Slabs, class T, int N, int K>
-INSTRIDE_DEVICE void warp_multiply(Accumulator<N>* d, const Fragment<T, K>* a,
-                                   const SharedTile<T, K, N>& b) {
+/// d[i] += a[i] * b, for i below `RowBlocks`.
+template <int RowBlocks, class T, int N, int K>
+INSTRIDE_DEVICE void warp_mma_nn(Accumulator<N>* d, const Fragment<T, K>* a,
+                                 const SharedTile<T, K, N>& b) {
 #pragma unroll
   for (int slice = 0; slice < K / 16; ++slice) {
 #pragma unroll
     for (int block = 0; block < N / 16; ++block) {
-      std::uint32_t right[4];
-      warp_load_block<Role::right_stored_k_by_n>(right, b, 16 * slice, block);
+      std::uint32_t b_words[4];
+      warp_load_block<Role::b_n_major>(b_words, b, 16 * slice, block);
 #pragma unroll
-      for (int slab = 0; slab < Slabs; ++slab) {
-        multiply_block<T>(d[slab], block, a[slab].slices[slice], right);
+      for (int m = 0; m < RowBlocks; ++m) {
+        mma_16x16<T>(d[m], block, a[m].slices[slice], b_words);
       }
     }
   }

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <instride/core.hpp>
 #include <type_traits>
 
 #define INSTRIDE_DEVICE __device__ __forceinline__
@@ -15,6 +16,11 @@ namespace instride::device {
 
 using BFloat16 = __nv_bfloat16;
 using Float16 = __half;
+/// An E4M3 element of a tile.
+enum class Fp8 : std::uint8_t {};
+
+template <DType Type>
+using ElementOf = std::conditional_t<Type == DType::bfloat16, BFloat16, Float16>;
 
 template <class T>
 inline constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;

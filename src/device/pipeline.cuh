@@ -1,4 +1,4 @@
-// Hopper's synchronisation: transaction barriers, rings of buffers, and warp roles.
+// Hopper's synchronisation: mbarriers, pipelines, ping-pong and warp specialisation.
 #pragma once
 
 #include "device/tile.cuh"
@@ -14,8 +14,8 @@ INSTRIDE_DEVICE bool elect_one() {
   return elected != 0;
 }
 
-/// A pair is a cluster of two blocks. This is 0 or 1.
-INSTRIDE_DEVICE int rank_in_pair() { return static_cast<int>(blockIdx.x % 2); }
+/// In a cluster of two blocks.
+INSTRIDE_DEVICE int cluster_rank() { return static_cast<int>(blockIdx.x % 2); }
 
 /// Where `address` of shared memory lies in the block of that rank.
 INSTRIDE_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
@@ -30,7 +30,7 @@ INSTRIDE_DEVICE void cluster_arrive() {
 INSTRIDE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// A barrier for every thread of a cluster, which orders their accesses to memory.
-INSTRIDE_DEVICE void cluster_meet() {
+INSTRIDE_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
@@ -53,7 +53,7 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// One arrival for a warp, if `wanted`, at this barrier of the pair's block of that rank. A
+  /// One arrival for a warp, if `wanted`, at this barrier of the cluster's block of that rank. A
   /// branch around it could make the compiler take the rest of a loop for divergent.
   INSTRIDE_DEVICE void warp_arrive_in(int rank, bool wanted = true) {
     asm volatile(
@@ -80,14 +80,14 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
                  "n"(sizeof(Value))
                  : "memory");
-    uint4 pieces[sizeof(Value) / 16];
-    memcpy(pieces, &value, sizeof(Value));
+    uint4 chunks[sizeof(Value) / 16];
+    memcpy(chunks, &value, sizeof(Value));
 #pragma unroll
     for (unsigned i = 0; i < sizeof(Value) / 16; ++i) {
       asm volatile(
           "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
           " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(rank, shared_address(&target)) + 16 * i),
-          "r"(pieces[i].x), "r"(pieces[i].y), "r"(pieces[i].z), "r"(pieces[i].w), "r"(barrier)
+          "r"(chunks[i].x), "r"(chunks[i].y), "r"(chunks[i].z), "r"(chunks[i].w), "r"(barrier)
           : "memory");
     }
   }
@@ -107,15 +107,15 @@ class Barrier {
 
   /// Waits until the phase of this parity is complete.
   INSTRIDE_DEVICE void wait(int parity) const {
-    const Patience patience{};
-    while (!try_wait(parity)) patience.check();
+    const Timeout timeout{};
+    while (!try_wait(parity)) timeout.check();
   }
 
   /// For long waits beside working warps, whose issue slots a spin would take.
   INSTRIDE_DEVICE void wait_idly(int parity, unsigned nap_nanoseconds = 256) const {
-    const Patience patience{};
+    const Timeout timeout{};
     while (!try_wait(parity)) {
-      patience.check();
+      timeout.check();
       __nanosleep(nap_nanoseconds);
     }
   }
@@ -135,10 +135,10 @@ class Barrier {
   INSTRIDE_DEVICE std::uint32_t address() const { return shared_address(&state_); }
 
  private:
-  struct Patience {
+  struct Timeout {
 #ifdef INSTRIDE_BOUNDED_WAITS
     long long start;
-    INSTRIDE_DEVICE Patience() { start = clock64(); }
+    INSTRIDE_DEVICE Timeout() { start = clock64(); }
     INSTRIDE_DEVICE void check() const {
       if (clock64() - start > 2'000'000'000) __trap();
     }
@@ -161,7 +161,7 @@ class Barrier {
   std::uint64_t state_;
 };
 
-/// Makes initialised barriers visible to the copy engine. A block-wide barrier must follow.
+/// Makes initialised barriers visible to TMA. A block-wide barrier must follow.
 INSTRIDE_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -179,20 +179,20 @@ INSTRIDE_DEVICE void warp_publish_stores() {
   __syncwarp();
 }
 
-/// A place in a ring of `Stages` buffers.
+/// A stage of a `Pipeline`, and the parity of its phase.
 template <int Stages>
-class Cursor {
+class PipelineState {
  public:
-  Cursor() = default;
-  INSTRIDE_DEVICE explicit Cursor(unsigned count) : count_(count % (2 * Stages)) {}
+  PipelineState() = default;
+  INSTRIDE_DEVICE explicit PipelineState(unsigned count) : count_(count % (2 * Stages)) {}
 
   INSTRIDE_DEVICE int stage() const { return static_cast<int>(count_ % Stages); }
   INSTRIDE_DEVICE int parity() const { return static_cast<int>(count_ / Stages % 2); }
 
-  INSTRIDE_DEVICE Cursor next() const {
-    Cursor cursor = *this;
-    cursor.advance();
-    return cursor;
+  INSTRIDE_DEVICE PipelineState next() const {
+    PipelineState state = *this;
+    state.advance();
+    return state;
   }
 
   INSTRIDE_DEVICE void advance() {
@@ -200,7 +200,7 @@ class Cursor {
     if ((Stages & (Stages - 1)) != 0 && count_ == 2 * Stages) count_ = 0;
   }
 
-  /// In a ring that uses only its first `stages`.
+  /// In a pipeline that uses only its first `stages`.
   INSTRIDE_DEVICE void advance_within(int stages) {
     static_assert((Stages & (Stages - 1)) == 0);
     count_ += stage() + 1 == stages ? Stages - stage() : 1;
@@ -210,65 +210,68 @@ class Cursor {
   unsigned count_ = 0;
 };
 
-/// The barriers of a ring of buffers that some threads fill and some warps read.
+/// The full and empty barriers of `Stages` buffers, which producers fill and consumers read in
+/// turn.
 template <int Stages>
-class Ring {
+class Pipeline {
  public:
-  INSTRIDE_DEVICE void initialize(int reader_arrivals, int writer_arrivals = 1) {
+  INSTRIDE_DEVICE void initialize(int consumer_arrivals, int producer_arrivals = 1) {
     for (int stage = 0; stage < Stages; ++stage) {
-      full_[stage].initialize(writer_arrivals);
-      empty_[stage].initialize(reader_arrivals);
+      full_[stage].initialize(producer_arrivals);
+      empty_[stage].initialize(consumer_arrivals);
     }
   }
 
-  /// Waits until the stage is free, and returns the barrier that announces its new contents.
-  INSTRIDE_DEVICE Barrier& acquire(Cursor<Stages> cursor) {
-    empty_[cursor.stage()].wait(cursor.parity() ^ 1);
-    return full_[cursor.stage()];
+  /// Waits until the stage is free, and returns its full barrier.
+  INSTRIDE_DEVICE Barrier& acquire(PipelineState<Stages> state) {
+    empty_[state.stage()].wait(state.parity() ^ 1);
+    return full_[state.stage()];
   }
 
-  INSTRIDE_DEVICE void acquire_idly(Cursor<Stages> cursor) const {
-    empty_[cursor.stage()].wait_idly(cursor.parity() ^ 1);
+  INSTRIDE_DEVICE void acquire_idly(PipelineState<Stages> state) const {
+    empty_[state.stage()].wait_idly(state.parity() ^ 1);
   }
 
   /// Waits until all `stages` are free. A block must outlive the other's last signal to it.
-  INSTRIDE_DEVICE void drain(Cursor<Stages> cursor, int stages) {
-    for (int left = stages; left > 0; --left, cursor.advance_within(stages)) acquire(cursor);
+  INSTRIDE_DEVICE void drain(PipelineState<Stages> state, int stages) {
+    for (int left = stages; left > 0; --left, state.advance_within(stages)) acquire(state);
   }
 
-  INSTRIDE_DEVICE bool is_free(Cursor<Stages> cursor) const {
-    return empty_[cursor.stage()].is_complete(cursor.parity() ^ 1);
+  INSTRIDE_DEVICE bool is_free(PipelineState<Stages> state) const {
+    return empty_[state.stage()].is_complete(state.parity() ^ 1);
   }
 
-  INSTRIDE_DEVICE void wait(Cursor<Stages> cursor) const {
-    full_[cursor.stage()].wait(cursor.parity());
+  INSTRIDE_DEVICE void wait(PipelineState<Stages> state) const {
+    full_[state.stage()].wait(state.parity());
   }
 
-  INSTRIDE_DEVICE void wait_idly(Cursor<Stages> cursor, unsigned nap_nanoseconds) const {
-    full_[cursor.stage()].wait_idly(cursor.parity(), nap_nanoseconds);
+  INSTRIDE_DEVICE void wait_idly(PipelineState<Stages> state, unsigned nap_nanoseconds) const {
+    full_[state.stage()].wait_idly(state.parity(), nap_nanoseconds);
   }
 
-  INSTRIDE_DEVICE void announce(Cursor<Stages> cursor) { full_[cursor.stage()].arrive(); }
-  INSTRIDE_DEVICE void warp_announce(Cursor<Stages> cursor) { full_[cursor.stage()].warp_arrive(); }
-  INSTRIDE_DEVICE void release(Cursor<Stages> cursor) { empty_[cursor.stage()].arrive(); }
+  INSTRIDE_DEVICE void commit(PipelineState<Stages> state) { full_[state.stage()].arrive(); }
+  INSTRIDE_DEVICE void warp_commit(PipelineState<Stages> state) {
+    full_[state.stage()].warp_arrive();
+  }
+  INSTRIDE_DEVICE void release(PipelineState<Stages> state) { empty_[state.stage()].arrive(); }
 
-  /// These two make one arrival for a warp: in the block of that rank, and in `blocks` of the pair,
-  /// its own first.
-  INSTRIDE_DEVICE void warp_release_in(int rank, Cursor<Stages> cursor) {
-    empty_[cursor.stage()].warp_arrive_in(rank);
+  /// These two make one arrival for a warp: in the block of that rank, and in `blocks` of the
+  /// cluster, its own first.
+  INSTRIDE_DEVICE void warp_release_in(int rank, PipelineState<Stages> state) {
+    empty_[state.stage()].warp_arrive_in(rank);
   }
 
-  INSTRIDE_DEVICE void warp_release_in_pair(Cursor<Stages> cursor, int blocks = 2) {
-    empty_[cursor.stage()].warp_arrive(blocks > 0);
-    empty_[cursor.stage()].warp_arrive_in(1 - rank_in_pair(), blocks > 1);
+  INSTRIDE_DEVICE void warp_release_in_cluster(PipelineState<Stages> state, int blocks = 2) {
+    empty_[state.stage()].warp_arrive(blocks > 0);
+    empty_[state.stage()].warp_arrive_in(1 - cluster_rank(), blocks > 1);
   }
 
-  /// Also advances the cursor. `EveryLane` makes 32 arrivals, for a stage that the lanes read with
+  /// Also advances the state. `EveryLane` makes 32 arrivals, for a stage that the lanes read with
   /// ordinary loads: racecheck does not let one lane speak for the others.
   template <bool EveryLane = false>
-  INSTRIDE_DEVICE void warp_release(Cursor<Stages>& cursor) {
-    if (EveryLane || lane_index() == 0) release(cursor);
-    cursor.advance();
+  INSTRIDE_DEVICE void warp_release(PipelineState<Stages>& state) {
+    if (EveryLane || lane_index() == 0) release(state);
+    state.advance();
   }
 
  private:
@@ -278,17 +281,17 @@ class Ring {
 
 /// Waits for `Threads` of the block's threads, in whole warps. Takes named barrier 1 + `which`.
 template <int Threads>
-INSTRIDE_DEVICE void meet(int which = 0) {
+INSTRIDE_DEVICE void named_sync(int which = 0) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + which), "n"(Threads) : "memory");
 }
 
-/// Warpgroups that use the tensor cores in rotation, so that one's products run under the others'
-/// arithmetic. Takes the named barriers from 1 to `Warpgroups`.
+/// Warpgroups that use the tensor cores in rotation, so that one's GEMMs run under the others'
+/// softmax. Takes the named barriers from 1 to `Warpgroups`.
 template <int Warpgroups>
-class Turns {
+class PingPong {
  public:
   /// Unless `kept`, the warpgroups run freely.
-  INSTRIDE_DEVICE explicit Turns(int warpgroup, bool kept = true)
+  INSTRIDE_DEVICE explicit PingPong(int warpgroup, bool kept = true)
       : own_(1 + warpgroup), next_(1 + (warpgroup + 1) % Warpgroups), kept_(kept) {
     if (warpgroup == Warpgroups - 1) pass();
   }
@@ -308,7 +311,7 @@ class Turns {
 };
 
 /// Changes each thread's registers, in a whole warpgroup, from the `AtLaunch` that all begin with.
-/// The block must be launched as one a multiprocessor, and each role be one branch of a single if.
+/// The block must be launched as one an SM, and each role be one branch of a single if.
 template <int Count, int AtLaunch>
 INSTRIDE_DEVICE void set_registers() {
   if constexpr (Count < AtLaunch) {
@@ -318,7 +321,7 @@ INSTRIDE_DEVICE void set_registers() {
   }
 }
 
-/// A block of one producing warpgroup, which gives its registers up to `Consumers` others.
+/// A block of one producer warpgroup, which gives its registers up to `Consumers` others.
 template <int Consumers, int LeastForProducer = 24>
 struct Roles {
   static constexpr int kThreads = (Consumers + 1) * kWarpgroupThreads;

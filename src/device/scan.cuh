@@ -11,7 +11,7 @@ struct Sum {
 };
 
 struct Maximum {
-  INSTRIDE_DEVICE int operator()(int a, int b) const { return greater(a, b); }
+  INSTRIDE_DEVICE int operator()(int a, int b) const { return max(a, b); }
 };
 
 /// Scans numbers that are not negative, one block's worth after another. Every thread of the block

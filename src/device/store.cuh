@@ -27,7 +27,7 @@ INSTRIDE_DEVICE void warp_store(SharedTile<T, Rows, Columns>& tile, int first_ro
                                 const Fragment<T, Columns>& fragment) {
 #pragma unroll
   for (int slice = 0; slice < fragment.kSlices; ++slice) {
-    store_matrices(block_address<Role::left>(tile, first_row, slice), fragment.slices[slice]);
+    store_matrices(block_address<Role::a_k_major>(tile, first_row, slice), fragment.slices[slice]);
   }
 }
 
@@ -72,7 +72,7 @@ INSTRIDE_DEVICE void store_elements(T* target, std::int64_t stride, int count,
                                     const std::uint32_t (&words)[4]) {
   uint4 rest = make_uint4(words[0], words[1], words[2], words[3]);
 #pragma unroll 1
-  for (int left = lesser(count, 8); left > 0; --left, target += stride) {
+  for (int left = min(count, 8); left > 0; --left, target += stride) {
     *reinterpret_cast<std::uint16_t*>(target) = static_cast<std::uint16_t>(rest.x);
     rest = make_uint4(__funnelshift_r(rest.x, rest.y, 16), __funnelshift_r(rest.y, rest.z, 16),
                       __funnelshift_r(rest.z, rest.w, 16), rest.w >> 16);
@@ -89,13 +89,13 @@ INSTRIDE_DEVICE void warp_store(const Accumulator<Columns>& source, const float 
   const auto gather = [&](std::uint32_t(&words)[4], int half, int chunk) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int entry = lesser(8 * chunk + 2 * i, source.kPerRow - 2);
+      const int entry = min(8 * chunk + 2 * i, source.kPerRow - 2);
       words[i] = pack<T>(source.at(half, entry) * factors[half],
                          source.at(half, entry + 1) * factors[half]);
     }
     transpose(words);
   };
-  const int columns = lesser(format.columns, Columns) - own_column;
+  const int columns = min(format.columns, Columns) - own_column;
   if (format.aligned && format.columns % 8 == 0) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

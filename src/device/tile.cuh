@@ -10,7 +10,7 @@ INSTRIDE_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// How the rows of a 16-bit matrix lie in global memory.
+/// How the rows of a matrix lie in global memory.
 struct RowFormat {
   int columns;
   std::int64_t column_stride;
@@ -24,18 +24,23 @@ struct GlobalRow {
   bool present;
 };
 
-inline constexpr int kPanelColumns = 64;
 inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kPanelColumns = 64;  ///< Of a 16-bit type.
 
-/// 16-bit elements in panels of 64 columns, with TMA's 128-byte swizzle: in each row of a panel the
+/// A slice is the part of K that one mma or wgmma instruction takes: 32 bytes.
+template <class T>
+inline constexpr int kSliceColumns = 32 / sizeof(T);
+
+/// Elements in panels of 128 bytes a row, with TMA's 128-byte swizzle: in each row of a panel the
 /// 16-byte chunks are permuted by the row's low three bits.
 template <class T, int Rows, int Columns>
 struct alignas(1024) SharedTile {
-  static_assert(sizeof(T) == 2 && Rows % 8 == 0 && Columns % 16 == 0);
+  static_assert(Rows % 8 == 0 && Columns % kSliceColumns<T> == 0);
   using Element = T;
   static constexpr int kRows = Rows;
   static constexpr int kColumns = Columns;
-  static constexpr int kPanels = ceil_div(Columns, kPanelColumns);
+  static constexpr int kPanelWidth = kPanelRowBytes / sizeof(T);
+  static constexpr int kPanels = ceil_div(Columns, kPanelWidth);
   static constexpr int kPanelBytes = Rows * kPanelRowBytes;
 
   unsigned char bytes[kPanels * kPanelBytes];
@@ -45,19 +50,19 @@ struct alignas(1024) SharedTile {
   /// The `index`-th run of `Width` columns, as a tile.
   template <int Width>
   INSTRIDE_DEVICE const SharedTile<T, Rows, Width>& part(int index) const {
-    static_assert(Width == Columns || Width % kPanelColumns == 0);
+    static_assert(Width == Columns || Width % kPanelWidth == 0);
     return reinterpret_cast<const SharedTile<T, Rows, Width>*>(bytes)[index];
   }
 
-  /// The byte offset of the eight elements from column 8 * `chunk`.
+  /// The byte offset of a row's `chunk`-th 16 bytes.
   static INSTRIDE_DEVICE int offset(int row, int chunk) {
     return chunk / 8 * kPanelBytes + row * kPanelRowBytes + ((chunk ^ row) & 7) * 16;
   }
 };
 
-/// The unit in which a matrix product's operands are held, whichever way round they are stored.
+/// One panel of 64 rows: the unit in which a GEMM's operands are held, in either major order.
 template <class T>
-using Square = SharedTile<T, kPanelColumns, kPanelColumns>;
+using Tile64 = SharedTile<T, 64, kPanelRowBytes / sizeof(T)>;
 
 /// A warp's 16 rows of float32 results. A thread holds rows `row(0)` and `row(1)`, and in each of
 /// them `kPerRow` entries, at rising columns.
@@ -88,6 +93,12 @@ struct Accumulator {
     values[4 * index + 3] = four.w;
   }
 
+  template <int Width>
+  INSTRIDE_DEVICE Accumulator<Width>& first_columns() {
+    static_assert(Width <= Columns);
+    return reinterpret_cast<Accumulator<Width>&>(*this);
+  }
+
   INSTRIDE_DEVICE void scale_rows(const float (&factors)[2]) {
 #pragma unroll
     for (int i = 0; i < 2 * kPerRow; ++i) values[i] *= factors[i / 2 % 2];
@@ -104,14 +115,18 @@ INSTRIDE_PORTABLE int place_by_thread(int column) {
   return (column & ~14) | (column & 6) * 2 | (column & 8) / 4;
 }
 
-/// A warp's 16 rows of 16-bit elements as the left operand of a product, in slices of 16 columns.
+/// A warp's 16 rows of operand A, in registers.
 template <class T, int Columns>
 struct Fragment {
-  static constexpr int kSlices = Columns / 16;
+  using Element = T;
+  static constexpr int kSlices = Columns / kSliceColumns<T>;
 
   std::uint32_t slices[kSlices][4];
 
+  INSTRIDE_DEVICE auto& slice(int index) const { return slices[index]; }
+
   INSTRIDE_DEVICE void round_from(const Accumulator<Columns>& source) {
+    static_assert(sizeof(T) == 2);
 #pragma unroll
     for (int i = 0; i < 4 * kSlices; ++i) {
       slices[i / 4][i % 4] = pack<T>(source.values[2 * i], source.values[2 * i + 1]);
@@ -119,15 +134,15 @@ struct Fragment {
   }
 };
 
-/// The part that a block of a SharedTile plays in a product of M x K by K x N.
-enum class Role { left, left_stored_k_by_m, right_stored_n_by_k, right_stored_k_by_n };
+/// Which operand of an M x K by K x N GEMM a tile holds, and which axis runs along its rows.
+enum class Role { a_k_major, a_m_major, b_k_major, b_n_major };
 
 /// This lane's address for ldmatrix or stmatrix on the 16 x 16 block at (`first_row`, 16 *
 /// `slice`).
 template <Role As, class Shared>
 INSTRIDE_DEVICE std::uint32_t block_address(const Shared& tile, int first_row, int slice) {
   const int lane = lane_index();
-  const int own = As == Role::right_stored_n_by_k || As == Role::left_stored_k_by_m
+  const int own = As == Role::b_k_major || As == Role::a_m_major
                       ? Shared::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2)
                       : Shared::offset(lane % 16, lane / 16);
   // A lane's own offset, an xor and a constant, so that few addresses stay in registers.
@@ -151,12 +166,12 @@ INSTRIDE_DEVICE void load_matrices(std::uint32_t (&words)[4], std::uint32_t addr
 #undef INSTRIDE_LDMATRIX
 }
 
-/// Loads the block of `block_address` as a slice of a Fragment, or as two right operands of 8
+/// Loads the block of `block_address` as a slice of a Fragment, or as two B operands of 8
 /// columns in two words each.
 template <Role As, class Shared>
 INSTRIDE_DEVICE void warp_load_block(std::uint32_t (&words)[4], const Shared& tile, int first_row,
                                      int slice) {
-  load_matrices<As == Role::right_stored_k_by_n || As == Role::left_stored_k_by_m>(
+  load_matrices<As == Role::b_n_major || As == Role::a_m_major>(
       words, block_address<As>(tile, first_row, slice));
 }
 

@@ -1,4 +1,4 @@
-// Hopper's copy engine: tensor maps on the host, tile loads on the device.
+// TMA: tensor maps on the host, tile loads on the device.
 #pragma once
 
 #include <array>
@@ -64,11 +64,11 @@ INSTRIDE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
       : "memory")
 
 /// From one thread: copies the box at `column` and the three outer coordinates, and counts its
-/// bytes at `full`. `ToPair` does so in both blocks of the pair.
-template <bool ToPair = false>
+/// bytes at `full`. `Multicast` does so in both blocks of the cluster.
+template <bool Multicast = false>
 INSTRIDE_DEVICE void load_box(std::uint32_t target, const CUtensorMap& map, int column, int3 at,
                               Barrier& full) {
-  if constexpr (ToPair) {
+  if constexpr (Multicast) {
     INSTRIDE_LOAD_BOX(".multicast::cluster", ", 3");
   } else {
     INSTRIDE_LOAD_BOX("", "");
@@ -97,10 +97,10 @@ INSTRIDE_DEVICE void wait_for_bulk_writes() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-/// From one thread: copies shared memory to the same place in the pair's other block, and counts
+/// From one thread: copies shared memory to the same place in the cluster's other block, and counts
 /// the bytes at `full` there.
 INSTRIDE_DEVICE void copy_to_other_block(std::uint32_t address, int bytes, Barrier& full) {
-  const int other = 1 - rank_in_pair();
+  const int other = 1 - cluster_rank();
   asm volatile(
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
       "[%3];" ::"r"(in_block(other, address)),
@@ -114,7 +114,8 @@ INSTRIDE_DEVICE void load_tile(Shared& tile, const CUtensorMap& map, int3 at, Ba
   full.arrive_expecting(sizeof(Shared));
 #pragma unroll
   for (int panel = 0; panel < Shared::kPanels; ++panel) {
-    load_box(tile.address() + panel * Shared::kPanelBytes, map, panel * kPanelColumns, at, full);
+    load_box(tile.address() + panel * Shared::kPanelBytes, map, panel * Shared::kPanelWidth, at,
+             full);
   }
 }
 
@@ -139,8 +140,8 @@ struct alignas(128) SharedAccumulator {
   }
 };
 
-/// One warp's means of adding accumulators to float32 sums in global memory, each entry atomically.
-/// The sums lie as this does. `warp_stage` comes after `warp_finish`.
+/// One warp's means of adding accumulators to float32 sums in global memory, by TMA's atomic
+/// reduction. The sums lie as this does. `warp_stage` comes after `warp_finish`.
 template <int Columns>
 struct SharedAdder : SharedAccumulator<Columns> {
   /// After `warp_stage` and `warp_publish_stores`.

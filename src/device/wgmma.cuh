@@ -1,10 +1,62 @@
-// Asynchronous products of whole tiles by a warpgroup. Each warp holds 16 of the 64 rows.
+// Asynchronous GEMMs of whole tiles by a warpgroup. Each warp holds 16 of the 64 rows.
+//
+//     wgmma_start(scores, k_major(q), k_major(k), false);    S = Q K^T
+//     wgmma_start(out, p, mn_major(v), true);                O += P V, with P in registers
+//     wgmma_wait<0>(scores, out);
 #pragma once
 
 #include "device/tile.cuh"
 #include "device/wgmma_instructions.cuh"
 
 namespace instride::device {
+
+/// The axis of an operand that runs along the rows of its tile: K, or else M or N.
+enum class Major { k, mn };
+
+/// A tile in shared memory as an operand of wgmma.
+template <class Tile, Major Order>
+struct SharedOperand {
+  using Element = typename Tile::Element;
+  static constexpr int kSlices =
+      (Order == Major::k ? Tile::kColumns : Tile::kRows) / kSliceColumns<Element>;
+
+  /// The low word of its descriptor: the address, and the distance between panels.
+  std::uint32_t descriptor;
+
+  INSTRIDE_DEVICE std::uint32_t slice(int index) const {
+    return descriptor + (Order == Major::k ? index / 4 * Tile::kPanelBytes + index % 4 * 32
+                                           : index * kSliceColumns<Element> * kPanelRowBytes) /
+                            16;
+  }
+
+  /// From a row that is a multiple of 8.
+  INSTRIDE_DEVICE SharedOperand from_row(int row) const {
+    return {descriptor + row * kPanelRowBytes / 16};
+  }
+
+  /// Hoisted out of a loop, the descriptors of a long GEMM would each take a register.
+  INSTRIDE_DEVICE SharedOperand unhoisted() const { return {device::unhoisted(descriptor)}; }
+};
+
+template <Major Order, class Tile>
+INSTRIDE_DEVICE SharedOperand<Tile, Order> operand_of(const Tile& tile) {
+  return {(tile.address() >> 4) + (Tile::kPanelBytes >> 4 << 16)};
+}
+
+template <class Tile>
+INSTRIDE_DEVICE auto k_major(const Tile& tile) {
+  return operand_of<Major::k>(tile);
+}
+
+template <class Tile>
+INSTRIDE_DEVICE auto mn_major(const Tile& tile) {
+  return operand_of<Major::mn>(tile);
+}
+
+template <class Operand>
+inline constexpr bool kIsMnMajor = false;
+template <class Tile>
+inline constexpr bool kIsMnMajor<SharedOperand<Tile, Major::mn>> = true;
 
 /// Pins registers at this point, so that the compiler moves none of their uses across it.
 template <int Columns>
@@ -13,180 +65,42 @@ INSTRIDE_DEVICE void pin(Accumulator<Columns>& accumulator) {
   for (int i = 0; i < Columns / 2; ++i) asm volatile("" : "+f"(accumulator.values[i])::"memory");
 }
 
-/// Waits until at most `Pending` of the warpgroup's products are unfinished. `results` are the
+/// Comes between other uses of an accumulator or a Fragment and a wgmma on it.
+INSTRIDE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+/// Closes a group, which is waited for as one.
+INSTRIDE_DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Waits until at most `Pending` of the warpgroup's groups are unfinished. `results` are the
 /// accumulators that this makes readable.
 template <int Pending, class... Results>
-INSTRIDE_DEVICE void warpgroup_wait(Results&... results) {
+INSTRIDE_DEVICE void wgmma_wait(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
   (pin(results), ...);
 }
 
-namespace detail {
-
-/// The low word of a descriptor: a tile's address and the distance between its panels.
-template <class Shared>
-INSTRIDE_DEVICE std::uint32_t describe(const Shared& tile, int byte_offset) {
-  return (tile.address() >> 4) + (byte_offset >> 4) + (Shared::kPanelBytes >> 4 << 16);
-}
-
-template <class T, int Rows, int Columns>
-INSTRIDE_DEVICE std::uint32_t column_slice(const SharedTile<T, Rows, Columns>& tile, int slice) {
-  return describe(tile, slice / 4 * tile.kPanelBytes + slice % 4 * 32);
-}
-
-template <class T, int Columns>
-INSTRIDE_DEVICE auto& column_slice(const Fragment<T, Columns>& fragment, int slice) {
-  return fragment.slices[slice];
-}
-
-INSTRIDE_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-INSTRIDE_DEVICE void end_product() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-}  // namespace detail
-
-/// Starts d = a * transpose(b). `a` is a Fragment or a SharedTile of 64 rows.
-template <class A, class T, int N, int K>
-INSTRIDE_DEVICE void warpgroup_multiply_transposed(Accumulator<N>& d, const A& a,
-                                                   const SharedTile<T, N, K>& b) {
-  detail::begin_product();
+/// Issues d = a * b, or d += a * b, over `Slices` of K from `first_a` and `first_b`. `a` is a
+/// Fragment or a SharedOperand. With Fp8 operands the accumulation keeps about 13 bits.
+template <int Slices, int N, class A, class B>
+INSTRIDE_DEVICE void wgmma(Accumulator<N>& d, const A& a, const B& b, bool add, int first_a = 0,
+                           int first_b = 0) {
+  using T = typename B::Element;
+  static_assert(std::is_same_v<T, typename A::Element>);
 #pragma unroll
-  for (int slice = 0; slice < K / 16; ++slice) {
-    WgmmaInstruction<N>::template run<T, false>(d.values, detail::column_slice(a, slice),
-                                                detail::column_slice(b, slice), slice > 0);
+  for (int i = 0; i < Slices; ++i) {
+    WgmmaInstruction<N>::template run<T, kIsMnMajor<A>, kIsMnMajor<B>>(
+        d.values, a.slice(first_a + i), b.slice(first_b + i), add || i > 0);
   }
-  detail::end_product();
 }
 
-/// Starts d = a * b, or d += a * b, over the slices of K from `Begin` up to `End`.
-template <int Begin, int End, class A, class T, int N, int K>
-INSTRIDE_DEVICE void warpgroup_multiply(Accumulator<N>& d, const A& a, const SharedTile<T, K, N>& b,
-                                        bool add) {
-  if (Begin == 0) detail::begin_product();
-#pragma unroll
-  for (int slice = Begin; slice < End; ++slice) {
-    WgmmaInstruction<N>::template run<T, true>(d.values, detail::column_slice(a, slice),
-                                               detail::describe(b, slice * 16 * kPanelRowBytes),
-                                               add || slice > 0);
-  }
-  detail::end_product();
-}
-
-/// Starts d = the sum, over i below `Count`, of transpose(a(i)) * b(i). Both give tiles of one
-/// panel and `K` rows.
-template <class T, int K, int Count, class A, class B>
-INSTRIDE_DEVICE void warpgroup_transposed_multiply(Accumulator<kPanelColumns>& d, A a, B b) {
-  detail::begin_product();
-#pragma unroll
-  for (int slice = 0; slice < Count * K / 16; ++slice) {
-    const int i = slice * 16 / K;
-    const int offset = slice * 16 % K * kPanelRowBytes;
-    WgmmaInstruction<kPanelColumns>::run<T, true, true>(d.values, detail::describe(a(i), offset),
-                                                        detail::describe(b(i), offset), slice > 0);
-  }
-  detail::end_product();
-}
-
-/// Starts two products at once: d[i] = a[i] * transpose(b[i]), or adds that, in the first `N0` and
-/// `N1` columns. Each b is a run of squares with that many rows in all. The squares of an operand
-/// that is `Transposed` hold their transposes. Each a is a Square or a Fragment. The sum is over
-/// `Slices` of 16, from the start of a and from slice `First` of b.
-template <int N0, int N1, bool TransposedA, bool TransposedB, class T, int First = 0,
-          int Slices = 4, class A, int Columns>
-INSTRIDE_DEVICE void warpgroup_multiply_squares(Accumulator<Columns> (&d)[2],
-                                                const A* const (&a)[2],
-                                                const Square<T>* const (&b)[2], bool add) {
-  constexpr int kAcross = 16 * sizeof(T), kDown = 16 * kPanelRowBytes;
-  // In a cluster an address also holds its block's rank, where a descriptor has the panels'
-  // distance.
-  const std::uint32_t rank_bits = TransposedB ? b[0]->address() >> 18 << 14 : 0;
-  detail::begin_product();
-#pragma unroll
-  for (int slice = 0; slice < Slices; ++slice) {
-    const auto run = [&]<int Index, int Width>() {
-      auto& sums = reinterpret_cast<float(&)[Width / 2]>(d[Index].values);
-      const std::uint32_t right =
-          detail::describe(*b[Index], (First + slice) * (TransposedB ? kDown : kAcross)) -
-          rank_bits;
-      if constexpr (TransposedA) {
-        WgmmaInstruction<Width>::template run<T, TransposedB, true>(
-            sums, detail::describe(*a[Index], slice * kDown), right, add || slice > 0);
-      } else {
-        WgmmaInstruction<Width>::template run<T, TransposedB>(
-            sums, detail::column_slice(*a[Index], slice), right, add || slice > 0);
-      }
-    };
-    run.template operator()<0, N0>();
-    if constexpr (N1 > 0) run.template operator()<1, N1>();
-  }
-  detail::end_product();
-}
-
-/// Products that are started piece by piece, and waited for as one. Each piece has the N rows of
-/// its `b` from `first_row`, a multiple of 8.
-class WarpgroupBatch {
- public:
-  INSTRIDE_DEVICE WarpgroupBatch() { detail::begin_product(); }
-  INSTRIDE_DEVICE ~WarpgroupBatch() { detail::end_product(); }
-
-  /// d = a * transpose(b), or d += that, over `Slices` of 16 columns: from the start of a, and
-  /// from slice `First` of b.
-  template <int Slices, int First = 0, int N, class A, class B>
-  INSTRIDE_DEVICE void multiply_transposed(Accumulator<N>& d, const A& a, const B& b, bool add,
-                                           int first_row = 0) const {
-    const auto left = slices_of(a);
-    const auto right = slices_of(b, first_row);
-#pragma unroll
-    for (int slice = 0; slice < Slices; ++slice) {
-      WgmmaInstruction<N>::template run<typename B::Element, false>(
-          d.values, left(slice), right(First + slice), add || slice > 0);
-    }
-  }
-
-  /// d += transpose(a) * transpose(b), with b's columns from slice `First`.
-  template <int First = 0, int N, class T, int K, class B>
-  INSTRIDE_DEVICE void add_both_transposed(Accumulator<N>& d,
-                                           const SharedTile<T, K, kPanelColumns>& a, const B& b,
-                                           int first_row = 0) const {
-    const auto right = slices_of(b, first_row);
-#pragma unroll
-    for (int slice = 0; slice < K / 16; ++slice) {
-      WgmmaInstruction<N>::template run<T, false, true>(d.values, slices_of(a, 16 * slice)(0),
-                                                        right(First + slice), true);
-    }
-  }
-
- private:
-  /// Hoisted out of a loop, the descriptors of a long batch would each take a register.
-  template <class T, int Rows, int Columns>
-  static INSTRIDE_DEVICE auto slices_of(const SharedTile<T, Rows, Columns>& tile,
-                                        int first_row = 0) {
-    const std::uint32_t first =
-        unhoisted(detail::describe(tile, 0)) + first_row * kPanelRowBytes / 16;
-    return [first](int slice) {
-      return first + (slice / 4 * Rows * kPanelRowBytes + slice % 4 * 32) / 16;
-    };
-  }
-
-  template <class T, int Columns>
-  static INSTRIDE_DEVICE auto slices_of(const Fragment<T, Columns>& fragment) {
-    return [&fragment](int slice) -> auto& { return fragment.slices[slice]; };
-  }
-};
-
-/// Starts d = a * transpose(b). A row of either tile is 128 E4M3 elements. The sums keep about 13
-/// bits.
-template <class A, class B>
-INSTRIDE_DEVICE void warpgroup_multiply_e4m3(Accumulator<128>& d, const A& a, const B& b) {
-  static_assert(A::kRows == 64 && B::kRows == 128 && A::kPanels == 1 && B::kPanels == 1);
-  detail::begin_product();
-#pragma unroll
-  for (int slice = 0; slice < 4; ++slice) {
-    wgmma_e4m3(d.values, detail::column_slice(a, slice), detail::column_slice(b, slice), slice > 0);
-  }
-  detail::end_product();
+/// One group, over the K that both operands have.
+template <int N, class A, class B>
+INSTRIDE_DEVICE void wgmma_start(Accumulator<N>& d, const A& a, const B& b, bool add) {
+  wgmma_fence();
+  wgmma<min(A::kSlices, B::kSlices)>(d, a, b, add);
+  wgmma_commit();
 }
 
 }  // namespace instride::device

@@ -10,8 +10,8 @@ namespace instride::device {
 /// rows.
 inline constexpr std::uint32_t kDescriptorHigh = (1u << 30) | (1024 >> 4);
 
-/// d = a * b, or d += a * b, for a of 64 x 16. An operand in shared memory is given by the low word
-/// of its descriptor. b is stored N x 16, or 16 x N when `RowMajorB`.
+/// d = a * b, or d += a * b, over one slice of K. An operand in shared memory is given by the low
+/// word of its descriptor. Only 16-bit operands can be M-major or N-major.
 template <int N>
 struct WgmmaInstruction;
 
@@ -49,35 +49,38 @@ struct WgmmaInstruction;
 #define INSTRIDE_WGMMA(N, B, HIGH, ADD, MAJOR, A0, A1, A2, A3)                                    \
   template <>                                                                                     \
   struct WgmmaInstruction<N> {                                                                    \
-    template <class T, bool RowMajorB, bool ColumnMajorA = false>                                 \
+    template <class T, bool MMajorA, bool NMajorB>                                                \
     static INSTRIDE_DEVICE void run(float (&d)[N / 2], std::uint32_t a, std::uint32_t b,          \
                                     bool add) {                                                   \
-      INSTRIDE_ISSUE(N, B, HIGH, ADD, "mov.b64 a, {%" #A0 ", %" #HIGH "};",                       \
-                     "a, b, add, 1, 1, %" #A1 ", %" #MAJOR, "r"(a), "n"(int{ColumnMajorA}))       \
+      INSTRIDE_ISSUE(", %" #A1 ", %" #MAJOR, N, B, HIGH, ADD,                                     \
+                     "mov.b64 a, {%" #A0 ", %" #HIGH "};", "a", "r"(a), "n"(int{MMajorA}))        \
     }                                                                                             \
-    template <class T, bool RowMajorB>                                                            \
+    template <class T, bool MMajorA, bool NMajorB>                                                \
     static INSTRIDE_DEVICE void run(float (&d)[N / 2], const std::uint32_t (&a)[4],               \
                                     std::uint32_t b, bool add) {                                  \
-      INSTRIDE_ISSUE(N, B, HIGH, ADD, "",                                                         \
-                     "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, b, add, 1, 1, %" #MAJOR,          \
+      INSTRIDE_ISSUE(", %" #MAJOR, N, B, HIGH, ADD, "",                                           \
+                     "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}",                                  \
                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                  \
     }                                                                                             \
   };
 
-#define INSTRIDE_ISSUE(...)                           \
-  if constexpr (kIsBFloat16<T>) {                     \
-    INSTRIDE_ISSUE_AS(".bf16.bf16", __VA_ARGS__);     \
-  } else {                                            \
-    INSTRIDE_ISSUE_AS(".f16.f16", __VA_ARGS__);       \
+#define INSTRIDE_ISSUE(MAJORS, ...)                                \
+  if constexpr (std::is_same_v<T, Fp8>) {                          \
+    static_assert(!MMajorA && !NMajorB);                           \
+    INSTRIDE_ISSUE_AS("k32.f32.e4m3.e4m3", "", __VA_ARGS__);       \
+  } else if constexpr (kIsBFloat16<T>) {                           \
+    INSTRIDE_ISSUE_AS("k16.f32.bf16.bf16", MAJORS, __VA_ARGS__);   \
+  } else {                                                         \
+    INSTRIDE_ISSUE_AS("k16.f32.f16.f16", MAJORS, __VA_ARGS__);     \
   }
 
-#define INSTRIDE_ISSUE_AS(TYPES, N, B, HIGH, ADD, SET_UP_A, OPERANDS, ...)                        \
+#define INSTRIDE_ISSUE_AS(TYPES, MAJORS, N, B, HIGH, ADD, SET_UP_A, A, ...)                       \
   asm volatile("{.reg .b64 a, b; .reg .pred add;" SET_UP_A                                        \
                "mov.b64 b, {%" #B ", %" #HIGH "}; setp.ne.b32 add, %" #ADD ", 0;"                 \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32" TYPES                             \
-               " {%0" INSTRIDE_N##N(INSTRIDE_NAME) "}, " OPERANDS ";}"                            \
+               "wgmma.mma_async.sync.aligned.m64n" #N TYPES                                       \
+               " {%0" INSTRIDE_N##N(INSTRIDE_NAME) "}, " A ", b, add, 1, 1" MAJORS ";}"           \
                : "+f"(d[0]) INSTRIDE_N##N(INSTRIDE_BIND)                                          \
-               : "r"(b), "n"(kDescriptorHigh), "r"(int{add}), "n"(int{RowMajorB}), __VA_ARGS__)
+               : "r"(b), "n"(kDescriptorHigh), "r"(int{add}), "n"(int{NMajorB}), __VA_ARGS__)
 
 INSTRIDE_WGMMA(8, 4, 5, 6, 7, 8, 9, 10, 11)
 INSTRIDE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
@@ -98,15 +101,6 @@ INSTRIDE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
 INSTRIDE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86, 87)
 INSTRIDE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
 INSTRIDE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
-
-/// The same for E4M3 operands of 64 x 32 and 128 x 32, both in shared memory.
-INSTRIDE_DEVICE void wgmma_e4m3(float (&d)[64], std::uint32_t a, std::uint32_t b, bool add) {
-  asm volatile("{.reg .b64 a, b; .reg .pred add; mov.b64 a, {%64, %66}; mov.b64 b, {%65, %66};"
-               "setp.ne.b32 add, %67, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
-               " {%0" INSTRIDE_N128(INSTRIDE_NAME) "}, a, b, add, 1, 1;}"
-               : "+f"(d[0]) INSTRIDE_N128(INSTRIDE_BIND)
-               : "r"(a), "r"(b), "n"(kDescriptorHigh), "r"(int{add}));
-}
 // clang-format on
 
 }  // namespace instride::device

@@ -107,8 +107,8 @@ void CopyMaker::place_data(Problem& p, int matrices, Order order) const {
   const std::int64_t bytes = p.line_bytes();
   const std::int64_t line = aligned(bytes), along = aligned(p.lines);
   // The workspace must not depend on a stride, so `as_values` has room for either order.
-  const std::int64_t stack = greater<std::int64_t>(order == Order::across ? 0 : p.lines * line,
-                                                   order == Order::lengthwise ? 0 : bytes * along);
+  const std::int64_t stack = max<std::int64_t>(order == Order::across ? 0 : p.lines * line,
+                                               order == Order::lengthwise ? 0 : bytes * along);
   const bool lengthwise = order == Order::as_values ? p.lengthwise : order == Order::lengthwise;
   p.data = {carver_.array<std::uint8_t>(matrices * stack), matrices > 1 ? stack : 0,
             lengthwise ? line : 1, lengthwise ? 1 : along};

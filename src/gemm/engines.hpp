@@ -4,7 +4,7 @@
 // a program's sizes and on which matrices are present, never on a stride or an address.
 #pragma once
 
-#include "core/by_type.hpp"
+#include "core/compiled.hpp"
 #include "gemm/program.hpp"
 
 namespace instride::gemm {
@@ -38,7 +38,7 @@ inline constexpr int kPreferredRowBytes = 128;
 std::size_t workspace_bytes(const Program& program, const DeviceFacts& device);
 Status run_bfloat16(const Program& program, const Launch& launch);
 Status run_float16(const Program& program, const Launch& launch);
-inline constexpr auto run = by_type<Program, run_bfloat16, run_float16>;
+inline constexpr auto run = by_type<true, run_bfloat16, run_float16, Program, Launch>;
 }  // namespace sm90
 
 /// 16-bit types on compute capability 8.0 and later, in any layout.
@@ -47,7 +47,7 @@ inline constexpr int kPreferredRowBytes = 128;
 std::size_t workspace_bytes(const Program& program, const DeviceFacts& device);
 Status run_bfloat16(const Program& program, const Launch& launch);
 Status run_float16(const Program& program, const Launch& launch);
-inline constexpr auto run = by_type<Program, run_bfloat16, run_float16>;
+inline constexpr auto run = by_type<true, run_bfloat16, run_float16, Program, Launch>;
 }  // namespace sm80
 
 /// 16-bit types and float32, in any layout.

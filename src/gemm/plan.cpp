@@ -44,7 +44,7 @@ constexpr auto kDirection<GluBackwardTensors> = gemm::Direction::backward;
 
 /// In the sense of core/plan.hpp.
 template <class Description, class... Tensors>
-struct Operation : plan::OneAlgorithm {
+struct Operation : plan::OneAlgorithm<gemm::Support> {
   static const char* range_name(const Tensors&... tensors) { return name_of(tensors...); }
 
   static Status check_description(const Description& description) {

@@ -26,7 +26,7 @@ struct Tiling {
   /// In rows of one step: `row_tiles` tiles with `rows` between them, `times` over.
   INSTRIDE_PORTABLE float cost(int rows, int row_tiles, int tallest, int times) const {
     const int waves = ceil_div(row_tiles * times, slots);
-    const float mean = static_cast<float>(rows) / static_cast<float>(greater(row_tiles, 1));
+    const float mean = static_cast<float>(rows) / static_cast<float>(max(row_tiles, 1));
     return static_cast<float>(waves - 1) * step_cost(mean) + step_cost(static_cast<float>(tallest));
   }
 
@@ -34,7 +34,7 @@ struct Tiling {
   /// A short tile waits for L2, which delivers about 40 bytes a clock to a multiprocessor.
   static INSTRIDE_PORTABLE float step_cost(float rows) {
     constexpr float kLoadOfB = 102, kLoadOfARow = 0.4F, kOverhead = 16;
-    return greater(rows, kLoadOfB + kLoadOfARow * rows) + kOverhead;
+    return max(rows, kLoadOfB + kLoadOfARow * rows) + kOverhead;
   }
 };
 
@@ -121,13 +121,13 @@ struct Schedule {
   /// Share `index` of `count` things in `shares` nearly equal shares.
   static INSTRIDE_PORTABLE Range share(int count, int shares, int index) {
     const int least = count / shares, larger = count % shares;
-    const int begin = index * least + lesser(index, larger);
+    const int begin = index * least + min(index, larger);
     return {begin, begin + least + (index < larger ? 1 : 0)};
   }
 
   /// With no depth there is still one step, of zeros.
   INSTRIDE_PORTABLE void set_steps(Tile& tile, int length) const {
-    tile.steps = greater((length + step_depth - 1) >> floor_log2(step_depth), 1);
+    tile.steps = max((length + step_depth - 1) >> floor_log2(step_depth), 1);
     tile.first_depth = length == 0 ? -step_depth : 0;
   }
 
@@ -155,16 +155,16 @@ struct Schedule {
   /// Walks to and fro along bands of about eight row tiles, so that the tiles in flight form a
   /// square and share their operands in L2.
   INSTRIDE_PORTABLE Tile place(int number, Range span, int tiles_down) const {
-    const int band_height = ceil_div(tiles_down, greater((tiles_down + 4) / 8, 1));
+    const int band_height = ceil_div(tiles_down, max((tiles_down + 4) / 8, 1));
     const int band = number / (band_height * column_tiles);
     const int in_band = number % (band_height * column_tiles);
-    const int height = lesser(band_height, tiles_down - band * band_height);
+    const int height = min(band_height, tiles_down - band * band_height);
     const Range units =
         share(ceil_div(span.size(), unit), tiles_down, band * band_height + in_band % height);
     Tile tile;
     tile.column = band % 2 == 0 ? in_band / height : column_tiles - 1 - in_band / height;
     tile.first_row = span.begin + units.begin * unit;
-    tile.rows = lesser(span.begin + units.end * unit, span.end) - tile.first_row;
+    tile.rows = min(span.begin + units.end * unit, span.end) - tile.first_row;
     return tile;
   }
 };
@@ -174,7 +174,7 @@ struct Heights {
   static constexpr int kCount = 6;
 
   static INSTRIDE_PORTABLE int at(const Tiling& tiling, int index) {
-    return greater(tiling.most_rows - 32 * index * greater(tiling.unit / 32, 1), tiling.unit);
+    return max(tiling.most_rows - 32 * index * max(tiling.unit / 32, 1), tiling.unit);
   }
 
   /// `row_tiles[i]` is what the groups, with `rows` in all, need at height i.
@@ -201,8 +201,8 @@ struct RowChoice {
 inline RowChoice choose_row_tiles(const Tiling& tiling, int unit, int rows, int times) {
   constexpr int kCandidates = 12, kLeastRows = 64;
   const int units = ceil_div(rows, unit);
-  const int fewest = greater(ceil_div(rows, tiling.most_rows), 1);
-  const int most = clamped(rows / greater(unit, kLeastRows), fewest, fewest + kCandidates);
+  const int fewest = max(ceil_div(rows, tiling.most_rows), 1);
+  const int most = clamp(rows / max(unit, kLeastRows), fewest, fewest + kCandidates);
   RowChoice best;
   for (int tiles = fewest; tiles <= most; ++tiles) {
     const float cost =
@@ -222,8 +222,8 @@ inline int choose_parts(const Tiling& tiling, const Product& product) {
   const int steps = ceil_div(product.depth, tiling.step_depth);
   const int weight = tiling.step_depth / kStepDepth;
   const int across = ceil_div(product.columns, tiling.columns);
-  const int parts = lesser(tiling.slots / (ceil_div(product.rows, tiling.most_rows) * across),
-                           steps / ceil_div(kLeastSteps, weight));
+  const int parts = min(tiling.slots / (ceil_div(product.rows, tiling.most_rows) * across),
+                        steps / ceil_div(kLeastSteps, weight));
   if (parts < 2) return 1;
   const auto time = [&](int cut) {
     return choose_row_tiles(tiling, tiling.unit, product.rows, across * cut).cost *

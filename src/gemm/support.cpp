@@ -53,7 +53,7 @@ bool holds_intermediates(const Lowered& call, Decline decline) {
 template <class... Problems>
 bool counts_copies(Decline decline, const Problems&... copies) {
   constexpr std::int64_t kMostTiles = std::numeric_limits<int>::max();
-  const std::int64_t tiles = (std::int64_t{copies ? greater(copies->tiles, 1) : 0} + ...);
+  const std::int64_t tiles = (std::int64_t{copies ? max(copies->tiles, 1) : 0} + ...);
   return tiles <= kMostTiles || decline("the quantised copies have ", tiles,
                                         " tiles of 128 by 128 together; the limit is ", kMostTiles);
 }

@@ -88,13 +88,13 @@ struct Float8 : SmallFloat<ExponentBits, 7 - ExponentBits, FirstSpecial> {
   static INSTRIDE_PORTABLE std::uint32_t encode(float value) {
     constexpr std::uint32_t kLeastNormal = Float8::kRebias + (1U << 23);
     const float magnitude = fabsf(value) > Float8::kLargest ? Float8::kLargest : fabsf(value);
-    const std::uint32_t binade = greater(bits_of(magnitude) & kInfinityBits, kLeastNormal);
+    const std::uint32_t binade = max(bits_of(magnitude) & kInfinityBits, kLeastNormal);
     // Floats just above this are as far apart as the binade's codes, so the addition rounds.
     const std::uint32_t base = binade + (Float8::kShift << 23);
     const std::uint32_t steps = bits_of(magnitude + float_of(base)) - base;
     const std::uint32_t code = steps + ((binade - kLeastNormal) >> Float8::kShift);
     // NaN takes a huge number of steps, and counts as positive.
-    return lesser(code, 0x7fU) | (bits_of(capped(value, 1)) >> 24 & 0x80U);
+    return min(code, 0x7fU) | (bits_of(capped(value, 1)) >> 24 & 0x80U);
   }
 
   static INSTRIDE_PORTABLE std::uint32_t encode_pair(float low, float high) {
@@ -128,13 +128,13 @@ struct E8M0 {
   static constexpr std::uint32_t kOne = 127;
 
   static INSTRIDE_PORTABLE float decode(std::uint32_t code) {
-    return float_of(code == 255 ? kNanBits : greater(code << 23, kLeastBits));
+    return float_of(code == 255 ? kNanBits : max(code << 23, kLeastBits));
   }
 
   /// The least code below 255 that reaches `value`, whose sign bit is clear, or else 255.
   static INSTRIDE_PORTABLE std::uint32_t encode_up(float value) {
     const std::uint32_t bits = bits_of(value);
-    return bits <= kLeastBits ? 0 : lesser((bits + 0x7fffffU) >> 23, 255U);
+    return bits <= kLeastBits ? 0 : min((bits + 0x7fffffU) >> 23, 255U);
   }
 
   static INSTRIDE_PORTABLE float reciprocal(std::uint32_t code) {

@@ -65,8 +65,8 @@ void cut_into_tiles(Problem& problem, int matrices) {
   const int along = static_cast<int>(tiles_along(p.length, p.grouped ? p.groups.count : 0));
   const int across = ceil_div(p.lines, kTile);
   p.tiles = static_cast<int>(std::int64_t{matrices} * along * across);
-  p.tiles_along = Divisor(greater(along, 1));
-  p.tiles_across = Divisor(greater(across, 1));
+  p.tiles_along = Divisor(max(along, 1));
+  p.tiles_across = Divisor(max(across, 1));
 }
 
 }  // namespace instride::quant

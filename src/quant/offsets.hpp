@@ -27,7 +27,7 @@ inline Group next_group(const Group& before, const Integers& offsets, int index,
   const int begin = before.owned.end;
   if (index == count) return {{begin, length}, before.faulty};
   const int end = before.faulty ? -1 : checked_offset(offsets, index, length);
-  return {{begin, greater(begin, end)}, end < 0};
+  return {{begin, max(begin, end)}, end < 0};
 }
 
 }  // namespace instride::quant

@@ -10,7 +10,7 @@
 namespace instride {
 
 template <class Tensors>
-struct plan::OperationOf<QuantDescription, Tensors> : plan::OneAlgorithm {
+struct plan::OperationOf<QuantDescription, Tensors> : plan::OneAlgorithm<quant::Support> {
   using Problem = quant::Problem;
   using Support = quant::Support;
   static constexpr bool kQuantizes = std::is_same_v<Tensors, QuantizeTensors>;

@@ -103,13 +103,13 @@ struct Problem {
     if (is_rest && (padded || index > groups.count)) return {};
     const int first = (along - (grouped ? end_before(index).tiles : 0)) * kTile;
 
-    Tile tile{stretch(index), {first_line, lesser(first_line + kTile, lines)}, {}};
-    const int end = lesser(first + kTile, tile.stretch.length);
+    Tile tile{stretch(index), {first_line, min(first_line + kTile, lines)}, {}};
+    const int end = min(first + kTile, tile.stretch.length);
     tile.positions = {first, padded ? first + kTile : end};
     tile.zero_line = tile.lines.end;
     if (lines_in_groups || is_rest) {
       const GroupEnd last = end_before(groups.count);
-      if (lines_in_groups) tile.zero_line = lesser(tile.zero_line, last.elements);
+      if (lines_in_groups) tile.zero_line = min(tile.zero_line, last.elements);
       if (last.faulty) tile.nan_line = is_rest ? 0 : last.elements;
     }
     tile.zero_position = is_rest ? first : end;
@@ -131,7 +131,7 @@ struct Problem {
   INSTRIDE_PORTABLE Tile crossing(const Tile& other) const {
     const Stretch& group = other.stretch;
     const Range own{group.origin + other.positions.begin,
-                    group.origin + lesser(other.positions.end, group.length)};
+                    group.origin + min(other.positions.end, group.length)};
     return {stretch(0),
             own,
             other.lines,

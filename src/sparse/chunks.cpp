@@ -16,13 +16,13 @@ struct Chunk {
 Chunk chunk_of(const Support& support, const Indexer& indexer) {
   constexpr std::int64_t kLine = 128 / sizeof(float), kRowTile = 128;
   const std::int64_t stride = ceil_div<std::int64_t>(indexer.ranges.keys, kLine) * kLine;
-  std::int64_t rows = support.most_chunk_scores / greater(stride, kLine);
+  std::int64_t rows = support.most_chunk_scores / max(stride, kLine);
   if (rows > kRowTile && rows < indexer.rows) rows -= rows % kRowTile;
-  return {static_cast<int>(clamped<std::int64_t>(rows, 1, indexer.rows)), stride};
+  return {static_cast<int>(clamp<std::int64_t>(rows, 1, indexer.rows)), stride};
 }
 
 Scores scores_of(Indexer indexer, Chunk chunk, int first, void* workspace) {
-  indexer.rows = lesser(chunk.rows, indexer.rows - first);
+  indexer.rows = min(chunk.rows, indexer.rows - first);
   for (Array* array : {&indexer.q, &indexer.weights, &indexer.q_scales}) {
     *array = from_row(*array, first);
   }

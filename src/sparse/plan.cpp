@@ -29,7 +29,7 @@ constexpr const char* kRangeName<IndexerLossBackwardTensors> = "instride::indexe
 }  // namespace
 
 template <class... Tensors>
-struct plan::OperationOf<SparseDescription, Tensors...> : plan::OneAlgorithm {
+struct plan::OperationOf<SparseDescription, Tensors...> : plan::OneAlgorithm<sparse::Support> {
   using Problem = decltype(sparse::lower(SparseDescription{}, std::declval<Tensors>()...));
   using Support = sparse::Support;
 

@@ -21,7 +21,7 @@ inline constexpr float kHugeLse = 1024;
 
 /// An E4M3 scale is applied after the ReLU, which is wrong for a negative one. That becomes NaN.
 INSTRIDE_PORTABLE float checked_scale(float scale) {
-  return std::bit_cast<float>(lesser(std::bit_cast<std::uint32_t>(scale), 0x7fffffffU));
+  return std::bit_cast<float>(min(std::bit_cast<std::uint32_t>(scale), 0x7fffffffU));
 }
 
 /// A tensor of up to three axes, with strides in elements. An axis that it lacks or that has size 1
@@ -69,8 +69,8 @@ struct Slots {
   /// results of top-k.
   INSTRIDE_PORTABLE int checked_length(int row) const {
     if (lengths.data == nullptr || count == 0) return count;
-    const int most = greater(count, keys), given = lengths.read_clamped(row, -1, most + 1);
-    return given > most ? -1 : lesser(given, count);
+    const int most = max(count, keys), given = lengths.read_clamped(row, -1, most + 1);
+    return given > most ? -1 : min(given, count);
   }
 
   INSTRIDE_PORTABLE bool is_bad(int row) const { return checked_length(row) < 0; }

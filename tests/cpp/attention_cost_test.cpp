@@ -115,7 +115,7 @@ TEST(BackwardCosts, ManyShortTilesAreNeitherFewNorLong) {
 
 double unmasked_cost(int batch, int queries, int keys, int rows) {
   Problem p = causal(batch, queries, keys, 128).forward;
-  p.heads = p.kv_heads = kHopper.multiprocessors;
+  p.heads = p.kv_heads = kHopper.sm_count;
   p.window = {};
   return forward_cost(p, kHopper, rows, 128, 1);
 }

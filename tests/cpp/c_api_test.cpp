@@ -1,8 +1,8 @@
 // The C API's own rules: names, options, tensors, errors and threads.
 #include <thread>
 
+#include "bindings/calls/operation.hpp"
 #include "c_call.hpp"
-#include "calls/operation.hpp"
 
 namespace instride::test {
 namespace {

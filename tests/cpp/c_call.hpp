@@ -6,7 +6,7 @@
 #include <instride/quant.hpp>
 #include <memory>
 
-#include "calls/views.hpp"
+#include "bindings/calls/views.hpp"
 #include "memory.hpp"
 
 namespace instride::test {

@@ -114,7 +114,7 @@ class Tiles {
   using Squares = std::array<std::array<float, kStepDepth>, 128>;  ///< By line and depth.
 
   void check(const Program& program, const Product& product) {
-    const Tiling tiling = sm80::tiling(product, {.multiprocessors = 1});
+    const Tiling tiling = sm80::tiling(product, {.sm_count = 1});
     sm80::CodedWork work(work_of(product, program, tiling, 1), product);
     std::vector<int> ends, tile_ends;
     for (int group = 0, end = 0, tiles = 0; group < program.groups.count; ++group) {
@@ -208,7 +208,7 @@ class Tiles {
     Squares squares{};
     for (int own = 0; own < 128; ++own) {
       const int line = (own < 64 ? side.first_line : side.second_line) + own % 64;
-      for (int i = 0; line < side.line_end && i < lesser(kStepDepth, side.depth_end - depth); ++i) {
+      for (int i = 0; line < side.line_end && i < min(kStepDepth, side.depth_end - depth); ++i) {
         const int outer = operand.depth_outer ? side.tile.depth_origin + depth + i : line;
         squares[own][i] = *operand.matrix.at<float>(
             side.tile.group, operand.tokens != nullptr ? operand.tokens[outer] : outer,

@@ -45,7 +45,7 @@ struct Scheduled {
       const int own = ceil_div(rows.size(), height);
       tile_ends.push_back(tiles += own);
       if (own == 0 || group == schedule.groups) continue;
-      tallest = greater(tallest, Schedule::tallest(rows, own, schedule.unit));
+      tallest = max(tallest, Schedule::tallest(rows, own, schedule.unit));
     }
     tile_ends.push_back(tallest);
     schedule.tile_ends = tile_ends.data();
@@ -100,11 +100,9 @@ TEST(ProductSchedule, TakesEachStepOfADenseProductOnce) {
   int cut = 0;
   for_random_products(Split::none, [&](const Scheduled& product) {
     const Schedule& schedule = product.schedule;
-    const int steps = greater(ceil_div(schedule.depth, kStepDepth), 1);
+    const int steps = max(ceil_div(schedule.depth, kStepDepth), 1);
     cut += schedule.parts > 1 ? 1 : 0;
-    const auto first_step = [](const Tile& tile) {
-      return greater(tile.first_depth, 0) / kStepDepth;
-    };
+    const auto first_step = [](const Tile& tile) { return max(tile.first_depth, 0) / kStepDepth; };
     // Squares tell a step taken twice from one left out.
     const auto counts = product.coverage(1, [&](const Tile& tile) {
       const int begin = first_step(tile);

@@ -24,7 +24,7 @@ class SmallPlan : public ProductSupport {
 TEST_F(SmallPlan, TakesSmallProductsAndCutsOnlyALongDepth) {
   EXPECT_EQ(plan(dense(256, 256, 64)).value_or(Tiles{}).parts, 1);
   EXPECT_GT(plan(dense(16, 128, 8192)).value_or(Tiles{}).parts, 1);
-  EXPECT_EQ(plan(dense(16, 16, 1 << 18)).value_or(Tiles{}).parts, site.facts.multiprocessors);
+  EXPECT_EQ(plan(dense(16, 16, 1 << 18)).value_or(Tiles{}).parts, site.facts.sm_count);
   EXPECT_FALSE(plan(dense(4096, 4096, 64)));
   EXPECT_FALSE(plan(dense(64, 64, 1 << 30)));
 }
@@ -57,7 +57,7 @@ TEST_F(SmallPlan, AllBlocksRunAtOnceAndThePartsIgnoreTheLayoutOfOut) {
       return static_cast<int>(random() % most) + 1;
     };
     const int m = size(13), n = size(13), k = size(18);
-    site.facts.multiprocessors = std::array{1, 16, 114, 132}[seed % 4];
+    site.facts.sm_count = std::array{1, 16, 114, 132}[seed % 4];
     MatmulTensors tensors = dense(m, n, k);
     const std::optional<Tiles> by_rows = plan(tensors);
     tensors.out = transposed(compact({n, m}));
@@ -71,8 +71,7 @@ TEST_F(SmallPlan, AllBlocksRunAtOnceAndThePartsIgnoreTheLayoutOfOut) {
     ASSERT_LE(parts, ceil_div(k, gemm::kStepDepth));
     const auto expect_fits = [&](const Tiles& p, int rows, int columns) {
       EXPECT_TRUE((p.rows == 64 || p.rows == 128) && (p.columns == 64 || p.columns == 128));
-      EXPECT_LE(ceil_div(rows, p.rows) * ceil_div(columns, p.columns) * parts,
-                site.facts.multiprocessors);
+      EXPECT_LE(ceil_div(rows, p.rows) * ceil_div(columns, p.columns) * parts, site.facts.sm_count);
     };
     if (m == 1 || n == 1) continue;  // A vector is stored either way.
     expect_fits(*by_rows, m, n);

@@ -48,7 +48,7 @@ class Case {
       for (int b = 0; b < problem.batch; ++b) {
         offsets.push_back(offsets.back() + pick(0, 1) * pick(0, 150));
       }
-      result.rows = greater(offsets.back() + pick(0, 1) * pick(0, 70), least_rows);
+      result.rows = max(offsets.back() + pick(0, 1) * pick(0, 70), least_rows);
       result.offsets = {offsets.data(), 1, false};
     }
     if (pick(0, 1) == 1 && problem.batch > 0) {
@@ -169,7 +169,7 @@ TEST(Schedule, CorruptOffsetsAndLengthsStayInsideTheTensors) {
     for (int number = 0; number < c.schedule.tiles; ++number) {
       const Tile tile = c.schedule.tile(p, number);
       if (tile.steps == 0) continue;
-      ASSERT_GE(lesser(tile.query_outer, tile.key_outer), 0);
+      ASSERT_GE(min(tile.query_outer, tile.key_outer), 0);
       const int query_end = tile.first_query + c.schedule.tile_queries.value();
       ASSERT_LE(flat_row(p.queries, tile.query_outer, query_end), p.queries.total_rows(p.batch));
       // The loader drops what rounding up to the unit adds.

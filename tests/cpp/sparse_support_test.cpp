@@ -150,7 +150,7 @@ class SparseSupport : public testing::Test {
     return both;
   }
 
-  Site site{Device::cuda(), {.compute_capability = 90, .multiprocessors = 132}, {kTargets, {}}};
+  Site site{Device::cuda(), {.compute_capability = 90, .sm_count = 132}, {kTargets, {}}};
   SparseDescription description{site.device};
   SparseAttentionTensors attention{compact({7, 16, 576}), compact({50, 576}),
                                    compact({7, 5}, DType::int32), compact({7, 16, 512})};

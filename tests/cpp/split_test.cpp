@@ -18,7 +18,7 @@ Demand demand_of(const Problem& p, const Packing& packing) {
     const auto tiles = static_cast<float>(packing.tiles(request.queries));
     const auto queries = static_cast<float>(request.queries);
     demand = {demand.tiles + tiles, demand.queries + queries, demand.tile_keys + tiles * keys,
-              demand.query_keys + queries * keys, greater(demand.longest, request.keys.size())};
+              demand.query_keys + queries * keys, max(demand.longest, request.keys.size())};
   }
   return demand;
 }
@@ -57,7 +57,7 @@ TEST(Split, PiecesCoverTheKeysAndTheirResultsFitTheWorkspace) {
       const Request request = Request::of(p, b);
       const Cut cut = cutter.cut(request, piece_keys);
       EXPECT_GE(cut.pieces * cut.keys, request.keys.size());
-      EXPECT_LT((cut.pieces - 1) * cut.keys, greater(request.keys.size(), 1));
+      EXPECT_LT((cut.pieces - 1) * cut.keys, max(request.keys.size(), 1));
       if (cut.pieces > 1) slots += cut.pieces * request.queries;
     }
     EXPECT_LE(slots, cutter.slots());

@@ -46,7 +46,7 @@ class Support : public testing::Test {
     EXPECT_NE(declined[0].reason.find(reason), std::string::npos) << declined[0].reason;
   }
 
-  Site site{Device::cuda(), {.compute_capability = 90, .multiprocessors = 132}, {kBoth, kHopper}};
+  Site site{Device::cuda(), {.compute_capability = 90, .sm_count = 132}, {kBoth, kHopper}};
   AttentionDescription description;
   AttentionTensors tensors;
   std::vector<Choice::Declined> declined;

@@ -2,15 +2,14 @@ import os
 
 import pytest
 import torch
-from harness import Engine, directed_engines, engines
+
+from support.harness import Engine, directed_engines, engines
 
 # The reference works on small tensors, where PyTorch's threads only wait for one another.
 torch.set_num_threads(1)
 
 # JAX would take most of the card from the other frameworks.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-pytest.register_assert_rewrite("formats", "observers", "precision", "products", "serving", "sparse")
 
 
 def pytest_configure(config):

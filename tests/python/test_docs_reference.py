@@ -5,6 +5,7 @@ import inspect
 import re
 
 import pytest
+
 from test_docs import BLOCK, PAGES, ROOT
 
 HEADERS = sorted((ROOT / "include" / "instride").glob("*.hpp"))

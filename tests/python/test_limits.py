@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from harness import Engine, Operators, engines
 
 import instride
+from support.harness import Engine, Operators, engines
 
 ANY, GPU, SM90 = ("cpu", "sm80"), ("sm80", "sm90"), ("sm90",)
 

@@ -5,13 +5,12 @@ import subprocess
 import sys
 
 import pytest
-import soak
-import soak_cases
-import soak_worker
 import torch
-from harness import NAN, engines
 
+import soak
 from instride import _core
+from support import soak_cases, soak_worker
+from support.harness import NAN, engines
 
 FIRST_SEED = 1_000_000  # Far from those of the random tests.
 
@@ -77,7 +76,7 @@ def test_a_fault_is_noticed(monkeypatch, fault, message):
 
 def test_the_competing_kernel_compiles():
     pytest.importorskip("cuda.bindings.nvrtc")
-    from soak_crowd import compile_competitor
+    from support.soak_crowd import compile_competitor
 
     assert b"occupy" in compile_competitor(9, 0)
 

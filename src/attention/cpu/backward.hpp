@@ -56,13 +56,13 @@ class Backward {
 
   /// For the rows from `first` up to `end`.
   INSTRIDE_ISA_TARGET void write_dq(std::int64_t first, std::int64_t end) const {
-    const std::int64_t used_end = clamped(stack_.used_rows(), first, end);
+    const std::int64_t used_end = clamp(stack_.used_rows(), first, end);
     for (std::int64_t row = used_end; row < end; ++row) {
       scores_.clear(problem_.dq, stack_.place(row), forward_.head_size);
     }
     for (; first < used_end; first += kRows) {
       Panel panels[kRows / kPanelRows];
-      for (std::int64_t row = first; row < lesser(first + kRows, used_end); ++row) {
+      for (std::int64_t row = first; row < min(first + kRows, used_end); ++row) {
         normalizer_of(stack_.place(row)) = {lse_of(stack_.place(row)), 0};
       }
       const int count = start_all(panels, first, used_end);
@@ -82,7 +82,7 @@ class Backward {
     const std::int64_t rows = stack_.used_rows();
     const Range seen = rows == 0 ? Range{} : scores_.seen_by_any(0, rows);
     for (int first = keys.begin; first < keys.end; first += kKeys) {
-      const Range held{first, lesser(first + kKeys, keys.end)};
+      const Range held{first, min(first + kKeys, keys.end)};
       const Range used = common(held, seen);
       if (used.size() > 0) sweep_rows(used);
       for (int key = held.begin; key < held.end; ++key) {
@@ -102,12 +102,12 @@ class Backward {
   /// The stack has one head.
   INSTRIDE_ISA_TARGET void add_dbias(const BiasSums& sums) const {
     const auto readers = [](Range entries, int last, int length) {
-      return Range{entries.begin, entries.end > last ? length : lesser(entries.end, length)};
+      return Range{entries.begin, entries.end > last ? length : min(entries.end, length)};
     };
     const Range rows = readers(sums.task.queries, problem_.dbias.last_query, stack_.queries.length);
     const Range keys = readers(sums.task.keys, problem_.dbias.last_key, stack_.keys.length);
     for (int first = rows.begin; first < rows.end; first += kRows) {
-      const Range seen = scores_.seen_by_any(first, lesser(kRows, rows.end - first));
+      const Range seen = scores_.seen_by_any(first, min(kRows, rows.end - first));
       if (common(seen, keys).size() <= 0) continue;
       Panel panels[kRows / kPanelRows];
       sweep_keys(panels, start_all(panels, first, rows.end), keys, &sums);
@@ -284,7 +284,7 @@ class Backward {
   INSTRIDE_SIMD void adopt(const typename Scores::Softmax& softmax, Panel& panel, int row) const {
     const Place at = stack_.place(panel.first + row);
     const double sink = scores_.head_value(forward_.sinks, at.head, -kInfinity);
-    const double peak = softmax.peak[row / kLanes][row % kLanes], top = greater(peak, sink);
+    const double peak = softmax.peak[row / kLanes][row % kLanes], top = max(peak, sink);
     const double log_total = std::log(
         softmax.total[row / kLanes][row % kLanes] * std::exp(peak - top) + std::exp(sink - top));
     if (!is_rounding_of(lse_of(at), static_cast<float>(top - lse_of(at) + log_total))) return;
@@ -294,10 +294,10 @@ class Backward {
 
   /// Starts as many rows as the scratch holds. Returns the number of panels.
   INSTRIDE_ISA_TARGET int start_all(Panel* panels, std::int64_t first, std::int64_t end) const {
-    const auto rows = static_cast<int>(lesser<std::int64_t>(end - first, kRows));
+    const auto rows = static_cast<int>(min<std::int64_t>(end - first, kRows));
     for (int offset = 0; offset < rows; offset += kPanelRows) {
       Panel& panel = panels[offset / kPanelRows];
-      start(panel, first + offset, lesser(kPanelRows, rows - offset), offset);
+      start(panel, first + offset, min(kPanelRows, rows - offset), offset);
       panel.dq = Scores::zeroed(panel, scratch_ + layout_.dq + offset * forward_.head_size,
                                 forward_.head_size);
     }
@@ -367,7 +367,7 @@ class Backward {
           .b = vectors_at(layout_.dx),
           .c = panel.dq + std::ptrdiff_t{column} * kWidth,
           .carry = Math::kOnes,
-          .rows = lesser(kChunkColumns, forward_.head_size - column),
+          .rows = min(kChunkColumns, forward_.head_size - column),
           .depth = keys.size(),
       });
     }
@@ -376,10 +376,10 @@ class Backward {
   INSTRIDE_ISA_TARGET void add_dx(const Panel& panel, Range keys, const BiasSums& sums) const {
     const auto first = static_cast<int>(panel.first);
     const int last_query = problem_.dbias.last_query;
-    const int own_entries = clamped(last_query - first, 0, panel.rows);  // The others share one.
+    const int own_entries = clamp(last_query - first, 0, panel.rows);  // The others share one.
     const Real* dx = scratch_ + layout_.dx;
     for (int key = keys.begin; key < keys.end; ++key, dx += panel.pitch()) {
-      const std::ptrdiff_t entry = lesser(key, problem_.dbias.last_key) - sums.task.keys.begin;
+      const std::ptrdiff_t entry = min(key, problem_.dbias.last_key) - sums.task.keys.begin;
       double* to = sums.data + entry * kBiasTaskQueries;
       const int skipped = sums.task.queries.begin;
       for (int row = 0; row < own_entries; ++row) to[first + row - skipped] += dx[row];
@@ -395,8 +395,7 @@ class Backward {
       clear_sums(layout_.dv, within(keys, first), forward_.value_size);
     }
     for (std::int64_t first = 0; first < stack_.used_rows(); first += kPanelRows) {
-      const auto rows =
-          static_cast<int>(lesser<std::int64_t>(stack_.used_rows() - first, kPanelRows));
+      const auto rows = static_cast<int>(min<std::int64_t>(stack_.used_rows() - first, kPanelRows));
       const Range seen = common(keys, scores_.seen_by_any(first, rows));
       if (seen.size() <= 0) continue;
       stop_if_interrupted();
@@ -467,7 +466,7 @@ class Backward {
     if (!is_used) return store_row<T>(operand, outer, key, head, 0, columns, [](int) { return 0; });
     for (int column = 0; column < columns; column += kStrip) {
       const auto* from = reinterpret_cast<const Real*>(strip_of(buffer, key, columns, column));
-      store_row<T>(operand, outer, key, head, column, lesser(kStrip, columns - column),
+      store_row<T>(operand, outer, key, head, column, min(kStrip, columns - column),
                    [from, factor](int i) { return from[i] * factor; });
     }
   }

@@ -33,7 +33,7 @@ class TaskCursor {
     return Task{
         .stack = {static_cast<int>(sequence_), queries_, keys_, kv_head, kv_head * group_, group_},
         .first = first,
-        .count = static_cast<int>(lesser(task_size_, size_ - first)),
+        .count = static_cast<int>(min(task_size_, size_ - first)),
     };
   }
 

@@ -22,7 +22,7 @@ double total_rows(const Problem& problem, Axis axis) {
 }
 
 int useful_threads(const Problem& problem) {
-  const double sequences = greater(problem.batch, 1);
+  const double sequences = max(problem.batch, 1);
   const double keys = problem.keys.rows / (problem.keys.packed() ? sequences : 1);
   // Loading a key costs about as much as using it in one small task.
   const double rows =
@@ -75,7 +75,7 @@ class BiasTasks {
     Range take(std::int64_t& number) const {
       const auto begin = static_cast<int>(number % parts()) * step;
       number /= parts();
-      return {begin, step == kWhole ? size : lesser(begin + step, size)};
+      return {begin, step == kWhole ? size : min(begin + step, size)};
     }
   };
 

@@ -35,10 +35,10 @@ class Forward {
 
   /// Writes out and lse for the rows from `first` up to `end`.
   INSTRIDE_ISA_TARGET void write(std::int64_t first, std::int64_t end) const {
-    const std::int64_t used_end = clamped(stack_.used_rows(), first, end);
+    const std::int64_t used_end = clamp(stack_.used_rows(), first, end);
     for (std::int64_t row = used_end; row < end; ++row) clear(stack_.place(row), -kInfinity);
     for (; first < used_end; first += kRows) {
-      attend(first, static_cast<int>(lesser<std::int64_t>(used_end - first, kRows)));
+      attend(first, static_cast<int>(min<std::int64_t>(used_end - first, kRows)));
     }
   }
 
@@ -47,7 +47,7 @@ class Forward {
     Panel panels[kRows / kPanelRows];
     const int count = ceil_div(rows, kPanelRows);
     for (int i = 0; i < count; ++i) {
-      start(panels[i], first, i * kPanelRows, lesser(kPanelRows, rows - i * kPanelRows));
+      start(panels[i], first, i * kPanelRows, min(kPanelRows, rows - i * kPanelRows));
     }
     const Range keys = scores_.seen_by_any(first, rows);
     for (int tile = tile_of(keys.begin); tile < keys.end; tile += kTileKeys) {
@@ -136,7 +136,7 @@ class Forward {
         clear(at, sink);
         continue;
       }
-      const double top = greater<double>(peak, sink);
+      const double top = max<double>(peak, sink);
       double factor = 1;
       if (sink != -kInfinity) {
         factor = std::exp(peak - top);

@@ -15,7 +15,7 @@ inline bool is_small(const Problem& problem, const Stack& stack) {
   constexpr int kKeysThatMatter = 256;
   constexpr std::int64_t kFewScores = 1 << 13;
   const std::int64_t rows = std::int64_t{stack.queries.length} * problem.heads;
-  return rows < kFewScores && rows * lesser(stack.keys.length, kKeysThatMatter) < kFewScores;
+  return rows < kFewScores && rows * min(stack.keys.length, kKeysThatMatter) < kFewScores;
 }
 
 /// Makes a `Kernel` for the stack's types and calls `use` with it.

@@ -71,7 +71,7 @@ INSTRIDE_SIMD void store_row(const Operand& result, int outer, int row, int head
 /// Tiles start at multiples of `kTileKeys`, so a panel meets the same ones in any task.
 inline int tile_of(int key) { return key - key % kTileKeys; }
 
-inline Range common(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
+inline Range common(Range a, Range b) { return {max(a.begin, b.begin), min(a.end, b.end)}; }
 
 inline Range within(Range keys, int tile) { return common(keys, {tile, tile + kTileKeys}); }
 
@@ -266,7 +266,7 @@ class Scorer {
     const auto* row = key_row<Element>(operand, key, tile.columns);
     for (int column = 0; column < tile.columns; column += kChunkColumns) {
       convert(row + column * operand.column, operand.column,
-              lesser(kChunkColumns, tile.columns - column), tile.at(key, column));
+              min(kChunkColumns, tile.columns - column), tile.at(key, column));
     }
   }
 
@@ -282,7 +282,7 @@ class Scorer {
           .c = dots,
           .carry = column == 0 ? nullptr : Math::kOnes,
           .rows = keys.size(),
-          .depth = lesser(kChunkColumns, tile.columns - column),
+          .depth = min(kChunkColumns, tile.columns - column),
       });
     }
   }
@@ -365,9 +365,9 @@ class Scorer {
       const Place at = stack_.place(panel.first + row);
       const Element* values = static_cast<const Element*>(bias.data) +
                               stack_.sequence * bias.batch + at.head * bias.head +
-                              lesser(at.query, bias.last_query) * bias.query;
+                              min(at.query, bias.last_query) * bias.query;
       for (int key = keys.begin; key < keys.end; ++key) {
-        const Element value = values[lesser(key, bias.last_key) * bias.key];
+        const Element value = values[min(key, bias.last_key) * bias.key];
         Real& logit = logits[(key - keys.begin) * pitch + row];
         if constexpr (std::is_same_v<Element, std::uint8_t>) {
           const Real choices[] = {-kInfinity, logit};  // A branch would be mispredicted.

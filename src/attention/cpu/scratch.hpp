@@ -81,8 +81,8 @@ struct BackwardScratch : Scratch<Real> {
 /// Enough for either precision.
 template <template <class> class Layout>
 constexpr std::size_t scratch_bytes(int head_size, int value_size) {
-  return greater(Layout<float>(head_size, value_size).bytes(),
-                 Layout<double>(head_size, value_size).bytes());
+  return max(Layout<float>(head_size, value_size).bytes(),
+             Layout<double>(head_size, value_size).bytes());
 }
 
 }  // namespace instride::attention::cpu

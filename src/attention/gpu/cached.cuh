@@ -52,7 +52,7 @@ class CachedKeys {
   INSTRIDE_DEVICE CachedKeys(const Problem& problem, const Schedule& schedule, const Tile& tile)
       : problem_(problem),
         entries_(problem.pages.entries_of(tile.key_outer)),
-        least_(tile.mask.seen_by(problem.window, greater(tile.first_query, 0)).begin),
+        least_(tile.mask.seen_by(problem.window, max(tile.first_query, 0)).begin),
         end_(
             problem.window.top_left
                 ? tile.mask
@@ -72,7 +72,7 @@ class CachedKeys {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
         places[i] = pages.place({entries_.data, pages.table.stride, wide},
-                                clamped(first + 32 * i, 0, problem_.keys.rows - 1));
+                                clamp(first + 32 * i, 0, problem_.keys.rows - 1));
       }
     };
     if (pages.present() && problem_.keys.rows > 0)
@@ -118,7 +118,7 @@ struct WarpCachedRows {
     const auto copy_all = [&]<int Spread>() INSTRIDE_INLINED {
       const std::uint32_t start =
           target.address() + target.offset(first_row + lane / 8, lane % 8 * Spread);
-      constexpr int kAtOnce = lesser(Rows / 4, 8);  // No load moves ahead of a copy by itself.
+      constexpr int kAtOnce = min(Rows / 4, 8);  // No load moves ahead of a copy by itself.
       const char* rows[kAtOnce];
 #pragma unroll
       for (int i = 0; i < Rows / 4; ++i) {
@@ -172,7 +172,7 @@ struct WarpCachedRows {
     for (int byte = lane_index() % 8 * 16; byte < Shared::kColumns * size; byte += 128) {
       const int offset = target.offset(row, byte / 8 >> (size - 1));
       if (operand.aligned || !MayBeUnaligned) {
-        copy_async(target.address() + offset, source + byte, clamped(bytes - byte, 0, 16));
+        copy_async(target.address() + offset, source + byte, clamp(bytes - byte, 0, 16));
         continue;
       }
 #pragma unroll 4

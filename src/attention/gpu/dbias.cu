@@ -37,15 +37,13 @@ struct Piece {
   int first, last;
 
   static INSTRIDE_PORTABLE int count(int last) { return ceil_div(last, kSide) + 1; }
-  static INSTRIDE_DEVICE Piece of(int index, int last) {
-    return {lesser(index * kSide, last), last};
-  }
+  static INSTRIDE_DEVICE Piece of(int index, int last) { return {min(index * kSide, last), last}; }
 
   INSTRIDE_DEVICE bool collects() const { return first == last; }
-  INSTRIDE_DEVICE int entries() const { return collects() ? 1 : lesser(last - first, kSide); }
+  INSTRIDE_DEVICE int entries() const { return collects() ? 1 : min(last - first, kSide); }
   /// The end of the positions that read it, in a sequence of `length`.
   INSTRIDE_DEVICE int end(int length) const {
-    return collects() ? length : lesser(first + entries(), length);
+    return collects() ? length : min(first + entries(), length);
   }
 };
 
@@ -107,14 +105,14 @@ __global__ void __launch_bounds__(kThreads) dbias_kernel(const __grid_constant__
     const int query_end = down.end(queries.length);
     const int key_end = across.end(keys.length);
     for (int query = down.first; query < query_end; query += kSide) {
-      const Range rows{query, lesser(query + kSide, query_end)};
+      const Range rows{query, min(query + kSide, query_end)};
       const Range seen = mask.seen_by_any(p.window, rows);
-      for (int key = across.first; key < lesser(key_end, seen.end); key += kSide) {
+      for (int key = across.first; key < min(key_end, seen.end); key += kSide) {
         if (key + kSide <= seen.begin) continue;
         for (int head = heads.begin; head < heads.end; ++head) {
           add_tile(
               sums, shared, params.pass, batch, mask, {queries.outer, head, rows},
-              {keys.outer, head / params.pass.schedule.group, {key, lesser(key + kSide, key_end)}});
+              {keys.outer, head / params.pass.schedule.group, {key, min(key + kSide, key_end)}});
         }
       }
     }

@@ -38,7 +38,7 @@ INSTRIDE_DEVICE void warp_clear_gaps(const Problem& problem, const GappedOutput&
   const Side& side = output.side(problem);
   const Range gaps = Gap::possible(side, problem.batch);
   if (gaps.size() == 0) return;
-  const unsigned across = lesser<unsigned>(gaps.size(), warps);
+  const unsigned across = min<unsigned>(gaps.size(), warps);
   const unsigned down = warps / across;
   if (warp / across >= down) return;
 #pragma unroll 1

@@ -121,7 +121,7 @@ class StepWalk {
   }
   /// With this one. Large counts are only roughly right.
   INSTRIDE_DEVICE int steps_left() const {
-    return lesser(rounds_left_ - 1, 64) * heads_ + head_end_ - place_.head;
+    return min(rounds_left_ - 1, 64) * heads_ + head_end_ - place_.head;
   }
 
   INSTRIDE_DEVICE void advance() {

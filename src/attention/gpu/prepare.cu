@@ -40,7 +40,7 @@ __global__ void leftovers_kernel(const __grid_constant__ Params params) {
 }
 
 Status launch_leftovers(const Params& params, bool overlaps, const Launch& launch) {
-  const int blocks = params.leftovers.has_gaps() ? 2 * launch.device.multiprocessors : 1;
+  const int blocks = params.leftovers.has_gaps() ? 2 * launch.device.sm_count : 1;
   return device::launch_kernel<leftovers_kernel>({dim3(blocks), kThreads, 0, overlaps}, params,
                                                  launch);
 }

@@ -40,7 +40,7 @@ INSTRIDE_DEVICE void multiply(Accumulator<kSide> (&product)[1], Panels<T>& share
     load(shared.rows, left, left_rows);
     load(shared.columns, right, right_rows);
     block_wait_for_copies();
-    warp_multiply_transposed(product, shared.rows, 16 * warp_index(), shared.columns);
+    warp_mma_nt(product, shared.rows, 16 * warp_index(), shared.columns);
   }
 }
 

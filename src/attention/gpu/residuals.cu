@@ -28,13 +28,13 @@ INSTRIDE_DEVICE OnlineSoftmax block_softmax(const WarpRows<T, true>& rows, Range
     Accumulator<kSide> scores[1] = {};
     multiply(scores, shared_storage<Panels<T>>(), p.head_size, p.q,
              {tile.query_outer, tile.first_head, queries}, p.k,
-             {tile.key_outer, tile.kv_head, {key, lesser(key + kSide, seen.end)}});
+             {tile.key_outer, tile.kv_head, {key, min(key + kSide, seen.end)}});
     rows.prepare(scores[0], key, rows.template kept_entries<kSide>(key, Range{}));
-    softmax.survey<false>(scores[0], 1.0f);
+    softmax.update_max<false>(scores[0], 1.0f);
     Fragment<T, kSide> weights;
     StepSums sums;
-    softmax.weigh<0, kSide / 16>(weights, sums, scores[0], 1.0f);
-    softmax.accept(sums);
+    softmax.exponentiate<0, kSide / 16>(weights, sums, scores[0], 1.0f);
+    softmax.add_sums(sums);
   }
   return softmax;
 }
@@ -42,7 +42,7 @@ INSTRIDE_DEVICE OnlineSoftmax block_softmax(const WarpRows<T, true>& rows, Range
 template <class T>
 INSTRIDE_DEVICE void block_write_residuals(const Params& params, Tile tile) {
   const Problem& p = params.problem;
-  const Range queries{greater(tile.first_query, 0), tile.first_query + kSide};
+  const Range queries{max(tile.first_query, 0), tile.first_query + kSide};
   tile.first_query = queries.begin;
   const WarpRows<T, true> rows{p, params.schedule, tile, 16 * warp_index()};
   float lses[2];
@@ -61,8 +61,8 @@ INSTRIDE_DEVICE void block_write_residuals(const Params& params, Tile tile) {
         p.sinks.data != nullptr ? read_value<T>(p.sinks, 0, tile.first_head) : -kInfinity;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float peak = softmax.reference(half), top = fmaxf(peak, sink);
-      const float total = fmaf(softmax.total(half), __expf(peak - top), __expf(sink - top));
+      const float peak = softmax.running_max(half), top = fmaxf(peak, sink);
+      const float total = fmaf(softmax.row_sum(half), __expf(peak - top), __expf(sink - top));
       const float excess = top - lses[half] + __logf(total);
       if (large[half] && is_rounding_of(lses[half], excess)) residuals[half] = -excess * kLog2E;
     }

@@ -197,7 +197,7 @@ struct WarpRows {
  private:
   template <int Keys>
   INSTRIDE_DEVICE void apply_window(KeptEntries<Keys>& kept, int first_key) const {
-    const auto lowest_bits = [](int count) { return __funnelshift_lc(~0u, 0u, greater(count, 0)); };
+    const auto lowest_bits = [](int count) { return __funnelshift_lc(~0u, 0u, max(count, 0)); };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow row = own_row(half);
@@ -225,8 +225,8 @@ struct WarpRows {
       const int key = Transposed ? own_row(i).query : first_key + column;
       indices[i] = tile.batch * bias.batch +
                    (Transposed ? step_head : tile.first_head) * bias.head +
-                   (Transposed ? clamped(key, 0, bias.last_query) * bias.query
-                               : clamped(key, 0, bias.last_key) * bias.key);
+                   (Transposed ? clamp(key, 0, bias.last_query) * bias.query
+                               : clamp(key, 0, bias.last_key) * bias.key);
     }
     const auto load = [&](const auto* data) {
       staged_bias = {
@@ -297,13 +297,13 @@ struct WarpRows {
   }
 
   INSTRIDE_DEVICE int query_head(const QueryRow& row) const {
-    return Transposed ? step_head : lesser(row.head, tile.head_end - 1);
+    return Transposed ? step_head : min(row.head, tile.head_end - 1);
   }
 
   INSTRIDE_DEVICE std::int64_t bias_line(const QueryRow& row) const {
     const Bias& bias = problem.bias;
     return tile.batch * bias.batch + query_head(row) * bias.head +
-           clamped(row.query, 0, bias.last_query) * bias.query;
+           clamp(row.query, 0, bias.last_query) * bias.query;
   }
 
   INSTRIDE_DEVICE float head_value(const HeadValues& values, const QueryRow& row) const {
@@ -389,8 +389,7 @@ struct WarpRows {
         apply(half, [&](int entry) { return __ldg(line + first_key + scores.column(entry)); });
       } else {
         apply(half, [&](int entry) {
-          return __ldg(line +
-                       clamped(first_key + scores.column(entry), 0, bias.last_key) * bias.key);
+          return __ldg(line + clamp(first_key + scores.column(entry), 0, bias.last_key) * bias.key);
         });
       }
     }

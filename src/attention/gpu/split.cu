@@ -18,7 +18,7 @@ constexpr int kResidentMergeBlocks = 8;
 constexpr std::int64_t kMostCount = 0x7f000000;
 
 INSTRIDE_DEVICE int bounded(std::int64_t count) {
-  return static_cast<int>(lesser(count, std::int64_t{kMostCount}));
+  return static_cast<int>(min(count, std::int64_t{kMostCount}));
 }
 
 struct BoundedSum {
@@ -54,7 +54,7 @@ INSTRIDE_DEVICE void block_write_remainder(const Problem& problem, Remainder* re
     atomicMax(&end, batch + 1);
   }
   __syncthreads();
-  if (threadIdx.x == 0) *remainder = {0, {lesser(first, end), end}};
+  if (threadIdx.x == 0) *remainder = {0, {min(first, end), end}};
 }
 
 /// The first block plans, and gives spoiled sequences no work. The others write the remainder, the
@@ -139,7 +139,7 @@ INSTRIDE_DEVICE Partial warp_add_pieces(const Params& params, std::int64_t first
   constexpr int kAtOnce = 4;
   const int columns = params.cutter.columns();
   const Weight* weights = params.weights + first;
-  const float* values = params.values + first * columns + lesser(column, columns - 4);
+  const float* values = params.values + first * columns + min(column, columns - 4);
   const int depth = 32 >> width_shift;
   Partial sum;
 #pragma unroll 1
@@ -147,7 +147,7 @@ INSTRIDE_DEVICE Partial warp_add_pieces(const Params& params, std::int64_t first
     Partial loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int piece = lesser(start + i * depth, pieces - 1);
+      const int piece = min(start + i * depth, pieces - 1);
       loaded[i] = {weights[piece], *reinterpret_cast<const float4*>(values + piece * columns)};
     }
 #pragma unroll
@@ -197,7 +197,7 @@ INSTRIDE_DEVICE void warp_merge(const Params& params, int number) {
   if (params.out.aligned && column + 4 <= p.value_size) {
     *reinterpret_cast<uint2*>(target) = {words[0], words[1]};
   } else {
-    store_elements(target, p.out.column, lesser(p.value_size - column, 4), words);
+    store_elements(target, p.out.column, min(p.value_size - column, 4), words);
   }
 }
 
@@ -221,8 +221,8 @@ int resident_workers(const Attender& attender, const DeviceFacts& device) {
                         : capability == 80 || capability == 87 ? 164
                                                                : 100;
   constexpr int kReservedBytes = 1024;
-  return device.multiprocessors *
-         lesser(kilobytes * 1024 / (attender.shared_bytes + kReservedBytes), kMostResident);
+  return device.sm_count *
+         min(kilobytes * 1024 / (attender.shared_bytes + kReservedBytes), kMostResident);
 }
 
 Params params_of(const Problem& p, void* workspace) {
@@ -267,9 +267,9 @@ void try_to_plan(Params& params) {
 }
 
 Status launch_plan(const Params& params, const Launch& launch) {
-  const int warps = lesser(ceil_div(params.problem.batch, 32), kMostPlanWarps);
+  const int warps = min(ceil_div(params.problem.batch, 32), kMostPlanWarps);
   const bool has_gaps = Leftovers::of_forward(params.problem).has_gaps();
-  const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.multiprocessors, warps) : 1;
+  const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.sm_count, warps) : 1;
   return launch_kernel<plan_kernel>({dim3(1 + gap_blocks), 32 * warps}, params, launch);
 }
 
@@ -290,10 +290,10 @@ Status forward_split(const Problem& problem, const Launch& launch, Remainder* re
   const std::int64_t slots = params.cutter.slots();
   const std::int64_t tiles =
       std::int64_t{problem.batch} *
-      params.packing.tiles(lesser(problem.most_split_queries, problem.queries.rows));
-  params.teams = greater(resident / lanes, 1);
+      params.packing.tiles(min(problem.most_split_queries, problem.queries.rows));
+  params.teams = max(resident / lanes, 1);
   params.workers = static_cast<int>(
-      clamped<std::int64_t>(lesser<std::int64_t>(slots + tiles, resident) * lanes, 1, resident));
+      clamp<std::int64_t>(min<std::int64_t>(slots + tiles, resident) * lanes, 1, resident));
 
   try_to_plan(params);
   const bool planned = params.counts == nullptr;
@@ -302,9 +302,8 @@ Status forward_split(const Problem& problem, const Launch& launch, Remainder* re
       attender.launch({dim3(params.workers), 32, attender.shared_bytes, !planned}, params, launch));
   const std::int64_t merges = planned ? params.known_counts.merges : slots * problem.heads;
   if (merges == 0) return {};
-  const auto blocks = static_cast<unsigned>(
-      lesser<std::int64_t>(ceil_div<std::int64_t>(merges, kMergeWarps),
-                           kResidentMergeBlocks * launch.device.multiprocessors));
+  const auto blocks = static_cast<unsigned>(min<std::int64_t>(
+      ceil_div<std::int64_t>(merges, kMergeWarps), kResidentMergeBlocks * launch.device.sm_count));
   return with_element_type(problem.dtype, [&]<class T>() {
     return launch_kernel<merge_kernel<T>>({dim3(blocks), 32 * kMergeWarps, 0, true}, params,
                                           launch);

@@ -17,10 +17,10 @@ inline int most_split_queries(const Problem& problem) {
   constexpr int kFewTiles = 160;
 
   const Side& queries = problem.queries;
-  const int size = greater(problem.head_size, problem.value_size);
+  const int size = max(problem.head_size, problem.value_size);
   if (size > split::kMostHeadSize || problem.batch == 0) return 0;
   const auto packing = split::Packing::of(problem, split::most_slabs(size));
-  const int most = greater(kMostRows / (packing.group_lanes.value() << packing.head_shift), 1);
+  const int most = max(kMostRows / (packing.group_lanes.value() << packing.head_shift), 1);
 
   // With more rows than a warp takes, each key would be read again. Lanes enough for about half a
   // card read them once, and as fast, in the main kernel.
@@ -34,11 +34,11 @@ inline int most_split_queries(const Problem& problem) {
 
   const int mean_queries = ceil_div(queries.rows, queries.packed() ? problem.batch : 1);
   const int mean_keys = problem.keys.rows / (problem.keys.packed() ? problem.batch : 1);
-  const int seen_keys = lesser(mean_keys, problem.window.left + problem.window.right);
+  const int seen_keys = min(mean_keys, problem.window.left + problem.window.right);
   if (!problem.deterministic && seen_keys >= 4 * kFewKeys && seen_keys / 8 >= queries.rows) {
     const std::int64_t tiles =
         std::int64_t{packing.tiles(queries.rows)} * (queries.packed() ? 1 : problem.batch);
-    if (tiles <= kFewTiles / packing.lanes.value()) return greater(most, queries.rows);
+    if (tiles <= kFewTiles / packing.lanes.value()) return max(most, queries.rows);
   }
 
   if (!queries.packed() && queries.lengths.data == nullptr && queries.rows > most) return 0;

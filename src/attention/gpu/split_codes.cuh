@@ -40,14 +40,14 @@ INSTRIDE_DEVICE void warp_multiply_key_codes(Accumulator<Keys> (&scores)[Slabs],
     std::uint32_t codes[Keys / 16][4];
 #pragma unroll
     for (int block = 0; block < Keys / 16; ++block) {
-      warp_load_block<Role::right_stored_n_by_k>(codes[block], keys, 16 * block, pair);
+      warp_load_block<Role::b_k_major>(codes[block], keys, 16 * block, pair);
     }
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       std::uint32_t left[Slabs][4];
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab) {
-        warp_load_block<Role::left>(left[slab], q, 16 * slab, 2 * pair + side);
+        warp_load_block<Role::a_k_major>(left[slab], q, 16 * slab, 2 * pair + side);
       }
 #pragma unroll
       for (int block = 0; block < Keys / 16; ++block) {
@@ -55,7 +55,7 @@ INSTRIDE_DEVICE void warp_multiply_key_codes(Accumulator<Keys> (&scores)[Slabs],
         const std::uint32_t right[4] = {eight.x, eight.y, eight.z, eight.w};
 #pragma unroll
         for (int slab = 0; slab < Slabs; ++slab) {
-          device::multiply_block<T>(scores[slab], block, left[slab], right);
+          device::mma_16x16<T>(scores[slab], block, left[slab], right);
         }
       }
     }
@@ -74,7 +74,7 @@ INSTRIDE_DEVICE void warp_multiply_value_codes(Accumulator<Size>* out,
 #pragma unroll
     for (int pair = 0; pair < Size / 32; ++pair) {
       std::uint32_t codes[4];
-      warp_load_block<Role::right_stored_k_by_n>(codes, values, 16 * slice, pair);
+      warp_load_block<Role::b_n_major>(codes, values, 16 * slice, pair);
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         // A word holds two columns of one key and then of the next.
@@ -84,8 +84,8 @@ INSTRIDE_DEVICE void warp_multiply_value_codes(Accumulator<Size>* out,
                                         halves_of<E4M3, 1>(early), halves_of<E4M3, 1>(late)};
 #pragma unroll
         for (int slab = 0; slab < Slabs; ++slab) {
-          device::multiply_block<Float16>(out[slab], 2 * pair + side, weights[slab].slices[slice],
-                                          right);
+          device::mma_16x16<Float16>(out[slab], 2 * pair + side, weights[slab].slices[slice],
+                                     right);
         }
       }
     }

@@ -59,7 +59,7 @@ struct Task {
     const int local = place - task.placement.first_tile;
     task.piece = local / tiles;
     task.keys.begin = request.keys.begin + task.piece * task.placement.cut.keys;
-    task.keys.end = lesser(task.keys.begin + task.placement.cut.keys, request.keys.end);
+    task.keys.end = min(task.keys.begin + task.placement.cut.keys, request.keys.end);
 
     tile.query_outer = request.query_outer;
     tile.key_outer = request.key_outer;
@@ -69,10 +69,10 @@ struct Task {
     tile.first_head = tile.kv_head * packing.group + (lane_in_group << packing.head_shift);
     tile.head_end = (tile.kv_head + 1) * packing.group;
     const int end = request.queries - ((local - task.piece * tiles) << packing.query_shift);
-    const Range used{greater(end - (1 << packing.query_shift), 0), end};
-    const int heads = lesser(tile.head_end - tile.first_head, 1 << packing.head_shift);
+    const Range used{max(end - (1 << packing.query_shift), 0), end};
+    const int heads = min(tile.head_end - tile.first_head, 1 << packing.head_shift);
     task.slabs = ceil_div(((used.size() - 1) << packing.head_shift) + heads, 16);
-    tile.first_query = end - greater(16 * task.slabs >> packing.head_shift, 1);
+    tile.first_query = end - max(16 * task.slabs >> packing.head_shift, 1);
     tile.unmasked = tile.mask.seen_by_all(problem.window, used);
     return task;
   }
@@ -107,7 +107,7 @@ INSTRIDE_DEVICE void warp_write_piece(const Params& params, const Task& task, in
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     // Not the LSE: beside a huge score it loses the total.
-    const Weight weight{softmax.reference(half), softmax.total(half)};
+    const Weight weight{softmax.running_max(half), softmax.row_sum(half)};
     const QueryRow row = params.schedule.row(task.tile, first_row + out.row(half));
     if (!row.used) continue;
     const std::int64_t index =
@@ -157,7 +157,7 @@ INSTRIDE_DEVICE void warp_attend(const Params& params, const Task& task, Storage
       if constexpr (Config::kE4m3) {
         warp_multiply_key_codes(scores, shared.q, keys);
       } else {
-        warp_multiply_transposed(scores, shared.q, 0, keys);
+        warp_mma_nt(scores, shared.q, 0, keys);
       }
       __syncwarp();
     }
@@ -174,20 +174,20 @@ INSTRIDE_DEVICE void warp_attend(const Params& params, const Task& task, Storage
         if constexpr (!Config::kGeneral) scale.apply(scores[slab]);
         rows(slab).prepare(scores[slab], first_key,
                            rows(slab).template kept_entries<kKeys>(first_key, tile.unmasked));
-        softmax[slab].template survey<false>(scores[slab], 1.0f).apply(out[slab]);
+        softmax[slab].template update_max<false>(scores[slab], 1.0f).apply(out[slab]);
       }
       Fragment<std::conditional_t<Config::kE4m3, Float16, T>, kKeys> weights[Slabs];
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab) {
         StepSums sums;
-        softmax[slab].template weigh<0, kKeys / 16>(weights[slab], sums, scores[slab], 1.0f);
-        softmax[slab].accept(sums);
+        softmax[slab].template exponentiate<0, kKeys / 16>(weights[slab], sums, scores[slab], 1.0f);
+        softmax[slab].add_sums(sums);
         rows(slab).template spared_entries<kKeys>(first_key).clear_others(weights[slab]);
       }
       if constexpr (Config::kE4m3) {
         warp_multiply_value_codes(out, weights, values);
       } else {
-        warp_multiply<Slabs>(out, weights, values);
+        warp_mma_nn<Slabs>(out, weights, values);
       }
       __syncwarp();
     }
@@ -225,7 +225,7 @@ INSTRIDE_DEVICE void warp_run(const Params& params, const Task& task, Storage<Co
   }
 
 #pragma unroll 1
-  for (int slab = 0; slab < lesser(task.slabs, kSlabs); ++slab) {
+  for (int slab = 0; slab < min(task.slabs, kSlabs); ++slab) {
     if constexpr (Config::kE4m3) warp_reorder_output(out[0]);
     if (task.placement.cut.pieces > 1) {
       warp_write_piece(params, task, 16 * slab, out[0], softmax[0]);
@@ -267,7 +267,7 @@ Attender attender_in(const Params& params) {
       !params.k.aligned || !params.v.aligned) {
     return attender_of<Config<T, kMostHeadSize, E4m3, true>>();
   }
-  const int size = greater(p.head_size, p.value_size);
+  const int size = max(p.head_size, p.value_size);
   if (size <= 64) return attender_of<Config<T, 64, E4m3>>();
   if (size <= 128) return attender_of<Config<T, 128, E4m3>>();
   return attender_of<Config<T, kMostHeadSize, E4m3>>();

@@ -59,7 +59,7 @@ struct Params {
       const bool reached = probe < count && placements[low + probe].*First <= number;
       const int skipped = (__popc(__ballot_sync(kWholeWarp, reached)) - 1) * stride;
       low += skipped;
-      count = lesser(stride, count - skipped);
+      count = min(stride, count - skipped);
     }
     return low;
   }

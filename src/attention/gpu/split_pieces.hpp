@@ -77,7 +77,7 @@ struct Demand {
     const float own_tiles = count * static_cast<float>(packing.tiles(request.queries));
     const float own_queries = count * static_cast<float>(request.queries);
     *this = {tiles + own_tiles, queries + own_queries, tile_keys + own_tiles * keys,
-             query_keys + own_queries * keys, greater(longest, request.keys.size())};
+             query_keys + own_queries * keys, max(longest, request.keys.size())};
   }
 };
 
@@ -90,20 +90,18 @@ class Cutter {
     c.deterministic_ = p.deterministic;
     c.columns_ = ceil_div(p.value_size, 4) * 4;
     const std::int64_t slot_bytes = std::int64_t{4} * p.heads * (c.columns_ + 2);
-    c.budget_ = static_cast<int>(p.deterministic
-                                     ? clamped<std::int64_t>(kSequenceBytes / slot_bytes, 16, 512)
-                                     : kCallBytes / slot_bytes);
-    const int queries = lesser(p.most_split_queries, p.queries.rows);
-    const int keys = lesser(p.keys.rows, p.window.left + p.window.right + queries);
+    c.budget_ =
+        static_cast<int>(p.deterministic ? clamp<std::int64_t>(kSequenceBytes / slot_bytes, 16, 512)
+                                         : kCallBytes / slot_bytes);
+    const int queries = min(p.most_split_queries, p.queries.rows);
+    const int keys = min(p.keys.rows, p.window.left + p.window.right + queries);
     const int pieces = ceil_div(keys, p.deterministic ? kFixedKeys : kLeastKeys);
-    const std::int64_t rows =
-        lesser(std::int64_t{queries} * p.batch, p.queries.total_rows(p.batch));
+    const std::int64_t rows = min(std::int64_t{queries} * p.batch, p.queries.total_rows(p.batch));
     const std::int64_t room = std::int64_t{c.budget_} * (p.deterministic ? p.batch : 1);
-    c.slots_ =
-        pieces > 1
-            ? static_cast<int>(lesser<std::int64_t>(lesser<std::int64_t>(rows, kMaxRows) * pieces,
-                                                    lesser<std::int64_t>(room, kMaxRows)))
-            : 0;
+    c.slots_ = pieces > 1
+                   ? static_cast<int>(min<std::int64_t>(min<std::int64_t>(rows, kMaxRows) * pieces,
+                                                        min<std::int64_t>(room, kMaxRows)))
+                   : 0;
     return c;
   }
 
@@ -120,15 +118,15 @@ class Cutter {
     // Pieces of like lengths run best all at once. Others must be short, to level the finish.
     const auto longest = static_cast<float>(demand.longest);
     const float share = demand.tile_keys / places;
-    float keys = greater(share / 3, lesser(share, 256.0F));
+    float keys = max(share / 3, min(share, 256.0F));
     if (demand.tiles > 0 && demand.tiles <= places &&
         longest * demand.tiles <= 1.125F * demand.tile_keys) {
       keys = static_cast<float>(ceil_div(demand.longest, teams / static_cast<int>(demand.tiles)));
     }
     // Rounding up adds less than one piece to a sequence, which at most doubles its count.
-    const float whole_slots = greater(greater(budget / 2, budget - demand.queries), 0.5F);
-    keys = greater(keys, demand.query_keys / whole_slots + 1);
-    return greater(static_cast<int>(lesser(keys, float{kMaxRows})), int{kLeastKeys});
+    const float whole_slots = max(max(budget / 2, budget - demand.queries), 0.5F);
+    keys = max(keys, demand.query_keys / whole_slots + 1);
+    return max(static_cast<int>(min(keys, float{kMaxRows})), int{kLeastKeys});
   }
 
   /// With `deterministic`, a function of the request alone.
@@ -136,7 +134,7 @@ class Cutter {
     const int keys = request.keys.size();
     if (keys == 0) return Cut::of(0, 1);
     const int wanted = ceil_div(keys, deterministic_ ? int{kFixedKeys} : piece_keys);
-    return Cut::of(keys, greater(lesser(wanted, budget_ / request.queries), 1));
+    return Cut::of(keys, max(min(wanted, budget_ / request.queries), 1));
   }
 
  private:
@@ -159,7 +157,7 @@ struct Merging {
   int parts;        ///< Warps for each result.
 
   static INSTRIDE_PORTABLE Merging of(int pieces, int columns) {
-    const int width_shift = 5 - lesser(floor_log2(2 * ceil_div(pieces, 8) - 1), 4);
+    const int width_shift = 5 - min(floor_log2(2 * ceil_div(pieces, 8) - 1), 4);
     return {width_shift, ((columns / 4 - 1) >> width_shift) + 1};
   }
 };

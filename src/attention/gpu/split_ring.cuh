@@ -77,7 +77,7 @@ class WarpLoader {
       const std::uint32_t address = (start ^ row % 8 * 16) + row * kPanelRowBytes;
 #pragma unroll
       for (int panel = 0; panel < Stage::kPanels; ++panel) {
-        const int count = clamped(bytes - panel * kPanelRowBytes, 0, 16);
+        const int count = clamp(bytes - panel * kPanelRowBytes, 0, 16);
         copy_async(address + panel * Stage::kPanelBytes, source + panel * kPanelRowBytes,
                    row + own_row < rows ? count : 0);
       }

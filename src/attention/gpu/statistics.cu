@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(32 * kSinkWarps)
   const int head = blockIdx.x;
   const int warp = warp_index();
   const float sink = read_value<T>(forward.sinks, 0, head);
-  const int parts = greater(kSinkWarps / greater(forward.batch, 1), 1);
+  const int parts = max(kSinkWarps / max(forward.batch, 1), 1);
   float sum = 0;
   for (int job = warp; job < forward.batch * parts; job += kSinkWarps) {
     const Sequence sequence = forward.queries.sequence(job / parts);
@@ -83,8 +83,7 @@ Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scr
   }
   const Params params{problem, scratch, StatisticsWork::of(problem, scratch)};
   const std::int64_t threads = 32 * ceil_div<std::int64_t>(scratch.rows, 8) * problem.forward.heads;
-  const Grid grid{dim3(greater<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)),
-                  kThreads};
+  const Grid grid{dim3(max<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 1)), kThreads};
   return with_element_type(problem.forward.dtype, [&]<class T>() {
     return launch_kernel<statistics_kernel<T>>(grid, params, launch);
   });

@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
   using T = typename Config::Element;
   constexpr int kBlockThreads = 32 * Config::kWarps;
   constexpr int kStep = Config::kStep;
-  constexpr int kSlopeColumns = lesser(Config::kHeadSize, Config::kPartColumns);
-  constexpr int kWeightColumns = lesser(Config::kValueSize, Config::kPartColumns);
+  constexpr int kSlopeColumns = min(Config::kHeadSize, Config::kPartColumns);
+  constexpr int kWeightColumns = min(Config::kValueSize, Config::kPartColumns);
   const PassParams& pass = params.pass;
   const Problem& problem = pass.problem;
   auto& shared = shared_storage<BackwardStorage<Config>>();
@@ -91,9 +91,8 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
     if (Config::kStages > 1 && walk.more()) load_step(walk.place(), stage ^ 1);
 
     Accumulator<kStep> scores[1] = {}, slopes[1] = {};
-    warp_multiply_transposed(scores, shared.q, rows.first_row, shared.k[stage]);
-    if (Config::kFromSlopes)
-      warp_multiply_transposed(slopes, shared.out, rows.first_row, shared.v[stage]);
+    warp_mma_nt(scores, shared.q, rows.first_row, shared.k[stage]);
+    if (Config::kFromSlopes) warp_mma_nt(slopes, shared.out, rows.first_row, shared.v[stage]);
     const WarpStatistics<Config::kTransposed> statistics(
         shared.statistics[Config::kTransposed ? stage : 0], rows.first_row);
     differentiate<Config>(
@@ -102,13 +101,13 @@ __global__ void __launch_bounds__(32 * Config::kWarps)
     Fragment<T, kStep> left;
     if constexpr (Config::kFromWeights) {
       left.round_from(scores[0]);
-      warp_multiply<1>(&sums.from_weights, &left,
-                       shared.v[stage].template part<kWeightColumns>(blockIdx.y));
+      warp_mma_nn<1>(&sums.from_weights, &left,
+                     shared.v[stage].template part<kWeightColumns>(blockIdx.y));
     }
     if constexpr (Config::kFromSlopes) {
       left.round_from(slopes[0]);
-      warp_multiply<1>(&sums.from_slopes, &left,
-                       shared.k[stage].template part<kSlopeColumns>(blockIdx.y));
+      warp_mma_nn<1>(&sums.from_slopes, &left,
+                     shared.k[stage].template part<kSlopeColumns>(blockIdx.y));
     }
     if (Config::kStages == 1 && walk.more()) {
       __syncthreads();

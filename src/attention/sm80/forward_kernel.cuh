@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
     wait_for(shared.k);
     copy_values();
     Accumulator<kKeys> scores[kSlabs] = {};
-    warp_multiply_transposed(scores, shared.q, first_row, shared.k);
+    warp_mma_nt(scores, shared.q, first_row, shared.k);
 
     wait_for(shared.v);
     if (steps_left > 1) copy_keys(first_key - kKeys);
@@ -122,18 +122,18 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
     for (int slab = 0; slab < kSlabs; ++slab) {
       rows(slab).prepare(scores[slab], first_key,
                          rows(slab).template kept_entries<kKeys>(first_key, unmasked));
-      softmax[slab].template survey<false>(scores[slab], scale).apply(out[slab]);
+      softmax[slab].template update_max<false>(scores[slab], scale).apply(out[slab]);
     }
     // Apart from the branches above, so that the exponentials interleave with the product.
     Fragment<T, kKeys> weights[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       StepSums sums;
-      softmax[slab].template weigh<0, kKeys / 16>(weights[slab], sums, scores[slab], scale);
-      softmax[slab].accept(sums);
+      softmax[slab].template exponentiate<0, kKeys / 16>(weights[slab], sums, scores[slab], scale);
+      softmax[slab].add_sums(sums);
       rows(slab).template spared_entries<kKeys>(first_key).clear_others(weights[slab]);
     }
-    warp_multiply<kSlabs>(out, weights, shared.v);
+    warp_mma_nn<kSlabs>(out, weights, shared.v);
   }
 
 #pragma unroll

@@ -36,10 +36,9 @@ struct BackwardCosts {
     const Problem& p = backward.forward;
     const Load load = Load::of(p, device);
     // Nanoseconds of one multiprocessor, fitted to head sizes 64 and 128.
-    const int size = greater(p.head_size, p.value_size);
+    const int size = max(p.head_size, p.value_size);
     const bool general = !p.has_plain_scores();
-    const double wide =
-        general && size > 64 ? greater(size / 64.0 - 1, 1.0) : greater(size - 64, 0) / 64.0;
+    const double wide = general && size > 64 ? max(size / 64.0 - 1, 1.0) : max(size - 64, 0) / 64.0;
     // Each pass goes through the options again.
     const double options = p.dropout.on() ? 0.16 : general ? 0.07 : 0;
     const double for_keys = 0.101 + 0.070 * wide + options;
@@ -54,7 +53,7 @@ struct BackwardCosts {
       return std::max(
           {all, 1.2 * for_keys * load.key_pass(parts, 0.25), for_queries * load.query_tile});
     });
-    costs.many_short_tiles = 3 * greater(load.key_tile, load.query_tile) <= load.scores_each &&
+    costs.many_short_tiles = 3 * max(load.key_tile, load.query_tile) <= load.scores_each &&
                              load.scores_each <= 1500 * load.rows_each;
     // It has no shared memory left in which to stage a bias.
     if (p.deterministic || size > 128 || (p.bias.data != nullptr && p.bias.query != 0))
@@ -88,23 +87,22 @@ struct BackwardCosts {
     bool even;                      ///< All tiles of keys are about as long.
 
     static Load of(const Problem& p, const DeviceFacts& device) {
-      const double sequences = greater(p.batch, 1), group = 1.0 * p.heads / p.kv_heads;
+      const double sequences = max(p.batch, 1), group = 1.0 * p.heads / p.kv_heads;
       const double queries = p.queries.rows / (p.queries.packed() ? sequences : 1);
       const double keys = p.keys.rows / (p.keys.packed() ? sequences : 1);
       const double seen =
           mean_keys_seen(p.window, static_cast<int>(queries), static_cast<int>(keys));
       const double reach = 1.0 + p.window.left + p.window.right;
       Load load{};
-      load.rows_each = sequences * queries * p.heads / device.multiprocessors;
+      load.rows_each = sequences * queries * p.heads / device.sm_count;
       load.scores_each = load.rows_each * seen;
-      load.rounds = lesser(queries, reach) / 128;
+      load.rounds = min(queries, reach) / 128;
       const int tile_keys = is_paired(p) ? 64 : 128;
       load.key_tile = tile_keys * 128 * load.rounds * group;
-      load.query_tile = lesser(192.0, queries * group) * lesser(keys, reach);
-      load.key_waves =
-          sequences * p.kv_heads * std::ceil(keys / tile_keys) / device.multiprocessors;
+      load.query_tile = min(192.0, queries * group) * min(keys, reach);
+      load.key_waves = sequences * p.kv_heads * std::ceil(keys / tile_keys) / device.sm_count;
       load.part_bytes = sequences * p.kv_heads * keys * 4 * (p.head_size + p.value_size);
-      load.even = seen >= 0.8 * lesser(keys, reach);
+      load.even = seen >= 0.8 * min(keys, reach);
       return load;
     }
 
@@ -113,7 +111,7 @@ struct BackwardCosts {
     double key_pass(int parts, double tail) const {
       const double longest = key_tile / parts;
       return even ? std::ceil(key_waves * parts) * longest
-                  : greater(scores_each + tail * longest, longest);
+                  : max(scores_each + tail * longest, longest);
     }
 
     /// `nanoseconds(parts)` leaves out what cutting costs: a kernel, more tiles, and their results.
@@ -134,7 +132,7 @@ struct BackwardCosts {
 
   /// As backward_variants.cuh chooses.
   static bool is_paired(const Problem& p) {
-    const int size = greater(p.head_size, p.value_size);
+    const int size = max(p.head_size, p.value_size);
     return p.has_plain_scores() ? size > 192 || (size > 160 && p.value_size > 128) : size > 128;
   }
 

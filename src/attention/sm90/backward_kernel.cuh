@@ -125,7 +125,7 @@ class BackwardConsumer {
       if constexpr (Config::kTransposed) statistics = {shared_.statistics[k_cursor_.stage()], 0};
       const auto kept = rows.template kept_entries<kStep>(place.first_key, unmasked);
       const auto spared = rows.template spared_entries<kStep>(place.first_key);
-      warpgroup_wait<0>(scores);
+      wgmma_wait<0>(scores);
       pin(slopes);
       if (!Config::kFromWeights) shared_.v_ring.warp_release(v_cursor_);
       differentiate<Config>(rows, place.first_key, kept, spared, statistics, scores, slopes);
@@ -138,7 +138,7 @@ class BackwardConsumer {
       // P and dS lie in the slopes' registers, so the next slopes wait for the sums.
       turns_.wait();
       start_sums(sums, p, ds, place, scores);
-      if (Config::kFused && !DqAdder<Config>::kBorrowsScores) warpgroup_wait<0>();
+      if (Config::kFused && !DqAdder<Config>::kBorrowsScores) wgmma_wait<0>();
       start_scores(scores, k_cursor_.next());
       finish_sums<1>(sums);
       start_slopes(slopes);
@@ -185,16 +185,17 @@ class BackwardConsumer {
     shared_.row_ring[warp_ / 4].template warp_release<!Config::kTransposed>(row_cursor_);
   }
 
-  INSTRIDE_DEVICE void start_scores(Accumulator<kStep>& scores, Cursor<Config::kKeyStages> cursor) {
+  INSTRIDE_DEVICE void start_scores(Accumulator<kStep>& scores,
+                                    PipelineState<Config::kKeyStages> cursor) {
     shared_.k_ring.wait(cursor);
-    warpgroup_multiply_transposed(scores, shared_.q[warp_ / 4][row_cursor_.stage()],
-                                  shared_.k[cursor.stage()]);
+    wgmma_start(scores, k_major(shared_.q[warp_ / 4][row_cursor_.stage()]),
+                k_major(shared_.k[cursor.stage()]), false);
   }
 
   INSTRIDE_DEVICE void start_slopes(Accumulator<kStep>& slopes) {
     shared_.v_ring.wait(v_cursor_);
-    warpgroup_multiply_transposed(slopes, shared_.out[warp_ / 4][row_cursor_.stage()],
-                                  shared_.v[v_cursor_.stage()]);
+    wgmma_start(slopes, k_major(shared_.out[warp_ / 4][row_cursor_.stage()]),
+                k_major(shared_.v[v_cursor_.stage()]), false);
   }
 
   /// `scores` is dead here, and the fused pass may use its registers.
@@ -203,9 +204,9 @@ class BackwardConsumer {
                                   Accumulator<kStep>& scores) {
     const auto start_products = [&] {
       if constexpr (Config::kFromWeights) {
-        warpgroup_multiply<0, kStep / 16>(sums.from_weights, p, shared_.v[v_cursor_.stage()], true);
+        wgmma_start(sums.from_weights, p, mn_major(shared_.v[v_cursor_.stage()]), true);
       }
-      warpgroup_multiply<0, kStep / 16>(sums.from_slopes, ds, shared_.k[k_cursor_.stage()], true);
+      wgmma_start(sums.from_slopes, ds, mn_major(shared_.k[k_cursor_.stage()]), true);
     };
     if constexpr (Config::kFused) {
       dq_.step(place, ds, scores, start_products);
@@ -216,7 +217,7 @@ class BackwardConsumer {
 
   template <int Pending>
   INSTRIDE_DEVICE void finish_sums(Sums& sums) {
-    warpgroup_wait<Pending>();
+    wgmma_wait<Pending>();
     if constexpr (Config::kFromWeights) {
       pin(sums.from_weights);
       shared_.v_ring.warp_release(v_cursor_);
@@ -229,11 +230,11 @@ class BackwardConsumer {
   const PassParams& pass_;
   BackwardStorage<Config>& shared_;
   const int warp_;
-  const Turns<Config::kWarpgroups> turns_;
+  const PingPong<Config::kWarpgroups> turns_;
   DqAdder<Config> dq_;
-  Cursor<Config::kRowStages> row_cursor_;
-  Cursor<Config::kKeyStages> k_cursor_;
-  Cursor<Config::kValueStages> v_cursor_;
+  PipelineState<Config::kRowStages> row_cursor_;
+  PipelineState<Config::kKeyStages> k_cursor_;
+  PipelineState<Config::kValueStages> v_cursor_;
 };
 
 template <class Config>
@@ -335,10 +336,10 @@ class PassLauncher {
   /// on the same rows, which ends at about two and a half waves.
   void narrow_sections(Schedule& schedule) const {
     const Side& keys = problem_.forward.keys;
-    const int blocks = greater(ceil_div(keys.rows, schedule.tile_queries.value()), 1);
+    const int blocks = max(ceil_div(keys.rows, schedule.tile_queries.value()), 1);
     // The schedule rounds a lane's blocks down to a power of two.
     const double rounding = keys.packed() ? 2 : 1.0 * blocks / (1 << floor_log2(blocks));
-    const double most = 2.5 * launch_.device.multiprocessors / schedule.parts.value();
+    const double most = 2.5 * launch_.device.sm_count / schedule.parts.value();
     schedule.level_tiles = static_cast<int>(most / rounding);
     schedule.cached_keys /= 2;
   }

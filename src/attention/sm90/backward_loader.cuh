@@ -44,11 +44,11 @@ struct BackwardStorage {
   TileFeed<Config::kRowStages, Config::kFused && Config::kGeneral ? Config::kRowStages + 5 : 8>
       tiles;
   Optional<Config::kFused, Tile[ChoreList::kWarps]> chores;
-  Ring<Config::kRowStages> row_ring[kRowGroups];
-  Ring<Config::kKeyStages> k_ring;
-  Ring<Config::kValueStages> v_ring;
-  Ring<2> slope_ring;
-  Ring<1> weight_ring;
+  Pipeline<Config::kRowStages> row_ring[kRowGroups];
+  Pipeline<Config::kKeyStages> k_ring;
+  Pipeline<Config::kValueStages> v_ring;
+  Pipeline<2> slope_ring;
+  Pipeline<1> weight_ring;
   /// For each stage of the rows: the end of the chores that its tile waits for, or 0.
   int late_chores[Config::kRowStages];
   int out_of_tiles;
@@ -130,7 +130,7 @@ class BackwardLoader {
     using T = typename Config::Element;
 #pragma unroll 1
     for (int line = lane_index(); line < Config::kHeldColumns; line += 32) {
-      const int row = greater(tile.first_query + line % 64, 0);
+      const int row = max(tile.first_query + line % 64, 0);
       const int column = Config::kHeadSize - Config::kHeldColumns + line / 64 * 64;
       const auto prefetch = [&](const Operand& operand, int columns) {
         if (column < columns)
@@ -187,9 +187,9 @@ class BackwardLoader {
 
   const BackwardParams& params_;
   BackwardStorage<Config>& shared_;
-  Cursor<Config::kRowStages> row_cursor_;
-  Cursor<Config::kKeyStages> k_cursor_;
-  Cursor<Config::kValueStages> v_cursor_;
+  PipelineState<Config::kRowStages> row_cursor_;
+  PipelineState<Config::kKeyStages> k_cursor_;
+  PipelineState<Config::kValueStages> v_cursor_;
 };
 
 }  // namespace instride::attention::sm90

@@ -34,7 +34,7 @@ struct PassConfig : Base, PassTraits<Which> {
   static constexpr int kRowStages =
       2 * kRowBytes + 4 * (kKeyBytes + kValueBytes) <= kBudget ? 2 : 1;
   static constexpr int kKeyStages =
-      lesser((kBudget - kRowStages * kRowBytes) / (kKeyBytes + kValueBytes), 4);
+      min((kBudget - kRowStages * kRowBytes) / (kKeyBytes + kValueBytes), 4);
   /// Three stages of 128 queries' statistics leave no room for the last of v.
   static constexpr int kValueStages = kKeyStages - (Which == Pass::fused && Step == 128 ? 1 : 0);
 };

@@ -11,8 +11,8 @@ template <class Config>
 INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& shared) {
   constexpr int kPasses = Config::kKeys / 32;
   auto& found = shared.found;
-  Cursor<Config::kQueryStages> q_cursor;
-  Cursor<kFoundSlots> cursor;
+  PipelineState<Config::kQueryStages> q_cursor;
+  PipelineState<kFoundSlots> cursor;
   for (unsigned ordinal = 0;; ++ordinal, q_cursor.advance()) {
     const Tile& tile = shared.tiles.wait(ordinal);
     const int steps = __reduce_max_sync(kWholeWarp, tile.steps);
@@ -21,7 +21,7 @@ INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& sha
     int first_key = tile.key_end;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
-      if (step == greater(steps - kClaimSteps, 0)) shared.tiles.ask_for_next();
+      if (step == max(steps - kClaimSteps, 0)) shared.tiles.ask_for_next();
       first_key -= Config::kKeys;
       Pages::Place places[kPasses];
       keys.find(places, first_key + lane_index());
@@ -90,17 +90,17 @@ INSTRIDE_DEVICE void load_boxes(Shared& target, const CUtensorMap& map, const Sl
 template <int Which, class Config, class Shared>
 INSTRIDE_DEVICE void copy_cached_rows(const Params& params, Storage<Config>& shared,
                                       Shared (&stages)[Config::kStages],
-                                      Ring<Config::kStages>& ring) {
+                                      Pipeline<Config::kStages>& ring) {
   auto& found = shared.found;
   const WarpCachedRows<Config::kKeys, false> rows{Config::kGeneral && params.problem.e4m3};
-  Cursor<kFoundSlots> found_cursor;
-  Cursor<Config::kStages> cursor, due;
+  PipelineState<kFoundSlots> found_cursor;
+  PipelineState<Config::kStages> cursor, due;
   bool is_due = false;
   const auto announce = [&] {
     if (!is_due) return;
     rows.expand(stages[due.stage()]);
     fence_for_async_reads();
-    ring.announce(due);
+    ring.commit(due);
   };
   const auto finish = [&] {
     wait_for_copies();

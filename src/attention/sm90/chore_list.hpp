@@ -21,7 +21,7 @@ struct ChoreList {
   int warps = 0;
 
   static std::int64_t counter_count(const Problem& p, const DeviceFacts& device) {
-    return 1 + runs(p) + std::int64_t{p.batch} * p.kv_heads + kWarps * device.multiprocessors;
+    return 1 + runs(p) + std::int64_t{p.batch} * p.kv_heads + kWarps * device.sm_count;
   }
 
   /// `counters` may be null.
@@ -35,7 +35,7 @@ struct ChoreList {
     list.prepared = counters + 1;
     list.finished = list.prepared + runs(p);
     list.rounded = list.finished + std::int64_t{p.batch} * p.kv_heads;
-    list.warps = kWarps * device.multiprocessors;
+    list.warps = kWarps * device.sm_count;
     return list;
   }
 
@@ -45,9 +45,7 @@ struct ChoreList {
                                {kv_head * schedule.group, (kv_head + 1) * schedule.group});
   }
 
-  INSTRIDE_PORTABLE int run_size(int run) const {
-    return lesser(schedule.tiles - run * kRun, kRun);
-  }
+  INSTRIDE_PORTABLE int run_size(int run) const { return min(schedule.tiles - run * kRun, kRun); }
 
   INSTRIDE_PORTABLE int* finished_of(int batch, int kv_head) const {
     return finished + batch * problem.kv_heads + kv_head;

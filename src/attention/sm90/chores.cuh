@@ -135,7 +135,7 @@ class Chores {
     using namespace device;
 #pragma unroll 1
     for (int row = lane_index(); row < DqSums::kQueries; row += 32) {
-      params_.statistics.prefetch<T>(tile.query_outer, greater(tile.first_query + row, 0),
+      params_.statistics.prefetch<T>(tile.query_outer, max(tile.first_query + row, 0),
                                      tile.first_head);
     }
     float4* sums = block_of(tile) + lane_index();

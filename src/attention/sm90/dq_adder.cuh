@@ -39,7 +39,7 @@ class DqAdder {
     warp_store(shared_.slopes[share_cursor_.stage()][warp_ / 4], warp_ % 4 * 16, ds);
     stage<2>(square);
     add_staged();
-    if (lane_index() == 0) shared_.slope_ring.announce(share_cursor_);
+    if (lane_index() == 0) shared_.slope_ring.commit(share_cursor_);
     share_cursor_.advance();
     due_ = true;
     due_head_ = place.head;
@@ -70,13 +70,18 @@ class DqAdder {
     const auto keys = [&](int owner) -> auto& {
       return shared_.q[owner][row_stage_].template part<64>(kSideBySide ? warp_ / 4 : 0);
     };
-    warpgroup_transposed_multiply<typename Config::Element, 64, 2>(square, slopes, keys);
+    wgmma_fence();
+#pragma unroll
+    for (int owner = 0; owner < 2; ++owner) {
+      wgmma<4>(square, mn_major(slopes(owner)), mn_major(keys(owner)), owner > 0);
+    }
+    wgmma_commit();
   }
 
   template <int Pending>
   INSTRIDE_DEVICE void stage(Square& square) {
     shared_.adders[warp_].warp_finish();
-    warpgroup_wait<Pending>(square);
+    wgmma_wait<Pending>(square);
     if (!due_) return;
     shared_.adders[warp_].warp_stage(square);
     shared_.slope_ring.warp_release(due_cursor_);
@@ -92,7 +97,7 @@ class DqAdder {
   const DqSums& sums_;
   BackwardStorage<Config>& shared_;
   const int warp_;
-  Cursor<2> share_cursor_, due_cursor_;
+  PipelineState<2> share_cursor_, due_cursor_;
   int row_stage_ = 0, first_block_ = 0, length_ = 0;
   /// Whether a step has yet to add its dq, and the head and the end of this consumer's queries.
   bool due_ = false;

@@ -19,7 +19,7 @@ struct DqSums {
     const Side& side = problem.queries;
     const int dense = side.packed() ? 0 : ceil_div(side.rows, kQueries);
     return {data, side.packed() ? side.rows / kQueries + problem.batch : dense * problem.batch,
-            dense, ceil_div(greater(problem.head_size, problem.value_size), 64) * 64};
+            dense, ceil_div(max(problem.head_size, problem.value_size), 64) * 64};
   }
 
   std::int64_t count(int heads) const {

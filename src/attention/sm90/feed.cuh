@@ -25,10 +25,10 @@ struct Claims {
 
   static Claims of(const Schedule& schedule, const DeviceFacts& device, int* counter,
                    bool zeroed_by_previous_kernel) {
-    if (counter == nullptr || schedule.tiles <= device.multiprocessors) {
+    if (counter == nullptr || schedule.tiles <= device.sm_count) {
       return {schedule.tiles, nullptr, false};
     }
-    return {device.multiprocessors, counter, zeroed_by_previous_kernel};
+    return {device.sm_count, counter, zeroed_by_previous_kernel};
   }
 };
 
@@ -51,7 +51,7 @@ class TileFeed {
   INSTRIDE_DEVICE const Tile& operator[](unsigned ordinal) const { return tiles_[ordinal % Slots]; }
 
   INSTRIDE_DEVICE const Tile& wait(unsigned ordinal) const {
-    ring_.wait(Cursor<1>(ordinal));
+    ring_.wait(PipelineState<1>(ordinal));
     return (*this)[ordinal];
   }
 
@@ -82,7 +82,7 @@ class TileFeed {
       tiles_[ordinal % Slots] = tile;
       full.arrive();
       if (ordinal > 0) after(ordinal - 1);
-      ring_.acquire_idly(Cursor<1>(++ordinal));
+      ring_.acquire_idly(PipelineState<1>(++ordinal));
     }
     tiles_[ordinal % Slots] = Tile{};
     full.arrive();
@@ -91,7 +91,7 @@ class TileFeed {
 
  private:
   Tile tiles_[Slots];
-  Ring<1> ring_;
+  Pipeline<1> ring_;
 };
 
 /// The outer axes of an operand's map are head, row of the sequence, and Sequence::outer. The last
@@ -124,7 +124,7 @@ struct OperandMapper {
  private:
   Status make(CUtensorMap& map, const Operand& operand, const Side& side, int columns, int heads,
               int box_heads, int box_rows) const {
-    const int rows = greater(side.rows, 1);
+    const int rows = max(side.rows, 1);
     return make_tensor_map(map, operand.data, {columns},
                            {{{heads, operand.head, box_heads},
                              {rows, operand.row, box_rows},

@@ -15,14 +15,14 @@ inline double forward_cost(const Problem& problem, const DeviceFacts& device, in
   const int span = schedule.tile_queries.value(), queries = problem.queries.rows;
   const Mask mask = Mask::of(problem.window, queries, problem.keys.rows);
   const auto tile_ending_at = [&](int end) {
-    const Range seen = mask.seen_by_any(problem.window, {greater(end - span, 0), end});
-    return kTile + step * ceil_div(greater(seen.size(), 1), keys);
+    const Range seen = mask.seen_by_any(problem.window, {max(end - span, 0), end});
+    return kTile + step * ceil_div(max(seen.size(), 1), keys);
   };
   const double first = tile_ending_at((queries - 1) % span + 1), last = tile_ending_at(queries);
   const double middle = tile_ending_at(queries - (queries - 1) / span / 2 * span);
-  const double longest = greater(first, last), mean = (first + 2 * middle + last) / 4;
-  if (first == last) return ceil_div(schedule.tiles, device.multiprocessors) * mean;
-  return greater(mean * schedule.tiles / device.multiprocessors, longest);
+  const double longest = max(first, last), mean = (first + 2 * middle + last) / 4;
+  if (first == last) return ceil_div(schedule.tiles, device.sm_count) * mean;
+  return max(mean * schedule.tiles / device.sm_count, longest);
 }
 
 }  // namespace instride::attention::sm90

@@ -47,7 +47,7 @@ class Consumer {
   INSTRIDE_DEVICE bool change_tile(bool has_previous) {
     if (has_previous) shared_.v_ring.wait(v_cursor_);
     turns_.wait();
-    warpgroup_multiply<0, kSlices>(out_, weights_, shared_.v[v_cursor_.stage()], out_started_);
+    wgmma_start(out_, weights_, mn_major(shared_.v[v_cursor_.stage()]), out_started_);
     out_started_ = false;
 
     shared_.q_ring[warp_ / 4].wait(q_cursor_);
@@ -62,19 +62,19 @@ class Consumer {
     turns_.pass();
     if (has_next) stage_bias(first_key_);
 
-    warpgroup_wait<1>(out_);
+    wgmma_wait<1>(out_);
     if (has_previous) {
       shared_.v_ring.warp_release(v_cursor_);
       rows(1).write(out_, softmax_, params_.out, shared_.transposes[warp_]);
     }
     if (!has_next) {
-      warpgroup_wait<0>(scores);
+      wgmma_wait<0>(scores);
       return false;
     }
 
     take_scores<0>(scores);
     StepSums sums;
-    softmax_.survey<true>(scores, rows().softmax_scale());
+    softmax_.update_max<true>(scores, rows().softmax_scale());
     weigh<0, kSlices>(sums, scores);
     accept(sums);
     return true;
@@ -86,9 +86,12 @@ class Consumer {
     Scores scores;
     start_scores(scores);
     shared_.v_ring.wait(v_cursor_);
-    const auto& values = shared_.v[v_cursor_.stage()];
-    warpgroup_multiply<0, kEarlySlices>(out_, weights_, values, out_started_);
-    warpgroup_multiply<kEarlySlices, kSlices>(out_, weights_, values, true);
+    const auto values = mn_major(shared_.v[v_cursor_.stage()]);
+    wgmma_fence();
+    wgmma<kEarlySlices>(out_, weights_, values, out_started_);
+    wgmma_commit();
+    wgmma<kSlices - kEarlySlices>(out_, weights_, values, true, kEarlySlices, kEarlySlices);
+    wgmma_commit();
     turns_.pass();
     out_started_ = true;
 
@@ -97,14 +100,14 @@ class Consumer {
     bool done = softmax_.settled();
     // This branch also keeps ptxas from moving the wait below ahead of the early weights.
     if (done) weigh<0, kEarlySlices>(sums, scores);
-    warpgroup_wait<0>(out_);
+    wgmma_wait<0>(out_);
     shared_.v_ring.warp_release(v_cursor_);
     if (done) {
       weigh<kEarlySlices, kSlices>(sums, scores);
       done = softmax_.in_range(sums);
     }
     if (__builtin_expect(!done, 0)) {
-      softmax_.survey<false>(scores, rows().softmax_scale()).apply(out_);
+      softmax_.update_max<false>(scores, rows().softmax_scale()).apply(out_);
       weigh<0, kSlices>(sums, scores);
     }
     accept(sums);
@@ -114,8 +117,8 @@ class Consumer {
   INSTRIDE_DEVICE void start_scores(Scores& scores) {
     --steps_left_;
     first_key_ -= Config::kKeys;
-    warpgroup_multiply_transposed(scores, shared_.q[warp_ / 4][q_cursor_.stage()],
-                                  shared_.k[k_cursor_.stage()]);
+    wgmma_start(scores, k_major(shared_.q[warp_ / 4][q_cursor_.stage()]),
+                k_major(shared_.k[k_cursor_.stage()]), false);
   }
 
   /// Waits until `Pending` products are left, frees the scores' operands and masks them.
@@ -123,7 +126,7 @@ class Consumer {
   INSTRIDE_DEVICE void take_scores(Scores& scores) {
     const auto kept = rows().template kept_entries<Config::kKeys>(first_key_, unmasked_);
     spared_ = rows().template spared_entries<Config::kKeys>(first_key_);
-    warpgroup_wait<Pending>(scores);
+    wgmma_wait<Pending>(scores);
     shared_.k_ring.warp_release(k_cursor_);
     if (steps_left_ == 0) shared_.q_ring[warp_ / 4].warp_release(q_cursor_);
     rows().prepare(scores, first_key_, kept);
@@ -140,11 +143,11 @@ class Consumer {
 
   template <int Begin, int End>
   INSTRIDE_DEVICE void weigh(StepSums& sums, const Scores& scores) {
-    softmax_.weigh<Begin, End>(weights_, sums, scores, rows().softmax_scale());
+    softmax_.exponentiate<Begin, End>(weights_, sums, scores, rows().softmax_scale());
   }
 
   INSTRIDE_DEVICE void accept(const StepSums& sums) {
-    softmax_.accept(sums);
+    softmax_.add_sums(sums);
     spared_.clear_others(weights_);
   }
 
@@ -157,11 +160,11 @@ class Consumer {
   const Params& params_;
   Storage<Config>& shared_;
   const int warp_;
-  const Turns<Config::kWarpgroups> turns_;
+  const PingPong<Config::kWarpgroups> turns_;
   unsigned ordinal_ = 0;
-  Cursor<Config::kQueryStages> q_cursor_;
-  Cursor<Config::kStages> k_cursor_;
-  Cursor<Config::kStages> v_cursor_;
+  PipelineState<Config::kQueryStages> q_cursor_;
+  PipelineState<Config::kStages> k_cursor_;
+  PipelineState<Config::kStages> v_cursor_;
 
   int steps_left_ = 0;
   int first_key_ = 0;
@@ -210,7 +213,7 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     }
     if (warp >= 2) {
       __syncwarp();
-      meet<kConsumers + 64>(Config::kWarpgroups);
+      named_sync<kConsumers + 64>(Config::kWarpgroups);
       // Any block may have written a spoiled row, so each ends by writing NaN over all of them.
       if (shared.faulty) {
         warp_mark_faults(params.problem, Faults::of(params.problem),
@@ -225,7 +228,7 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
     }
     __syncwarp();
     Consumer<Config>(params, shared, warp - 4).run();
-    meet<kConsumers + 64>(Config::kWarpgroups);
+    named_sync<kConsumers + 64>(Config::kWarpgroups);
   }
 }
 

@@ -41,7 +41,9 @@ struct FoundRows {
     for (int i = 0; i < kFoundSlots; ++i) full[i].initialize(32), empty[i].initialize(2 * 32);
   }
 
-  INSTRIDE_DEVICE void acquire(Cursor<kFoundSlots> at) { empty[at.stage()].wait(at.parity() ^ 1); }
+  INSTRIDE_DEVICE void acquire(PipelineState<kFoundSlots> at) {
+    empty[at.stage()].wait(at.parity() ^ 1);
+  }
 };
 
 template <class Config>
@@ -56,16 +58,16 @@ struct Storage {
   Optional<Config::kStagesBias, SharedBias<Config::kKeys, false>[4 * Config::kWarpgroups]> bias;
   TileFeed<Config::kQueryStages> tiles;
   bool faulty;  ///< The call has a bad offset or length.
-  Ring<Config::kQueryStages> q_ring[Config::kWarpgroups];
-  Ring<Config::kStages> k_ring;
-  Ring<Config::kStages> v_ring;
+  Pipeline<Config::kQueryStages> q_ring[Config::kWarpgroups];
+  Pipeline<Config::kStages> k_ring;
+  Pipeline<Config::kStages> v_ring;
   Optional<Config::kCached, FoundRows<Config::kKeys>> found;
 };
 
 /// From one thread.
 template <class Config>
 INSTRIDE_DEVICE void load_queries(const Params& params, Storage<Config>& shared, const Tile& tile,
-                                  Cursor<Config::kQueryStages> at) {
+                                  PipelineState<Config::kQueryStages> at) {
 #pragma unroll
   for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup) {
     const QueryRow row = params.schedule.row(tile, 64 * warpgroup);
@@ -128,9 +130,9 @@ class Loader {
 
   const Params& params_;
   Storage<Config>& shared_;
-  Cursor<Config::kQueryStages> q_cursor_;
-  Cursor<Config::kStages> k_cursor_;
-  Cursor<Config::kStages> v_cursor_;
+  PipelineState<Config::kQueryStages> q_cursor_;
+  PipelineState<Config::kStages> k_cursor_;
+  PipelineState<Config::kStages> v_cursor_;
   int3 values_at_{};
   bool values_due_ = false;
 };

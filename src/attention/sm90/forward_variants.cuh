@@ -12,9 +12,9 @@ template <class T, int HeadSize, int ValueSize = HeadSize, bool General = false,
 struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
   static constexpr bool kShort = Short;  ///< Tiles of 128 rows, where others would have 192.
   /// Three where their 160 registers hold the accumulators: more warps hide more of the softmax.
-  static constexpr int kWarpgroups = greater(HeadSize, ValueSize) <= (!General ? 128
-                                                                      : Cached ? 0
-                                                                               : 64) &&
+  static constexpr int kWarpgroups = max(HeadSize, ValueSize) <= (!General ? 128
+                                                                  : Cached ? 0
+                                                                           : 64) &&
                                              !Short
                                          ? 3
                                          : 2;
@@ -40,8 +40,8 @@ struct Config : Variant<T, HeadSize, ValueSize, General, Cached> {
   static constexpr int kTransposeBytes = 4 * kWarpgroups * sizeof(SharedTranspose);
   static constexpr bool kTransposeInShared =
       kQueryBytes + 2 * kStepBytes + kTransposeBytes <= kTileBudget;
-  static constexpr int kStages = lesser(
-      (kTileBudget - kQueryBytes - (kTransposeInShared ? kTransposeBytes : 0)) / kStepBytes, 4);
+  static constexpr int kStages =
+      min((kTileBudget - kQueryBytes - (kTransposeInShared ? kTransposeBytes : 0)) / kStepBytes, 4);
 
   static Status launch(const Problem& problem, const Launch& launch) {
     return launch_forward<Config>(problem, launch);

@@ -121,9 +121,11 @@ class PairedConsumer {
                                       const Fragment<T, kHeld>& held) {
     const auto start = [&](const auto& rows, const auto& step) {
       constexpr int kShared = (kSize - kHeld) / 16;
-      const WarpgroupBatch batch;
-      batch.multiply_transposed<kShared>(products, rows, step, false);
-      batch.multiply_transposed<kHeld / 16, kShared>(products, held, step, true);
+      wgmma_fence();
+      const auto left = k_major(rows).unhoisted();
+      wgmma<kShared>(products, left, k_major(step).unhoisted(), false);
+      wgmma<kHeld / 16>(products, held, k_major(step).unhoisted(), true, 0, kShared);
+      wgmma_commit();
     };
     if constexpr (kWeighs) {
       shared_.k_ring.wait(k_cursor_);
@@ -139,7 +141,7 @@ class PairedConsumer {
     const auto kept = rows.template kept_entries<kStep>(first_key, unmasked);
     const auto spared = rows.template spared_entries<kStep>(first_key);
     const WarpStatistics<true> statistics(shared_.statistics[k_cursor_.stage()], 0);
-    warpgroup_wait<0>(scores);
+    wgmma_wait<0>(scores);
     // The general variant hands over P times softcap's derivative, negated where it is dropped.
     Accumulator<kStep> handed;
 #pragma unroll
@@ -160,7 +162,7 @@ class PairedConsumer {
 
   INSTRIDE_DEVICE void take_slopes(Accumulator<kStep>& slopes) {
     shared_.k_ring.wait(k_cursor_);
-    warpgroup_wait<0>(slopes);
+    wgmma_wait<0>(slopes);
     shared_.v_ring.warp_release(v_cursor_);
     shared_.weight_ring.wait(weight_cursor_);
     Accumulator<kStep> weights = shared_.weights[warp_].warp_load();
@@ -180,20 +182,19 @@ class PairedConsumer {
 
   INSTRIDE_DEVICE void start_sums(Sums& sums, const Fragment<T, kStep>& left) {
     if constexpr (kWeighs) {
-      warpgroup_multiply<0, kStep / 16>(sums.from_weights, left, shared_.v[v_cursor_.stage()],
-                                        true);
+      wgmma_start(sums.from_weights, left, mn_major(shared_.v[v_cursor_.stage()]), true);
     } else {
-      warpgroup_multiply<0, kStep / 16>(sums.from_slopes, left, shared_.k[k_cursor_.stage()], true);
+      wgmma_start(sums.from_slopes, left, mn_major(shared_.k[k_cursor_.stage()]), true);
     }
   }
 
   template <int Pending>
   INSTRIDE_DEVICE void finish_sums(Sums& sums) {
     if constexpr (kWeighs) {
-      warpgroup_wait<Pending>(sums.from_weights);
+      wgmma_wait<Pending>(sums.from_weights);
       shared_.v_ring.warp_release(v_cursor_);
     } else {
-      warpgroup_wait<Pending>(sums.from_slopes);
+      wgmma_wait<Pending>(sums.from_slopes);
       shared_.k_ring.template warp_release<true>(k_cursor_);
     }
   }
@@ -206,11 +207,11 @@ class PairedConsumer {
   const PassParams& pass_;
   BackwardStorage<Config>& shared_;
   const int warp_;
-  const Turns<2> turns_;
-  Cursor<Config::kRowStages> row_cursor_;
-  Cursor<Config::kKeyStages> k_cursor_;
-  Cursor<Config::kValueStages> v_cursor_;
-  Cursor<1> weight_cursor_;
+  const PingPong<2> turns_;
+  PipelineState<Config::kRowStages> row_cursor_;
+  PipelineState<Config::kKeyStages> k_cursor_;
+  PipelineState<Config::kValueStages> v_cursor_;
+  PipelineState<1> weight_cursor_;
 };
 
 }  // namespace instride::attention::sm90

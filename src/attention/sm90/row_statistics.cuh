@@ -20,8 +20,8 @@ class RowStatistics {
     const Tile& tile = rows.tile;
     const auto address = [&]<class Element>(const Operand& operand, int half) {
       const QueryRow row = rows.own_row(half);
-      return operand.at<Element>(tile.query_outer, greater(row.query, 0),
-                                 lesser(row.head, tile.head_end - 1));
+      return operand.at<Element>(tile.query_outer, max(row.query, 0),
+                                 min(row.head, tile.head_end - 1));
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

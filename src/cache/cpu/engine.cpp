@@ -19,7 +19,7 @@ void for_each(int count, std::int64_t elements, const Work& work) {
   Team(Team::threads_for(kMultipliesPerElement * count * (elements + 1)), nullptr, 0)
       .share(Numbers{ceil_div<std::int64_t>(count, run)},
              [&](std::int64_t task, void* /*scratch*/) {
-               const auto end = static_cast<int>(lesser<std::int64_t>((task + 1) * run, count));
+               const auto end = static_cast<int>(min<std::int64_t>((task + 1) * run, count));
                for (auto number = static_cast<int>(task * run); number < end; ++number)
                  work(number);
              });
@@ -57,7 +57,7 @@ void transfer_head(const Transfer& t, const Append::Move& move, int head) {
   if (t.cache.dtype == DType::uint8) {
     const float scale = t.scale.of(head);
     for (int i = 0; i < t.size; i += 2) {
-      const int next = lesser(i + 1, t.size - 1);
+      const int next = min(i + 1, t.size - 1);
       const std::uint32_t codes = encode_pair(source[i], source[next], scale);
       *cache.address(i) = static_cast<std::uint8_t>(codes);
       *cache.address(next) = static_cast<std::uint8_t>(codes >> 8);

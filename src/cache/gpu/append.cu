@@ -118,9 +118,9 @@ Status launch_append(const Append& p, const Launch& launch) {
   int slices = 1;
   for (int i = 0; i < 2; ++i) {
     const int pieces = ceil_div(p.transfers[i].size, Piece::kColumns);
-    params.head_pieces[i] = Divisor(greater(pieces, 1));
+    params.head_pieces[i] = Divisor(max(pieces, 1));
     params.row_pieces[i] = p.heads * pieces;
-    slices = clamped(ceil_div(params.row_pieces[i], 32 * Piece::kPerThread), slices, kMaxSlices);
+    slices = clamp(ceil_div(params.row_pieces[i], 32 * Piece::kPerThread), slices, kMaxSlices);
   }
   const Grid grid{dim3(ceil_div(p.rows, kWarps), slices, 2), kWarps * 32};
   return launch_kernel<append_kernel<Piece>>(grid, params, launch);

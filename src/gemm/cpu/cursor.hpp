@@ -13,7 +13,7 @@ class ColumnCut {
   explicit ColumnCut(int columns, int most = kTileColumns, int run = 1)
       : columns_(columns),
         most_(most),
-        span_(greater(run, most / run * run)),
+        span_(max(run, most / run * run)),
         per_span_(ceil_div<std::int64_t>(span_, most)) {}
 
   int count() const { return ceil_div<std::int64_t>(columns_, span_) * per_span_; }

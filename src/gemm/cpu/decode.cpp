@@ -19,7 +19,7 @@ void decode(const quant::Problem& problem, const quant::Stretch& stretch, int li
     for (int next = positions.begin; next < positions.end;) {
       const int position = (list != nullptr ? list[next] : next) - stretch.origin;
       const int left_in_run = list != nullptr ? 1 : kRun<Decoder> - position % kRun<Decoder>;
-      const int count = lesser(left_in_run, positions.end - next);
+      const int count = min(left_in_run, positions.end - next);
       quant::expand<Decoder>({problem, stretch, line, position}, count, tensor_scale,
                              to + (next - positions.begin));
       next += count;

@@ -20,7 +20,7 @@ int useful_threads(const Program& program) {
   double multiplies = 0;
   for (const Product& product : program.products()) {
     const double groups = product.split == Split::none ? 1 : program.groups.count;
-    const double weights = product.split == Split::rows ? lesser<double>(groups, product.rows) : 1;
+    const double weights = product.split == Split::rows ? min<double>(groups, product.rows) : 1;
     const double outputs = product.split == Split::depth ? groups : 1;
     const double rows = product.rows, depth = product.depth;
     multiplies += (rows * depth + kMove * (weights * depth + outputs * rows)) * product.columns;
@@ -80,7 +80,7 @@ ColumnCut cut_columns(const Program& program, const Product& product, int thread
   }
   if (!is_gated(program, product)) return ColumnCut(product.columns, most);
   return ColumnCut(program.glu.width, product.epilogue == Epilogue::glu ? most / 2 : most,
-                   greater(program.glu.run.value(), 1));
+                   max(program.glu.run.value(), 1));
 }
 
 int prob_parts_per_row(const Program& program) {

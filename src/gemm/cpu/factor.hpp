@@ -25,8 +25,7 @@ struct Side {
 template <class Real>
 void load_codes(const Side& side, Range rows, Range columns, const Panels<Real>& to) {
   constexpr int kLines = Panels<Real>::kColumns;
-  constexpr int kLongest =
-      greater<int>(greater(kTileRows, kTileColumns), kStepBytes / sizeof(Real));
+  constexpr int kLongest = max<int>(max(kTileRows, kTileColumns), kStepBytes / sizeof(Real));
   float values[kLines * kLongest];
 
   const Source source = side.lines_are_rows ? side.source : side.source.transposed();

@@ -11,7 +11,7 @@ inline bool needs_double(const Program& program, const Product& product, const T
   constexpr int kThin = 4;
   constexpr std::int64_t kFewOutputs = 1 << 13;
   return program.dtype == DType::float32 &&
-         (lesser(tile.group_rows, product.columns) <= kThin ||
+         (min(tile.group_rows, product.columns) <= kThin ||
           std::int64_t{tile.group_rows} * product.columns < kFewOutputs);
 }
 

@@ -91,7 +91,7 @@ class Loader {
       for (int vector = row < rows_done ? vectors_done : 0; vector < vectors; ++vector) {
         *to.at(row, vector) = Vector{};
         auto* lanes = reinterpret_cast<Real*>(to.at(row, vector));
-        const int count = lesser(kLanes, columns.size() - vector * kLanes);
+        const int count = min(kLanes, columns.size() - vector * kLanes);
 #pragma GCC unroll 1
         for (int lane = 0; lane < count; ++lane) {
           lanes[lane] = static_cast<float>(
@@ -132,8 +132,7 @@ class Loader {
     constexpr int kAhead = 8;
     for (int row = 0; row < rows.size(); ++row) {
       const T* from = source.at<T>(rows.begin + row, columns.begin);
-      const T* later =
-          source.at<T>(rows.begin + lesser(row + kAhead, rows.size() - 1), columns.begin);
+      const T* later = source.at<T>(rows.begin + min(row + kAhead, rows.size() - 1), columns.begin);
       for (int vector = 0; vector < columns.size() / kLanes; ++vector) {
         __builtin_prefetch(later + vector * kLanes);
         *to.at(row, vector) = widen(from + vector * kLanes);
@@ -151,7 +150,7 @@ class Loader {
       for (int lane = 0; lane < kLanes; ++lane) {
         const int first = columns.begin + lane;
         from[lane] = source.at<T>(rows.begin, first + vector * kLanes);
-        later[lane] = source.at<T>(rows.begin, first + lesser(vector + 1, vectors - 1) * kLanes);
+        later[lane] = source.at<T>(rows.begin, first + min(vector + 1, vectors - 1) * kLanes);
       }
       for (int row = 0; row < rows.size(); row += kLanes) {
         Vector square[kLanes];

@@ -85,7 +85,7 @@ class MainLoop {
               .c = sums.from_panel(panel).data,
               .carry = step.begin + block == depth.begin ? nullptr : Math::kOnes,
               .rows = tile_.rows.size(),
-              .depth = lesser(kBlock, step.size() - block),
+              .depth = min(kBlock, step.size() - block),
           });
         }
       }

@@ -28,7 +28,7 @@ struct Scratch {
 
 /// At most `most` from the start of `range`.
 inline Range first_of(Range range, int most) {
-  return {range.begin, range.begin + lesser(range.size(), most)};
+  return {range.begin, range.begin + min(range.size(), most)};
 }
 
 /// Part of one group's output. Under a gated epilogue `columns` are those of h, and either lie
@@ -59,9 +59,9 @@ struct Preactivations {
 
   Preactivations(const Glu& glu, bool gated, Range columns) : first(columns), run(columns.size()) {
     if (!gated) return;
-    run = lesser(glu.run.value(), columns.size());
+    run = min(glu.run.value(), columns.size());
     const int gate = glu.gate_column(columns.begin);
-    const int distance = greater(glu.run.value(), columns.size());
+    const int distance = max(glu.run.value(), columns.size());
     first = {gate, gate + columns.size()};
     second = {first.begin + distance, first.end + distance};
   }

@@ -79,13 +79,13 @@ INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&sums)[Count], const Finish&
   for (int i = 0; i < Count * kBiases; ++i) {
     const unsigned own = Transposed ? down(i) : across(i);
     const int column = f.b_column(place(i / kBiases).block, own / 64) + own % 64;
-    columns[i] = lesser(column, f.bias.columns - 1);
+    columns[i] = min(column, f.bias.columns - 1);
   }
   const Entries<T, Count * kBiases> biases(
       f.bias, f.bias.present(), 0, [&](int i) { return f.bias.offset(tile.group, 0, columns[i]); });
   const Entries<T, Count * kProbs> probs(
       f.probs, f.probs.present() && f.kind == Epilogue::store, 1, [&](int i) {
-        const int row = lesser(Transposed ? across(i) : down(i), tile.rows - 1);
+        const int row = min(Transposed ? across(i) : down(i), tile.rows - 1);
         return f.probs.offset(0, tile.first_row + row, 0);
       });
   __syncwarp();

@@ -95,9 +95,7 @@ class CopyingFinisher {
   /// In the block. Neighbours are four rows apart, and so meet different banks.
   INSTRIDE_DEVICE int own_row(int pass) const { return 8 * pass + lane_ / 8 + lane_ / 4 % 2 * 4; }
 
-  INSTRIDE_DEVICE int existing(int row) const {
-    return tile_.first_row + lesser(row, tile_.rows - 1);
-  }
+  INSTRIDE_DEVICE int existing(int row) const { return tile_.first_row + min(row, tile_.rows - 1); }
 
   /// A thread leaves its share of dprob where its chunk was staged.
   static INSTRIDE_DEVICE float& share_of(Staged& piece, int row, int chunk) {

@@ -91,7 +91,7 @@ class GatedStrip {
  public:
   INSTRIDE_DEVICE GatedStrip(const Matrix& c, const Glu& glu, int column)
       : gates_(c, 0, glu.gate_column(column)),
-        ups_(c, 0, glu.gate_column(column) + greater(glu.run.value(), 8)) {}
+        ups_(c, 0, glu.gate_column(column) + max(glu.run.value(), 8)) {}
 
   /// Nothing waits for this until `arranged` is called on the result.
   INSTRIDE_DEVICE Gated<T> load(int row) const {

@@ -56,7 +56,7 @@ class StagedGates {
       : gated_(is_gated<Form>(finish.glu)),
         alternates_(Form == GluForm::any ? gated_ && finish.glu.run.value() == 1
                                          : Form == GluForm::alternating),
-        run_(finish.spreads() ? 8 : greater(finish.glu.run.value() / 8, 1)),
+        run_(finish.spreads() ? 8 : max(finish.glu.run.value() / 8, 1)),
         gate_(gated_ ? chunk + (chunk & -run_) : chunk) {}
 
   template <class AnyPiece>
@@ -215,7 +215,7 @@ class Finisher {
     }
 
     INSTRIDE_DEVICE Fetched fetch(int row) const {
-      epilogue.prefetch(lesser(row + kPrefetchRows, last_row));
+      epilogue.prefetch(min(row + kPrefetchRows, last_row));
       return epilogue.fetch(row);
     }
 
@@ -232,7 +232,7 @@ class Finisher {
     SharingEpilogue<Form> sharing{
         {f_, tile_.group, at.column}, at, tile_.first_row + tile_.rows - 1};
     for (int row = at.row; row < sharing.kPrefetchRows; row += at.down) {
-      sharing.epilogue.prefetch(lesser(tile_.first_row + row, sharing.last_row));
+      sharing.epilogue.prefetch(min(tile_.first_row + row, sharing.last_row));
     }
     each_piece<kWideBackward ? Staged::kWideRows : Staged::kNarrowRows>([&](Range rows) {
       sharing.first_row = rows.begin;
@@ -263,7 +263,7 @@ class Finisher {
     const int end = tile_.first_row + tile_.rows;
 #pragma unroll 1
     for (int first = tile_.first_row; first < end; first += Rows)
-      use(Range{first, lesser(first + Rows, end)});
+      use(Range{first, min(first + Rows, end)});
   }
 
   /// Takes `Batch` passes at a time, while the next batch's loads are in flight. A piece has no
@@ -272,7 +272,7 @@ class Finisher {
   INSTRIDE_DEVICE void take_passes(const Seat& at, Range rows, const AnyEpilogue& epilogue,
                                    Wait wait, Read read) const {
     const auto existing = [&](int pass) {
-      return lesser(rows.begin + pass * at.down + at.row, rows.end - 1);
+      return min(rows.begin + pass * at.down + at.row, rows.end - 1);
     };
     const float own_prob = AnyEpilogue::kUsesProb ? read_prob<T>(f_.probs, existing(at.own)) : 1;
     typename AnyEpilogue::Fetched next[Batch];

@@ -16,8 +16,8 @@ constexpr int kSortThreads = 1024, kCombineThreads = 128;
 /// Every block reads every count, which bounds the runs.
 int count_runs(const Groups& groups) {
   constexpr int kMostRuns = 128, kMostCounts = 1 << 16;
-  return clamped(ceil_div(groups.rows, kSortThreads), 1,
-                 lesser(kMostRuns, kMostCounts / greater(groups.count, 1)));
+  return clamp(ceil_div(groups.rows, kSortThreads), 1,
+               min(kMostRuns, kMostCounts / max(groups.count, 1)));
 }
 
 struct Sort {
@@ -36,7 +36,7 @@ struct Sort {
 
   INSTRIDE_DEVICE Range own_run() const {
     const int begin = static_cast<int>(blockIdx.x) * run_entries;
-    return {begin, lesser(begin + run_entries, entries)};
+    return {begin, min(begin + run_entries, entries)};
   }
 };
 
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(const __grid_consta
     const int rank = __popc(alike & ((1u << lane_index()) - 1));
     // The warps take turns, which keeps the order.
     int row = 0;
-    for (int warp = 0; warp < lesser(ceil_div(run.end - first, 32), kSortThreads / 32); ++warp) {
+    for (int warp = 0; warp < min(ceil_div(run.end - first, 32), kSortThreads / 32); ++warp) {
       __syncthreads();
       if (warp == threadIdx.x / 32 && rank == 0 && expert >= 0) {
         row = counters.next_rows[expert];
@@ -167,8 +167,8 @@ Status route(const Program& program, int* counts, const Queue& queue) {
   const Groups& groups = program.groups;
   const int runs = count_runs(groups);
   const Sort sort{routing,
-                  Divisor(greater(routing.choices, 1)),
-                  Divisor(greater(groups.count, 1)),
+                  Divisor(max(routing.choices, 1)),
+                  Divisor(max(groups.count, 1)),
                   groups.rows,
                   groups.count,
                   ceil_div(groups.rows, runs * kSortThreads) * kSortThreads,

@@ -47,7 +47,7 @@ INSTRIDE_DEVICE void find_prob_scale(const Tables& tables, int group) {
 
 INSTRIDE_PORTABLE int first_block_of_scales(const Tables& tables) {
   const bool quantizes = tables.group_ends != nullptr || tables.maxima != nullptr;
-  return greater(tables.count, 1) + (quantizes ? 1 : 0);
+  return max(tables.count, 1) + (quantizes ? 1 : 0);
 }
 
 /// A block for each product, or one if there is none. One more may follow for the quantisers, and
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
   if (const int group = static_cast<int>(blockIdx.x) - first_block_of_scales(tables); group >= 0) {
     return find_prob_scale(tables, group);
   }
-  if (static_cast<int>(blockIdx.x) == greater(tables.count, 1)) return prepare_quantizers(tables);
+  if (static_cast<int>(blockIdx.x) == max(tables.count, 1)) return prepare_quantizers(tables);
   __shared__ BlockScan<Maximum>::Shared maxima;
   __shared__ BlockScan<Sum>::Shared sums;
   __shared__ int tiles_at[Heights::kCount], used_rows, tallest;

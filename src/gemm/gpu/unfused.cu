@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads)
     const float prob = read_prob<T>(finish.probs, place.row);
 #pragma unroll
     for (int i = 0; i < Chunk<Out>::kCount; ++i) {
-      const int column = lesser(place.column + i, finish.out.columns - 1);
+      const int column = min(place.column + i, finish.out.columns - 1);
       sums[i] = fmaf(prob, read_entry<T>(finish.bias, 0, 0, column), sums[i]);
     }
   }
@@ -118,7 +118,7 @@ Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtyp
   const Params params{.source = sums,
                       .finish = finish,
                       .parts = parts,
-                      .lane_shift = clamped(floor_log2(parts) - 1, 0, parts >= 64 ? 5 : 3)};
+                      .lane_shift = clamp(floor_log2(parts) - 1, 0, parts >= 64 ? 5 : 3)};
   return with_element_type(dtype, [&]<class T>() {
     return finish.out.dtype == DType::float32
                ? launch_by_chunks<add_parts_kernel<T, float>, float>(params, queue)

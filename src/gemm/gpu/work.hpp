@@ -175,7 +175,7 @@ inline Work work_of(const Product& product, const Program& program, const Tiling
        .step_depth = tiling.step_depth,
        .parts = parts};
   if (product.split == Split::rows) {
-    s.row_tiles = lesser(s.rows / Heights::at(tiling, Heights::kCount - 1) + s.groups + 1, s.rows);
+    s.row_tiles = min(s.rows / Heights::at(tiling, Heights::kCount - 1) + s.groups + 1, s.rows);
   } else {
     const int times = s.column_tiles * (product.split == Split::depth ? s.groups : parts);
     s.row_tiles = choose_row_tiles(tiling, s.unit, s.rows, times).row_tiles;

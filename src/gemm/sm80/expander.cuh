@@ -16,7 +16,7 @@ class Expander {
     if (coded.present) stretch_ = Patch::stretch_of(coded, side.tile);
   }
 
-  INSTRIDE_DEVICE void start(Square<T> (&squares)[2], int depth) {
+  INSTRIDE_DEVICE void start(Tile64<T> (&squares)[2], int depth) {
     if (!coded_.present) {
       // Made anew for each step, as its addresses would take the registers of `fetched_`.
       Side side = side_;
@@ -31,7 +31,7 @@ class Expander {
     for (int row = 0; row < kRun; ++row) prefetch_to_l2(patch.block(row).first + own_byte);
   }
 
-  INSTRIDE_DEVICE void finish(Square<T> (&squares)[2], int depth) const {
+  INSTRIDE_DEVICE void finish(Tile64<T> (&squares)[2], int depth) const {
     if (!coded_.present) return;
     const Patch patch = own_patch(depth);
     const Target target{squares[Patch::square_of(threadIdx.x)], unhoisted(threadIdx.x)};
@@ -62,7 +62,7 @@ class Expander {
  private:
   /// The thread's chunks in the rows of its patch.
   struct Target {
-    Square<T>& square;
+    Tile64<T>& square;
     unsigned thread;
 
     INSTRIDE_DEVICE Chunk<T>& operator[](int row) const {
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kThreads)
     expanding_kernel(const __grid_constant__ CodedWork work) {
   multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&sums)[4]) {
     Expander<T> a(work.a_codes, side_a(work, tile)), b(work.b_codes, side_b(work, tile));
-    add_steps<T>(sums, work, tile, greater(tile.first_depth, 0), a, b);
+    add_steps<T>(sums, work, tile, max(tile.first_depth, 0), a, b);
     return work.finish.alpha / a.divisor() / b.divisor();
   });
 }

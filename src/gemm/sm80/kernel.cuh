@@ -24,7 +24,7 @@ static_assert(kThreads == kFinishThreads);
 template <class T>
 union Storage {
   struct Stage {
-    Square<T> a[2], b[2];
+    Tile64<T> a[2], b[2];
   };
 
   Stage stages[2];
@@ -70,13 +70,13 @@ INSTRIDE_DEVICE void add_steps(Accumulator<64> (&sums)[4], const Work& work, con
       load_a.start(next.a, depth);
     }
     if (step >= 0 && 64 * down < tile.rows) {
-      const Square<T>&a = shared.stages[step % 2].a[down], &b = shared.stages[step % 2].b[across];
+      const Tile64<T>&a = shared.stages[step % 2].a[down], &b = shared.stages[step % 2].b[across];
       if (work.a.depth_outer) {
-        work.b.depth_outer ? warp_multiply_transposed<true, true>(sums, a, 0, b)
-                           : warp_multiply_transposed<true, false>(sums, a, 0, b);
+        work.b.depth_outer ? warp_mma_nt<true, true>(sums, a, 0, b)
+                           : warp_mma_nt<true, false>(sums, a, 0, b);
       } else {
-        work.b.depth_outer ? warp_multiply_transposed<false, true>(sums, a, 0, b)
-                           : warp_multiply_transposed<false, false>(sums, a, 0, b);
+        work.b.depth_outer ? warp_mma_nt<false, true>(sums, a, 0, b)
+                           : warp_mma_nt<false, false>(sums, a, 0, b);
       }
     }
     if (step + 1 < tile.steps) {

@@ -31,7 +31,7 @@ class Loader {
         const int column = first + 8 * own_chunk();
         sources_[i] = m.at<T>(tile.group, tile.depth_origin + row, column < line_end ? column : 0);
       } else {
-        const int line = lesser(first + row, line_end - 1);
+        const int line = min(first + row, line_end - 1);
         sources_[i] = m.at<T>(tile.group, operand.tokens != nullptr ? operand.tokens[line] : line,
                               8 * own_chunk());
       }
@@ -39,7 +39,7 @@ class Loader {
   }
 
   /// The squares are complete after `finish` and `block_wait_for_copies`.
-  INSTRIDE_DEVICE void start(Square<T> (&squares)[2], int depth) const {
+  INSTRIDE_DEVICE void start(Tile64<T> (&squares)[2], int depth) const {
     const Matrix& m = side_.operand.matrix;
     const int used = side_.second_line < side_.line_end ? 2 : 1;
     if (!located_ || depth < 0 || depth + 64 > side_.depth_end) {
@@ -56,7 +56,7 @@ class Loader {
     }
   }
 
-  INSTRIDE_DEVICE void finish(Square<T> (&/*squares*/)[2], int /*depth*/) const {}
+  INSTRIDE_DEVICE void finish(Tile64<T> (&/*squares*/)[2], int /*depth*/) const {}
 
  private:
   static constexpr int kRowsAtOnce = kThreads / 8, kPasses = 64 / kRowsAtOnce;
@@ -68,7 +68,7 @@ class Loader {
   }
 
   /// Any layout, and the steps that overhang the depth.
-  INSTRIDE_DEVICE void copy_any(Square<T>& square, int line, int depth) const {
+  INSTRIDE_DEVICE void copy_any(Tile64<T>& square, int line, int depth) const {
     const Matrix& m = side_.operand.matrix;
     const int* tokens = side_.operand.tokens;
     const int first_row = side_.operand.depth_outer ? depth : line;
@@ -89,7 +89,7 @@ class Loader {
   }
 
   /// Contiguous `rows`, and zeros around them. All of the thread's loads are in flight at once.
-  static INSTRIDE_DEVICE void copy_unaligned(Square<T>& square, const T* start, std::int64_t stride,
+  static INSTRIDE_DEVICE void copy_unaligned(Tile64<T>& square, const T* start, std::int64_t stride,
                                              Range rows, int columns) {
     Chunk<T> chunks[kPasses];
 #pragma unroll

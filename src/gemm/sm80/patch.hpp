@@ -118,9 +118,8 @@ class Patch {
         coded.problem.padded ? (side.depth_end + kRun - 1) & -kRun : side.depth_end;
     outer_ = (depth_outer ? depth : line) + row_of(thread);
     inner_ = (depth_outer ? line : depth) + kRun * chunk_of(thread);
-    columns_ = clamped((depth_outer ? side.line_end : depth_end) - inner_, 0, kRun);
-    rows_ =
-        columns_ == 0 ? 0 : clamped((depth_outer ? depth_end : side.line_end) - outer_, 0, kRun);
+    columns_ = clamp((depth_outer ? side.line_end : depth_end) - inner_, 0, kRun);
+    rows_ = columns_ == 0 ? 0 : clamp((depth_outer ? depth_end : side.line_end) - outer_, 0, kRun);
     if (!coded.problem.grouped) outer_ += side.tile.depth_origin;
   }
 
@@ -150,7 +149,7 @@ class Patch {
         lengthwise ? data(0, (stretch_.first + inner_) >> shift) : data(inner_, stretch_.first);
     const std::int64_t stride = lengthwise ? p.data.line : p.data.along;
     unsigned outers[kRun];
-    for (int i = 0; i < kRun; ++i) outers[i] = outer_of(lesser(i, rows_ - 1));
+    for (int i = 0; i < kRun; ++i) outers[i] = outer_of(min(i, rows_ - 1));
     const auto load = [&]<class Word>() {
       for (int i = 0; i < kRun; ++i) {
         fetched.words[i] = load_word<Word>(first + (outers[i] >> outer_shift) * stride);
@@ -176,7 +175,7 @@ class Patch {
 
   /// The block of GGUF that holds a row of a whole patch. A row past the last repeats the last.
   INSTRIDE_PORTABLE EvenBlock block(int row) const {
-    return {data(outer_of(lesser(row, rows_ - 1)), 0) +
+    return {data(outer_of(min(row, rows_ - 1)), 0) +
             std::int64_t{coded_.problem.block.divide(inner_)} * coded_.blocks.bytes};
   }
 

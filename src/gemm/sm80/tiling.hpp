@@ -9,7 +9,7 @@ namespace instride::gemm::sm80 {
 inline constexpr int kRows = 128;
 
 inline Tiling tiling(const Product& product, const DeviceFacts& device) {
-  Tiling tiling{kBlockColumns, kRows, kRows, kRows, kRows, 2 * device.multiprocessors};
+  Tiling tiling{kBlockColumns, kRows, kRows, kRows, kRows, 2 * device.sm_count};
   // Compact rows of such a length are unaligned, and a step waits for their elements. The strides
   // are not asked, so that the layout does not change the bits.
   if (product.depth % 8 != 0) tiling.slowness = 8;

@@ -17,7 +17,7 @@ inline constexpr int kSlabLines = 64;
 
 INSTRIDE_PORTABLE constexpr int step_bytes_of(Format format) {
   const quant::Blocks blocks = quant::blocks_of(format);
-  return greater(kScaledStepDepth / blocks.elements, 1) * blocks.bytes;
+  return max(kScaledStepDepth / blocks.elements, 1) * blocks.bytes;
 }
 
 /// A slab's bytes for each line. A box starts on a chunk, so GGUF's may start early.
@@ -85,7 +85,7 @@ inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes
   if (schedule.depth == 0) return {};
 
   const std::int64_t bytes = p.line_bytes();
-  const MapAxis stack{greater(schedule.groups, 1), p.data.stack, 1}, none{1, 0, 1};
+  const MapAxis stack{max(schedule.groups, 1), p.data.stack, 1}, none{1, 0, 1};
   if (!operand.depth_outer) {
     return make_tensor_map(map, p.data.data, {bytes, 1, pitch_of(p.format)},
                            {{{p.lines, p.data.line, kSlabLines}, stack, none}}, true);
@@ -110,7 +110,7 @@ inline Status set_sides(ScaledParams& params, const Product& product) {
 /// A tile's steps, counted from the start of its group or of the depth. Unlike 16-bit steps they
 /// are flush with that start, as the blocks are. With no depth there are none.
 INSTRIDE_DEVICE Range steps_of(const Schedule& schedule, const Tile& tile) {
-  const int first = greater(tile.first_depth, 0) >> floor_log2(schedule.step_depth);
+  const int first = max(tile.first_depth, 0) >> floor_log2(schedule.step_depth);
   return {first, first + (tile.first_depth == -schedule.step_depth ? 0 : tile.steps)};
 }
 
@@ -128,22 +128,22 @@ class SlabLoader {
         length_(stretch.length) {}
 
   /// From one thread: the slabs from the first `count` of two lines.
-  template <bool ToPair>
+  template <bool Multicast>
   INSTRIDE_DEVICE void load(std::uint32_t target, int apart, int2 lines, int count, int step,
                             Barrier& full) const {
     const auto load_both = [&](std::uint32_t first, int byte, int outer) {
       if (count == 0) return;
-      load_box<ToPair>(first, map_, across_ ? lines.x : byte, {across_ ? byte : lines.x, outer, 0},
-                       full);
+      load_box<Multicast>(first, map_, across_ ? lines.x : byte,
+                          {across_ ? byte : lines.x, outer, 0}, full);
       if (count == 1) return;
-      load_box<ToPair>(first + apart, map_, across_ ? lines.y : byte,
-                       {across_ ? byte : lines.y, outer, 0}, full);
+      load_box<Multicast>(first + apart, map_, across_ ? lines.y : byte,
+                          {across_ ? byte : lines.y, outer, 0}, full);
     };
     const int byte = step * step_bytes_;
     if (!in_boxes_) return load_both(target, (first_ + byte) & -16, matrix_);
 #pragma unroll 1
     for (int row = 0; row < kScaledStepDepth; row += kGroupedBoxRows) {
-      load_both(target + row * kSlabLines, lesser(length_ - byte - row - kGroupedBoxRows, 0),
+      load_both(target + row * kSlabLines, min(length_ - byte - row - kGroupedBoxRows, 0),
                 first_ + byte + row);
     }
   }
@@ -180,18 +180,18 @@ class ScaleLoader {
   INSTRIDE_DEVICE void load(std::uint32_t* own, Barrier& full) {
 #pragma unroll 1
     for (int left = side_.scale_words; left > 0; --left, own += kBlockColumns) {
-      const int present = greater(bytes_left_, 0);
+      const int present = max(bytes_left_, 0);
       if (side_.word_scales) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          copy_word_async(own + 32 * i, sources_[i], lesser(present, limits_[i]));
+          copy_word_async(own + 32 * i, sources_[i], min(present, limits_[i]));
       } else {
         std::uint32_t got[4][4];
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           const int line = i % 4, byte = i / 4;
           got[line][byte] =
-              byte < lesser(present, limits_[line]) ? sources_[line][byte * side_.byte_stride] : 0;
+              byte < min(present, limits_[line]) ? sources_[line][byte * side_.byte_stride] : 0;
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -219,11 +219,11 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& til
   const int column = own_block(tile) * kBlockColumns + lane_index() % 2 * 64;
   const bool up = lane_index() / 2 % 2 != 0;
   if (column < glu.width && (glu.gated || !up)) {
-    const int own = glu.gate_column(column) + (up ? greater(glu.run.value(), 64) : 0);
+    const int own = glu.gate_column(column) + (up ? max(glu.run.value(), 64) : 0);
 #pragma unroll 1
     for (int row = lane_index() / 4; row < tile.rows; row += 8) {
       prefetch_to_l2(
-          finish.c.at<std::uint16_t>(0, tile.first_row + row, lesser(own, finish.c.columns - 1)));
+          finish.c.at<std::uint16_t>(0, tile.first_row + row, min(own, finish.c.columns - 1)));
     }
   }
   __syncwarp();
@@ -233,12 +233,12 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& til
 /// scales to `scales(cursor)`, which is the lane's first. It also sets the pace at which tiles are
 /// claimed.
 template <class ScalesLoader = ScaleLoader, int Stages, class Slabs, class Scales>
-INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, Ring<Stages>& ring,
-                                  int stages, Slabs slabs, Scales scales) {
+INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles,
+                                  Pipeline<Stages>& ring, int stages, Slabs slabs, Scales scales) {
   const Work& work = params.work;
   const int slab_bytes = params.b_side.slab_bytes;
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<Stages> cursor;
+  PipelineState<TileFeed::kSlots> tile_cursor;
+  PipelineState<Stages> cursor;
   for (Tile tile; (tile = tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of(work.schedule, tile);
     if (steps.size() < TileFeed::kClaimSteps) tiles.warp_ask_for_next();
@@ -266,12 +266,12 @@ INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles, R
 
 /// A block loads every other slab of a's. These are the first lines of its own.
 INSTRIDE_DEVICE int2 own_lines_of_a(const Tile& tile) {
-  const int line = tile.first_row + rank_in_pair() * kSlabLines;
+  const int line = tile.first_row + cluster_rank() * kSlabLines;
   return {line, line + 2 * kSlabLines};
 }
 
 INSTRIDE_DEVICE int own_slabs_of_a(const Tile& tile) {
-  return (ceil_div(tile.rows, kSlabLines) + 1 - rank_in_pair()) / 2;
+  return (ceil_div(tile.rows, kSlabLines) + 1 - cluster_rank()) / 2;
 }
 
 }  // namespace instride::gemm::sm90

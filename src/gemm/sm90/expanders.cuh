@@ -101,15 +101,15 @@ class TokenCopier {
         left_(a.matrix.columns - 8 * chunk_) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = a.tokens[tile.first_row + lesser(16 * pass + row_, tile.rows - 1)];
+      const int token = a.tokens[tile.first_row + min(16 * pass + row_, tile.rows - 1)];
       sources_[pass] = a.matrix.at<T>(0, token, 0) + 8 * chunk_;
     }
   }
 
   /// The next 64 of the depth.
-  INSTRIDE_DEVICE void copy(const Square<T>* squares) {
+  INSTRIDE_DEVICE void copy(const Tile64<T>* squares) {
     const std::uint32_t target = squares->address() + squares->offset(row_, chunk_);
-    const int bytes = 2 * clamped(left_, 0, 8);
+    const int bytes = 2 * clamp(left_, 0, 8);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (pass % 2 == 0 && 16 * pass >= rows_) break;

@@ -16,9 +16,9 @@
 // pieces, and one for each.
 #pragma once
 
-#include "device/wgmma.cuh"
 #include "gemm/sm90/expanding_loaders.cuh"
 #include "gemm/sm90/gguf_fragments.cuh"
+#include "gemm/sm90/k_step.cuh"
 
 namespace instride::gemm::sm90::expanding {
 
@@ -32,7 +32,7 @@ class Multiplier {
 
   INSTRIDE_DEVICE void run() {
     const float factor = factor_of(params_);
-    Cursor<TileFeed::kSlots> tile_cursor;
+    PipelineState<TileFeed::kSlots> tile_cursor;
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       Sums sums = {};
       multiply(sums, tile);
@@ -43,7 +43,7 @@ class Multiplier {
     wait_for_bulk_reads();
   }
 
-  INSTRIDE_DEVICE void meet() const { device::meet<32 * kProductWarps>(); }
+  INSTRIDE_DEVICE void meet() const { device::named_sync<32 * kProductWarps>(); }
 
   INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half, int lane) const {
     return {own_block(tile),
@@ -58,8 +58,7 @@ class Multiplier {
       auto& narrow = shared_.pieces[slice / 4].narrow;
       const auto& words = half.slices[slice];
       if (!params_.work.b.depth_outer) {
-        store_matrices<true>(block_address<Role::left_stored_k_by_m>(narrow, slice % 4 * 16, warp_),
-                             words);
+        store_matrices<true>(block_address<Role::a_m_major>(narrow, slice % 4 * 16, warp_), words);
         continue;
       }
 #pragma unroll
@@ -154,13 +153,13 @@ class Multiplier {
       source.begin_step(shared_.b + b_cursor_.stage() * kStageBytes, turn / Source::kQuarters);
     };
     const auto multiply = [&]<int Half>(const Fragment<T, 32>& b) {
-      const Square<T>* a = shared_.a[a_cursor_.stage()].squares;
-      warpgroup_multiply_squares<lesser(Rows, 128), Rows - 128, false, TransposedA, T, 2 * Half, 2>(
+      const Tile64<T>* a = shared_.a[a_cursor_.stage()].squares;
+      start_k_step<min(Rows, 128), Rows - 128, false, TransposedA, T, 2 * Half, 2>(
           sums, {&b, &b}, {a, a + 2}, true);
     };
     const auto finish = [&] {
-      warpgroup_wait<0>(sums[0], sums[1]);
-      shared_.a_ring.warp_release_in_pair(a_cursor_, readers);
+      wgmma_wait<0>(sums[0], sums[1]);
+      shared_.a_ring.warp_release_in_cluster(a_cursor_, readers);
       a_cursor_.advance_within(params_.a_stages);
     };
     begin_step();
@@ -172,12 +171,12 @@ class Multiplier {
       multiply.template operator()<1>(source.template expand<1>(quarter));
       ++turn;
       if ((quarter + 1) % Source::kQuarters == 0) {
-        shared_.b_ring.warp_release_in_pair(b_cursor_, 1);
+        shared_.b_ring.warp_release_in_cluster(b_cursor_, 1);
         b_cursor_.advance_within(kStages);
         if (turn == steps.end * Source::kQuarters) return finish(), false;
         begin_step();
       }
-      warpgroup_wait<1>();
+      wgmma_wait<1>();
       first = source.template expand<0>(quarter + 1);
       // Were a product in flight here, ptxas would keep its registers for every loop at once.
       return finish(), true;
@@ -197,8 +196,8 @@ class Multiplier {
   const Params& params_;
   Storage<T>& shared_;
   const int warp_;
-  Cursor<kAStages> a_cursor_;
-  Cursor<kMostBStages> b_cursor_;
+  PipelineState<kAStages> a_cursor_;
+  PipelineState<kMostBStages> b_cursor_;
 };
 
 /// GGUF's formats have a kernel of their own, as the time to compile grows faster than a kernel
@@ -223,8 +222,10 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     } else if (warp == 2) {
       load_b_codes(
           params, shared.tiles, shared.b_ring, params.b_stages,
-          [&](Cursor<kMostBStages> at) { return shared_address(shared.b_slabs(params, at)); },
-          [&](Cursor<kMostBStages> at) {
+          [&](PipelineState<kMostBStages> at) {
+            return shared_address(shared.b_slabs(params, at));
+          },
+          [&](PipelineState<kMostBStages> at) {
             return shared.b_scales(params, at).words[0] + lane_index();
           });
     } else if (params.a_source == Source::quantized && warp == 0) {

@@ -12,8 +12,8 @@ namespace instride::gemm::sm90::expanding {
 template <class T>
 INSTRIDE_DEVICE void load_plain_a(const Params& params, Storage<T>& shared) {
   const Work& work = params.work;
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kAStages> cursor;
+  PipelineState<TileFeed::kSlots> tile_cursor;
+  PipelineState<kAStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of_a(work.schedule, tile);
     const int rows = (tile.rows + params.a_box - 1) & -params.a_box;
@@ -33,8 +33,8 @@ INSTRIDE_DEVICE void load_plain_a(const Params& params, Storage<T>& shared) {
 /// A whole warp. It loads the slabs that this block expands.
 template <class T>
 INSTRIDE_DEVICE void load_a_codes(const Params& params, Storage<T>& shared) {
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kCodeStages> cursor;
+  PipelineState<TileFeed::kSlots> tile_cursor;
+  PipelineState<kCodeStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of_a(params.work.schedule, tile);
     const quant::Stretch stretch = params.a_side.stretch_of(tile);
@@ -62,8 +62,8 @@ template <class T>
 INSTRIDE_DEVICE void gather_a(const Params& params, Storage<T>& shared) {
   constexpr int kLag = 2;
   const Work& work = params.work;
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kAStages> cursor, announced;
+  PipelineState<TileFeed::kSlots> tile_cursor;
+  PipelineState<kAStages> cursor, announced;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const int stages = 2 * steps_of_a(work.schedule, tile).size();
     if (stages == 0) continue;
@@ -78,7 +78,7 @@ INSTRIDE_DEVICE void gather_a(const Params& params, Storage<T>& shared) {
       wait_for_earlier_copies<kLag>();
       if (done < kLag) continue;
       warp_publish_stores();
-      shared.a_ring.warp_announce(announced);
+      shared.a_ring.warp_commit(announced);
       announced.advance();
     }
   }
@@ -90,10 +90,10 @@ INSTRIDE_DEVICE void expand_a(const Params& params, Storage<T>& shared, unsigned
   using Expander = AExpander<T, Codec, Across>;
   constexpr int kStages = kAStages - 1;
   const Expander expander(warp, threadIdx.x % 32);
-  const int square = warp % 4 / 2 * 2 + rank_in_pair();
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kCodeStages> code_cursor;
-  Cursor<kAStages> cursor;
+  const int square = warp % 4 / 2 * 2 + cluster_rank();
+  PipelineState<TileFeed::kSlots> tile_cursor;
+  PipelineState<kCodeStages> code_cursor;
+  PipelineState<kAStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const bool expands = 64 * square < tile.rows, receives = 64 * (square ^ 1) < tile.rows;
 #pragma unroll 1

@@ -13,7 +13,7 @@ constexpr int b_stage_bytes_of(Format format) {
 }
 
 constexpr int b_stages_of(Format format) {
-  return lesser(kBRoom / b_stage_bytes_of(format), kMostBStages);
+  return min(kBRoom / b_stage_bytes_of(format), kMostBStages);
 }
 
 struct Params : ScaledParams {
@@ -36,7 +36,7 @@ template <class T>
 struct Storage {
   /// a's codes take the last one.
   union AStage {
-    Square<T> squares[kMostRows / 64];
+    Tile64<T> squares[kMostRows / 64];
     unsigned char codes[kCodeStages][2][kSlabLines * kScaledStepDepth];
   };
 
@@ -45,19 +45,19 @@ struct Storage {
   ShortPiece<T> pieces[2];
   StepScales a_scales[kCodeStages];
   TileFeed tiles;
-  Ring<kAStages> a_ring;
-  Ring<kCodeStages> code_ring;
-  Ring<kMostBStages> b_ring;
+  Pipeline<kAStages> a_ring;
+  Pipeline<kCodeStages> code_ring;
+  Pipeline<kMostBStages> b_ring;
 
-  INSTRIDE_DEVICE unsigned char* a_codes(Cursor<kCodeStages> at) {
+  INSTRIDE_DEVICE unsigned char* a_codes(PipelineState<kCodeStages> at) {
     return a[kAStages - 1].codes[at.stage()][0];
   }
 
-  INSTRIDE_DEVICE unsigned char* b_slabs(const Params& params, Cursor<kMostBStages> at) {
+  INSTRIDE_DEVICE unsigned char* b_slabs(const Params& params, PipelineState<kMostBStages> at) {
     return b + at.stage() * params.b_stage_bytes;
   }
 
-  INSTRIDE_DEVICE StepScales& b_scales(const Params& params, Cursor<kMostBStages> at) {
+  INSTRIDE_DEVICE StepScales& b_scales(const Params& params, PipelineState<kMostBStages> at) {
     return *reinterpret_cast<StepScales*>(b_slabs(params, at) + 2 * params.b_side.slab_bytes);
   }
 

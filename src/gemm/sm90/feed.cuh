@@ -13,7 +13,7 @@ using namespace device;
 inline constexpr int kProductWarps = 8;
 
 /// The block of columns that this block loads, of the two in a pair's tile.
-INSTRIDE_DEVICE int own_block(const Tile& tile) { return 2 * tile.column + rank_in_pair(); }
+INSTRIDE_DEVICE int own_block(const Tile& tile) { return 2 * tile.column + cluster_rank(); }
 
 /// The tiles of a pair, the last of which has no rows. One thread of the first block writes them
 /// to both, and each warp that reads keeps its own cursor.
@@ -29,7 +29,7 @@ class TileFeed {
     asked_.initialize(1);
   }
 
-  INSTRIDE_DEVICE Tile warp_take(Cursor<kSlots>& cursor) {
+  INSTRIDE_DEVICE Tile warp_take(PipelineState<kSlots>& cursor) {
     ring_.wait(cursor);
     Tile tile = tiles_[cursor.stage()];
     // A reduction's result lies in a uniform register, and so does all that follows from it.
@@ -46,14 +46,14 @@ class TileFeed {
 
   /// From one warp of each block, once for each tile that has rows.
   INSTRIDE_DEVICE void warp_ask_for_next() {
-    if (rank_in_pair() == 0 && elect_one()) asked_.arrive();
+    if (cluster_rank() == 0 && elect_one()) asked_.arrive();
   }
 
   /// A pair's first tile is its own index. Without a counter the pairs then take turns.
   INSTRIDE_DEVICE void run(const Work& work, Tile tile) {
     const int pairs = static_cast<int>(gridDim.x / 2);
     int number = static_cast<int>(blockIdx.x / 2);
-    Cursor<kSlots> cursor;
+    PipelineState<kSlots> cursor;
     for (;; cursor.advance()) {
       Barrier& full = ring_.acquire(cursor);
       for (int rank = 0; rank < 2; ++rank) full.send_to(rank, tiles_[cursor.stage()], tile);
@@ -63,12 +63,12 @@ class TileFeed {
       tile = work.schedule.tile(number);
     }
     // This block must outlive the other's last signal to it.
-    ring_.acquire_idly(Cursor<kSlots>(cursor.stage() + kSlots * (cursor.parity() + 1)));
+    ring_.acquire_idly(PipelineState<kSlots>(cursor.stage() + kSlots * (cursor.parity() + 1)));
   }
 
  private:
   Tile tiles_[kSlots];
-  Ring<kSlots> ring_;
+  Pipeline<kSlots> ring_;
   Barrier asked_;
 };
 
@@ -80,7 +80,7 @@ INSTRIDE_DEVICE Tile begin_pair(const Work& work, int warp) {
   // The first tile is found under the kernel before, if it can be. The next kernel is released
   // after the wait, so that an independent product starts only once what both read is written.
   Tile first;
-  if (warp == 1 && rank_in_pair() == 0) {
+  if (warp == 1 && cluster_rank() == 0) {
     if (!work.scheduled) wait_for_previous_kernel();
     first = work.schedule.tile(static_cast<int>(blockIdx.x / 2));
   }
@@ -92,7 +92,7 @@ INSTRIDE_DEVICE Tile begin_pair(const Work& work, int warp) {
 }
 
 INSTRIDE_DEVICE void claim_tiles(const Work& work, TileFeed& tiles, const Tile& first) {
-  if (rank_in_pair() == 0 && elect_one()) tiles.run(work, first);
+  if (cluster_rank() == 0 && elect_one()) tiles.run(work, first);
   __syncwarp();
   wait_for_previous_kernel();
 }
@@ -112,7 +112,7 @@ INSTRIDE_DEVICE void with_width(int rows, const Use& use) {
 
 template <auto Kernel, class Storage, class AnyParams>
 Status launch_pairs(int warpgroups, const AnyParams& params, const Launch& launch) {
-  const int pairs = lesser(params.work.schedule.bound(), pairs_of(launch.device));
+  const int pairs = min(params.work.schedule.bound(), pairs_of(launch.device));
   return launch_kernel<Kernel>(
       {dim3(2 * pairs), warpgroups * kWarpgroupThreads, kHopperBytes<Storage>, true}, params,
       launch);

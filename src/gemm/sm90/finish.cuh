@@ -25,7 +25,7 @@ inline Status map_out(ScaledParams& params) {
                         out.dtype != DType::float32 && out.columns % 8 == 0 && is_mapped(out.row) &&
                         is_mapped(out.group);
   if (!params.stores_boxes) return {};
-  const MapAxis groups{greater(params.work.schedule.groups, 1), out.group, 1};
+  const MapAxis groups{max(params.work.schedule.groups, 1), out.group, 1};
   return make_tensor_map(params.out, out.data, {out.columns},
                          {{{out.rows, out.row, 64}, groups, {1, 0, 1}}});
 }
@@ -106,7 +106,7 @@ struct SumsFinisher {
   INSTRIDE_DEVICE Tile part_of(int first, int most) const {
     Tile part = tile;
     part.first_row += first;
-    part.rows = clamped(tile.rows - first, 0, most);
+    part.rows = clamp(tile.rows - first, 0, most);
     return part;
   }
 
@@ -127,7 +127,7 @@ struct SumsFinisher {
     if constexpr (Stager::kCopies && std::is_same_v<Element, T>) {
       if (params.work.copies) {
         CopyingFinisher<T, 64>(finish, params.targets, part, own_block(tile), thread())
-            .finish(piece, [&] { meet<kFinishThreads>(1 + warpgroup); });
+            .finish(piece, [&] { named_sync<kFinishThreads>(1 + warpgroup); });
         return __syncwarp();
       }
     }

@@ -25,10 +25,9 @@ struct Params : ScaledParams {
 
 template <class T>
 struct Storage {
-  /// Two codes pass for one 16-bit element.
   struct Stage {
-    SharedTile<T, kBlockColumns, kPanelColumns> b;
-    Square<T> a[kMostRows / kSlabLines];
+    SharedTile<Fp8, kBlockColumns, kPanelRowBytes> b;
+    Tile64<Fp8> a[kMostRows / kSlabLines];
   };
 
   Stage stages[kStages];
@@ -36,7 +35,7 @@ struct Storage {
   /// In the order of `place_by_thread`. There is no room for a's, which go straight to registers.
   alignas(16) float b_scales[kStages][kBlockColumns];
   TileFeed tiles;
-  Ring<kStages> ring;
+  Pipeline<kStages> ring;
 
   INSTRIDE_DEVICE void initialize(bool in_squares) {
     tiles.initialize(2 + kProductWarps);
@@ -48,8 +47,8 @@ struct Storage {
 /// A whole warp.
 template <class T>
 INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<kStages> cursor;
+  PipelineState<TileFeed::kSlots> tile_cursor;
+  PipelineState<kStages> cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     const Range steps = steps_of(params.work.schedule, tile);
     const SlabLoader loader(params.a_side, params.a, params.work.a, params.a_side.stretch_of(tile));
@@ -57,9 +56,9 @@ INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
       Barrier& full = shared.ring.acquire(cursor);
       __syncwarp();
       if (elect_one()) {
-        full.arrive_expecting(ceil_div(tile.rows, kSlabLines) * sizeof(Square<T>));
-        loader.load<true>(shared.stages[cursor.stage()].a[rank_in_pair()].address(),
-                          2 * sizeof(Square<T>), own_lines_of_a(tile), own_slabs_of_a(tile), step,
+        full.arrive_expecting(ceil_div(tile.rows, kSlabLines) * sizeof(Tile64<Fp8>));
+        loader.load<true>(shared.stages[cursor.stage()].a[cluster_rank()].address(),
+                          2 * sizeof(Tile64<Fp8>), own_lines_of_a(tile), own_slabs_of_a(tile), step,
                           full);
       }
       __syncwarp();
@@ -103,7 +102,7 @@ class Multiplier {
       : params_(params), shared_(shared), warpgroup_(warp / 4), warp_(warp % 4) {}
 
   INSTRIDE_DEVICE void run() {
-    Cursor<TileFeed::kSlots> tile_cursor;
+    PipelineState<TileFeed::kSlots> tile_cursor;
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       Sums sums = {};
       params_.in_squares ? multiply<true>(sums, tile) : multiply<false>(sums, tile);
@@ -113,7 +112,7 @@ class Multiplier {
     wait_for_bulk_reads();
   }
 
-  INSTRIDE_DEVICE void meet() const { device::meet<kWarpgroupThreads>(warpgroup_); }
+  INSTRIDE_DEVICE void meet() const { device::named_sync<kWarpgroupThreads>(warpgroup_); }
 
   INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half, int lane) const {
     const int row = 128 * half + 64 * warpgroup_ + 16 * warp_ + lane / 4;
@@ -156,7 +155,7 @@ class Multiplier {
     INSTRIDE_DEVICE void fetch(const quant::Lines& strides) {
 #pragma unroll
       for (int i = 0; i < 2 * Slabs; ++i) {
-        const int row = lesser(i / 2 * 128 + i % 2 * 8, unhoisted(later_rows));
+        const int row = min(i / 2 * 128 + i % 2 * 8, unhoisted(later_rows));
         if (steps_left > 0) of[i / 2][i % 2] = source[static_cast<unsigned>(row) * strides.line];
       }
       source += 4 * strides.along;
@@ -186,7 +185,7 @@ class Multiplier {
   template <bool InSquares, int Slabs>
   INSTRIDE_DEVICE void take_steps(Sums& sums, const Tile& tile, Range steps) {
     const int lane = unhoisted(lane_index()) & 31;
-    const int row = lesser(64 * warpgroup_ + 16 * warp_ + lane / 4, tile.rows - 1);
+    const int row = min(64 * warpgroup_ + 16 * warp_ + lane / 4, tile.rows - 1);
     const quant::Lines& strides = params_.a_side.codes.scales;
     // a is not in squares.
     const float* source = static_cast<const float*>(strides.data) +
@@ -212,7 +211,7 @@ class Multiplier {
         promote<InSquares>(sums[0], part, factors[0], cursor_);
         start(part, 1);
       }
-      const Cursor<kStages> at = cursor_;
+      const PipelineState<kStages> at = cursor_;
       cursor_.advance();
       if (done == steps.size()) {
         promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
@@ -228,7 +227,7 @@ class Multiplier {
 
   INSTRIDE_DEVICE void start(Accumulator<128>& part, int slab) const {
     const auto& stage = shared_.stages[cursor_.stage()];
-    warpgroup_multiply_e4m3(part, stage.a[2 * slab + warpgroup_], stage.b);
+    wgmma_start(part, k_major(stage.a[2 * slab + warpgroup_]), k_major(stage.b), false);
   }
 
   template <bool InSquares>
@@ -249,9 +248,9 @@ class Multiplier {
   /// Waits for `part`, and adds it.
   template <bool InSquares>
   INSTRIDE_DEVICE void promote(Accumulator<128>& sums, Accumulator<128>& part,
-                               const Factors& factors, Cursor<kStages> at) const {
+                               const Factors& factors, PipelineState<kStages> at) const {
     if constexpr (InSquares) {
-      warpgroup_wait<0>(part);
+      wgmma_wait<0>(part);
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
         sums.values[i] = fmaf(part.values[i], factors.of[i / 32][i / 2 % 2], sums.values[i]);
@@ -265,7 +264,7 @@ class Multiplier {
       };
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) load(i);
-      warpgroup_wait<0>(part);
+      wgmma_wait<0>(part);
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
         if (i % 8 == 0 && i / 8 + kAhead < 8) load(i / 8 + kAhead);
@@ -276,15 +275,15 @@ class Multiplier {
     pin(sums);
   }
 
-  INSTRIDE_DEVICE void release(Cursor<kStages> at) const {
+  INSTRIDE_DEVICE void release(PipelineState<kStages> at) const {
     __syncwarp();
-    shared_.ring.warp_release_in_pair(at);
+    shared_.ring.warp_release_in_cluster(at);
   }
 
   const Params& params_;
   Storage<T>& shared_;
   const int warpgroup_, warp_;
-  Cursor<kStages> cursor_;
+  PipelineState<kStages> cursor_;
 };
 
 template <class T>
@@ -305,8 +304,10 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
     } else if (warp == 1) {
       claim_tiles(params.work, shared.tiles, first);
     } else if (warp == 2) {
-      const auto slabs = [&](Cursor<kStages> at) { return shared.stages[at.stage()].b.address(); };
-      const auto scales = [&](Cursor<kStages> at) {
+      const auto slabs = [&](PipelineState<kStages> at) {
+        return shared.stages[at.stage()].b.address();
+      };
+      const auto scales = [&](PipelineState<kStages> at) {
         return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) +
                place_by_thread(lane_index());
       };

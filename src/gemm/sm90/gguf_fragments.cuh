@@ -12,7 +12,7 @@ class GgufExpander {
   using Result = Fragment<T, 32>;
   static constexpr Format kFormat = Decoder::kFormat;
   static constexpr unsigned kQuarters =
-      greater(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
+      max(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
 
   /// After the shuffle ptxas keeps what follows from the lane, and does not read it again in a
   /// loop.

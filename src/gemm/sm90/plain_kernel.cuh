@@ -14,8 +14,8 @@
 #pragma once
 
 #include "device/store.cuh"
-#include "device/wgmma.cuh"
 #include "gemm/gpu/bias.cuh"
+#include "gemm/sm90/k_step.cuh"
 #include "gemm/sm90/plain_loaders.cuh"
 
 namespace instride::gemm::sm90::plain {
@@ -30,7 +30,7 @@ class Multiplier {
 
   INSTRIDE_DEVICE void run() {
     const Work& work = params_.work;
-    Cursor<TileFeed::kSlots> tile_cursor;
+    PipelineState<TileFeed::kSlots> tile_cursor;
     Sums sums;
     for (;;) {
       const Tile tile = shared_.tiles.warp_take(tile_cursor);
@@ -46,7 +46,7 @@ class Multiplier {
       } while (steps_left_ > 0);
       if (rows == 0) return;
       if (!multiplies || own_rows == 0) continue;
-      if (params_.one_tile_each) meet<32 * kProductWarps>();
+      if (params_.one_tile_each) named_sync<32 * kProductWarps>();
       const float alpha = work.finish.alpha * group_factor<T>(work.finish, tile.group);
       if (warp_any(alpha != 1)) {
         sums[0].scale_rows({alpha, alpha});
@@ -90,15 +90,14 @@ class Multiplier {
 
   template <class As, int Rows>
   INSTRIDE_DEVICE void start_step(Sums& sums) {
-    const Square<T>* squares = shared_.b(cursor_);
-    const Square<T>* b = squares + warp_ / 4;
+    const Tile64<T>* squares = shared_.b(cursor_);
+    const Tile64<T>* b = squares + warp_ / 4;
     if constexpr (As::kDividesRows) {
-      warpgroup_multiply_squares<Rows, Rows, As::kTransposedB, As::kTransposedA, T>(
+      start_k_step<Rows, Rows, As::kTransposedB, As::kTransposedA, T>(
           sums, {b, b + 2}, {squares + 4, squares + 4}, started_);
     } else {
-      warpgroup_multiply_squares<lesser(Rows, kHalfRows), Rows - kHalfRows, As::kTransposedB,
-                                 As::kTransposedA, T>(sums, {b, b}, {squares + 2, squares + 4},
-                                                      started_);
+      start_k_step<min(Rows, kHalfRows), Rows - kHalfRows, As::kTransposedB, As::kTransposedA, T>(
+          sums, {b, b}, {squares + 2, squares + 4}, started_);
     }
   }
 
@@ -106,22 +105,22 @@ class Multiplier {
   template <class As, int Rows>
   INSTRIDE_DEVICE void take_steps(Sums& sums) {
     bool releases = false;
-    Cursor<kMostStages> previous;
+    PipelineState<kMostStages> previous;
 #pragma unroll 1
     do {
       shared_.stage_ring.wait(cursor_);
       if (As::kDividesRows || (As::kTransposedA && params_.gathers)) fence_for_async_reads();
       start_step<As, Rows>(sums);
       started_ = true;
-      warpgroup_wait<1>();
-      if (releases) shared_.stage_ring.warp_release_in_pair(previous);
+      wgmma_wait<1>();
+      if (releases) shared_.stage_ring.warp_release_in_cluster(previous);
       releases = true;
       previous = cursor_;
       cursor_.advance();
     } while (--steps_left_ > 0 &&
              !(holding_ && warp_any(shared_.piece_ring.is_free(piece_cursor_))));
-    warpgroup_wait<0>(sums[0], sums[1]);
-    shared_.stage_ring.warp_release_in_pair(previous);
+    wgmma_wait<0>(sums[0], sums[1]);
+    shared_.stage_ring.warp_release_in_cluster(previous);
   }
 
   INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half, int lane) const {
@@ -143,9 +142,8 @@ class Multiplier {
     shared_.piece_ring.acquire(piece_cursor_);
 #pragma unroll
     for (int slice = 0; slice < half.kSlices; ++slice) {
-      store_matrices<true>(
-          block_address<Role::left_stored_k_by_m>(shared_.piece.narrow, 16 * slice, warp_),
-          half.slices[slice]);
+      store_matrices<true>(block_address<Role::a_m_major>(shared_.piece.narrow, 16 * slice, warp_),
+                           half.slices[slice]);
     }
     announce();
   }
@@ -171,7 +169,7 @@ class Multiplier {
 
   INSTRIDE_DEVICE void announce() {
     __syncwarp();
-    if (lane_index() == 0) shared_.piece_ring.announce(piece_cursor_);
+    if (lane_index() == 0) shared_.piece_ring.commit(piece_cursor_);
     piece_cursor_.advance();
   }
 
@@ -179,7 +177,7 @@ class Multiplier {
   Storage<T>& shared_;
   const int warp_;
   StageCursor cursor_;
-  Cursor<1> piece_cursor_;
+  PipelineState<1> piece_cursor_;
   int steps_left_ = 0;
   bool started_ = false, holding_ = false;
   Half held_;
@@ -187,8 +185,8 @@ class Multiplier {
 
 template <class T>
 INSTRIDE_DEVICE void finish_tiles(const Params& params, Storage<T>& shared) {
-  Cursor<TileFeed::kSlots> tile_cursor;
-  Cursor<1> cursor;
+  PipelineState<TileFeed::kSlots> tile_cursor;
+  PipelineState<1> cursor;
   constexpr unsigned kNapNanoseconds = 100;
   const auto wait = [&]() -> Piece<T>& {
     shared.piece_ring.wait_idly(cursor, kNapNanoseconds);

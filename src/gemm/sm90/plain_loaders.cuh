@@ -11,7 +11,7 @@ namespace instride::gemm::sm90::plain {
 template <class T>
 INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
   const Work& work = params.work;
-  Cursor<TileFeed::kSlots> tile_cursor;
+  PipelineState<TileFeed::kSlots> tile_cursor;
   StageCursor cursor;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
     cursor.fit(params, tile);
@@ -29,7 +29,7 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
       Barrier& full = shared.stage_ring.acquire(cursor);
       __syncwarp();
       if (!elect_one()) continue;
-      const Square<T>* squares = shared.b(cursor);
+      const Tile64<T>* squares = shared.b(cursor);
       full.arrive_expecting((a_rows + b_rows) * kPanelRowBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -38,7 +38,7 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
         const int column = work.b.depth_outer ? line : depth;
         const int3 at{work.b.depth_outer ? depth : line, b_outer, 0};
         if (params.divides_rows) {
-          load_box<true>(squares[2 * rank_in_pair() + half].address(), params.b, column, at, full);
+          load_box<true>(squares[2 * cluster_rank() + half].address(), params.b, column, at, full);
         } else {
           load_box(squares[half].address(), params.b, column, at, full);
         }
@@ -63,7 +63,7 @@ class Gatherer {
 
   INSTRIDE_DEVICE void run() {
     const Work& work = params_.work;
-    Cursor<TileFeed::kSlots> tile_cursor;
+    PipelineState<TileFeed::kSlots> tile_cursor;
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
       cursor_.fit(params_, tile);
       tile = params_.own_part(tile);
@@ -109,12 +109,12 @@ class Gatherer {
     return sources;
   }
 
-  INSTRIDE_DEVICE std::uint32_t target(const Square<T>& square, int pass) const {
+  INSTRIDE_DEVICE std::uint32_t target(const Tile64<T>& square, int pass) const {
     return square.address() + square.offset(row_, chunk_) + 8 * pass * kPanelRowBytes;
   }
 
   /// `across` counts squares from the one that was located.
-  INSTRIDE_DEVICE void copy_plain(const Square<T>& square, const Sources& sources,
+  INSTRIDE_DEVICE void copy_plain(const Tile64<T>& square, const Sources& sources,
                                   int across) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -122,10 +122,10 @@ class Gatherer {
     }
   }
 
-  INSTRIDE_DEVICE void copy_any(const Square<T>& square, const Matrix& matrix, int first_column,
+  INSTRIDE_DEVICE void copy_any(const Tile64<T>& square, const Matrix& matrix, int first_column,
                                 const Tokens& tokens) const {
     const int column = first_column + 8 * chunk_;
-    const int bytes = column < 0 ? 0 : 2 * clamped(matrix.columns - column, 0, 8);
+    const int bytes = column < 0 ? 0 : 2 * clamp(matrix.columns - column, 0, 8);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = tokens.of_pass[pass];
@@ -137,7 +137,7 @@ class Gatherer {
   /// last.
   INSTRIDE_DEVICE void copy_along_depth(const Operand& a, const Tile& tile) {
     const auto token = [&](int pass) {
-      return a.tokens[tile.first_row + lesser(8 * (4 * chunk_ + pass) + row_, tile.rows - 1)];
+      return a.tokens[tile.first_row + min(8 * (4 * chunk_ + pass) + row_, tile.rows - 1)];
     };
     __syncwarp();
     if (chunk_ < 4 && tile.rows > 0)
@@ -188,7 +188,7 @@ class Gatherer {
     int depth = tile.first_depth;
     fetch(depth);
     for (int left = tile.steps; left > 0; --left, depth += kStepDepth) {
-      const Square<T>* squares = shared_.b(cursor_) + first_square;
+      const Tile64<T>* squares = shared_.b(cursor_) + first_square;
       if (depth >= 0 && is_plain(operand.matrix, first_column + (width - 1) / 64 * 64)) {
         const Sources sources = locate(operand.matrix, first_column, tokens);
         if (left > 1) fetch(depth + kStepDepth);

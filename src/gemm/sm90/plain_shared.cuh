@@ -28,9 +28,9 @@ struct Params {
 
   /// With this block's rows alone, of which there may be none.
   INSTRIDE_DEVICE Tile own_part(Tile tile) const {
-    const int share = block_rows(tile.rows), skipped = divides_rows ? rank_in_pair() * share : 0;
+    const int share = block_rows(tile.rows), skipped = divides_rows ? cluster_rank() * share : 0;
     tile.first_row += skipped;
-    tile.rows = clamped(tile.rows - skipped, 0, share);
+    tile.rows = clamp(tile.rows - skipped, 0, share);
     return tile;
   }
 
@@ -54,13 +54,13 @@ class StageCursor {
     for (int more = 5; more <= kMostStages; ++more) stages_ += more * bytes_ <= room ? 1 : 0;
   }
 
-  INSTRIDE_DEVICE operator Cursor<kMostStages>() const { return cursor_; }
+  INSTRIDE_DEVICE operator PipelineState<kMostStages>() const { return cursor_; }
   INSTRIDE_DEVICE int stages() const { return stages_; }
   INSTRIDE_DEVICE int offset() const { return cursor_.stage() * bytes_; }
   INSTRIDE_DEVICE void advance() { cursor_.advance_within(stages_); }
 
  private:
-  Cursor<kMostStages> cursor_;
+  PipelineState<kMostStages> cursor_;
   int bytes_ = 0, stages_ = 0;
 };
 
@@ -71,11 +71,11 @@ struct Storage {
   /// For the gathering threads: four passes, by row of a pass.
   int4 tokens[kMostRows / 2 / 32][8];
   TileFeed tiles;
-  Ring<kMostStages> stage_ring;
-  Ring<1> piece_ring;
+  Pipeline<kMostStages> stage_ring;
+  Pipeline<1> piece_ring;
 
-  INSTRIDE_DEVICE Square<T>* b(const StageCursor& cursor) {
-    return reinterpret_cast<Square<T>*>(stages + cursor.offset());
+  INSTRIDE_DEVICE Tile64<T>* b(const StageCursor& cursor) {
+    return reinterpret_cast<Tile64<T>*>(stages + cursor.offset());
   }
 
   INSTRIDE_DEVICE void initialize(bool gathers) {

@@ -17,7 +17,7 @@ inline Status map_operand(CUtensorMap& map, const Operand& operand, const Work& 
       schedule.depth > 0 ? operand.matrix : Matrix{reinterpret_cast<void*>(mapped), {}, 1, 1};
   const MapAxis outer = schedule.split == Split::depth
                             ? MapAxis{m.rows, m.row, 1}
-                            : MapAxis{greater(schedule.groups, schedule.parts), m.group, 1};
+                            : MapAxis{max(schedule.groups, schedule.parts), m.group, 1};
   return make_tensor_map(map, m.data, {m.columns}, {{{m.rows, m.row, box_rows}, outer, {1, 0, 1}}},
                          true);
 }
@@ -27,7 +27,7 @@ INSTRIDE_DEVICE void load_shared_rows(const CUtensorMap& map, const Operand& a,
                                       std::uint32_t target, Range rows, int box, int depth,
                                       int origin, Barrier& full) {
 #pragma unroll 1
-  for (int row = rank_in_pair() * box; row < rows.size(); row += 2 * box) {
+  for (int row = cluster_rank() * box; row < rows.size(); row += 2 * box) {
     const int line = rows.begin + row;
     load_box<true>(target + row * kPanelRowBytes, map, a.depth_outer ? line : depth,
                    {a.depth_outer ? depth : line, origin, 0}, full);

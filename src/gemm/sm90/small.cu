@@ -13,8 +13,8 @@
 #include "device/launch.cuh"
 #include "device/store.cuh"
 #include "device/tma.cuh"
-#include "device/wgmma.cuh"
 #include "gemm/gpu/steps.hpp"
+#include "gemm/sm90/k_step.cuh"
 #include "gemm/sm90/small_plan.hpp"
 
 namespace instride::gemm::sm90::small {
@@ -43,10 +43,10 @@ struct Params {
 template <class T, int Columns>
 struct Storage {
   union {
-    Square<T> squares[kSquares];
+    Tile64<T> squares[kSquares];
     float4 sums[8][Columns / 8][32];
   };
-  Ring<kMostStages> ring;
+  Pipeline<kMostStages> ring;
 };
 
 struct Place {
@@ -54,7 +54,7 @@ struct Place {
   Range steps;
 
   static INSTRIDE_DEVICE Place of(const Params& p) {
-    const int part = blockIdx.x, first = part * p.steps + lesser(part, p.larger_parts);
+    const int part = blockIdx.x, first = part * p.steps + min(part, p.larger_parts);
     return {static_cast<int>(64 * p.a.squares * blockIdx.z),
             static_cast<int>(64 * p.b.squares * blockIdx.y),
             part,
@@ -65,7 +65,7 @@ struct Place {
 template <class Shared>
 INSTRIDE_DEVICE void load(const Params& p, Shared& shared, const Place& place) {
   const int bytes = (p.a.squares * p.a.box_rows + p.b.squares * p.b.box_rows) * kPanelRowBytes;
-  Cursor<kMostStages> cursor;
+  PipelineState<kMostStages> cursor;
 #pragma unroll 1
   for (int step = place.steps.begin; step < place.steps.end; ++step) {
     Barrier& full = shared.ring.acquire(cursor);
@@ -88,20 +88,19 @@ INSTRIDE_DEVICE void load(const Params& p, Shared& shared, const Place& place) {
 template <bool TransposedA, bool TransposedB, class T, int Columns>
 INSTRIDE_DEVICE void take_steps(Accumulator<Columns> (&sums)[2], const Params& p,
                                 Storage<T, Columns>& shared, int steps, int warpgroup) {
-  Cursor<kMostStages> cursor, previous;
+  PipelineState<kMostStages> cursor, previous;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     shared.ring.wait(cursor);
-    const Square<T>* b = shared.squares + cursor.stage() * (p.a.squares + Columns / 64);
-    const Square<T>* a = b + Columns / 64 + warpgroup;
-    warpgroup_multiply_squares<Columns, 0, TransposedA, TransposedB, T>(sums, {a, a}, {b, b},
-                                                                        step > 0);
-    warpgroup_wait<1>();
+    const Tile64<T>* b = shared.squares + cursor.stage() * (p.a.squares + Columns / 64);
+    const Tile64<T>* a = b + Columns / 64 + warpgroup;
+    start_k_step<Columns, 0, TransposedA, TransposedB, T>(sums, {a, a}, {b, b}, step > 0);
+    wgmma_wait<1>();
     if (step > 0 && lane_index() == 0) shared.ring.release(previous);
     previous = cursor;
     cursor.advance_within(p.stages);
   }
-  warpgroup_wait<0>(sums[0]);
+  wgmma_wait<0>(sums[0]);
 }
 
 /// Leaves the total in the warps that are `summing`.
@@ -114,7 +113,7 @@ INSTRIDE_DEVICE void add_in_cluster(Accumulator<Columns>& sums, Storage<T, Colum
   for (int i = 0; i < Columns / 8; ++i) {
     if (used) shared.sums[warp][i][lane_index()] = own[i];
   }
-  cluster_meet();
+  cluster_sync();
   sums = {};
 #pragma unroll 1
   for (int part = 0; summing && part < parts; ++part) {
@@ -200,7 +199,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
 Status map_side(CUtensorMap& map, Side& side, const Matrix& matrix, int lines) {
   const Operand operand = operand_of(matrix, Split::none, nullptr);
   const Matrix& m = operand.matrix;
-  side = {operand.depth_outer, lines / 64, operand.depth_outer ? 64 : lesser(m.rows, 64)};
+  side = {operand.depth_outer, lines / 64, operand.depth_outer ? 64 : min(m.rows, 64)};
   return make_tensor_map(map, m.data, {m.columns},
                          {{{m.rows, m.row, side.box_rows}, {1, 0, 1}, {1, 0, 1}}}, true);
 }
@@ -217,7 +216,7 @@ Status multiply(const Plan& plan, const Program& program, const Launch& launch) 
   Params p;
   INSTRIDE_TRY(map_side(p.a_map, p.a, product.a, plan.rows));
   INSTRIDE_TRY(map_side(p.b_map, p.b, product.b.transposed(), plan.columns));
-  p.stages = lesser(kSquares / (p.a.squares + p.b.squares), kMostStages);
+  p.stages = min(kSquares / (p.a.squares + p.b.squares), kMostStages);
   p.steps = ceil_div(product.depth, kStepDepth) / plan.parts;
   p.larger_parts = ceil_div(product.depth, kStepDepth) % plan.parts;
   p.cluster = plan.in_cluster() ? plan.parts : 1;

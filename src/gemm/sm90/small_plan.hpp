@@ -32,7 +32,7 @@ struct Plan {
     for (const int side : {64, 128}) {
       const std::int64_t tiles =
           std::int64_t{ceil_div(product.rows, side)} * ceil_div(product.columns, side);
-      const auto parts = static_cast<int>(device.multiprocessors / tiles);
+      const auto parts = static_cast<int>(device.sm_count / tiles);
       if (parts > kMostInCluster) improve(best, product, parts, device);
     }
     if (!best || best->clocks > kMostClocks) return std::nullopt;
@@ -59,15 +59,14 @@ struct Plan {
     if (parts > steps) return;
     // Clusters of more than two blocks cannot cover the whole card.
     const bool in_cluster = parts <= kMostInCluster;
-    const int room =
-        parts > 2 && in_cluster ? device.multiprocessors * 3 / 4 : device.multiprocessors;
+    const int room = parts > 2 && in_cluster ? device.sm_count * 3 / 4 : device.sm_count;
     for (const int rows : {64, 128}) {
       for (const int columns : {64, 128}) {
         const std::int64_t blocks =
             std::int64_t{ceil_div(product.rows, rows)} * ceil_div(product.columns, columns) * parts;
-        const int lines = lesser(rows, product.rows) + lesser(columns, product.columns);
+        const int lines = min(rows, product.rows) + min(columns, product.columns);
         const int squares = rows / 64 * (columns / 64);
-        const int step = greater(kLine * lines, kSquare * squares);
+        const int step = max(kLine * lines, kSquare * squares);
         const int adding = kAddingASquare * squares +
                            (in_cluster ? kAdding + kAddingAPart * parts : kSecondKernel);
         const std::int64_t clocks =

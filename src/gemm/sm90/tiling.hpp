@@ -11,7 +11,7 @@ inline constexpr int kMostRows = 256, kUnit = 8, kTransposedUnit = 64;
 /// The step of the kernels for quantised factors, unless a block is longer.
 inline constexpr int kScaledStepDepth = 128;
 
-inline int pairs_of(const DeviceFacts& device) { return greater(device.multiprocessors / 2, 1); }
+inline int pairs_of(const DeviceFacts& device) { return max(device.sm_count / 2, 1); }
 
 /// On both sides.
 inline bool is_fp8_block(const Product& product) {
@@ -24,7 +24,7 @@ inline bool is_fp8_block(const Product& product) {
 inline Tiling tiling(const Product& product, const DeviceFacts& device) {
   Tiling tiling{2 * kBlockColumns, kMostRows, kUnit, 2 * kUnit, kTransposedUnit, pairs_of(device)};
   if (!product.b_codes) return tiling;
-  tiling.step_depth = greater(kScaledStepDepth, product.b_codes->problem.block.value());
+  tiling.step_depth = max(kScaledStepDepth, product.b_codes->problem.block.value());
   tiling.copies = !is_fp8_block(product) && !quant::is_gguf(product.b_codes->problem.format);
   tiling.unit = tiling.gathered_unit = is_fp8_block(product) ? kMostRows / 2 : kCopyBlock;
   return tiling;

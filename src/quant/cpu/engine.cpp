@@ -28,7 +28,7 @@ float maximum_of(const Problem& p, const Tile& tile, Range lines, Range position
   std::uint32_t maximum = 0;
   for (int line = lines.begin; line < lines.end; ++line) {
     for (int position = positions.begin; position < positions.end; ++position) {
-      maximum = greater(maximum, bits_of(size(value_at(p, tile, line, position))));
+      maximum = max(maximum, bits_of(size(value_at(p, tile, line, position))));
     }
   }
   return float_of(maximum);
@@ -64,7 +64,7 @@ void encode(const Problem& p, const Tile& tile, const Codec& codec, int line, Ra
       for (float& value : x) value = capped(raised(value, -limit), limit);
     }
     const std::uint64_t codes = encode_run(codec, x);
-    for (int i = 0; i < ceil_div(lesser(kRun, positions.end - first), kPerByte); ++i) {
+    for (int i = 0; i < ceil_div(min(kRun, positions.end - first), kPerByte); ++i) {
       data[p.data.index(tile.stretch.matrix, line, (tile.stretch.first + first) / kPerByte + i)] =
           static_cast<std::uint8_t>(codes >> 8 * i);
     }
@@ -77,10 +77,10 @@ void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
   const int height = p.squares ? kTile : 1;
   for (int own_line = 0; own_line < tile.scale_lines; ++own_line) {
     const int top = tile.lines.begin + own_line;
-    const Range lines{top, lesser(top + height, tile.lines.end)};
+    const Range lines{top, min(top + height, tile.lines.end)};
     for (int block = 0; block < kTile / kBlock; ++block) {
       const int first = tile.positions.begin + block * kBlock;
-      const Range positions{first, lesser(first + kBlock, tile.positions.end)};
+      const Range positions{first, min(first + kBlock, tile.positions.end)};
       const Codec codec(block_maximum(p, tile, lines, positions), tensor_scale);
       if (block < tile.scale_blocks) {
         static_cast<typename Codec::Scale*>(

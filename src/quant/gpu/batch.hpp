@@ -26,11 +26,11 @@ struct Batch {
     int end = 0;
     for (int i = 0; i < Capacity; ++i) {
       if (i < count) problems[i] = *list[i];
-      if (i + 1 < lesser(count, Capacity) && list[i]->crosses(*list[i + 1])) {
+      if (i + 1 < min(count, Capacity) && list[i]->crosses(*list[i + 1])) {
         crossed[i + 1] = true;
         problems[i].lengthwise = !list[i + 1]->lengthwise;
       } else if (i < count) {
-        end += greater(list[i]->tiles, 1);  // An empty tensor still has a tensor scale.
+        end += max(list[i]->tiles, 1);  // An empty tensor still has a tensor scale.
       }
       ends[i] = end;
     }

@@ -40,8 +40,8 @@ struct Patch {
     own_position = static_cast<int>((p.lengthwise ? inner : outer) * kRun);
     line = tile.lines.begin + own_line;
     position = tile.positions.begin + own_position;
-    lines = clamped(tile.lines.end - line, 0, kRun);
-    positions = clamped(tile.positions.end - position, 0, kRun);
+    lines = clamp(tile.lines.end - line, 0, kRun);
+    positions = clamp(tile.positions.end - position, 0, kRun);
   }
 
   /// Lanes that differ in this bit, or in the next, hold the same 32 elements of the same lines.
@@ -55,8 +55,8 @@ struct Patch {
     const int* of_positions = sources != nullptr && p.grouped ? sources + along : nullptr;
     const std::int64_t first = x.index(tile.stretch.matrix, of_lines != nullptr ? 0 : line,
                                        of_positions != nullptr ? 0 : along);
-    const int down = clamped(tile.zero_line - line, 0, kRun);
-    const int used = clamped(tile.zero_position - position, 0, kRun);
+    const int down = clamp(tile.zero_line - line, 0, kRun);
+    const int used = clamp(tile.zero_position - position, 0, kRun);
     return p.lengthwise ? Source{first, x.line, x.along, down, used, of_lines, of_positions}
                         : Source{first, x.along, x.line, used, down, of_positions, of_lines};
   }

@@ -38,7 +38,7 @@ Status find_group_ends(const Problem& problem, const Launch& launch) {
 }
 
 Status clear_scales(const Problem& problem, const Launch& launch) {
-  const int blocks = launch.device.multiprocessors * 4;
+  const int blocks = launch.device.sm_count * 4;
   return launch_kernel<clear_kernel>({dim3(blocks), kThreads}, problem, launch);
 }
 

@@ -44,7 +44,7 @@ class Call {
   /// Calls `work(kernel, number)` for the numbers below `count`.
   template <class Number, class Work>
   void each(Number count, const Work& work) const {
-    const Team team(static_cast<int>(lesser<Number>(threads_, count)),
+    const Team team(static_cast<int>(min<Number>(threads_, count)),
                     workspace_ + sizes_.shared.bytes(), sizes_.own.bytes());
     team.share(Numbers{count}, [&](std::int64_t number, void* scratch) {
       Memory memory(scratch, workspace_);

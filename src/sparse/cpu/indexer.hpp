@@ -139,9 +139,8 @@ class ScoresForward {
     const std::int64_t parts = ceil_div(keys, kPartKeys);
     call.each(parts * p.indexer.rows, [&](ScoresForward& kernel, std::int64_t number) {
       const std::int64_t first = number % parts * kPartKeys;
-      kernel.write_part(
-          static_cast<int>(number / parts),
-          {static_cast<int>(first), static_cast<int>(lesser(first + kPartKeys, keys))});
+      kernel.write_part(static_cast<int>(number / parts),
+                        {static_cast<int>(first), static_cast<int>(min(first + kPartKeys, keys))});
     });
   }
 
@@ -149,8 +148,8 @@ class ScoresForward {
   void write_part(int row, Range part) {
     const bool bad = p_.indexer.ranges.is_bad(row);
     const Range range = bad ? Range{} : p_.indexer.ranges.of(row);
-    const Range inside{clamped(range.begin, part.begin, part.end),
-                       clamped(range.end, part.begin, part.end)};
+    const Range inside{clamp(range.begin, part.begin, part.end),
+                       clamp(range.end, part.begin, part.end)};
     if (p_.fills) {
       for (const Range outside : {Range{part.begin, inside.begin}, Range{inside.end, part.end}}) {
         for (int key = outside.begin; key < outside.end; ++key) {

@@ -96,7 +96,7 @@ class LossRow {
       targets[i] = T::sum_of_lanes(sums[i]);
     }
     Real peak = -kInfinity;
-    for (int lane = 0; lane < T::kLanes; ++lane) peak = greater<Real>(peak, peaks[lane]);
+    for (int lane = 0; lane < T::kLanes; ++lane) peak = max<Real>(peak, peaks[lane]);
     return peak;
   }
 
@@ -120,7 +120,7 @@ class LossRow {
     Selection keys = select(row);
     for (; !keys.done(); keys.advance()) {
       Real scores[kTileKeys], targets[kTileKeys];
-      peak = greater(peak, evaluate(keys, offset, scores, targets));
+      peak = max(peak, evaluate(keys, offset, scores, targets));
       for (int i = 0; i < keys.count(); ++i) sums.add(scores[i], targets[i]);
     }
     if (keys.bad()) sums.mass = kNotANumber;
@@ -151,7 +151,7 @@ class LossForward {
     call.each(1, [&](const LossForward& kernel, int /*number*/) {
       double sum = 0;
       for (int row = 0; row < rows; ++row) sum += kernel.row_.divergence(row).value();
-      *p.loss = static_cast<float>(sum / greater(rows, 1));
+      *p.loss = static_cast<float>(sum / max(rows, 1));
     });
   }
 

@@ -111,7 +111,7 @@ struct Tiles {
     }
 
     int panels() const { return panels_of(heads_); }
-    int heads_in(int panel) const { return lesser(heads_ - panel * kLanes, kLanes); }
+    int heads_in(int panel) const { return min(heads_ - panel * kLanes, kLanes); }
     int columns() const { return columns_; }
 
     /// For each vector's worth of columns, a vector for each head.

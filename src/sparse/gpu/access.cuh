@@ -78,7 +78,7 @@ INSTRIDE_DEVICE float finish_row(const Attention& p, const device::OnlineSoftmax
   }
   __syncwarp();
   if (!p.sinks.present()) return result.factor + fault;
-  const float sink = read_number<T>(p.sinks, 0, lesser(head, p.heads - 1));
+  const float sink = read_number<T>(p.sinks, 0, min(head, p.heads - 1));
   return softmax.finish(half, softmax_scale(p), sink).factor + fault;
 }
 

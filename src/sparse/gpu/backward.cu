@@ -56,7 +56,7 @@ struct Scratch {
 BackwardWork rows_of(BackwardWork work, int first, int most) {
   AttentionBackward& problem = work.problem;
   Attention& p = problem.forward;
-  p.rows = lesser(most, p.rows - first);
+  p.rows = min(most, p.rows - first);
   for (Array* array : {&p.q, &p.slots.indices, &problem.dout, &problem.dq}) {
     *array = from_row(*array, first);
   }
@@ -171,10 +171,9 @@ Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, con
 
   INSTRIDE_TRY(with_element_type(p.dtype, [&]<class T>() -> Status {
     const auto grid_of = [](std::size_t threads) {
-      return Grid{dim3(ceil_div<std::size_t>(greater<std::size_t>(threads, 1), kThreads)),
-                  kThreads};
+      return Grid{dim3(ceil_div<std::size_t>(max<std::size_t>(threads, 1), kThreads)), kThreads};
     };
-    const Grid first = grid_of(greater(32 * heads, params.clearing.chunks));
+    const Grid first = grid_of(max(32 * heads, params.clearing.chunks));
     INSTRIDE_TRY(launch_kernel<statistics_kernel<T>>(first, params, launch));
     INSTRIDE_TRY(space.accumulate(launch, [&](const KeySums& sums) -> Status {
       if (heads == 0) return {};

@@ -46,7 +46,7 @@ struct Normaliser {
 
   INSTRIDE_DEVICE explicit Normaliser(float largest) {
     if (!kIsBFloat16<T> && isfinite(largest)) {
-      const int biased = clamped(__float_as_int(largest) >> 23 & 0xff, 15, 254) - 14;
+      const int biased = clamp(__float_as_int(largest) >> 23 & 0xff, 15, 254) - 14;
       back = __int_as_float(biased << 23);
       there = __int_as_float((254 - biased) << 23);
     }
@@ -86,7 +86,7 @@ struct HeadGradients {
   INSTRIDE_DEVICE void add(const Storage<T>& storage, int stage, const TileSlots& slots,
                            int first_head) {
     Accumulator<kKeys> products[1] = {};
-    warp_multiply_transposed(products, storage.q, first_head, storage.k[stage]);
+    warp_mma_nt(products, storage.q, first_head, storage.k[stage]);
     // The zeros of a slot without a key give NaN with an infinite query.
     if (warp_any((slots.keys[lane_index()] | slots.keys[32 + lane_index()]) < 0)) {
 #pragma unroll
@@ -107,7 +107,7 @@ struct HeadGradients {
     }
     Fragment<T, kKeys> left;
     left.round_from(products[0]);
-    warp_multiply<1>(&dq, &left, storage.k[stage]);
+    warp_mma_nn<1>(&dq, &left, storage.k[stage]);
   }
 };
 
@@ -116,7 +116,7 @@ template <class T>
 INSTRIDE_DEVICE void add_key_gradients(const KeySums& sums, const Storage<T>& storage, int stage,
                                        const TileSlots& slots, int first_key, float factor) {
   Accumulator<kHeads> products[1] = {};
-  warp_multiply_transposed(products, storage.k[stage], first_key, storage.q);
+  warp_mma_nt(products, storage.k[stage], first_key, storage.q);
 #pragma unroll
   for (int entry = 0; entry < kHeads / 4; ++entry) {
     const float weight = storage.weights[products[0].column(entry)];
@@ -134,7 +134,7 @@ INSTRIDE_DEVICE void add_key_gradients(const KeySums& sums, const Storage<T>& st
 #pragma unroll 1
   for (int panel = 0; panel < kIndexSize / kPanelColumns; ++panel) {
     Accumulator<kPanelColumns> dk = {};
-    warp_multiply<1>(&dk, &left, storage.q.template part<kPanelColumns>(panel));
+    warp_mma_nn<1>(&dk, &left, storage.q.template part<kPanelColumns>(panel));
     dk.scale_rows(factors);
     sums.warp_add(dk, keys, panel * kPanelColumns);
   }
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   };
   const auto copy_keys = [&](int stage, const TileSlots& slots) {
     block_copy<kThreads>(storage.k[stage], row_format(p.k, kIndexSize), [&](int i) {
-      return GlobalRow<const T>{p.k.at<const T>(greater(slots.keys[i], 0)), slots.keys[i] >= 0};
+      return GlobalRow<const T>{p.k.at<const T>(max(slots.keys[i], 0)), slots.keys[i] >= 0};
     });
   };
   const unsigned tiles = ceil_div<unsigned>(range.size(), kKeys);

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) mean_kernel(const __grid_constant__ 
   __shared__ BlockTotals totals;
   double own = 0;
   for (unsigned row = threadIdx.x; row < p.rows; row += kThreads) own += p.divergences[row];
-  const float mean = totals.sum(static_cast<float>(own / greater(p.rows, 1)));
+  const float mean = totals.sum(static_cast<float>(own / max(p.rows, 1)));
   if (threadIdx.x == 0) *p.loss = mean;
 }
 
@@ -93,10 +93,10 @@ struct Scratch {
       : backward{p.indexer,
                  {p.attention.slots, p.indexer.ranges},
                  p.gradients,
-                 1.F / static_cast<float>(greater(p.indexer.rows, 1)),
+                 1.F / static_cast<float>(max(p.indexer.rows, 1)),
                  p.dloss} {
     const int rows = p.indexer.rows, width = backward.columns.width();
-    chunk_rows = lesser(rows, greater(kMostChunkEntries / greater(width, 1), 1));
+    chunk_rows = min(rows, max(kMostChunkEntries / max(width, 1), 1));
     Carver carver(workspace);
     if (p.dloss != nullptr) {
       carver.array<std::byte>(backward.space().bytes());
@@ -125,7 +125,7 @@ Status loss(const Loss& problem, const Launch& launch) {
     for (int first = 0; first < rows; first = chunk.rows.end) {
       // A second pass finds the only chunk still there.
       if (chunk.rows.size() < rows) {
-        chunk.rows = {first, first + lesser(scratch.chunk_rows, rows - first)};
+        chunk.rows = {first, first + min(scratch.chunk_rows, rows - first)};
         INSTRIDE_TRY(fill_distributions(problem, chunk, launch));
         INSTRIDE_TRY(launch_kernel<row_kernel>({dim3(chunk.rows.size()), kThreads},
                                                RowParams{chunk, scratch.divergences}, launch));

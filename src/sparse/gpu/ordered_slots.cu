@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
     // A row that had slots keeps one, through which a NaN in its statistics reaches dq.
     const int valid = before + places[lane];
     if (valid == 0) ordered[0] = Slots::kSkipped;
-    params.lengths[row] = greater(valid, lesser(length, 1));
+    params.lengths[row] = max(valid, min(length, 1));
   }
   __syncwarp();
   places[lane] = before;
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
 
 OrderedSlots::OrderedSlots(const Attention& p, const SumsSpace& sums, const DeviceFacts& device)
     : count_(p.slots.count), passes_l2_(sums.bytes() > static_cast<std::size_t>(device.l2_bytes)) {
-  const int wave = device.multiprocessors;
+  const int wave = device.sm_count;
   if (2 * sums.bytes() <= static_cast<std::size_t>(device.l2_bytes) || count_ == 0) return;
   const std::int64_t room = std::int64_t{sums.keys} * sums.columns / sizeof(int) / (count_ + 1);
   // Each launch ends with multiprocessors idle, so it takes whole waves, and several.

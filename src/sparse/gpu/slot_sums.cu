@@ -107,11 +107,11 @@ __global__ void __launch_bounds__(kThreads, 3) slot_sums_kernel(const __grid_con
     Accumulator<kHeads> products[2] = {};
 #pragma unroll 1
     for (int first = 0; first < p.head_size; first += kDepth) {
-      const int depth = lesser(p.head_size - first, kDepth);
+      const int depth = min(p.head_size - first, kDepth);
       __syncthreads();
       block_copy<kThreads>(storage.k, row_format(p.k, depth), [&](int i) {
         const int key = storage.keys[i];
-        return GlobalRow<const T>{p.k.at<const T>(greater(key, 0), 0, first), key >= 0};
+        return GlobalRow<const T>{p.k.at<const T>(max(key, 0), 0, first), key >= 0};
       });
       block_copy<kThreads>(storage.q, row_format(p.q, depth), [&](int i) {
         return GlobalRow<const T>{p.q.at<const T>(row, first_head + i, first), i < heads};
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, 3) slot_sums_kernel(const __grid_con
             thread < heads ? read_number<T>(p.numbers, row, first_head + thread) : 0;
       }
       block_wait_for_copies();
-      warp_multiply_transposed(products, storage.k, warp_key, storage.q);
+      warp_mma_nt(products, storage.k, warp_key, storage.q);
     }
     if constexpr (IsTarget) {
       sums.add(products, heads, storage.numbers, p.scale);

@@ -37,7 +37,7 @@ struct Row {
   INSTRIDE_DEVICE float value(unsigned index) const { return static_cast<float>(element(index)); }
 
   INSTRIDE_DEVICE unsigned order(unsigned index) const {
-    const unsigned last = size - 1, found = Order::of(value(min(index, last)));
+    const unsigned last = size - 1, found = Order::of(value(::min(index, last)));
     return index <= last ? found : Order::kAbsent;
   }
 };
@@ -57,7 +57,7 @@ INSTRIDE_DEVICE float estimate_threshold(const Row<T>& row, int count, Select& s
                                          Storage& storage) {
   // Short runs of neighbours, evenly spread: about a sixteenth of the row.
   constexpr int kRun = 16, kLoads = 4, kBatch = kLoads * kThreads;
-  const int samples = clamped(row.size / (16 * kBatch), 1, kCapacity / kBatch) * kBatch;
+  const int samples = clamp(row.size / (16 * kBatch), 1, kCapacity / kBatch) * kBatch;
   const unsigned spacing = row.size / (samples / kRun);
 #pragma unroll 2
   for (unsigned first = threadIdx.x; first < samples; first += kBatch) {
@@ -71,7 +71,7 @@ INSTRIDE_DEVICE float estimate_threshold(const Row<T>& row, int count, Select& s
   // Four standard deviations to spare, unless that makes too many more likely than too few.
   const float share = __fdividef(samples, row.size), expected = share * count;
   const float wanted = fminf(expected + 4 * sqrtf(expected) + 4, share * (count + kCapacity) / 2);
-  const int rank = clamped(__float2int_ru(wanted), 1, samples);
+  const int rank = clamp(__float2int_ru(wanted), 1, samples);
   const Cut cut = select.find<T>(List{storage.values, samples}, rank, rank / 32);
   return fmaxf(Order::score(cut.order), -FLT_MAX);
 }

@@ -27,7 +27,7 @@ struct Order {
 
   /// The least number whose order is at most `order`.
   static INSTRIDE_DEVICE float score(unsigned order) {
-    return __uint_as_float(order > kZero ? min(order, kMinusInfinity) : kZero - order);
+    return __uint_as_float(order > kZero ? ::min(order, kMinusInfinity) : kZero - order);
   }
 };
 
@@ -74,7 +74,7 @@ class BlockSelect {
     unsigned low = 0, span = Order::kAbsent - 1;
     __syncthreads();
 #pragma unroll 1
-    for (int shift = 32 - kDigitBits;; shift = greater(shift - kDigitBits, 0)) {
+    for (int shift = 32 - kDigitBits;; shift = max(shift - kDigitBits, 0)) {
       warp_each(source, [&](unsigned, unsigned order) {
         if (order - low <= span) atomicAdd(bins + ((order - low) >> shift), 1);
       });
@@ -108,7 +108,7 @@ class BlockSelect {
     tied = __reduce_add_sync(kWholeWarp, lane < warp ? shared_.tied[lane] : 0);
 
     const unsigned earlier_lanes = (1U << lane) - 1;
-    int place = better + lesser(tied, cut.ties);
+    int place = better + min(tied, cut.ties);
     warp_each(source, [&](unsigned index, unsigned order) {
       const unsigned ties = __ballot_sync(kWholeWarp, order == cut.order);
       const bool taken = order < cut.order ||
@@ -126,7 +126,7 @@ class BlockSelect {
   static INSTRIDE_DEVICE void warp_each(const Source& source, Use use) {
     constexpr unsigned kLoads = kSelectBatch / 32;
     const unsigned size = source.size, run = ceil_div(size, kLoads * Threads) * kSelectBatch;
-    const unsigned begin = threadIdx.x / 32 * run, end = min(begin + run, size);
+    const unsigned begin = threadIdx.x / 32 * run, end = ::min(begin + run, size);
 #pragma unroll 1
     for (unsigned first = begin; first < end; first += kSelectBatch) {
       const unsigned own = first + threadIdx.x % 32;

@@ -52,7 +52,7 @@ INSTRIDE_DEVICE void multiply_half(Slab<T>& slab, const WideTile<T>& keys, int q
   const int side = quarter % 2;
   const bool is_scores = quarter < 2;
   Accumulator<kStepKeys> sums[1] = {};
-  warp_multiply_transposed(
+  warp_mma_nt(
       sums,
       is_scores ? slab.q.template part<kColumns>(side) : slab.dout.template part<kColumns>(side), 0,
       keys.template part<kColumns>(side));
@@ -61,8 +61,8 @@ INSTRIDE_DEVICE void multiply_half(Slab<T>& slab, const WideTile<T>& keys, int q
     for (int i = 0; i < 2; ++i) {
       const int slice = kValueSlices + 2 * unhoisted(side) + i;
       std::uint32_t left[4];
-      warp_load_block<Role::left>(left, slab.q, 0, slice);
-      multiply_slice<Role::right_stored_n_by_k>(sums[0], left, keys, slice);
+      warp_load_block<Role::a_k_major>(left, slab.q, 0, slice);
+      multiply_slice<Role::b_k_major>(sums[0], left, keys, slice);
     }
   }
 #pragma unroll
@@ -101,15 +101,14 @@ INSTRIDE_DEVICE void weigh(Slab<T>& slab, int pair, const RowStatistics& statist
 template <class T, int Slabs>
 INSTRIDE_DEVICE void add_dkv(const Storage<T, Slabs>& shared, const BackwardWork& work, int warp,
                              int key) {
-  constexpr Role kHeads = Role::right_stored_k_by_n;
+  constexpr Role kHeads = Role::b_n_major;
   const Attention& p = work.problem.forward;
   const int keys[2] = {__shfl_sync(kWholeWarp, key, Accumulator<16>::row(0)),
                        __shfl_sync(kWholeWarp, key, Accumulator<16>::row(1))};
   std::uint32_t left[Slabs][2][4];
 #pragma unroll
   for (int i = 0; i < 2 * Slabs; ++i) {
-    warp_load_block<Role::left_stored_k_by_m>(left[i / 2][i % 2], shared.slabs[i / 2].weights, 0,
-                                              i % 2);
+    warp_load_block<Role::a_m_major>(left[i / 2][i % 2], shared.slabs[i / 2].weights, 0, i % 2);
   }
 #pragma unroll 1
   for (int slice = warp; 16 * slice < p.head_size; slice += kSlabWarps * Slabs) {
@@ -171,11 +170,10 @@ __global__ void __launch_bounds__(32 * kSlabWarps * Slabs, Slabs == 1 ? 3 : 2)
       weigh(slab, quarter, statistics, p.scale, valid);
       __syncthreads();
       Fragment<T, kStepKeys> ds;
-      warp_load_block<Role::left>(ds.slices[0], slab.weights, 0, kDs);
-      warp_multiply<1>(&dq, &ds, shared.keys.template part<kDqColumns>(quarter));
+      warp_load_block<Role::a_k_major>(ds.slices[0], slab.weights, 0, kDs);
+      warp_mma_nn<1>(&dq, &ds, shared.keys.template part<kDqColumns>(quarter));
       if (has_tail) {
-        multiply_slice<Role::right_stored_k_by_n>(dq_tail, ds.slices[0], shared.keys,
-                                                  kValueSlices + quarter);
+        multiply_slice<Role::b_n_major>(dq_tail, ds.slices[0], shared.keys, kValueSlices + quarter);
       }
       __syncthreads();
     }

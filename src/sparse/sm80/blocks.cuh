@@ -149,7 +149,7 @@ INSTRIDE_DEVICE void multiply_slice(Accumulator<16>& d, const std::uint32_t (&le
                                     const Tile& tile, int slice) {
   std::uint32_t right[4];
   warp_load_block<As>(right, tile, 0, slice);
-  device::multiply_block<typename Tile::Element>(d, 0, left, right);
+  device::mma_16x16<typename Tile::Element>(d, 0, left, right);
 }
 
 }  // namespace instride::sparse::sm80

@@ -45,18 +45,18 @@ struct Queries {
   INSTRIDE_DEVICE void load(const WideTile<T>& tile, int side) {
 #pragma unroll
     for (int slice = 0; slice < kOwnSlices; ++slice) {
-      warp_load_block<Role::left>(body.slices[slice], tile.template part<kOwnColumns>(side), 0,
-                                  slice);
+      warp_load_block<Role::a_k_major>(body.slices[slice], tile.template part<kOwnColumns>(side), 0,
+                                       slice);
     }
 #pragma unroll
     for (int slice = 0; slice < kOwnTailSlices; ++slice) {
-      warp_load_block<Role::left>(tail.slices[slice], tile, 0, tail_slice(side, slice));
+      warp_load_block<Role::a_k_major>(tail.slices[slice], tile, 0, tail_slice(side, slice));
     }
   }
 
   INSTRIDE_DEVICE Accumulator<kStepKeys> multiply(const WideTile<T>& keys, int side,
                                                   bool has_tail) const {
-    constexpr Role kKeys = Role::right_stored_n_by_k;
+    constexpr Role kKeys = Role::b_k_major;
     Accumulator<kStepKeys> scores = {};
 #pragma unroll
     for (int slice = 0; slice < kOwnSlices; ++slice) {
@@ -147,16 +147,16 @@ __global__ void __launch_bounds__(64 * Slabs)
     Accumulator<kStepKeys> scores = q.multiply(keys, side, p.head_size > kValueSize);
     block_add_pairs(scores, shared.scores, warp);
     prepare(scores, p.scale, valid);
-    softmax.survey<false>(scores, softmax_scale(p)).apply(out);
+    softmax.update_max<false>(scores, softmax_scale(p)).apply(out);
     Fragment<T, kStepKeys> weights;
     StepSums sums;
-    softmax.weigh<0, 1>(weights, sums, scores, softmax_scale(p));
-    softmax.accept(sums);
-    warp_multiply<1>(&out, &weights, keys.template part<kOwnColumns>(side));
+    softmax.exponentiate<0, 1>(weights, sums, scores, softmax_scale(p));
+    softmax.add_sums(sums);
+    warp_mma_nn<1>(&out, &weights, keys.template part<kOwnColumns>(side));
   }
 
   const int first_head = block.first + warp / 2 * kSlabHeads;
-  if (stream.is_bad()) softmax.accept({{kNotANumber, kNotANumber}});
+  if (stream.is_bad()) softmax.add_sums({{kNotANumber, kNotANumber}});
   const auto finish = [&](int half) {
     return finish_row<T>(p, softmax, half, block.row, first_head + out.row(half), has_keys);
   };

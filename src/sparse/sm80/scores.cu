@@ -68,7 +68,7 @@ class StageLoad {
       });
     }
     weight_ = 0;
-    if (thread < lesser(heads, kHeads)) {
+    if (thread < min(heads, kHeads)) {
       const int head = first_head + thread;
       const float factor =
           p.q_scales.present() ? checked_scale(*p.q_scales.at<const float>(row, head)) : 1;
@@ -124,7 +124,7 @@ INSTRIDE_DEVICE void load_keys(Fragment<Operand<Stored>, kIndexSize>& keys, cons
   using Bits = std::conditional_t<kIsCode<Stored>, Code, std::uint16_t>;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int key = min(first_key + Accumulator<16>::row(half), p.ranges.keys - 1U);
+    const int key = ::min(first_key + Accumulator<16>::row(half), p.ranges.keys - 1U);
     const Bits* pair = p.k.at<const Bits>(key, 0, Accumulator<16>::column(0));
 #pragma unroll
     for (int i = 0; i < kIndexSize / 8; ++i, pair += 8 * p.k.column) {
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Indexer& p = params.problem.indexer;
   const int first_key = static_cast<int>(blockIdx.x % params.key_tiles) * kKeys;
   const int first_row = static_cast<int>(blockIdx.x / params.key_tiles) * params.block_rows;
-  const int rows = lesser(params.block_rows, p.rows - first_row);
+  const int rows = min(params.block_rows, p.rows - first_row);
   const int warp_key = first_key + static_cast<int>(threadIdx.x / 32) * 32;
   const int key = warp_key + HeadSums::own_key();
   const auto write = [&](int row, float score) {
@@ -180,16 +180,16 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Step next = step.next(p.heads);
     if (next.rows != 0) load.start(p, first_row + next.row(), next.first_head, storage, stage ^ 1);
 
-    const int heads = lesser(p.heads - step.first_head, kHeads);
+    const int heads = min(p.heads - step.first_head, kHeads);
 #pragma unroll 1
     for (int first = 0; first < heads; first += 16) {
       Accumulator<16> products[2] = {};
 #pragma unroll
       for (int slice = 0; slice < kIndexSize / 16; ++slice) {
         std::uint32_t queries[4];
-        warp_load_block<Role::right_stored_n_by_k>(queries, storage.q[stage], first, slice);
-        device::multiply_block<T>(products[0], 0, keys[0].slices[slice], queries);
-        device::multiply_block<T>(products[1], 0, keys[1].slices[slice], queries);
+        warp_load_block<Role::b_k_major>(queries, storage.q[stage], first, slice);
+        device::mma_16x16<T>(products[0], 0, keys[0].slices[slice], queries);
+        device::mma_16x16<T>(products[1], 0, keys[1].slices[slice], queries);
       }
       sums.add(products, heads - first,
                [&](int head) { return ScoreTerm{storage.weights[stage][first + head]}; });
@@ -215,7 +215,7 @@ Status scores(const Scores& problem, const Launch& launch) {
   const auto blocks = [&] {
     return params.key_tiles * ceil_div<std::int64_t>(p.rows, params.block_rows);
   };
-  while (params.block_rows > 1 && blocks() < 2 * launch.device.multiprocessors) {
+  while (params.block_rows > 1 && blocks() < 2 * launch.device.sm_count) {
     params.block_rows /= 2;
   }
   const auto run = [&]<class Stored>() {

@@ -47,7 +47,7 @@ INSTRIDE_DEVICE void compute_dq(const BackwardWork& work, BackwardStorage<T, Hea
   if (length > 0) load_heads(work, shared, row, first_head, warp);
   std::conditional_t<Heads == 64, DqOf64Heads<T, D>, DqOfFewHeads<T, Heads, D>> dq(work.problem,
                                                                                    shared, warp);
-  Cursor<1> cursor;
+  PipelineState<1> cursor;
 #pragma unroll 1
   for (int slot = 0; slot < length; slot += kTileKeys, cursor.advance()) {
     const int key = pending.get(p.slots);
@@ -69,7 +69,7 @@ template <class T, int Heads, int D>
 INSTRIDE_DEVICE void add_to_dkv(const BackwardWork& work, BackwardStorage<T, Heads, D>& shared,
                                 int length, int warp) {
   constexpr int kSlices = Heads / 16;
-  Cursor<1> cursor;
+  PipelineState<1> cursor;
 #pragma unroll 1
   for (int slot = 0; slot < length; slot += kTileKeys) {
     Fragment<T, Heads> p, ds;
@@ -77,21 +77,20 @@ INSTRIDE_DEVICE void add_to_dkv(const BackwardWork& work, BackwardStorage<T, Hea
     shared.ring.wait(cursor);
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) {
-      warp_load_block<Role::left_stored_k_by_m>(p.slices[i], shared.p, 16 * i, warp);
-      warp_load_block<Role::left_stored_k_by_m>(ds.slices[i], shared.ds, 16 * i, warp);
+      warp_load_block<Role::a_m_major>(p.slices[i], shared.p, 16 * i, warp);
+      warp_load_block<Role::a_m_major>(ds.slices[i], shared.ds, 16 * i, warp);
     }
     const int* of_warp = shared.keys[cursor.parity()] + 16 * warp;
     const int keys[2] = {of_warp[dkv.row(0)], of_warp[dkv.row(1)]};
     shared.ring.template warp_release<true>(cursor);
     const auto add_panel = [&](int panel, bool has_values) INSTRIDE_INLINED {
-      warpgroup_multiply<0, kSlices>(dkv, ds, shared.q.template part<kPanelColumns>(panel), false);
-      warpgroup_wait<0>(dkv);
+      wgmma_start(dkv, ds, mn_major(shared.q.template part<kPanelColumns>(panel)), false);
+      wgmma_wait<0>(dkv);
       dkv.scale_rows({work.problem.forward.scale, work.problem.forward.scale});
       if (has_values) {
         pin(dkv);
-        warpgroup_multiply<0, kSlices>(dkv, p, shared.dout.template part<kPanelColumns>(panel),
-                                       true);
-        warpgroup_wait<0>(dkv);
+        wgmma_start(dkv, p, mn_major(shared.dout.template part<kPanelColumns>(panel)), true);
+        wgmma_wait<0>(dkv);
       }
       work.sums.warp_add(dkv, keys, panel * kPanelColumns);
     };
@@ -141,7 +140,7 @@ Status backward(const AttentionBackward& problem, const Launch& launch) {
                       heads <= 16   ? launch_blocks<16>
                       : heads <= 32 ? launch_blocks<32>
                                     : launch_blocks<64>,
-                      launch, launch.device.multiprocessors / greater(ceil_div(heads, 64), 1));
+                      launch, launch.device.sm_count / max(ceil_div(heads, 64), 1));
 }
 
 }  // namespace instride::sparse::sm90

@@ -18,10 +18,10 @@ struct BackwardStorage {
   SharedTile<T, Heads, kTileKeys> ds;  ///< Without the scale, under which float16 would underflow.
   alignas(16) RowStatistics statistics[Heads];
   int keys[2][kTileKeys];
-  Ring<1> ring;
+  Pipeline<1> ring;
 };
 
 /// Waits for all the warps that hold dq.
-INSTRIDE_DEVICE void meet_query_warps() { meet<kQueryThreads>(2); }
+INSTRIDE_DEVICE void meet_query_warps() { named_sync<kQueryThreads>(2); }
 
 }  // namespace instride::sparse::sm90

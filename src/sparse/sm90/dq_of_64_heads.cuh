@@ -18,14 +18,14 @@ class DqOf64Heads {
   INSTRIDE_DEVICE DqOf64Heads(const AttentionBackward& problem, Shared& shared, int warp)
       : problem_(problem), shared_(shared), warpgroup_(warp / 4), own_heads_(warp % 4 * 16) {}
 
-  INSTRIDE_DEVICE void step(const int* keys, Cursor<1> cursor) {
+  INSTRIDE_DEVICE void step(const int* keys, PipelineState<1> cursor) {
     Product product;
     if (warpgroup_ == 0) {
       hand_over_weights(product, keys, cursor);
     } else {
       hand_over_slopes(product);
     }
-    shared_.ring.announce(cursor);
+    shared_.ring.commit(cursor);
     meet_query_warps();
     add_to_dq(product);
   }
@@ -61,9 +61,9 @@ class DqOf64Heads {
         tile.bytes[own_heads_ * kPanelRowBytes + tile.offset(lane % 16, 2 * slice + lane / 16)]);
   }
 
-  INSTRIDE_DEVICE void hand_over_weights(Product& p, const int* keys, Cursor<1> cursor) {
-    WarpgroupBatch().multiply_transposed<D / 16>(p, shared_.q, shared_.kv, false);
-    warpgroup_wait<0>(p);
+  INSTRIDE_DEVICE void hand_over_weights(Product& p, const int* keys, PipelineState<1> cursor) {
+    wgmma_start(p, k_major(shared_.q).unhoisted(), k_major(shared_.kv).unhoisted(), false);
+    wgmma_wait<0>(p);
     const float scale2 = problem_.forward.scale * kLog2E;
 #pragma unroll
     for (int i = 0; i < kTileKeys / 2; ++i) {
@@ -88,8 +88,8 @@ class DqOf64Heads {
   }
 
   INSTRIDE_DEVICE void hand_over_slopes(Product& slopes) {
-    WarpgroupBatch().multiply_transposed<kValueSize / 16>(slopes, shared_.dout, shared_.kv, false);
-    warpgroup_wait<0>(slopes);
+    wgmma_start(slopes, k_major(shared_.dout).unhoisted(), k_major(shared_.kv).unhoisted(), false);
+    wgmma_wait<0>(slopes);
 #pragma unroll
     for (int i = 0; i < kTileKeys / 2; ++i) slopes.values[i] -= statistics(i / 2 % 2).delta;
     meet_query_warps();
@@ -114,21 +114,20 @@ class DqOf64Heads {
 
   /// The registers that wgmma can write do not hold the tail too, so it passes through `product`.
   INSTRIDE_DEVICE void add_to_dq(Product& product) {
-    constexpr int kSlices = kTileKeys / 16;
     if constexpr (D > kValueSize) {
       const auto& keys = shared_.kv.template part<kPanelColumns>(kValueSize / kPanelColumns);
-      warpgroup_multiply<0, kSlices>(product, shared_.ds, keys, false);
+      wgmma_start(product, k_major(shared_.ds), mn_major(keys), false);
     }
-    warpgroup_multiply<0, kSlices>(dq_, shared_.ds, shared_.kv.template part<kHalf>(warpgroup_),
-                                   true);
+    wgmma_start(dq_, k_major(shared_.ds), mn_major(shared_.kv.template part<kHalf>(warpgroup_)),
+                true);
     if constexpr (D > kValueSize) {
-      warpgroup_wait<1>(product);
+      wgmma_wait<1>(product);
 #pragma unroll
       for (int i = 0; i < kHalfTail / 2; ++i) {
         tail_.values[i] += warpgroup_ == 0 ? product.values[i] : product.values[kHalfTail / 2 + i];
       }
     }
-    warpgroup_wait<0>(dq_);
+    wgmma_wait<0>(dq_);
   }
 
   const AttentionBackward& problem_;

@@ -34,9 +34,9 @@ class DqOfFewHeads {
   INSTRIDE_DEVICE DqOfFewHeads(const AttentionBackward& problem, Shared& shared, int warp)
       : problem_(problem), p_(problem.forward), shared_(shared), warp_(warp) {}
 
-  INSTRIDE_DEVICE void step(const int* keys, Cursor<1> cursor) {
+  INSTRIDE_DEVICE void step(const int* keys, PipelineState<1> cursor) {
     hand_over_slopes(keys, cursor);
-    meet<kWarpgroupThreads>(warp_ / 4);
+    named_sync<kWarpgroupThreads>(warp_ / 4);
     add_to_dq();
   }
 
@@ -50,7 +50,7 @@ class DqOfFewHeads {
     }
     meet_query_warps();
     const Array& target = problem_.dq;
-    const int chunks = lesser(Heads, p_.heads - first_head) * (D / 8);
+    const int chunks = min(Heads, p_.heads - first_head) * (D / 8);
     for (int i = 32 * warp_ + lane_index(); i < chunks; i += kQueryThreads) {
       const int head = i / (D / 8), column = i % (D / 8) * 8;
       const auto chunk = Chunk<T>::load(shared_.kv.bytes + shared_.kv.offset(head, column / 8));
@@ -65,7 +65,7 @@ class DqOfFewHeads {
 
   INSTRIDE_DEVICE int own_heads() const { return warp_ / 4 * kOwnHeads; }
 
-  INSTRIDE_DEVICE void hand_over_slopes(const int* keys, Cursor<1> cursor) {
+  INSTRIDE_DEVICE void hand_over_slopes(const int* keys, PipelineState<1> cursor) {
     // The registers that wgmma can write hold only one of the two products.
     Result product, p, ds;
     const int first_key = warp_ % 4 * 16;
@@ -73,9 +73,8 @@ class DqOfFewHeads {
     const auto statistics = [&](int entry) {
       return shared_.statistics[own_heads() + p.column(entry)];
     };
-    WarpgroupBatch().multiply_transposed<D / 16>(product, shared_.kv, shared_.q, false,
-                                                 own_heads());
-    warpgroup_wait<0>(product);
+    wgmma_start(product, k_major(shared_.kv).unhoisted(), own_rows(shared_.q), false);
+    wgmma_wait<0>(product);
 #pragma unroll
     for (int i = 0; i < 2 * p.kPerRow; ++i) {
       const float weight =
@@ -83,9 +82,8 @@ class DqOfFewHeads {
       p.at(i % 2, i / 2) = valid[i % 2] && statistics(i / 2).is_used() ? weight : 0;
     }
     pin(p);
-    WarpgroupBatch().multiply_transposed<kValueSize / 16>(product, shared_.kv, shared_.dout, false,
-                                                          own_heads());
-    warpgroup_wait<0>(product);
+    wgmma_start(product, k_major(shared_.kv).unhoisted(), own_rows(shared_.dout), false);
+    wgmma_wait<0>(product);
 #pragma unroll
     for (int i = 0; i < 2 * p.kPerRow; ++i) {
       const float slope = product.at(i % 2, i / 2) - statistics(i / 2).delta;
@@ -98,16 +96,20 @@ class DqOfFewHeads {
     full.arrive();
   }
 
+  template <class Tile>
+  INSTRIDE_DEVICE auto own_rows(const Tile& tile) const {
+    return k_major(tile).unhoisted().from_row(own_heads());
+  }
+
   INSTRIDE_DEVICE void add_to_dq() {
-    {
-      const WarpgroupBatch batch;
+    wgmma_fence();
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        batch.add_both_transposed(dq_[panel], shared_.kv.template part<kPanelColumns>(panel),
-                                  shared_.ds, own_heads());
-      }
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const auto keys = mn_major(shared_.kv.template part<kPanelColumns>(panel)).unhoisted();
+      wgmma<keys.kSlices>(dq_[panel], keys, own_rows(shared_.ds), true);
     }
-    warpgroup_wait<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
 #pragma unroll
     for (Result& part : dq_) pin(part);
   }

@@ -28,7 +28,7 @@ class FewAdder {
         wait_and_scale(out);
         add(out);
         is_last = shared_.is_last[cursor_.stage()] != 0;
-        warpgroup_wait<0>();
+        wgmma_wait<0>();
 #pragma unroll
         for (auto& part : out) pin(part);
       }
@@ -63,12 +63,14 @@ class FewAdder {
     const auto& values = shared_.stages[cursor_.stage()];
 #pragma unroll
     for (auto& part : out) pin(part);
-    const WarpgroupBatch batch;
+    wgmma_fence();
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      batch.add_both_transposed(out[panel], values.template part<kPanelColumns>(panel),
-                                shared_.weights(cursor_.stage()));
+      const auto p = k_major(shared_.weights(cursor_.stage())).unhoisted();
+      wgmma<kTileKeys / 16>(
+          out[panel], mn_major(values.template part<kPanelColumns>(panel)).unhoisted(), p, true);
     }
+    wgmma_commit();
   }
 
   /// Through the stage that brought the last factors, whose q the scorer has taken.
@@ -80,12 +82,12 @@ class FewAdder {
       rounded.round_from(out[panel]);
 #pragma unroll
       for (int i = 0; i < rounded.kSlices; ++i) {
-        store_matrices<true>(block_address<Role::left_stored_k_by_m>(stage, 16 * i, warp_) +
-                                 panel * stage.kPanelBytes,
-                             rounded.slices[i]);
+        store_matrices<true>(
+            block_address<Role::a_m_major>(stage, 16 * i, warp_) + panel * stage.kPanelBytes,
+            rounded.slices[i]);
       }
     }
-    meet<kWarpgroupThreads>(1);
+    named_sync<kWarpgroupThreads>(1);
     const Array& target = params_.p.out;
     const int own = warp_ % 2 * 32 + lane_index();
     const auto for_chunks = [&](auto write) {
@@ -107,7 +109,7 @@ class FewAdder {
   const ForwardParams& params_;
   ForwardStorage<T, D>& shared_;
   const int warp_;
-  Cursor<kStages> cursor_;
+  PipelineState<kStages> cursor_;
 };
 
 template <class T, int D>
@@ -127,7 +129,7 @@ __global__ void __launch_bounds__(4 * kWarpgroupThreads, 1)
   } else {
     set_registers<kLoaderRegisters, kAtLaunch>();
     Loader<T, D, true> loader(params, shared, warp - 8);
-    Cursor<kStages> cursor;
+    PipelineState<kStages> cursor;
 #pragma unroll 1
     for (bool done = false; !done; cursor.advance()) {
       done = loader.done();

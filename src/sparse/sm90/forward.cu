@@ -22,7 +22,7 @@ INSTRIDE_DEVICE void add_values(const ForwardParams& params, ForwardStorage<T, D
   constexpr int kColumns = kValueSize / 2;
   const Attention& p = params.p;
   Loader<T, D> loader(params, shared, warp);
-  Cursor<kStages> cursor;
+  PipelineState<kStages> cursor;
   float factors[2];
   const auto wait_for_stage = [&] {
     shared.weighed[cursor.stage()].wait(cursor.parity());
@@ -46,11 +46,11 @@ INSTRIDE_DEVICE void add_values(const ForwardParams& params, ForwardStorage<T, D
       wait_for_stage();
       if (warp_any(factors[0] != 1 || factors[1] != 1)) out.scale_rows(factors);
       pin(out);
-      warpgroup_multiply<0, kTileKeys / 16>(
-          out, shared.weights(stage), shared.stages[stage].template part<kColumns>(warp / 4), true);
+      wgmma_start(out, k_major(shared.weights(stage)),
+                  mn_major(shared.stages[stage].template part<kColumns>(warp / 4)), true);
       is_last = shared.is_last[stage] != 0;
-      warpgroup_wait<0>(out);
-      meet<32 * kLoaderWarps>(1);
+      wgmma_wait<0>(out);
+      named_sync<32 * kLoaderWarps>(1);
       refill();
     }
     wait_for_stage();
@@ -89,7 +89,7 @@ Status forward(const Attention& p, const Launch& launch) {
   const int head_blocks = ceil_div(p.heads, kHeads);
   const ForwardParams params{p, Divisor(head_blocks), p.rows * head_blocks};
   return with_shape(p, [&]<class T, int D>() {
-    const int blocks = lesser(params.items, launch.device.multiprocessors);
+    const int blocks = min(params.items, launch.device.sm_count);
     const Grid grid{dim3(blocks), (p.heads <= kFewHeads ? 4 : 3) * kWarpgroupThreads,
                     kHopperBytes<ForwardStorage<T, D>>};
     if (p.heads <= kFewHeads) return launch_kernel<few_heads_kernel<T, D>>(grid, params, launch);

@@ -45,8 +45,8 @@ struct ForwardStorage {
     __syncthreads();
   }
 
-  INSTRIDE_DEVICE Square<T>& weights(int stage) {
-    return reinterpret_cast<Square<T>*>(stages[stage].bytes)[kValueSize / kPanelColumns];
+  INSTRIDE_DEVICE Tile64<T>& weights(int stage) {
+    return reinterpret_cast<Tile64<T>*>(stages[stage].bytes)[kValueSize / kPanelColumns];
   }
 };
 
@@ -75,7 +75,7 @@ class Loader {
     const bool is_last = !is_q && next_slot_ >= length_;
     const PendingKey key = key_;
     // Loads return in order, so this one must not queue behind the copies.
-    key_.fetch(p.slots, row, own_slot(next_slot_, warp_), greater(length_, 0));
+    key_.fetch(p.slots, row, own_slot(next_slot_, warp_), max(length_, 0));
     warp_gather<D>(shared_.stages[stage], warp_, is_q ? p.q.at<const T>(row) : p.kv.at<const T>(0),
                    is_q ? p.q.head : p.kv.row, index);
     shared_.loaded[stage].arrive_after_copies();
@@ -160,17 +160,16 @@ class Scorer {
 #pragma unroll
     for (int slice = kHeldColumns / 16; slice < D / 16; ++slice) {
       std::uint32_t words[4];
-      warp_load_block<Role::left>(words, stage, 16 * warp_, slice);
+      warp_load_block<Role::a_k_major>(words, stage, 16 * warp_, slice);
       store_matrices<true>(
-          block_address<Role::left_stored_k_by_m>(shared_.q_rest, 16 * slice - kHeldColumns, warp_),
-          words);
+          block_address<Role::a_m_major>(shared_.q_rest, 16 * slice - kHeldColumns, warp_), words);
     }
 #pragma unroll
     for (int slice = 0; slice < q_.kSlices; ++slice) {
-      warp_load_block<Role::left>(q_.slices[slice], stage, 16 * warp_, slice);
+      warp_load_block<Role::a_k_major>(q_.slices[slice], stage, 16 * warp_, slice);
     }
     fence_for_async_reads();
-    meet<kWarpgroupThreads>();
+    named_sync<kWarpgroupThreads>();
   }
 
   /// The weights before are handed over only once this product is under way. Theirs then runs
@@ -184,17 +183,19 @@ class Scorer {
     if (late) before.arrive();
     loaded.wait(cursor_.parity());
     fence_for_async_reads();
-    const WarpgroupBatch batch;
-    batch.multiply_transposed<kHeldColumns / 16>(scores, q_, keys, false);
+    wgmma_fence();
+    wgmma<kHeldColumns / 16>(scores, q_, k_major(keys).unhoisted(), false);
     if (!late) before.arrive();
-    batch.add_both_transposed<kHeldColumns / 16>(scores, shared_.q_rest, keys);
+    const auto q_rest = mn_major(shared_.q_rest).unhoisted();
+    wgmma<q_rest.kSlices>(scores, q_rest, k_major(keys).unhoisted(), true, 0, kHeldColumns / 16);
+    wgmma_commit();
   }
 
   /// Returns whether the tile has a key.
   INSTRIDE_DEVICE bool weigh(Accumulator<kTileKeys>& scores, OnlineSoftmax& softmax) {
     const int stage = cursor_.stage();
     const auto valid = reinterpret_cast<const uint2&>(shared_.valid[stage]);
-    warpgroup_wait<0>(scores);
+    wgmma_wait<0>(scores);
     bool has_key = true;
     if ((valid.x & valid.y) != ~0U) {
       has_key = (valid.x | valid.y) != 0;
@@ -211,13 +212,13 @@ class Scorer {
     // Constants in the padding let the compiler drop its share of the softmax.
 #pragma unroll
     for (int entry = 0; Few && entry < scores.kPerRow; ++entry) scores.at(1, entry) = 0;
-    put(softmax.survey<false>(scores, params_.p.scale).factors);
+    put(softmax.update_max<false>(scores, params_.p.scale).factors);
     Fragment<T, kTileKeys> weights;
     StepSums sums;
-    softmax.weigh<0, weights.kSlices>(weights, sums, scores, params_.p.scale);
-    softmax.accept(sums);
-    if constexpr (D > kValueSize) meet<kWarpgroupThreads>();
-    Square<T>& target = shared_.weights(stage);
+    softmax.exponentiate<0, weights.kSlices>(weights, sums, scores, params_.p.scale);
+    softmax.add_sums(sums);
+    if constexpr (D > kValueSize) named_sync<kWarpgroupThreads>();
+    Tile64<T>& target = shared_.weights(stage);
     if constexpr (Few) {
 #pragma unroll
       for (int i = 0; i < weights.kSlices; i += 2) {
@@ -235,7 +236,7 @@ class Scorer {
   const ForwardParams& params_;
   ForwardStorage<T, D>& shared_;
   const int warp_;
-  Cursor<kStages> cursor_;
+  PipelineState<kStages> cursor_;
   Fragment<T, kHeldColumns> q_;
 };
 

@@ -26,7 +26,7 @@ INSTRIDE_DEVICE void warp_gather(SharedTile<T, Rows, TileColumns>& tile, int war
 #pragma unroll
   for (int first = 0; first < kWarpRows; first += 4) {
     const int row = first + lane / 8, own = __shfl_sync(kWholeWarp, index, row);
-    const T* source = origin + static_cast<unsigned>(greater(own, 0)) * stride + lane % 8 * 8;
+    const T* source = origin + static_cast<unsigned>(max(own, 0)) * stride + lane % 8 * 8;
     const std::uint32_t target =
         tile.address() + kWarpRows * warp * kPanelRowBytes + tile.offset(row, lane % 8);
 #pragma unroll

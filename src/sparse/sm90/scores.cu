@@ -31,14 +31,13 @@ struct Params {
   int span_keys;
 };
 
-/// Two E4M3 codes pass for one 16-bit element.
 template <class T, bool E4m3>
 struct Storage {
-  static constexpr int kDepth = E4m3 ? kIndexSize / 2 : kIndexSize;
+  using Element = std::conditional_t<E4m3, Fp8, T>;
 
-  SharedTile<T, kColumns, kDepth> q[kWarpgroups];
-  SharedTile<T, kStepKeys, kDepth> k[kStages];
-  Ring<kStages> ring;
+  SharedTile<Element, kColumns, kIndexSize> q[kWarpgroups];
+  SharedTile<Element, kStepKeys, kIndexSize> k[kStages];
+  Pipeline<kStages> ring;
 };
 
 INSTRIDE_DEVICE float read_weight(const Indexer& p, int row, int head) {
@@ -54,7 +53,7 @@ INSTRIDE_DEVICE float read_weight(const Indexer& p, int row, int head) {
 /// A whole warp: the whole steps of `span` that hold the ranges of `rows`, at most 32.
 INSTRIDE_DEVICE Range keys_needed(const Indexer& p, Range rows, Range span) {
   Range own = lane_index() < rows.size() ? p.ranges.of(rows.begin + lane_index()) : Range{};
-  own = {greater(own.begin, span.begin), lesser(own.end, span.end)};
+  own = {max(own.begin, span.begin), min(own.end, span.end)};
   if (own.size() <= 0) own = {span.end, span.begin};
   const int begin = __reduce_min_sync(kWholeWarp, own.begin);
   const int end = __reduce_max_sync(kWholeWarp, own.end);
@@ -102,17 +101,13 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
   __syncwarp();
 
   // The count of instructions sets the speed, and with known stages there are fewer.
-  const auto take_step = [&](Cursor<kStages> cursor, int key) INSTRIDE_INLINED {
+  const auto take_step = [&](PipelineState<kStages> cursor, int key) INSTRIDE_INLINED {
     shared.ring.wait(cursor);
-    if constexpr (E4m3) {
-      warpgroup_multiply_e4m3(products, shared.k[cursor.stage()], shared.q[warp / 4]);
-    } else {
-      warpgroup_multiply_transposed(products, shared.k[cursor.stage()], shared.q[warp / 4]);
-    }
+    wgmma_start(products, k_major(shared.k[cursor.stage()]), k_major(shared.q[warp / 4]), false);
     const float scale = E4m3 ? checked_scale(next_scale) : 1;
     k_scale += kStepKeys * p.k_scales.row;
     if (E4m3 && key + kStepKeys < scaled) next_scale = __ldg(k_scale);
-    warpgroup_wait<0>(products);
+    wgmma_wait<0>(products);
     shared.ring.warp_release(cursor);
     float sums[Rows];
     const auto sum_heads = [&](auto has_head) INSTRIDE_INLINED {
@@ -139,7 +134,7 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       Own& own = rows[i];
-      const float sum = add_across(sums[2 * i], sums[lesser(2 * i + 1, Rows - 1)], 2) * scale;
+      const float sum = add_across(sums[2 * i], sums[min(2 * i + 1, Rows - 1)], 2) * scale;
       const float score = static_cast<unsigned>(key - own.begin) < own.scored ? sum : -kInfinity;
       if (key < own.stored) *own.target = score;
       own.target += kStepKeys * problem.scores.column;
@@ -152,7 +147,7 @@ INSTRIDE_DEVICE void score_keys(const Scores& problem, Storage<T, E4m3>& shared,
     for (unsigned stage = 0; stage < kStages; ++stage) {
       const unsigned step = lap * kStages + stage;
       if (step * kStepKeys >= static_cast<unsigned>(keys.size())) return;
-      take_step(Cursor<kStages>(step), static_cast<int>(step * kStepKeys));
+      take_step(PipelineState<kStages>(step), static_cast<int>(step * kStepKeys));
     }
   }
 }
@@ -165,18 +160,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int block = static_cast<int>(blockIdx.x), row_block = params.spans.divide(block);
   const int first_key = (block - row_block * params.spans.value()) * params.span_keys;
   const int first_row = row_block * kWarpgroups * Rows;
-  const Range rows{first_row, lesser(first_row + kWarpgroups * Rows, p.rows)};
-  const Range span{first_key, first_key + lesser(params.span_keys, p.ranges.keys - first_key)};
+  const Range rows{first_row, min(first_row + kWarpgroups * Rows, p.rows)};
+  const Range span{first_key, first_key + min(params.span_keys, p.ranges.keys - first_key)};
   const Range keys = keys_needed(p, rows, span);
 
   if (threadIdx.x == 0) shared.ring.initialize(4 * kWarpgroups), publish_barriers();
   for (int i = 0; i < kWarpgroups && keys.size() > 0; ++i) {
-    block_copy<kThreads>(shared.q[i], {shared.kDepth, 1, true}, [&](int column) {
+    block_copy<kThreads>(shared.q[i], {kIndexSize, 1, true}, [&](int column) {
       const int row = first_row + i * Rows + column / (kColumns / Rows);
       const int head = column % (kColumns / Rows);
-      using Element = std::conditional_t<E4m3, std::uint8_t, T>;
-      return GlobalRow<const T>{reinterpret_cast<const T*>(p.q.at<const Element>(row, head)),
-                                row < p.rows && head < p.heads};
+      using Element = const typename Storage<T, E4m3>::Element;
+      return GlobalRow<Element>{p.q.at<Element>(row, head), row < p.rows && head < p.heads};
     });
   }
   for (int row = rows.begin; row < rows.end && params.scores.fills; ++row) {
@@ -194,7 +188,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4 * kWarpgroups) {
     score_keys<Rows>(params.scores, shared, first_row + warp / 4 * Rows, keys, warp);
   } else if (elect_one()) {
-    Cursor<kStages> cursor;
+    PipelineState<kStages> cursor;
     for (int key = keys.begin; key < keys.end; key += kStepKeys, cursor.advance()) {
       load_tile(shared.k[cursor.stage()], params.k, {key, 0, 0}, shared.ring.acquire(cursor));
     }
@@ -206,16 +200,16 @@ Status launch_blocks(const Scores& scores, const Launch& launch) {
   // Enough blocks that the last wave is a small part, each long enough to pay for loading q.
   constexpr int kWaves = 20, kLeastSteps = 16;
   using Shared = Storage<T, E4m3>;
+  constexpr int kBytes = sizeof(typename Shared::Element);
   const Indexer& p = scores.indexer;
   const int row_blocks = ceil_div(p.rows, kWarpgroups * Rows);
   const int steps = ceil_div(p.ranges.keys, kStepKeys);
-  const int spans = ceil_div(kWaves * launch.device.multiprocessors, row_blocks);
-  const int span_steps = greater(ceil_div(steps, spans), kLeastSteps);
+  const int spans = ceil_div(kWaves * launch.device.sm_count, row_blocks);
+  const int span_steps = max(ceil_div(steps, spans), kLeastSteps);
   Params params{{}, scores, Divisor(ceil_div(steps, span_steps)), span_steps * kStepKeys};
   const MapAxis none{1, 0, 1};
-  INSTRIDE_TRY(
-      make_tensor_map(params.k, p.k.data, {Shared::kDepth},
-                      {{{p.ranges.keys, p.k.row / (E4m3 ? 2 : 1), kStepKeys}, none, none}}));
+  INSTRIDE_TRY(make_tensor_map(params.k, p.k.data, {kIndexSize, kBytes, kPanelRowBytes / kBytes},
+                               {{{p.ranges.keys, p.k.row, kStepKeys}, none, none}}));
   return launch_kernel<scores_kernel<Rows, T, E4m3>>(
       {dim3(row_blocks * params.spans.value()), kThreads, kHopperBytes<Shared>}, params, launch);
 }

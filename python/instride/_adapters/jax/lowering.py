@@ -1,4 +1,4 @@
-"""Lowers the primitive to the custom call that src/xla/handler.hpp describes."""
+"""Lowers the primitive to the custom call that src/bindings/xla/handler.hpp describes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ for _name, _handler in _core.xla_handlers(_MINOR_VERSION).items():
 
 def lower(platform: str, context: Any, *values: Any, call: Call, kept: Flags) -> list[Any]:
     bases, foresight = _choose_views(platform, context.avals_in, values, call)
-    engine, workspace_bytes, declined, _ = foresight.choice
+    engine, workspace_bytes, declined, *_ = foresight.choice
     warn_of_layouts(engine, declined)
     written = call.written(foresight.tensors)
     for (slot, x), (_, _, dtype) in zip(written, call.results, strict=True):
