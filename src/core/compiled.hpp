@@ -44,10 +44,10 @@ Status if_compiled(const Arguments&... arguments) {
 /// The same for the instances of a `*.typed.cu` file. One of the arguments is a `Launch`.
 template <bool Compiled, auto ForBFloat16, auto ForFloat16, class... Arguments>
 Status by_type(const Arguments&... arguments) {
-  return std::get<const Launch&>(std::tie(arguments...)).dtype == DType::bfloat16
-         ? if_compiled < Compiled && is_compiled(DType::bfloat16),
-         ForBFloat16 > (arguments...) : if_compiled < Compiled && is_compiled(DType::float16),
-         ForFloat16 > (arguments...);
+  if (std::get<const Launch&>(std::tie(arguments...)).dtype == DType::bfloat16) {
+    return if_compiled<(Compiled && is_compiled(DType::bfloat16)), ForBFloat16>(arguments...);
+  }
+  return if_compiled<(Compiled && is_compiled(DType::float16)), ForFloat16>(arguments...);
 }
 
 /// For a `template <DType> Status function(...)`.

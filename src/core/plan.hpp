@@ -37,10 +37,13 @@ Status check_served(const Description& description) {
 /// The base of an operation that has no table of kernels yet.
 template <class Row>
 struct OneAlgorithm {
-  using Kernels = Row;
+  struct Kernels {
+    const Row* row = nullptr;
+    operator const Row&() const { return *row; }
+  };
   template <class... Any>
-  static Row choose_kernels(const Row& row, const Any&... /*any*/) {
-    return row;
+  static Kernels choose_kernels(const Row& row, const Any&... /*any*/) {
+    return {&row};
   }
 };
 
