@@ -2,7 +2,7 @@
 #include "attention/support.hpp"
 #include "build_config.hpp"
 #include "cache/support.hpp"
-#include "gemm/support.hpp"
+#include "gemm/host/support.hpp"
 #include "quant/support.hpp"
 #include "sparse/support.hpp"
 

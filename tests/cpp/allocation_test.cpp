@@ -10,7 +10,7 @@
 #include "call.hpp"
 #include "core/checked_call.hpp"
 #include "core/threads.hpp"
-#include "gemm/support.hpp"
+#include "gemm/host/support.hpp"
 #include "gemm_call.hpp"
 #include "sparse_call.hpp"
 

@@ -1,7 +1,7 @@
 // Spoils valid calls of the product family, and expects each to be refused.
 #pragma once
 
-#include "gemm/validate.hpp"
+#include "gemm/host/validate.hpp"
 #include "gemm_call.hpp"
 
 namespace instride::test {

@@ -2,7 +2,7 @@
 // plain products of the dequantised values.
 #include <cmath>
 
-#include "gemm/operands.hpp"
+#include "gemm/host/operands.hpp"
 #include "gemm_call.hpp"
 #include "quant/validate.hpp"
 

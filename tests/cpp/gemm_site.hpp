@@ -1,8 +1,8 @@
 // A made-up card, for tests of the products' lowering and support table.
 #pragma once
 
-#include "gemm/operands.hpp"
-#include "gemm/support.hpp"
+#include "gemm/host/operands.hpp"
+#include "gemm/host/support.hpp"
 #include "gemm_call.hpp"
 
 namespace instride::test {

@@ -1,7 +1,7 @@
 // Which products the Hopper engine gives to its small kernel, and in what tiles.
 #include <random>
 
-#include "gemm/sm90/small_plan.hpp"
+#include "gemm/decode/small.hpp"
 #include "gemm_site.hpp"
 
 namespace instride::test {

@@ -1,5 +1,5 @@
 // The programs that products lower to, and the support table on made-up cards.
-#include "gemm/engines.hpp"
+#include "gemm/host/engines.hpp"
 #include "gemm_site.hpp"
 
 namespace instride::test {

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "core/isa.hpp"
-#include "gemm/cpu/cursor.hpp"
-#include "gemm/engines.hpp"
+#include "gemm/cpu/tile_scheduler.hpp"
+#include "gemm/host/engines.hpp"
 #include "quant/elements.hpp"
 #include "quant/engines.hpp"
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/threads.hpp"
-#include "gemm/cpu/factor.hpp"
+#include "gemm/cpu/operand.hpp"
 
 namespace instride::gemm::cpu::INSTRIDE_ISA {
 

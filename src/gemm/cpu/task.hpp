@@ -6,7 +6,7 @@
 
 #include "core/elements.hpp"
 #include "core/team.hpp"
-#include "gemm/program.hpp"
+#include "gemm/common/program.hpp"
 
 namespace instride::gemm::cpu {
 

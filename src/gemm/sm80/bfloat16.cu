@@ -1,6 +1,6 @@
-#include "gemm/engines.hpp"
-#include "gemm/gpu/run.hpp"
-#include "gemm/sm80/kernel.cuh"
+#include "gemm/host/engines.hpp"
+#include "gemm/host/run.hpp"
+#include "gemm/sm80/main_loop.cuh"
 
 namespace instride::gemm::sm80 {
 

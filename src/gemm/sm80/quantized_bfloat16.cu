@@ -1,4 +1,4 @@
-#include "gemm/sm80/expander.cuh"
+#include "gemm/sm80/dequant/dequantizer.cuh"
 
 namespace instride::gemm::sm80 {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/launch.hpp"
-#include "gemm/gpu/work.hpp"
+#include "gemm/common/work.hpp"
 
 namespace instride::gemm::sm80 {
 

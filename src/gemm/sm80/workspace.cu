@@ -1,5 +1,5 @@
-#include "gemm/engines.hpp"
-#include "gemm/gpu/run.hpp"
+#include "gemm/host/engines.hpp"
+#include "gemm/host/run.hpp"
 #include "gemm/sm80/tiling.hpp"
 
 namespace instride::gemm::sm80 {

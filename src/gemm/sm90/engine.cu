@@ -1,8 +1,8 @@
 // Sends each product to the Hopper kernel that serves it.
 #include "device/numeric.cuh"
-#include "gemm/engines.hpp"
-#include "gemm/gpu/run.hpp"
-#include "gemm/sm90/small_plan.hpp"
+#include "gemm/decode/small.hpp"
+#include "gemm/host/engines.hpp"
+#include "gemm/host/run.hpp"
 #include "gemm/sm90/tiling.hpp"
 
 namespace instride::gemm::sm90 {

@@ -1,4 +1,4 @@
-#include "gemm/sm90/expanding_kernel.cuh"
+#include "gemm/sm90/dequant/kernel.cuh"
 
 namespace instride::gemm::sm90::expanding {
 

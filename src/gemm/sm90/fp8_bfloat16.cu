@@ -1,4 +1,4 @@
-#include "gemm/sm90/fp8_kernel.cuh"
+#include "gemm/sm90/fp8/kernel.cuh"
 
 namespace instride::gemm::sm90::fp8 {
 

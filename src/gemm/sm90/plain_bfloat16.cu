@@ -1,4 +1,4 @@
-#include "gemm/sm90/plain_kernel.cuh"
+#include "gemm/sm90/bf16/kernel.cuh"
 
 namespace instride::gemm::sm90::plain {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/launch.hpp"
-#include "gemm/gpu/copies.hpp"
+#include "gemm/epilogue/mxfp8_copies.hpp"
 
 namespace instride::gemm::sm90 {
 

@@ -1,0 +1,63 @@
+// The small kernels around a program's products.
+#pragma once
+
+#include "core/launch.hpp"
+#include "gemm/common/work.hpp"
+
+namespace instride::gemm {
+
+struct Queue {
+  Launch launch;
+  /// Lets a kernel start under the one before. Only code built for Hopper can then wait for that.
+  bool overlaps;
+};
+
+/// The ints of scratch that `route` needs.
+std::int64_t routing_counts(const Groups& groups);
+
+/// Fills the routing's arrays.
+Status route(const Program& program, int* counts, const Queue& queue);
+
+/// What the products' schedules and the quantisers read from the device.
+struct Tables {
+  struct OfProduct {
+    int* counter;
+    int* tile_ends;  ///< Null unless split by rows.
+    Tiling tiling;
+    int column_tiles, unit;
+    bool clears_rest;
+  };
+
+  Groups groups;
+  int* ends;
+  bool* faulty;  ///< As in `Schedule`.
+  // These two are for the quantisers, and may be null.
+  quant::GroupEnd* group_ends;
+  unsigned* maxima;  ///< `quant::gpu::kMostProblems` words to clear.
+  int count;
+  OfProduct products[4];
+  // As in `Program`. The probs are float32 or float16.
+  Matrix probs;
+  std::uint8_t* prob_scales;
+};
+
+Status fill_tables(const Tables& tables, const Queue& queue);
+
+/// Adds up the `parts` of a depth, each a float32 matrix, and stores them as `finish` says.
+Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
+                 const Queue& queue);
+
+/// The `glu` epilogue as a kernel of its own, which reads the product plus its bias from `source`.
+Status activate(const Matrix& source, const Finish& finish, const Schedule& schedule,
+                bool clears_rest, const Queue& queue);
+
+Status combine(const Program& program, const Queue& queue);
+
+/// `parts` is `Finish::dprob_parts`.
+Status compute_dprobs(const Program& program, const float* parts, const int* ends,
+                      const bool* faulty, const Queue& queue);
+
+Status compute_bias_gradient(const Program& program, const BiasGradient& gradient, const int* ends,
+                             const bool* faulty, const Queue& queue);
+
+}  // namespace instride::gemm

@@ -1,0 +1,203 @@
+// A validated call of the product family, as the engines receive it: a few products in a row.
+#pragma once
+
+#include <instride/core.hpp>
+#include <span>
+
+#include "core/integers.hpp"
+#include "gemm/epilogue/activation.hpp"
+#include "quant/problem.hpp"
+
+namespace instride::gemm {
+
+/// One matrix, or one for each group. Null exactly when absent: one that has no memory, being
+/// empty or only asked about, has an aligned address that nothing reads. Strides count
+/// elements; that of a size-1 axis is 0. A vector over rows is one column, a bias one row.
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  int rows = 0, columns = 0;
+  std::int64_t group = 0, row = 0, column = 0;
+
+  INSTRIDE_PORTABLE bool present() const { return data != nullptr; }
+
+  /// No index that is used is negative, and unsigned ones multiply faster on a GPU.
+  INSTRIDE_PORTABLE std::int64_t offset(int group_index, int row_index, int column_index) const {
+    return static_cast<unsigned>(group_index) * group + static_cast<unsigned>(row_index) * row +
+           static_cast<unsigned>(column_index) * column;
+  }
+
+  template <class T>
+  INSTRIDE_PORTABLE T* at(int group_index, int row_index, int column_index) const {
+    return static_cast<T*>(data) + offset(group_index, row_index, column_index);
+  }
+
+  INSTRIDE_PORTABLE Matrix transposed() const {
+    return {data, dtype, columns, rows, group, column, row};
+  }
+
+  /// Whether each row is contiguous and starts on a 16-byte boundary.
+  INSTRIDE_PORTABLE bool has_aligned_rows() const {
+    return (column == 1 || columns <= 1) && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
+           ((group | row) & (dtype == DType::float32 ? 3 : 7)) == 0;
+  }
+};
+
+/// Group g owns the rows from the offset of group g - 1 up to its own. Rows past the last are "the
+/// rest". quant/offsets.hpp says what a bad offset does.
+struct Groups {
+  Integers offsets;
+  int count = 0;  ///< May be 0.
+  int rows = 0;   ///< With a routing, its entries.
+};
+
+/// Sorts a token's choices of expert into groups. Entry e is choice e % k of token e / k. Its row
+/// is its rank by expert and then by e. The engine fills the four arrays, which are workspace.
+struct Routing {
+  int tokens = 0, choices = 0;
+  const void* ids = nullptr;  ///< (tokens, choices), int32 or int64.
+  std::int64_t token_stride = 0, choice_stride = 0;
+  bool wide = false;
+  Matrix weights;  ///< (tokens, choices), or absent.
+
+  int* offsets = nullptr;       ///< What `Groups::offsets` points to.
+  int* token_of_row = nullptr;  ///< Unwritten for the rest.
+  int* row_of_entry = nullptr;  ///< -1 for a skipped entry.
+  float* probs = nullptr;       ///< By row, if there are weights: what `Program::probs` points to.
+
+  /// -1 or `experts` for an entry that is skipped.
+  INSTRIDE_PORTABLE int expert(int token, int choice, int experts) const {
+    const char* line = static_cast<const char*>(ids) + token * token_stride * (wide ? 8 : 4);
+    return Integers{line, choice_stride, wide}.read_clamped(choice, -1, experts);
+  }
+};
+
+/// The axis of a product that the groups divide.
+enum class Split : std::uint8_t {
+  none,
+  rows,   ///< Each group has its own b and bias.
+  depth,  ///< Each group has its own out. The rest adds to none.
+};
+
+/// The operand whose index along the split axis goes through `Routing::token_of_row`. Its size on
+/// that axis is the number of tokens.
+enum class Gather : std::uint8_t { none, a, b };
+
+/// What becomes of r = a * b, which is not rounded first, but that `glu_backward` may round it to
+/// bfloat16. An absent bias is 0, and absent probs are 1.
+enum class Epilogue : std::uint8_t {
+  /// out = alpha * r + beta * out + bias.
+  store,
+  /// c = r + bias, rounded to the program's type and stored if present;  out = glu(c).
+  glu,
+  /// With c an input: out = dc, the derivative under probs * r;  `activations`, if present,
+  /// = probs * glu(c);  and the first term of `Program::dprobs`, if present: the sum of r * glu(c).
+  glu_backward,
+};
+
+/// What `Program::probs` multiplies. For `glu_backward` it is `out`.
+enum class Weighted : std::uint8_t { nothing, bias, out };
+
+/// A quantised factor. Its `Matrix` then gives only its sizes.
+///
+/// Engines multiply the exact values, or those rounded to the program's type. In nvfp4 they may
+/// leave the tensor's scale out of the values, and divide the sums by it.
+struct Codes {
+  /// Its `values` mean nothing. It is `grouped` only along the depth of a product that is split by
+  /// depth, and its groups are then the program's.
+  quant::Problem problem;
+  /// A line is a row of a or a column of b, as it always is with squares. Otherwise the lines cross
+  /// the depth.
+  bool along_depth = true;
+};
+
+/// Quantised copies of one of a product's results, whose matrix is their problems' `values`.
+struct Copies {
+  std::optional<quant::Problem> rows;     ///< With `lines_in_groups`.
+  std::optional<quant::Problem> columns;  ///< `grouped`.
+  /// Nothing else reads the matrix, so an engine that can do without it need not write it.
+  bool only = false;
+  /// They are the caller's, so every byte is written, as `quantize` would. Otherwise those that no
+  /// product reads may be left.
+  bool complete = false;
+};
+
+/// a is (rows, depth) and b is (depth, columns). Any of the three sizes may be 0.
+struct Product {
+  int rows = 0, columns = 0, depth = 0;
+  Split split = Split::none;
+  Gather gather = Gather::none;
+  Matrix a, b;
+  std::optional<Codes> a_codes, b_codes;
+  const char *a_name = "", *b_name = "";  ///< The caller's words for them.
+
+  Epilogue epilogue = Epilogue::store;
+  Matrix out, bias, c, activations;
+  Copies out_copies, activations_copies;  ///< For `glu` and `glu_backward`.
+  float alpha = 1, beta = 0;              ///< For `store`.
+  Weighted weighted = Weighted::nothing;
+  /// `Program::prob_scales` divides the `activations` of a `glu_backward`, or multiplies the r of a
+  /// `store`.
+  bool uses_prob_scales = false;
+  /// Split by rows: writes 0, or NaN if it is faulty, to the rest of every output. Otherwise the
+  /// rest is left untouched.
+  bool clears_rest = false;
+  /// May overlap every product back to the last that is not independent, that one included.
+  bool independent = false;
+
+  /// For a quantised factor: whether a group reads the stretch of its own number, or the first.
+  bool has_a_by_group() const { return a_codes->problem.grouped; }
+  bool has_b_by_group() const { return b_codes->problem.grouped || split == Split::rows; }
+};
+
+/// target(token) = the sum, in the order of its choices, of source(row of the entry).
+struct Combination {
+  Matrix source, target;  ///< Absent when there is nothing to combine. `source` may be float32.
+};
+
+/// target(group) = beta * target(group) + the sum over the group's rows of source(row), each times
+/// probs if `weighted`. With `beta` 0 the target is not read.
+struct BiasGradient {
+  Matrix source, target;  ///< The target is absent when not wanted.
+  bool gathered = false;  ///< The source's rows are tokens.
+  bool weighted = false;
+  float beta = 0;
+};
+
+/// The second term of dprobs, dout(row) . b2(group), and where the sum of both goes.
+struct ProbGradient {
+  /// (rows, 1), 0 for the rest; with a routing (tokens, choices), 0 for a skipped entry. Absent
+  /// when not wanted. If it is present, the first product is a `glu_backward`.
+  Matrix target;
+  Matrix dout, b2;  ///< `b2` may be absent. With a routing the rows of `dout` are tokens.
+};
+
+/// The steps run in the order of the members.
+struct Program {
+  DType dtype = DType::bfloat16;  ///< Of every a, b, c and dout.
+  Groups groups;
+  Glu glu;
+  Matrix probs;  ///< (groups.rows, 1), or absent.
+
+  std::optional<Routing> routing;
+  /// Null, or workspace for an E8M0 code for each group, which the engine fills: the least that
+  /// reaches the magnitude of all the group's probs.
+  std::uint8_t* prob_scales = nullptr;
+  /// Null, or workspace for `groups.count + 1` entries, which the engine fills. It is the
+  /// `groups.ends` of every problem here that has groups.
+  quant::GroupEnd* group_ends = nullptr;
+  /// Of the caller's tensors into workspace, all in one format. Bytes that no product reads may be
+  /// left. Two in a row that have the same `values` are its copies by rows and by columns.
+  std::array<std::optional<quant::Problem>, 5> quantizations;
+  std::array<Product, 4> product_slots;
+  int product_count = 0;
+  Combination combination;
+  ProbGradient dprobs;
+  std::array<BiasGradient, 2> bias_gradients;
+
+  std::span<const Product> products() const {
+    return std::span(product_slots).first(product_count);
+  }
+};
+
+}  // namespace instride::gemm

@@ -1,0 +1,236 @@
+// Cuts a product into numbered tiles, for both GPU engines.
+//
+// A group's rows are shared out evenly among its row tiles, in whole units, so no tile is a thin
+// remainder. How many row tiles to make is chosen by a cost model: on the host where the sizes are
+// known there, and otherwise on the device, into a table.
+#pragma once
+
+#include "gemm/common/program.hpp"
+
+namespace instride::gemm {
+
+inline constexpr int kStepDepth = 64;
+
+/// What an engine's kernel takes as one tile, and how many it works on at once.
+struct Tiling {
+  int columns = 0;
+  int most_rows = 0;
+  /// A tile costs as if its rows were rounded up to a multiple of one of these: as a rule, when a's
+  /// rows are gathered, and when a is stored depth by rows.
+  int unit = 0, gathered_unit = 0, transposed_unit = 0;
+  int slots = 0;
+  int step_depth = kStepDepth;
+  bool copies = false;  ///< The kernel's epilogue can write quantised copies.
+  float slowness = 1;   ///< How many times `cost` a step takes.
+
+  /// In rows of one step: `row_tiles` tiles with `rows` between them, `times` over.
+  INSTRIDE_PORTABLE float cost(int rows, int row_tiles, int tallest, int times) const {
+    const int waves = ceil_div(row_tiles * times, slots);
+    const float mean = static_cast<float>(rows) / static_cast<float>(max(row_tiles, 1));
+    return static_cast<float>(waves - 1) * step_cost(mean) + step_cost(static_cast<float>(tallest));
+  }
+
+ private:
+  /// A short tile waits for L2, which delivers about 40 bytes a clock to a multiprocessor.
+  static INSTRIDE_PORTABLE float step_cost(float rows) {
+    constexpr float kLoadOfB = 102, kLoadOfARow = 0.4F, kOverhead = 16;
+    return max(rows, kLoadOfB + kLoadOfARow * rows) + kOverhead;
+  }
+};
+
+struct alignas(16) Tile {
+  int rows = 0;  ///< 0 when there is no such tile.
+  int first_row = 0;
+  int column = 0;   ///< Counts tiles.
+  int group = 0;    ///< Or the part of the depth. Matrices that have no groups ignore it.
+  int tallest = 0;  ///< No tile of the product that has steps has more rows.
+  /// The steps start at `first_depth`, counted from `depth_origin`. What lies before the origin, or
+  /// past the product's depth, is loaded as zeros. A tile of the rest or of a faulty group has no
+  /// steps.
+  int steps = 0, first_depth = 0, depth_origin = 0;
+
+  /// Of a tile with no steps: whether it is filled with NaN instead of 0.
+  INSTRIDE_PORTABLE bool is_faulty() const { return first_depth < 0; }
+};
+
+/// The first index below `count` whose entry exceeds `value`, else `count`. The entries rise.
+INSTRIDE_PORTABLE int first_above(const int* entries, int count, int value) {
+  int low = 0;
+  while (low < count) {
+    const int middle = (low + count) / 2;
+    if (entries[middle] > value) {
+      count = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+struct Schedule {
+  Split split = Split::none;
+  int rows = 0, depth = 0, groups = 0;
+  int column_tiles = 0;
+  int unit = 0;
+  int step_depth = kStepDepth;
+  int row_tiles = 0;  ///< Split by rows: a bound on those of all groups together.
+  int parts = 1;      ///< With no groups: the depth is cut into this many, each with its own out.
+  const int* ends = nullptr;     ///< Of the groups.
+  const bool* faulty = nullptr;  ///< For each group, and then for the rest.
+  /// Split by rows: the row tiles up to each group's end and the rest's, then `Tile::tallest`.
+  const int* tile_ends = nullptr;
+
+  /// The numbers below this may stand for a tile. Those that do come first.
+  INSTRIDE_PORTABLE int bound() const {
+    return row_tiles * column_tiles * (split == Split::depth ? groups : parts);
+  }
+
+  INSTRIDE_PORTABLE Tile tile(int number) const {
+    if (number >= bound()) return {};
+    if (split == Split::rows) return tile_of_rows(number);
+    const int outer = number / (row_tiles * column_tiles);
+    Tile tile = place(number % (row_tiles * column_tiles), {0, rows}, row_tiles);
+    tile.group = outer;
+    tile.tallest = tallest({0, rows}, row_tiles, unit);
+    if (split == Split::depth) {
+      const Range own = group(outer);
+      tile.depth_origin = own.begin;
+      set_steps(tile, own.size());
+      // Flush with the group's end, so that only the first step is partial.
+      tile.first_depth = own.size() - tile.steps * step_depth;
+      if (own.size() == 0 && faulty[outer]) set_faulty(tile);
+    } else {
+      set_steps(tile, depth);
+      const Range steps = share(tile.steps, parts, outer);
+      tile.first_depth += steps.begin * step_depth;
+      tile.steps = steps.size();
+    }
+    return tile;
+  }
+
+  static INSTRIDE_PORTABLE int tallest(Range span, int tiles, int unit) {
+    return ceil_div(ceil_div(span.size(), unit), tiles) * unit;
+  }
+
+  /// Index `groups` is the rest.
+  INSTRIDE_PORTABLE Range group(int index) const {
+    return {index == 0 ? 0 : ends[index - 1], index == groups ? rows : ends[index]};
+  }
+
+ private:
+  /// Share `index` of `count` things in `shares` nearly equal shares.
+  static INSTRIDE_PORTABLE Range share(int count, int shares, int index) {
+    const int least = count / shares, larger = count % shares;
+    const int begin = index * least + min(index, larger);
+    return {begin, begin + least + (index < larger ? 1 : 0)};
+  }
+
+  /// With no depth there is still one step, of zeros.
+  INSTRIDE_PORTABLE void set_steps(Tile& tile, int length) const {
+    tile.steps = max((length + step_depth - 1) >> floor_log2(step_depth), 1);
+    tile.first_depth = length == 0 ? -step_depth : 0;
+  }
+
+  INSTRIDE_PORTABLE void set_faulty(Tile& tile) const {
+    tile.steps = 0;
+    tile.first_depth = -step_depth;
+  }
+
+  INSTRIDE_PORTABLE Tile tile_of_rows(int number) const {
+    const int table_tallest = tile_ends[groups + 1];
+    const int index = first_above(tile_ends, groups + 1, number / column_tiles);
+    if (index > groups) return {};
+    const int first = index == 0 ? 0 : tile_ends[index - 1];
+    Tile tile = place(number - first * column_tiles, group(index), tile_ends[index] - first);
+    tile.tallest = table_tallest;
+    if (index == groups) {
+      if (faulty[groups]) set_faulty(tile);
+      return tile;
+    }
+    tile.group = index;
+    set_steps(tile, depth);
+    return tile;
+  }
+
+  /// Walks to and fro along bands of about eight row tiles, so that the tiles in flight form a
+  /// square and share their operands in L2.
+  INSTRIDE_PORTABLE Tile place(int number, Range span, int tiles_down) const {
+    const int band_height = ceil_div(tiles_down, max((tiles_down + 4) / 8, 1));
+    const int band = number / (band_height * column_tiles);
+    const int in_band = number % (band_height * column_tiles);
+    const int height = min(band_height, tiles_down - band * band_height);
+    const Range units =
+        share(ceil_div(span.size(), unit), tiles_down, band * band_height + in_band % height);
+    Tile tile;
+    tile.column = band % 2 == 0 ? in_band / height : column_tiles - 1 - in_band / height;
+    tile.first_row = span.begin + units.begin * unit;
+    tile.rows = min(span.begin + units.end * unit, span.end) - tile.first_row;
+    return tile;
+  }
+};
+
+/// The heights that the device chooses among, for a product split by rows.
+struct Heights {
+  static constexpr int kCount = 6;
+
+  static INSTRIDE_PORTABLE int at(const Tiling& tiling, int index) {
+    return max(tiling.most_rows - 32 * index * max(tiling.unit / 32, 1), tiling.unit);
+  }
+
+  /// `row_tiles[i]` is what the groups, with `rows` in all, need at height i.
+  static INSTRIDE_PORTABLE int cheapest(const Tiling& tiling, int rows, const int* row_tiles,
+                                        int column_tiles) {
+    int best = 0;
+    float least = 0;
+    for (int i = 0; i < kCount; ++i) {
+      const float cost = tiling.cost(rows, row_tiles[i], at(tiling, i), column_tiles);
+      if (i > 0 && cost >= least) continue;
+      best = i;
+      least = cost;
+    }
+    return at(tiling, best);
+  }
+};
+
+struct RowChoice {
+  int row_tiles = 0;
+  float cost = 0;
+};
+
+/// The cheapest number of row tiles, when each is needed `times` over.
+inline RowChoice choose_row_tiles(const Tiling& tiling, int unit, int rows, int times) {
+  constexpr int kCandidates = 12, kLeastRows = 64;
+  const int units = ceil_div(rows, unit);
+  const int fewest = max(ceil_div(rows, tiling.most_rows), 1);
+  const int most = clamp(rows / max(unit, kLeastRows), fewest, fewest + kCandidates);
+  RowChoice best;
+  for (int tiles = fewest; tiles <= most; ++tiles) {
+    const float cost =
+        tiling.cost(units * unit, tiles, Schedule::tallest({0, rows}, tiles, unit), times);
+    if (tiles == fewest || cost < best.cost) best = {tiles, cost};
+  }
+  return best;
+}
+
+/// Into how many parts to cut the depth of a product with no groups. Cutting fills idle slots, and
+/// costs a kernel that adds the parts up.
+inline int choose_parts(const Tiling& tiling, const Product& product) {
+  constexpr int kLeastSteps = 4;
+  // In the unit of `Tiling::cost`, which is about four clocks.
+  constexpr float kKernelCost = 1000, kCostOfASum = 0.001F;
+  if (product.split != Split::none || product.rows == 0 || product.columns == 0) return 1;
+  const int steps = ceil_div(product.depth, tiling.step_depth);
+  const int weight = tiling.step_depth / kStepDepth;
+  const int across = ceil_div(product.columns, tiling.columns);
+  const int parts = min(tiling.slots / (ceil_div(product.rows, tiling.most_rows) * across),
+                        steps / ceil_div(kLeastSteps, weight));
+  if (parts < 2) return 1;
+  const auto time = [&](int cut) {
+    return choose_row_tiles(tiling, tiling.unit, product.rows, across * cut).cost *
+           tiling.slowness * static_cast<float>(weight * ceil_div(steps, cut));
+  };
+  const auto sums = static_cast<float>(parts * product.rows * product.columns);
+  return time(parts) + kKernelCost + kCostOfASum * sums < time(1) ? parts : 1;
+}
+
+}  // namespace instride::gemm

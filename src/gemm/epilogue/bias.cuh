@@ -1,0 +1,111 @@
+// The part of an epilogue that works on the accumulators, before anything is rounded.
+#pragma once
+
+#include "device/tile.cuh"
+#include "gemm/common/access.cuh"
+#include "gemm/common/work.hpp"
+#include "quant/elements.hpp"
+
+namespace instride::gemm {
+
+/// What the sums of a group are multiplied by, besides `Finish::alpha`.
+template <class T>
+INSTRIDE_DEVICE float group_factor(const Finish& finish, int group) {
+  const bool scales =
+      !kIsBFloat16<T> && finish.prob_scales != nullptr && finish.kind == Epilogue::store;
+  return scales ? quant::E8M0::decode(finish.prob_scales[group]) : 1;
+}
+
+/// Where a thread's part of an accumulator lies in a tile: in which block of its columns, in which
+/// two rows, and from which of that block's columns on. In a transposed product the last two are
+/// columns of the block and a row.
+struct SumsPlace {
+  int block;
+  int2 own;
+  int first;
+};
+
+/// Entries of a bias or of the probs. Nothing waits for their loads until one is used.
+template <class T, int Count>
+class Entries {
+ public:
+  /// `offset(i)` is that of entry i. All are `otherwise` if the matrix is not `wanted`.
+  template <class Offset>
+  INSTRIDE_DEVICE Entries(const Matrix& matrix, bool wanted, float otherwise, Offset offset)
+      : narrow_(wanted && matrix.dtype != DType::float32) {
+#pragma unroll
+    for (std::uint32_t& bits : bits_) bits = __float_as_uint(otherwise);
+    if (narrow_) {
+      load(static_cast<const std::uint16_t*>(matrix.data), offset);
+    } else if (wanted) {
+      load(static_cast<const std::uint32_t*>(matrix.data), offset);
+    }
+  }
+
+  INSTRIDE_DEVICE float operator[](int i) const {
+    return narrow_ ? unpack<T>(bits_[i]).x : __uint_as_float(bits_[i]);
+  }
+
+ private:
+  template <class Bits, class Offset>
+  INSTRIDE_DEVICE void load(const Bits* data, Offset offset) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) bits_[i] = data[offset(i)];
+  }
+
+  const bool narrow_;
+  std::uint32_t bits_[Count];
+};
+
+/// A whole warp. Adds any bias to its sums of a tile that has rows, and applies the probs of a
+/// `store`. `place_of(i, lane)` is the `SumsPlace` of accumulator i. Rows and columns that do not
+/// exist take the prob and the bias of the last.
+template <class T, bool Transposed, int Columns, int Count, class PlaceOf>
+INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&sums)[Count], const Finish& f,
+                              const Tile& tile, PlaceOf place_of) {
+  const bool weighs_sums = !kIsBFloat16<T> && f.weighs_sums;
+  if (!f.bias.present() && !weighs_sums) return;
+
+  // A thread loads what its two rows need, and what every 32nd column needs for the whole warp.
+  constexpr int kAcross = Columns / 32;
+  constexpr int kBiases = Transposed ? 2 : kAcross, kProbs = Transposed ? kAcross : 2;
+  // The shuffle keeps the addresses from being hoisted over the main loop.
+  const int lane = __shfl_sync(kWholeWarp, threadIdx.x, lane_index()) % 32;
+  const auto place = [&](int i) { return place_of(i, lane); };
+  const auto down = [&](int i) { return i % 2 == 0 ? place(i / 2).own.x : place(i / 2).own.y; };
+  const auto across = [&](int i) { return place(i / kAcross).first + i % kAcross * 32 + lane; };
+  unsigned columns[Count * kBiases];
+#pragma unroll
+  for (int i = 0; i < Count * kBiases; ++i) {
+    const unsigned own = Transposed ? down(i) : across(i);
+    const int column = f.b_column(place(i / kBiases).block, own / 64) + own % 64;
+    columns[i] = min(column, f.bias.columns - 1);
+  }
+  const Entries<T, Count * kBiases> biases(
+      f.bias, f.bias.present(), 0, [&](int i) { return f.bias.offset(tile.group, 0, columns[i]); });
+  const Entries<T, Count * kProbs> probs(
+      f.probs, f.probs.present() && f.kind == Epilogue::store, 1, [&](int i) {
+        const int row = min(Transposed ? across(i) : down(i), tile.rows - 1);
+        return f.probs.offset(0, tile.first_row + row, 0);
+      });
+  __syncwarp();
+
+#pragma unroll
+  for (int entry = 0; entry < sums->kPerRow; ++entry) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int index = i * kAcross + entry / 8;
+      const float of_column = __shfl_sync(kWholeWarp, Transposed ? probs[index] : biases[index],
+                                          lane % 4 * 2 + sums->column_step(entry % 8));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float bias = Transposed ? biases[2 * i + half] : of_column;
+        const float prob = Transposed ? of_column : probs[2 * i + half];
+        float& sum = sums[i].at(half, entry);
+        sum = fmaf(weighs_sums ? 1 : prob, bias, sum) * (weighs_sums ? prob : 1);
+      }
+    }
+  }
+}
+
+}  // namespace instride::gemm

@@ -1,0 +1,41 @@
+// The quantised copies of a product's results that its epilogue writes itself.
+#pragma once
+
+#include "gemm/common/work.hpp"
+
+namespace instride::gemm {
+
+inline constexpr int kCopyBlock = quant::blocks_of(Format::mxfp8).elements;
+
+/// `Copies`, for a kernel.
+struct CopyTargets {
+  quant::Problem rows, columns;  ///< One that is not wanted has no data.
+  bool only = false;
+
+  static CopyTargets of(const Copies& copies) {
+    return {copies.rows.value_or(quant::Problem{}), copies.columns.value_or(quant::Problem{}),
+            copies.only};
+  }
+};
+
+/// Whether each block lies in one warp's part of a tile, and its codes in whole words.
+inline bool can_copy_in_epilogue(const Product& product, const Program& program) {
+  const auto takes = [](const std::optional<quant::Problem>& copy) {
+    if (!copy) return true;
+    const quant::Lines& data = copy->data;
+    const std::int64_t row = copy->grouped ? data.along : data.line;
+    return copy->format == Format::mxfp8 && (copy->grouped ? data.line : data.along) == 1 &&
+           (reinterpret_cast<std::intptr_t>(data.data) | row) % 8 == 0;
+  };
+  const Copies &out = product.out_copies, &activations = product.activations_copies;
+  const Glu& glu = program.glu;
+  const int run = glu.run.value();
+  // Its results are staged in float32.
+  if (product.epilogue == Epilogue::glu_backward && program.dtype == DType::float16) return false;
+  return (out.rows || out.columns || activations.rows || activations.columns) && takes(out.rows) &&
+         takes(out.columns) && takes(activations.rows) && takes(activations.columns) &&
+         glu.width % kCopyBlock == 0 && (!glu.gated || run == 1 || run % kCopyBlock == 0) &&
+         !is_unfused(product, glu) && Finish::is_aligned(product, glu);
+}
+
+}  // namespace instride::gemm

@@ -1,0 +1,60 @@
+// The engines' entry points and limits. The support table sends each only what it serves.
+//
+// `Launch::workspace` is the engine's own part, 16-byte aligned. The size of that part depends on
+// a program's sizes and on which matrices are present, never on a stride or an address.
+#pragma once
+
+#include "core/compiled.hpp"
+#include "gemm/common/program.hpp"
+
+namespace instride::gemm {
+
+/// Of a routing on a GPU, which counts each expert's entries in shared memory.
+inline constexpr int kMaxGpuExperts = 8192;
+
+/// GPU engines number a product's tiles with an int. For each product this is at most 2^30.
+inline double most_gpu_tiles(const Product& product, const Groups& groups) {
+  const double tiles = (product.rows / 64.0 + 1) * (product.columns / 64.0 + 1);
+  if (product.split == Split::depth) return tiles * groups.count;
+  return tiles + (product.columns / 64.0 + 1) * groups.count;
+}
+
+/// 16-bit types on compute capability 9.0. Of each product with no size of 0:
+///  - a and b have strides in [0, kMaxStride], and aligned rows or aligned columns;
+///  - split by rows, a has aligned rows;
+///  - split by depth, a has aligned columns and b aligned rows.
+/// Every other matrix may have any layout.
+///
+/// Those rules hold for the data of a quantised factor too, in bytes, and its scales may have any
+/// layout. Besides, where there is one:
+///  - b is quantised, and every quantised factor has `along_depth`;
+///  - a quantised a is not gathered, nor in GGUF, and if it has 4 bits its rows are aligned;
+///  - GGUF's data are contiguous along the depth, and with 4 bits the depth is even;
+///  - split by depth, both are `grouped` and neither is gathered. Both may be `padded` instead of
+///    following the third rule, if they are fp8_block and aligned along the depth.
+namespace sm90 {
+inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
+inline constexpr int kPreferredRowBytes = 128;
+std::size_t workspace_bytes(const Program& program, const DeviceFacts& device);
+Status run_bfloat16(const Program& program, const Launch& launch);
+Status run_float16(const Program& program, const Launch& launch);
+inline constexpr auto run = by_type<true, run_bfloat16, run_float16, Program, Launch>;
+}  // namespace sm90
+
+/// 16-bit types on compute capability 8.0 and later, in any layout.
+namespace sm80 {
+inline constexpr int kPreferredRowBytes = 128;
+std::size_t workspace_bytes(const Program& program, const DeviceFacts& device);
+Status run_bfloat16(const Program& program, const Launch& launch);
+Status run_float16(const Program& program, const Launch& launch);
+inline constexpr auto run = by_type<true, run_bfloat16, run_float16, Program, Launch>;
+}  // namespace sm80
+
+/// 16-bit types and float32, in any layout.
+namespace cpu {
+inline constexpr int kPreferredRowBytes = 1;  ///< Any stride is as fast.
+std::size_t workspace_bytes(const Program& program, const DeviceFacts& device);
+Status run(const Program& program, const Launch& launch);
+}  // namespace cpu
+
+}  // namespace instride::gemm

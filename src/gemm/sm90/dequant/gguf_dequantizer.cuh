@@ -1,0 +1,155 @@
+// As fragments.cuh, for GGUF's blocks, which hold their own scales.
+#pragma once
+
+#include "gemm/sm90/dequant/b_dequantizer.cuh"
+
+namespace instride::gemm::sm90 {
+
+/// Has the members of a `BExpander`. A thread has lines g and g + 8 of its warp's 16.
+template <class T, class Decoder>
+class GgufExpander {
+ public:
+  using Result = Fragment<T, 32>;
+  static constexpr Format kFormat = Decoder::kFormat;
+  static constexpr unsigned kQuarters =
+      max(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
+
+  /// After the shuffle ptxas keeps what follows from the lane, and does not read it again in a
+  /// loop.
+  INSTRIDE_DEVICE GgufExpander(unsigned warp, unsigned lane)
+      : warp_(warp % 8), lane_(__shfl_sync(kWholeWarp, lane, lane)) {}
+
+  /// A long block's codes go to registers at once. The compiler would load them again after every
+  /// wgmma.
+  INSTRIDE_DEVICE void begin_step(const unsigned char* stage, unsigned step) {
+    first_ = stage + (16 * warp_ + lane_ / 4) * kPitch + step * kStepBytes % 16;
+    if constexpr (kLong) {
+#pragma unroll
+      for (int second = 0; second < 2; ++second) {
+        const Block block = block_at(second, 0);
+#pragma unroll
+        for (int i = 0; i < kBlockBytes / 16; ++i) kept_[second].words[i] = block.lanes(16 * i);
+        if constexpr (kSharesMaps) {
+          maps_[second][0] = map_of(block, {lane_ % 4, 0});
+          maps_[second][1] = map_of(block, {lane_ % 4, 32});
+        }
+      }
+    }
+  }
+
+  /// With long blocks the compiler must know `quarter`.
+  template <unsigned Half>
+  INSTRIDE_DEVICE Result expand(unsigned quarter) const {
+    quarter %= kQuarters;
+    Result result;
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const Map shared = kSharesMaps ? from_quad(maps_[second][Half], quarter) : Map{};
+#pragma unroll
+      for (unsigned slice = 0; slice < 2; ++slice) {
+        uint2 pairs;
+        if constexpr (kLong) {
+          const quant::Position i{quarter, 32 * Half + 16 * slice};
+          pairs = mapped(Decoder::codes(kept_[second], i),
+                         kSharesMaps ? shared : map_of(block_at(second, 0), i));
+        } else {
+          pairs = of_short_block(block_at(second, 2 * quarter + Half), 16 * slice);
+        }
+        result.slices[slice][second] = pairs.x;
+        result.slices[slice][2 + second] = pairs.y;
+      }
+    }
+    return result;
+  }
+
+ private:
+  static constexpr int kPitch = pitch_of(kFormat), kStepBytes = step_bytes_of(kFormat);
+  static constexpr int kBlockBytes = quant::blocks_of(kFormat).bytes;
+  /// A step is one block. Otherwise a block is 32 elements.
+  static constexpr bool kLong = kQuarters == 4;
+  /// These steps are slow to unpack, so each thread of a quad does one quarter's for all.
+  static constexpr bool kSharesMaps = std::is_base_of_v<quant::StepsOf32, Decoder>;
+  /// A code becomes a number by taking a byte of this constant, to which it then adds itself.
+  static constexpr float kBase = Decoder::kZero < 128 ? 128 : 32768;
+
+  /// Its lanes are the thread's four elements of a slice.
+  struct Block {
+    const unsigned char* first;
+    unsigned own, zero;
+
+    /// In a register, where a known constant would be moved for each use.
+    INSTRIDE_DEVICE std::uint32_t table(std::uint32_t word) const { return word + zero; }
+
+    INSTRIDE_DEVICE std::uint32_t operator[](unsigned index) const { return first[index]; }
+
+    INSTRIDE_DEVICE std::uint32_t lanes(unsigned index) const {
+      const auto* twos = reinterpret_cast<const std::uint16_t*>(first + own + index);
+      return twos[0] + twos[4] * 0x10000U;
+    }
+
+    INSTRIDE_DEVICE Float16 half(unsigned index) const {
+      return *reinterpret_cast<const Float16*>(first + index);
+    }
+
+    INSTRIDE_DEVICE float float16(unsigned index) const { return half(index); }
+  };
+
+  struct KeptBlock {
+    std::uint32_t words[kBlockBytes / 16];  ///< The lanes of each 16 bytes.
+
+    INSTRIDE_DEVICE std::uint32_t lanes(unsigned index) const { return words[index / 16]; }
+  };
+
+  /// From `kBase` plus a code to its value.
+  struct Map {
+    float step, offset;
+  };
+
+  INSTRIDE_DEVICE Block block_at(int second, unsigned index) const {
+    return {first_ + 8 * second * kPitch + index * kBlockBytes, lane_ % 4 * 2, lane_ / 32};
+  }
+
+  static INSTRIDE_DEVICE Map map_of(const Block& block, quant::Position i) {
+    const quant::Steps steps = Decoder::steps(block, i);
+    return {steps.step, fmaf(steps.step, -(kBase + Decoder::kZero), -steps.minimum)};
+  }
+
+  static INSTRIDE_DEVICE Map from_quad(const Map& own, unsigned lane) {
+    return {__shfl_sync(kWholeWarp, own.step, lane, 4),
+            __shfl_sync(kWholeWarp, own.offset, lane, 4)};
+  }
+
+  static INSTRIDE_DEVICE uint2 mapped(std::uint32_t codes, const Map& map) {
+    const auto value = [&](int lane) {
+      const std::uint32_t bits =
+          __byte_perm(codes, __float_as_uint(kBase),
+                      kBase == 128 ? 0x7044 + 0x100 * lane : 0x7404 + 0x10 * lane);
+      return fmaf(__uint_as_float(bits), map.step, map.offset);
+    };
+    return {pack<T>(value(0), value(1)), pack<T>(value(2), value(3))};
+  }
+
+  static INSTRIDE_DEVICE uint2 of_short_block(const Block& block, quant::Position i) {
+    const std::uint32_t codes = Decoder::codes(block, i);
+    if constexpr (std::is_base_of_v<quant::OneStep, Decoder> && !kIsBFloat16<T>) {
+      // The step is a float16 too, so one rounding gives the value.
+      const auto pair = [&](unsigned picks) {
+        const std::uint32_t bits = __byte_perm(codes, block.table(0x64), picks);
+        const __half2 sum = __hsub2(reinterpret_cast<const __half2&>(bits),
+                                    __float2half2_rn(1024 + Decoder::kZero));
+        const __half2 two = __hmul2(sum, __half2half2(block.half(0)));
+        return reinterpret_cast<const std::uint32_t&>(two);
+      };
+      return {pair(0x4140), pair(0x4342)};
+    } else {
+      return mapped(codes, map_of(block, i));
+    }
+  }
+
+  const unsigned warp_, lane_;
+  const unsigned char* first_ = nullptr;
+  KeptBlock kept_[2] = {};
+  Map maps_[2][2] = {};
+};
+
+}  // namespace instride::gemm::sm90

@@ -1,0 +1,277 @@
+// How Hopper's kernels bring a quantised factor's codes and scales into shared memory.
+//
+// A slab is one step of 64 lines, as the codes lie in global memory. Stored along the depth, it has
+// a row for each line. Stored across, it has rows of 64 bytes, one from each line. Rows of 128 or
+// 64 bytes are swizzled. GGUF's rows are not, and are an odd number of chunks apart instead.
+#pragma once
+
+#include <numeric>
+
+#include "device/chunk.cuh"
+#include "device/copy.cuh"
+#include "gemm/sm90/tile_scheduler.cuh"
+
+namespace instride::gemm::sm90 {
+
+inline constexpr int kSlabLines = 64;
+
+INSTRIDE_PORTABLE constexpr int step_bytes_of(Format format) {
+  const quant::Blocks blocks = quant::blocks_of(format);
+  return max(kScaledStepDepth / blocks.elements, 1) * blocks.bytes;
+}
+
+/// A slab's bytes for each line. A box starts on a chunk, so GGUF's may start early.
+constexpr int pitch_of(Format format) {
+  const int bytes = step_bytes_of(format);
+  return quant::is_gguf(format) ? (ceil_div(bytes + 16 - std::gcd(bytes, 16), 16) | 1) * 16 : bytes;
+}
+
+/// The scales of one step for 128 lines: a word for each line, or two in nvfp4.
+struct alignas(16) StepScales {
+  std::uint32_t words[2][kBlockColumns];
+
+  /// Of one `half` of the step's run of 32 elements with the number `run`.
+  template <class Codec>
+  INSTRIDE_DEVICE typename Codec::Scale at(unsigned line, unsigned run, unsigned half) const {
+    constexpr int kBlock = quant::blocks_of(Codec::kFormat).elements;
+    const unsigned word = kBlock == 16 ? run / 2 : 0;
+    return reinterpret_cast<const typename Codec::Scale*>(
+        &words[word][line])[kBlock == 16   ? run % 2 * 2 + half
+                            : kBlock == 32 ? run
+                                           : 0];
+  }
+};
+
+struct QuantizedSide {
+  quant::Problem codes;
+  int step_bytes = 0, slab_bytes = 0;
+  int scale_words = 0;       ///< Of a line's `StepScales`. GGUF has none.
+  bool word_scales = false;  ///< Each is an aligned word of global memory.
+  bool by_group = false;     ///< A tile's group picks the stretch.
+  bool may_lack_scales = false;
+  std::int64_t word_stride = 0, byte_stride = 0;  ///< Of the scales in global memory, in bytes.
+
+  INSTRIDE_DEVICE quant::Stretch stretch_of(const Tile& tile) const {
+    return codes.stretch(by_group ? tile.group : 0);
+  }
+};
+
+struct ScaledParams {
+  CUtensorMap a, b;  ///< Unset for an a that is gathered, and for codes with no depth.
+  CUtensorMap out;   ///< Set if `stores_boxes`.
+  Work work;
+  bool stores_boxes;             ///< The epilogue only copies, and TMA can address `out`.
+  QuantizedSide a_side, b_side;  ///< The first is unset for a 16-bit a.
+};
+
+/// With groups down the depth a box is 32 rows, and the outer axis is the box's first row. A
+/// group's last box then starts at a negative row, so that it loads zeros instead of the next
+/// group.
+inline constexpr int kGroupedBoxRows = 32;
+
+inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes,
+                       const Operand& operand, const Schedule& schedule) {
+  const quant::Problem& p = side.codes = codes.problem;
+  side.may_lack_scales = p.may_lack_scales();
+  side.step_bytes = step_bytes_of(p.format);
+  side.slab_bytes = kSlabLines * pitch_of(p.format);
+  side.scale_words = quant::is_gguf(p.format) ? 0 : p.format == Format::nvfp4 ? 2 : 1;
+  side.byte_stride = p.packed ? 1 : p.scales.along;
+  side.word_stride = p.packed ? quant::kPackedBytes : 4 * p.scales.along;
+  const bool in_words =
+      p.packed || (!p.grouped && p.scales.along == 1 && (p.scales.line | p.scales.stack) % 4 == 0);
+  side.word_scales = p.format == Format::fp8_block ||
+                     (in_words && reinterpret_cast<std::uintptr_t>(p.scales.data) % 4 == 0);
+  if (schedule.depth == 0) return {};
+
+  const std::int64_t bytes = p.line_bytes();
+  const MapAxis stack{max(schedule.groups, 1), p.data.stack, 1}, none{1, 0, 1};
+  if (!operand.depth_outer) {
+    return make_tensor_map(map, p.data.data, {bytes, 1, pitch_of(p.format)},
+                           {{{p.lines, p.data.line, kSlabLines}, stack, none}}, true);
+  }
+  const MapAxis rows = p.grouped ? MapAxis{kGroupedBoxRows, p.data.along, kGroupedBoxRows}
+                                 : MapAxis{bytes, p.data.along, side.step_bytes};
+  return make_tensor_map(map, p.data.data, {p.lines, 1, kSlabLines},
+                         {{rows, p.grouped ? MapAxis{bytes, p.data.along, 1} : stack, none}}, true);
+}
+
+/// Of the factors that are quantised, as b always is.
+inline Status set_sides(ScaledParams& params, const Product& product) {
+  const Work& work = params.work;
+  if (product.a_codes) {
+    params.a_side.by_group = product.has_a_by_group();
+    INSTRIDE_TRY(set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule));
+  }
+  params.b_side.by_group = product.has_b_by_group();
+  return set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule);
+}
+
+/// A tile's steps, counted from the start of its group or of the depth. Unlike 16-bit steps they
+/// are flush with that start, as the blocks are. With no depth there are none.
+INSTRIDE_DEVICE Range steps_of(const Schedule& schedule, const Tile& tile) {
+  const int first = max(tile.first_depth, 0) >> floor_log2(schedule.step_depth);
+  return {first, first + (tile.first_depth == -schedule.step_depth ? 0 : tile.steps)};
+}
+
+/// Loads one tile's slabs. A lone warp is slow at arithmetic, so little is left for each step.
+class SlabLoader {
+ public:
+  INSTRIDE_DEVICE SlabLoader(const QuantizedSide& side, const CUtensorMap& map,
+                             const Operand& operand, const quant::Stretch& stretch)
+      : map_(map),
+        across_(operand.depth_outer),
+        in_boxes_(across_ && side.codes.grouped),
+        step_bytes_(side.step_bytes),
+        matrix_(stretch.matrix),
+        first_(stretch.first),
+        length_(stretch.length) {}
+
+  /// From one thread: the slabs from the first `count` of two lines.
+  template <bool Multicast>
+  INSTRIDE_DEVICE void load(std::uint32_t target, int apart, int2 lines, int count, int step,
+                            Barrier& full) const {
+    const auto load_both = [&](std::uint32_t first, int byte, int outer) {
+      if (count == 0) return;
+      load_box<Multicast>(first, map_, across_ ? lines.x : byte,
+                          {across_ ? byte : lines.x, outer, 0}, full);
+      if (count == 1) return;
+      load_box<Multicast>(first + apart, map_, across_ ? lines.y : byte,
+                          {across_ ? byte : lines.y, outer, 0}, full);
+    };
+    const int byte = step * step_bytes_;
+    if (!in_boxes_) return load_both(target, (first_ + byte) & -16, matrix_);
+#pragma unroll 1
+    for (int row = 0; row < kScaledStepDepth; row += kGroupedBoxRows) {
+      load_both(target + row * kSlabLines, min(length_ - byte - row - kGroupedBoxRows, 0),
+                first_ + byte + row);
+    }
+  }
+
+ private:
+  const CUtensorMap& map_;
+  const bool across_, in_boxes_;
+  const int step_bytes_, matrix_, first_, length_;
+};
+
+/// A whole warp. Loads the scales of two slabs for each of a tile's steps in turn, with zeros for
+/// what does not exist. A lane takes every 32nd line.
+class ScaleLoader {
+ public:
+  INSTRIDE_DEVICE ScaleLoader(const QuantizedSide& side, const quant::Stretch& stretch, int2 lines,
+                              int line_end, int first_step)
+      : side_(side) {
+    if (side.scale_words == 0) return;
+    const quant::Problem& p = side.codes;
+    const bool floats = p.format == Format::fp8_block;
+    const int blocks = p.blocks_in(stretch.length);
+    const int first = first_step * (floats ? 1 : 4 * side.scale_words);
+    bytes_left_ = p.lacks_scales(stretch) ? 0 : (blocks - first) * (floats ? 4 : 1);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int line = (i < 2 ? lines.x : lines.y) + i % 2 * 32 + lane_index();
+      limits_[i] = line < line_end ? 4 : 0;
+      sources_[i] = static_cast<const std::uint8_t*>(p.scales.data) +
+                    p.scale_index(stretch, line, first) * (floats ? 4 : 1);
+    }
+  }
+
+  /// `own` is the place of the lane's first word. Every lane then arrives at `full`.
+  INSTRIDE_DEVICE void load(std::uint32_t* own, Barrier& full) {
+#pragma unroll 1
+    for (int left = side_.scale_words; left > 0; --left, own += kBlockColumns) {
+      const int present = max(bytes_left_, 0);
+      if (side_.word_scales) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          copy_word_async(own + 32 * i, sources_[i], min(present, limits_[i]));
+      } else {
+        std::uint32_t got[4][4];
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          const int line = i % 4, byte = i / 4;
+          got[line][byte] =
+              byte < min(present, limits_[line]) ? sources_[line][byte * side_.byte_stride] : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          own[32 * i] = got[i][0] + got[i][1] * 0x100 + got[i][2] * 0x10000 + got[i][3] * 0x1000000;
+        }
+      }
+      bytes_left_ -= 4;
+#pragma unroll
+      for (const std::uint8_t*& source : sources_) source = unhoisted(source + side_.word_stride);
+    }
+    side_.word_scales ? full.arrive_after_copies() : full.arrive();
+  }
+
+ private:
+  const QuantizedSide& side_;
+  const std::uint8_t* sources_[4] = {};
+  int limits_[4] = {};
+  int bytes_left_ = 0;
+};
+
+/// A whole warp: asks L2 for what the epilogue of a tile will read.
+INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& tile) {
+  const Glu& glu = finish.glu;
+  if (finish.kind != Epilogue::glu_backward) return;
+  const int column = own_block(tile) * kBlockColumns + lane_index() % 2 * 64;
+  const bool up = lane_index() / 2 % 2 != 0;
+  if (column < glu.width && (glu.gated || !up)) {
+    const int own = glu.gate_column(column) + (up ? max(glu.run.value(), 64) : 0);
+#pragma unroll 1
+    for (int row = lane_index() / 4; row < tile.rows; row += 8) {
+      prefetch_to_l2(
+          finish.c.at<std::uint16_t>(0, tile.first_row + row, min(own, finish.c.columns - 1)));
+    }
+  }
+  __syncwarp();
+}
+
+/// A whole warp. For each step it loads the block's two slabs of b to `slabs(cursor)`, and their
+/// scales to `scales(cursor)`, which is the lane's first. It also sets the pace at which tiles are
+/// claimed.
+template <class ScalesLoader = ScaleLoader, int Stages, class Slabs, class Scales>
+INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles,
+                                  Pipeline<Stages>& ring, int stages, Slabs slabs, Scales scales) {
+  const Work& work = params.work;
+  const int slab_bytes = params.b_side.slab_bytes;
+  PipelineState<TileFeed::kSlots> tile_cursor;
+  PipelineState<Stages> cursor;
+  for (Tile tile; (tile = tiles.warp_take(tile_cursor)).rows != 0;) {
+    const Range steps = steps_of(work.schedule, tile);
+    if (steps.size() < TileFeed::kClaimSteps) tiles.warp_ask_for_next();
+    const int2 lines{work.finish.b_column(own_block(tile), 0),
+                     work.finish.b_column(own_block(tile), 1)};
+    const quant::Stretch stretch = params.b_side.stretch_of(tile);
+    const SlabLoader slab_loader(params.b_side, params.b, work.b, stretch);
+    ScalesLoader scale_loader(params.b_side, stretch, lines, params.b_side.codes.lines,
+                              steps.begin);
+    for (int step = steps.begin; step < steps.end; ++step, cursor.advance_within(stages)) {
+      if (steps.end - step == TileFeed::kClaimSteps) tiles.warp_ask_for_next();
+      Barrier& full = ring.acquire(cursor);
+      __syncwarp();
+      if (elect_one()) {
+        full.arrive_expecting(2 * slab_bytes);
+        slab_loader.load<false>(slabs(cursor), slab_bytes, lines, 2, step, full);
+      }
+      __syncwarp();
+      if (params.b_side.scale_words > 0) scale_loader.load(scales(cursor), full);
+    }
+    if (steps.size() > 0) prefetch_for_epilogue(work.finish, tile);
+  }
+  wait_for_copies();
+}
+
+/// A block loads every other slab of a's. These are the first lines of its own.
+INSTRIDE_DEVICE int2 own_lines_of_a(const Tile& tile) {
+  const int line = tile.first_row + cluster_rank() * kSlabLines;
+  return {line, line + 2 * kSlabLines};
+}
+
+INSTRIDE_DEVICE int own_slabs_of_a(const Tile& tile) {
+  return (ceil_div(tile.rows, kSlabLines) + 1 - cluster_rank()) / 2;
+}
+
+}  // namespace instride::gemm::sm90
