@@ -4,7 +4,7 @@
 #include "cache/support.hpp"
 #include "gemm/host/support.hpp"
 #include "quant/support.hpp"
-#include "sparse/support.hpp"
+#include "sparse/host/support.hpp"
 
 namespace instride {
 namespace {

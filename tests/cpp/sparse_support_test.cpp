@@ -1,8 +1,8 @@
 // Which sparse calls are refused, and which engine serves the others on a made-up card.
 #include <cmath>
 
-#include "sparse/chunks.hpp"
-#include "sparse/lower.hpp"
+#include "sparse/host/kernels.hpp"
+#include "sparse/host/lower.hpp"
 #include "sparse_call.hpp"
 
 namespace instride::test {

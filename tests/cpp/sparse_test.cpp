@@ -4,9 +4,9 @@
 #include <map>
 #include <numeric>
 
-#include "sparse/chunks.hpp"
-#include "sparse/key_bound.hpp"
-#include "sparse/lower.hpp"
+#include "sparse/gpu/key_grad_layout.hpp"
+#include "sparse/host/kernels.hpp"
+#include "sparse/host/lower.hpp"
 #include "sparse_call.hpp"
 
 namespace instride::test {

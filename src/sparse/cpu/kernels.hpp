@@ -1,8 +1,8 @@
 // One instruction set's kernels, for every type.
 #pragma once
 
-#include "sparse/cpu/loss.hpp"
 #include "sparse/cpu/operations.hpp"
+#include "sparse/loss/cpu/loss.hpp"
 
 namespace instride::sparse::cpu::INSTRIDE_ISA {
 
