@@ -1,7 +1,7 @@
 // Gathers what every family's support table says about this build.
-#include "attention/support.hpp"
+#include "attention/host/support.hpp"
 #include "build_config.hpp"
-#include "cache/support.hpp"
+#include "cache/host/support.hpp"
 #include "gemm/host/support.hpp"
 #include "quant/support.hpp"
 #include "sparse/host/support.hpp"

@@ -4,8 +4,8 @@
 #include <instride/quant.hpp>
 #include <new>
 
-#include "attention/lower.hpp"
-#include "attention/support.hpp"
+#include "attention/host/lower.hpp"
+#include "attention/host/support.hpp"
 #include "c_call.hpp"
 #include "call.hpp"
 #include "core/checked_call.hpp"

@@ -1,8 +1,8 @@
 // The Hopper engine's choices of tiles and algorithms, from shapes far from where they tip.
 #include <gtest/gtest.h>
 
-#include "attention/sm90/backward_cost.hpp"
-#include "attention/sm90/forward_cost.hpp"
+#include "attention/sm90/backward/cost.hpp"
+#include "attention/sm90/forward/cost.hpp"
 
 namespace instride::attention::sm90 {
 namespace {

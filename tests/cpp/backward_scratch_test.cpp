@@ -5,8 +5,8 @@
 #include <random>
 #include <set>
 
-#include "attention/gpu/backward.hpp"
-#include "attention/sm90/dq_sums.hpp"
+#include "attention/common/backward/workspace.hpp"
+#include "attention/sm90/backward/dq_accum.hpp"
 
 namespace instride::attention::sm90 {
 namespace {

@@ -1,5 +1,5 @@
 // Mask ranges against the definition, key by key.
-#include "attention/mask.hpp"
+#include "attention/common/mask.hpp"
 
 #include <gtest/gtest.h>
 

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "attention/cpu/cursor.hpp"
+#include "attention/cpu/task_scheduler.hpp"
 #include "attention/cpu/scratch.hpp"
-#include "attention/lower.hpp"
+#include "attention/host/lower.hpp"
 #include "call.hpp"
 #include "quant/elements.hpp"
 

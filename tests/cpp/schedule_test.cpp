@@ -1,5 +1,5 @@
 // The GPU engines' tile schedule, walked on the host.
-#include "attention/schedule.hpp"
+#include "attention/common/schedule.hpp"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-#include "attention/sm90/chore_list.hpp"
+#include "attention/sm90/backward/pre_post_tasks.hpp"
 
 namespace instride::attention {
 namespace {

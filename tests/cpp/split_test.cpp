@@ -1,5 +1,5 @@
 // How the keys of short sequences are cut, walked on the host.
-#include "attention/gpu/split.hpp"
+#include "attention/decode/decode.hpp"
 
 #include <gtest/gtest.h>
 

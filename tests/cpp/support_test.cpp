@@ -1,8 +1,8 @@
 // The support table, on made-up cards and builds.
-#include "attention/support.hpp"
+#include "attention/host/support.hpp"
 
-#include "attention/engines.hpp"
-#include "attention/lower.hpp"
+#include "attention/common/engines.hpp"
+#include "attention/host/lower.hpp"
 #include "call.hpp"
 
 namespace instride::test {

@@ -1,9 +1,9 @@
 // Bad input is refused by name, and leaves the outputs untouched.
-#include "attention/validate.hpp"
+#include "attention/host/validate.hpp"
 
 #include <limits>
 
-#include "attention/mask.hpp"
+#include "attention/common/mask.hpp"
 #include "call.hpp"
 
 namespace instride::test {

@@ -13,8 +13,8 @@
 #include <functional>
 
 #include "attention/cpu/scores.hpp"
-#include "attention/engines.hpp"
-#include "attention/large_lse.hpp"
+#include "attention/common/engines.hpp"
+#include "attention/common/large_lse.hpp"
 
 namespace instride::attention::cpu::INSTRIDE_ISA {
 

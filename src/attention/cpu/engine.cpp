@@ -1,8 +1,8 @@
 // Picks the kernels, and shares a call's tasks among threads.
-#include "attention/cpu/cursor.hpp"
+#include "attention/cpu/task_scheduler.hpp"
 #include "attention/cpu/scratch.hpp"
-#include "attention/engines.hpp"
-#include "attention/faults.hpp"
+#include "attention/common/engines.hpp"
+#include "attention/common/faults.hpp"
 #include "core/carver.hpp"
 #include "core/elements.hpp"
 #include "core/isa.hpp"

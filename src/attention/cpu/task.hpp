@@ -1,7 +1,7 @@
 // The `cpu` engine's units of work, and the kernels that do them.
 #pragma once
 
-#include "attention/problem.hpp"
+#include "attention/common/problem.hpp"
 
 namespace instride::attention::cpu {
 

@@ -1,5 +1,5 @@
-#include "attention/engines.hpp"
-#include "attention/gpu/backward.hpp"
+#include "attention/common/engines.hpp"
+#include "attention/common/backward/workspace.hpp"
 
 namespace instride::attention::sm80 {
 

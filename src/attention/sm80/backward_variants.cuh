@@ -1,8 +1,8 @@
 // The compiled variants of the Ampere backward kernel.
 #pragma once
 
-#include "attention/gpu/variant.cuh"
-#include "attention/sm80/backward_kernel.cuh"
+#include "attention/common/variant.cuh"
+#include "attention/sm80/backward.cuh"
 
 namespace instride::attention::sm80 {
 

@@ -1,4 +1,4 @@
-#include "attention/engines.hpp"
+#include "attention/common/engines.hpp"
 #include "attention/sm80/forward_variants.cuh"
 
 namespace instride::attention::sm80 {

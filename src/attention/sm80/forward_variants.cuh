@@ -1,8 +1,8 @@
 // The compiled variants of the Ampere forward kernel.
 #pragma once
 
-#include "attention/gpu/variant.cuh"
-#include "attention/sm80/forward_kernel.cuh"
+#include "attention/common/variant.cuh"
+#include "attention/sm80/forward.cuh"
 
 namespace instride::attention::sm80 {
 

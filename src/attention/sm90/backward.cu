@@ -1,7 +1,7 @@
-#include "attention/engines.hpp"
-#include "attention/gpu/backward.hpp"
-#include "attention/sm90/backward_cost.hpp"
-#include "attention/sm90/chore_list.hpp"
+#include "attention/common/engines.hpp"
+#include "attention/common/backward/workspace.hpp"
+#include "attention/sm90/backward/cost.hpp"
+#include "attention/sm90/backward/pre_post_tasks.hpp"
 
 namespace instride::attention::sm90 {
 namespace {

@@ -1,4 +1,4 @@
-#include "attention/sm90/backward_variants.cuh"
+#include "attention/sm90/backward/config.cuh"
 
 namespace instride::attention::sm90 {
 

@@ -1,5 +1,5 @@
-#include "attention/engines.hpp"
-#include "attention/sm90/forward_variants.cuh"
+#include "attention/common/engines.hpp"
+#include "attention/sm90/forward/config.cuh"
 
 namespace instride::attention::sm90 {
 

@@ -1,8 +1,8 @@
 // The `cpu` engine: plain loops, with a run of rows or lines for each task.
 #include <cstring>
 
-#include "cache/arithmetic.hpp"
-#include "cache/engines.hpp"
+#include "cache/common/arithmetic.hpp"
+#include "cache/common/engines.hpp"
 #include "core/elements.hpp"
 #include "core/team.hpp"
 #include "core/tensor.hpp"

@@ -1,7 +1,7 @@
 // A chunk of a line in global memory: one access where it is aligned and whole.
 #pragma once
 
-#include "cache/problem.hpp"
+#include "cache/common/problem.hpp"
 #include "device/chunk.cuh"
 
 namespace instride::cache::gpu {

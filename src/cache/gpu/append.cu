@@ -1,7 +1,7 @@
 // Appending. A warp takes a slice of one new row of the keys or the values, and each of its threads
 // a few pieces of that. A piece is 16 bytes of the cache.
-#include "cache/arithmetic.hpp"
-#include "cache/engines.hpp"
+#include "cache/common/arithmetic.hpp"
+#include "cache/common/engines.hpp"
 #include "cache/gpu/access.cuh"
 #include "device/launch.cuh"
 

@@ -1,6 +1,6 @@
 // Merging, and its gradients. Eight threads share a line, and take turns at its runs of columns.
-#include "cache/arithmetic.hpp"
-#include "cache/engines.hpp"
+#include "cache/common/arithmetic.hpp"
+#include "cache/common/engines.hpp"
 #include "cache/gpu/access.cuh"
 #include "device/launch.cuh"
 

@@ -1,0 +1,73 @@
+#include "cache/host/lower.hpp"
+
+#include "attention/host/lower.hpp"
+#include "cache/host/validate.hpp"
+#include "core/layout.hpp"
+
+namespace instride::cache {
+namespace {
+
+/// Rank 3 is the packed form.
+Array array_of(const Tensor& tensor) {
+  const Operand operand = attention::operand_of(tensor, tensor.rank == 3);
+  const int chunk = 16 / element_bytes(tensor.dtype);
+  const bool aligned = operand.column == 1 &&
+                       reinterpret_cast<std::uintptr_t>(operand.data) % 16 == 0 &&
+                       (operand.outer | operand.row | operand.head) % chunk == 0;
+  return {operand, tensor.dtype, aligned};
+}
+
+Divisor divisor_of(const Tensor& tensor, int axis) {
+  return Divisor(max(size_of(tensor, axis), 1));
+}
+
+Transfer transfer_of(const Tensor& source, const Tensor& cache,
+                     const std::optional<Tensor>& scale) {
+  return {array_of(source), array_of(cache), attention::cache_scale_of(scale), size_of(source, -1)};
+}
+
+Part part_of(const AttentionPart& part) {
+  return {array_of(part.out), attention::statistic_of(part.lse, part.out.rank == 3)};
+}
+
+}  // namespace
+
+Append lower(const AppendTensors& tensors) {
+  const AppendTensors& t = tensors;
+  const auto batch = static_cast<int>(batch_of(t));
+  const Side fresh = attention::side_of(t.k, t.cu_seqlens_q, t.seqlens_q);
+  const Side keys = t.page_table ? attention::paged_side_of(*t.page_table, t.k_cache, t.seqlens_k)
+                                 : attention::side_of(t.k_cache, {}, t.seqlens_k);
+  return {.batch = batch,
+          .heads = size_of(t.k, -2),
+          .rows = batch == 0 ? 0 : static_cast<int>(fresh.total_rows(batch)),
+          .dense_rows = divisor_of(t.k, -3),
+          .fresh = fresh,
+          .lengths = keys.lengths,
+          .room = keys.rows,
+          .pages = attention::pages_of(t.page_table, t.k_cache),
+          .transfers = {transfer_of(t.k, t.k_cache, t.k_scale),
+                        transfer_of(t.v, t.v_cache, t.v_scale)}};
+}
+
+Merge lower(const MergeTensors& tensors) {
+  const Tensor& out = tensors.a.out;
+  return {.narrow = narrow_type_of(tensors),
+          .lines = static_cast<int>(size_at(out, -4) * size_at(out, -3) * size_at(out, -2)),
+          .size = size_of(out, -1),
+          .heads = divisor_of(out, -2),
+          .rows = divisor_of(out, -3),
+          .a = part_of(tensors.a),
+          .b = part_of(tensors.b),
+          .merged = part_of(tensors.merged)};
+}
+
+MergeBackward lower(const MergeTensors& tensors, const MergeGradients& gradients) {
+  return {.forward = lower(tensors),
+          .dout = array_of(gradients.dout),
+          .dlse = attention::statistic_of(gradients.dlse, gradients.dout.rank == 3),
+          .da = part_of(gradients.da),
+          .db = part_of(gradients.db)};
+}
+
+}  // namespace instride::cache
