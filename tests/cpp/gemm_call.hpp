@@ -1,4 +1,4 @@
-// Small valid calls of the product family for tests to change: float32 on the CPU, with every
+// Small valid calls of the GEMM family for tests to change: float32 on the CPU, with every
 // optional tensor. Outputs start as `kUntouched`.
 #pragma once
 
@@ -27,10 +27,10 @@ inline Quantized transposed(Quantized q) {
   return q;
 }
 
-inline Tensor& plain(Factor& factor) { return std::get<Tensor>(factor); }
-inline const Tensor& plain(const Factor& factor) { return std::get<Tensor>(factor); }
+inline Tensor& plain(Factor& operand) { return std::get<Tensor>(operand); }
+inline const Tensor& plain(const Factor& operand) { return std::get<Tensor>(operand); }
 
-class ProductCall : public Memory {
+class GemmCall : public Memory {
  public:
   static constexpr std::int64_t kGroups = 3;
 
@@ -71,16 +71,16 @@ class ProductCall : public Memory {
   }
 };
 
-enum class Form : std::uint8_t { dense, split_rows, split_depth };
+enum class Form : std::uint8_t { dense, m_grouped, k_grouped };
 
-class Matmul : public ProductCall {
+class Matmul : public GemmCall {
  public:
   explicit Matmul(Form form, std::int64_t m = 10, std::int64_t k = 6, std::int64_t n = 4) {
     tensors = {.a = random({m, k}), .b = random({k, n}), .out = untouched({m, n})};
-    tensors.probs = random({form == Form::split_depth ? k : m});
+    tensors.probs = random({form == Form::k_grouped ? k : m});
     if (form == Form::dense) {
       tensors.bias = random({n});
-    } else if (form == Form::split_rows) {
+    } else if (form == Form::m_grouped) {
       tensors.offsets = offsets_over(m);
       tensors.b = random({kGroups, k, n});
       tensors.bias = random({kGroups, n});
@@ -104,7 +104,7 @@ struct MlpSizes {
   std::int64_t choices = 2;  ///< When routed.
 };
 
-class Mlp : public ProductCall {
+class Mlp : public GemmCall {
  public:
   explicit Mlp(Rows rows, MlpSizes sizes = {}, Activation activation = Activation::swiglu) {
     const auto [tokens, hidden, width, choices] = sizes;
@@ -159,7 +159,7 @@ class Mlp : public ProductCall {
   MlpDescription description{.device = Device::cpu(), .dtype = DType::float32};
   MlpTensors tensors;
   MlpGradients gradients;
-  // With grouped rows, the single products on the same inputs and c.
+  // With grouped rows, the single GEMMs on the same inputs and c.
   GluTensors glu;
   GluBackwardTensors glu_backward;
 };

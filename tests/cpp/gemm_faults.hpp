@@ -1,4 +1,4 @@
-// Spoils valid calls of the product family, and expects each to be refused.
+// Spoils valid calls of the GEMM family, and expects each to be refused.
 #pragma once
 
 #include "gemm/host/validate.hpp"

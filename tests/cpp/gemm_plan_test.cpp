@@ -1,4 +1,4 @@
-// What the product plans compute and promise, observed on the cpu engine.
+// What the GEMM plans compute and promise, observed on the cpu engine.
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -39,12 +39,12 @@ bool is_all(const Tensor& tensor, float value) {
 /// `kGroups` for a row of none.
 std::int64_t group_of(const Tensor& offsets, std::int64_t row) {
   const auto* ends = static_cast<const std::int32_t*>(offsets.data);
-  return std::upper_bound(ends, ends + ProductCall::kGroups, row) - ends;
+  return std::upper_bound(ends, ends + GemmCall::kGroups, row) - ends;
 }
 
 TEST(MatmulPlan, ComputesDenseProductsAndThoseSplitByRows) {
   constexpr std::int64_t kM = 21, kK = 9, kN = 5;
-  for (const Form form : {Form::dense, Form::split_rows}) {
+  for (const Form form : {Form::dense, Form::m_grouped}) {
     Matmul call(form, kM, kK, kN);
     MatmulTensors& t = call.tensors;
     t.alpha = 0.5F;
@@ -66,7 +66,7 @@ TEST(MatmulPlan, ComputesDenseProductsAndThoseSplitByRows) {
 
 TEST(MatmulPlan, ComputesTheGradientsOfAWeightAndItsBias) {
   constexpr std::int64_t kM = 7, kK = 21, kN = 5;
-  Matmul call(Form::split_depth, kM, kK, kN);
+  Matmul call(Form::k_grouped, kM, kK, kN);
   MatmulTensors& t = call.tensors;
   t.a = transposed(call.random({kK, kM}));
   t.alpha = 2;
@@ -88,22 +88,22 @@ TEST(MatmulPlan, ComputesTheGradientsOfAWeightAndItsBias) {
 }
 
 TEST(MatmulPlan, RunsExactlyWhenAnOutputHasAnElement) {
-  Matmul no_depth(Form::split_depth, 10, 0, 4);
-  ASSERT_TRUE(succeeded(no_depth.run()));
-  EXPECT_TRUE(is_all(no_depth.tensors.out, 0) && is_all(*no_depth.tensors.dbias, 0));
+  Matmul no_k(Form::k_grouped, 10, 0, 4);
+  ASSERT_TRUE(succeeded(no_k.run()));
+  EXPECT_TRUE(is_all(no_k.tensors.out, 0) && is_all(*no_k.tensors.dbias, 0));
 
-  Matmul only_dbias(Form::split_depth, 0, 0, 4);
+  Matmul only_dbias(Form::k_grouped, 0, 0, 4);
   ASSERT_TRUE(succeeded(only_dbias.run()));
   EXPECT_TRUE(is_all(*only_dbias.tensors.dbias, 0));
 
-  Matmul no_groups(Form::split_rows);
+  Matmul no_groups(Form::m_grouped);
   MatmulTensors& t = no_groups.tensors;
   plain(t.b).shape[0] = t.offsets->shape[0] = t.bias->shape[0] = 0;
   plain(t.b).data = t.offsets->data = t.bias->data = nullptr;
   ASSERT_TRUE(succeeded(no_groups.run()));
   EXPECT_TRUE(is_all(t.out, 0));
 
-  const Matmul nothing(Form::split_rows, 0, 6, 4);
+  const Matmul nothing(Form::m_grouped, 0, 6, 4);
   const MatmulPlan plan = *MatmulPlan::create(nothing.description);
   EXPECT_EQ(plan.workspace_bytes(nothing.tensors), 0U);
   EXPECT_TRUE(succeeded(plan.run(nothing.tensors, {})));
@@ -295,8 +295,8 @@ TEST(GluPlans, ComputeTheFirstProductOfEachDirection) {
   EXPECT_TRUE(is_near(*t.a, exact.a));
   EXPECT_TRUE(is_near(*t.dprobs, exact.gradient(&PlainMlp::probs)));
 
-  // dc is right if the product that follows it is.
-  Matmul dgrad(Form::split_rows);
+  // dc is right if the GEMM that follows it is.
+  Matmul dgrad(Form::m_grouped);
   dgrad.tensors = {.a = *t.dc,
                    .b = transposed(plain(call.tensors.w1)),
                    .out = *call.gradients.dx,

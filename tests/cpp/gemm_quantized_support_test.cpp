@@ -1,17 +1,17 @@
-// The copies that a precision lowers to, and which quantised factors sm90 serves.
+// The copies that a precision lowers to, and which quantised operands sm90 serves.
 #include "gemm_site.hpp"
 #include "quant/validate.hpp"
 
 namespace instride::test {
 namespace {
 
+using gemm::Gemm;
 using gemm::Lowered;
-using gemm::Product;
 using quant::Problem;
 
 constexpr auto kRow = BlockAxis::row, kColumn = BlockAxis::column;
 
-class QuantizedSupport : public ProductSupport {
+class QuantizedSupport : public GemmSupport {
  protected:
   Quantized like(std::initializer_list<std::int64_t> shape, Format format, BlockAxis axis,
                  const std::optional<Tensor>& groups = {}) const {
@@ -48,11 +48,11 @@ TEST_F(QuantizedSupport, APrecisionMakesOnlyTheCopiesThatAreRead) {
             "64x200 gathered grouped across, 64x96 across, 48x64");
   const Lowered dx = backward(t, {.dout = t.out, .dx = t.out});
   EXPECT_EQ(quantizations(dx), "200x64 gathered in groups, 64x96 across, 48x64");
-  const Product& first = dx.program.product_slots[0];
+  const Gemm& first = dx.program.gemm_slots[0];
   EXPECT_TRUE(first.out_copies.rows && first.out_copies.only && !first.out_copies.complete);
   EXPECT_FALSE(first.out_copies.columns || first.activations_copies.columns);
   const Lowered db1 = backward(t, {.dout = t.out, .dx = t.out, .db1 = compact({4, 96})});
-  EXPECT_FALSE(db1.program.product_slots[0].out_copies.only);
+  EXPECT_FALSE(db1.program.gemm_slots[0].out_copies.only);
 
   precision = Format::fp8_block;
   const Lowered all = backward(t, all_of(t));
@@ -60,12 +60,12 @@ TEST_F(QuantizedSupport, APrecisionMakesOnlyTheCopiesThatAreRead) {
             "200x64 gathered in groups, 64x200 gathered grouped padded, "
             "64x200 gathered grouped padded, 64x96 squares, 48x64 squares");
   EXPECT_TRUE(all.program.quantizations[0]->crosses(*all.program.quantizations[1]));
-  for (const Product& p : all.program.products()) {
+  for (const Gemm& p : all.program.gemms()) {
     EXPECT_EQ(p.gather, gemm::Gather::none);
-    for (const gemm::Codes& codes : {*p.a_codes, *p.b_codes}) {
-      EXPECT_TRUE(codes.along_depth && codes.problem.length == p.depth);
-      EXPECT_TRUE(codes.problem.data.along == 1 && codes.problem.data.line % 128 == 0);
-      EXPECT_EQ(codes.problem.scales.line, 1);
+    for (const gemm::QuantizedOperand& quantized : {*p.a_quant, *p.b_quant}) {
+      EXPECT_TRUE(quantized.along_k && quantized.problem.length == p.k);
+      EXPECT_TRUE(quantized.problem.data.along == 1 && quantized.problem.data.line % 128 == 0);
+      EXPECT_EQ(quantized.problem.scales.line, 1);
     }
   }
 }
@@ -90,11 +90,11 @@ TEST_F(QuantizedSupport, WithAPrecisionNoStrideChangesTheEngineOrTheWorkspace) {
 TEST_F(QuantizedSupport, SquaresAreTurnedToRunAlongTheDepth) {
   const Lowered call =
       matmul(compact({8, 256}), like({256, 384}, Format::fp8_block, BlockAxis::both));
-  const Product& product = call.program.product_slots[0];
-  const Problem& p = product.b_codes->problem;
-  EXPECT_TRUE(product.b_codes->along_depth && p.lines == 384 && p.length == 256);
+  const Gemm& gemm = call.program.gemm_slots[0];
+  const Problem& p = gemm.b_quant->problem;
+  EXPECT_TRUE(gemm.b_quant->along_k && p.lines == 384 && p.length == 256);
   EXPECT_TRUE(p.data.line == 1 && p.data.along == 384 && p.scales.line == 1 && p.scales.along == 3);
-  EXPECT_TRUE(product.b.rows == 256 && product.b.columns == 384 && product.b.row == 0);
+  EXPECT_TRUE(gemm.b.rows == 256 && gemm.b.columns == 384 && gemm.b.row == 0);
   EXPECT_EQ(answer(call), "sm90");
 }
 

@@ -1,5 +1,5 @@
-// What products of quantised factors compute, on the cpu engine. In float32 they have the bits of
-// plain products of the dequantised values.
+// What GEMMs of quantised operands compute, on the cpu engine. In float32 they have the bits of
+// plain GEMMs of the dequantised values.
 #include <cmath>
 
 #include "gemm/host/operands.hpp"
@@ -17,35 +17,35 @@ constexpr std::array kMakeable{Format::mxfp8, Format::mxfp8_e5m2, Format::fp8_bl
 /// With partial blocks on every axis, and several of 128 in a group.
 constexpr MlpSizes kSizes{.tokens = 330, .hidden = 141, .width = 70};
 
-Tensor dequantized(ProductCall& call, const Quantized& q) {
+Tensor dequantized(GemmCall& call, const Quantized& q) {
   const Tensor out = call.untouched_like(quant::values_like(q, DType::float32));
   const QuantDescription description{Device::cpu(), DType::float32};
   EXPECT_TRUE(succeeded(call.plan_and_run(description, DequantizeTensors{q, out})));
   return out;
 }
 
-Tensor values_of(ProductCall& call, const Factor& factor) {
-  const Quantized* q = gemm::quantized(factor);
-  return q != nullptr ? dequantized(call, *q) : plain(factor);
+Tensor values_of(GemmCall& call, const Factor& operand) {
+  const Quantized* q = gemm::quantized(operand);
+  return q != nullptr ? dequantized(call, *q) : plain(operand);
 }
 
 /// As `precision` quantises a weight.
-Quantized weight(ProductCall& call, const Factor& w, Format format, BlockAxis axis) {
+Quantized weight(GemmCall& call, const Factor& w, Format format, BlockAxis axis) {
   return call.quantize(plain(w), format, format == Format::fp8_block ? BlockAxis::both : axis);
 }
 
-Quantized by_groups(ProductCall& call, const Tensor& x, Format format, const Tensor& offsets) {
+Quantized by_groups(GemmCall& call, const Tensor& x, Format format, const Tensor& offsets) {
   return call.quantize(x, format, kColumn, ScaleLayout::plain, offsets);
 }
 
 /// Sets the rows that belong to no group, in a compact matrix.
 void fill_rest(const Tensor& x, const Tensor& offsets, float value) {
-  const std::int64_t end = static_cast<const std::int32_t*>(offsets.data)[ProductCall::kGroups - 1];
+  const std::int64_t end = static_cast<const std::int32_t*>(offsets.data)[GemmCall::kGroups - 1];
   std::fill_n(static_cast<float*>(x.data) + end * x.shape[1], (x.shape[0] - end) * x.shape[1],
               value);
 }
 
-std::vector<float> product(Matmul& call, const Factor& a, const Factor& b) {
+std::vector<float> multiplied(Matmul& call, const Factor& a, const Factor& b) {
   MatmulTensors t = call.tensors;
   t.a = a;
   t.b = b;
@@ -56,7 +56,7 @@ std::vector<float> product(Matmul& call, const Factor& a, const Factor& b) {
 }
 
 testing::AssertionResult multiplies_values(Matmul& call, const Factor& a, const Factor& b) {
-  if (product(call, a, b) == product(call, values_of(call, a), values_of(call, b))) {
+  if (multiplied(call, a, b) == multiplied(call, values_of(call, a), values_of(call, b))) {
     return testing::AssertionSuccess();
   }
   return testing::AssertionFailure() << "the product is not that of the values";
@@ -74,8 +74,8 @@ std::vector<Quantized> every_way(Matmul& call, const Tensor& x, Format format) {
   return ways;
 }
 
-TEST(QuantizedFactors, StandForTheirValuesInEveryFormAndLayout) {
-  for (const Form form : {Form::dense, Form::split_rows, Form::split_depth}) {
+TEST(QuantizedOperands, StandForTheirValuesInEveryFormAndLayout) {
+  for (const Form form : {Form::dense, Form::m_grouped, Form::k_grouped}) {
     for (const Format format : kMakeable) {
       SCOPED_TRACE(text("form ", static_cast<int>(form), ", ", name(format)));
       Matmul call(form, 133, 301, 135);
@@ -89,9 +89,9 @@ TEST(QuantizedFactors, StandForTheirValuesInEveryFormAndLayout) {
   }
 }
 
-TEST(QuantizedFactors, BlocksRestartAtEachGroup) {
+TEST(QuantizedOperands, BlocksRestartAtEachGroup) {
   for (const Format format : kEightBits) {
-    Matmul call(Form::split_depth, 133, 500, 7);
+    Matmul call(Form::k_grouped, 133, 500, 7);
     const MatmulTensors& t = call.tensors;
     const auto layout = format == Format::mxfp8 ? ScaleLayout::packed : ScaleLayout::plain;
     EXPECT_TRUE(multiplies_values(call, call.quantize(plain(t.a), format, kRow, layout, t.offsets),
@@ -100,10 +100,10 @@ TEST(QuantizedFactors, BlocksRestartAtEachGroup) {
   }
 }
 
-TEST(QuantizedFactors, ReadEveryGgufType) {
+TEST(QuantizedOperands, ReadEveryGgufType) {
   for (int number = static_cast<int>(Format::q8_0); number < quant::kFormatCount; ++number) {
     const auto format = static_cast<Format>(number);
-    Matmul call(Form::split_rows, 9, 512, 37);
+    Matmul call(Form::m_grouped, 9, 512, 37);
     const std::int64_t bytes = quant::line_bytes(format, 512);
     const Tensor data = call.zeros({call.kGroups, 37, bytes}, DType::uint8);
     // With this bit clear in every byte, each float16 is finite.
@@ -114,14 +114,14 @@ TEST(QuantizedFactors, ReadEveryGgufType) {
   }
 }
 
-TEST(QuantizedFactors, KeepTheLeastScaleAndANanScale) {
+TEST(QuantizedOperands, KeepTheLeastScaleAndANanScale) {
   Matmul call(Form::dense, 1, 1, 2);
   call.tensors.bias = call.tensors.probs = std::nullopt;
   const Quantized b = call.quantize(call.filled({1, 2}, 1), Format::mxfp8, kColumn);
   std::fill_n(static_cast<std::uint8_t*>(b.data.data), 2, 0x38);  // 1 in E4M3.
   std::copy_n(std::array<std::uint8_t, 2>{0, 255}.begin(), 2,
               static_cast<std::uint8_t*>(b.scales->data));
-  const std::vector<float> out = product(call, call.filled({1, 1}, 1), b);
+  const std::vector<float> out = multiplied(call, call.filled({1, 1}, 1), b);
   EXPECT_EQ(out[0], 0x1p-127F);
   EXPECT_TRUE(std::isnan(out[1]));
 }
@@ -138,7 +138,7 @@ Results both_directions(Mlp& call) {
   return results;
 }
 
-TEST(QuantizedFactors, ServeTheWholeMlpWhetherGatheredOrNot) {
+TEST(QuantizedOperands, ServeTheWholeMlpWhetherGatheredOrNot) {
   for (const Rows rows : {Rows::grouped, Rows::routed}) {
     for (const BlockAxis axis : {kRow, kColumn}) {
       Mlp call(rows, kSizes);
@@ -147,7 +147,7 @@ TEST(QuantizedFactors, ServeTheWholeMlpWhetherGatheredOrNot) {
       t.w1 = call.quantize(plain(t.w1), Format::fp8_block, BlockAxis::both);
       t.w2 = call.quantize(plain(t.w2), Format::nvfp4, axis, ScaleLayout::packed);
       const Results found = both_directions(call);
-      for (Factor* factor : {&t.x, &t.w1, &t.w2}) *factor = values_of(call, *factor);
+      for (Factor* operand : {&t.x, &t.w1, &t.w2}) *operand = values_of(call, *operand);
       EXPECT_TRUE(found == both_directions(call));
     }
   }
@@ -155,31 +155,31 @@ TEST(QuantizedFactors, ServeTheWholeMlpWhetherGatheredOrNot) {
 
 TEST(Precision, QuantisesEachPlainFactorOfAProduct) {
   for (const Format format : kMakeable) {
-    for (const Form form : {Form::dense, Form::split_rows, Form::split_depth}) {
-      if (form == Form::split_depth && !quant::has_8_bits(format)) continue;
+    for (const Form form : {Form::dense, Form::m_grouped, Form::k_grouped}) {
+      if (form == Form::k_grouped && !quant::has_8_bits(format)) continue;
       SCOPED_TRACE(text("form ", static_cast<int>(form), ", ", name(format)));
       Matmul call(form, 133, 301, 135);
       const MatmulTensors& t = call.tensors;
-      if (form == Form::split_rows) fill_rest(plain(t.a), *t.offsets, 0);
-      const bool by_depth = form == Form::split_depth;
+      if (form == Form::m_grouped) fill_rest(plain(t.a), *t.offsets, 0);
+      const bool is_k_grouped = form == Form::k_grouped;
       const Quantized a = call.quantize(plain(t.a), format, kRow, ScaleLayout::plain,
-                                        by_depth ? t.offsets : std::nullopt);
-      const Quantized b = by_depth ? by_groups(call, plain(t.b), format, *t.offsets)
-                                   : weight(call, t.b, format, kColumn);
-      const std::vector<float> expected = product(call, a, b);
-      EXPECT_TRUE(product(call, t.a, t.b) != expected);
+                                        is_k_grouped ? t.offsets : std::nullopt);
+      const Quantized b = is_k_grouped ? by_groups(call, plain(t.b), format, *t.offsets)
+                                       : weight(call, t.b, format, kColumn);
+      const std::vector<float> expected = multiplied(call, a, b);
+      EXPECT_TRUE(multiplied(call, t.a, t.b) != expected);
 
       call.description.precision = format;
-      if (form == Form::split_rows) fill_rest(plain(t.a), *t.offsets, 1e30F);
-      EXPECT_TRUE(product(call, t.a, t.b) == expected);
-      EXPECT_TRUE(product(call, t.a, b) == expected);
-      EXPECT_TRUE(product(call, a, t.b) == expected);
+      if (form == Form::m_grouped) fill_rest(plain(t.a), *t.offsets, 1e30F);
+      EXPECT_TRUE(multiplied(call, t.a, t.b) == expected);
+      EXPECT_TRUE(multiplied(call, t.a, b) == expected);
+      EXPECT_TRUE(multiplied(call, a, t.b) == expected);
     }
   }
 }
 
-std::vector<float> grouped_product(Mlp& call, const Factor& a, const Factor& b,
-                                   const Tensor& like) {
+std::vector<float> grouped_multiplied(Mlp& call, const Factor& a, const Factor& b,
+                                      const Tensor& like) {
   const MatmulTensors t{a, b, call.untouched_like(like), call.tensors.offsets};
   EXPECT_TRUE(succeeded(call.plan_and_run(MatmulDescription{Device::cpu(), DType::float32}, t)));
   return Memory::values(t.out);
@@ -194,8 +194,8 @@ TEST(Precision, ForwardIsTheCompositionOfItsSteps) {
     call.glu.x = call.quantize(plain(t.x), format, kRow);
     call.glu.w1 = weight(call, t.w1, format, kColumn);
     ASSERT_TRUE(succeeded(call.run_glu()));
-    const auto out = grouped_product(call, call.quantize(*call.glu.a, format, kRow),
-                                     weight(call, t.w2, format, kColumn), t.out);
+    const auto out = grouped_multiplied(call, call.quantize(*call.glu.a, format, kRow),
+                                        weight(call, t.w2, format, kColumn), t.out);
 
     fill_rest(plain(t.x), *t.offsets, 1e30F);
     call.description.precision = format;
@@ -219,10 +219,10 @@ TEST(Precision, BackwardIsTheCompositionOfItsSteps) {
     const auto columns = [&](const Tensor& x) { return by_groups(call, x, format, *t.offsets); };
     const Results expected{
         Memory::values(*first.dprobs),
-        grouped_product(call, call.quantize(*first.dc, format, kRow),
-                        transposed(weight(call, t.w1, format, kRow)), *g.dx),
-        grouped_product(call, transposed(columns(plain(t.x))), columns(*first.dc), *g.dw1),
-        grouped_product(call, transposed(columns(*first.a)), columns(g.dout), *g.dw2)};
+        grouped_multiplied(call, call.quantize(*first.dc, format, kRow),
+                           transposed(weight(call, t.w1, format, kRow)), *g.dx),
+        grouped_multiplied(call, transposed(columns(plain(t.x))), columns(*first.dc), *g.dw1),
+        grouped_multiplied(call, transposed(columns(*first.a)), columns(g.dout), *g.dw2)};
     const auto backward = [&] {
       for (auto* gradient : {&g.dprobs, &g.dx, &g.dw1, &g.dw2})
         *gradient = call.untouched_like(**gradient);
@@ -280,7 +280,7 @@ TEST(Precision, TakesAnySizeOfZero) {
          {MlpSizes{.tokens = 0}, {.hidden = 0}, {.width = 0}, {.choices = 0}}) {
       if (rows == Rows::grouped && sizes.choices == 0) continue;
       for (const Format format : kEightBits) {
-        // No product then has both a depth and a result that counts, so rounding changes nothing.
+        // No GEMM then has both a K and a result that counts, so rounding changes nothing.
         Mlp exact(rows, sizes), call(rows, sizes);
         call.description.precision = format;
         EXPECT_TRUE(both_directions(call) == both_directions(exact)) << name(format);

@@ -1,4 +1,4 @@
-// A bad quantised factor, copy or precision is refused by name, and leaves the outputs untouched.
+// A bad quantised operand, copy or precision is refused by name, and leaves the outputs untouched.
 #include "gemm_faults.hpp"
 
 namespace instride::test {
@@ -7,10 +7,10 @@ namespace {
 constexpr auto kRow = BlockAxis::row, kColumn = BlockAxis::column;
 constexpr auto kPlain = ScaleLayout::plain, kPacked = ScaleLayout::packed;
 
-Quantized& codes(Factor& factor) { return std::get<Quantized>(factor); }
+Quantized& quantized(Factor& operand) { return std::get<Quantized>(operand); }
 
 TEST(ValidateQuantized, Factors) {
-  Matmul call(Form::split_rows, 10, 70, 4);
+  Matmul call(Form::m_grouped, 10, 70, 4);
   MatmulTensors& t = call.tensors;
   t.a = call.quantize(plain(t.a), Format::nvfp4, kRow);
   t.b = call.quantize(plain(t.b), Format::mxfp8, kColumn, kPacked);
@@ -19,23 +19,24 @@ TEST(ValidateQuantized, Factors) {
       {
           FAULT(kValue,
                 "a.scales has shape (10, 4); it must be the values' shape in blocks = (10, 5)",
-                codes(c.tensors.a).scales->shape[1] = 4),
+                quantized(c.tensors.a).scales->shape[1] = 4),
           FAULT(kValue, "b.scales has 512 bytes; packed, it must have 1536",
-                codes(c.tensors.b).scales->shape[0] = 512),
-          FAULT(kValue, "b.scales is missing", codes(c.tensors.b).scales.reset()),
-          FAULT(kValue, "a.tensor_scale is missing", codes(c.tensors.a).tensor_scale.reset()),
-          FAULT(kValue, "b.format is 99", codes(c.tensors.b).format = static_cast<Format>(99)),
-          FAULT(kType, "b.data has dtype bool", codes(c.tensors.b).data.dtype = DType::boolean),
+                quantized(c.tensors.b).scales->shape[0] = 512),
+          FAULT(kValue, "b.scales is missing", quantized(c.tensors.b).scales.reset()),
+          FAULT(kValue, "a.tensor_scale is missing", quantized(c.tensors.a).tensor_scale.reset()),
+          FAULT(kValue, "b.format is 99", quantized(c.tensors.b).format = static_cast<Format>(99)),
+          FAULT(kType, "b.data has dtype bool", quantized(c.tensors.b).data.dtype = DType::boolean),
           FAULT(kValue, "a.scales is on cuda:0",
-                codes(c.tensors.a).scales->device = Device::cuda()),
+                quantized(c.tensors.a).scales->device = Device::cuda()),
           FAULT(kValue, "a.data has shape (10, 35) and null data",
-                codes(c.tensors.a).data.data = nullptr),
+                quantized(c.tensors.a).data.data = nullptr),
           FAULT(kValue, "b has shape (3, 70, 4); it must be (G, K, N) = (3, 69, 4)",
-                codes(c.tensors.a).length = 69),
-          FAULT(kValue, "overlaps a.data", codes(c.tensors.a).data.data = c.tensors.out.data),
-          FAULT(kValue, "overlaps b.scales", codes(c.tensors.b).scales->data = c.tensors.out.data),
+                quantized(c.tensors.a).length = 69),
+          FAULT(kValue, "overlaps a.data", quantized(c.tensors.a).data.data = c.tensors.out.data),
+          FAULT(kValue, "overlaps b.scales",
+                quantized(c.tensors.b).scales->data = c.tensors.out.data),
           FAULT(kValue, "overlaps a.tensor_scale",
-                codes(c.tensors.a).tensor_scale->data = c.tensors.out.data),
+                quantized(c.tensors.a).tensor_scale->data = c.tensors.out.data),
           FAULT(kValue, "a.offsets is given; a factor has them only if",
                 c.tensors.a = c.room_for(c.zeros({10, 70}), Format::mxfp8, kColumn, kPlain,
                                          c.tensors.offsets)),
@@ -43,16 +44,17 @@ TEST(ValidateQuantized, Factors) {
 }
 
 TEST(ValidateQuantized, FactorsWhoseGroupsDivideTheDepth) {
-  Matmul call(Form::split_depth);
+  Matmul call(Form::k_grouped);
   MatmulTensors& t = call.tensors;
   t.a = call.quantize(plain(t.a), Format::mxfp8, kRow, kPacked, t.offsets);
   expect_refusals<MatmulRun>(
       std::move(call),
       {
           FAULT(kValue, "a.offsets is not the call's", c.tensors.offsets = c.integers({1, 2, 3})),
-          FAULT(kValue, "a.offsets is not the call's", codes(c.tensors.a).offsets->shape[0] = 2),
-          FAULT(kValue, "a.offsets is given; a factor", codes(c.tensors.a).axis = kColumn,
-                codes(c.tensors.a).length = 10),
+          FAULT(kValue, "a.offsets is not the call's",
+                quantized(c.tensors.a).offsets->shape[0] = 2),
+          FAULT(kValue, "a.offsets is given; a factor", quantized(c.tensors.a).axis = kColumn,
+                quantized(c.tensors.a).length = 10),
           FAULT(kValue, "dbias is given, but b is quantised",
                 c.tensors.b = c.room_for(plain(c.tensors.b), Format::mxfp8, kColumn)),
           FAULT(kUnsupported, "precision is nvfp4; a product whose offsets divide K needs",

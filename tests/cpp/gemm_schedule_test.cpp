@@ -10,28 +10,28 @@
 namespace instride::gemm {
 namespace {
 
-constexpr DeviceFacts kCard{0, 90, 132, 50 << 20};
+constexpr DeviceFacts kGpu{0, 90, 132, 50 << 20};
 
-/// A product's schedule, with the tables that the device would fill.
+/// A GEMM's schedule, with the tables that the device would fill.
 struct Scheduled {
   Tiling tiling;
   std::vector<int> ends, tile_ends;
   std::unique_ptr<bool[]> faulty;
   Schedule schedule;
 
-  Scheduled(const Tiling& tiling, Split split, const std::vector<int>& sizes, int rest, int columns,
-            int other)
+  Scheduled(const Tiling& tiling, Grouping grouping, const std::vector<int>& sizes, int rest,
+            int columns, int other)
       : tiling(tiling), faulty(std::make_unique<bool[]>(sizes.size() + 1)) {
     for (const int size : sizes) ends.push_back((ends.empty() ? 0 : ends.back()) + size);
     const int total = (ends.empty() ? 0 : ends.back()) + rest;
     Program program;
-    program.groups.count = split == Split::none ? 0 : static_cast<int>(sizes.size());
-    Product product;
-    product.split = split;
-    product.rows = split == Split::depth ? other : total;
-    product.depth = split == Split::depth ? total : other;
-    product.columns = columns;
-    schedule = work_of(product, program, tiling, choose_parts(tiling, product)).schedule;
+    program.groups.count = grouping == Grouping::none ? 0 : static_cast<int>(sizes.size());
+    Gemm gemm;
+    gemm.grouping = grouping;
+    gemm.rows = grouping == Grouping::k ? other : total;
+    gemm.k = grouping == Grouping::k ? total : other;
+    gemm.columns = columns;
+    schedule = work_of(gemm, program, tiling, choose_splits(tiling, gemm)).schedule;
     schedule.ends = ends.data();
     schedule.faulty = faulty.get();
   }
@@ -81,7 +81,7 @@ struct Scheduled {
 };
 
 template <class Check>
-void for_random_products(Split split, Check check) {
+void for_random_gemms(Grouping grouping, Check check) {
   std::mt19937 random(1);
   const auto size = [&] { return static_cast<int>(random() % (1U << (random() % 13))); };
   for (int i = 0; i < 300; ++i) {
@@ -90,21 +90,21 @@ void for_random_products(Split split, Check check) {
     for (int& rows : sizes) rows = size();
     const int rest = 1 + size();
     const int columns = 1 + size();
-    Scheduled product(i % 2 == 0 ? sm90::tiling({}, kCard) : sm80::tiling({}, kCard), split, sizes,
-                      rest, columns, size() + (split == Split::depth ? 1 : 0));
-    check(product);
+    Scheduled gemm(i % 2 == 0 ? sm90::tiling({}, kGpu) : sm80::tiling({}, kGpu), grouping, sizes,
+                   rest, columns, size() + (grouping == Grouping::k ? 1 : 0));
+    check(gemm);
   }
 }
 
-TEST(ProductSchedule, TakesEachStepOfADenseProductOnce) {
+TEST(GemmSchedule, TakesEachStepOfADenseProductOnce) {
   int cut = 0;
-  for_random_products(Split::none, [&](const Scheduled& product) {
-    const Schedule& schedule = product.schedule;
-    const int steps = max(ceil_div(schedule.depth, kStepDepth), 1);
-    cut += schedule.parts > 1 ? 1 : 0;
-    const auto first_step = [](const Tile& tile) { return max(tile.first_depth, 0) / kStepDepth; };
+  for_random_gemms(Grouping::none, [&](const Scheduled& gemm) {
+    const Schedule& schedule = gemm.schedule;
+    const int steps = max(ceil_div(schedule.k, kStepK), 1);
+    cut += schedule.splits > 1 ? 1 : 0;
+    const auto first_step = [](const Tile& tile) { return max(tile.first_k, 0) / kStepK; };
     // Squares tell a step taken twice from one left out.
-    const auto counts = product.coverage(1, [&](const Tile& tile) {
+    const auto counts = gemm.coverage(1, [&](const Tile& tile) {
       const int begin = first_step(tile);
       return (begin + tile.steps) * (begin + tile.steps) - begin * begin;
     });
@@ -113,13 +113,12 @@ TEST(ProductSchedule, TakesEachStepOfADenseProductOnce) {
   EXPECT_GT(cut, 0);
 }
 
-TEST(ProductSchedule, GivesEachRowToOneTileOfItsGroup) {
-  for_random_products(Split::rows, [](Scheduled& product) {
+TEST(GemmSchedule, GivesEachRowToOneTileOfItsGroup) {
+  for_random_gemms(Grouping::m, [](Scheduled& gemm) {
     for (int height = 0; height < Heights::kCount; ++height) {
-      product.fill_table(Heights::at(product.tiling, height));
-      const auto counts = product.coverage(1, [&](const Tile& tile) {
-        const Range own =
-            product.schedule.group(tile.steps > 0 ? tile.group : product.schedule.groups);
+      gemm.fill_table(Heights::at(gemm.tiling, height));
+      const auto counts = gemm.coverage(1, [&](const Tile& tile) {
+        const Range own = gemm.schedule.group(tile.steps > 0 ? tile.group : gemm.schedule.groups);
         return own.begin <= tile.first_row && tile.first_row + tile.rows <= own.end ? 1 : 0;
       });
       EXPECT_EQ(counts, std::vector<int>(counts.size(), 1));
@@ -127,51 +126,50 @@ TEST(ProductSchedule, GivesEachRowToOneTileOfItsGroup) {
   });
 }
 
-TEST(ProductSchedule, EndsAGroupsStepsAtItsLastRow) {
-  for_random_products(Split::depth, [](const Scheduled& product) {
-    const auto counts = product.coverage(product.schedule.groups, [&](const Tile& tile) {
-      const Range own = product.schedule.group(tile.group);
-      const bool flush = tile.first_depth + tile.steps * kStepDepth == own.size();
-      return tile.depth_origin == own.begin && flush && tile.first_depth <= 0 && tile.steps > 0 ? 1
-                                                                                                : 0;
+TEST(GemmSchedule, EndsAGroupsStepsAtItsLastRow) {
+  for_random_gemms(Grouping::k, [](const Scheduled& gemm) {
+    const auto counts = gemm.coverage(gemm.schedule.groups, [&](const Tile& tile) {
+      const Range own = gemm.schedule.group(tile.group);
+      const bool flush = tile.first_k + tile.steps * kStepK == own.size();
+      return tile.k_origin == own.begin && flush && tile.first_k <= 0 && tile.steps > 0 ? 1 : 0;
     });
     EXPECT_EQ(counts, std::vector<int>(counts.size(), 1));
   });
 }
 
-TEST(ProductSchedule, GivesNoStepsToWhatABadOffsetGoverns) {
-  for (const Split split : {Split::rows, Split::depth}) {
-    Scheduled product(sm90::tiling({}, kCard), split, {0, 300, 0}, 500, 600, 64);
-    product.faulty[2] = product.faulty[3] = true;
-    product.fill_table(256);
-    for (const Tile& tile : product.tiles()) {
-      const bool governed = split == Split::rows ? tile.first_row >= 300 : tile.group == 2;
+TEST(GemmSchedule, GivesNoStepsToWhatABadOffsetGoverns) {
+  for (const Grouping grouping : {Grouping::m, Grouping::k}) {
+    Scheduled gemm(sm90::tiling({}, kGpu), grouping, {0, 300, 0}, 500, 600, 64);
+    gemm.faulty[2] = gemm.faulty[3] = true;
+    gemm.fill_table(256);
+    for (const Tile& tile : gemm.tiles()) {
+      const bool governed = grouping == Grouping::m ? tile.first_row >= 300 : tile.group == 2;
       EXPECT_EQ(tile.steps == 0 && tile.is_faulty(), governed);
     }
   }
 }
 
-TEST(ProductSchedule, FillsOneWaveRatherThanLeaveSlotsIdle) {
-  const Scheduled product(sm90::tiling({}, kCard), Split::none, {1199}, 0, 2560, 6144);
-  EXPECT_EQ(product.schedule.bound(), 60);
-  EXPECT_EQ(product.schedule.tile(0).tallest, 200);
+TEST(GemmSchedule, FillsOneWaveRatherThanLeaveSlotsIdle) {
+  const Scheduled gemm(sm90::tiling({}, kGpu), Grouping::none, {1199}, 0, 2560, 6144);
+  EXPECT_EQ(gemm.schedule.bound(), 60);
+  EXPECT_EQ(gemm.schedule.tile(0).tallest, 200);
 }
 
-TEST(ProductSchedule, PairsEachGateWithItsUpInOneBlock) {
+TEST(GemmSchedule, PairsEachGateWithItsUpInOneBlock) {
   for (const auto& [width, run] : {std::pair{192, 192}, {72, 72}, {384, 128}, {96, 32}, {70, 1}}) {
-    Finish finish;
-    finish.kind = Epilogue::glu;
-    finish.glu.width = width;
-    finish.glu.run = Divisor(run);
-    Product product;
-    product.epilogue = finish.kind;
-    ASSERT_FALSE(is_unfused(product, finish.glu));
-    const int apart = finish.spreads() ? 64 : run;
+    EpilogueParams epilogue;
+    epilogue.kind = Epilogue::glu;
+    epilogue.glu.width = width;
+    epilogue.glu.run = Divisor(run);
+    Gemm gemm;
+    gemm.epilogue = epilogue.kind;
+    ASSERT_FALSE(is_unfused(gemm, epilogue.glu));
+    const int apart = epilogue.spreads() ? 64 : run;
     for (int column = 0; column < width; ++column) {
       const int gate = column % 64 + column % 64 / apart * apart;
-      const auto loaded = [&](int at) { return finish.b_column(column / 64, at / 64) + at % 64; };
-      EXPECT_EQ(loaded(gate), finish.glu.gate_column(column));
-      EXPECT_EQ(loaded(gate + apart), finish.glu.gate_column(column) + run);
+      const auto loaded = [&](int at) { return epilogue.b_column(column / 64, at / 64) + at % 64; };
+      EXPECT_EQ(loaded(gate), epilogue.glu.gate_column(column));
+      EXPECT_EQ(loaded(gate + apart), epilogue.glu.gate_column(column) + run);
     }
   }
 }

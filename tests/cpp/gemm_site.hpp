@@ -1,4 +1,4 @@
-// A made-up card, for tests of the products' lowering and support table.
+// A made-up GPU, for tests of the GEMMs' lowering and support table.
 #pragma once
 
 #include "gemm/host/operands.hpp"
@@ -10,7 +10,7 @@ namespace instride::test {
 inline constexpr std::array kTargets{80, 90};
 
 /// bfloat16 calls with no memory, on an H100.
-class ProductSupport : public testing::Test {
+class GemmSupport : public testing::Test {
  protected:
   Tensor compact(std::initializer_list<std::int64_t> shape, DType dtype = DType::bfloat16) const {
     return Tensor::compact(nullptr, dtype, site.device, shape);

@@ -1,4 +1,4 @@
-// Which products the Hopper engine gives to its small kernel, and in what tiles.
+// Which GEMMs the Hopper engine gives to its small kernel, and in what tiles.
 #include <random>
 
 #include "gemm/decode/small.hpp"
@@ -9,7 +9,7 @@ namespace {
 
 using Tiles = gemm::sm90::small::Plan;
 
-class SmallPlan : public ProductSupport {
+class SmallPlan : public GemmSupport {
  protected:
   MatmulTensors dense(std::int64_t m, std::int64_t n, std::int64_t k) const {
     return {compact({m, k}), compact({k, n}), compact({m, n})};
@@ -22,9 +22,9 @@ class SmallPlan : public ProductSupport {
 };
 
 TEST_F(SmallPlan, TakesSmallProductsAndCutsOnlyALongDepth) {
-  EXPECT_EQ(plan(dense(256, 256, 64)).value_or(Tiles{}).parts, 1);
-  EXPECT_GT(plan(dense(16, 128, 8192)).value_or(Tiles{}).parts, 1);
-  EXPECT_EQ(plan(dense(16, 16, 1 << 18)).value_or(Tiles{}).parts, site.facts.sm_count);
+  EXPECT_EQ(plan(dense(256, 256, 64)).value_or(Tiles{}).splits, 1);
+  EXPECT_GT(plan(dense(16, 128, 8192)).value_or(Tiles{}).splits, 1);
+  EXPECT_EQ(plan(dense(16, 16, 1 << 18)).value_or(Tiles{}).splits, site.facts.sm_count);
   EXPECT_FALSE(plan(dense(4096, 4096, 64)));
   EXPECT_FALSE(plan(dense(64, 64, 1 << 30)));
 }
@@ -65,13 +65,14 @@ TEST_F(SmallPlan, AllBlocksRunAtOnceAndThePartsIgnoreTheLayoutOfOut) {
     ASSERT_EQ(by_rows.has_value(), by_columns.has_value());
     if (!by_rows || !by_columns) continue;
     ++served;
-    const int parts = by_rows->parts;
-    ASSERT_EQ(by_columns->parts, parts);
-    ASSERT_TRUE(!by_rows->in_cluster() || parts == 1 || parts == 2 || parts == 4 || parts == 8);
-    ASSERT_LE(parts, ceil_div(k, gemm::kStepDepth));
+    const int splits = by_rows->splits;
+    ASSERT_EQ(by_columns->splits, splits);
+    ASSERT_TRUE(!by_rows->in_cluster() || splits == 1 || splits == 2 || splits == 4 || splits == 8);
+    ASSERT_LE(splits, ceil_div(k, gemm::kStepK));
     const auto expect_fits = [&](const Tiles& p, int rows, int columns) {
       EXPECT_TRUE((p.rows == 64 || p.rows == 128) && (p.columns == 64 || p.columns == 128));
-      EXPECT_LE(ceil_div(rows, p.rows) * ceil_div(columns, p.columns) * parts, site.facts.sm_count);
+      EXPECT_LE(ceil_div(rows, p.rows) * ceil_div(columns, p.columns) * splits,
+                site.facts.sm_count);
     };
     if (m == 1 || n == 1) continue;  // A vector is stored either way.
     expect_fits(*by_rows, m, n);

@@ -1,23 +1,23 @@
-// The programs that products lower to, and the support table on made-up cards.
+// The programs that GEMMs lower to, and the support table on made-up GPUs.
 #include "gemm/host/engines.hpp"
 #include "gemm_site.hpp"
 
 namespace instride::test {
 namespace {
 
+using gemm::Gemm;
 using gemm::Lowered;
 using gemm::Matrix;
-using gemm::Product;
 
-/// "x*w1 clears, ...": each product's factors, marked with > if gathered, and its flags.
+/// "x*w1 clears, ...": each GEMM's operands, marked with > if gathered, and its flags.
 std::string outline(const Lowered& call) {
-  std::vector<std::string> products;
-  for (const Product& p : call.program.products()) {
-    products.push_back(text(p.gather == gemm::Gather::a ? ">" : "", p.a_name, "*",
-                            p.gather == gemm::Gather::b ? ">" : "", p.b_name,
-                            p.clears_rest ? " clears" : "", p.independent ? " independent" : ""));
+  std::vector<std::string> gemms;
+  for (const Gemm& p : call.program.gemms()) {
+    gemms.push_back(text(p.gather == gemm::Gather::a ? ">" : "", p.a_name, "*",
+                         p.gather == gemm::Gather::b ? ">" : "", p.b_name,
+                         p.clears_rest ? " clears" : "", p.independent ? " independent" : ""));
   }
-  return listed(products);
+  return listed(gemms);
 }
 
 std::string forward_outline(const Mlp& call) {
@@ -49,7 +49,7 @@ TEST(Lowering, BackwardHasOnlyTheProductsThatAreNeeded) {
   EXPECT_EQ(outline(lower_backward(call)), "dout*w2, activations*dout");
   g.dw2.reset();
   EXPECT_EQ(outline(lower_backward(call)), "dout*w2");
-  EXPECT_FALSE(lower_backward(call).program.product_slots[0].activations.present());
+  EXPECT_FALSE(lower_backward(call).program.gemm_slots[0].activations.present());
   g = {.dout = g.dout, .db2 = g.db2};
   EXPECT_EQ(outline(lower_backward(call)), "");
   EXPECT_EQ(lower_backward(call).intermediate_bytes, 0U);
@@ -65,18 +65,18 @@ TEST(Lowering, IntermediatesAreAlignedApartAndInsideTheWorkspace) {
     ASSERT_EQ(lowered.intermediate_bytes, bytes);
     const gemm::Program& program = lowered.program;
     const gemm::Routing& routing = *program.routing;
-    std::vector<std::pair<void*, std::int64_t>> pieces{{routing.offsets, 4 * call.kGroups},
-                                                       {routing.token_of_row, 4 * 42},
-                                                       {routing.row_of_entry, 4 * 42},
-                                                       {routing.probs, 4 * 42}};
-    const Product& first = program.product_slots[0];
+    std::vector<std::pair<void*, std::int64_t>> subtiles{{routing.offsets, 4 * call.kGroups},
+                                                         {routing.token_of_row, 4 * 42},
+                                                         {routing.row_of_entry, 4 * 42},
+                                                         {routing.probs, 4 * 42}};
+    const Gemm& first = program.gemm_slots[0];
     for (const Matrix& matrix : {first.out, first.activations, program.combination.source}) {
       EXPECT_TRUE(matrix.rows == 42 && matrix.row >= matrix.columns && matrix.row * 4 % 128 == 0);
-      pieces.emplace_back(matrix.data, matrix.rows * matrix.row * 4);
+      subtiles.emplace_back(matrix.data, matrix.rows * matrix.row * 4);
     }
-    std::sort(pieces.begin(), pieces.end());
+    std::sort(subtiles.begin(), subtiles.end());
     const char* end = workspace;
-    for (const auto& [data, size] : pieces) {
+    for (const auto& [data, size] : subtiles) {
       EXPECT_TRUE(data >= end && reinterpret_cast<std::uintptr_t>(data) % 128 == 0);
       end = static_cast<const char*>(data) + size;
     }
@@ -86,7 +86,7 @@ TEST(Lowering, IntermediatesAreAlignedApartAndInsideTheWorkspace) {
 
 constexpr auto kUnsupported = Status::Code::unsupported;
 
-TEST_F(ProductSupport, DependsOnTheCardTheTypeAndTheForcedEngine) {
+TEST_F(GemmSupport, DependsOnTheCardTheTypeAndTheForcedEngine) {
   const Lowered call = matmul(strided({1199, 6144}, {6208, 1}), compact({6144, 64}));
   EXPECT_EQ(answer(call), "sm90");
   request.engine = Engine::sm80;
@@ -101,7 +101,7 @@ TEST_F(ProductSupport, DependsOnTheCardTheTypeAndTheForcedEngine) {
   EXPECT_EQ(answer(call), "cpu");
 }
 
-TEST_F(ProductSupport, ADenseFactorMayBeStoredInEitherOrder) {
+TEST_F(GemmSupport, ADenseFactorMayBeStoredInEitherOrder) {
   const Tensor square = compact({64, 64});
   EXPECT_EQ(answer(matmul(transposed(square), transposed(square))), "sm90");
   EXPECT_EQ(answer(matmul(strided({64, 64}, {68, 1}), square)),
@@ -119,15 +119,15 @@ TEST_F(ProductSupport, ADenseFactorMayBeStoredInEitherOrder) {
   EXPECT_EQ(declined.at(0).operand, "b");
 }
 
-TEST_F(ProductSupport, Sm90ServesExactlyTheLayoutsThatItsKernelsCallAligned) {
+TEST_F(GemmSupport, Sm90ServesExactlyTheLayoutsThatItsKernelsCallAligned) {
   const auto has_columns = [](const Matrix& matrix) {
     return matrix.transposed().has_aligned_rows();
   };
   const auto check = [&](const Lowered& call) {
-    const Product& p = call.program.product_slots[0];
-    const bool a = (p.split != gemm::Split::depth && p.a.has_aligned_rows()) ||
-                   (p.split != gemm::Split::rows && has_columns(p.a));
-    const bool b = p.b.has_aligned_rows() || (p.split != gemm::Split::depth && has_columns(p.b));
+    const Gemm& p = call.program.gemm_slots[0];
+    const bool a = (p.grouping != gemm::Grouping::k && p.a.has_aligned_rows()) ||
+                   (p.grouping != gemm::Grouping::m && has_columns(p.a));
+    const bool b = p.b.has_aligned_rows() || (p.grouping != gemm::Grouping::k && has_columns(p.b));
     EXPECT_EQ(answer(call) == "sm90", a && b) << answer(call);
   };
   for (const auto& [rows, columns] : {std::pair{16, 16}, {1, 16}, {16, 1}, {1, 1}}) {
@@ -148,7 +148,7 @@ TEST_F(ProductSupport, Sm90ServesExactlyTheLayoutsThatItsKernelsCallAligned) {
   }
 }
 
-TEST_F(ProductSupport, ReasonsAreInTheCallersOrientation) {
+TEST_F(GemmSupport, ReasonsAreInTheCallersOrientation) {
   EXPECT_EQ(answer(matmul(compact({64, 32}), compact({32, 64}), offsets)),
             "a has stride 32 along its second-last axis; the engine needs 1");
 
@@ -167,7 +167,7 @@ TEST_F(ProductSupport, ReasonsAreInTheCallersOrientation) {
   EXPECT_EQ(answer(backward(t, {.dout = plain(valid.x), .dw2 = plain(valid.w2)})), "sm90");
 }
 
-TEST_F(ProductSupport, NeitherIntermediatesNorEmptyFactorsAreAReason) {
+TEST_F(GemmSupport, NeitherIntermediatesNorEmptyFactorsAreAReason) {
   const MlpTensors t = moe(4, 5);
   EXPECT_EQ(answer(forward(t)), "sm90");
   EXPECT_EQ(answer(backward(
@@ -179,7 +179,7 @@ TEST_F(ProductSupport, NeitherIntermediatesNorEmptyFactorsAreAReason) {
       "sm90");
 }
 
-TEST_F(ProductSupport, GpuEnginesLimitExpertsAndTiles) {
+TEST_F(GemmSupport, GpuEnginesLimitExpertsAndTiles) {
   EXPECT_EQ(answer(forward(moe(gemm::kMaxGpuExperts, 32))), "sm90");
   const Lowered experts = forward(moe(gemm::kMaxGpuExperts + 1, 32));
   EXPECT_TRUE(refused(gemm::choose(site, request, &experts, nullptr).status(), kUnsupported,
@@ -194,17 +194,17 @@ TEST_F(ProductSupport, GpuEnginesLimitExpertsAndTiles) {
   EXPECT_EQ(answer(experts), "cpu");
 }
 
-TEST_F(ProductSupport, GpuEnginesLimitTheTilesOfAllCopiesTogether) {
+TEST_F(GemmSupport, GpuEnginesLimitTheTilesOfAllCopiesTogether) {
   precision = Format::mxfp8;
-  const auto with_depth = [&](std::int64_t k) {
+  const auto with_k = [&](std::int64_t k) {
     return answer(matmul(compact({1 << 20, k}), compact({k, 1 << 20})));
   };
-  EXPECT_EQ(with_depth((1 << 24) - 128), "sm90");
-  EXPECT_NE(with_depth((1 << 24) - 127).find("sm80: the quantised copies have 2147483648 tiles"),
+  EXPECT_EQ(with_k((1 << 24) - 128), "sm90");
+  EXPECT_NE(with_k((1 << 24) - 127).find("sm80: the quantised copies have 2147483648 tiles"),
             std::string::npos);
 }
 
-TEST_F(ProductSupport, GpuEnginesLimitTokensThatHaveNoChoices) {
+TEST_F(GemmSupport, GpuEnginesLimitTokensThatHaveNoChoices) {
   constexpr std::int64_t kHidden = 1 << 16;
   const auto with_tokens = [&](std::int64_t tokens) {
     return answer(forward({.x = compact({tokens, kHidden}),
@@ -218,7 +218,7 @@ TEST_F(ProductSupport, GpuEnginesLimitTokensThatHaveNoChoices) {
             std::string::npos);
 }
 
-TEST_F(ProductSupport, PrefersRowsOfWhole128BytesOnAGpu) {
+TEST_F(GemmSupport, PrefersRowsOfWhole128BytesOnAGpu) {
   EXPECT_EQ(*gemm::preferred_row_stride(site, DType::bfloat16, 6144), 6144);
   EXPECT_EQ(*gemm::preferred_row_stride(site, DType::float16, 6145), 6208);
   EXPECT_EQ(*gemm::preferred_row_stride(site, DType::float32, 1), 32);

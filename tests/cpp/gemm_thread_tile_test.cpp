@@ -1,4 +1,4 @@
-// The index arithmetic with which GPU kernels make and read a program's quantised factors, against
+// The index arithmetic with which GPU kernels make and read a program's quantised operands, against
 // what the `cpu` engine leaves in the same workspace.
 #include "gemm/host/lower.hpp"
 #include "gemm/sm80/dequant/thread_tile.hpp"
@@ -34,7 +34,7 @@ Mlp mlp_without_biases(Rows rows) {
   return call;
 }
 
-/// Of the elements that products read, with the zeros that pad a group.
+/// Of the elements that GEMMs read, with the zeros that pad a group.
 std::vector<float> used_values(const Problem& p) {
   std::vector<float> values;
   for (int number = 0; number < p.tiles; ++number) {
@@ -102,20 +102,20 @@ TEST(QuantizerBatch, MakesTheCopiesOfAStep) {
 /// The `sm80` kernel's tiles, with float32 squares.
 class Tiles {
  public:
-  int whole_patches = 0, other_patches = 0;
+  int whole_tiles = 0, other_tiles = 0;
 
   void check(const Program& program) {
-    for (const Product& product : program.products()) {
-      if (product.epilogue != Epilogue::glu_backward) check(program, with_rows_contiguous(product));
+    for (const Gemm& gemm : program.gemms()) {
+      if (gemm.epilogue != Epilogue::glu_backward) check(program, with_rows_contiguous(gemm));
     }
   }
 
  private:
-  using Squares = std::array<std::array<float, kStepDepth>, 128>;  ///< By line and depth.
+  using Panels = std::array<std::array<float, kStepK>, 128>;  ///< By line and K.
 
-  void check(const Program& program, const Product& product) {
-    const Tiling tiling = sm80::tiling(product, {.sm_count = 1});
-    sm80::CodedWork work(work_of(product, program, tiling, 1), product);
+  void check(const Program& program, const Gemm& gemm) {
+    const Tiling tiling = sm80::tiling(gemm, {.sm_count = 1});
+    sm80::DequantWork work(work_of(gemm, program, tiling, 1), gemm);
     std::vector<int> ends, tile_ends;
     for (int group = 0, end = 0, tiles = 0; group < program.groups.count; ++group) {
       const int begin =
@@ -130,17 +130,16 @@ class Tiles {
     work.schedule.tile_ends = tile_ends.data();
     for (int number = 0; number < work.schedule.bound(); ++number) {
       const Tile tile = work.schedule.tile(number);
-      if (tile.rows > 0)
-        check(work, tile, product.epilogue == Epilogue::glu ? product.c : product.out);
+      if (tile.rows > 0) check(work, tile, gemm.epilogue == Epilogue::glu ? gemm.c : gemm.out);
     }
   }
 
-  void check(const sm80::CodedWork& work, const Tile& tile, const Matrix& expected) {
-    const sm80::Side a = sm80::side_a(work, tile), b = sm80::side_b(work, tile);
-    std::vector<Squares> left, right;
+  void check(const sm80::DequantWork& work, const Tile& tile, const Matrix& expected) {
+    const sm80::OperandTile a = sm80::side_a(work, tile), b = sm80::side_b(work, tile);
+    std::vector<Panels> left, right;
     for (int step = 0; step < tile.steps; ++step) {
-      left.push_back(load(work.a_codes, a, step * kStepDepth));
-      right.push_back(load(work.b_codes, b, step * kStepDepth));
+      left.push_back(load(work.a_quant, a, step * kStepK));
+      right.push_back(load(work.b_quant, b, step * kStepK));
     }
     // Each row and each column is in some of these results.
     for (int row = 0; row < tile.rows; ++row) {
@@ -148,7 +147,7 @@ class Tiles {
         const int column = (own < 64 ? b.first_line : b.second_line) + own % 64;
         if (column >= b.line_end) continue;
         double sum = 0, size = 0;
-        for (int i = 0; i < tile.steps * kStepDepth; ++i) {
+        for (int i = 0; i < tile.steps * kStepK; ++i) {
           const double term = double{left[i / 64][row][i % 64]} * right[i / 64][own][i % 64];
           sum += term;
           size += std::abs(term);
@@ -159,63 +158,63 @@ class Tiles {
     }
   }
 
-  Squares load(const sm80::Coded& coded, const sm80::Side& side, int depth) {
-    Squares squares{};
-    if (!coded.present) return plain_squares(side, depth);
-    const quant::Stretch stretch = sm80::Patch::stretch_of(coded, side.tile);
-    const float divisor = coded.problem.format == Format::nvfp4 ? *coded.problem.tensor_scale : 1;
+  Panels load(const sm80::DequantSource& source, const sm80::OperandTile& side, int k) {
+    Panels panels{};
+    if (!source.present) return plain_panels(side, k);
+    const quant::Stretch stretch = sm80::ThreadTile::stretch_of(source, side.tile);
+    const float divisor = source.problem.format == Format::nvfp4 ? *source.problem.tensor_scale : 1;
     for (int thread = 0; thread < 128; ++thread) {
-      const sm80::Patch patch(coded, stretch, side, depth, thread);
-      if (patch.rows() > 0) ++(patch.is_whole() ? whole_patches : other_patches);
-      for (int row = 0; row < patch.rows(); ++row) {
+      const sm80::ThreadTile thread_tile(source, stretch, side, k, thread);
+      if (thread_tile.rows() > 0) ++(thread_tile.is_whole() ? whole_tiles : other_tiles);
+      for (int row = 0; row < thread_tile.rows(); ++row) {
         float values[kRun];
-        read(coded, patch, row, values);
+        read(source, thread_tile, row, values);
         for (int i = 0; i < kRun; ++i) {
-          int line = sm80::Patch::row_of(thread) + row,
-              along = kRun * sm80::Patch::chunk_of(thread) + i;
-          if (side.operand.depth_outer) std::swap(line, along);
-          squares[64 * sm80::Patch::square_of(thread) + line][along] = values[i] / divisor;
+          int line = sm80::ThreadTile::row_of(thread) + row,
+              along = kRun * sm80::ThreadTile::chunk_of(thread) + i;
+          if (side.operand.mn_major) std::swap(line, along);
+          panels[64 * sm80::ThreadTile::panel_of(thread) + line][along] = values[i] / divisor;
         }
       }
     }
-    return squares;
+    return panels;
   }
 
-  static void read(const sm80::Coded& coded, const sm80::Patch& patch, int row,
+  static void read(const sm80::DequantSource& source, const sm80::ThreadTile& thread_tile, int row,
                    float (&values)[kRun]) {
-    for (int i = 0; i < kRun && !patch.is_whole(); ++i) values[i] = patch.value(row, i);
-    if (!patch.is_whole()) return;
-    quant::with_decoder(coded.problem.format, [&]<class Decoder>() {
+    for (int i = 0; i < kRun && !thread_tile.is_whole(); ++i) values[i] = thread_tile.value(row, i);
+    if (!thread_tile.is_whole()) return;
+    quant::with_decoder(source.problem.format, [&]<class Decoder>() {
       if constexpr (quant::is_gguf(Decoder::kFormat)) {
-        patch.decode<Decoder>(patch.block(row), values);
+        thread_tile.decode<Decoder>(thread_tile.block(row), values);
       } else {
         constexpr int kBits = Decoder::Element::kBits;
         sm80::Fetched fetched{};
-        patch.fetch(fetched);
+        thread_tile.fetch(fetched);
         const std::uint64_t codes =
-            coded.lengthwise ? fetched.codes<kBits, true>(row) : fetched.codes<kBits, false>(row);
+            source.lengthwise ? fetched.codes<kBits, true>(row) : fetched.codes<kBits, false>(row);
         for (int i = 0; i < kRun; ++i) {
           values[i] = Decoder::decode(
               codes >> kBits * i & ((1U << kBits) - 1),
-              fetched.scale<typename Decoder::Scale>(coded.lengthwise ? row : i), 1);
+              fetched.scale<typename Decoder::Scale>(source.lengthwise ? row : i), 1);
         }
       }
     });
   }
 
-  static Squares plain_squares(const sm80::Side& side, int depth) {
+  static Panels plain_panels(const sm80::OperandTile& side, int k) {
     const Operand& operand = side.operand;
-    Squares squares{};
+    Panels panels{};
     for (int own = 0; own < 128; ++own) {
       const int line = (own < 64 ? side.first_line : side.second_line) + own % 64;
-      for (int i = 0; line < side.line_end && i < min(kStepDepth, side.depth_end - depth); ++i) {
-        const int outer = operand.depth_outer ? side.tile.depth_origin + depth + i : line;
-        squares[own][i] = *operand.matrix.at<float>(
+      for (int i = 0; line < side.line_end && i < min(kStepK, side.k_end - k); ++i) {
+        const int outer = operand.mn_major ? side.tile.k_origin + k + i : line;
+        panels[own][i] = *operand.matrix.at<float>(
             side.tile.group, operand.tokens != nullptr ? operand.tokens[outer] : outer,
-            operand.depth_outer ? line : depth + i);
+            operand.mn_major ? line : k + i);
       }
     }
-    return squares;
+    return panels;
   }
 };
 
@@ -225,9 +224,9 @@ Matmul bare_matmul(Form form, std::int64_t m, std::int64_t k, std::int64_t n) {
   return call;
 }
 
-TEST(AmperePatches, ReadEveryBlockAxisAndLayout) {
+TEST(AmpereThreadTiles, ReadEveryBlockAxisAndLayout) {
   Tiles tiles;
-  for (const Form form : {Form::dense, Form::split_rows, Form::split_depth}) {
+  for (const Form form : {Form::dense, Form::m_grouped, Form::k_grouped}) {
     for (int i = 0; i < 5 * 3 * 2 * 2 * 2; ++i) {
       SCOPED_TRACE(i);
       const auto format = static_cast<Format>(i / 24);
@@ -236,29 +235,29 @@ TEST(AmperePatches, ReadEveryBlockAxisAndLayout) {
       const bool turned = i % 2 == 1, ragged = i / 2 % 2 == 1;
       Matmul call = ragged ? bare_matmul(form, 21, 139, 13) : bare_matmul(form, 136, 144, 136);
       if (!quantized_like(plain(call.tensors.a), format, axis, layout).ok()) continue;
-      for (Factor* factor : {&call.tensors.a, &call.tensors.b}) {
-        const Tensor x = turned ? transposed(plain(*factor)) : plain(*factor);
-        const bool is_a = factor == &call.tensors.a;
-        const bool restarts = form == Form::split_depth && i < 48 &&
+      for (Factor* operand : {&call.tensors.a, &call.tensors.b}) {
+        const Tensor x = turned ? transposed(plain(*operand)) : plain(*operand);
+        const bool is_a = operand == &call.tensors.a;
+        const bool restarts = form == Form::k_grouped && i < 48 &&
                               axis == (is_a != turned ? BlockAxis::row : BlockAxis::column);
         const Quantized q =
             call.quantize(x, format, axis, layout, restarts ? call.tensors.offsets : std::nullopt);
-        *factor = turned ? transposed(q) : q;
+        *operand = turned ? transposed(q) : q;
       }
       tiles.check(Finished(call, call.description, call.tensors).program);
     }
   }
-  EXPECT_GT(tiles.whole_patches, tiles.other_patches);
-  EXPECT_GT(tiles.other_patches, 0);
+  EXPECT_GT(tiles.whole_tiles, tiles.other_tiles);
+  EXPECT_GT(tiles.other_tiles, 0);
 }
 
-TEST(AmperePatches, ReadGguf) {
+TEST(AmpereThreadTiles, ReadGguf) {
   std::mt19937 random(1);
   for (int i = 0; i < 6 * 4; ++i) {
     const auto format = static_cast<Format>(static_cast<int>(Format::q8_0) + i / 4);
-    const bool odd = i % 2 == 1, along_depth = i / 2 % 2 == 0;
+    const bool odd = i % 2 == 1, along_k = i / 2 % 2 == 0;
     SCOPED_TRACE(i);
-    Matmul call = bare_matmul(Form::split_rows, 9, along_depth ? 512 : 21, along_depth ? 21 : 512);
+    Matmul call = bare_matmul(Form::m_grouped, 9, along_k ? 512 : 21, along_k ? 21 : 512);
     const std::int64_t bytes = quant::line_bytes(format, 512), count = Matmul::kGroups * 21 * bytes;
     auto* first = static_cast<std::uint8_t*>(call.garbage(count + 1).data) + (odd ? 1 : 0);
     // Without this bit at odd places every float16 is finite.
@@ -266,34 +265,34 @@ TEST(AmperePatches, ReadGguf) {
     const Quantized q{
         format, BlockAxis::row, 512,
         Tensor::compact(first, DType::uint8, Device::cpu(), {Matmul::kGroups, 21, bytes})};
-    call.tensors.b = along_depth ? transposed(q) : q;
+    call.tensors.b = along_k ? transposed(q) : q;
     Tiles tiles;
     tiles.check(Finished(call, call.description, call.tensors).program);
-    EXPECT_EQ(tiles.whole_patches == 0, odd);
-    EXPECT_EQ(tiles.other_patches == 0, !odd);
+    EXPECT_EQ(tiles.whole_tiles == 0, odd);
+    EXPECT_EQ(tiles.other_tiles == 0, !odd);
   }
 }
 
-TEST(AmperePatches, ReadTheCopiesOfAStepWhole) {
+TEST(AmpereThreadTiles, ReadTheCopiesOfAStepWhole) {
   for (const Format format : {Format::mxfp8, Format::fp8_block}) {
     Mlp call = mlp_without_biases(Rows::routed);
     call.description.precision = format;
     Tiles tiles;
     tiles.check(Finished(call, call.description, call.tensors).program);
     tiles.check(Finished(call, call.description, call.tensors, call.gradients).program);
-    EXPECT_GT(tiles.whole_patches, 0);
-    EXPECT_EQ(tiles.other_patches, 0);
+    EXPECT_GT(tiles.whole_tiles, 0);
+    EXPECT_EQ(tiles.other_tiles, 0);
   }
 }
 
-TEST(AmperePatches, GatherQuantisedTokens) {
+TEST(AmpereThreadTiles, GatherQuantisedTokens) {
   for (const BlockAxis axis : {BlockAxis::row, BlockAxis::column}) {
     Mlp call = mlp_without_biases(Rows::routed);
     call.tensors.x = call.quantize(plain(call.tensors.x), Format::mxfp4, axis);
     Tiles tiles;
     tiles.check(Finished(call, call.description, call.tensors).program);
     tiles.check(Finished(call, call.description, call.tensors, call.gradients).program);
-    EXPECT_GT(axis == BlockAxis::row ? tiles.whole_patches : tiles.other_patches, 0);
+    EXPECT_GT(axis == BlockAxis::row ? tiles.whole_tiles : tiles.other_tiles, 0);
   }
 }
 

@@ -1,4 +1,4 @@
-// Bad input to a product is refused by name, and leaves the outputs untouched.
+// Bad input to a GEMM is refused by name, and leaves the outputs untouched.
 #include <cmath>
 
 #include "gemm_faults.hpp"
@@ -38,13 +38,13 @@ void expect_every_tensor_checked(typename Run::Call valid, const char* names) {
   EXPECT_TRUE(succeeded((valid.*Run::kRun)()));
 }
 
-TEST(ValidateProducts, EveryTensorOfEveryPlan) {
+TEST(ValidateGemm, EveryTensorOfEveryPlan) {
   expect_every_tensor_checked<MatmulRun>(Matmul(Form::dense), "a, b, bias, probs, [out]");
-  expect_every_tensor_checked<MatmulRun>(Matmul(Form::split_rows),
+  expect_every_tensor_checked<MatmulRun>(Matmul(Form::m_grouped),
                                          "a, b, offsets, bias, probs, [out]");
   expect_every_tensor_checked<MlpRun>(Mlp(Rows::grouped),
                                       "x, w1, w2, offsets, probs, b1, b2, [out], [c]");
-  expect_every_tensor_checked<MatmulRun>(Matmul(Form::split_depth),
+  expect_every_tensor_checked<MatmulRun>(Matmul(Form::k_grouped),
                                          "a, b, offsets, probs, [out], [dbias]");
   expect_every_tensor_checked<MlpRun>(Mlp(Rows::routed),
                                       "x, w1, w2, expert_ids, probs, b1, b2, [out], [c]");
@@ -56,7 +56,7 @@ TEST(ValidateProducts, EveryTensorOfEveryPlan) {
       Mlp(Rows::grouped), "dout, w2, offsets, c, probs, b2, [dc], [a], [dprobs]");
 }
 
-TEST(ValidateProducts, Matmul) {
+TEST(ValidateGemm, Matmul) {
   expect_refusals<MatmulRun>(
       Matmul(Form::dense),
       {
@@ -78,7 +78,7 @@ TEST(ValidateProducts, Matmul) {
           FAULT(kUnsupported, "b has 1073741825 columns",
                 plain(c.tensors.b).shape[1] = gemm::kMaxSize + 1),
       });
-  expect_refusals<MatmulRun>(Matmul(Form::split_rows),
+  expect_refusals<MatmulRun>(Matmul(Form::m_grouped),
                              {
                                  FAULT(kValue, "offsets has shape (4,); it must be (G,) = (3,)",
                                        c.tensors.offsets = c.integers({0, 1, 2, 3})),
@@ -86,7 +86,7 @@ TEST(ValidateProducts, Matmul) {
                                        plain(c.tensors.b).shape[0] = gemm::kMaxGroups + 1),
                              });
   expect_refusals<MatmulRun>(
-      Matmul(Form::split_depth),
+      Matmul(Form::k_grouped),
       {
           FAULT(kValue, "bias is given, but b has rank 2", c.tensors.bias = c.zeros({3, 4})),
           FAULT(kValue, "probs has shape (10,); it must be (K,)", c.tensors.probs = c.zeros({10})),
@@ -95,7 +95,7 @@ TEST(ValidateProducts, Matmul) {
       });
 }
 
-TEST(ValidateProducts, MlpOptions) {
+TEST(ValidateGemm, MlpOptions) {
   expect_refusals<MlpRun>(
       Mlp(Rows::grouped),
       {
@@ -119,7 +119,7 @@ TEST(ValidateProducts, MlpOptions) {
       });
 }
 
-TEST(ValidateProducts, MlpTensors) {
+TEST(ValidateGemm, MlpTensors) {
   expect_refusals<MlpRun>(
       Mlp(Rows::routed),
       {
@@ -134,7 +134,7 @@ TEST(ValidateProducts, MlpTensors) {
       });
 }
 
-TEST(ValidateProducts, Backward) {
+TEST(ValidateGemm, Backward) {
   expect_refusals<MlpBackwardRun>(
       Mlp(Rows::grouped),
       {
@@ -154,7 +154,7 @@ TEST(ValidateProducts, Backward) {
       });
 }
 
-TEST(ValidateProducts, OnlyTheGradientsOfParametersMayBeWider) {
+TEST(ValidateGemm, OnlyTheGradientsOfParametersMayBeWider) {
   Mlp call(Rows::grouped);
   MlpTensors& t = call.tensors;
   MlpGradients& g = call.gradients;
@@ -170,7 +170,7 @@ TEST(ValidateProducts, OnlyTheGradientsOfParametersMayBeWider) {
   EXPECT_EQ(plan.workspace_bytes(t, g), 0U);
 }
 
-TEST(ValidateProducts, Workspace) {
+TEST(ValidateGemm, Workspace) {
   Mlp call(Rows::routed);
   const MlpPlan plan = *MlpPlan::create(call.description);
   const std::size_t bytes = plan.workspace_bytes(call.tensors);
@@ -184,7 +184,7 @@ TEST(ValidateProducts, Workspace) {
   EXPECT_TRUE(Memory::is_untouched(call.tensors.out));
 }
 
-TEST(ValidateProducts, PreferredRowStride) {
+TEST(ValidateGemm, PreferredRowStride) {
   const auto ask = [](DType dtype, std::int64_t columns) {
     return preferred_row_stride(Device::cpu(), dtype, columns);
   };

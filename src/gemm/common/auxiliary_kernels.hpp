@@ -1,4 +1,4 @@
-// The small kernels around a program's products.
+// The small kernels around a program's GEMMs.
 #pragma once
 
 #include "core/launch.hpp"
@@ -18,11 +18,11 @@ std::int64_t routing_counts(const Groups& groups);
 /// Fills the routing's arrays.
 Status route(const Program& program, int* counts, const Queue& queue);
 
-/// What the products' schedules and the quantisers read from the device.
+/// What the GEMMs' schedules and the quantisers read from the device.
 struct Tables {
-  struct OfProduct {
+  struct OfGemm {
     int* counter;
-    int* tile_ends;  ///< Null unless split by rows.
+    int* tile_ends;  ///< Null unless grouped along M.
     Tiling tiling;
     int column_tiles, unit;
     bool clears_rest;
@@ -35,7 +35,7 @@ struct Tables {
   quant::GroupEnd* group_ends;
   unsigned* maxima;  ///< `quant::gpu::kMostProblems` words to clear.
   int count;
-  OfProduct products[4];
+  OfGemm gemms[4];
   // As in `Program`. The probs are float32 or float16.
   Matrix probs;
   std::uint8_t* prob_scales;
@@ -43,17 +43,17 @@ struct Tables {
 
 Status fill_tables(const Tables& tables, const Queue& queue);
 
-/// Adds up the `parts` of a depth, each a float32 matrix, and stores them as `finish` says.
-Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
-                 const Queue& queue);
+/// Adds up the `parts` of a K, each a float32 matrix, and stores them as `epilogue` says.
+Status reduce_splits(const Matrix& partials, int splits, const EpilogueParams& epilogue,
+                     DType dtype, const Queue& queue);
 
-/// The `glu` epilogue as a kernel of its own, which reads the product plus its bias from `source`.
-Status activate(const Matrix& source, const Finish& finish, const Schedule& schedule,
+/// The `glu` epilogue as a kernel of its own, which reads the GEMM plus its bias from `source`.
+Status activate(const Matrix& source, const EpilogueParams& epilogue, const Schedule& schedule,
                 bool clears_rest, const Queue& queue);
 
 Status combine(const Program& program, const Queue& queue);
 
-/// `parts` is `Finish::dprob_parts`.
+/// `parts` is `EpilogueParams::dprob_parts`.
 Status compute_dprobs(const Program& program, const float* parts, const int* ends,
                       const bool* faulty, const Queue& queue);
 

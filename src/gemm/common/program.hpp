@@ -1,4 +1,4 @@
-// A validated call of the product family, as the engines receive it: a few products in a row.
+// A validated call of the GEMM family, as the engines receive it: a few GEMMs in a row.
 #pragma once
 
 #include <instride/core.hpp>
@@ -72,11 +72,11 @@ struct Routing {
   }
 };
 
-/// The axis of a product that the groups divide.
-enum class Split : std::uint8_t {
+/// The axis of a GEMM that the groups divide.
+enum class Grouping : std::uint8_t {
   none,
-  rows,   ///< Each group has its own b and bias.
-  depth,  ///< Each group has its own out. The rest adds to none.
+  m,  ///< Each group has its own b and bias: forward and dgrad.
+  k,  ///< Each group has its own out: wgrad. The rest adds to none.
 };
 
 /// The operand whose index along the split axis goes through `Routing::token_of_row`. Its size on
@@ -98,37 +98,37 @@ enum class Epilogue : std::uint8_t {
 /// What `Program::probs` multiplies. For `glu_backward` it is `out`.
 enum class Weighted : std::uint8_t { nothing, bias, out };
 
-/// A quantised factor. Its `Matrix` then gives only its sizes.
+/// A quantised operand. Its `Matrix` then gives only its sizes.
 ///
 /// Engines multiply the exact values, or those rounded to the program's type. In nvfp4 they may
 /// leave the tensor's scale out of the values, and divide the sums by it.
-struct Codes {
-  /// Its `values` mean nothing. It is `grouped` only along the depth of a product that is split by
-  /// depth, and its groups are then the program's.
+struct QuantizedOperand {
+  /// Its `values` mean nothing. It is `grouped` only along K of a GEMM that is split by
+  /// K, and its groups are then the program's.
   quant::Problem problem;
   /// A line is a row of a or a column of b, as it always is with squares. Otherwise the lines cross
-  /// the depth.
-  bool along_depth = true;
+  /// K.
+  bool along_k = true;
 };
 
-/// Quantised copies of one of a product's results, whose matrix is their problems' `values`.
+/// Quantised copies of one of a GEMM's results, whose matrix is their problems' `values`.
 struct Copies {
   std::optional<quant::Problem> rows;     ///< With `lines_in_groups`.
   std::optional<quant::Problem> columns;  ///< `grouped`.
   /// Nothing else reads the matrix, so an engine that can do without it need not write it.
   bool only = false;
   /// They are the caller's, so every byte is written, as `quantize` would. Otherwise those that no
-  /// product reads may be left.
+  /// GEMM reads may be left.
   bool complete = false;
 };
 
-/// a is (rows, depth) and b is (depth, columns). Any of the three sizes may be 0.
-struct Product {
-  int rows = 0, columns = 0, depth = 0;
-  Split split = Split::none;
+/// a is (rows, K) and b is (K, columns). Any of the three sizes may be 0.
+struct Gemm {
+  int rows = 0, columns = 0, k = 0;
+  Grouping grouping = Grouping::none;
   Gather gather = Gather::none;
   Matrix a, b;
-  std::optional<Codes> a_codes, b_codes;
+  std::optional<QuantizedOperand> a_quant, b_quant;
   const char *a_name = "", *b_name = "";  ///< The caller's words for them.
 
   Epilogue epilogue = Epilogue::store;
@@ -139,15 +139,15 @@ struct Product {
   /// `Program::prob_scales` divides the `activations` of a `glu_backward`, or multiplies the r of a
   /// `store`.
   bool uses_prob_scales = false;
-  /// Split by rows: writes 0, or NaN if it is faulty, to the rest of every output. Otherwise the
+  /// Grouped along M: writes 0, or NaN if it is faulty, to the rest of every output. Otherwise the
   /// rest is left untouched.
   bool clears_rest = false;
-  /// May overlap every product back to the last that is not independent, that one included.
+  /// May overlap every GEMM back to the last that is not independent, that one included.
   bool independent = false;
 
-  /// For a quantised factor: whether a group reads the stretch of its own number, or the first.
-  bool has_a_by_group() const { return a_codes->problem.grouped; }
-  bool has_b_by_group() const { return b_codes->problem.grouped || split == Split::rows; }
+  /// For a quantised operand: whether a group reads the stretch of its own number, or the first.
+  bool has_a_by_group() const { return a_quant->problem.grouped; }
+  bool has_b_by_group() const { return b_quant->problem.grouped || grouping == Grouping::m; }
 };
 
 /// target(token) = the sum, in the order of its choices, of source(row of the entry).
@@ -167,7 +167,7 @@ struct BiasGradient {
 /// The second term of dprobs, dout(row) . b2(group), and where the sum of both goes.
 struct ProbGradient {
   /// (rows, 1), 0 for the rest; with a routing (tokens, choices), 0 for a skipped entry. Absent
-  /// when not wanted. If it is present, the first product is a `glu_backward`.
+  /// when not wanted. If it is present, the first GEMM is a `glu_backward`.
   Matrix target;
   Matrix dout, b2;  ///< `b2` may be absent. With a routing the rows of `dout` are tokens.
 };
@@ -186,18 +186,16 @@ struct Program {
   /// Null, or workspace for `groups.count + 1` entries, which the engine fills. It is the
   /// `groups.ends` of every problem here that has groups.
   quant::GroupEnd* group_ends = nullptr;
-  /// Of the caller's tensors into workspace, all in one format. Bytes that no product reads may be
+  /// Of the caller's tensors into workspace, all in one format. Bytes that no GEMM reads may be
   /// left. Two in a row that have the same `values` are its copies by rows and by columns.
   std::array<std::optional<quant::Problem>, 5> quantizations;
-  std::array<Product, 4> product_slots;
-  int product_count = 0;
+  std::array<Gemm, 4> gemm_slots;
+  int gemm_count = 0;
   Combination combination;
   ProbGradient dprobs;
   std::array<BiasGradient, 2> bias_gradients;
 
-  std::span<const Product> products() const {
-    return std::span(product_slots).first(product_count);
-  }
+  std::span<const Gemm> gemms() const { return std::span(gemm_slots).first(gemm_count); }
 };
 
 }  // namespace instride::gemm

@@ -1,4 +1,4 @@
-// Cuts a product into numbered tiles, for both GPU engines.
+// Cuts a GEMM into numbered tiles, for both GPU engines.
 //
 // A group's rows are shared out evenly among its row tiles, in whole units, so no tile is a thin
 // remainder. How many row tiles to make is chosen by a cost model: on the host where the sizes are
@@ -9,17 +9,17 @@
 
 namespace instride::gemm {
 
-inline constexpr int kStepDepth = 64;
+inline constexpr int kStepK = 64;
 
 /// What an engine's kernel takes as one tile, and how many it works on at once.
 struct Tiling {
   int columns = 0;
   int most_rows = 0;
   /// A tile costs as if its rows were rounded up to a multiple of one of these: as a rule, when a's
-  /// rows are gathered, and when a is stored depth by rows.
+  /// rows are gathered, and when a is stored K by rows.
   int unit = 0, gathered_unit = 0, transposed_unit = 0;
   int slots = 0;
-  int step_depth = kStepDepth;
+  int step_k = kStepK;
   bool copies = false;  ///< The kernel's epilogue can write quantised copies.
   float slowness = 1;   ///< How many times `cost` a step takes.
 
@@ -31,7 +31,7 @@ struct Tiling {
   }
 
  private:
-  /// A short tile waits for L2, which delivers about 40 bytes a clock to a multiprocessor.
+  /// A short tile waits for L2, which delivers about 40 bytes a clock to an SM.
   static INSTRIDE_PORTABLE float step_cost(float rows) {
     constexpr float kLoadOfB = 102, kLoadOfARow = 0.4F, kOverhead = 16;
     return max(rows, kLoadOfB + kLoadOfARow * rows) + kOverhead;
@@ -42,15 +42,15 @@ struct alignas(16) Tile {
   int rows = 0;  ///< 0 when there is no such tile.
   int first_row = 0;
   int column = 0;   ///< Counts tiles.
-  int group = 0;    ///< Or the part of the depth. Matrices that have no groups ignore it.
-  int tallest = 0;  ///< No tile of the product that has steps has more rows.
-  /// The steps start at `first_depth`, counted from `depth_origin`. What lies before the origin, or
-  /// past the product's depth, is loaded as zeros. A tile of the rest or of a faulty group has no
+  int group = 0;    ///< Or the part of K. Matrices that have no groups ignore it.
+  int tallest = 0;  ///< No tile of the GEMM that has steps has more rows.
+  /// The steps start at `first_k`, counted from `k_origin`. What lies before the origin, or
+  /// past the GEMM's K, is loaded as zeros. A tile of the rest or of a faulty group has no
   /// steps.
-  int steps = 0, first_depth = 0, depth_origin = 0;
+  int steps = 0, first_k = 0, k_origin = 0;
 
   /// Of a tile with no steps: whether it is filled with NaN instead of 0.
-  INSTRIDE_PORTABLE bool is_faulty() const { return first_depth < 0; }
+  INSTRIDE_PORTABLE bool is_faulty() const { return first_k < 0; }
 };
 
 /// The first index below `count` whose entry exceeds `value`, else `count`. The entries rise.
@@ -68,41 +68,41 @@ INSTRIDE_PORTABLE int first_above(const int* entries, int count, int value) {
 }
 
 struct Schedule {
-  Split split = Split::none;
-  int rows = 0, depth = 0, groups = 0;
+  Grouping grouping = Grouping::none;
+  int rows = 0, k = 0, groups = 0;
   int column_tiles = 0;
   int unit = 0;
-  int step_depth = kStepDepth;
-  int row_tiles = 0;  ///< Split by rows: a bound on those of all groups together.
-  int parts = 1;      ///< With no groups: the depth is cut into this many, each with its own out.
-  const int* ends = nullptr;     ///< Of the groups.
+  int step_k = kStepK;
+  int row_tiles = 0;          ///< Grouped along M: a bound on those of all groups together.
+  int splits = 1;             ///< With no groups: K is cut into this many, each with its own out.
+  const int* ends = nullptr;  ///< Of the groups.
   const bool* faulty = nullptr;  ///< For each group, and then for the rest.
-  /// Split by rows: the row tiles up to each group's end and the rest's, then `Tile::tallest`.
+  /// Grouped along M: the row tiles up to each group's end and the rest's, then `Tile::tallest`.
   const int* tile_ends = nullptr;
 
   /// The numbers below this may stand for a tile. Those that do come first.
   INSTRIDE_PORTABLE int bound() const {
-    return row_tiles * column_tiles * (split == Split::depth ? groups : parts);
+    return row_tiles * column_tiles * (grouping == Grouping::k ? groups : splits);
   }
 
   INSTRIDE_PORTABLE Tile tile(int number) const {
     if (number >= bound()) return {};
-    if (split == Split::rows) return tile_of_rows(number);
+    if (grouping == Grouping::m) return tile_of_rows(number);
     const int outer = number / (row_tiles * column_tiles);
     Tile tile = place(number % (row_tiles * column_tiles), {0, rows}, row_tiles);
     tile.group = outer;
     tile.tallest = tallest({0, rows}, row_tiles, unit);
-    if (split == Split::depth) {
+    if (grouping == Grouping::k) {
       const Range own = group(outer);
-      tile.depth_origin = own.begin;
+      tile.k_origin = own.begin;
       set_steps(tile, own.size());
       // Flush with the group's end, so that only the first step is partial.
-      tile.first_depth = own.size() - tile.steps * step_depth;
+      tile.first_k = own.size() - tile.steps * step_k;
       if (own.size() == 0 && faulty[outer]) set_faulty(tile);
     } else {
-      set_steps(tile, depth);
-      const Range steps = share(tile.steps, parts, outer);
-      tile.first_depth += steps.begin * step_depth;
+      set_steps(tile, k);
+      const Range steps = share(tile.steps, splits, outer);
+      tile.first_k += steps.begin * step_k;
       tile.steps = steps.size();
     }
     return tile;
@@ -125,15 +125,15 @@ struct Schedule {
     return {begin, begin + least + (index < larger ? 1 : 0)};
   }
 
-  /// With no depth there is still one step, of zeros.
+  /// With K = 0 there is still one step, of zeros.
   INSTRIDE_PORTABLE void set_steps(Tile& tile, int length) const {
-    tile.steps = max((length + step_depth - 1) >> floor_log2(step_depth), 1);
-    tile.first_depth = length == 0 ? -step_depth : 0;
+    tile.steps = max((length + step_k - 1) >> floor_log2(step_k), 1);
+    tile.first_k = length == 0 ? -step_k : 0;
   }
 
   INSTRIDE_PORTABLE void set_faulty(Tile& tile) const {
     tile.steps = 0;
-    tile.first_depth = -step_depth;
+    tile.first_k = -step_k;
   }
 
   INSTRIDE_PORTABLE Tile tile_of_rows(int number) const {
@@ -148,7 +148,7 @@ struct Schedule {
       return tile;
     }
     tile.group = index;
-    set_steps(tile, depth);
+    set_steps(tile, k);
     return tile;
   }
 
@@ -169,7 +169,7 @@ struct Schedule {
   }
 };
 
-/// The heights that the device chooses among, for a product split by rows.
+/// The heights that the device chooses among, for a GEMM grouped along M.
 struct Heights {
   static constexpr int kCount = 6;
 
@@ -212,25 +212,25 @@ inline RowChoice choose_row_tiles(const Tiling& tiling, int unit, int rows, int 
   return best;
 }
 
-/// Into how many parts to cut the depth of a product with no groups. Cutting fills idle slots, and
+/// Into how many parts to cut K of a GEMM with no groups. Cutting fills idle slots, and
 /// costs a kernel that adds the parts up.
-inline int choose_parts(const Tiling& tiling, const Product& product) {
+inline int choose_splits(const Tiling& tiling, const Gemm& gemm) {
   constexpr int kLeastSteps = 4;
   // In the unit of `Tiling::cost`, which is about four clocks.
   constexpr float kKernelCost = 1000, kCostOfASum = 0.001F;
-  if (product.split != Split::none || product.rows == 0 || product.columns == 0) return 1;
-  const int steps = ceil_div(product.depth, tiling.step_depth);
-  const int weight = tiling.step_depth / kStepDepth;
-  const int across = ceil_div(product.columns, tiling.columns);
-  const int parts = min(tiling.slots / (ceil_div(product.rows, tiling.most_rows) * across),
-                        steps / ceil_div(kLeastSteps, weight));
-  if (parts < 2) return 1;
+  if (gemm.grouping != Grouping::none || gemm.rows == 0 || gemm.columns == 0) return 1;
+  const int steps = ceil_div(gemm.k, tiling.step_k);
+  const int weight = tiling.step_k / kStepK;
+  const int across = ceil_div(gemm.columns, tiling.columns);
+  const int splits = min(tiling.slots / (ceil_div(gemm.rows, tiling.most_rows) * across),
+                         steps / ceil_div(kLeastSteps, weight));
+  if (splits < 2) return 1;
   const auto time = [&](int cut) {
-    return choose_row_tiles(tiling, tiling.unit, product.rows, across * cut).cost *
-           tiling.slowness * static_cast<float>(weight * ceil_div(steps, cut));
+    return choose_row_tiles(tiling, tiling.unit, gemm.rows, across * cut).cost * tiling.slowness *
+           static_cast<float>(weight * ceil_div(steps, cut));
   };
-  const auto sums = static_cast<float>(parts * product.rows * product.columns);
-  return time(parts) + kKernelCost + kCostOfASum * sums < time(1) ? parts : 1;
+  const auto sums = static_cast<float>(splits * gemm.rows * gemm.columns);
+  return time(splits) + kKernelCost + kCostOfASum * sums < time(1) ? splits : 1;
 }
 
 }  // namespace instride::gemm

@@ -1,4 +1,4 @@
-// One product as the GPU kernels receive it.
+// One GEMM as the GPU kernels receive it.
 #pragma once
 
 #include <cstdlib>
@@ -14,21 +14,21 @@ inline constexpr int kBlockColumns = 128;
 /// a or b, turned so that its rows are what the kernels copy.
 struct Operand {
   Matrix matrix;
-  bool depth_outer = false;     ///< The rows run down the depth. Otherwise each runs along it.
+  bool mn_major = false;        ///< The rows run along K. Otherwise each runs along it.
   const int* tokens = nullptr;  ///< If not null, row i is row `tokens[i]` of the matrix.
 };
 
 /// Whether the activation is a kernel of its own: the tile that holds a gate cannot hold its up
 /// too, at a place that `b_column` can arrange and that starts a chunk of b.
-inline bool is_unfused(const Product& product, const Glu& glu) {
-  const int run = glu.run.value(), chunk = product.b_codes ? 16 : 8;
+inline bool is_unfused(const Gemm& gemm, const Glu& glu) {
+  const int run = glu.run.value(), chunk = gemm.b_quant ? 16 : 8;
   const bool fits = run == 1 || (run % 8 == 0 && 64 % run == 0) || run % 64 == 0 ||
                     (run == glu.width && run % chunk == 0);
-  return product.epilogue == Epilogue::glu && glu.gated && !fits;
+  return gemm.epilogue == Epilogue::glu && glu.gated && !fits;
 }
 
-/// What the epilogue needs. The members are as in `Product` and `Program`.
-struct Finish {
+/// What the epilogue needs. The members are as in `Gemm` and `Program`.
+struct EpilogueParams {
   Epilogue kind = Epilogue::store;
   Matrix out, bias, c, activations, probs;
   float alpha = 1, beta = 0;
@@ -38,9 +38,9 @@ struct Finish {
   /// Every matrix that is read or written in bulk has aligned rows, and gate and up lie in runs
   /// that 16-byte accesses can take apart.
   bool aligned = false;
-  bool weighs_sums =
+  bool probs_scale_all =
       false;  ///< A `store` whose probs multiply all of `out`, and not just the bias.
-  const std::uint8_t* prob_scales = nullptr;  ///< Null unless the product uses them.
+  const std::uint8_t* prob_scales = nullptr;  ///< Null unless the GEMM uses them.
 
   /// A block's gates and ups come from two places in b, instead of side by side.
   INSTRIDE_PORTABLE bool spreads() const {
@@ -55,129 +55,128 @@ struct Finish {
                      : kBlockColumns * block + 64 * half;
   }
 
-  static Finish of(const Product& product, const Program& program) {
-    Finish finish{product.epilogue, product.out,   product.bias, product.c,  product.activations,
-                  program.probs,    product.alpha, product.beta, program.glu};
-    if (product.weighted == Weighted::nothing) finish.probs = {};
-    finish.weighs_sums = product.epilogue == Epilogue::store && product.weighted == Weighted::out;
-    if (product.uses_prob_scales) finish.prob_scales = program.prob_scales;
-    finish.aligned = is_aligned(product, program.glu);
-    return finish;
+  static EpilogueParams of(const Gemm& gemm, const Program& program) {
+    EpilogueParams epilogue{gemm.epilogue, gemm.out,   gemm.bias, gemm.c,     gemm.activations,
+                            program.probs, gemm.alpha, gemm.beta, program.glu};
+    if (gemm.weighted == Weighted::nothing) epilogue.probs = {};
+    epilogue.probs_scale_all = gemm.epilogue == Epilogue::store && gemm.weighted == Weighted::out;
+    if (gemm.uses_prob_scales) epilogue.prob_scales = program.prob_scales;
+    epilogue.aligned = is_aligned(gemm, program.glu);
+    return epilogue;
   }
 
-  static bool is_aligned(const Product& product, const Glu& glu) {
+  static bool is_aligned(const Gemm& gemm, const Glu& glu) {
     const int run = glu.run.value();
-    return product.out.has_aligned_rows() && product.c.has_aligned_rows() &&
-           product.activations.has_aligned_rows() &&
-           (product.epilogue == Epilogue::store || !glu.gated || run == 1 || run % 8 == 0);
+    return gemm.out.has_aligned_rows() && gemm.c.has_aligned_rows() &&
+           gemm.activations.has_aligned_rows() &&
+           (gemm.epilogue == Epilogue::store || !glu.gated || run == 1 || run % 8 == 0);
   }
 };
 
 struct Work {
   Operand a, b;
   Schedule schedule;
-  Finish finish;
+  EpilogueParams epilogue;
   int* counter = nullptr;  ///< Of claimed tiles, zeroed beforehand. Null with no groups.
   bool independent = false;
   /// The schedule reads nothing that the kernel before writes.
   bool scheduled = false;
-  bool copies = false;  ///< The epilogue writes the product's `Copies`.
+  bool copies = false;  ///< The epilogue writes the GEMM's `Copies`.
 };
 
-/// Exchanges the sides of a product whose out is stored by columns, as stores go along rows.
-inline Product with_rows_contiguous(Product product) {
+/// Exchanges the sides of a GEMM whose out is stored by columns, as stores go along rows.
+inline Gemm with_rows_contiguous(Gemm gemm) {
   // A quantised weight is fastest as b.
-  const bool keeps_b = product.split == Split::none && (product.a_codes || product.b_codes);
-  if (product.split == Split::rows || keeps_b || product.bias.present() || product.out.row != 1 ||
-      product.out.column == 1) {
-    return product;
+  const bool keeps_b = gemm.grouping == Grouping::none && (gemm.a_quant || gemm.b_quant);
+  if (gemm.grouping == Grouping::m || keeps_b || gemm.bias.present() || gemm.out.row != 1 ||
+      gemm.out.column == 1) {
+    return gemm;
   }
-  std::swap(product.rows, product.columns);
-  product.a = std::exchange(product.b, product.a.transposed()).transposed();
-  std::swap(product.a_codes, product.b_codes);
-  product.out = product.out.transposed();
-  if (product.gather != Gather::none) {
-    product.gather = product.gather == Gather::a ? Gather::b : Gather::a;
+  std::swap(gemm.rows, gemm.columns);
+  gemm.a = std::exchange(gemm.b, gemm.a.transposed()).transposed();
+  std::swap(gemm.a_quant, gemm.b_quant);
+  gemm.out = gemm.out.transposed();
+  if (gemm.gather != Gather::none) {
+    gemm.gather = gemm.gather == Gather::a ? Gather::b : Gather::a;
   }
-  return product;
+  return gemm;
 }
 
-/// The elements that hold a product's results for a later kernel. Either side may become the rows.
-inline std::int64_t result_count(const Product& product) {
-  return 64 * std::int64_t{ceil_div(product.rows, 8)} * ceil_div(product.columns, 8);
+/// The elements that hold a GEMM's results for a later kernel. Either side may become the rows.
+inline std::int64_t result_count(const Gemm& gemm) {
+  return 64 * std::int64_t{ceil_div(gemm.rows, 8)} * ceil_div(gemm.columns, 8);
 }
 
-/// Those elements, `parts` times over, as matrices with aligned rows.
-inline Matrix results_of(const Product& product, void* data, DType dtype, int parts) {
-  const std::int64_t row = 8 * ceil_div<std::int64_t>(product.columns, 8);
-  return {data, dtype, product.rows, product.columns, parts > 1 ? product.rows * row : 0, row, 1};
+/// Those elements, `splits` times over, as matrices with aligned rows.
+inline Matrix results_of(const Gemm& gemm, void* data, DType dtype, int splits) {
+  const std::int64_t row = 8 * ceil_div<std::int64_t>(gemm.columns, 8);
+  return {data, dtype, gemm.rows, gemm.columns, splits > 1 ? gemm.rows * row : 0, row, 1};
 }
 
-/// `matrix` is (rows or columns, depth). The axis that the groups divide is always the outer one.
-inline Operand operand_of(const Matrix& matrix, Split split, const int* tokens) {
+/// `matrix` is (rows or columns, K). The axis that the groups divide is always the outer one.
+inline Operand operand_of(const Matrix& matrix, Grouping grouping, const int* tokens) {
   const Matrix turned = matrix.transposed();
-  const bool depth_outer =
-      split == Split::depth ||
-      (split == Split::none && !matrix.has_aligned_rows() &&
+  const bool mn_major =
+      grouping == Grouping::k ||
+      (grouping == Grouping::none && !matrix.has_aligned_rows() &&
        (turned.has_aligned_rows() || std::abs(matrix.row) < std::abs(matrix.column)));
-  return {depth_outer ? turned : matrix, depth_outer, tokens};
+  return {mn_major ? turned : matrix, mn_major, tokens};
 }
 
-/// Whether the data of a quantised factor are closer together across the depth than along it.
-inline bool is_depth_outer(const Codes& codes, Split split) {
+/// Whether the data of a quantised operand are closer together across K than along it.
+inline bool is_mn_major(const QuantizedOperand& codes, Grouping grouping) {
   const quant::Problem& p = codes.problem;
-  if (split == Split::depth) return !p.padded;
+  if (grouping == Grouping::k) return !p.padded;
   const auto are_aligned = [&](std::int64_t along, std::int64_t across) {
     return along >= 0 && along <= 1 && across % 16 == 0;
   };
   const bool lengthwise =
       are_aligned(p.data.along, p.data.line) ||
       (!are_aligned(p.data.line, p.data.along) && std::abs(p.data.along) <= std::abs(p.data.line));
-  return lengthwise != codes.along_depth;
+  return lengthwise != codes.along_k;
 }
 
-/// The operand of a quantised factor has the sizes of its values, and no memory.
-inline Operand operand_of(const Matrix& matrix, const Codes& codes, Split split,
+/// The operand of a quantised operand has the sizes of its values, and no memory.
+inline Operand operand_of(const Matrix& matrix, const QuantizedOperand& codes, Grouping grouping,
                           const int* tokens) {
-  const bool depth_outer = split != Split::rows && is_depth_outer(codes, split);
-  return {depth_outer ? matrix.transposed() : matrix, depth_outer, tokens};
+  const bool mn_major = grouping != Grouping::m && is_mn_major(codes, grouping);
+  return {mn_major ? matrix.transposed() : matrix, mn_major, tokens};
 }
 
-/// Unless a is stored depth by rows.
-inline int unit_of(const Product& product, const Tiling& tiling) {
-  return product.gather == Gather::a ? tiling.gathered_unit : tiling.unit;
+/// Unless a is stored K by rows.
+inline int unit_of(const Gemm& gemm, const Tiling& tiling) {
+  return gemm.gather == Gather::a ? tiling.gathered_unit : tiling.unit;
 }
 
-/// Leaves the pointers into the workspace unset. No size of `product` but the depth is 0.
-inline Work work_of(const Product& product, const Program& program, const Tiling& tiling,
-                    int parts) {
+/// Leaves the pointers into the workspace unset. No size of `gemm` but K is 0.
+inline Work work_of(const Gemm& gemm, const Program& program, const Tiling& tiling, int splits) {
   const auto tokens = [&](Gather side) {
-    return product.gather == side ? program.routing->token_of_row : nullptr;
+    return gemm.gather == side ? program.routing->token_of_row : nullptr;
   };
   Work work;
-  const auto operand = [&](const Matrix& matrix, const std::optional<Codes>& codes, Split split,
-                           Gather side) {
-    return codes ? operand_of(matrix, *codes, split, tokens(side))
-                 : operand_of(matrix, split, tokens(side));
+  const auto operand = [&](const Matrix& matrix, const std::optional<QuantizedOperand>& codes,
+                           Grouping grouping, Gather side) {
+    return codes ? operand_of(matrix, *codes, grouping, tokens(side))
+                 : operand_of(matrix, grouping, tokens(side));
   };
-  work.a = operand(product.a, product.a_codes, product.split, Gather::a);
-  work.b = operand(product.b.transposed(), product.b_codes,
-                   product.split == Split::depth ? Split::depth : Split::none, Gather::b);
-  work.finish = Finish::of(product, program);
+  work.a = operand(gemm.a, gemm.a_quant, gemm.grouping, Gather::a);
+  work.b = operand(gemm.b.transposed(), gemm.b_quant,
+                   gemm.grouping == Grouping::k ? Grouping::k : Grouping::none, Gather::b);
+  work.epilogue = EpilogueParams::of(gemm, program);
 
   Schedule& s = work.schedule;
-  s = {.split = product.split,
-       .rows = product.rows,
-       .depth = product.depth,
+  s = {.grouping = gemm.grouping,
+       .rows = gemm.rows,
+       .k = gemm.k,
        .groups = program.groups.count,
-       .column_tiles = ceil_div(product.columns, tiling.columns),
-       .unit = work.a.depth_outer ? tiling.transposed_unit : unit_of(product, tiling),
-       .step_depth = tiling.step_depth,
-       .parts = parts};
-  if (product.split == Split::rows) {
+       .column_tiles = ceil_div(gemm.columns, tiling.columns),
+       .unit = work.a.mn_major ? tiling.transposed_unit : unit_of(gemm, tiling),
+       .step_k = tiling.step_k,
+       .splits = splits};
+  if (gemm.grouping == Grouping::m) {
     s.row_tiles = min(s.rows / Heights::at(tiling, Heights::kCount - 1) + s.groups + 1, s.rows);
   } else {
-    const int times = s.column_tiles * (product.split == Split::depth ? s.groups : parts);
+    const int times = s.column_tiles * (gemm.grouping == Grouping::k ? s.groups : splits);
     s.row_tiles = choose_row_tiles(tiling, s.unit, s.rows, times).row_tiles;
   }
   return work;

@@ -1,4 +1,4 @@
-// The exact values of a quantised factor, a part of one line at a time.
+// The exact values of a quantised operand, a part of one line at a time.
 #pragma once
 
 #include "quant/problem.hpp"

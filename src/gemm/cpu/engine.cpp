@@ -18,12 +18,12 @@ int useful_threads(const Program& program) {
   // Moving an element of b or of the output costs about this many multiplications.
   constexpr double kMove = 16;
   double multiplies = 0;
-  for (const Product& product : program.products()) {
-    const double groups = product.split == Split::none ? 1 : program.groups.count;
-    const double weights = product.split == Split::rows ? min<double>(groups, product.rows) : 1;
-    const double outputs = product.split == Split::depth ? groups : 1;
-    const double rows = product.rows, depth = product.depth;
-    multiplies += (rows * depth + kMove * (weights * depth + outputs * rows)) * product.columns;
+  for (const Gemm& gemm : program.gemms()) {
+    const double groups = gemm.grouping == Grouping::none ? 1 : program.groups.count;
+    const double weights = gemm.grouping == Grouping::m ? min<double>(groups, gemm.rows) : 1;
+    const double outputs = gemm.grouping == Grouping::k ? groups : 1;
+    const double rows = gemm.rows, k = gemm.k;
+    multiplies += (rows * k + kMove * (weights * k + outputs * rows)) * gemm.columns;
   }
   return Team::threads_for(multiplies);
 }
@@ -69,23 +69,22 @@ void find_prob_scales(const Program& program) {
 
 /// Wide tiles load a less often; narrow ones give every thread some. The parts of dprobs follow the
 /// cut, so that of `glu_backward` must not depend on the threads.
-ColumnCut cut_columns(const Program& program, const Product& product, int threads) {
+ColumnCut cut_columns(const Program& program, const Gemm& gemm, int threads) {
   constexpr double kTilesPerThread = 4;
-  const double outputs = product.split == Split::depth ? program.groups.count : 1;
-  const double row_tiles = outputs * ceil_div<std::int64_t>(product.rows, kTileRows);
+  const double outputs = gemm.grouping == Grouping::k ? program.groups.count : 1;
+  const double row_tiles = outputs * ceil_div<std::int64_t>(gemm.rows, kTileRows);
   int most = kTileColumns;
-  while (product.epilogue != Epilogue::glu_backward && most > kMinTileColumns &&
-         row_tiles * product.columns / most < kTilesPerThread * (threads - 1)) {
+  while (gemm.epilogue != Epilogue::glu_backward && most > kMinTileColumns &&
+         row_tiles * gemm.columns / most < kTilesPerThread * (threads - 1)) {
     most /= 2;
   }
-  if (!is_gated(program, product)) return ColumnCut(product.columns, most);
-  return ColumnCut(program.glu.width, product.epilogue == Epilogue::glu ? most / 2 : most,
+  if (!is_gated(program, gemm)) return ColumnCut(gemm.columns, most);
+  return ColumnCut(program.glu.width, gemm.epilogue == Epilogue::glu ? most / 2 : most,
                    max(program.glu.run.value(), 1));
 }
 
 int prob_parts_per_row(const Program& program) {
-  return program.dprobs.target.present() ? cut_columns(program, program.products()[0], 1).count()
-                                         : 0;
+  return program.dprobs.target.present() ? cut_columns(program, program.gemms()[0], 1).count() : 0;
 }
 
 /// They start the workspace.
@@ -97,13 +96,13 @@ void quantize(const std::optional<quant::Problem>& problem) {
   if (problem) quant::cpu::quantize_with_ends(*problem);
 }
 
-void multiply(const Program& program, const Product& product, ProbParts parts, const Team& team) {
-  const Tiling tiling{product.split, product.rows, product.depth,
-                      cut_columns(program, product, team.threads()), product.clears_rest};
-  team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* scratch) {
-    kernels().product(program, product, tile, parts, *static_cast<Scratch*>(scratch));
+void multiply(const Program& program, const Gemm& gemm, ProbParts parts, const Team& team) {
+  const Tiling tiling{gemm.grouping, gemm.rows, gemm.k, cut_columns(program, gemm, team.threads()),
+                      gemm.clears_rest};
+  team.share(TileScheduler(program.groups, tiling), [&](const Tile& tile, void* scratch) {
+    kernels().gemm(program, gemm, tile, parts, *static_cast<Scratch*>(scratch));
   });
-  for (const Copies* copies : {&product.out_copies, &product.activations_copies}) {
+  for (const Copies* copies : {&gemm.out_copies, &gemm.activations_copies}) {
     quantize(copies->rows);
     quantize(copies->columns);
   }
@@ -112,7 +111,7 @@ void multiply(const Program& program, const Product& product, ProbParts parts, c
 void combine(const Program& program, const Routing& routing, const Team& team) {
   const Tiling tiling{.rows = routing.tokens,
                       .columns = ColumnCut(program.combination.target.columns)};
-  team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
+  team.share(TileScheduler(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
     kernels().combine(program.combination, routing, tile);
   });
 }
@@ -129,11 +128,11 @@ void write_dprobs(const Program& program, ProbParts parts, const Team& team) {
                   static_cast<float>(sum));
   };
   const Routing* routing = program.routing ? &*program.routing : nullptr;
-  const Tiling tiling{.split = routing != nullptr ? Split::none : Split::rows,
+  const Tiling tiling{.grouping = routing != nullptr ? Grouping::none : Grouping::m,
                       .rows = target.rows,
                       .columns = ColumnCut(1),
                       .with_rest = true};
-  team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
+  team.share(TileScheduler(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
     for (int token = tile.rows.begin; token < tile.rows.end; ++token) {
       if (routing == nullptr) {
         write(token, 0, tile.group, token, tile.filling());
@@ -150,8 +149,8 @@ void write_dprobs(const Program& program, ProbParts parts, const Team& team) {
 
 void write_bias_gradient(const Program& program, const BiasGradient& gradient, const Team& team) {
   const Tiling tiling{
-      .split = Split::depth, .rows = 1, .columns = ColumnCut(gradient.target.columns)};
-  team.share(TileCursor(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
+      .grouping = Grouping::k, .rows = 1, .columns = ColumnCut(gradient.target.columns)};
+  team.share(TileScheduler(program.groups, tiling), [&](const Tile& tile, void* /*scratch*/) {
     kernels().bias_gradient(program, gradient, tile);
   });
 }
@@ -178,7 +177,7 @@ Status run(const Program& program, const Launch& launch) {
     quant::cpu::fill_group_ends({groups.offsets, groups.count, program.group_ends}, groups.rows);
   }
   for (const auto& problem : program.quantizations) quantize(problem);
-  for (const Product& product : program.products()) multiply(program, product, parts, team);
+  for (const Gemm& gemm : program.gemms()) multiply(program, gemm, parts, team);
   if (program.routing && program.combination.target.present())
     combine(program, *program.routing, team);
   if (program.dprobs.target.present()) write_dprobs(program, parts, team);

@@ -49,14 +49,14 @@ class Epilogues {
   using Vector = typename Simd<Real>::Vector;
 
  public:
-  Epilogues(const Program& program, const Product& product, const Tile& tile)
+  Epilogues(const Program& program, const Gemm& gemm, const Tile& tile)
       : program_(program),
-        product_(product),
+        product_(gemm),
         tile_(tile),
         vectors_(Line<Real>::vectors(tile.columns.size())),
-        c_(program.glu, is_gated(program, product), tile.columns) {}
+        c_(program.glu, is_gated(program, gemm), tile.columns) {}
 
-  INSTRIDE_ISA_TARGET void store(const Sums<Real>& r) const {
+  INSTRIDE_ISA_TARGET void store(const Accumulators<Real>& r) const {
     const Real alpha = product_.alpha * quant::E8M0::decode(prob_scale()), beta = product_.beta;
     Line<Real> bias, old, out;
     bias.read(product_.bias, tile_.group, 0, tile_.columns);
@@ -71,7 +71,7 @@ class Epilogues {
     }
   }
 
-  INSTRIDE_ISA_TARGET void glu(const Sums<Real>& r) const {
+  INSTRIDE_ISA_TARGET void glu(const Accumulators<Real>& r) const {
     const Glu glu = program_.glu;
     GluLine<Real> bias, c;
     Line<Real> out;
@@ -93,7 +93,7 @@ class Epilogues {
     }
   }
 
-  INSTRIDE_ISA_TARGET void glu_backward(const Sums<Real>& r, ProbParts parts) const {
+  INSTRIDE_ISA_TARGET void glu_backward(const Accumulators<Real>& r, ProbParts parts) const {
     const Glu glu = program_.glu;
     GluLine<Real> c, dc;
     Line<Real> activations, gains, outputs;
@@ -138,7 +138,7 @@ class Epilogues {
  private:
   enum class Order : std::uint8_t { gate_then_up, as_in_memory };
 
-  int out_group() const { return product_.split == Split::depth ? tile_.group : 0; }
+  int out_group() const { return product_.grouping == Grouping::k ? tile_.group : 0; }
 
   float weight_of(Weighted part, int row) const {
     return product_.weighted == part ? prob_of(program_, row) : 1;
@@ -186,7 +186,7 @@ class Epilogues {
   }
 
   const Program& program_;
-  const Product& product_;
+  const Gemm& product_;
   const Tile& tile_;
   int vectors_;
   Preactivations c_;

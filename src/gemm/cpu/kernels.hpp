@@ -5,23 +5,23 @@
 
 namespace instride::gemm::cpu::INSTRIDE_ISA {
 
-/// The plain formula sums a thin product in many short parts, and among few outputs chance decides
+/// The plain formula sums a thin GEMM in many short parts, and among few outputs chance decides
 /// the largest error. There float32 arithmetic on float32 inputs can be twice as far off.
-inline bool needs_double(const Program& program, const Product& product, const Tile& tile) {
+inline bool needs_double(const Program& program, const Gemm& gemm, const Tile& tile) {
   constexpr int kThin = 4;
   constexpr std::int64_t kFewOutputs = 1 << 13;
   return program.dtype == DType::float32 &&
-         (min(tile.group_rows, product.columns) <= kThin ||
-          std::int64_t{tile.group_rows} * product.columns < kFewOutputs);
+         (min(tile.group_rows, gemm.columns) <= kThin ||
+          std::int64_t{tile.group_rows} * gemm.columns < kFewOutputs);
 }
 
 template <class Real>
-void write_tile_in(const Program& program, const Product& product, const Tile& tile,
-                   ProbParts parts, Scratch& scratch) {
-  const Epilogues<Real> epilogues(program, product, tile);
+void write_tile_in(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts,
+                   Scratch& scratch) {
+  const Epilogues<Real> epilogues(program, gemm, tile);
   if (tile.group == Tile::kRest || tile.faulty) return epilogues.clear();
-  const Sums<Real> sums = MainLoop<Real>(program, product, tile, scratch).run();
-  switch (product.epilogue) {
+  const Accumulators<Real> sums = MainLoop<Real>(program, gemm, tile, scratch).run();
+  switch (gemm.epilogue) {
     case Epilogue::store:
       return epilogues.store(sums);
     case Epilogue::glu:
@@ -31,11 +31,11 @@ void write_tile_in(const Program& program, const Product& product, const Tile& t
   }
 }
 
-inline void write_tile(const Program& program, const Product& product, const Tile& tile,
-                       ProbParts parts, Scratch& scratch) {
+inline void write_tile(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts,
+                       Scratch& scratch) {
   const auto write =
-      needs_double(program, product, tile) ? write_tile_in<double> : write_tile_in<float>;
-  write(program, product, tile, parts, scratch);
+      needs_double(program, gemm, tile) ? write_tile_in<double> : write_tile_in<float>;
+  write(program, gemm, tile, parts, scratch);
 }
 
 /// A weighted sum of rows, over the columns of one tile.
@@ -81,7 +81,7 @@ inline void write_bias_gradient(const Program& program, const BiasGradient& grad
       gradient.gathered && program.routing ? program.routing->token_of_row : nullptr;
   RowSum sum(tile.columns, tile.filling());
   if (gradient.beta != 0) sum.add(gradient.target, tile.group, 0, gradient.beta);
-  for (int row = tile.depth.begin; row < tile.depth.end; ++row) {
+  for (int row = tile.k.begin; row < tile.k.end; ++row) {
     sum.add(gradient.source, 0, tokens != nullptr ? tokens[row] : row,
             gradient.weighted ? prob_of(program, row) : 1);
   }

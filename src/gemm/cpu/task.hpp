@@ -38,7 +38,7 @@ struct Tile {
 
   int group;
   Range rows, columns;
-  Range depth;     ///< What is summed over.
+  Range k;         ///< What is summed over.
   int group_rows;  ///< Of the output that the tile is part of.
   int column_tile;
   bool faulty;  ///< Its group, or the rest.
@@ -47,8 +47,8 @@ struct Tile {
   float filling() const { return faulty ? std::numeric_limits<float>::quiet_NaN() : 0; }
 };
 
-inline bool is_gated(const Program& program, const Product& product) {
-  return product.epilogue != Epilogue::store && program.glu.gated;
+inline bool is_gated(const Program& program, const Gemm& gemm) {
+  return gemm.epilogue != Epilogue::store && program.glu.gated;
 }
 
 /// The columns of c behind some of h. Put side by side, the two ranges are laid out as c is, with
@@ -85,8 +85,8 @@ inline float prob_of(const Program& program, int row) {
 
 /// Each task has its outputs to itself.
 struct Kernels {
-  void (*product)(const Program& program, const Product& product, const Tile& tile, ProbParts parts,
-                  Scratch& scratch);
+  void (*gemm)(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts,
+               Scratch& scratch);
   void (*combine)(const Combination& combination, const Routing& routing, const Tile& tile);
   void (*bias_gradient)(const Program& program, const BiasGradient& gradient, const Tile& tile);
   /// The second term of dprobs.

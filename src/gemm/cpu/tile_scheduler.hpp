@@ -27,19 +27,19 @@ class ColumnCut {
   int columns_, most_, span_, per_span_;
 };
 
-/// An output of `rows` by the cut's columns, as a sum over `depth`.
+/// An output of `rows` by the cut's columns, as a sum over `k`.
 struct Tiling {
-  Split split = Split::none;
-  int rows = 0, depth = 0;
+  Grouping grouping = Grouping::none;
+  int rows = 0, k = 0;
   ColumnCut columns;
-  bool with_rest = false;  ///< Split by rows: the rest has tiles too.
+  bool with_rest = false;  ///< Grouped along M: the rest has tiles too.
 };
 
-/// Finds tiles by number: by group, then column, then row. Each thread walks its own cursor, so no
-/// list is stored.
-class TileCursor {
+/// Finds tiles by number: by group, then column, then row. Each thread walks its own pipeline
+/// state, so no list is stored.
+class TileScheduler {
  public:
-  TileCursor(const Groups& groups, const Tiling& tiling) : groups_(groups), tiling_(tiling) {}
+  TileScheduler(const Groups& groups, const Tiling& tiling) : groups_(groups), tiling_(tiling) {}
 
   /// `number` must not fall from one call to the next. Empty past the last tile.
   std::optional<Tile> seek(std::int64_t number) {
@@ -48,12 +48,12 @@ class TileCursor {
     }
     const auto column_tile = static_cast<int>((number - begin_) / row_tiles_);
     const auto row_tile = static_cast<int>((number - begin_) % row_tiles_);
-    const bool is_rest = tiling_.split == Split::rows && group_ == groups_.count;
+    const bool is_rest = tiling_.grouping == Grouping::m && group_ == groups_.count;
     return Tile{
         .group = is_rest ? Tile::kRest : static_cast<int>(group_),
         .rows = first_of({rows().begin + row_tile * kTileRows, rows().end}, kTileRows),
         .columns = tiling_.columns[column_tile],
-        .depth = tiling_.split == Split::depth ? current_.owned : Range{0, tiling_.depth},
+        .k = tiling_.grouping == Grouping::k ? current_.owned : Range{0, tiling_.k},
         .group_rows = rows().size(),
         .column_tile = column_tile,
         .faulty = current_.faulty,
@@ -62,15 +62,15 @@ class TileCursor {
 
  private:
   Range rows() const {
-    return tiling_.split == Split::rows ? current_.owned : Range{0, tiling_.rows};
+    return tiling_.grouping == Grouping::m ? current_.owned : Range{0, tiling_.rows};
   }
 
   bool enter_next_group() {
     ++group_;
-    if (tiling_.split == Split::none) {
+    if (tiling_.grouping == Grouping::none) {
       if (group_ > 0) return false;
     } else if (group_ < groups_.count ||
-               (group_ == groups_.count && tiling_.split == Split::rows && tiling_.with_rest)) {
+               (group_ == groups_.count && tiling_.grouping == Grouping::m && tiling_.with_rest)) {
       current_ = quant::next_group(current_, groups_.offsets, static_cast<int>(group_),
                                    groups_.count, groups_.rows);
     } else {

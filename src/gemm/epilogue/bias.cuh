@@ -8,18 +8,18 @@
 
 namespace instride::gemm {
 
-/// What the sums of a group are multiplied by, besides `Finish::alpha`.
+/// What the sums of a group are multiplied by, besides `EpilogueParams::alpha`.
 template <class T>
-INSTRIDE_DEVICE float group_factor(const Finish& finish, int group) {
+INSTRIDE_DEVICE float group_scale(const EpilogueParams& epilogue, int group) {
   const bool scales =
-      !kIsBFloat16<T> && finish.prob_scales != nullptr && finish.kind == Epilogue::store;
-  return scales ? quant::E8M0::decode(finish.prob_scales[group]) : 1;
+      !kIsBFloat16<T> && epilogue.prob_scales != nullptr && epilogue.kind == Epilogue::store;
+  return scales ? quant::E8M0::decode(epilogue.prob_scales[group]) : 1;
 }
 
 /// Where a thread's part of an accumulator lies in a tile: in which block of its columns, in which
-/// two rows, and from which of that block's columns on. In a transposed product the last two are
+/// two rows, and from which of that block's columns on. In a transposed GEMM the last two are
 /// columns of the block and a row.
-struct SumsPlace {
+struct AccumulatorPlace {
   int block;
   int2 own;
   int first;
@@ -58,13 +58,13 @@ class Entries {
 };
 
 /// A whole warp. Adds any bias to its sums of a tile that has rows, and applies the probs of a
-/// `store`. `place_of(i, lane)` is the `SumsPlace` of accumulator i. Rows and columns that do not
-/// exist take the prob and the bias of the last.
+/// `store`. `place_of(i, lane)` is the `AccumulatorPlace` of accumulator i. Rows and columns that
+/// do not exist take the prob and the bias of the last.
 template <class T, bool Transposed, int Columns, int Count, class PlaceOf>
-INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&sums)[Count], const Finish& f,
+INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&acc)[Count], const EpilogueParams& f,
                               const Tile& tile, PlaceOf place_of) {
-  const bool weighs_sums = !kIsBFloat16<T> && f.weighs_sums;
-  if (!f.bias.present() && !weighs_sums) return;
+  const bool probs_scale_all = !kIsBFloat16<T> && f.probs_scale_all;
+  if (!f.bias.present() && !probs_scale_all) return;
 
   // A thread loads what its two rows need, and what every 32nd column needs for the whole warp.
   constexpr int kAcross = Columns / 32;
@@ -91,18 +91,18 @@ INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&sums)[Count], const Finish&
   __syncwarp();
 
 #pragma unroll
-  for (int entry = 0; entry < sums->kPerRow; ++entry) {
+  for (int entry = 0; entry < acc->kPerRow; ++entry) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const int index = i * kAcross + entry / 8;
       const float of_column = __shfl_sync(kWholeWarp, Transposed ? probs[index] : biases[index],
-                                          lane % 4 * 2 + sums->column_step(entry % 8));
+                                          lane % 4 * 2 + acc->column_step(entry % 8));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float bias = Transposed ? biases[2 * i + half] : of_column;
         const float prob = Transposed ? of_column : probs[2 * i + half];
-        float& sum = sums[i].at(half, entry);
-        sum = fmaf(weighs_sums ? 1 : prob, bias, sum) * (weighs_sums ? prob : 1);
+        float& sum = acc[i].at(half, entry);
+        sum = fmaf(probs_scale_all ? 1 : prob, bias, sum) * (probs_scale_all ? prob : 1);
       }
     }
   }

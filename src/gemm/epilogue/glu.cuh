@@ -1,4 +1,4 @@
-// What becomes of a product's results, once they have their alpha and bias. An epilogue serves one
+// What becomes of a GEMM's results, once they have their alpha and bias. An epilogue serves one
 // thread's chunk of columns, a row at a time and with no branch that differs by row:
 //
 //     fetch(row)                                    starts the row's loads, some rows ahead
@@ -20,8 +20,8 @@ class StoreEpilogue {
   using Fetched = Chunk<Out>;
   static constexpr bool kUsesProb = false;
 
-  INSTRIDE_DEVICE StoreEpilogue(const Finish& finish, int group, int column)
-      : f_(finish), out_(finish.out, group, column) {}
+  INSTRIDE_DEVICE StoreEpilogue(const EpilogueParams& epilogue, int group, int column)
+      : params_(epilogue), out_(epilogue.out, group, column) {}
 
   INSTRIDE_DEVICE Fetched fetch(int row) const { return reads() ? out_.load(row) : Fetched{}; }
 
@@ -31,7 +31,7 @@ class StoreEpilogue {
     typename Chunk<Out>::Values values;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] = reads() ? fmaf(f_.beta, old[i], results[i]) : results[i];
+      values[i] = reads() ? fmaf(params_.beta, old[i], results[i]) : results[i];
     }
     if constexpr (kCanAdd) {
       if (wanted && adds()) add_to(out_.at(row), Chunk<Out>::round(values));
@@ -44,10 +44,10 @@ class StoreEpilogue {
   static constexpr bool kCanAdd = Whole && Chunk<Out>::kWide;
 
   /// Each entry gets one addition, so the result is the same on every run.
-  INSTRIDE_DEVICE bool adds() const { return kCanAdd && f_.beta == 1; }
-  INSTRIDE_DEVICE bool reads() const { return f_.beta != 0 && !adds(); }
+  INSTRIDE_DEVICE bool adds() const { return kCanAdd && params_.beta == 1; }
+  INSTRIDE_DEVICE bool reads() const { return params_.beta != 0 && !adds(); }
 
-  const Finish& f_;
+  const EpilogueParams& params_;
   const Strip<Out, Whole> out_;
 };
 
@@ -74,25 +74,25 @@ class GluEpilogue {
   using Fetched = NothingFetched;
   static constexpr bool kUsesProb = true;
 
-  INSTRIDE_DEVICE GluEpilogue(const Finish& finish, int column)
-      : f_(finish), c_(finish.c, finish.glu, column), out_(finish.out, 0, column) {}
+  INSTRIDE_DEVICE GluEpilogue(const EpilogueParams& epilogue, int column)
+      : params_(epilogue), c_(epilogue.c, epilogue.glu, column), out_(epilogue.out, 0, column) {}
 
   INSTRIDE_DEVICE Fetched fetch(int /*row*/) const { return {}; }
 
   /// Returns the chunk of `out`.
   INSTRIDE_DEVICE Chunk<T> finish(int row, bool wanted, Gated<T> c, Fetched /*nothing*/, float prob,
                                   bool stores_out = true) const {
-    c_.store_if(wanted && f_.c.present(), row, c);
+    c_.store_if(wanted && params_.c.present(), row, c);
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      values[i] = prob * Activated::of<Form>(f_.glu, c.gate[i], c.up[i]).value;
+      values[i] = prob * Activated::of<Form>(params_.glu, c.gate[i], c.up[i]).value;
     out_.store_if(wanted && stores_out, row, Chunk<T>::round(values));
     return Chunk<T>::round(values);
   }
 
  private:
-  const Finish& f_;
+  const EpilogueParams& params_;
   const GatedStrip<T, Form> c_;
   const Strip<T, Form != GluForm::any> out_;
 };
@@ -104,15 +104,15 @@ class GluBackwardEpilogue {
   /// The results lack their probs, so float16 may not hold them where it holds dc.
   using Upstream = std::conditional_t<kIsBFloat16<T>, Chunk<T>, Unrounded<T>>;
 
-  INSTRIDE_DEVICE GluBackwardEpilogue(const Finish& finish, int group, int column)
-      : f_(finish),
-        c_(finish.c, finish.glu, column),
-        dc_(finish.out, finish.glu, column),
-        activations_(finish.activations, 0, column),
-        count_(finish.glu.width - column),
-        unscale_(kIsBFloat16<T> || finish.prob_scales == nullptr
+  INSTRIDE_DEVICE GluBackwardEpilogue(const EpilogueParams& epilogue, int group, int column)
+      : params_(epilogue),
+        c_(epilogue.c, epilogue.glu, column),
+        dc_(epilogue.out, epilogue.glu, column),
+        activations_(epilogue.activations, 0, column),
+        count_(epilogue.glu.width - column),
+        unscale_(kIsBFloat16<T> || epilogue.prob_scales == nullptr
                      ? 1
-                     : quant::E8M0::reciprocal(finish.prob_scales[group])) {}
+                     : quant::E8M0::reciprocal(epilogue.prob_scales[group])) {}
 
   INSTRIDE_DEVICE void prefetch(int row) const { c_.prefetch(row); }
   INSTRIDE_DEVICE Fetched fetch(int row) const { return c_.load(row); }
@@ -130,7 +130,7 @@ class GluBackwardEpilogue {
     float by_gate[8], by_up[8], values[8], dprob = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const Activated h = Activated::of<Form>(f_.glu, c.gate[i], c.up[i]);
+      const Activated h = Activated::of<Form>(params_.glu, c.gate[i], c.up[i]);
       const float upstream = prob * results[i];
       by_gate[i] = upstream * h.by_gate;
       by_up[i] = upstream * h.by_up;
@@ -140,13 +140,13 @@ class GluBackwardEpilogue {
     const Results got{
         {Chunk<T>::round(by_gate), Chunk<T>::round(by_up)}, Chunk<T>::round(values), dprob};
     dc_.store_if(wanted && stores_dc, row, got.dc);
-    activations_.store_if(wanted && stores_activations && f_.activations.present(), row,
+    activations_.store_if(wanted && stores_activations && params_.activations.present(), row,
                           got.activations);
     return got;
   }
 
  private:
-  const Finish& f_;
+  const EpilogueParams& params_;
   const GatedStrip<T, Form> c_, dc_;
   const Strip<T, Form != GluForm::any> activations_;
   const int count_;

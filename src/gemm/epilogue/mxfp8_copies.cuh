@@ -1,4 +1,4 @@
-// The MLP's epilogues, for a product whose results are also wanted in mxfp8.
+// The MLP's epilogues, for a GEMM whose results are also wanted in mxfp8.
 //
 // A warp takes a block of 32 rows by 32 of the activation's columns, and a thread a chunk in each
 // of four rows. The maxima along rows and down columns then come from shuffles alone.
@@ -10,75 +10,75 @@
 
 namespace instride::gemm {
 
-/// One thread's share of a piece, whose rows start a whole number of blocks into their group.
-template <class T, int PieceRows>
-class CopyingFinisher {
+/// One thread's share of a subtile, whose rows start a whole number of blocks into their group.
+template <class T, int SubtileRows>
+class Mxfp8Epilogue {
  public:
-  using Staged = Piece<T, PieceRows>;
+  using Staged = Subtile<T, SubtileRows>;
 
-  /// `tile` has the piece's rows alone.
-  INSTRIDE_DEVICE CopyingFinisher(const Finish& finish, const CopyTargets (&targets)[2],
-                                  const Tile& tile, int block, unsigned thread)
-      : f_(finish),
+  /// `tile` has the subtile's rows alone.
+  INSTRIDE_DEVICE Mxfp8Epilogue(const EpilogueParams& epilogue, const CopyTargets (&targets)[2],
+                                const Tile& tile, int block, unsigned thread)
+      : params_(epilogue),
         targets_(targets),
         tile_(tile),
         block_(block),
         warp_(thread / 32),
         lane_(thread % 32) {}
 
-  /// `meet()` waits for the piece's 128 threads.
-  template <class Meet>
-  INSTRIDE_DEVICE void finish(Staged& piece, Meet meet) const {
-    const bool forward = Staged::kWideBackward || f_.kind == Epilogue::glu;
-    const int across = forward && f_.glu.gated ? 2 : 4;
+  /// `sync()` waits for the subtile's 128 threads.
+  template <class Sync>
+  INSTRIDE_DEVICE void finish(Staged& subtile, Sync sync) const {
+    const bool forward = Staged::kWideBackward || params_.kind == Epilogue::glu;
+    const int across = forward && params_.glu.gated ? 2 : 4;
     const int chunk = (warp_ & (across - 1)) * 4 + lane_ % 4,
               column = (block_ * 4 * across + chunk) * 8;
     // The same in the whole warp, as the shuffle tells the compiler.
     const int begin = __shfl_sync(kWholeWarp,
-                                  column >= f_.glu.width ? PieceRows
-                                  : across == 2          ? warp_ / 2 * kCopyBlock
-                                                         : 0,
+                                  column >= params_.glu.width ? SubtileRows
+                                  : across == 2               ? warp_ / 2 * kCopyBlock
+                                                              : 0,
                                   0);
 #pragma unroll 1
     for (int first = begin; first < tile_.rows;
          first += across == 2 ? 2 * kCopyBlock : kCopyBlock) {
-      Patch patches[3];
-      with_form(f_.glu, true, [&]<GluForm Form>() {
+      ThreadChunks results[3];
+      with_form(params_.glu, true, [&]<GluForm Form>() {
         if constexpr (!Staged::kWideBackward) {
-          if (!forward) return differentiate<Form>(piece, first, chunk, column, patches);
+          if (!forward) return differentiate<Form>(subtile, first, chunk, column, results);
         }
-        activate<Form>(piece, first, chunk, column, patches[0]);
+        activate<Form>(subtile, first, chunk, column, results[0]);
       });
       // One loop, so that the code is there once.
-      const int of_out = !forward && f_.glu.gated ? 2 : 1;
+      const int of_out = !forward && params_.glu.gated ? 2 : 1;
 #pragma unroll 1
       for (int i = 0; i < of_out + (forward ? 0 : 1); ++i) {
         const CopyTargets& to = targets_[i < of_out ? 0 : 1];
-        if (to.rows.data.data != nullptr) copy_by_rows(to.rows, patches[0], first);
-        if (to.columns.data.data != nullptr) copy_by_columns(to.columns, patches[0], first);
-        patches[0] = patches[1];
-        patches[1] = patches[2];
+        if (to.rows.data.data != nullptr) copy_by_rows(to.rows, results[0], first);
+        if (to.columns.data.data != nullptr) copy_by_columns(to.columns, results[0], first);
+        results[0] = results[1];
+        results[1] = results[2];
       }
     }
-    if (f_.dprob_parts == nullptr || forward) return;
-    meet();
-    const int row = 32 * warp_ + lane_, chunks = (f_.glu.width - block_ * kBlockColumns) / 8;
+    if (params_.dprob_parts == nullptr || forward) return;
+    sync();
+    const int row = 32 * warp_ + lane_, chunks = (params_.glu.width - block_ * kBlockColumns) / 8;
     if (row >= tile_.rows || chunks <= 0) return;
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < 16; i += 4) {
-      const auto share = [&](int j) { return i < chunks ? share_of(piece, row, i + j) : 0.0f; };
+      const auto share = [&](int j) { return i < chunks ? share_of(subtile, row, i + j) : 0.0f; };
       sum += (share(0) + share(1)) + (share(2) + share(3));
     }
-    f_.dprob_parts[std::int64_t{block_} * f_.out.rows + tile_.first_row + row] = sum;
+    params_.dprob_parts[std::int64_t{block_} * params_.out.rows + tile_.first_row + row] = sum;
   }
 
   /// For a tile of the rest.
   INSTRIDE_DEVICE void clear() const {
-    const bool backward = f_.kind == Epilogue::glu_backward;
-    const int width = f_.glu.gated && !backward ? kBlockColumns / 2 : kBlockColumns;
-    clear(targets_[0], f_.out.columns, f_.glu.gated && backward ? 2 * width : width);
-    clear(targets_[1], f_.glu.width, width);
+    const bool backward = params_.kind == Epilogue::glu_backward;
+    const int width = params_.glu.gated && !backward ? kBlockColumns / 2 : kBlockColumns;
+    clear(targets_[0], params_.out.columns, params_.glu.gated && backward ? 2 * width : width);
+    clear(targets_[1], params_.glu.width, width);
   }
 
  private:
@@ -86,7 +86,7 @@ class CopyingFinisher {
   static constexpr int kPasses = 4;
 
   /// The thread's chunks of a result.
-  struct Patch {
+  struct ThreadChunks {
     Chunk<T> chunks[kPasses];
     std::uint32_t row_maxima[kPasses / 2];  ///< Of their blocks, in pairs of T.
     int column;
@@ -98,83 +98,83 @@ class CopyingFinisher {
   INSTRIDE_DEVICE int existing(int row) const { return tile_.first_row + min(row, tile_.rows - 1); }
 
   /// A thread leaves its share of dprob where its chunk was staged.
-  static INSTRIDE_DEVICE float& share_of(Staged& piece, int row, int chunk) {
-    return *reinterpret_cast<float*>(piece.narrow.bytes + piece.narrow.offset(row, chunk));
+  static INSTRIDE_DEVICE float& share_of(Staged& subtile, int row, int chunk) {
+    return *reinterpret_cast<float*>(subtile.narrow.bytes + subtile.narrow.offset(row, chunk));
   }
 
   template <GluForm Form>
-  INSTRIDE_DEVICE void activate(Staged& piece, int first, int chunk, int column, Patch& out) const {
-    const GluEpilogue<T, Form> epilogue(f_, column);
-    const StagedGates<T, Form> gates(f_, chunk);
+  INSTRIDE_DEVICE void activate(Staged& subtile, int first, int chunk, int column,
+                                ThreadChunks& out) const {
+    const GluEpilogue<T, Form> op(params_, column);
+    const StagedGates<T, Form> gates(params_, chunk);
     float probs[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
-      probs[pass] = read_prob<T>(f_.probs, existing(first + own_row(pass)));
+      probs[pass] = read_prob<T>(params_.probs, existing(first + own_row(pass)));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = first + own_row(pass);
-      out.chunks[pass] =
-          epilogue.finish(tile_.first_row + row, row < tile_.rows, gates.read(piece, row), {},
-                          probs[pass], !targets_[0].only);
+      out.chunks[pass] = op.finish(tile_.first_row + row, row < tile_.rows,
+                                   gates.read(subtile, row), {}, probs[pass], !targets_[0].only);
     }
     place(out, column);
   }
 
   /// Gives one or two patches of dc, and then the activation's.
   template <GluForm Form>
-  INSTRIDE_DEVICE void differentiate(Staged& piece, int first, int chunk, int column,
-                                     Patch (&patches)[3]) const {
+  INSTRIDE_DEVICE void differentiate(Staged& subtile, int first, int chunk, int column,
+                                     ThreadChunks (&results)[3]) const {
     constexpr int kLast = Form == GluForm::ungated ? 1 : 2;
-    const GluBackwardEpilogue<T, Form> epilogue(f_, tile_.group, column);
+    const GluBackwardEpilogue<T, Form> op(params_, tile_.group, column);
     Gated<T> fetched[kPasses];
     float probs[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      fetched[pass] = epilogue.fetch(existing(first + own_row(pass)));
-      probs[pass] = read_prob<T>(f_.probs, existing(first + own_row(pass)));
+      fetched[pass] = op.fetch(existing(first + own_row(pass)));
+      probs[pass] = read_prob<T>(params_.probs, existing(first + own_row(pass)));
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = first + own_row(pass);
-      const auto got = epilogue.finish(tile_.first_row + row, row < tile_.rows,
-                                       piece.template chunk<T>(row, chunk), fetched[pass],
-                                       probs[pass], !targets_[0].only, !targets_[1].only);
-      share_of(piece, row, chunk) = got.dprob;
+      const auto got =
+          op.finish(tile_.first_row + row, row < tile_.rows, subtile.template chunk<T>(row, chunk),
+                    fetched[pass], probs[pass], !targets_[0].only, !targets_[1].only);
+      share_of(subtile, row, chunk) = got.dprob;
       const Gated<T> dc = Form == GluForm::alternating ? got.dc.alternated() : got.dc;
-      patches[0].chunks[pass] = dc.gate;
-      patches[1].chunks[pass] = dc.up;
-      patches[kLast].chunks[pass] = got.activations;
+      results[0].chunks[pass] = dc.gate;
+      results[1].chunks[pass] = dc.up;
+      results[kLast].chunks[pass] = got.activations;
     }
-    const int gate = f_.glu.gate_column(column);
+    const int gate = params_.glu.gate_column(column);
     if constexpr (Form == GluForm::alternating) {
       // The two lie side by side, so that a block spans two lanes.
 #pragma unroll
       for (int i = 0; i < kPasses / 2; ++i) {
-        patches[0].row_maxima[i] = patches[1].row_maxima[i] =
-            largest_of_lanes<1, 2>(larger(own_maxima(patches[0], i), own_maxima(patches[1], i)));
+        results[0].row_maxima[i] = results[1].row_maxima[i] =
+            largest_of_lanes<1, 2>(larger(own_maxima(results[0], i), own_maxima(results[1], i)));
       }
-      patches[0].column = gate;
-      patches[1].column = gate + 8;
+      results[0].column = gate;
+      results[1].column = gate + 8;
     } else {
-      place(patches[0], gate);
-      if (kLast == 2) place(patches[1], gate + f_.glu.run.value());
+      place(results[0], gate);
+      if (kLast == 2) place(results[1], gate + params_.glu.run.value());
     }
-    place(patches[kLast], column);
+    place(results[kLast], column);
   }
 
-  static INSTRIDE_DEVICE void place(Patch& patch, int column) {
-    patch.column = column;
+  static INSTRIDE_DEVICE void place(ThreadChunks& own, int column) {
+    own.column = column;
 #pragma unroll
     for (int i = 0; i < kPasses / 2; ++i)
-      patch.row_maxima[i] = largest_of_lanes<1, 4>(own_maxima(patch, i));
+      own.row_maxima[i] = largest_of_lanes<1, 4>(own_maxima(own, i));
   }
 
   /// Of the chunks of passes 2i and 2i + 1.
-  static INSTRIDE_DEVICE std::uint32_t own_maxima(const Patch& patch, int i) {
+  static INSTRIDE_DEVICE std::uint32_t own_maxima(const ThreadChunks& own, int i) {
     const auto of = [](const Chunk<T>& chunk) {
       return larger(larger(chunk.words[0], chunk.words[1]), larger(chunk.words[2], chunk.words[3]));
     };
-    const std::uint32_t even = of(patch.chunks[2 * i]), odd = of(patch.chunks[2 * i + 1]);
+    const std::uint32_t even = of(own.chunks[2 * i]), odd = of(own.chunks[2 * i + 1]);
     return larger(__byte_perm(even, odd, 0x5410), __byte_perm(even, odd, 0x7632));
   }
 
@@ -222,26 +222,27 @@ class CopyingFinisher {
     return static_cast<std::uint8_t*>(to.scales.data)[in.scales.index(line, position / kCopyBlock)];
   }
 
-  INSTRIDE_DEVICE void copy_by_rows(const quant::Problem& to, const Patch& patch, int first) const {
+  INSTRIDE_DEVICE void copy_by_rows(const quant::Problem& to, const ThreadChunks& own,
+                                    int first) const {
     std::uint32_t scales = 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Codec codec = codec_for(patch.row_maxima[pass / 2], pass % 2);
-      const uint2 codes = codes_of(patch.chunks[pass], [&](int /*i*/) { return codec; });
+      const Codec codec = codec_for(own.row_maxima[pass / 2], pass % 2);
+      const uint2 codes = codes_of(own.chunks[pass], [&](int /*i*/) { return codec; });
       const int row = first + own_row(pass);
       if (row < tile_.rows)
-        codes_at(to.data.data, to.data.line, tile_.first_row + row, patch.column) = codes;
+        codes_at(to.data.data, to.data.line, tile_.first_row + row, own.column) = codes;
       scales += std::uint32_t{codec.scale} << 8 * pass;
     }
     // Each of a block's four chunks stores the scale of one pass.
-    const int pass = patch.column / 8 % 4, row = first + own_row(pass);
+    const int pass = own.column / 8 % 4, row = first + own_row(pass);
     if (row < tile_.rows) {
-      scale_at(to, to.stretch(0), tile_.first_row + row, patch.column) = scales >> 8 * pass;
+      scale_at(to, to.stretch(0), tile_.first_row + row, own.column) = scales >> 8 * pass;
     }
     __syncwarp();
   }
 
-  INSTRIDE_DEVICE void copy_by_columns(const quant::Problem& to, const Patch& patch,
+  INSTRIDE_DEVICE void copy_by_columns(const quant::Problem& to, const ThreadChunks& own,
                                        int first) const {
     const quant::Stretch group = to.stretch(tile_.group);
     std::uint32_t maxima[4] = {};
@@ -250,23 +251,23 @@ class CopyingFinisher {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (first + own_row(pass) < tile_.rows)
-          maxima[i] = larger(maxima[i], patch.chunks[pass].words[i]);
+          maxima[i] = larger(maxima[i], own.chunks[pass].words[i]);
       }
       maxima[i] = largest_of_lanes<4, 32>(maxima[i]);
     }
     const auto codec_of = [&](int i) { return codec_for(maxima[i / 2], i % 2); };
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const uint2 codes = codes_of(patch.chunks[pass], codec_of);
+      const uint2 codes = codes_of(own.chunks[pass], codec_of);
       const int row = first + own_row(pass);
       if (row < tile_.rows)
-        codes_at(to.data.data, to.data.along, tile_.first_row + row, patch.column) = codes;
+        codes_at(to.data.data, to.data.along, tile_.first_row + row, own.column) = codes;
     }
     // The eight lanes that hold the same columns store one scale each.
     std::uint32_t scales[2] = {};
 #pragma unroll
     for (int i = 0; i < 8; ++i) scales[i / 4] += std::uint32_t{codec_of(i).scale} << i % 4 * 8;
-    scale_at(to, group, patch.column + lane_ / 4, tile_.first_row + first - group.origin) =
+    scale_at(to, group, own.column + lane_ / 4, tile_.first_row + first - group.origin) =
         __byte_perm(scales[0], scales[1], lane_ / 4);
     __syncwarp();
   }
@@ -287,7 +288,7 @@ class CopyingFinisher {
     }
   }
 
-  const Finish& f_;
+  const EpilogueParams& params_;
   const CopyTargets (&targets_)[2];  ///< Of `out`, and of `activations`.
   const Tile& tile_;
   const int block_;

@@ -1,4 +1,4 @@
-// The quantised copies of a product's results that its epilogue writes itself.
+// The quantised copies of a GEMM's results that its epilogue writes itself.
 #pragma once
 
 #include "gemm/common/work.hpp"
@@ -19,7 +19,7 @@ struct CopyTargets {
 };
 
 /// Whether each block lies in one warp's part of a tile, and its codes in whole words.
-inline bool can_copy_in_epilogue(const Product& product, const Program& program) {
+inline bool can_copy_in_epilogue(const Gemm& gemm, const Program& program) {
   const auto takes = [](const std::optional<quant::Problem>& copy) {
     if (!copy) return true;
     const quant::Lines& data = copy->data;
@@ -27,15 +27,15 @@ inline bool can_copy_in_epilogue(const Product& product, const Program& program)
     return copy->format == Format::mxfp8 && (copy->grouped ? data.line : data.along) == 1 &&
            (reinterpret_cast<std::intptr_t>(data.data) | row) % 8 == 0;
   };
-  const Copies &out = product.out_copies, &activations = product.activations_copies;
+  const Copies &out = gemm.out_copies, &activations = gemm.activations_copies;
   const Glu& glu = program.glu;
   const int run = glu.run.value();
   // Its results are staged in float32.
-  if (product.epilogue == Epilogue::glu_backward && program.dtype == DType::float16) return false;
+  if (gemm.epilogue == Epilogue::glu_backward && program.dtype == DType::float16) return false;
   return (out.rows || out.columns || activations.rows || activations.columns) && takes(out.rows) &&
          takes(out.columns) && takes(activations.rows) && takes(activations.columns) &&
          glu.width % kCopyBlock == 0 && (!glu.gated || run == 1 || run % kCopyBlock == 0) &&
-         !is_unfused(product, glu) && Finish::is_aligned(product, glu);
+         !is_unfused(gemm, glu) && EpilogueParams::is_aligned(gemm, glu);
 }
 
 }  // namespace instride::gemm

@@ -10,9 +10,9 @@ constexpr int kThreads = 128;
 
 struct Params {
   Matrix source;
-  Finish finish;
+  EpilogueParams epilogue;
   int row_chunks = 0;
-  int parts = 0;
+  int splits = 0;
   int lane_shift = 0;  ///< 2^this lanes share a chunk, and each adds up some parts.
   const int* ends = nullptr;
   const bool* faulty = nullptr;
@@ -36,7 +36,7 @@ INSTRIDE_DEVICE Place own_place(const Params& params) {
 
 template <auto Kernel, class Out>
 Status launch_by_chunks(Params params, const Queue& queue) {
-  const Matrix& out = params.finish.out;
+  const Matrix& out = params.epilogue.out;
   params.row_chunks = ceil_div(out.columns, Chunk<Out>::kCount);
   const auto blocks = ceil_div<std::int64_t>(std::int64_t{out.rows} * params.row_chunks,
                                              kThreads >> params.lane_shift);
@@ -44,27 +44,27 @@ Status launch_by_chunks(Params params, const Queue& queue) {
 }
 
 template <class Out, bool Whole>
-INSTRIDE_DEVICE void store(const Finish& finish, Place place,
+INSTRIDE_DEVICE void store(const EpilogueParams& epilogue, Place place,
                            const typename Chunk<Out>::Values& results) {
-  const StoreEpilogue<Out, Whole> epilogue(finish, 0, place.column);
-  epilogue.finish(place.row, true, results, epilogue.fetch(place.row), 1);
+  const StoreEpilogue<Out, Whole> op(epilogue, 0, place.column);
+  op.finish(place.row, true, results, op.fetch(place.row), 1);
 }
 
 template <class T, class Out>
 __global__ void __launch_bounds__(kThreads)
-    add_parts_kernel(const __grid_constant__ Params params) {
+    reduce_splits_kernel(const __grid_constant__ Params params) {
   begin_after_previous_kernel();
-  const Finish& finish = params.finish;
+  const EpilogueParams& epilogue = params.epilogue;
   const Place place = own_place<Out>(params);
-  const bool inside = place.row < finish.out.rows;
+  const bool inside = place.row < epilogue.out.rows;
   const int lanes = 1 << params.lane_shift, own = lane_index() >> (5 - params.lane_shift);
   typename Chunk<Out>::Values sums = {};
 #pragma unroll 4
-  for (int part = own; inside && part < params.parts; part += lanes) {
+  for (int split = own; inside && split < params.splits; split += lanes) {
 #pragma unroll
     for (int first = 0; first < Chunk<Out>::kCount; first += 4) {
       const auto four =
-          Strip<float, true>(params.source, part, place.column + first).load(place.row);
+          Strip<float, true>(params.source, split, place.column + first).load(place.row);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[first + i] += four[i];
     }
@@ -75,61 +75,61 @@ __global__ void __launch_bounds__(kThreads)
   }
   if (!inside || own != 0) return;
 #pragma unroll
-  for (int i = 0; i < Chunk<Out>::kCount; ++i) sums[i] *= finish.alpha;
-  if (finish.bias.present()) {
-    const float prob = read_prob<T>(finish.probs, place.row);
+  for (int i = 0; i < Chunk<Out>::kCount; ++i) sums[i] *= epilogue.alpha;
+  if (epilogue.bias.present()) {
+    const float prob = read_prob<T>(epilogue.probs, place.row);
 #pragma unroll
     for (int i = 0; i < Chunk<Out>::kCount; ++i) {
-      const int column = min(place.column + i, finish.out.columns - 1);
-      sums[i] = fmaf(prob, read_entry<T>(finish.bias, 0, 0, column), sums[i]);
+      const int column = min(place.column + i, epilogue.out.columns - 1);
+      sums[i] = fmaf(prob, read_entry<T>(epilogue.bias, 0, 0, column), sums[i]);
     }
   }
-  if (is_whole<Out>(finish.out, place.column)) {
-    store<Out, true>(finish, place, sums);
+  if (is_whole<Out>(epilogue.out, place.column)) {
+    store<Out, true>(epilogue, place, sums);
   } else {
-    store<Out, false>(finish, place, sums);
+    store<Out, false>(epilogue, place, sums);
   }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constant__ Params params) {
   begin_after_previous_kernel();
-  const Finish& finish = params.finish;
+  const EpilogueParams& epilogue = params.epilogue;
   const Place place = own_place<T>(params);
-  if (place.row >= finish.out.rows) return;
+  if (place.row >= epilogue.out.rows) return;
   using Pairs = GatedStrip<T, GluForm::any>;
   const int group = first_above(params.ends, params.groups, place.row);
   if (group < params.groups) {
-    GluEpilogue<T, GluForm::any>(finish, place.column)
-        .finish(place.row, true, Pairs(params.source, finish.glu, place.column).load(place.row), {},
-                read_prob<T>(finish.probs, place.row));
+    GluEpilogue<T, GluForm::any>(epilogue, place.column)
+        .finish(place.row, true, Pairs(params.source, epilogue.glu, place.column).load(place.row),
+                {}, read_prob<T>(epilogue.probs, place.row));
   } else if (params.clears_rest) {
     const Chunk<T> chunk = filling<T>(params.faulty[params.groups]);
-    store_chunk(finish.out, place.row, place.column, chunk);
-    Pairs(finish.c, finish.glu, place.column)
-        .store_if(finish.c.present(), place.row, {chunk, chunk});
+    store_chunk(epilogue.out, place.row, place.column, chunk);
+    Pairs(epilogue.c, epilogue.glu, place.column)
+        .store_if(epilogue.c.present(), place.row, {chunk, chunk});
   }
 }
 
 }  // namespace
 
-Status add_parts(const Matrix& sums, int parts, const Finish& finish, DType dtype,
-                 const Queue& queue) {
+Status reduce_splits(const Matrix& sums, int splits, const EpilogueParams& epilogue, DType dtype,
+                     const Queue& queue) {
   const Params params{.source = sums,
-                      .finish = finish,
-                      .parts = parts,
-                      .lane_shift = clamp(floor_log2(parts) - 1, 0, parts >= 64 ? 5 : 3)};
+                      .epilogue = epilogue,
+                      .splits = splits,
+                      .lane_shift = clamp(floor_log2(splits) - 1, 0, splits >= 64 ? 5 : 3)};
   return with_element_type(dtype, [&]<class T>() {
-    return finish.out.dtype == DType::float32
-               ? launch_by_chunks<add_parts_kernel<T, float>, float>(params, queue)
-               : launch_by_chunks<add_parts_kernel<T, T>, T>(params, queue);
+    return epilogue.out.dtype == DType::float32
+               ? launch_by_chunks<reduce_splits_kernel<T, float>, float>(params, queue)
+               : launch_by_chunks<reduce_splits_kernel<T, T>, T>(params, queue);
   });
 }
 
-Status activate(const Matrix& source, const Finish& finish, const Schedule& schedule,
+Status activate(const Matrix& source, const EpilogueParams& epilogue, const Schedule& schedule,
                 bool clears_rest, const Queue& queue) {
   const Params params{.source = source,
-                      .finish = finish,
+                      .epilogue = epilogue,
                       .ends = schedule.ends,
                       .faulty = schedule.faulty,
                       .groups = schedule.groups,

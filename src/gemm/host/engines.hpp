@@ -12,26 +12,26 @@ namespace instride::gemm {
 /// Of a routing on a GPU, which counts each expert's entries in shared memory.
 inline constexpr int kMaxGpuExperts = 8192;
 
-/// GPU engines number a product's tiles with an int. For each product this is at most 2^30.
-inline double most_gpu_tiles(const Product& product, const Groups& groups) {
-  const double tiles = (product.rows / 64.0 + 1) * (product.columns / 64.0 + 1);
-  if (product.split == Split::depth) return tiles * groups.count;
-  return tiles + (product.columns / 64.0 + 1) * groups.count;
+/// GPU engines number a GEMM's tiles with an int. For each GEMM this is at most 2^30.
+inline double most_gpu_tiles(const Gemm& gemm, const Groups& groups) {
+  const double tiles = (gemm.rows / 64.0 + 1) * (gemm.columns / 64.0 + 1);
+  if (gemm.grouping == Grouping::k) return tiles * groups.count;
+  return tiles + (gemm.columns / 64.0 + 1) * groups.count;
 }
 
-/// 16-bit types on compute capability 9.0. Of each product with no size of 0:
+/// 16-bit types on compute capability 9.0. Of each GEMM with no size of 0:
 ///  - a and b have strides in [0, kMaxStride], and aligned rows or aligned columns;
-///  - split by rows, a has aligned rows;
-///  - split by depth, a has aligned columns and b aligned rows.
+///  - grouped along M, a has aligned rows;
+///  - grouped along K, a has aligned columns and b aligned rows.
 /// Every other matrix may have any layout.
 ///
-/// Those rules hold for the data of a quantised factor too, in bytes, and its scales may have any
+/// Those rules hold for the data of a quantised operand too, in bytes, and its scales may have any
 /// layout. Besides, where there is one:
-///  - b is quantised, and every quantised factor has `along_depth`;
+///  - b is quantised, and every quantised operand has `along_k`;
 ///  - a quantised a is not gathered, nor in GGUF, and if it has 4 bits its rows are aligned;
-///  - GGUF's data are contiguous along the depth, and with 4 bits the depth is even;
-///  - split by depth, both are `grouped` and neither is gathered. Both may be `padded` instead of
-///    following the third rule, if they are fp8_block and aligned along the depth.
+///  - GGUF's data are contiguous along K, and with 4 bits K is even;
+///  - grouped along K, both are `grouped` and neither is gathered. Both may be `padded` instead of
+///    following the third rule, if they are fp8_block and aligned along K.
 namespace sm90 {
 inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
 inline constexpr int kPreferredRowBytes = 128;

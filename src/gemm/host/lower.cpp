@@ -48,7 +48,7 @@ Glu glu_of(const MlpDescription& description, int width) {
   constexpr float kGeluSlope =
       static_cast<float>(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
   Glu glu{
-      .gated = parts_of(description) == 2,
+      .gated = columns_per_output(description) == 2,
       .width = width,
       .run = Divisor(width == 0 ? 1 : static_cast<int>(description.interleave.value_or(width)))};
   float limit = std::numeric_limits<float>::infinity();
@@ -65,31 +65,31 @@ Glu glu_of(const MlpDescription& description, int width) {
   return glu;
 }
 
-/// A caller's factor, or an intermediate, as one side of a product.
-struct Side {
+/// A caller's operand, or an intermediate, as one side of a GEMM.
+struct Input {
   const char* name;
   Matrix matrix;
   int matrices = 1;
   const Quantized* given = nullptr;
-  const quant::Problem* copy = nullptr;  ///< Made by the call, with its lines along the depth.
+  const quant::Problem* copy = nullptr;  ///< Made by the call, with its lines along K.
   bool gathered = false;
   bool is_transposed = false;
 
-  Side transposed() const {
-    Side side = *this;
-    side.matrix = matrix.transposed();
-    side.is_transposed = !is_transposed;
-    return side;
+  Input transposed() const {
+    Input input = *this;
+    input.matrix = matrix.transposed();
+    input.is_transposed = !is_transposed;
+    return input;
   }
 
-  Side read_from(const std::optional<quant::Problem>& made) const {
-    Side side = *this;
-    if (made) side.copy = &*made;
-    return side;
+  Input read_from(const std::optional<quant::Problem>& made) const {
+    Input input = *this;
+    if (made) input.copy = &*made;
+    return input;
   }
 };
 
-/// Fills one `Lowered`. The groups are set before any side is prepared or product added.
+/// Fills one `Lowered`. The groups are set before any side is prepared or GEMM added.
 class Builder {
  public:
   template <class Description>
@@ -104,21 +104,21 @@ class Builder {
 
   void finish() { call_.intermediate_bytes = carver_.bytes(); }
 
-  Side side(const char* name, const Factor& factor) const {
-    const Quantized* q = quantized(factor);
-    if (q == nullptr) return side(name, std::get<Tensor>(factor));
-    const Tensor values = values_of(factor, program_.dtype);
+  Input input(const char* name, const Factor& operand) const {
+    const Quantized* q = quantized(operand);
+    if (q == nullptr) return input(name, std::get<Tensor>(operand));
+    const Tensor values = values_of(operand, program_.dtype);
     return {name,
             {stand_in(), program_.dtype, size_of(values, -2), size_of(values, -1)},
             size_of(values, -3),
             q};
   }
 
-  static Side side(const char* name, const Tensor& tensor) {
+  static Input input(const char* name, const Tensor& tensor) {
     return {name, matrix_of(tensor), size_of(tensor, -3)};
   }
 
-  /// Sets what the products of an MLP share.
+  /// Sets what the GEMMs of an MLP share.
   void set_layer(const MlpDescription& description, int width, int rows, const Tensor& offsets,
                  const std::optional<Tensor>& probs) {
     program_.glu = glu_of(description, width);
@@ -127,8 +127,8 @@ class Builder {
   }
 
   /// The same for a whole MLP, whose rows may be the entries of a routing.
-  void set_layer(const MlpDescription& description, const MlpTensors& t, const Side& x,
-                 const Side& w2) {
+  void set_layer(const MlpDescription& description, const MlpTensors& t, const Input& x,
+                 const Input& w2) {
     const int width = w2.matrix.rows, experts = w2.matrices;
     if (t.offsets) return set_layer(description, width, x.matrix.rows, *t.offsets, t.probs);
 
@@ -156,30 +156,30 @@ class Builder {
     return gemm::intermediate(carver_, program_.dtype, program_.groups.rows, columns);
   }
 
-  // These three prepare a caller's factor for one product, quantising it if the call has a
-  // precision. `depth` is the way that the summed axis runs in the side.
+  // These three prepare a caller's operand for one GEMM, quantising it if the call has a
+  // precision. `k_axis` is the way that K runs in the side.
 
-  Side dense(const Side& side) {
-    return needs_copy(side) ? quantize(side, copies().dense(side.matrix)) : side;
+  Input dense(const Input& input) {
+    return needs_copy(input) ? quantize(input, copies().dense(input.matrix)) : input;
   }
 
-  Side weight(const Side& side, BlockAxis depth) {
-    if (!needs_copy(side)) return side;
-    return quantize(side, copies().weight(side.matrix, side.matrices, depth));
+  Input weight(const Input& input, BlockAxis k_axis) {
+    if (!needs_copy(input)) return input;
+    return quantize(input, copies().weight(input.matrix, input.matrices, k_axis));
   }
 
-  Side tokens(Side side, BlockAxis depth) {
+  Input tokens(Input input, BlockAxis k_axis) {
     const bool routed = program_.routing.has_value();
-    if (!needs_copy(side)) {
-      side.gathered = routed;
-      return side;
+    if (!needs_copy(input)) {
+      input.gathered = routed;
+      return input;
     }
-    const quant::Problem problem = copies().grouped(side.matrix, depth, routed);
-    side.matrix.rows = program_.groups.rows;
-    return quantize(side, problem);
+    const quant::Problem problem = copies().grouped(input.matrix, k_axis, routed);
+    input.matrix.rows = program_.groups.rows;
+    return quantize(input, problem);
   }
 
-  /// With a precision, has a product also write its result `values` for the later ones.
+  /// With a precision, has a GEMM also write its result `values` for the later ones.
   void keep(Copies& made, const Matrix& values, bool by_rows, bool by_columns, bool only) {
     if (!precision_ || !(by_rows || by_columns)) return;
     if (by_rows) made.rows = copies().grouped(values, BlockAxis::row);
@@ -192,96 +192,97 @@ class Builder {
                 Copies& made) {
     if (!any(wanted)) return matrix_of(tensor);
     const Matrix values = tensor ? matrix_of(*tensor) : intermediate(columns);
-    made = copies_of(wanted, values, program_, carver_);
+    made = lower_copies(wanted, values, program_, carver_);
     made.only = !tensor;
     return values;
   }
 
   /// Appends a * b, for the caller to give it an epilogue.
-  Product& add_product(Split split, const Side& a, const Side& b) {
-    call_.transposed[program_.product_count] = {a.is_transposed, b.is_transposed};
-    Product& product = program_.product_slots[program_.product_count++];
-    product.rows = split == Split::rows ? program_.groups.rows : a.matrix.rows;
-    product.columns = b.matrix.columns;
-    product.depth = split == Split::depth ? program_.groups.rows : a.matrix.columns;
-    product.split = split;
-    product.gather = a.gathered ? Gather::a : b.gathered ? Gather::b : Gather::none;
-    product.a = set_codes(product.a_codes, a, a.is_transposed ? BlockAxis::column : BlockAxis::row);
-    product.b = set_codes(product.b_codes, b, b.is_transposed ? BlockAxis::row : BlockAxis::column);
-    product.a_name = a.name;
-    product.b_name = b.name;
-    return product;
+  Gemm& add_gemm(Grouping grouping, const Input& a, const Input& b) {
+    call_.transposed[program_.gemm_count] = {a.is_transposed, b.is_transposed};
+    Gemm& gemm = program_.gemm_slots[program_.gemm_count++];
+    gemm.rows = grouping == Grouping::m ? program_.groups.rows : a.matrix.rows;
+    gemm.columns = b.matrix.columns;
+    gemm.k = grouping == Grouping::k ? program_.groups.rows : a.matrix.columns;
+    gemm.grouping = grouping;
+    gemm.gather = a.gathered ? Gather::a : b.gathered ? Gather::b : Gather::none;
+    gemm.a = set_quantized(gemm.a_quant, a, a.is_transposed ? BlockAxis::column : BlockAxis::row);
+    gemm.b = set_quantized(gemm.b_quant, b, b.is_transposed ? BlockAxis::row : BlockAxis::column);
+    gemm.a_name = a.name;
+    gemm.b_name = b.name;
+    return gemm;
   }
 
   /// `t` is an `MlpTensors` or a `GluTensors`. The caller sets `out`.
   template <class Tensors>
-  Product& add_glu(const Tensors& t, const Side& x, const Side& w1) {
-    Product& product = add_product(Split::rows, x, w1);
-    product.epilogue = Epilogue::glu;
-    product.weighted = Weighted::out;
-    product.bias = bias_of(t.b1);
-    product.c = matrix_of(t.c);
-    return product;
+  Gemm& add_glu(const Tensors& t, const Input& x, const Input& w1) {
+    Gemm& gemm = add_gemm(Grouping::m, x, w1);
+    gemm.epilogue = Epilogue::glu;
+    gemm.weighted = Weighted::out;
+    gemm.bias = bias_of(t.b1);
+    gemm.c = matrix_of(t.c);
+    return gemm;
   }
 
   /// `t` is an `MlpTensors` or a `GluBackwardTensors`. The caller sets `out` and `activations`.
   template <class Tensors>
-  Product& add_glu_backward(const Tensors& t, const Side& dout, const Side& w2) {
-    Product& product = add_product(Split::rows, dout, w2.transposed());
-    product.epilogue = Epilogue::glu_backward;
-    product.weighted = Weighted::out;
-    product.c = matrix_of(t.c);
-    return product;
+  Gemm& add_glu_backward(const Tensors& t, const Input& dout, const Input& w2) {
+    Gemm& gemm = add_gemm(Grouping::m, dout, w2.transposed());
+    gemm.epilogue = Epilogue::glu_backward;
+    gemm.weighted = Weighted::out;
+    gemm.c = matrix_of(t.c);
+    return gemm;
   }
 
-  /// Sends a product's rows to a tensor of tokens: straight there, or through the combination.
-  void store_tokens(Product& product, const Tensor& tokens) {
+  /// Sends a GEMM's rows to a tensor of tokens: straight there, or through the combination.
+  void store_tokens(Gemm& gemm, const Tensor& tokens) {
     if (program_.routing) {
       // On a GPU float32 rows cost time, which is spent only where their range is needed too.
       const DType dtype = on_cpu_ || has_short_range() ? DType::float32 : program_.dtype;
-      product.out = gemm::intermediate(carver_, dtype, program_.groups.rows, product.columns);
-      program_.combination = {product.out, matrix_of(tokens)};
+      gemm.out = gemm::intermediate(carver_, dtype, program_.groups.rows, gemm.columns);
+      program_.combination = {gemm.out, matrix_of(tokens)};
     } else {
-      product.out = matrix_of(tokens);
-      product.clears_rest = true;
+      gemm.out = matrix_of(tokens);
+      gemm.clears_rest = true;
     }
   }
 
   /// target(group) = beta * target(group) + transpose(input) * gradient, over the group's rows.
-  Product& add_weight_gradient(const Side& input, const Side& gradient, const Tensor& target,
-                               float beta) {
-    Product& product = add_product(Split::depth, input.transposed(), gradient);
-    product.out = matrix_of(target);
-    product.beta = beta;
-    // Of backward's products it reads the results of the first alone.
-    product.independent = program_.product_count > 2;
-    return product;
+  Gemm& add_wgrad(const Input& input, const Input& gradient, const Tensor& target, float beta) {
+    Gemm& gemm = add_gemm(Grouping::k, input.transposed(), gradient);
+    gemm.out = matrix_of(target);
+    gemm.beta = beta;
+    // Of backward's GEMMs it reads the results of the first alone.
+    gemm.independent = program_.gemm_count > 2;
+    return gemm;
   }
 
   /// Whether probs times the activations can overflow or underflow where neither of them does.
   bool has_short_range() const { return program_.dtype == DType::float16; }
 
   /// Keeps the activations that `first` makes in range for the weight's gradient that sums them.
-  void scale_probs(Product& first, Product& gradient) {
+  void scale_probs(Gemm& first, Gemm& gradient) {
     program_.prob_scales = carver_.array<std::uint8_t>(program_.groups.count);
     first.uses_prob_scales = gradient.uses_prob_scales = true;
   }
 
  private:
-  bool needs_copy(const Side& side) const { return precision_ && side.given == nullptr; }
+  bool needs_copy(const Input& input) const { return precision_ && input.given == nullptr; }
 
   CopyMaker copies() { return {*precision_, program_, carver_}; }
 
-  Side quantize(const Side& side, const quant::Problem& problem) {
-    return side.read_from(program_.quantizations[quantization_count_++] = problem);
+  Input quantize(const Input& input, const quant::Problem& problem) {
+    return input.read_from(program_.quantizations[quantization_count_++] = problem);
   }
 
-  /// Returns the side's matrix. `depth` is in the orientation of the tensor that it is named after.
-  Matrix set_codes(std::optional<Codes>& codes, const Side& side, BlockAxis depth) {
-    if (side.given != nullptr) codes = codes_of(*side.given, depth, program_, carver_);
-    if (side.copy != nullptr) codes = Codes{*side.copy};
-    return codes ? Matrix{stand_in(), program_.dtype, side.matrix.rows, side.matrix.columns}
-                 : side.matrix;
+  /// Returns the side's matrix. `k_axis` is in the orientation of the tensor that it is named
+  /// after.
+  Matrix set_quantized(std::optional<QuantizedOperand>& quantized, const Input& input,
+                       BlockAxis k_axis) {
+    if (input.given != nullptr) quantized = lower_operand(*input.given, k_axis, program_, carver_);
+    if (input.copy != nullptr) quantized = QuantizedOperand{*input.copy};
+    return quantized ? Matrix{stand_in(), program_.dtype, input.matrix.rows, input.matrix.columns}
+                     : input.matrix;
   }
 
   Lowered& call_;
@@ -301,9 +302,11 @@ Lowered lower(const MatmulDescription& description, void* workspace, const Matmu
   Lowered call;
   Program& program = call.program;
   Builder build(call, description, workspace);
-  Side a = build.side("a", t.a), b = build.side("b", t.b);
-  const Split split = !t.offsets ? Split::none : rank_of(t.b) == 2 ? Split::depth : Split::rows;
-  const int rows = split == Split::depth ? a.matrix.columns : a.matrix.rows;
+  Input a = build.input("a", t.a), b = build.input("b", t.b);
+  const Grouping grouping = !t.offsets          ? Grouping::none
+                            : rank_of(t.b) == 2 ? Grouping::k
+                                                : Grouping::m;
+  const int rows = grouping == Grouping::k ? a.matrix.columns : a.matrix.rows;
   program.groups = t.offsets ? groups_of(*t.offsets, rows) : Groups{{}, 0, rows};
   program.probs = column_of(t.probs);
   if (t.dbias) {
@@ -313,20 +316,20 @@ Lowered lower(const MatmulDescription& description, void* workspace, const Matmu
                                  .beta = t.beta};
   }
 
-  if (split == Split::depth) {
+  if (grouping == Grouping::k) {
     a = build.tokens(a.transposed(), kColumns).transposed();
     b = build.tokens(b, kColumns);
   } else {
-    a = split == Split::rows ? build.tokens(a, kRows) : build.dense(a);
+    a = grouping == Grouping::m ? build.tokens(a, kRows) : build.dense(a);
     b = build.weight(b, kColumns);
   }
-  Product& product = build.add_product(split, a, b);
-  product.out = matrix_of(t.out);
-  product.bias = bias_of(t.bias);
-  product.alpha = t.alpha;
-  product.beta = t.beta;
-  if (t.bias && t.probs) product.weighted = Weighted::bias;
-  product.clears_rest = split == Split::rows;
+  Gemm& gemm = build.add_gemm(grouping, a, b);
+  gemm.out = matrix_of(t.out);
+  gemm.bias = bias_of(t.bias);
+  gemm.alpha = t.alpha;
+  gemm.beta = t.beta;
+  if (t.bias && t.probs) gemm.weighted = Weighted::bias;
+  gemm.clears_rest = grouping == Grouping::m;
   build.finish();
   return call;
 }
@@ -336,19 +339,19 @@ Lowered lower(const MlpDescription& description, void* workspace, const MlpTenso
   Lowered call;
   Program& program = call.program;
   Builder build(call, description, workspace);
-  Side x = build.side("x", t.x), w1 = build.side("w1", t.w1), w2 = build.side("w2", t.w2);
+  Input x = build.input("x", t.x), w1 = build.input("w1", t.w1), w2 = build.input("w2", t.w2);
   build.set_layer(description, t, x, w2);
   x = build.tokens(x, kRows);
   w1 = build.weight(w1, kColumns);
   w2 = build.weight(w2, kColumns);
 
-  Product& first = build.add_glu(t, x, w1);
+  Gemm& first = build.add_glu(t, x, w1);
   first.out = build.intermediate(program.glu.width);
   first.clears_rest = t.c && !program.routing;
   build.keep(first.out_copies, first.out, /*by_rows=*/true, /*by_columns=*/false, /*only=*/true);
 
-  const Side activations = Side{"activations", first.out}.read_from(first.out_copies.rows);
-  Product& second = build.add_product(Split::rows, activations, w2);
+  const Input activations = Input{"activations", first.out}.read_from(first.out_copies.rows);
+  Gemm& second = build.add_gemm(Grouping::m, activations, w2);
   second.bias = bias_of(t.b2);
   if (t.probs && build.has_short_range()) {
     first.weighted = Weighted::nothing;
@@ -368,34 +371,34 @@ Lowered lower(const MlpDescription& description, void* workspace, const MlpTenso
   Lowered call;
   Program& program = call.program;
   Builder build(call, description, workspace);
-  Side x = build.side("x", t.x), w1 = build.side("w1", t.w1), w2 = build.side("w2", t.w2);
-  const Side dout = Builder::side("dout", g.dout);
+  Input x = build.input("x", t.x), w1 = build.input("w1", t.w1), w2 = build.input("w2", t.w2);
+  const Input dout = Builder::input("dout", g.dout);
   build.set_layer(description, t, x, w2);
 
   const bool routed = program.routing.has_value();
   const float beta = g.accumulate ? 1.0F : 0.0F;
   if (g.dx || g.dprobs || g.dw1 || g.dw2 || g.db1) {
-    const Side dout_by_rows = build.tokens(dout, kRows);
-    const Side dout_by_columns = g.dw2 ? build.tokens(dout, kColumns) : dout;
+    const Input dout_by_rows = build.tokens(dout, kRows);
+    const Input dout_by_columns = g.dw2 ? build.tokens(dout, kColumns) : dout;
     if (g.dw1) x = build.tokens(x, kColumns);
     if (g.dx) w1 = build.weight(w1, kRows);
     w2 = build.weight(w2, kRows);
 
-    Product& first = build.add_glu_backward(t, dout_by_rows, w2);
+    Gemm& first = build.add_glu_backward(t, dout_by_rows, w2);
     first.out = build.intermediate(w1.matrix.columns);
     build.keep(first.out_copies, first.out, g.dx.has_value(), g.dw1.has_value(), /*only=*/!g.db1);
-    const Side dc{"dc", first.out};
+    const Input dc{"dc", first.out};
     if (g.dx) {
-      const Side by_rows = dc.read_from(first.out_copies.rows);
-      build.store_tokens(build.add_product(Split::rows, by_rows, w1.transposed()), *g.dx);
+      const Input by_rows = dc.read_from(first.out_copies.rows);
+      build.store_tokens(build.add_gemm(Grouping::m, by_rows, w1.transposed()), *g.dx);
     }
-    if (g.dw1) build.add_weight_gradient(x, dc.read_from(first.out_copies.columns), *g.dw1, beta);
+    if (g.dw1) build.add_wgrad(x, dc.read_from(first.out_copies.columns), *g.dw1, beta);
     if (g.dw2) {
       Copies& copies = first.activations_copies;
       first.activations = build.intermediate(program.glu.width);
       build.keep(copies, first.activations, /*by_rows=*/false, /*by_columns=*/true, /*only=*/true);
-      const Side activations = Side{"activations", first.activations}.read_from(copies.columns);
-      Product& last = build.add_weight_gradient(activations, dout_by_columns, *g.dw2, beta);
+      const Input activations = Input{"activations", first.activations}.read_from(copies.columns);
+      Gemm& last = build.add_wgrad(activations, dout_by_columns, *g.dw2, beta);
       if (t.probs && build.has_short_range()) build.scale_probs(first, last);
     }
     if (g.db1)
@@ -420,15 +423,15 @@ Lowered lower(const MlpDescription& description, void* workspace, const GluTenso
   const GluTensors& t = tensors;
   Lowered call;
   Builder build(call, description, workspace);
-  Side x = build.side("x", t.x), w1 = build.side("w1", t.w1);
-  const int width = w1.matrix.columns / parts_of(description);
+  Input x = build.input("x", t.x), w1 = build.input("w1", t.w1);
+  const int width = w1.matrix.columns / columns_per_output(description);
   build.set_layer(description, width, x.matrix.rows, t.offsets, t.probs);
   x = build.tokens(x, kRows);
   w1 = build.weight(w1, kColumns);
 
-  Product& product = build.add_glu(t, x, w1);
-  product.out = build.result(t.a, t.a_copies, width, product.out_copies);
-  product.clears_rest = true;
+  Gemm& gemm = build.add_glu(t, x, w1);
+  gemm.out = build.result(t.a, t.a_copies, width, gemm.out_copies);
+  gemm.clears_rest = true;
   build.finish();
   return call;
 }
@@ -438,17 +441,17 @@ Lowered lower(const MlpDescription& description, void* workspace,
   const GluBackwardTensors& t = tensors;
   Lowered call;
   Builder build(call, description, workspace);
-  Side dout = build.side("dout", t.dout), w2 = build.side("w2", t.w2);
+  Input dout = build.input("dout", t.dout), w2 = build.input("w2", t.w2);
   const int width = w2.matrix.rows;
   build.set_layer(description, width, dout.matrix.rows, t.offsets, t.probs);
   if (t.dprobs) call.program.dprobs = {column_of(t.dprobs), dout.matrix, bias_of(t.b2)};
   dout = build.tokens(dout, kRows);
   w2 = build.weight(w2, kRows);
 
-  Product& product = build.add_glu_backward(t, dout, w2);
-  product.out = build.result(t.dc, t.dc_copies, size_of(t.c, -1), product.out_copies);
-  product.activations = build.result(t.a, t.a_copies, width, product.activations_copies);
-  product.clears_rest = true;
+  Gemm& gemm = build.add_glu_backward(t, dout, w2);
+  gemm.out = build.result(t.dc, t.dc_copies, size_of(t.c, -1), gemm.out_copies);
+  gemm.activations = build.result(t.a, t.a_copies, width, gemm.activations_copies);
+  gemm.clears_rest = true;
   build.finish();
   return call;
 }

@@ -8,13 +8,13 @@
 namespace instride::gemm {
 
 struct Lowered {
-  /// Which operands of a product are the transposes of the tensors that they are named after.
+  /// Which operands of a GEMM are the transposes of the tensors that they are named after.
   struct Transposed {
     bool a = false, b = false;
   };
 
   Program program;
-  std::array<Transposed, std::tuple_size_v<decltype(Program::product_slots)>> transposed;
+  std::array<Transposed, std::tuple_size_v<decltype(Program::gemm_slots)>> transposed;
   /// The front of the workspace, wherever that starts. The engine's own part follows it.
   std::size_t intermediate_bytes = 0;
 };

@@ -36,18 +36,20 @@ std::int64_t aligned(std::int64_t bytes) {
 
 }  // namespace
 
-Codes codes_of(const Quantized& q, BlockAxis depth, Program& program, Carver& carver) {
-  Codes codes{quant::lower(q, nullptr), q.axis == depth || q.axis == BlockAxis::both};
-  Problem& p = codes.problem;
+QuantizedOperand lower_operand(const Quantized& q, BlockAxis k_axis, Program& program,
+                               Carver& carver) {
+  QuantizedOperand quantized{quant::lower(q, nullptr),
+                             q.axis == k_axis || q.axis == BlockAxis::both};
+  Problem& p = quantized.problem;
   p.dtype = program.dtype;
-  if (p.squares && depth == BlockAxis::column) turn(p);
+  if (p.squares && k_axis == BlockAxis::column) turn(p);
   if (p.grouped) p.groups = groups_of(program, carver);
   if (is_empty(q.data)) p.data = {.data = stand_in(), .along = 1};
-  return codes;
+  return quantized;
 }
 
-Copies copies_of(const QuantizedCopies& copies, const Matrix& values, Program& program,
-                 Carver& carver) {
+Copies lower_copies(const QuantizedCopies& copies, const Matrix& values, Program& program,
+                    Carver& carver) {
   const auto lowered = [&](const std::optional<Quantized>& q) -> std::optional<Problem> {
     if (!q) return {};
     Problem p = quant::lower(*q, nullptr);

@@ -1,4 +1,4 @@
-// Lowers what is quantised in a call: the caller's factors and copies, and those of `precision`.
+// Lowers what is quantised in a call: the caller's operands and copies, and those of `precision`.
 //
 // Where a `program` is passed, its type, groups and routing must be set.
 #pragma once
@@ -9,12 +9,13 @@
 
 namespace instride::gemm {
 
-/// `depth` is the way that the summed axis runs in `q`'s own shape: `row` or `column`.
-Codes codes_of(const Quantized& q, BlockAxis depth, Program& program, Carver& carver);
+/// `k_axis` is the way that K runs in `q`'s own shape: `row` or `column`.
+QuantizedOperand lower_operand(const Quantized& q, BlockAxis k_axis, Program& program,
+                               Carver& carver);
 
 /// The caller's copies of the result `values`.
-Copies copies_of(const QuantizedCopies& copies, const Matrix& values, Program& program,
-                 Carver& carver);
+Copies lower_copies(const QuantizedCopies& copies, const Matrix& values, Program& program,
+                    Carver& carver);
 
 /// The copies that `precision` makes in the workspace, each laid out as the fastest kernels read
 /// it.
@@ -23,7 +24,7 @@ class CopyMaker {
   CopyMaker(Format format, Program& program, Carver& carver)
       : format_(format), program_(program), carver_(carver) {}
 
-  /// Of a dense product's a.
+  /// Of a dense GEMM's a.
   quant::Problem dense(const Matrix& values) const;
 
   /// Of a matrix whose rows the groups divide, with blocks along `axis`. If `gathered`, the rows of

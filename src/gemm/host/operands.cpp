@@ -52,9 +52,9 @@ Status check_copy(const char* name, const Quantized& q, BlockAxis axis, const Te
 
 }  // namespace
 
-std::array<Argument, 3> tensors_of(const Names& names, const Factor& factor) {
-  const Quantized* q = quantized(factor);
-  return q != nullptr ? tensors_of(names, *q) : alone(names, std::get_if<Tensor>(&factor));
+std::array<Argument, 3> tensors_of(const Names& names, const Factor& operand) {
+  const Quantized* q = quantized(operand);
+  return q != nullptr ? tensors_of(names, *q) : alone(names, std::get_if<Tensor>(&operand));
 }
 
 std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies& copies) {
@@ -64,21 +64,21 @@ std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies
   return {rows[0], rows[1], columns[0], columns[1]};
 }
 
-Tensor values_of(const Factor& factor, DType dtype) {
-  const Quantized* q = quantized(factor);
-  return q != nullptr ? quant::values_like(*q, dtype) : std::get<Tensor>(factor);
+Tensor values_of(const Factor& operand, DType dtype) {
+  const Quantized* q = quantized(operand);
+  return q != nullptr ? quant::values_like(*q, dtype) : std::get<Tensor>(operand);
 }
 
-Status check_factor(const Names& names, const Factor& factor, Device device, GroupedDepth depth) {
-  const Quantized* q = quantized(factor);
+Status check_operand(const Names& names, const Factor& operand, Device device, GroupedK grouped_k) {
+  const Quantized* q = quantized(operand);
   if (q == nullptr) return {};
   INSTRIDE_TRY(check_members(names.whole, *q, device, Use::read));
   if (!q->offsets) return {};
-  if (depth.offsets == nullptr || q->axis != depth.axis) {
+  if (grouped_k.offsets == nullptr || q->axis != grouped_k.axis) {
     return invalid_value(names.whole, ".offsets is given; a factor has them only if its blocks ",
                          "run along an axis that the call sums over and its offsets divide");
   }
-  return check_same_offsets(names.whole, *q->offsets, *depth.offsets);
+  return check_same_offsets(names.whole, *q->offsets, *grouped_k.offsets);
 }
 
 Status check_copies(const CopyNames& names, const QuantizedCopies& copies, const Tensor& offsets,

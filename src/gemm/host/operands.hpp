@@ -1,4 +1,4 @@
-// The arguments of a product that may be quantised: their tensors, and what makes them valid.
+// The arguments of a GEMM that may be quantised: their tensors, and what makes them valid.
 #pragma once
 
 #include <instride/gemm.hpp>
@@ -30,31 +30,33 @@ inline constexpr CopyNames kDcCopies{INSTRIDE_NAMES("dc_copies.rows"),
                                      INSTRIDE_NAMES("dc_copies.columns")};
 #undef INSTRIDE_NAMES
 
-inline const Quantized* quantized(const Factor& factor) { return std::get_if<Quantized>(&factor); }
+inline const Quantized* quantized(const Factor& operand) {
+  return std::get_if<Quantized>(&operand);
+}
 
-inline int rank_of(const Factor& factor) {
-  const Quantized* q = quantized(factor);
-  return q != nullptr ? q->data.rank : std::get<Tensor>(factor).rank;
+inline int rank_of(const Factor& operand) {
+  const Quantized* q = quantized(operand);
+  return q != nullptr ? q->data.rank : std::get<Tensor>(operand).rank;
 }
 
 inline bool any(const QuantizedCopies& copies) { return copies.rows || copies.columns; }
 
 /// The tensors behind an argument, but for its offsets, which are the call's.
-std::array<Argument, 3> tensors_of(const Names& names, const Factor& factor);
+std::array<Argument, 3> tensors_of(const Names& names, const Factor& operand);
 std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies& copies);
 
-/// The shape and type of a valid factor's values. `dtype` is the call's.
-Tensor values_of(const Factor& factor, DType dtype);
+/// The shape and type of a valid operand's values. `dtype` is the call's.
+Tensor values_of(const Factor& operand, DType dtype);
 
-/// The axis of a factor that the call both sums over and divides into groups.
-struct GroupedDepth {
+/// The axis of an operand that the call both sums over and divides into groups.
+struct GroupedK {
   const Tensor* offsets = nullptr;  ///< Null if there is no such axis.
   BlockAxis axis = BlockAxis::column;
 };
 
-/// All of a quantised factor but how its shape fits the call. The call's views are valid.
-Status check_factor(const Names& names, const Factor& factor, Device device,
-                    GroupedDepth depth = {});
+/// All of a quantised operand but how its shape fits the call. The call's views are valid.
+Status check_operand(const Names& names, const Factor& operand, Device device,
+                     GroupedK grouped_k = {});
 
 /// Of a result that is `rows` by `columns`, which `axes` puts in words.
 Status check_copies(const CopyNames& names, const QuantizedCopies& copies, const Tensor& offsets,

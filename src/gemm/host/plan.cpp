@@ -1,4 +1,4 @@
-// The public plans of the product family.
+// The public plans of the GEMM family.
 #include "core/plan.hpp"
 
 #include <instride/gemm.hpp>

@@ -7,9 +7,8 @@
 namespace instride::gemm {
 namespace {
 
-bool has_tiles(const Product& product, const Groups& groups) {
-  return product.rows > 0 && product.columns > 0 &&
-         (product.split != Split::depth || groups.count > 0);
+bool has_tiles(const Gemm& gemm, const Groups& groups) {
+  return gemm.rows > 0 && gemm.columns > 0 && (gemm.grouping != Grouping::k || groups.count > 0);
 }
 
 /// The problems that are quantised at one point of a program.
@@ -31,7 +30,7 @@ static_assert(std::tuple_size_v<decltype(Program::quantizations)> <= quant::gpu:
 bool makes_nvfp4(const Program& program) {
   const auto is = [](const auto& problem) { return problem && problem->format == Format::nvfp4; };
   // The activations of a forward are the only result that is copied in 4 bits.
-  return is(program.quantizations[0]) || is(program.product_slots[0].out_copies.rows);
+  return is(program.quantizations[0]) || is(program.gemm_slots[0].out_copies.rows);
 }
 
 /// The engine's part of the workspace. With no workspace only `bytes` means anything.
@@ -44,21 +43,21 @@ class Scratch {
     if (groups.offsets.data != nullptr) {
       ends = carver.array<int>(groups.count);
       faulty = carver.array<bool>(groups.count + 1);
-      counters = carver.array<int>(program.product_count);
+      counters = carver.array<int>(program.gemm_count);
     }
     if (makes_nvfp4(program)) maxima = carver.array<unsigned>(quant::gpu::kMostProblems);
     if (program.dprobs.target.present()) {
       dprob_parts = carver.array<float>(std::int64_t{groups.rows} *
                                         ceil_div(program.glu.width, kBlockColumns));
     }
-    for (int i = 0; i < program.product_count; ++i) {
-      const Product& product = program.product_slots[i];
-      if (product.split == Split::rows) tile_ends[i] = carver.array<int>(groups.count + 2);
-      if (product.split == Split::none) parts = choose_parts(tiling(product, device), product);
-      if (parts > 1) {
-        results = carver.array<float>(parts * result_count(product));
-      } else if (is_unfused(product, program.glu) && !product.c.present()) {
-        results = carver.array<std::uint16_t>(result_count(product));
+    for (int i = 0; i < program.gemm_count; ++i) {
+      const Gemm& gemm = program.gemm_slots[i];
+      if (gemm.grouping == Grouping::m) tile_ends[i] = carver.array<int>(groups.count + 2);
+      if (gemm.grouping == Grouping::none) splits = choose_splits(tiling(gemm, device), gemm);
+      if (splits > 1) {
+        results = carver.array<float>(splits * result_count(gemm));
+      } else if (is_unfused(gemm, program.glu) && !gemm.c.present()) {
+        results = carver.array<std::uint16_t>(result_count(gemm));
       }
     }
     bytes = carver.bytes();
@@ -70,8 +69,8 @@ class Scratch {
   std::array<int*, 4> tile_ends{};
   unsigned* maxima = nullptr;
   float* dprob_parts = nullptr;
-  int parts = 1;            ///< Of a product with no groups, which is its program's only one.
-  void* results = nullptr;  ///< Of the one product whose epilogue is a kernel of its own.
+  int splits = 1;           ///< Of a GEMM with no groups, which is its program's only one.
+  void* results = nullptr;  ///< Of the one GEMM whose epilogue is a kernel of its own.
 };
 
 class Run {
@@ -94,13 +93,13 @@ class Run {
     Quantizations inputs;
     for (const auto& problem : program_.quantizations) inputs.add(problem);
     INSTRIDE_TRY(quantize(inputs));
-    for (int i = 0; i < program_.product_count; ++i) {
-      const Product& product = program_.product_slots[i];
-      may_overlap_ = may_overlap_ && product.independent;
+    for (int i = 0; i < program_.gemm_count; ++i) {
+      const Gemm& gemm = program_.gemm_slots[i];
+      may_overlap_ = may_overlap_ && gemm.independent;
       Quantizations copies;
-      INSTRIDE_TRY(prepare_copies(product, copies));
-      if (has_tiles(product, program_.groups)) {
-        const bool fused = tiling_of(product).copies && can_copy_in_epilogue(product, program_);
+      INSTRIDE_TRY(prepare_copies(gemm, copies));
+      if (has_tiles(gemm, program_.groups)) {
+        const bool fused = tiling_of(gemm).copies && can_copy_in_epilogue(gemm, program_);
         INSTRIDE_TRY(multiply(i, fused));
         may_overlap_ = scheduled_ = true;
         if (fused) continue;
@@ -124,26 +123,24 @@ class Run {
                   .faulty = scratch_.faulty,
                   .group_ends = program_.group_ends,
                   .maxima = scratch_.maxima,
-                  .count = program_.product_count,
-                  .products = {},
+                  .count = program_.gemm_count,
+                  .gemms = {},
                   .probs = program_.probs,
                   .prob_scales = program_.prob_scales};
-    for (int i = 0; i < program_.product_count; ++i) {
-      const Product& product = program_.product_slots[i];
-      const Tiling tiling = tiling_of(product);
-      tables.products[i] = {scratch_.counters + i,
-                            scratch_.tile_ends[i],
-                            tiling,
-                            ceil_div(product.columns, tiling.columns),
-                            unit_of(product, tiling),
-                            product.clears_rest && !is_unfused(product, program_.glu)};
+    for (int i = 0; i < program_.gemm_count; ++i) {
+      const Gemm& gemm = program_.gemm_slots[i];
+      const Tiling tiling = tiling_of(gemm);
+      tables.gemms[i] = {scratch_.counters + i,
+                         scratch_.tile_ends[i],
+                         tiling,
+                         ceil_div(gemm.columns, tiling.columns),
+                         unit_of(gemm, tiling),
+                         gemm.clears_rest && !is_unfused(gemm, program_.glu)};
     }
     return tables;
   }
 
-  Tiling tiling_of(const Product& product) const {
-    return engine_.tiling(product, queue_.launch.device);
-  }
+  Tiling tiling_of(const Gemm& gemm) const { return engine_.tiling(gemm, queue_.launch.device); }
 
   Status quantize(const Quantizations& problems) {
     if (problems.all().empty()) return {};
@@ -154,9 +151,9 @@ class Run {
     return quant::gpu::quantize_together(problems.all(), maxima, queue_.overlaps, queue_.launch);
   }
 
-  /// Lists a product's copies, and clears the scales among them that belong to no block.
-  Status prepare_copies(const Product& product, Quantizations& problems) const {
-    for (const Copies* copies : {&product.out_copies, &product.activations_copies}) {
+  /// Lists a GEMM's copies, and clears the scales among them that belong to no block.
+  Status prepare_copies(const Gemm& gemm, Quantizations& problems) const {
+    for (const Copies* copies : {&gemm.out_copies, &gemm.activations_copies}) {
       for (const auto* copy : {&copies->rows, &copies->columns}) {
         problems.add(*copy);
         if (*copy && copies->complete && ((*copy)->grouped || (*copy)->packed)) {
@@ -168,39 +165,39 @@ class Run {
   }
 
   Status multiply(int index, bool copies) const {
-    const Product product = with_rows_contiguous(program_.product_slots[index]);
-    Work work = work_of(product, program_, tiling_of(product), scratch_.parts);
+    const Gemm gemm = with_rows_contiguous(program_.gemm_slots[index]);
+    Work work = work_of(gemm, program_, tiling_of(gemm), scratch_.splits);
     work.schedule.ends = scratch_.ends;
     work.schedule.faulty = scratch_.faulty;
     work.schedule.tile_ends = scratch_.tile_ends[index];
-    if (product.split != Split::none) work.counter = scratch_.counters + index;
-    if (program_.dprobs.target.present()) work.finish.dprob_parts = scratch_.dprob_parts;
+    if (gemm.grouping != Grouping::none) work.counter = scratch_.counters + index;
+    if (program_.dprobs.target.present()) work.epilogue.dprob_parts = scratch_.dprob_parts;
     work.independent = may_overlap_;
     work.scheduled = scheduled_;
     work.copies = copies;
-    if (scratch_.parts == 1 && !is_unfused(product, program_.glu)) {
-      return engine_.multiply(work, product, queue_.launch);
+    if (scratch_.splits == 1 && !is_unfused(gemm, program_.glu)) {
+      return engine_.multiply(work, gemm, queue_.launch);
     }
 
-    const DType dtype = scratch_.parts > 1 ? DType::float32 : program_.dtype;
-    const Matrix results = scratch_.parts == 1 && product.c.present()
-                               ? product.c
-                               : results_of(product, scratch_.results, dtype, scratch_.parts);
-    const Finish finish = std::exchange(work.finish, {});
-    work.finish.out = results;
-    if (scratch_.parts == 1) work.finish.bias = finish.bias;
-    work.finish.aligned = results.has_aligned_rows();
-    INSTRIDE_TRY(engine_.multiply(work, product, queue_.launch));
-    return scratch_.parts > 1
-               ? add_parts(results, scratch_.parts, finish, program_.dtype, queue_)
-               : activate(results, finish, work.schedule, product.clears_rest, queue_);
+    const DType dtype = scratch_.splits > 1 ? DType::float32 : program_.dtype;
+    const Matrix results = scratch_.splits == 1 && gemm.c.present()
+                               ? gemm.c
+                               : results_of(gemm, scratch_.results, dtype, scratch_.splits);
+    const EpilogueParams epilogue = std::exchange(work.epilogue, {});
+    work.epilogue.out = results;
+    if (scratch_.splits == 1) work.epilogue.bias = epilogue.bias;
+    work.epilogue.aligned = results.has_aligned_rows();
+    INSTRIDE_TRY(engine_.multiply(work, gemm, queue_.launch));
+    return scratch_.splits > 1
+               ? reduce_splits(results, scratch_.splits, epilogue, program_.dtype, queue_)
+               : activate(results, epilogue, work.schedule, gemm.clears_rest, queue_);
   }
 
   const Program& program_;
   const GpuEngine& engine_;
   const Queue queue_;
   const Scratch scratch_;
-  /// What the next product's `Work::independent` and `Work::scheduled` can be.
+  /// What the next GEMM's `Work::independent` and `Work::scheduled` can be.
   bool may_overlap_ = false, scheduled_ = true;
   std::size_t used_maxima_ = 0;  ///< A program in nvfp4 has at most four problems in all.
 };

@@ -1,4 +1,4 @@
-// Runs a program on a GPU. An engine brings its tiling and its product kernel; the rest is shared.
+// Runs a program on a GPU. An engine brings its tiling and its GEMM kernel; the rest is shared.
 #pragma once
 
 #include "core/launch.hpp"
@@ -6,13 +6,13 @@
 
 namespace instride::gemm {
 
-/// It may depend on a product's formats, but on no stride or address.
-using TilingOf = Tiling (*)(const Product&, const DeviceFacts&);
+/// It may depend on a GEMM's formats, but on no stride or address.
+using TilingOf = Tiling (*)(const Gemm&, const DeviceFacts&);
 
 struct GpuEngine {
   TilingOf tiling;
-  /// The product is the one that the work was made from, and gives the quantised factors.
-  Status (*multiply)(const Work&, const Product&, const Launch&);
+  /// The GEMM is the one that the work was made from, and gives the quantised operands.
+  Status (*multiply)(const Work&, const Gemm&, const Launch&);
   bool overlaps;  ///< See `Queue`.
 };
 

@@ -9,7 +9,7 @@ namespace {
 /// Which lines of a matrix have to be aligned.
 enum class Need : std::uint8_t { rows, columns, either };
 
-/// `matrix` is in its caller's orientation. One of bytes is the data of a quantised factor.
+/// `matrix` is in its caller's orientation. One of bytes is the data of a quantised operand.
 bool addresses(const char* name, const Matrix& matrix, Need need, std::int64_t max_stride,
                Decline decline) {
   const int bytes = element_bytes(matrix.dtype);
@@ -48,24 +48,24 @@ bool addresses(const char* name, const Matrix& matrix, Need need, std::int64_t m
   return matrix.row == 1 && matrix.column != 1 ? has_columns(decline) : has_rows(decline);
 }
 
-/// One side of a product, in the orientation of the tensor that it is named after.
-struct Side {
+/// One side of a GEMM, in the orientation of the tensor that it is named after.
+struct CallerOperand {
   const char* name;
   Matrix matrix;
-  const std::optional<Codes>& codes;
+  const std::optional<QuantizedOperand>& quantized;
   bool gathered;
-  bool depth_is_last;  ///< Of the two axes.
+  bool k_is_last;  ///< Of the two axes.
 
-  Need along_depth() const { return depth_is_last ? Need::rows : Need::columns; }
-  Need across_depth() const { return depth_is_last ? Need::columns : Need::rows; }
+  Need along_k() const { return k_is_last ? Need::rows : Need::columns; }
+  Need across_k() const { return k_is_last ? Need::columns : Need::rows; }
 
-  /// The bytes of a factor that is quantised along the depth.
+  /// The bytes of an operand that is quantised along K.
   Matrix data() const {
-    const quant::Problem& p = codes->problem;
+    const quant::Problem& p = quantized->problem;
     const auto bytes = static_cast<int>(quant::line_bytes(p.format, p.length));
     const Matrix lines{p.data.data,  DType::uint8, p.lines,     bytes,
                        p.data.stack, p.data.line,  p.data.along};
-    return depth_is_last ? lines : lines.transposed();
+    return k_is_last ? lines : lines.transposed();
   }
 
   template <class... Parts>
@@ -75,84 +75,88 @@ struct Side {
 };
 
 /// What concerns one quantised side alone, but for its strides.
-bool has_usable_blocks(const Product& product, const Side& side, Decline decline) {
-  const quant::Problem& p = side.codes->problem;
-  if (!side.codes->along_depth) {
-    return side.refuse(decline, " has blocks along its ",
-                       side.depth_is_last ? "second-last" : "last",
-                       " axis; the engine needs them along the summed one, the ",
-                       side.depth_is_last ? "last" : "second-last");
+bool has_usable_blocks(const Gemm& gemm, const CallerOperand& operand, Decline decline) {
+  const quant::Problem& p = operand.quantized->problem;
+  if (!operand.quantized->along_k) {
+    return operand.refuse(decline, " has blocks along its ",
+                          operand.k_is_last ? "second-last" : "last",
+                          " axis; the engine needs them along the summed one, the ",
+                          operand.k_is_last ? "last" : "second-last");
   }
-  if (side.gathered) {
-    return side.refuse(decline, " is quantised; with expert_ids the engine needs a plain tensor, ",
-                       "which precision can quantise");
+  if (operand.gathered) {
+    return operand.refuse(decline,
+                          " is quantised; with expert_ids the engine needs a plain tensor, ",
+                          "which precision can quantise");
   }
-  if (product.split == Split::depth && !p.grouped) {
-    return side.refuse(decline, " has blocks that do not restart at each group; the engine needs ",
-                       "it in an 8-bit format with the call's offsets");
+  if (gemm.grouping == Grouping::k && !p.grouped) {
+    return operand.refuse(decline,
+                          " has blocks that do not restart at each group; the engine needs ",
+                          "it in an 8-bit format with the call's offsets");
   }
-  if (product.depth % 2 != 0 && !quant::has_8_bits(p.format)) {
-    return side.refuse(decline, " has ", product.depth, " elements along the summed axis; in ",
-                       name(p.format), " the engine needs an even number");
+  if (gemm.k % 2 != 0 && !quant::has_8_bits(p.format)) {
+    return operand.refuse(decline, " has ", gemm.k, " elements along the summed axis; in ",
+                          name(p.format), " the engine needs an even number");
   }
   return true;
 }
 
-bool has_gguf_a(const Product& product) {
-  return product.a_codes && quant::is_gguf(product.a_codes->problem.format);
+bool has_gguf_a(const Gemm& gemm) {
+  return gemm.a_quant && quant::is_gguf(gemm.a_quant->problem.format);
 }
 
-bool are_usable_together(const Product& product, const Side& a, const Side& b, Decline decline) {
-  if (!a.codes && !b.codes) return true;
-  if (!b.codes || (!a.codes && product.split == Split::depth)) {
-    return (a.codes ? a : b)
-        .refuse(decline, " is quantised but ", (a.codes ? b : a).name,
+bool are_usable_together(const Gemm& gemm, const CallerOperand& a, const CallerOperand& b,
+                         Decline decline) {
+  if (!a.quantized && !b.quantized) return true;
+  if (!b.quantized || (!a.quantized && gemm.grouping == Grouping::k)) {
+    return (a.quantized ? a : b)
+        .refuse(decline, " is quantised but ", (a.quantized ? b : a).name,
                 " is not; the engine needs both to be, as precision makes them");
   }
-  if (has_gguf_a(product)) {
-    return a.refuse(decline, " is in ", name(a.codes->problem.format),
+  if (has_gguf_a(gemm)) {
+    return a.refuse(decline, " is in ", name(a.quantized->problem.format),
                     "; the engine takes GGUF's formats for the second factor alone");
   }
-  if ((a.codes && !has_usable_blocks(product, a, decline)) ||
-      !has_usable_blocks(product, b, decline)) {
+  if ((a.quantized && !has_usable_blocks(gemm, a, decline)) ||
+      !has_usable_blocks(gemm, b, decline)) {
     return false;
   }
-  if (!a.codes || a.codes->problem.padded == b.codes->problem.padded) return true;
-  return (a.codes->problem.padded ? b : a)
+  if (!a.quantized || a.quantized->problem.padded == b.quantized->problem.padded) return true;
+  return (a.quantized->problem.padded ? b : a)
       .refuse(decline, " is already quantised; where precision fp8_block quantises the other ",
               "factor of a weight's gradient, the engine needs a plain tensor");
 }
 
-Need need_of(const Product& product, const Side& side, bool is_a) {
-  if (product.split == Split::depth) {
-    return side.codes && side.codes->problem.padded ? side.along_depth() : side.across_depth();
+Need need_of(const Gemm& gemm, const CallerOperand& operand, bool is_a) {
+  if (gemm.grouping == Grouping::k) {
+    return operand.quantized && operand.quantized->problem.padded ? operand.along_k()
+                                                                  : operand.across_k();
   }
-  if (is_a && product.split == Split::rows) return side.along_depth();
-  if (!side.codes) return Need::either;
-  const quant::Problem& p = side.codes->problem;
-  // Kernels take data with both strides 0 for contiguous along the depth.
+  if (is_a && gemm.grouping == Grouping::m) return operand.along_k();
+  if (!operand.quantized) return Need::either;
+  const quant::Problem& p = operand.quantized->problem;
+  // Kernels take data with both strides 0 for contiguous along K.
   const bool is_one_byte = p.data.along == 0 && p.data.line == 0;
   const bool lengthwise = quant::is_gguf(p.format) || (is_a && !quant::has_8_bits(p.format));
-  return lengthwise || is_one_byte ? side.along_depth() : Need::either;
+  return lengthwise || is_one_byte ? operand.along_k() : Need::either;
 }
 
 }  // namespace
 
-bool has_aligned_factors(const Lowered& call, std::int64_t max_stride, Decline decline) {
-  for (int index = 0; index < call.program.product_count; ++index) {
-    const Product& p = call.program.product_slots[index];
-    // With no depth nothing is read, but the kernel for a quantised b still has a role for a's
+bool sm90_takes_operands(const Lowered& call, std::int64_t max_stride, Decline decline) {
+  for (int index = 0; index < call.program.gemm_count; ++index) {
+    const Gemm& p = call.program.gemm_slots[index];
+    // With K = 0 nothing is read, but the kernel for a quantised b still has a role for a's
     // format.
-    if (p.rows == 0 || p.columns == 0 || (p.depth == 0 && !has_gguf_a(p))) continue;
+    if (p.rows == 0 || p.columns == 0 || (p.k == 0 && !has_gguf_a(p))) continue;
     const Lowered::Transposed turned = call.transposed[index];
-    const Side a{p.a_name, turned.a ? p.a.transposed() : p.a, p.a_codes, p.gather == Gather::a,
-                 !turned.a};
-    const Side b{p.b_name, turned.b ? p.b.transposed() : p.b, p.b_codes, p.gather == Gather::b,
-                 turned.b};
+    const CallerOperand a{p.a_name, turned.a ? p.a.transposed() : p.a, p.a_quant,
+                          p.gather == Gather::a, !turned.a};
+    const CallerOperand b{p.b_name, turned.b ? p.b.transposed() : p.b, p.b_quant,
+                          p.gather == Gather::b, turned.b};
     if (!are_usable_together(p, a, b, decline)) return false;
-    for (const Side* side : {&a, &b}) {
-      if (!addresses(side->name, side->codes ? side->data() : side->matrix,
-                     need_of(p, *side, side == &a), max_stride, decline)) {
+    for (const CallerOperand* operand : {&a, &b}) {
+      if (!addresses(operand->name, operand->quantized ? operand->data() : operand->matrix,
+                     need_of(p, *operand, operand == &a), max_stride, decline)) {
         return false;
       }
     }

@@ -1,4 +1,4 @@
-// The rules for factors that engines.hpp gives for `sm90`, with their reasons.
+// The rules for operands that engines.hpp gives for `sm90`, with their reasons.
 #pragma once
 
 #include "core/engine_choice.hpp"
@@ -6,7 +6,7 @@
 
 namespace instride::gemm {
 
-/// Whether every product follows them, with strides from 0 up to `max_stride`.
-bool has_aligned_factors(const Lowered& call, std::int64_t max_stride, Decline decline);
+/// Whether every GEMM follows them, with strides from 0 up to `max_stride`.
+bool sm90_takes_operands(const Lowered& call, std::int64_t max_stride, Decline decline);
 
 }  // namespace instride::gemm

@@ -58,7 +58,7 @@ bool counts_copies(Decline decline, const Problems&... copies) {
                                         " tiles of 128 by 128 together; the limit is ", kMostTiles);
 }
 
-/// The products' tiles do not bound this when tokens have no choices.
+/// The GEMMs' tiles do not bound this when tokens have no choices.
 bool counts_combination(const Matrix& target, Decline decline) {
   const std::int64_t runs = std::int64_t{target.rows} * ceil_div(target.columns, 64);
   return runs <= kMaxGpuTiles ||
@@ -72,14 +72,14 @@ bool counts(const Support& support, const Program& program, Decline decline) {
   if (program.routing && groups > kMaxGpuExperts) {
     return decline("w1 has ", groups, " experts; with expert_ids the limit is ", kMaxGpuExperts);
   }
-  for (const Product& product : program.products()) {
-    const double tiles = most_gpu_tiles(product, program.groups);
+  for (const Gemm& gemm : program.gemms()) {
+    const double tiles = most_gpu_tiles(gemm, program.groups);
     if (tiles > kMaxGpuTiles) {
-      return decline("the product of ", product.a_name, " and ", product.b_name, " has up to ",
+      return decline("the product of ", gemm.a_name, " and ", gemm.b_name, " has up to ",
                      static_cast<std::uint64_t>(std::min(tiles, 0x1p63)),
                      " tiles of 64 by 64; the limit is ", kMaxGpuTiles);
     }
-    const Copies &out = product.out_copies, &activations = product.activations_copies;
+    const Copies &out = gemm.out_copies, &activations = gemm.activations_copies;
     if (!counts_copies(decline, out.rows, out.columns, activations.rows, activations.columns)) {
       return false;
     }
@@ -95,7 +95,7 @@ bool has_room(const Support& support, const Lowered& call, Decline decline) {
 
 bool addresses(const Support& support, const Lowered& call, Decline decline) {
   return !support.max_aligned_stride ||
-         has_aligned_factors(call, *support.max_aligned_stride, decline);
+         sm90_takes_operands(call, *support.max_aligned_stride, decline);
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ std::span<const Support> support_table();
 /// One line for people to read.
 std::string summary(const Support& support);
 
-/// The fastest engine that serves the request and, unless it is null, every product of `call`.
+/// The fastest engine that serves the request and, unless it is null, every GEMM of `call`.
 Result<const Support*> choose(const Site& site, const Request& request, const Lowered* call,
                               std::vector<Choice::Declined>* declined);
 

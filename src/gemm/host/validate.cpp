@@ -52,7 +52,7 @@ Status check_grouped_precision(std::optional<Format> precision, const char* what
                      " needs mxfp8, mxfp8_e5m2 or fp8_block");
 }
 
-// In these three, `a` and `b` have the shapes and types of the factors' values.
+// In these three, `a` and `b` have the shapes and types of the operands' values.
 
 Status check_dense(DType dtype, const Tensor& a, const Tensor& b, const MatmulTensors& t) {
   INSTRIDE_TRY(check_sizes({"b", b}, 2, "(K, N)"));
@@ -64,7 +64,7 @@ Status check_dense(DType dtype, const Tensor& a, const Tensor& b, const MatmulTe
                     {{"probs", t.probs}, floats, {m}, "(M,)"}});
 }
 
-Status check_split_rows(DType dtype, const Tensor& a, const Tensor& b, const MatmulTensors& t) {
+Status check_m_grouped(DType dtype, const Tensor& a, const Tensor& b, const MatmulTensors& t) {
   INSTRIDE_TRY(check_sizes({"b", b}, 3, "(G, K, N)"));
   const std::int64_t groups = b.shape[0], m = a.shape[0], k = a.shape[1], n = b.shape[2];
   const auto floats = {dtype, DType::float32};
@@ -75,7 +75,7 @@ Status check_split_rows(DType dtype, const Tensor& a, const Tensor& b, const Mat
                     {{"probs", t.probs}, floats, {m}, "(M,)"}});
 }
 
-Status check_split_depth(DType dtype, const Tensor& a, const Tensor& b, const MatmulTensors& t) {
+Status check_k_grouped(DType dtype, const Tensor& a, const Tensor& b, const MatmulTensors& t) {
   INSTRIDE_TRY(check_sizes({"b", b}, 2, "(K, N)"));
   INSTRIDE_TRY(check_rank({"offsets", t.offsets}, 1, "(G,)"));
   const std::int64_t groups = t.offsets->shape[0];
@@ -98,7 +98,7 @@ struct Layer {
 
 /// The words for a shape that ends in c's columns.
 const char* gated_or(const MlpDescription& d, const char* gated, const char* plain) {
-  return parts_of(d) == 2 ? gated : plain;
+  return columns_per_output(d) == 2 ? gated : plain;
 }
 
 const char* w1_axes(const MlpDescription& d) { return gated_or(d, "(G, H, 2I)", "(G, H, I)"); }
@@ -114,17 +114,17 @@ Status check_interleave(const MlpDescription& d, const char* weight, std::int64_
 
 /// What `MlpTensors` and `GluTensors` share, but for probs and c.
 template <class Tensors>
-Result<Layer> check_first_product(const MlpDescription& d, const Tensors& t,
-                                  GroupedDepth depth_of_x = {}) {
-  INSTRIDE_TRY(check_factor(kX, t.x, d.device, depth_of_x));
-  INSTRIDE_TRY(check_factor(kW1, t.w1, d.device));
+Result<Layer> check_first_gemm(const MlpDescription& d, const Tensors& t, GroupedK k_of_x = {}) {
+  INSTRIDE_TRY(check_operand(kX, t.x, d.device, k_of_x));
+  INSTRIDE_TRY(check_operand(kW1, t.w1, d.device));
   const Tensor x = values_of(t.x, d.dtype), w1 = values_of(t.w1, d.dtype);
   INSTRIDE_TRY(check_dtype({"x", x}, {d.dtype}));
   INSTRIDE_TRY(check_sizes({"x", x}, 2, "(M, H)"));
   INSTRIDE_TRY(check_sizes({"w1", w1}, 3, w1_axes(d)));
-  const Layer l{w1.shape[0], x.shape[0], x.shape[1], w1.shape[2] / parts_of(d), w1.shape[2]};
+  const Layer l{w1.shape[0], x.shape[0], x.shape[1], w1.shape[2] / columns_per_output(d),
+                w1.shape[2]};
   INSTRIDE_TRY(check_all({{{"w1", w1}, {d.dtype}, {l.groups, l.hidden, l.columns}, w1_axes(d)}}));
-  if (l.columns != l.width * parts_of(d)) {
+  if (l.columns != l.width * columns_per_output(d)) {
     return invalid_value("w1 has shape ", shape_of(w1),
                          "; gate and up need an even number of columns, 2I");
   }
@@ -170,10 +170,10 @@ Status check_layer(const MlpDescription& d, const MlpTensors& t, Direction direc
                          "; exactly one is needed");
   }
   const bool sums_over_groups = direction == Direction::backward && t.offsets;
-  const Result<Layer> layer = check_first_product(d, t, {sums_over_groups ? &*t.offsets : nullptr});
+  const Result<Layer> layer = check_first_gemm(d, t, {sums_over_groups ? &*t.offsets : nullptr});
   if (!layer.ok()) return layer.status();
   const Layer& l = *layer;
-  INSTRIDE_TRY(check_factor(kW2, t.w2, d.device));
+  INSTRIDE_TRY(check_operand(kW2, t.w2, d.device));
   const Tensor w2 = values_of(t.w2, d.dtype);
   INSTRIDE_TRY(
       check_all({{{"w2", w2}, {d.dtype}, {l.groups, l.width, l.hidden}, "(G, I, H)"},
@@ -271,10 +271,10 @@ Status check_views(const MatmulDescription& description, const MatmulTensors& te
   INSTRIDE_TRY(Arguments(arguments_of(t)).check_views(d.device));
   INSTRIDE_TRY(check_finite("alpha", t.alpha));
   INSTRIDE_TRY(check_finite("beta", t.beta));
-  const bool splits_depth = t.offsets && rank_of(t.b) == 2;
-  const Tensor* of_depth = splits_depth ? &*t.offsets : nullptr;
-  INSTRIDE_TRY(check_factor(kA, t.a, d.device, {of_depth, BlockAxis::row}));
-  INSTRIDE_TRY(check_factor(kB, t.b, d.device, {of_depth, BlockAxis::column}));
+  const bool is_k_grouped = t.offsets && rank_of(t.b) == 2;
+  const Tensor* k_offsets = is_k_grouped ? &*t.offsets : nullptr;
+  INSTRIDE_TRY(check_operand(kA, t.a, d.device, {k_offsets, BlockAxis::row}));
+  INSTRIDE_TRY(check_operand(kB, t.b, d.device, {k_offsets, BlockAxis::column}));
   const Tensor a = values_of(t.a, d.dtype), b = values_of(t.b, d.dtype);
   INSTRIDE_TRY(check_dtype({"a", a}, {d.dtype}));
   INSTRIDE_TRY(check_sizes({"a", a}, 2, "(M, K)"));
@@ -283,11 +283,11 @@ Status check_views(const MatmulDescription& description, const MatmulTensors& te
     return invalid_value("b has shape ", shape_of(b),
                          "; with offsets it must have rank 3, (G, K, N), or rank 2, (K, N)");
   }
-  if (t.bias && splits_depth) {
+  if (t.bias && is_k_grouped) {
     return invalid_value(
         "bias is given, but b has rank 2, so offsets divides K; that form has dbias instead");
   }
-  if (t.dbias && !splits_depth) {
+  if (t.dbias && !is_k_grouped) {
     return invalid_value("dbias is given, but it needs offsets that divide K, with b of rank 2");
   }
   if (t.dbias && quantized(t.b) != nullptr) {
@@ -296,17 +296,17 @@ Status check_views(const MatmulDescription& description, const MatmulTensors& te
   if (t.probs && !t.bias && !t.dbias) {
     return invalid_value("probs is given without bias or dbias; it scales only those");
   }
-  const auto check_form = splits_depth ? check_split_depth
-                          : t.offsets  ? check_split_rows
+  const auto check_form = is_k_grouped ? check_k_grouped
+                          : t.offsets  ? check_m_grouped
                                        : check_dense;
   INSTRIDE_TRY(check_form(d.dtype, a, b, t));
 
   if (!d.precision) return {};
-  if (splits_depth)
+  if (is_k_grouped)
     INSTRIDE_TRY(check_grouped_precision(d.precision, "a product whose offsets divide K"));
-  const std::int64_t depth = a.shape[1], restarts = splits_depth ? t.offsets->shape[0] : 0;
-  INSTRIDE_TRY(quant::check_tiles("a", 1, a.shape[0], depth, restarts));
-  return quant::check_tiles("b", size_at(b, -3), size_at(b, -1), depth, restarts);
+  const std::int64_t k = a.shape[1], restarts = is_k_grouped ? t.offsets->shape[0] : 0;
+  INSTRIDE_TRY(quant::check_tiles("a", 1, a.shape[0], k, restarts));
+  return quant::check_tiles("b", size_at(b, -3), size_at(b, -1), k, restarts);
 }
 
 Status check_views(const MlpDescription& description, const MlpTensors& tensors) {
@@ -341,7 +341,7 @@ Status check_views(const MlpDescription& description, const MlpTensors& tensors,
 Status check_views(const MlpDescription& description, const GluTensors& tensors) {
   const GluTensors& t = tensors;
   INSTRIDE_TRY(Arguments(arguments_of(t)).check_views(description.device));
-  const Result<Layer> layer = check_first_product(description, t);
+  const Result<Layer> layer = check_first_gemm(description, t);
   if (!layer.ok()) return layer.status();
   const Layer& l = *layer;
   INSTRIDE_TRY(check_rows(description, l, {"probs", t.probs}, {"c", t.c}));
@@ -354,14 +354,14 @@ Status check_views(const MlpDescription& description, const GluBackwardTensors& 
   const MlpDescription& d = description;
   const GluBackwardTensors& t = tensors;
   INSTRIDE_TRY(Arguments(arguments_of(t)).check_views(d.device));
-  INSTRIDE_TRY(check_factor(kDout, t.dout, d.device));
-  INSTRIDE_TRY(check_factor(kW2, t.w2, d.device));
+  INSTRIDE_TRY(check_operand(kDout, t.dout, d.device));
+  INSTRIDE_TRY(check_operand(kW2, t.w2, d.device));
   const Tensor dout = values_of(t.dout, d.dtype), w2 = values_of(t.w2, d.dtype);
   INSTRIDE_TRY(check_dtype({"dout", dout}, {d.dtype}));
   INSTRIDE_TRY(check_sizes({"dout", dout}, 2, "(M, H)"));
   INSTRIDE_TRY(check_sizes({"w2", w2}, 3, "(G, I, H)"));
   const std::int64_t width = w2.shape[1];
-  const Layer l{w2.shape[0], dout.shape[0], dout.shape[1], width, width * parts_of(d)};
+  const Layer l{w2.shape[0], dout.shape[0], dout.shape[1], width, width * columns_per_output(d)};
   INSTRIDE_TRY(
       check_all({{{"w2", w2}, {d.dtype}, {l.groups, width, l.hidden}, "(G, I, H)"},
                  {{"b2", t.b2}, {d.dtype, DType::float32}, {l.groups, l.hidden}, "(G, H)"}}));

@@ -1,4 +1,4 @@
-// What makes a call of the product family valid, whichever engine is to serve it.
+// What makes a call of the GEMM family valid, whichever engine is to serve it.
 #pragma once
 
 #include <instride/gemm.hpp>
@@ -12,7 +12,7 @@ inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 30;
 inline constexpr std::int64_t kMaxGroups = std::int64_t{1} << 20;
 
 /// The columns of c for each column of the activation.
-inline int parts_of(const MlpDescription& description) {
+inline int columns_per_output(const MlpDescription& description) {
   return description.activation == Activation::srelu ? 1 : 2;
 }
 

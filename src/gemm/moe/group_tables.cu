@@ -50,7 +50,7 @@ INSTRIDE_PORTABLE int first_block_of_scales(const Tables& tables) {
   return max(tables.count, 1) + (quantizes ? 1 : 0);
 }
 
-/// A block for each product, or one if there is none. One more may follow for the quantisers, and
+/// A block for each GEMM, or one if there is none. One more may follow for the quantisers, and
 /// then one for each of the `prob_scales`.
 __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant__ Tables tables) {
   if (const int group = static_cast<int>(blockIdx.x) - first_block_of_scales(tables); group >= 0) {
@@ -61,11 +61,11 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
   __shared__ BlockScan<Sum>::Shared sums;
   __shared__ int tiles_at[Heights::kCount], used_rows, tallest;
   const Groups& groups = tables.groups;
-  const Tables::OfProduct& product = tables.products[blockIdx.x];
+  const Tables::OfGemm& gemm = tables.gemms[blockIdx.x];
   if (threadIdx.x < Heights::kCount) tiles_at[threadIdx.x] = 0;
   if (threadIdx.x == 0) tallest = 0;
   begin_after_previous_kernel();
-  if (threadIdx.x == 0 && product.counter != nullptr) *product.counter = 0;
+  if (threadIdx.x == 0 && gemm.counter != nullptr) *gemm.counter = 0;
 
   block_each_group(groups.offsets, groups.count, groups.rows, maxima, [&](int index, Group group) {
     const Range rows = group.owned;
@@ -74,30 +74,29 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
     if (index == groups.count) used_rows = rows.begin;
 #pragma unroll
     for (int i = 0; i < Heights::kCount; ++i) {
-      const int own = index < groups.count && product.tile_ends != nullptr
-                          ? ceil_div(rows.size(), Heights::at(product.tiling, i))
+      const int own = index < groups.count && gemm.tile_ends != nullptr
+                          ? ceil_div(rows.size(), Heights::at(gemm.tiling, i))
                           : 0;
       const int tiles = __reduce_add_sync(kWholeWarp, own);
       if (lane_index() == 0) atomicAdd(&tiles_at[i], tiles);
     }
   });
-  if (product.tile_ends == nullptr) return;
+  if (gemm.tile_ends == nullptr) return;
   __syncthreads();
 
-  const int height = Heights::cheapest(product.tiling, used_rows, tiles_at, product.column_tiles);
+  const int height = Heights::cheapest(gemm.tiling, used_rows, tiles_at, gemm.column_tiles);
   BlockScan<Sum> scan(sums);
   block_each_group(groups.offsets, groups.count, groups.rows, maxima, [&](int index, Group group) {
     const Range rows = group.owned;
-    const int tiles =
-        index < groups.count || product.clears_rest ? ceil_div(rows.size(), height) : 0;
+    const int tiles = index < groups.count || gemm.clears_rest ? ceil_div(rows.size(), height) : 0;
     const int end = scan(tiles).through;
-    if (index <= groups.count) product.tile_ends[index] = end;
+    if (index <= groups.count) gemm.tile_ends[index] = end;
     if (index < groups.count && tiles > 0) {
-      atomicMax(&tallest, Schedule::tallest(rows, tiles, product.unit));
+      atomicMax(&tallest, Schedule::tallest(rows, tiles, gemm.unit));
     }
   });
   __syncthreads();
-  if (threadIdx.x == 0) product.tile_ends[groups.count + 1] = tallest;
+  if (threadIdx.x == 0) gemm.tile_ends[groups.count + 1] = tallest;
 }
 
 }  // namespace

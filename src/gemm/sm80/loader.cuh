@@ -1,4 +1,4 @@
-// Copies an operand's two squares of each step, by all of a block's threads.
+// Copies an operand's two panels of each step, by all of a block's threads.
 #pragma once
 
 #include "device/chunk.cuh"
@@ -11,25 +11,25 @@ using namespace device;
 
 inline constexpr int kThreads = 128;
 
-/// What a square holds past the side's last line is unspecified: it reaches only results that are
+/// What a panel holds past the side's last line is unspecified: it reaches only results that are
 /// not stored.
 template <class T>
 class Loader {
  public:
-  INSTRIDE_DEVICE explicit Loader(const Side& side) : side_(side) {
+  INSTRIDE_DEVICE explicit Loader(const OperandTile& side) : side_(side) {
     const Operand& operand = side.operand;
     const Tile& tile = side.tile;
     const int line_end = side.line_end;
     const Matrix& m = operand.matrix;
     const bool has_ragged_chunk = line_end % 8 != 0 && side.second_line + 64 > line_end;
     located_ = m.has_aligned_rows() &&
-               !(operand.depth_outer && (operand.tokens != nullptr || has_ragged_chunk));
+               !(operand.mn_major && (operand.tokens != nullptr || has_ragged_chunk));
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) {
       const int first = first_line(i / kPasses), row = own_row() + i % kPasses * kRowsAtOnce;
-      if (operand.depth_outer) {
+      if (operand.mn_major) {
         const int column = first + 8 * own_chunk();
-        sources_[i] = m.at<T>(tile.group, tile.depth_origin + row, column < line_end ? column : 0);
+        sources_[i] = m.at<T>(tile.group, tile.k_origin + row, column < line_end ? column : 0);
       } else {
         const int line = min(first + row, line_end - 1);
         sources_[i] = m.at<T>(tile.group, operand.tokens != nullptr ? operand.tokens[line] : line,
@@ -38,17 +38,17 @@ class Loader {
     }
   }
 
-  /// The squares are complete after `finish` and `block_wait_for_copies`.
-  INSTRIDE_DEVICE void start(Tile64<T> (&squares)[2], int depth) const {
+  /// The panels are complete after `epilogue` and `block_wait_for_copies`.
+  INSTRIDE_DEVICE void start(Tile64<T> (&panels)[2], int k) const {
     const Matrix& m = side_.operand.matrix;
     const int used = side_.second_line < side_.line_end ? 2 : 1;
-    if (!located_ || depth < 0 || depth + 64 > side_.depth_end) {
+    if (!located_ || k < 0 || k + 64 > side_.k_end) {
 #pragma unroll 1
-      for (int i = 0; i < used; ++i) copy_any(squares[i], first_line(i), depth);
+      for (int i = 0; i < used; ++i) copy_any(panels[i], first_line(i), k);
       return;
     }
-    const std::int64_t offset = side_.operand.depth_outer ? depth * m.row : depth;
-    const std::uint32_t target = squares->address() + squares->offset(own_row(), own_chunk());
+    const std::int64_t offset = side_.operand.mn_major ? k * m.row : k;
+    const std::uint32_t target = panels->address() + panels->offset(own_row(), own_chunk());
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) {
       if (i == kPasses && used == 1) break;
@@ -56,40 +56,40 @@ class Loader {
     }
   }
 
-  INSTRIDE_DEVICE void finish(Tile64<T> (&/*squares*/)[2], int /*depth*/) const {}
+  INSTRIDE_DEVICE void finish(Tile64<T> (&/*panels*/)[2], int /*k*/) const {}
 
  private:
   static constexpr int kRowsAtOnce = kThreads / 8, kPasses = 64 / kRowsAtOnce;
 
   static INSTRIDE_DEVICE int own_row() { return static_cast<int>(threadIdx.x / 8); }
   static INSTRIDE_DEVICE int own_chunk() { return static_cast<int>(threadIdx.x % 8); }
-  INSTRIDE_DEVICE int first_line(int square) const {
-    return square == 0 ? side_.first_line : side_.second_line;
+  INSTRIDE_DEVICE int first_line(int panel) const {
+    return panel == 0 ? side_.first_line : side_.second_line;
   }
 
-  /// Any layout, and the steps that overhang the depth.
-  INSTRIDE_DEVICE void copy_any(Tile64<T>& square, int line, int depth) const {
+  /// Any layout, and the steps that overhang K.
+  INSTRIDE_DEVICE void copy_any(Tile64<T>& panel, int line, int k) const {
     const Matrix& m = side_.operand.matrix;
     const int* tokens = side_.operand.tokens;
-    const int first_row = side_.operand.depth_outer ? depth : line;
-    const int row_end = side_.operand.depth_outer ? side_.depth_end : side_.line_end;
-    const int column = side_.operand.depth_outer ? line : depth;
+    const int first_row = side_.operand.mn_major ? k : line;
+    const int row_end = side_.operand.mn_major ? side_.k_end : side_.line_end;
+    const int column = side_.operand.mn_major ? line : k;
     const RowFormat format{column < 0 ? 0 : m.columns - column, m.column, m.has_aligned_rows()};
     const T* start = m.at<T>(side_.tile.group, 0, column);
     if (!format.aligned && m.column == 1 && tokens == nullptr) {
-      return copy_unaligned(square, start + (side_.tile.depth_origin + first_row) * m.row, m.row,
+      return copy_unaligned(panel, start + (side_.tile.k_origin + first_row) * m.row, m.row,
                             {-first_row, row_end - first_row}, format.columns);
     }
-    block_copy<kThreads>(square, format, [&](int index) {
+    block_copy<kThreads>(panel, format, [&](int index) {
       const bool present = first_row + index >= 0 && first_row + index < row_end;
-      int row = side_.tile.depth_origin + first_row + index;
+      int row = side_.tile.k_origin + first_row + index;
       if (present && tokens != nullptr) row = tokens[row];
       return GlobalRow<const T>{start + row * m.row, present};
     });
   }
 
   /// Contiguous `rows`, and zeros around them. All of the thread's loads are in flight at once.
-  static INSTRIDE_DEVICE void copy_unaligned(Tile64<T>& square, const T* start, std::int64_t stride,
+  static INSTRIDE_DEVICE void copy_unaligned(Tile64<T>& panel, const T* start, std::int64_t stride,
                                              Range rows, int columns) {
     Chunk<T> chunks[kPasses];
 #pragma unroll
@@ -101,14 +101,14 @@ class Loader {
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int offset = square.offset(own_row() + pass * kRowsAtOnce, own_chunk());
-      reinterpret_cast<Chunk<T>&>(square.bytes[offset]) = chunks[pass];
+      const int offset = panel.offset(own_row() + pass * kRowsAtOnce, own_chunk());
+      reinterpret_cast<Chunk<T>&>(panel.bytes[offset]) = chunks[pass];
     }
   }
 
-  const Side side_;
+  const OperandTile side_;
   bool located_;
-  const T* sources_[2 * kPasses];  ///< The thread's chunks at depth 0, if `located_`.
+  const T* sources_[2 * kPasses];  ///< The thread's chunks at K 0, if `located_`.
 };
 
 }  // namespace instride::gemm::sm80

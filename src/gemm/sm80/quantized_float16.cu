@@ -2,6 +2,6 @@
 
 namespace instride::gemm::sm80 {
 
-template Status multiply_quantized<device::Float16>(const Work&, const Product&, const Launch&);
+template Status multiply_quantized<device::Float16>(const Work&, const Gemm&, const Launch&);
 
 }  // namespace instride::gemm::sm80

@@ -1,4 +1,4 @@
-// The tiles of the Ampere product kernel.
+// The tiles of the Ampere GEMM kernel.
 #pragma once
 
 #include "core/launch.hpp"
@@ -8,45 +8,44 @@ namespace instride::gemm::sm80 {
 
 inline constexpr int kRows = 128;
 
-inline Tiling tiling(const Product& product, const DeviceFacts& device) {
+inline Tiling tiling(const Gemm& gemm, const DeviceFacts& device) {
   Tiling tiling{kBlockColumns, kRows, kRows, kRows, kRows, 2 * device.sm_count};
   // Compact rows of such a length are unaligned, and a step waits for their elements. The strides
   // are not asked, so that the layout does not change the bits.
-  if (product.depth % 8 != 0) tiling.slowness = 8;
+  if (gemm.k % 8 != 0) tiling.slowness = 8;
   return tiling;
 }
 
-/// One operand's share of a tile. A line is a row of a or a column of b, and each square has 64.
-struct Side {
+/// One operand's share of a tile. A line is a row of a or a column of b, and each panel has 64.
+struct OperandTile {
   const Operand& operand;
   const Tile& tile;
-  int first_line, second_line;  ///< Of the two squares.
+  int first_line, second_line;  ///< Of the two panels.
   int line_end;
-  int depth_end;  ///< Counted from the tile's origin.
+  int k_end;  ///< Counted from the tile's origin.
 };
 
-INSTRIDE_PORTABLE int depth_end_of(const Schedule& schedule, const Tile& tile) {
-  return schedule.split == Split::depth ? tile.first_depth + tile.steps * kStepDepth
-                                        : schedule.depth;
+INSTRIDE_PORTABLE int k_end_of(const Schedule& schedule, const Tile& tile) {
+  return schedule.grouping == Grouping::k ? tile.first_k + tile.steps * kStepK : schedule.k;
 }
 
-INSTRIDE_PORTABLE Side side_a(const Work& work, const Tile& tile) {
+INSTRIDE_PORTABLE OperandTile side_a(const Work& work, const Tile& tile) {
   return {work.a,
           tile,
           tile.first_row,
           tile.first_row + 64,
           tile.first_row + tile.rows,
-          depth_end_of(work.schedule, tile)};
+          k_end_of(work.schedule, tile)};
 }
 
-INSTRIDE_PORTABLE Side side_b(const Work& work, const Tile& tile) {
+INSTRIDE_PORTABLE OperandTile side_b(const Work& work, const Tile& tile) {
   const Matrix& b = work.b.matrix;
   return {work.b,
           tile,
-          work.finish.b_column(tile.column, 0),
-          work.finish.b_column(tile.column, 1),
-          work.b.depth_outer ? b.columns : b.rows,
-          depth_end_of(work.schedule, tile)};
+          work.epilogue.b_column(tile.column, 0),
+          work.epilogue.b_column(tile.column, 1),
+          work.b.mn_major ? b.columns : b.rows,
+          k_end_of(work.schedule, tile)};
 }
 
 }  // namespace instride::gemm::sm80

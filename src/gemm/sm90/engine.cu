@@ -1,4 +1,4 @@
-// Sends each product to the Hopper kernel that serves it.
+// Sends each GEMM to the Hopper kernel that serves it.
 #include "device/numeric.cuh"
 #include "gemm/decode/small.hpp"
 #include "gemm/host/engines.hpp"
@@ -7,33 +7,33 @@
 
 namespace instride::gemm::sm90 {
 
-namespace plain {
+namespace bf16 {
 template <class T>
-Status multiply(const Work& work, const Product& product, const Launch& launch);
+Status multiply(const Work& work, const Gemm& gemm, const Launch& launch);
 }
 namespace fp8 {
 template <class T>
-Status multiply(const Work& work, const Product& product, const Launch& launch);
+Status multiply(const Work& work, const Gemm& gemm, const Launch& launch);
 }
-namespace expanding {
+namespace dequant {
 template <class T, bool Gguf>
-Status multiply(const Work& work, const Product& product, const Launch& launch);
+Status multiply(const Work& work, const Gemm& gemm, const Launch& launch);
 }
 
 namespace {
 
-bool suits_fp8(const Work& work, const Product& product) {
-  return is_fp8_block(product) && !work.a.depth_outer && !work.b.depth_outer &&
-         !product.a_codes->problem.squares;
+bool suits_fp8(const Work& work, const Gemm& gemm) {
+  return is_fp8_block(gemm) && !work.a.mn_major && !work.b.mn_major &&
+         !gemm.a_quant->problem.squares;
 }
 
 template <class T>
-Status multiply(const Work& work, const Product& product, const Launch& launch) {
-  if (!product.b_codes) return plain::multiply<T>(work, product, launch);
-  if (suits_fp8(work, product)) return fp8::multiply<T>(work, product, launch);
-  return quant::is_gguf(product.b_codes->problem.format)
-             ? expanding::multiply<T, true>(work, product, launch)
-             : expanding::multiply<T, false>(work, product, launch);
+Status multiply(const Work& work, const Gemm& gemm, const Launch& launch) {
+  if (!gemm.b_quant) return bf16::multiply<T>(work, gemm, launch);
+  if (suits_fp8(work, gemm)) return fp8::multiply<T>(work, gemm, launch);
+  return quant::is_gguf(gemm.b_quant->problem.format)
+             ? dequant::multiply<T, true>(work, gemm, launch)
+             : dequant::multiply<T, false>(work, gemm, launch);
 }
 
 template <class T>
@@ -48,7 +48,7 @@ Status run_as(const Program& program, const Launch& launch) {
 
 std::size_t workspace_bytes(const Program& program, const DeviceFacts& device) {
   if (const auto plan = small::Plan::of(program, device)) {
-    return small::workspace_bytes(*plan, program.product_slots[0]);
+    return small::workspace_bytes(*plan, program.gemm_slots[0]);
   }
   return gpu_workspace_bytes(program, tiling, device);
 }

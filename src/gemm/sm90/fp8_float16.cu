@@ -2,6 +2,6 @@
 
 namespace instride::gemm::sm90::fp8 {
 
-template Status multiply<Float16>(const Work&, const Product&, const Launch&);
+template Status multiply<Float16>(const Work&, const Gemm&, const Launch&);
 
 }  // namespace instride::gemm::sm90::fp8

@@ -1,6 +1,6 @@
-// How Hopper's kernels bring a quantised factor's codes and scales into shared memory.
+// How Hopper's kernels bring a quantised operand's codes and scales into shared memory.
 //
-// A slab is one step of 64 lines, as the codes lie in global memory. Stored along the depth, it has
+// A slab is one step of 64 lines, as the codes lie in global memory. Stored along K, it has
 // a row for each line. Stored across, it has rows of 64 bytes, one from each line. Rows of 128 or
 // 64 bytes are swizzled. GGUF's rows are not, and are an odd number of chunks apart instead.
 #pragma once
@@ -17,7 +17,7 @@ inline constexpr int kSlabLines = 64;
 
 INSTRIDE_PORTABLE constexpr int step_bytes_of(Format format) {
   const quant::Blocks blocks = quant::blocks_of(format);
-  return max(kScaledStepDepth / blocks.elements, 1) * blocks.bytes;
+  return max(kQuantizedStepK / blocks.elements, 1) * blocks.bytes;
 }
 
 /// A slab's bytes for each line. A box starts on a chunk, so GGUF's may start early.
@@ -42,7 +42,7 @@ struct alignas(16) StepScales {
   }
 };
 
-struct QuantizedSide {
+struct QuantizedSource {
   quant::Problem codes;
   int step_bytes = 0, slab_bytes = 0;
   int scale_words = 0;       ///< Of a line's `StepScales`. GGUF has none.
@@ -56,21 +56,21 @@ struct QuantizedSide {
   }
 };
 
-struct ScaledParams {
-  CUtensorMap a, b;  ///< Unset for an a that is gathered, and for codes with no depth.
+struct QuantizedParams {
+  CUtensorMap a, b;  ///< Unset for an a that is gathered, and for codes with K = 0.
   CUtensorMap out;   ///< Set if `stores_boxes`.
   Work work;
-  bool stores_boxes;             ///< The epilogue only copies, and TMA can address `out`.
-  QuantizedSide a_side, b_side;  ///< The first is unset for a 16-bit a.
+  bool stores_boxes;                 ///< The epilogue only copies, and TMA can address `out`.
+  QuantizedSource a_quant, b_quant;  ///< The first is unset for a 16-bit a.
 };
 
-/// With groups down the depth a box is 32 rows, and the outer axis is the box's first row. A
+/// With groups along K a box is 32 rows, and the outer axis is the box's first row. A
 /// group's last box then starts at a negative row, so that it loads zeros instead of the next
 /// group.
 inline constexpr int kGroupedBoxRows = 32;
 
-inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes,
-                       const Operand& operand, const Schedule& schedule) {
+inline Status set_source(QuantizedSource& side, CUtensorMap& map, const QuantizedOperand& codes,
+                         const Operand& operand, const Schedule& schedule) {
   const quant::Problem& p = side.codes = codes.problem;
   side.may_lack_scales = p.may_lack_scales();
   side.step_bytes = step_bytes_of(p.format);
@@ -82,11 +82,11 @@ inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes
       p.packed || (!p.grouped && p.scales.along == 1 && (p.scales.line | p.scales.stack) % 4 == 0);
   side.word_scales = p.format == Format::fp8_block ||
                      (in_words && reinterpret_cast<std::uintptr_t>(p.scales.data) % 4 == 0);
-  if (schedule.depth == 0) return {};
+  if (schedule.k == 0) return {};
 
   const std::int64_t bytes = p.line_bytes();
   const MapAxis stack{max(schedule.groups, 1), p.data.stack, 1}, none{1, 0, 1};
-  if (!operand.depth_outer) {
+  if (!operand.mn_major) {
     return make_tensor_map(map, p.data.data, {bytes, 1, pitch_of(p.format)},
                            {{{p.lines, p.data.line, kSlabLines}, stack, none}}, true);
   }
@@ -96,31 +96,31 @@ inline Status set_side(QuantizedSide& side, CUtensorMap& map, const Codes& codes
                          {{rows, p.grouped ? MapAxis{bytes, p.data.along, 1} : stack, none}}, true);
 }
 
-/// Of the factors that are quantised, as b always is.
-inline Status set_sides(ScaledParams& params, const Product& product) {
+/// Of the operands that are quantised, as b always is.
+inline Status set_sources(QuantizedParams& params, const Gemm& gemm) {
   const Work& work = params.work;
-  if (product.a_codes) {
-    params.a_side.by_group = product.has_a_by_group();
-    INSTRIDE_TRY(set_side(params.a_side, params.a, *product.a_codes, work.a, work.schedule));
+  if (gemm.a_quant) {
+    params.a_quant.by_group = gemm.has_a_by_group();
+    INSTRIDE_TRY(set_source(params.a_quant, params.a, *gemm.a_quant, work.a, work.schedule));
   }
-  params.b_side.by_group = product.has_b_by_group();
-  return set_side(params.b_side, params.b, *product.b_codes, work.b, work.schedule);
+  params.b_quant.by_group = gemm.has_b_by_group();
+  return set_source(params.b_quant, params.b, *gemm.b_quant, work.b, work.schedule);
 }
 
-/// A tile's steps, counted from the start of its group or of the depth. Unlike 16-bit steps they
-/// are flush with that start, as the blocks are. With no depth there are none.
+/// A tile's steps, counted from the start of its group or of K. Unlike 16-bit steps they
+/// are flush with that start, as the blocks are. With K = 0 there are none.
 INSTRIDE_DEVICE Range steps_of(const Schedule& schedule, const Tile& tile) {
-  const int first = max(tile.first_depth, 0) >> floor_log2(schedule.step_depth);
-  return {first, first + (tile.first_depth == -schedule.step_depth ? 0 : tile.steps)};
+  const int first = max(tile.first_k, 0) >> floor_log2(schedule.step_k);
+  return {first, first + (tile.first_k == -schedule.step_k ? 0 : tile.steps)};
 }
 
 /// Loads one tile's slabs. A lone warp is slow at arithmetic, so little is left for each step.
 class SlabLoader {
  public:
-  INSTRIDE_DEVICE SlabLoader(const QuantizedSide& side, const CUtensorMap& map,
+  INSTRIDE_DEVICE SlabLoader(const QuantizedSource& side, const CUtensorMap& map,
                              const Operand& operand, const quant::Stretch& stretch)
       : map_(map),
-        across_(operand.depth_outer),
+        across_(operand.mn_major),
         in_boxes_(across_ && side.codes.grouped),
         step_bytes_(side.step_bytes),
         matrix_(stretch.matrix),
@@ -142,7 +142,7 @@ class SlabLoader {
     const int byte = step * step_bytes_;
     if (!in_boxes_) return load_both(target, (first_ + byte) & -16, matrix_);
 #pragma unroll 1
-    for (int row = 0; row < kScaledStepDepth; row += kGroupedBoxRows) {
+    for (int row = 0; row < kQuantizedStepK; row += kGroupedBoxRows) {
       load_both(target + row * kSlabLines, min(length_ - byte - row - kGroupedBoxRows, 0),
                 first_ + byte + row);
     }
@@ -158,8 +158,8 @@ class SlabLoader {
 /// what does not exist. A lane takes every 32nd line.
 class ScaleLoader {
  public:
-  INSTRIDE_DEVICE ScaleLoader(const QuantizedSide& side, const quant::Stretch& stretch, int2 lines,
-                              int line_end, int first_step)
+  INSTRIDE_DEVICE ScaleLoader(const QuantizedSource& side, const quant::Stretch& stretch,
+                              int2 lines, int line_end, int first_step)
       : side_(side) {
     if (side.scale_words == 0) return;
     const quant::Problem& p = side.codes;
@@ -206,16 +206,16 @@ class ScaleLoader {
   }
 
  private:
-  const QuantizedSide& side_;
+  const QuantizedSource& side_;
   const std::uint8_t* sources_[4] = {};
   int limits_[4] = {};
   int bytes_left_ = 0;
 };
 
 /// A whole warp: asks L2 for what the epilogue of a tile will read.
-INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& tile) {
-  const Glu& glu = finish.glu;
-  if (finish.kind != Epilogue::glu_backward) return;
+INSTRIDE_DEVICE void prefetch_for_epilogue(const EpilogueParams& epilogue, const Tile& tile) {
+  const Glu& glu = epilogue.glu;
+  if (epilogue.kind != Epilogue::glu_backward) return;
   const int column = own_block(tile) * kBlockColumns + lane_index() % 2 * 64;
   const bool up = lane_index() / 2 % 2 != 0;
   if (column < glu.width && (glu.gated || !up)) {
@@ -223,43 +223,44 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const Finish& finish, const Tile& til
 #pragma unroll 1
     for (int row = lane_index() / 4; row < tile.rows; row += 8) {
       prefetch_to_l2(
-          finish.c.at<std::uint16_t>(0, tile.first_row + row, min(own, finish.c.columns - 1)));
+          epilogue.c.at<std::uint16_t>(0, tile.first_row + row, min(own, epilogue.c.columns - 1)));
     }
   }
   __syncwarp();
 }
 
-/// A whole warp. For each step it loads the block's two slabs of b to `slabs(cursor)`, and their
-/// scales to `scales(cursor)`, which is the lane's first. It also sets the pace at which tiles are
+/// A whole warp. For each step it loads the block's two slabs of b to `slabs(state)`, and their
+/// scales to `scales(state)`, which is the lane's first. It also sets the pace at which tiles are
 /// claimed.
 template <class ScalesLoader = ScaleLoader, int Stages, class Slabs, class Scales>
-INSTRIDE_DEVICE void load_b_codes(const ScaledParams& params, TileFeed& tiles,
-                                  Pipeline<Stages>& ring, int stages, Slabs slabs, Scales scales) {
+INSTRIDE_DEVICE void load_quantized_b(const QuantizedParams& params, TileScheduler& tiles,
+                                      Pipeline<Stages>& pipeline, int stages, Slabs slabs,
+                                      Scales scales) {
   const Work& work = params.work;
-  const int slab_bytes = params.b_side.slab_bytes;
-  PipelineState<TileFeed::kSlots> tile_cursor;
-  PipelineState<Stages> cursor;
-  for (Tile tile; (tile = tiles.warp_take(tile_cursor)).rows != 0;) {
+  const int slab_bytes = params.b_quant.slab_bytes;
+  PipelineState<TileScheduler::kSlots> tile_state;
+  PipelineState<Stages> state;
+  for (Tile tile; (tile = tiles.warp_take(tile_state)).rows != 0;) {
     const Range steps = steps_of(work.schedule, tile);
-    if (steps.size() < TileFeed::kClaimSteps) tiles.warp_ask_for_next();
-    const int2 lines{work.finish.b_column(own_block(tile), 0),
-                     work.finish.b_column(own_block(tile), 1)};
-    const quant::Stretch stretch = params.b_side.stretch_of(tile);
-    const SlabLoader slab_loader(params.b_side, params.b, work.b, stretch);
-    ScalesLoader scale_loader(params.b_side, stretch, lines, params.b_side.codes.lines,
+    if (steps.size() < TileScheduler::kLookAheadSteps) tiles.warp_ask_for_next();
+    const int2 lines{work.epilogue.b_column(own_block(tile), 0),
+                     work.epilogue.b_column(own_block(tile), 1)};
+    const quant::Stretch stretch = params.b_quant.stretch_of(tile);
+    const SlabLoader slab_loader(params.b_quant, params.b, work.b, stretch);
+    ScalesLoader scale_loader(params.b_quant, stretch, lines, params.b_quant.codes.lines,
                               steps.begin);
-    for (int step = steps.begin; step < steps.end; ++step, cursor.advance_within(stages)) {
-      if (steps.end - step == TileFeed::kClaimSteps) tiles.warp_ask_for_next();
-      Barrier& full = ring.acquire(cursor);
+    for (int step = steps.begin; step < steps.end; ++step, state.advance_within(stages)) {
+      if (steps.end - step == TileScheduler::kLookAheadSteps) tiles.warp_ask_for_next();
+      Barrier& full = pipeline.acquire(state);
       __syncwarp();
       if (elect_one()) {
         full.arrive_expecting(2 * slab_bytes);
-        slab_loader.load<false>(slabs(cursor), slab_bytes, lines, 2, step, full);
+        slab_loader.load<false>(slabs(state), slab_bytes, lines, 2, step, full);
       }
       __syncwarp();
-      if (params.b_side.scale_words > 0) scale_loader.load(scales(cursor), full);
+      if (params.b_quant.scale_words > 0) scale_loader.load(scales(state), full);
     }
-    if (steps.size() > 0) prefetch_for_epilogue(work.finish, tile);
+    if (steps.size() > 0) prefetch_for_epilogue(work.epilogue, tile);
   }
   wait_for_copies();
 }

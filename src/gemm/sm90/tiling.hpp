@@ -1,4 +1,4 @@
-// The tiles of the Hopper product kernels.
+// The tiles of the Hopper GEMM kernels.
 #pragma once
 
 #include "core/launch.hpp"
@@ -8,25 +8,26 @@ namespace instride::gemm::sm90 {
 
 inline constexpr int kMostRows = 256, kUnit = 8, kTransposedUnit = 64;
 
-/// The step of the kernels for quantised factors, unless a block is longer.
-inline constexpr int kScaledStepDepth = 128;
+/// The step of the kernels for quantised operands, unless a block is longer.
+inline constexpr int kQuantizedStepK = 128;
 
-inline int pairs_of(const DeviceFacts& device) { return max(device.sm_count / 2, 1); }
+inline int clusters_of(const DeviceFacts& device) { return max(device.sm_count / 2, 1); }
 
 /// On both sides.
-inline bool is_fp8_block(const Product& product) {
+inline bool is_fp8_block(const Gemm& gemm) {
   const auto is = [](const auto& codes) {
     return codes && codes->problem.format == Format::fp8_block;
   };
-  return is(product.a_codes) && is(product.b_codes);
+  return is(gemm.a_quant) && is(gemm.b_quant);
 }
 
-inline Tiling tiling(const Product& product, const DeviceFacts& device) {
-  Tiling tiling{2 * kBlockColumns, kMostRows, kUnit, 2 * kUnit, kTransposedUnit, pairs_of(device)};
-  if (!product.b_codes) return tiling;
-  tiling.step_depth = max(kScaledStepDepth, product.b_codes->problem.block.value());
-  tiling.copies = !is_fp8_block(product) && !quant::is_gguf(product.b_codes->problem.format);
-  tiling.unit = tiling.gathered_unit = is_fp8_block(product) ? kMostRows / 2 : kCopyBlock;
+inline Tiling tiling(const Gemm& gemm, const DeviceFacts& device) {
+  Tiling tiling{2 * kBlockColumns, kMostRows,       kUnit,
+                2 * kUnit,         kTransposedUnit, clusters_of(device)};
+  if (!gemm.b_quant) return tiling;
+  tiling.step_k = max(kQuantizedStepK, gemm.b_quant->problem.block.value());
+  tiling.copies = !is_fp8_block(gemm) && !quant::is_gguf(gemm.b_quant->problem.format);
+  tiling.unit = tiling.gathered_unit = is_fp8_block(gemm) ? kMostRows / 2 : kCopyBlock;
   return tiling;
 }
 

@@ -1,5 +1,6 @@
-// The kernel for quantised factors, which expands them into the squares that plain ones are copied
-// to. Each thread loads its patch (patch.hpp) before a step's products, and expands it after them.
+// The kernel for quantised operands, which dequantises them into the panels that plain ones are
+// copied to. Each thread loads its thread tile (patch.hpp) before a step's GEMMs, and dequantises
+// it after them.
 #pragma once
 
 #include "gemm/sm80/dequant/thread_tile.hpp"
@@ -10,69 +11,72 @@ namespace instride::gemm::sm80 {
 
 /// As a `Loader`, for an operand that may be quantised.
 template <class T>
-class Expander {
+class Dequantizer {
  public:
-  INSTRIDE_DEVICE Expander(const Coded& coded, const Side& side) : coded_(coded), side_(side) {
-    if (coded.present) stretch_ = Patch::stretch_of(coded, side.tile);
+  INSTRIDE_DEVICE Dequantizer(const DequantSource& source, const OperandTile& side)
+      : source_(source), side_(side) {
+    if (source.present) stretch_ = ThreadTile::stretch_of(source, side.tile);
   }
 
-  INSTRIDE_DEVICE void start(Tile64<T> (&squares)[2], int depth) {
-    if (!coded_.present) {
+  INSTRIDE_DEVICE void start(Tile64<T> (&panels)[2], int k) {
+    if (!source_.present) {
       // Made anew for each step, as its addresses would take the registers of `fetched_`.
-      Side side = side_;
+      OperandTile side = side_;
       side.line_end = unhoisted(side.line_end);
-      return Loader<T>(side).start(squares, depth);
+      return Loader<T>(side).start(panels, k);
     }
-    const Patch patch = own_patch(depth);
-    if (!patch.is_whole()) return;
-    if (!quant::is_gguf(coded_.problem.format)) return patch.fetch(fetched_);
-    const int own_byte = Patch::chunk_of(threadIdx.x) * coded_.blocks.bytes / 8;
+    const ThreadTile thread_tile = own_tile(k);
+    if (!thread_tile.is_whole()) return;
+    if (!quant::is_gguf(source_.problem.format)) return thread_tile.fetch(fetched_);
+    const int own_byte = ThreadTile::chunk_of(threadIdx.x) * source_.blocks.bytes / 8;
 #pragma unroll
-    for (int row = 0; row < kRun; ++row) prefetch_to_l2(patch.block(row).first + own_byte);
+    for (int row = 0; row < kRun; ++row) prefetch_to_l2(thread_tile.block(row).first + own_byte);
   }
 
-  INSTRIDE_DEVICE void finish(Tile64<T> (&squares)[2], int depth) const {
-    if (!coded_.present) return;
-    const Patch patch = own_patch(depth);
-    const Target target{squares[Patch::square_of(threadIdx.x)], unhoisted(threadIdx.x)};
-    if (patch.is_whole()) {
-      quant::with_decoder(coded_.problem.format, [&]<class Decoder>() {
+  INSTRIDE_DEVICE void finish(Tile64<T> (&panels)[2], int k) const {
+    if (!source_.present) return;
+    const ThreadTile thread_tile = own_tile(k);
+    const Target target{panels[ThreadTile::panel_of(threadIdx.x)], unhoisted(threadIdx.x)};
+    if (thread_tile.is_whole()) {
+      quant::with_decoder(source_.problem.format, [&]<class Decoder>() {
         if constexpr (quant::is_gguf(Decoder::kFormat)) {
-          decode<Decoder>(patch, target);
+          decode<Decoder>(thread_tile, target);
         } else {
-          coded_.lengthwise ? expand<Decoder, true>(target) : expand<Decoder, false>(target);
+          source_.lengthwise ? expand<Decoder, true>(target) : expand<Decoder, false>(target);
         }
       });
     } else {
 #pragma unroll 1
-      for (int i = 0; i < patch.rows() * kRun; ++i) {
-        reinterpret_cast<T*>(&target[i / kRun])[i % kRun] = T{patch.value(i / kRun, i % kRun)};
+      for (int i = 0; i < thread_tile.rows() * kRun; ++i) {
+        reinterpret_cast<T*>(&target[i / kRun])[i % kRun] =
+            T{thread_tile.value(i / kRun, i % kRun)};
       }
     }
 #pragma unroll 1
-    for (int row = patch.rows(); row < kRun; ++row) target[row] = {};
+    for (int row = thread_tile.rows(); row < kRun; ++row) target[row] = {};
   }
 
-  /// What the sums have yet to be divided by.
+  /// What the accumulators have yet to be divided by.
   INSTRIDE_DEVICE float divisor() const {
-    const quant::Problem& p = coded_.problem;
-    return coded_.present && p.format == Format::nvfp4 ? *p.tensor_scale : 1;
+    const quant::Problem& p = source_.problem;
+    return source_.present && p.format == Format::nvfp4 ? *p.tensor_scale : 1;
   }
 
  private:
-  /// The thread's chunks in the rows of its patch.
+  /// The thread's chunks in the rows of its thread tile.
   struct Target {
-    Tile64<T>& square;
+    Tile64<T>& panel;
     unsigned thread;
 
     INSTRIDE_DEVICE Chunk<T>& operator[](int row) const {
-      const int offset = square.offset(Patch::row_of(thread) + row, Patch::chunk_of(thread));
-      return *reinterpret_cast<Chunk<T>*>(square.bytes + offset);
+      const int offset =
+          panel.offset(ThreadTile::row_of(thread) + row, ThreadTile::chunk_of(thread));
+      return *reinterpret_cast<Chunk<T>*>(panel.bytes + offset);
     }
   };
 
-  INSTRIDE_DEVICE Patch own_patch(int depth) const {
-    return {coded_, stretch_, side_, depth, unhoisted(threadIdx.x)};
+  INSTRIDE_DEVICE ThreadTile own_tile(int k) const {
+    return {source_, stretch_, side_, k, unhoisted(threadIdx.x)};
   }
 
   template <class Codec, bool Lengthwise>
@@ -100,15 +104,15 @@ class Expander {
 
   /// Four rows at a time, so that their loads are in flight together.
   template <class Decoder>
-  INSTRIDE_DEVICE void decode(const Patch& patch, const Target& target) const {
+  INSTRIDE_DEVICE void decode(const ThreadTile& thread_tile, const Target& target) const {
     constexpr int kAtOnce = 4;
 #pragma unroll 1
-    for (int first = 0; first < patch.rows(); first += kAtOnce) {
+    for (int first = 0; first < thread_tile.rows(); first += kAtOnce) {
       Chunk<T> chunks[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         float values[kRun];
-        patch.decode<Decoder>(patch.block(first + i), values);
+        thread_tile.decode<Decoder>(thread_tile.block(first + i), values);
         chunks[i] = Chunk<T>::round(values);
       }
 #pragma unroll
@@ -116,8 +120,8 @@ class Expander {
     }
   }
 
-  const Coded& coded_;
-  const Side side_;
+  const DequantSource& source_;
+  const OperandTile side_;
   quant::Stretch stretch_;
   Fetched fetched_;
 };
@@ -125,17 +129,17 @@ class Expander {
 /// Its steps are flush with a group's start, as the blocks are.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    expanding_kernel(const __grid_constant__ CodedWork work) {
-  multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&sums)[4]) {
-    Expander<T> a(work.a_codes, side_a(work, tile)), b(work.b_codes, side_b(work, tile));
-    add_steps<T>(sums, work, tile, max(tile.first_depth, 0), a, b);
-    return work.finish.alpha / a.divisor() / b.divisor();
+    gemm_dequant_kernel(const __grid_constant__ DequantWork work) {
+  multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&acc)[4]) {
+    Dequantizer<T> a(work.a_quant, side_a(work, tile)), b(work.b_quant, side_b(work, tile));
+    main_loop<T>(acc, work, tile, max(tile.first_k, 0), a, b);
+    return work.epilogue.alpha / a.divisor() / b.divisor();
   });
 }
 
 template <class T>
-Status multiply_quantized(const Work& work, const Product& product, const Launch& launch) {
-  return launch_kernel<expanding_kernel<T>>(grid_of<T>(work), CodedWork(work, product), launch);
+Status multiply_quantized(const Work& work, const Gemm& gemm, const Launch& launch) {
+  return launch_kernel<gemm_dequant_kernel<T>>(grid_of<T>(work), DequantWork(work, gemm), launch);
 }
 
 }  // namespace instride::gemm::sm80

@@ -1,7 +1,8 @@
-// A thread's part of a quantised operand in one step: 8 rows of a square, and a chunk of 8 in each.
+// A thread's part of a quantised operand in one step: 8 rows of a panel, and a chunk of 8 in each.
 //
-// A chunk lies along one of the factor's lines, or across 8 of them. Either way a patch that starts
-// on a multiple of 8 has 8 scales and, if its data are contiguous, a word of codes for each row.
+// A chunk lies along one of the operand's lines, or across 8 of them. Either way a thread tile that
+// starts on a multiple of 8 has 8 scales and, if its data are contiguous, a word of codes for each
+// row.
 #pragma once
 
 #include <cstring>
@@ -13,8 +14,8 @@ namespace instride::gemm::sm80 {
 
 using quant::kRun;
 
-/// What the kernel needs of a quantised factor, besides its `Operand`.
-struct Coded {
+/// What the kernel needs of a quantised operand, besides its `Operand`.
+struct DequantSource {
   quant::Problem problem;
   bool present = false;
   bool lengthwise = false;  ///< A chunk lies along a line of `problem`.
@@ -22,12 +23,12 @@ struct Coded {
   bool in_words = false;    ///< The layout lets chunks be loaded whole.
   quant::Blocks blocks{1, 1};
 
-  Coded() = default;
+  DequantSource() = default;
 
-  Coded(const Codes& codes, const Operand& operand, bool is_by_group)
+  DequantSource(const QuantizedOperand& codes, const Operand& operand, bool is_by_group)
       : problem(codes.problem),
         present(true),
-        lengthwise(codes.along_depth != operand.depth_outer),
+        lengthwise(codes.along_k != operand.mn_major),
         by_group(is_by_group),
         blocks(quant::blocks_of(problem.format)) {
     const quant::Lines& data = problem.data;
@@ -72,7 +73,7 @@ struct EvenBlock {
   static INSTRIDE_PORTABLE std::uint32_t table(std::uint32_t word) { return word; }
 };
 
-/// A whole patch as it was loaded, in a format that is not GGUF's.
+/// A whole thread tile as it was loaded, in a format that is not GGUF's.
 struct Fetched {
   std::uint64_t words[kRun];
   std::uint32_t scales[kRun];  ///< The bits of each row's if lengthwise, else of each column's.
@@ -95,32 +96,32 @@ struct Fetched {
   }
 };
 
-class Patch {
+class ThreadTile {
  public:
-  /// Where a thread's patch lies in the squares.
-  static INSTRIDE_PORTABLE int square_of(unsigned thread) { return static_cast<int>(thread / 64); }
+  /// Where a thread's thread tile lies in the panels.
+  static INSTRIDE_PORTABLE int panel_of(unsigned thread) { return static_cast<int>(thread / 64); }
   static INSTRIDE_PORTABLE int row_of(unsigned thread) {
     return static_cast<int>(thread / 8 % 8 * kRun);
   }
   static INSTRIDE_PORTABLE int chunk_of(unsigned thread) { return static_cast<int>(thread % 8); }
 
-  static INSTRIDE_PORTABLE quant::Stretch stretch_of(const Coded& coded, const Tile& tile) {
-    return coded.problem.stretch(coded.by_group ? tile.group : 0);
+  static INSTRIDE_PORTABLE quant::Stretch stretch_of(const DequantSource& source,
+                                                     const Tile& tile) {
+    return source.problem.stretch(source.by_group ? tile.group : 0);
   }
 
-  /// `depth` is the step's first, and is not negative.
-  INSTRIDE_PORTABLE Patch(const Coded& coded, const quant::Stretch& stretch, const Side& side,
-                          int depth, unsigned thread)
-      : coded_(coded), stretch_(stretch), tokens_(side.operand.tokens) {
-    const bool depth_outer = side.operand.depth_outer;
-    const int line = square_of(thread) == 0 ? side.first_line : side.second_line;
-    const int depth_end =
-        coded.problem.padded ? (side.depth_end + kRun - 1) & -kRun : side.depth_end;
-    outer_ = (depth_outer ? depth : line) + row_of(thread);
-    inner_ = (depth_outer ? line : depth) + kRun * chunk_of(thread);
-    columns_ = clamp((depth_outer ? side.line_end : depth_end) - inner_, 0, kRun);
-    rows_ = columns_ == 0 ? 0 : clamp((depth_outer ? depth_end : side.line_end) - outer_, 0, kRun);
-    if (!coded.problem.grouped) outer_ += side.tile.depth_origin;
+  /// `k` is the step's first, and is not negative.
+  INSTRIDE_PORTABLE ThreadTile(const DequantSource& source, const quant::Stretch& stretch,
+                               const OperandTile& side, int k, unsigned thread)
+      : source_(source), stretch_(stretch), tokens_(side.operand.tokens) {
+    const bool mn_major = side.operand.mn_major;
+    const int line = panel_of(thread) == 0 ? side.first_line : side.second_line;
+    const int k_end = source.problem.padded ? (side.k_end + kRun - 1) & -kRun : side.k_end;
+    outer_ = (mn_major ? k : line) + row_of(thread);
+    inner_ = (mn_major ? line : k) + kRun * chunk_of(thread);
+    columns_ = clamp((mn_major ? side.line_end : k_end) - inner_, 0, kRun);
+    rows_ = columns_ == 0 ? 0 : clamp((mn_major ? k_end : side.line_end) - outer_, 0, kRun);
+    if (!source.problem.grouped) outer_ += side.tile.k_origin;
   }
 
   /// The rows from this one on are zeros, and none of the functions below is for them.
@@ -128,23 +129,23 @@ class Patch {
 
   /// Otherwise it is read by `value`.
   INSTRIDE_PORTABLE bool is_whole() const {
-    return coded_.in_words && rows_ > 0 && columns_ == kRun &&
-           (inner_ | (coded_.lengthwise ? 0 : outer_)) % kRun == 0;
+    return source_.in_words && rows_ > 0 && columns_ == kRun &&
+           (inner_ | (source_.lengthwise ? 0 : outer_)) % kRun == 0;
   }
 
   /// As `quant::expanded` gives it.
   INSTRIDE_PORTABLE float value(int row, int column) const {
     if (column >= columns_) return 0;
     const int outer = outer_of(row), inner = inner_ + column;
-    return quant::expanded({coded_.problem, stretch_, coded_.lengthwise ? outer : inner,
-                            coded_.lengthwise ? inner : outer});
+    return quant::expanded({source_.problem, stretch_, source_.lengthwise ? outer : inner,
+                            source_.lengthwise ? inner : outer});
   }
 
   /// Only starts loads: nothing here waits for the data or the scales.
   INSTRIDE_PORTABLE void fetch(Fetched& fetched) const {
-    const quant::Problem& p = coded_.problem;
-    const bool lengthwise = coded_.lengthwise;
-    const int shift = coded_.has_nibbles() ? 1 : 0, outer_shift = lengthwise ? 0 : shift;
+    const quant::Problem& p = source_.problem;
+    const bool lengthwise = source_.lengthwise;
+    const int shift = source_.has_nibbles() ? 1 : 0, outer_shift = lengthwise ? 0 : shift;
     const std::uint8_t* first =
         lengthwise ? data(0, (stretch_.first + inner_) >> shift) : data(inner_, stretch_.first);
     const std::int64_t stride = lengthwise ? p.data.line : p.data.along;
@@ -173,10 +174,11 @@ class Patch {
     }
   }
 
-  /// The block of GGUF that holds a row of a whole patch. A row past the last repeats the last.
+  /// The block of GGUF that holds a row of a whole thread tile. A row past the last repeats the
+  /// last.
   INSTRIDE_PORTABLE EvenBlock block(int row) const {
     return {data(outer_of(min(row, rows_ - 1)), 0) +
-            std::int64_t{coded_.problem.block.divide(inner_)} * coded_.blocks.bytes};
+            std::int64_t{source_.problem.block.divide(inner_)} * source_.blocks.bytes};
   }
 
   template <class Decoder>
@@ -194,11 +196,11 @@ class Patch {
   }
 
   INSTRIDE_PORTABLE const std::uint8_t* data(int line, int byte) const {
-    const quant::Lines& lines = coded_.problem.data;
+    const quant::Lines& lines = source_.problem.data;
     return static_cast<const std::uint8_t*>(lines.data) + lines.index(stretch_.matrix, line, byte);
   }
 
-  const Coded& coded_;
+  const DequantSource& source_;
   const quant::Stretch& stretch_;
   const int* tokens_;
   /// The axis that the groups divide is the outer one, unless the data are padded.
@@ -206,13 +208,13 @@ class Patch {
   int rows_, columns_;
 };
 
-/// The work of a product that has a quantised factor.
-struct CodedWork : Work {
-  Coded a_codes, b_codes;
+/// The work of a GEMM that has a quantised operand.
+struct DequantWork : Work {
+  DequantSource a_quant, b_quant;
 
-  CodedWork(const Work& work, const Product& product) : Work(work) {
-    if (product.a_codes) a_codes = {*product.a_codes, a, product.has_a_by_group()};
-    if (product.b_codes) b_codes = {*product.b_codes, b, product.has_b_by_group()};
+  DequantWork(const Work& work, const Gemm& gemm) : Work(work) {
+    if (gemm.a_quant) a_quant = {*gemm.a_quant, a, gemm.has_a_by_group()};
+    if (gemm.b_quant) b_quant = {*gemm.b_quant, b, gemm.has_b_by_group()};
   }
 };
 

@@ -1,16 +1,17 @@
-// Products of 16-bit factors on Hopper. docs/gemm-kernels.md gives the reasons.
+// GEMMs of 16-bit operands on Hopper. docs/gemm-kernels.md gives the reasons.
 //
-// Warp roles. Blocks run in pairs, one a multiprocessor, until the tiles run out. In warpgroup 0
+// Warp roles. Blocks run in clusters, one an SM, until the tiles run out. In warpgroup 0
 // one warp loads by TMA, one thread claims tiles, and two warps gather tokens if there are any.
 // Warpgroup 1 runs the epilogue. Warpgroups 2 and 3 multiply.
 //
-// Tiles. A pair takes up to 256 rows by 256 columns, 64 of the depth at a step. Each block takes
-// half of the columns or, if a is gathered, half of the rows. The product is computed transposed: b
+// Tiles. A cluster takes up to 256 rows by 256 columns, 64 of K at a step. Each block takes
+// half of the columns or, if a is gathered, half of the rows. The GEMM is computed transposed: b
 // is wgmma's left operand, so a tile's rows set the instruction's width.
 //
-// Barriers. A full and an empty barrier for each slot of the tile feed, for each stage, and for the
-// one piece of results. A stage is empty once the warps of both blocks have read it. Where stages
-// lie over the piece, a named barrier keeps the results back until every warp has read its last.
+// Barriers. A full and an empty barrier for each slot of the tile scheduler, for each stage, and
+// for the one subtile of results. A stage is empty once the warps of both blocks have read it.
+// Where stages lie over the subtile, a named barrier keeps the results back until every warp has
+// read its last.
 #pragma once
 
 #include "device/store.cuh"
@@ -18,52 +19,52 @@
 #include "gemm/sm90/bf16/producers.cuh"
 #include "gemm/sm90/k_step.cuh"
 
-namespace instride::gemm::sm90::plain {
+namespace instride::gemm::sm90::bf16 {
 
-/// A tile's first piece is staged as soon as it is complete. The second is held in registers,
+/// A tile's first subtile is staged as soon as it is complete. The second is held in registers,
 /// rounded, until the epilogue is done with the first, so that the next tile need not wait.
 template <class T>
-class Multiplier {
+class Consumer {
  public:
-  INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
+  INSTRIDE_DEVICE Consumer(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   INSTRIDE_DEVICE void run() {
     const Work& work = params_.work;
-    PipelineState<TileFeed::kSlots> tile_cursor;
-    Sums sums;
+    PipelineState<TileScheduler::kSlots> tile_state;
+    Accumulators acc;
     for (;;) {
-      const Tile tile = shared_.tiles.warp_take(tile_cursor);
+      const Tile tile = shared_.tiles.warp_take(tile_state);
       const int rows = params_.block_rows(tile.rows), own_rows = params_.own_part(tile).rows;
       steps_left_ = tile.steps;
       const bool multiplies = steps_left_ > 0;
       started_ = false;
-      cursor_.fit(params_, tile);
+      state_.fit(params_, tile);
       do {
-        if (multiplies) multiply(sums, rows);
+        if (multiplies) multiply(acc, rows);
         if (holding_) stage(held_);
         holding_ = false;
       } while (steps_left_ > 0);
       if (rows == 0) return;
       if (!multiplies || own_rows == 0) continue;
-      if (params_.one_tile_each) named_sync<32 * kProductWarps>();
-      const float alpha = work.finish.alpha * group_factor<T>(work.finish, tile.group);
+      if (params_.one_tile_each) named_sync<32 * kConsumerWarps>();
+      const float alpha = work.epilogue.alpha * group_scale<T>(work.epilogue, tile.group);
       if (warp_any(alpha != 1)) {
-        sums[0].scale_rows({alpha, alpha});
-        sums[1].scale_rows({alpha, alpha});
+        acc[0].scale_rows({alpha, alpha});
+        acc[1].scale_rows({alpha, alpha});
       }
-      add_bias<T, true>(sums, work.finish, params_.own_part(tile),
+      add_bias<T, true>(acc, work.epilogue, params_.own_part(tile),
                         [&](int half, int lane) { return place_of(tile, half, lane); });
       const int rows_of[2] = {own_rows, params_.divides_rows ? own_rows : own_rows - kHalfRows};
-      Piece<T>::is_wide(work.finish) ? stage_wide(sums, rows_of) : stage_narrow(sums, rows_of);
+      Subtile<T>::is_wide(work.epilogue) ? stage_wide(acc, rows_of) : stage_narrow(acc, rows_of);
     }
   }
 
  private:
-  /// The sums are two halves, each the size of a piece. One instruction for both is out of reach:
-  /// ptxas allows none that would not fit the registers that a thread has at launch.
-  static constexpr int kHalfRows = Piece<T>::kNarrowRows;
-  using Sums = Accumulator<kHalfRows>[2];
+  /// The accumulators are two halves, each the size of a subtile. One instruction for both is out
+  /// of reach: ptxas allows none that would not fit the registers that a thread has at launch.
+  static constexpr int kHalfRows = Subtile<T>::kNarrowRows;
+  using Accumulators = Accumulator<kHalfRows>[2];
   using Half = Fragment<T, kHalfRows>;
 
   template <bool DividesRows, bool TransposedA, bool TransposedB>
@@ -74,56 +75,55 @@ class Multiplier {
     static constexpr int kMost = DividesRows ? kHalfRows : kMostRows;
   };
 
-  /// Turns the product's flags into a `Layout`, one at a time.
+  /// Turns the GEMM's flags into a `Layout`, one at a time.
   template <bool... Known>
-  INSTRIDE_DEVICE void multiply(Sums& sums, int rows) {
+  INSTRIDE_DEVICE void multiply(Accumulators& acc, int rows) {
     if constexpr (sizeof...(Known) == 3) {
       using As = Layout<Known...>;
-      with_width<As::kStep, As::kMost>(rows, [&]<int Rows>() { take_steps<As, Rows>(sums); });
+      with_width<As::kStep, As::kMost>(rows, [&]<int Rows>() { main_loop<As, Rows>(acc); });
     } else {
-      const bool flags[] = {params_.divides_rows, params_.work.a.depth_outer,
-                            params_.work.b.depth_outer};
-      flags[sizeof...(Known)] ? multiply<Known..., true>(sums, rows)
-                              : multiply<Known..., false>(sums, rows);
+      const bool flags[] = {params_.divides_rows, params_.work.a.mn_major, params_.work.b.mn_major};
+      flags[sizeof...(Known)] ? multiply<Known..., true>(acc, rows)
+                              : multiply<Known..., false>(acc, rows);
     }
   }
 
   template <class As, int Rows>
-  INSTRIDE_DEVICE void start_step(Sums& sums) {
-    const Tile64<T>* squares = shared_.b(cursor_);
-    const Tile64<T>* b = squares + warp_ / 4;
+  INSTRIDE_DEVICE void start_step(Accumulators& acc) {
+    const Tile64<T>* panels = shared_.b(state_);
+    const Tile64<T>* b = panels + warp_ / 4;
     if constexpr (As::kDividesRows) {
       start_k_step<Rows, Rows, As::kTransposedB, As::kTransposedA, T>(
-          sums, {b, b + 2}, {squares + 4, squares + 4}, started_);
+          acc, {b, b + 2}, {panels + 4, panels + 4}, started_);
     } else {
       start_k_step<min(Rows, kHalfRows), Rows - kHalfRows, As::kTransposedB, As::kTransposedA, T>(
-          sums, {b, b}, {squares + 2, squares + 4}, started_);
+          acc, {b, b}, {panels + 2, panels + 4}, started_);
     }
   }
 
-  /// Until the tile is complete, or the held piece can be staged.
+  /// Until the tile is complete, or the held subtile can be staged.
   template <class As, int Rows>
-  INSTRIDE_DEVICE void take_steps(Sums& sums) {
+  INSTRIDE_DEVICE void main_loop(Accumulators& acc) {
     bool releases = false;
     PipelineState<kMostStages> previous;
 #pragma unroll 1
     do {
-      shared_.stage_ring.wait(cursor_);
+      shared_.stage_pipeline.wait(state_);
       if (As::kDividesRows || (As::kTransposedA && params_.gathers)) fence_for_async_reads();
-      start_step<As, Rows>(sums);
+      start_step<As, Rows>(acc);
       started_ = true;
       wgmma_wait<1>();
-      if (releases) shared_.stage_ring.warp_release_in_cluster(previous);
+      if (releases) shared_.stage_pipeline.warp_release_in_cluster(previous);
       releases = true;
-      previous = cursor_;
-      cursor_.advance();
+      previous = state_;
+      state_.advance();
     } while (--steps_left_ > 0 &&
-             !(holding_ && warp_any(shared_.piece_ring.is_free(piece_cursor_))));
-    wgmma_wait<0>(sums[0], sums[1]);
-    shared_.stage_ring.warp_release_in_cluster(previous);
+             !(holding_ && warp_any(shared_.subtile_pipeline.is_free(subtile_state_))));
+    wgmma_wait<0>(acc[0], acc[1]);
+    shared_.stage_pipeline.warp_release_in_cluster(previous);
   }
 
-  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half, int lane) const {
+  INSTRIDE_DEVICE AccumulatorPlace place_of(const Tile& tile, int half, int lane) const {
     const int column = 16 * warp_ + lane / 4;
     const bool divides_rows = params_.divides_rows;
     return {divides_rows ? 2 * tile.column + half : own_block(tile),
@@ -131,36 +131,37 @@ class Multiplier {
             divides_rows ? 0 : half * kHalfRows};
   }
 
-  INSTRIDE_DEVICE void stage_narrow(const Sums& sums, const int (&rows)[2]) {
-    held_.round_from(sums[0]);
+  INSTRIDE_DEVICE void stage_narrow(const Accumulators& acc, const int (&rows)[2]) {
+    held_.round_from(acc[0]);
     stage(held_);
     holding_ = rows[1] > 0;
-    held_.round_from(sums[1]);
+    held_.round_from(acc[1]);
   }
 
   INSTRIDE_DEVICE void stage(const Half& half) {
-    shared_.piece_ring.acquire(piece_cursor_);
+    shared_.subtile_pipeline.acquire(subtile_state_);
 #pragma unroll
     for (int slice = 0; slice < half.kSlices; ++slice) {
-      store_matrices<true>(block_address<Role::a_m_major>(shared_.piece.narrow, 16 * slice, warp_),
-                           half.slices[slice]);
+      store_matrices<true>(
+          block_address<Role::a_m_major>(shared_.subtile.narrow, 16 * slice, warp_),
+          half.slices[slice]);
     }
     announce();
   }
 
-  INSTRIDE_DEVICE void stage_wide(const Sums& sums, const int (&rows)[2]) {
-    constexpr int kRows = Piece<T>::kWideRows;
+  INSTRIDE_DEVICE void stage_wide(const Accumulators& acc, const int (&rows)[2]) {
+    constexpr int kRows = Subtile<T>::kWideRows;
     // The permutation of a row's columns is the same in all of a thread's rows.
-    float* const own[2] = {&shared_.piece.wide_at(sums->column(0), 16 * warp_ + sums->row(0)),
-                           &shared_.piece.wide_at(sums->column(0), 16 * warp_ + sums->row(1))};
+    float* const own[2] = {&shared_.subtile.wide_at(acc->column(0), 16 * warp_ + acc->row(0)),
+                           &shared_.subtile.wide_at(acc->column(0), 16 * warp_ + acc->row(1))};
 #pragma unroll
     for (int first = 0; first < kMostRows; first += kRows) {
       if (first % kHalfRows >= rows[first / kHalfRows]) continue;
-      shared_.piece_ring.acquire(piece_cursor_);
+      shared_.subtile_pipeline.acquire(subtile_state_);
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) {
-        own[i % 2][sums->column_step(i / 2) * kBlockColumns] =
-            sums[first / kHalfRows].at(i % 2, first % kHalfRows / 4 + i / 2);
+        own[i % 2][acc->column_step(i / 2) * kBlockColumns] =
+            acc[first / kHalfRows].at(i % 2, first % kHalfRows / 4 + i / 2);
       }
       announce();
     }
@@ -169,90 +170,90 @@ class Multiplier {
 
   INSTRIDE_DEVICE void announce() {
     __syncwarp();
-    if (lane_index() == 0) shared_.piece_ring.commit(piece_cursor_);
-    piece_cursor_.advance();
+    if (lane_index() == 0) shared_.subtile_pipeline.commit(subtile_state_);
+    subtile_state_.advance();
   }
 
   const Params& params_;
   Storage<T>& shared_;
   const int warp_;
-  StageCursor cursor_;
-  PipelineState<1> piece_cursor_;
+  StageState state_;
+  PipelineState<1> subtile_state_;
   int steps_left_ = 0;
   bool started_ = false, holding_ = false;
   Half held_;
 };
 
 template <class T>
-INSTRIDE_DEVICE void finish_tiles(const Params& params, Storage<T>& shared) {
-  PipelineState<TileFeed::kSlots> tile_cursor;
-  PipelineState<1> cursor;
+INSTRIDE_DEVICE void run_epilogues(const Params& params, Storage<T>& shared) {
+  PipelineState<TileScheduler::kSlots> tile_state;
+  PipelineState<1> state;
   constexpr unsigned kNapNanoseconds = 100;
-  const auto wait = [&]() -> Piece<T>& {
-    shared.piece_ring.wait_idly(cursor, kNapNanoseconds);
-    return shared.piece;
+  const auto wait = [&]() -> Subtile<T>& {
+    shared.subtile_pipeline.wait_idly(state, kNapNanoseconds);
+    return shared.subtile;
   };
   const auto release = [&] {
     __syncwarp();
-    shared.piece_ring.warp_release(cursor);
+    shared.subtile_pipeline.warp_release(state);
   };
-  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
+  for (Tile tile; (tile = shared.tiles.warp_take(tile_state)).rows != 0;) {
     tile = params.own_part(tile);
     int block = params.divides_rows ? 2 * tile.column : own_block(tile);
 #pragma unroll 1
-    for (int left = tile.rows == 0 ? 0 : params.squares_of_b() / 2; left > 0; --left, ++block) {
+    for (int left = tile.rows == 0 ? 0 : params.panels_of_b() / 2; left > 0; --left, ++block) {
       // The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
-      const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kFinishThreads, lane_index());
-      const Finisher<T> finisher(params.work.finish, tile, block, thread);
-      tile.steps == 0 ? finisher.clear() : finisher.finish(wait, release);
+      const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kEpilogueThreads, lane_index());
+      const TileEpilogue<T> tile_epilogue(params.work.epilogue, tile, block, thread);
+      tile.steps == 0 ? tile_epilogue.clear() : tile_epilogue.finish(wait, release);
     }
   }
 }
 
 template <class T>
 __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
-    product_kernel(const __grid_constant__ Params params) {
-  constexpr int kAtLaunch = 128, kLoaderRegisters = 48, kFinisherRegisters = 112;
-  constexpr int kMultiplierRegisters = (4 * kAtLaunch - kLoaderRegisters - kFinisherRegisters) / 2;
+    gemm_kernel(const __grid_constant__ Params params) {
+  constexpr int kAtLaunch = 128, kProducerRegisters = 48, kEpilogueRegisters = 112;
+  constexpr int kConsumerRegisters = (4 * kAtLaunch - kProducerRegisters - kEpilogueRegisters) / 2;
   auto& shared = shared_storage<Storage<T>>();
   const Work& work = params.work;
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.initialize(params.gathers);
   if (threadIdx.x == 32 && work.a.tokens == nullptr) prefetch_tensor_map(params.a);
   if (threadIdx.x == 64 && work.b.tokens == nullptr) prefetch_tensor_map(params.b);
-  const Tile first = begin_pair(work, warp);
+  const Tile first = begin_cluster(work, warp);
 
   if (warp < 4) {
-    set_registers<kLoaderRegisters, kAtLaunch>();
+    set_registers<kProducerRegisters, kAtLaunch>();
     if (warp == 0) {
       load_tiles(params, shared);
     } else if (warp == 1) {
-      claim_tiles(work, shared.tiles, first);
+      schedule_tiles(work, shared.tiles, first);
     } else if (params.gathers) {
       Gatherer<T>(params, shared).run();
     }
   } else if (warp < 8) {
-    set_registers<kFinisherRegisters, kAtLaunch>();
-    finish_tiles(params, shared);
+    set_registers<kEpilogueRegisters, kAtLaunch>();
+    run_epilogues(params, shared);
   } else {
-    set_registers<kMultiplierRegisters, kAtLaunch>();
-    Multiplier<T>(params, shared, warp - 8).run();
+    set_registers<kConsumerRegisters, kAtLaunch>();
+    Consumer<T>(params, shared, warp - 8).run();
   }
 }
 
 template <class T>
-Status multiply(const Work& work, const Product& /*product*/, const Launch& launch) {
-  static_assert(offsetof(Storage<T>, piece) == StageCursor::kRingBytes);
+Status multiply(const Work& work, const Gemm& /*gemm*/, const Launch& launch) {
+  static_assert(offsetof(Storage<T>, subtile) == StageState::kPipelineBytes);
   Params params;
   params.work = work;
   params.divides_rows = work.a.tokens != nullptr;
   params.gathers = work.a.tokens != nullptr || work.b.tokens != nullptr;
   params.one_tile_each =
-      work.counter == nullptr && work.schedule.bound() <= pairs_of(launch.device);
-  params.a_box = work.a.depth_outer || params.divides_rows ? 64 : params.one_tile_each ? 16 : 32;
+      work.counter == nullptr && work.schedule.bound() <= clusters_of(launch.device);
+  params.a_box = work.a.mn_major || params.divides_rows ? 64 : params.one_tile_each ? 16 : 32;
   INSTRIDE_TRY(map_operand(params.a, work.a, work, params.a_box));
   INSTRIDE_TRY(map_operand(params.b, work.b, work, 64));
-  return launch_pairs<product_kernel<T>, Storage<T>>(4, params, launch);
+  return launch_clusters<gemm_kernel<T>, Storage<T>>(4, params, launch);
 }
 
-}  // namespace instride::gemm::sm90::plain
+}  // namespace instride::gemm::sm90::bf16

@@ -5,52 +5,52 @@
 #include "gemm/sm90/bf16/storage.cuh"
 #include "gemm/sm90/tma_operand.cuh"
 
-namespace instride::gemm::sm90::plain {
+namespace instride::gemm::sm90::bf16 {
 
-/// A whole warp. Each block loads half of the operand that the pair shares, for both.
+/// A whole warp. Each block loads half of the operand that the cluster shares, for both.
 template <class T>
 INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
   const Work& work = params.work;
-  PipelineState<TileFeed::kSlots> tile_cursor;
-  StageCursor cursor;
-  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
-    cursor.fit(params, tile);
+  PipelineState<TileScheduler::kSlots> tile_state;
+  StageState state;
+  for (Tile tile; (tile = shared.tiles.warp_take(tile_state)).rows != 0;) {
+    state.fit(params, tile);
     const int a_rows =
         work.a.tokens != nullptr ? 0 : (tile.rows + params.a_box - 1) & -params.a_box;
-    const int b_rows = work.b.tokens != nullptr ? 0 : 64 * params.squares_of_b();
-    const int first_row = tile.first_row, origin = tile.depth_origin;
-    const int b_outer = work.schedule.split == Split::depth ? origin : tile.group;
-    const int b_columns[2] = {work.finish.b_column(own_block(tile), 0),
-                              work.finish.b_column(own_block(tile), 1)};
-    int depth = tile.first_depth, left = tile.steps;
-    if (left < TileFeed::kClaimSteps) shared.tiles.warp_ask_for_next();
-    for (; left > 0; --left, depth += kStepDepth, cursor.advance()) {
-      if (left == TileFeed::kClaimSteps) shared.tiles.warp_ask_for_next();
-      Barrier& full = shared.stage_ring.acquire(cursor);
+    const int b_rows = work.b.tokens != nullptr ? 0 : 64 * params.panels_of_b();
+    const int first_row = tile.first_row, origin = tile.k_origin;
+    const int b_outer = work.schedule.grouping == Grouping::k ? origin : tile.group;
+    const int b_columns[2] = {work.epilogue.b_column(own_block(tile), 0),
+                              work.epilogue.b_column(own_block(tile), 1)};
+    int k = tile.first_k, left = tile.steps;
+    if (left < TileScheduler::kLookAheadSteps) shared.tiles.warp_ask_for_next();
+    for (; left > 0; --left, k += kStepK, state.advance()) {
+      if (left == TileScheduler::kLookAheadSteps) shared.tiles.warp_ask_for_next();
+      Barrier& full = shared.stage_pipeline.acquire(state);
       __syncwarp();
       if (!elect_one()) continue;
-      const Tile64<T>* squares = shared.b(cursor);
+      const Tile64<T>* panels = shared.b(state);
       full.arrive_expecting((a_rows + b_rows) * kPanelRowBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int line = b_columns[half];
         if (b_rows == 0) break;
-        const int column = work.b.depth_outer ? line : depth;
-        const int3 at{work.b.depth_outer ? depth : line, b_outer, 0};
+        const int column = work.b.mn_major ? line : k;
+        const int3 at{work.b.mn_major ? k : line, b_outer, 0};
         if (params.divides_rows) {
-          load_box<true>(squares[2 * cluster_rank() + half].address(), params.b, column, at, full);
+          load_box<true>(panels[2 * cluster_rank() + half].address(), params.b, column, at, full);
         } else {
-          load_box(squares[half].address(), params.b, column, at, full);
+          load_box(panels[half].address(), params.b, column, at, full);
         }
       }
-      load_shared_rows(params.a, work.a, squares[2].address(), {first_row, first_row + a_rows},
-                       params.a_box, depth, origin, full);
+      load_shared_rows(params.a, work.a, panels[2].address(), {first_row, first_row + a_rows},
+                       params.a_box, k, origin, full);
     }
   }
-  shared.stage_ring.drain(cursor, cursor.stages());
+  shared.stage_pipeline.drain(state, state.stages());
 }
 
-/// Two warps, which copy the operand whose rows are tokens. A pass copies eight rows of a square,
+/// Two warps, which copy the operand whose rows are tokens. A pass copies eight rows of a panel,
 /// with a chunk for each thread.
 template <class T>
 class Gatherer {
@@ -63,16 +63,16 @@ class Gatherer {
 
   INSTRIDE_DEVICE void run() {
     const Work& work = params_.work;
-    PipelineState<TileFeed::kSlots> tile_cursor;
-    for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
-      cursor_.fit(params_, tile);
+    PipelineState<TileScheduler::kSlots> tile_state;
+    for (Tile tile; (tile = shared_.tiles.warp_take(tile_state)).rows != 0;) {
+      state_.fit(params_, tile);
       tile = params_.own_part(tile);
       if (work.b.tokens != nullptr) {
-        copy_down_depth(work.b, tile, 0, own_block(tile) * kBlockColumns, kBlockColumns);
-      } else if (work.a.depth_outer) {
-        copy_down_depth(work.a, tile, kFirstOfA, tile.first_row, tile.rows);
+        copy_mn_major(work.b, tile, 0, own_block(tile) * kBlockColumns, kBlockColumns);
+      } else if (work.a.mn_major) {
+        copy_mn_major(work.a, tile, kFirstOfA, tile.first_row, tile.rows);
       } else if (tile.steps > 0) {
-        copy_along_depth(work.a, tile);
+        copy_k_major(work.a, tile);
       }
     }
     wait_for_copies();
@@ -81,18 +81,18 @@ class Gatherer {
  private:
   static constexpr int kPasses = 8, kFirstOfA = 4;
 
-  /// Of the thread's rows of a square. A negative one stands for a row of zeros.
+  /// Of the thread's rows of a panel. A negative one stands for a row of zeros.
   struct Tokens {
     int of_pass[kPasses];
   };
 
-  /// The thread's chunks of a square. These are found in an earlier turn of a loop than they are
+  /// The thread's chunks of a panel. These are found in an earlier turn of a loop than they are
   /// used in. Otherwise ptxas passes them all through one register, for which each copy waits.
   struct Sources {
     const char* of_pass[kPasses];
   };
 
-  /// Whether `locate` serves the square that starts at a column.
+  /// Whether `locate` serves the panel that starts at a column.
   static INSTRIDE_DEVICE bool is_plain(const Matrix& matrix, int column) {
     return column >= 0 && column + 64 <= matrix.columns && matrix.row < 1u << 31;
   }
@@ -109,33 +109,33 @@ class Gatherer {
     return sources;
   }
 
-  INSTRIDE_DEVICE std::uint32_t target(const Tile64<T>& square, int pass) const {
-    return square.address() + square.offset(row_, chunk_) + 8 * pass * kPanelRowBytes;
+  INSTRIDE_DEVICE std::uint32_t target(const Tile64<T>& panel, int pass) const {
+    return panel.address() + panel.offset(row_, chunk_) + 8 * pass * kPanelRowBytes;
   }
 
-  /// `across` counts squares from the one that was located.
-  INSTRIDE_DEVICE void copy_plain(const Tile64<T>& square, const Sources& sources,
+  /// `across` counts panels from the one that was located.
+  INSTRIDE_DEVICE void copy_plain(const Tile64<T>& panel, const Sources& sources,
                                   int across) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      copy_async(target(square, pass), sources.of_pass[pass] + across * kPanelRowBytes);
+      copy_async(target(panel, pass), sources.of_pass[pass] + across * kPanelRowBytes);
     }
   }
 
-  INSTRIDE_DEVICE void copy_any(const Tile64<T>& square, const Matrix& matrix, int first_column,
+  INSTRIDE_DEVICE void copy_any(const Tile64<T>& panel, const Matrix& matrix, int first_column,
                                 const Tokens& tokens) const {
     const int column = first_column + 8 * chunk_;
     const int bytes = column < 0 ? 0 : 2 * clamp(matrix.columns - column, 0, 8);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = tokens.of_pass[pass];
-      copy_async(target(square, pass), matrix.at<T>(0, token, 0) + column, token < 0 ? 0 : bytes);
+      copy_async(target(panel, pass), matrix.at<T>(0, token, 0) + column, token < 0 ? 0 : bytes);
     }
   }
 
   /// Every step takes the same tokens, which wait in shared memory. Rows past the tile's repeat its
   /// last.
-  INSTRIDE_DEVICE void copy_along_depth(const Operand& a, const Tile& tile) {
+  INSTRIDE_DEVICE void copy_k_major(const Operand& a, const Tile& tile) {
     const auto token = [&](int pass) {
       return a.tokens[tile.first_row + min(8 * (4 * chunk_ + pass) + row_, tile.rows - 1)];
     };
@@ -143,84 +143,83 @@ class Gatherer {
     if (chunk_ < 4 && tile.rows > 0)
       shared_.tokens[chunk_][row_] = {token(0), token(1), token(2), token(3)};
     __syncwarp();
-    const auto tokens_of = [&](int square) {
-      const int4 low = shared_.tokens[2 * square][row_],
-                 high = shared_.tokens[2 * square + 1][row_];
+    const auto tokens_of = [&](int panel) {
+      const int4 low = shared_.tokens[2 * panel][row_], high = shared_.tokens[2 * panel + 1][row_];
       return Tokens{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     };
 
-    const int squares = ceil_div(tile.rows, 64);
-    int depth = tile.first_depth;
-    Sources sources = locate(a.matrix, depth, tokens_of(0));
-    for (; is_plain(a.matrix, depth); depth += kStepDepth) {
+    const int panels = ceil_div(tile.rows, 64);
+    int k = tile.first_k;
+    Sources sources = locate(a.matrix, k, tokens_of(0));
+    for (; is_plain(a.matrix, k); k += kStepK) {
       fill_stage([&] {
 #pragma unroll 1
-        for (int i = 0; i < squares; ++i) {
-          const bool last = i + 1 == squares;
+        for (int i = 0; i < panels; ++i) {
+          const bool last = i + 1 == panels;
           const Tokens next = tokens_of(last ? 0 : i + 1);
-          copy_plain(shared_.b(cursor_)[kFirstOfA + i], sources, 0);
-          sources = locate(a.matrix, last ? depth + kStepDepth : depth, next);
+          copy_plain(shared_.b(state_)[kFirstOfA + i], sources, 0);
+          sources = locate(a.matrix, last ? k + kStepK : k, next);
         }
       });
     }
-    for (; depth < tile.first_depth + tile.steps * kStepDepth; depth += kStepDepth) {
+    for (; k < tile.first_k + tile.steps * kStepK; k += kStepK) {
       fill_stage([&] {
 #pragma unroll 1
-        for (int i = 0; i < squares; ++i)
-          copy_any(shared_.b(cursor_)[kFirstOfA + i], a.matrix, depth, tokens_of(i));
+        for (int i = 0; i < panels; ++i)
+          copy_any(shared_.b(state_)[kFirstOfA + i], a.matrix, k, tokens_of(i));
       });
     }
   }
 
   /// Each step has tokens of its own, for `width` columns, at most 128, from `first_column`.
-  INSTRIDE_DEVICE void copy_down_depth(const Operand& operand, const Tile& tile, int first_square,
-                                       int first_column, int width) {
-    const int* group_tokens = operand.tokens + tile.depth_origin;
+  INSTRIDE_DEVICE void copy_mn_major(const Operand& operand, const Tile& tile, int first_panel,
+                                     int first_column, int width) {
+    const int* group_tokens = operand.tokens + tile.k_origin;
     Tokens tokens;
-    const auto fetch = [&](int depth) {
+    const auto fetch = [&](int k) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = depth + 8 * pass + row_;
+        const int row = k + 8 * pass + row_;
         tokens.of_pass[pass] = -1;
         if (row >= 0) tokens.of_pass[pass] = group_tokens[row];
       }
     };
-    int depth = tile.first_depth;
-    fetch(depth);
-    for (int left = tile.steps; left > 0; --left, depth += kStepDepth) {
-      const Tile64<T>* squares = shared_.b(cursor_) + first_square;
-      if (depth >= 0 && is_plain(operand.matrix, first_column + (width - 1) / 64 * 64)) {
+    int k = tile.first_k;
+    fetch(k);
+    for (int left = tile.steps; left > 0; --left, k += kStepK) {
+      const Tile64<T>* panels = shared_.b(state_) + first_panel;
+      if (k >= 0 && is_plain(operand.matrix, first_column + (width - 1) / 64 * 64)) {
         const Sources sources = locate(operand.matrix, first_column, tokens);
-        if (left > 1) fetch(depth + kStepDepth);
+        if (left > 1) fetch(k + kStepK);
         fill_stage([&] {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
-            if (64 * i < width) copy_plain(squares[i], sources, i);
+            if (64 * i < width) copy_plain(panels[i], sources, i);
           }
         });
       } else {
         fill_stage([&] {
 #pragma unroll 1
           for (int i = 0; 64 * i < width; ++i)
-            copy_any(squares[i], operand.matrix, first_column + 64 * i, tokens);
+            copy_any(panels[i], operand.matrix, first_column + 64 * i, tokens);
         });
-        if (left > 1) fetch(depth + kStepDepth);
+        if (left > 1) fetch(k + kStepK);
       }
     }
   }
 
   template <class Copies>
   INSTRIDE_DEVICE void fill_stage(Copies copies) {
-    Barrier& full = shared_.stage_ring.acquire(cursor_);
+    Barrier& full = shared_.stage_pipeline.acquire(state_);
     copies();
     full.arrive_after_copies();
-    cursor_.advance();
+    state_.advance();
   }
 
   const Params& params_;
   Storage<T>& shared_;
   const int row_, chunk_;
-  StageCursor cursor_;
+  StageState state_;
 };
 
-}  // namespace instride::gemm::sm90::plain
+}  // namespace instride::gemm::sm90::bf16

@@ -1,4 +1,4 @@
-// The ways in which a warpgroup fills a stage with 64 of a's depth in 16 bits, where TMA cannot.
+// The ways in which a warpgroup fills a stage with 64 of a's K in 16 bits, where TMA cannot.
 #pragma once
 
 #include "device/chunk.cuh"
@@ -7,10 +7,10 @@
 
 namespace instride::gemm::sm90 {
 
-/// Expands half of a step of two slabs. A warp makes 32 rows of one square: 32 lines, or 32 of the
-/// depth if the slabs are stored `Across` that, which only 8-bit ones are.
+/// Dequantises half of a step of two slabs. A warp makes 32 rows of one panel: 32 lines, or 32 of
+/// the K if the slabs are stored `Across` that, which only 8-bit ones are.
 template <class T, class Codec, bool Across>
-class AExpander {
+class ADequantizer {
  public:
   static constexpr int kWarpBytes = 32 * kPanelRowBytes;
 
@@ -20,14 +20,14 @@ class AExpander {
     std::uint32_t scales[Across ? 8 : 1];
   };
 
-  INSTRIDE_DEVICE AExpander(unsigned warp, unsigned lane) : warp_(warp % 4), lane_(lane) {}
+  INSTRIDE_DEVICE ADequantizer(unsigned warp, unsigned lane) : warp_(warp % 4), lane_(lane) {}
 
   INSTRIDE_DEVICE Loaded load(const unsigned char* slabs, const StepScales& scales,
                               unsigned half) const {
     Loaded loaded;
     if constexpr (Across) {
       // A thread has 8 lines, in every fourth row.
-      const unsigned first = warp_ / 2 * kScaledStepDepth + 64 * half + warp_ % 2 * 32;
+      const unsigned first = warp_ / 2 * kQuantizedStepK + 64 * half + warp_ % 2 * 32;
 #pragma unroll
       for (unsigned i = 0; i < 8; ++i) {
         const unsigned row = 4 * i + lane_ / 8, swizzled = lane_ % 8 ^ (2 * i % 4 + lane_ / 16) * 2;
@@ -106,9 +106,9 @@ class TokenCopier {
     }
   }
 
-  /// The next 64 of the depth.
-  INSTRIDE_DEVICE void copy(const Tile64<T>* squares) {
-    const std::uint32_t target = squares->address() + squares->offset(row_, chunk_);
+  /// The next 64 of K.
+  INSTRIDE_DEVICE void copy(const Tile64<T>* panels) {
+    const std::uint32_t target = panels->address() + panels->offset(row_, chunk_);
     const int bytes = 2 * clamp(left_, 0, 8);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

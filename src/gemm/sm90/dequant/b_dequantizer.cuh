@@ -1,4 +1,4 @@
-// Expands b from its slab straight into wgmma's left operand, 32 of the depth at a time.
+// Dequantises b from its slab straight into wgmma's left operand, 32 of K at a time.
 #pragma once
 
 #include "device/chunk.cuh"
@@ -9,16 +9,16 @@
 namespace instride::gemm::sm90 {
 
 /// A warp has 16 lines. A thread has lines g and g + 8 of those, with g = lane / 4, or lines 2g and
-/// 2g + 1 if the slabs are stored `Across` the depth.
+/// 2g + 1 if the slabs are stored `Across` K.
 template <class T, class Decoder, bool Across>
-class BExpander {
+class BDequantizer {
  public:
   using Result = Fragment<T, 32>;
   static constexpr Format kFormat = Decoder::kFormat;
-  static constexpr unsigned kQuarters = kScaledStepDepth / 64;
+  static constexpr unsigned kQuarters = kQuantizedStepK / 64;
 
   /// `warp` is one of the block's eight.
-  INSTRIDE_DEVICE BExpander(unsigned warp, unsigned lane) : warp_(warp % 8), lane_(lane) {}
+  INSTRIDE_DEVICE BDequantizer(unsigned warp, unsigned lane) : warp_(warp % 8), lane_(lane) {}
 
   /// `stage` has the step's two slabs, and then their scales.
   INSTRIDE_DEVICE void begin_step(const unsigned char* stage, unsigned /*step*/) { stage_ = stage; }

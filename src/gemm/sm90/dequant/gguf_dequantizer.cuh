@@ -5,18 +5,18 @@
 
 namespace instride::gemm::sm90 {
 
-/// Has the members of a `BExpander`. A thread has lines g and g + 8 of its warp's 16.
+/// Has the members of a `BDequantizer`. A thread has lines g and g + 8 of its warp's 16.
 template <class T, class Decoder>
-class GgufExpander {
+class GgufDequantizer {
  public:
   using Result = Fragment<T, 32>;
   static constexpr Format kFormat = Decoder::kFormat;
   static constexpr unsigned kQuarters =
-      max(kScaledStepDepth, quant::blocks_of(kFormat).elements) / 64;
+      max(kQuantizedStepK, quant::blocks_of(kFormat).elements) / 64;
 
   /// After the shuffle ptxas keeps what follows from the lane, and does not read it again in a
   /// loop.
-  INSTRIDE_DEVICE GgufExpander(unsigned warp, unsigned lane)
+  INSTRIDE_DEVICE GgufDequantizer(unsigned warp, unsigned lane)
       : warp_(warp % 8), lane_(__shfl_sync(kWholeWarp, lane, lane)) {}
 
   /// A long block's codes go to registers at once. The compiler would load them again after every

@@ -1,11 +1,11 @@
-// What the roles of the expanding kernel share.
+// What the roles of the dequantising kernel share.
 #pragma once
 
 #include "gemm/sm90/consumer_epilogue.cuh"
 
-namespace instride::gemm::sm90::expanding {
+namespace instride::gemm::sm90::dequant {
 
-inline constexpr int kAStages = 4, kCodeStages = 2, kMostBStages = 8, kBRoom = 62 * 1024;
+inline constexpr int kAStages = 4, kAQuantStages = 2, kMostBStages = 8, kBRoom = 62 * 1024;
 
 /// A stage of b is two slabs, and then their scales.
 constexpr int b_stage_bytes_of(Format format) {
@@ -16,7 +16,7 @@ constexpr int b_stages_of(Format format) {
   return min(kBRoom / b_stage_bytes_of(format), kMostBStages);
 }
 
-struct Params : ScaledParams {
+struct Params : QuantizedParams {
   enum class Source : std::uint8_t { plain, gathered, quantized };
 
   Source a_source;
@@ -28,7 +28,7 @@ struct Params : ScaledParams {
 /// a's codes come in steps of 128, also where b's are longer.
 INSTRIDE_DEVICE Range steps_of_a(const Schedule& schedule, const Tile& tile) {
   const Range steps = steps_of(schedule, tile);
-  const int times = schedule.step_depth / kScaledStepDepth;
+  const int times = schedule.step_k / kQuantizedStepK;
   return {times * steps.begin, times * steps.end};
 }
 
@@ -36,20 +36,20 @@ template <class T>
 struct Storage {
   /// a's codes take the last one.
   union AStage {
-    Tile64<T> squares[kMostRows / 64];
-    unsigned char codes[kCodeStages][2][kSlabLines * kScaledStepDepth];
+    Tile64<T> panels[kMostRows / 64];
+    unsigned char codes[kAQuantStages][2][kSlabLines * kQuantizedStepK];
   };
 
   AStage a[kAStages];
   alignas(1024) unsigned char b[kBRoom];
-  ShortPiece<T> pieces[2];
-  StepScales a_scales[kCodeStages];
-  TileFeed tiles;
-  Pipeline<kAStages> a_ring;
-  Pipeline<kCodeStages> code_ring;
-  Pipeline<kMostBStages> b_ring;
+  ShortSubtile<T> subtiles[2];
+  StepScales a_scales[kAQuantStages];
+  TileScheduler tiles;
+  Pipeline<kAStages> a_pipeline;
+  Pipeline<kAQuantStages> a_quant_pipeline;
+  Pipeline<kMostBStages> b_pipeline;
 
-  INSTRIDE_DEVICE unsigned char* a_codes(PipelineState<kCodeStages> at) {
+  INSTRIDE_DEVICE unsigned char* a_quant(PipelineState<kAQuantStages> at) {
     return a[kAStages - 1].codes[at.stage()][0];
   }
 
@@ -58,18 +58,18 @@ struct Storage {
   }
 
   INSTRIDE_DEVICE StepScales& b_scales(const Params& params, PipelineState<kMostBStages> at) {
-    return *reinterpret_cast<StepScales*>(b_slabs(params, at) + 2 * params.b_side.slab_bytes);
+    return *reinterpret_cast<StepScales*>(b_slabs(params, at) + 2 * params.b_quant.slab_bytes);
   }
 
   INSTRIDE_DEVICE void initialize(const Params& params) {
     const bool plain = params.a_source == Params::Source::plain;
     const bool gathered = params.a_source == Params::Source::gathered;
-    tiles.initialize(1 + kProductWarps + (plain ? 1 : gathered ? 4 : 5));
-    a_ring.initialize((gathered ? 1 : 2) * kProductWarps, plain ? 1 : 4);
-    code_ring.initialize(kWarpgroupThreads, 1 + 32);
-    b_ring.initialize(kProductWarps, quant::is_gguf(params.b_side.codes.format) ? 1 : 1 + 32);
+    tiles.initialize(1 + kConsumerWarps + (plain ? 1 : gathered ? 4 : 5));
+    a_pipeline.initialize((gathered ? 1 : 2) * kConsumerWarps, plain ? 1 : 4);
+    a_quant_pipeline.initialize(kWarpgroupThreads, 1 + 32);
+    b_pipeline.initialize(kConsumerWarps, quant::is_gguf(params.b_quant.codes.format) ? 1 : 1 + 32);
     publish_barriers();
   }
 };
 
-}  // namespace instride::gemm::sm90::expanding
+}  // namespace instride::gemm::sm90::dequant

@@ -1,15 +1,17 @@
-// Products of two fp8_block factors that are stored along the depth, on FP8 wgmma.
+// GEMMs of two fp8_block operands that are stored along K, on FP8 wgmma.
 //
-// Warp roles. Blocks run in pairs, one a multiprocessor, until the tiles run out. In warpgroup 0
+// Warp roles. Blocks run in clusters, one an SM, until the tiles run out. In warpgroup 0
 // one warp loads a, one thread claims tiles, and one warp loads b and its scales. Warpgroups 1 and
 // 2 multiply and run the epilogue.
 //
-// Tiles. A pair takes up to 256 rows by 256 columns, and each block half of the columns. A step is
-// one block of 128. A warpgroup takes every other slab of 64 rows: it multiplies the slab's step,
-// and then scales the result into float32 sums while the other warpgroup has the tensor cores.
+// Tiles. A cluster takes up to 256 rows by 256 columns, and each block half of the columns. A step
+// is one block of 128. A warpgroup takes every other slab of 64 rows: it multiplies the slab's
+// step, and then scales the result into float32 accumulators while the other warpgroup has the
+// tensor cores.
 //
-// Barriers. A full and an empty barrier for each slot of the tile feed and for each stage. A stage
-// is empty once the warps of both blocks have read it. A named barrier for each warpgroup's piece.
+// Barriers. A full and an empty barrier for each slot of the tile scheduler and for each stage. A
+// stage is empty once the warps of both blocks have read it. A named barrier for each warpgroup's
+// subtile.
 #pragma once
 
 #include "device/wgmma.cuh"
@@ -19,8 +21,8 @@ namespace instride::gemm::sm90::fp8 {
 
 inline constexpr int kStages = 4;
 
-struct Params : ScaledParams {
-  bool in_squares;  ///< Each half of a block's columns lies in one of b's squares.
+struct Params : QuantizedParams {
+  bool in_squares;  ///< Each half of a block's columns lies in one of b's panels.
 };
 
 template <class T>
@@ -31,46 +33,47 @@ struct Storage {
   };
 
   Stage stages[kStages];
-  ShortPiece<T> pieces[2];
+  ShortSubtile<T> subtiles[2];
   /// In the order of `place_by_thread`. There is no room for a's, which go straight to registers.
   alignas(16) float b_scales[kStages][kBlockColumns];
-  TileFeed tiles;
-  Pipeline<kStages> ring;
+  TileScheduler tiles;
+  Pipeline<kStages> pipeline;
 
   INSTRIDE_DEVICE void initialize(bool in_squares) {
-    tiles.initialize(2 + kProductWarps);
-    ring.initialize(2 * kProductWarps, 2 + (in_squares ? 2 : 32));
+    tiles.initialize(2 + kConsumerWarps);
+    pipeline.initialize(2 * kConsumerWarps, 2 + (in_squares ? 2 : 32));
     publish_barriers();
   }
 };
 
 /// A whole warp.
 template <class T>
-INSTRIDE_DEVICE void load_a(const ScaledParams& params, Storage<T>& shared) {
-  PipelineState<TileFeed::kSlots> tile_cursor;
-  PipelineState<kStages> cursor;
-  for (Tile tile; (tile = shared.tiles.warp_take(tile_cursor)).rows != 0;) {
+INSTRIDE_DEVICE void load_a(const QuantizedParams& params, Storage<T>& shared) {
+  PipelineState<TileScheduler::kSlots> tile_state;
+  PipelineState<kStages> state;
+  for (Tile tile; (tile = shared.tiles.warp_take(tile_state)).rows != 0;) {
     const Range steps = steps_of(params.work.schedule, tile);
-    const SlabLoader loader(params.a_side, params.a, params.work.a, params.a_side.stretch_of(tile));
-    for (int step = steps.begin; step < steps.end; ++step, cursor.advance()) {
-      Barrier& full = shared.ring.acquire(cursor);
+    const SlabLoader loader(params.a_quant, params.a, params.work.a,
+                            params.a_quant.stretch_of(tile));
+    for (int step = steps.begin; step < steps.end; ++step, state.advance()) {
+      Barrier& full = shared.pipeline.acquire(state);
       __syncwarp();
       if (elect_one()) {
         full.arrive_expecting(ceil_div(tile.rows, kSlabLines) * sizeof(Tile64<Fp8>));
-        loader.load<true>(shared.stages[cursor.stage()].a[cluster_rank()].address(),
+        loader.load<true>(shared.stages[state.stage()].a[cluster_rank()].address(),
                           2 * sizeof(Tile64<Fp8>), own_lines_of_a(tile), own_slabs_of_a(tile), step,
                           full);
       }
       __syncwarp();
     }
   }
-  shared.ring.drain(cursor, kStages);
+  shared.pipeline.drain(state, kStages);
 }
 
 /// A `ScaleLoader` for when only the first line of each slab is needed. Two lanes take one each.
 class SquareScaleLoader {
  public:
-  INSTRIDE_DEVICE SquareScaleLoader(const QuantizedSide& side, const quant::Stretch& stretch,
+  INSTRIDE_DEVICE SquareScaleLoader(const QuantizedSource& side, const quant::Stretch& stretch,
                                     int2 lines, int line_end, int first_step)
       : side_(side),
         line_(lane_index() == 0 ? lines.x : lines.y),
@@ -88,59 +91,59 @@ class SquareScaleLoader {
   }
 
  private:
-  const QuantizedSide& side_;
+  const QuantizedSource& side_;
   const int line_, bytes_;
   const float* source_;
 };
 
 template <class T>
-class Multiplier {
+class Consumer {
  public:
   static constexpr bool kCopies = false, kTransposed = false;
 
-  INSTRIDE_DEVICE Multiplier(const Params& params, Storage<T>& shared, int warp)
+  INSTRIDE_DEVICE Consumer(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warpgroup_(warp / 4), warp_(warp % 4) {}
 
   INSTRIDE_DEVICE void run() {
-    PipelineState<TileFeed::kSlots> tile_cursor;
-    for (Tile tile; (tile = shared_.tiles.warp_take(tile_cursor)).rows != 0;) {
-      Sums sums = {};
-      params_.in_squares ? multiply<true>(sums, tile) : multiply<false>(sums, tile);
-      SumsFinisher<T, Params, Multiplier>{params_, tile, piece(), warpgroup_, *this}.finish(
-          sums, params_.work.finish.alpha);
+    PipelineState<TileScheduler::kSlots> tile_state;
+    for (Tile tile; (tile = shared_.tiles.warp_take(tile_state)).rows != 0;) {
+      Accumulators acc = {};
+      params_.in_squares ? multiply<true>(acc, tile) : multiply<false>(acc, tile);
+      ConsumerEpilogue<T, Params, Consumer>{params_, tile, subtile(), warpgroup_, *this}.finish(
+          acc, params_.work.epilogue.alpha);
     }
     wait_for_bulk_reads();
   }
 
-  INSTRIDE_DEVICE void meet() const { device::named_sync<kWarpgroupThreads>(warpgroup_); }
+  INSTRIDE_DEVICE void sync() const { device::named_sync<kWarpgroupThreads>(warpgroup_); }
 
-  INSTRIDE_DEVICE SumsPlace place_of(const Tile& tile, int half, int lane) const {
+  INSTRIDE_DEVICE AccumulatorPlace place_of(const Tile& tile, int half, int lane) const {
     const int row = 128 * half + 64 * warpgroup_ + 16 * warp_ + lane / 4;
     return {own_block(tile), {row, row + 8}, 0};
   }
 
   INSTRIDE_DEVICE void stage(const Fragment<T, 128>& half) const {
-    warp_store(piece().narrow, 16 * warp_, half);
+    warp_store(subtile().narrow, 16 * warp_, half);
   }
 
-  INSTRIDE_DEVICE void stage_wide(const Sums& sums, int round) const {
+  INSTRIDE_DEVICE void stage_wide(const Accumulators& acc, int round) const {
     if (warp_ / 2 != round % 2) return;
-    const int row = unhoisted(16 * (warp_ % 2) + sums->row(0));
+    const int row = unhoisted(16 * (warp_ % 2) + acc->row(0));
 #pragma unroll
     for (int i = 0; i < 64; i += 2) {
-      reinterpret_cast<float2&>(piece().wide_at(row + i % 4 * 4, sums->column(i / 4 * 2))) = {
-          sums[0].values[i], sums[0].values[i + 1]};
+      reinterpret_cast<float2&>(subtile().wide_at(row + i % 4 * 4, acc->column(i / 4 * 2))) = {
+          acc[0].values[i], acc[0].values[i + 1]};
     }
   }
 
-  INSTRIDE_DEVICE void move_on(Sums& sums, int round) const {
-    if (round == 1) sums[0] = sums[1];
+  INSTRIDE_DEVICE void move_on(Accumulators& acc, int round) const {
+    if (round == 1) acc[0] = acc[1];
   }
 
  private:
-  /// For the thread's two rows of a slab: a's scales, and in squares those times b's for each half
+  /// For the thread's two rows of a slab: a's scales, and in panels those times b's for each half
   /// of the columns.
-  struct Factors {
+  struct Scales {
     float of[2][2];
   };
 
@@ -163,62 +166,62 @@ class Multiplier {
     }
   };
 
-  INSTRIDE_DEVICE ShortPiece<T>& piece() const { return shared_.pieces[warpgroup_]; }
+  INSTRIDE_DEVICE ShortSubtile<T>& subtile() const { return shared_.subtiles[warpgroup_]; }
 
   template <bool InSquares>
-  INSTRIDE_DEVICE void multiply(Sums& sums, const Tile& tile) {
+  INSTRIDE_DEVICE void multiply(Accumulators& acc, const Tile& tile) {
     const Range steps = steps_of(params_.work.schedule, tile);
     const int own_rows = tile.rows - 64 * warpgroup_;
     if (own_rows > 0 && steps.size() > 0) {
-      return own_rows > 128 ? take_steps<InSquares, 2>(sums, tile, steps)
-                            : take_steps<InSquares, 1>(sums, tile, steps);
+      return own_rows > 128 ? main_loop<InSquares, 2>(acc, tile, steps)
+                            : main_loop<InSquares, 1>(acc, tile, steps);
     }
 #pragma unroll 1
-    for (int left = steps.size(); left > 0; --left, cursor_.advance()) {
-      shared_.ring.wait(cursor_);
-      release(cursor_);
+    for (int left = steps.size(); left > 0; --left, state_.advance()) {
+      shared_.pipeline.wait(state_);
+      release(state_);
     }
   }
 
-  /// Only the promotion lies between one product's end and the next one's start. All else is done
-  /// while a product runs, and in the turn before it is needed: ptxas would move it to its use.
+  /// Only the promotion lies between one GEMM's end and the next one's start. All else is done
+  /// while a GEMM runs, and in the turn before it is needed: ptxas would move it to its use.
   template <bool InSquares, int Slabs>
-  INSTRIDE_DEVICE void take_steps(Sums& sums, const Tile& tile, Range steps) {
+  INSTRIDE_DEVICE void main_loop(Accumulators& acc, const Tile& tile, Range steps) {
     const int lane = unhoisted(lane_index()) & 31;
     const int row = min(64 * warpgroup_ + 16 * warp_ + lane / 4, tile.rows - 1);
-    const quant::Lines& strides = params_.a_side.codes.scales;
-    // a is not in squares.
+    const quant::Lines& strides = params_.a_quant.codes.scales;
+    // a is not in panels.
     const float* source = static_cast<const float*>(strides.data) +
-                          params_.a_side.stretch_of(tile).scales.first +
+                          params_.a_quant.stretch_of(tile).scales.first +
                           static_cast<unsigned>(tile.first_row + row) * strides.line +
                           static_cast<unsigned>(steps.begin + lane % 4) * strides.along;
     RowScales<Slabs> scales{source, tile.rows - 1 - row, steps.size() - lane % 4, {}};
     scales.fetch(strides);
 
     Accumulator<128> part;
-    Factors factors[Slabs];
+    Scales step_scales[Slabs];
     const auto begin_step = [&](int done) {
       start(part, 0);
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab)
-        factors[slab] = factors_of<InSquares>(scales.of[slab], done);
+        step_scales[slab] = scales_of<InSquares>(scales.of[slab], done);
     };
-    shared_.ring.wait(cursor_);
+    shared_.pipeline.wait(state_);
     begin_step(0);
 #pragma unroll 1
     for (int done = 1;; ++done) {
       if constexpr (Slabs == 2) {
-        promote<InSquares>(sums[0], part, factors[0], cursor_);
+        promote<InSquares>(acc[0], part, step_scales[0], state_);
         start(part, 1);
       }
-      const PipelineState<kStages> at = cursor_;
-      cursor_.advance();
+      const PipelineState<kStages> at = state_;
+      state_.advance();
       if (done == steps.size()) {
-        promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
+        promote<InSquares>(acc[Slabs - 1], part, step_scales[Slabs - 1], at);
         return release(at);
       }
-      shared_.ring.wait(cursor_);
-      promote<InSquares>(sums[Slabs - 1], part, factors[Slabs - 1], at);
+      shared_.pipeline.wait(state_);
+      promote<InSquares>(acc[Slabs - 1], part, step_scales[Slabs - 1], at);
       begin_step(done);
       release(at);
       if (done % 4 == 3) scales.fetch(strides);
@@ -226,34 +229,34 @@ class Multiplier {
   }
 
   INSTRIDE_DEVICE void start(Accumulator<128>& part, int slab) const {
-    const auto& stage = shared_.stages[cursor_.stage()];
+    const auto& stage = shared_.stages[state_.stage()];
     wgmma_start(part, k_major(stage.a[2 * slab + warpgroup_]), k_major(stage.b), false);
   }
 
   template <bool InSquares>
-  INSTRIDE_DEVICE Factors factors_of(const float (&of_quad)[2], int done) const {
-    Factors factors;
+  INSTRIDE_DEVICE Scales scales_of(const float (&of_quad)[2], int done) const {
+    Scales step_scales;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float of_a = __shfl_sync(kWholeWarp, of_quad[row], done, 4);
 #pragma unroll
       for (int half = 0; half < (InSquares ? 2 : 1); ++half) {
-        factors.of[half][row] =
-            InSquares ? of_a * shared_.b_scales[cursor_.stage()][64 * half] : of_a;
+        step_scales.of[half][row] =
+            InSquares ? of_a * shared_.b_scales[state_.stage()][64 * half] : of_a;
       }
     }
-    return factors;
+    return step_scales;
   }
 
   /// Waits for `part`, and adds it.
   template <bool InSquares>
-  INSTRIDE_DEVICE void promote(Accumulator<128>& sums, Accumulator<128>& part,
-                               const Factors& factors, PipelineState<kStages> at) const {
+  INSTRIDE_DEVICE void promote(Accumulator<128>& acc, Accumulator<128>& part,
+                               const Scales& step_scales, PipelineState<kStages> at) const {
     if constexpr (InSquares) {
       wgmma_wait<0>(part);
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
-        sums.values[i] = fmaf(part.values[i], factors.of[i / 32][i / 2 % 2], sums.values[i]);
+        acc.values[i] = fmaf(part.values[i], step_scales.of[i / 32][i / 2 % 2], acc.values[i]);
       }
     } else {
       constexpr int kAhead = 3;
@@ -268,41 +271,41 @@ class Multiplier {
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
         if (i % 8 == 0 && i / 8 + kAhead < 8) load(i / 8 + kAhead);
-        const float both = factors.of[0][i / 2 % 2] * fours[i / 8][i / 4 % 2 * 2 + i % 2];
-        sums.values[i] = fmaf(part.values[i], both, sums.values[i]);
+        const float both = step_scales.of[0][i / 2 % 2] * fours[i / 8][i / 4 % 2 * 2 + i % 2];
+        acc.values[i] = fmaf(part.values[i], both, acc.values[i]);
       }
     }
-    pin(sums);
+    pin(acc);
   }
 
   INSTRIDE_DEVICE void release(PipelineState<kStages> at) const {
     __syncwarp();
-    shared_.ring.warp_release_in_cluster(at);
+    shared_.pipeline.warp_release_in_cluster(at);
   }
 
   const Params& params_;
   Storage<T>& shared_;
   const int warpgroup_, warp_;
-  PipelineState<kStages> cursor_;
+  PipelineState<kStages> state_;
 };
 
 template <class T>
 __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
-    product_kernel(const __grid_constant__ Params params) {
-  constexpr int kAtLaunch = 168, kLoaderRegisters = 40, kMultiplierRegisters = 232;
+    gemm_kernel(const __grid_constant__ Params params) {
+  constexpr int kAtLaunch = 168, kProducerRegisters = 40, kConsumerRegisters = 232;
   auto& shared = shared_storage<Storage<T>>();
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.initialize(params.in_squares);
   if (threadIdx.x == 32) prefetch_tensor_map(params.a);
   if (threadIdx.x == 64) prefetch_tensor_map(params.b);
-  const Tile first = begin_pair(params.work, warp);
+  const Tile first = begin_cluster(params.work, warp);
 
   if (warp < 4) {
-    set_registers<kLoaderRegisters, kAtLaunch>();
+    set_registers<kProducerRegisters, kAtLaunch>();
     if (warp == 0) {
       load_a(params, shared);
     } else if (warp == 1) {
-      claim_tiles(params.work, shared.tiles, first);
+      schedule_tiles(params.work, shared.tiles, first);
     } else if (warp == 2) {
       const auto slabs = [&](PipelineState<kStages> at) {
         return shared.stages[at.stage()].b.address();
@@ -311,25 +314,26 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
         return reinterpret_cast<std::uint32_t*>(shared.b_scales[at.stage()]) +
                place_by_thread(lane_index());
       };
-      params.in_squares ? load_b_codes<SquareScaleLoader>(params, shared.tiles, shared.ring,
-                                                          kStages, slabs, scales)
-                        : load_b_codes(params, shared.tiles, shared.ring, kStages, slabs, scales);
+      params.in_squares
+          ? load_quantized_b<SquareScaleLoader>(params, shared.tiles, shared.pipeline, kStages,
+                                                slabs, scales)
+          : load_quantized_b(params, shared.tiles, shared.pipeline, kStages, slabs, scales);
     }
   } else {
-    set_registers<kMultiplierRegisters, kAtLaunch>();
-    Multiplier<T>(params, shared, warp - 4).run();
+    set_registers<kConsumerRegisters, kAtLaunch>();
+    Consumer<T>(params, shared, warp - 4).run();
   }
 }
 
 template <class T>
-Status multiply(const Work& work, const Product& product, const Launch& launch) {
+Status multiply(const Work& work, const Gemm& gemm, const Launch& launch) {
   Params params{};
   params.work = work;
-  params.in_squares = product.b_codes->problem.squares &&
-                      !(work.finish.spreads() && work.finish.glu.run.value() % 64 != 0);
-  INSTRIDE_TRY(set_sides(params, product));
+  params.in_squares = gemm.b_quant->problem.squares &&
+                      !(work.epilogue.spreads() && work.epilogue.glu.run.value() % 64 != 0);
+  INSTRIDE_TRY(set_sources(params, gemm));
   INSTRIDE_TRY(map_out(params));
-  return launch_pairs<product_kernel<T>, Storage<T>>(3, params, launch);
+  return launch_clusters<gemm_kernel<T>, Storage<T>>(3, params, launch);
 }
 
 }  // namespace instride::gemm::sm90::fp8
