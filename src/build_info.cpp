@@ -3,7 +3,7 @@
 #include "build_config.hpp"
 #include "cache/host/support.hpp"
 #include "gemm/host/support.hpp"
-#include "quant/support.hpp"
+#include "quant/host/support.hpp"
 #include "sparse/host/support.hpp"
 
 namespace instride {

@@ -28,7 +28,7 @@ INSTRIDE_PORTABLE float float_of(std::uint32_t bits) {
 }
 
 /// Byte i of the result is the byte of (a, b) that hexadecimal digit i of `picks` names.
-INSTRIDE_PORTABLE std::uint32_t pick_bytes(std::uint32_t a, std::uint32_t b, std::uint32_t picks) {
+INSTRIDE_PORTABLE std::uint32_t byte_perm(std::uint32_t a, std::uint32_t b, std::uint32_t picks) {
 #ifdef __CUDA_ARCH__
   return __byte_perm(a, b, picks);
 #else
@@ -40,7 +40,7 @@ INSTRIDE_PORTABLE std::uint32_t pick_bytes(std::uint32_t a, std::uint32_t b, std
 }
 
 /// These two give `bound` for a `value` of NaN.
-INSTRIDE_PORTABLE float capped(float value, float bound) {
+INSTRIDE_PORTABLE float min_number(float value, float bound) {
 #ifdef __CUDA_ARCH__
   return fminf(value, bound);
 #else
@@ -48,7 +48,7 @@ INSTRIDE_PORTABLE float capped(float value, float bound) {
 #endif
 }
 
-INSTRIDE_PORTABLE float raised(float value, float bound) {
+INSTRIDE_PORTABLE float max_number(float value, float bound) {
 #ifdef __CUDA_ARCH__
   return fmaxf(value, bound);
 #else
@@ -89,12 +89,12 @@ struct Float8 : SmallFloat<ExponentBits, 7 - ExponentBits, FirstSpecial> {
     constexpr std::uint32_t kLeastNormal = Float8::kRebias + (1U << 23);
     const float magnitude = fabsf(value) > Float8::kLargest ? Float8::kLargest : fabsf(value);
     const std::uint32_t binade = max(bits_of(magnitude) & kInfinityBits, kLeastNormal);
-    // Floats just above this are as far apart as the binade's codes, so the addition rounds.
+    // Floats just above this are as far apart as the binade's quants, so the addition rounds.
     const std::uint32_t base = binade + (Float8::kShift << 23);
     const std::uint32_t steps = bits_of(magnitude + float_of(base)) - base;
     const std::uint32_t code = steps + ((binade - kLeastNormal) >> Float8::kShift);
     // NaN takes a huge number of steps, and counts as positive.
-    return min(code, 0x7fU) | (bits_of(capped(value, 1)) >> 24 & 0x80U);
+    return min(code, 0x7fU) | (bits_of(min_number(value, 1)) >> 24 & 0x80U);
   }
 
   static INSTRIDE_PORTABLE std::uint32_t encode_pair(float low, float high) {
@@ -117,8 +117,8 @@ struct E2M1 : SmallFloat<2, 1, 8> {
     // it does not matter whether the compiler fuses them.
     constexpr float kBase = 0x1p23F;
     const float m = fabsf(value);
-    const float code =
-        capped(capped(m * 2 + kBase, m + (kBase + 2)), capped(m * 0.5F + (kBase + 4), kBase + 7));
+    const float code = min_number(min_number(m * 2 + kBase, m + (kBase + 2)),
+                                  min_number(m * 0.5F + (kBase + 4), kBase + 7));
     return bits_of(code) - bits_of(kBase);
   }
 };

@@ -3,7 +3,7 @@
 
 #include <climits>
 
-#include "quant/formats.hpp"
+#include "quant/formats/list.hpp"
 #include "quant/offsets.hpp"
 #include "quant/scales.hpp"
 
@@ -46,7 +46,7 @@ struct Groups {
 };
 
 /// What has one run of blocks in each line: a matrix of a stack, or a group.
-struct Stretch {
+struct Segment {
   int first = 0;  ///< Of a line's positions in the data.
   int length = 0;
   ScaleMatrix scales;
@@ -55,8 +55,8 @@ struct Stretch {
 };
 
 struct Tile {
-  Stretch stretch;
-  Range lines, positions;  ///< Positions count from the stretch's start.
+  Segment segment;
+  Range lines, positions;  ///< Positions count from the segment's start.
   /// From either of these on the values count as 0, and are not read.
   int zero_line = 0, zero_position = 0;
   /// The scales that quantising this tile writes, padding included.
@@ -103,8 +103,8 @@ struct Problem {
     if (is_rest && (padded || index > groups.count)) return {};
     const int first = (along - (grouped ? end_before(index).tiles : 0)) * kTile;
 
-    Tile tile{stretch(index), {first_line, min(first_line + kTile, lines)}, {}};
-    const int end = min(first + kTile, tile.stretch.length);
+    Tile tile{segment(index), {first_line, min(first_line + kTile, lines)}, {}};
+    const int end = min(first + kTile, tile.segment.length);
     tile.positions = {first, padded ? first + kTile : end};
     tile.zero_line = tile.lines.end;
     if (lines_in_groups || is_rest) {
@@ -129,10 +129,10 @@ struct Problem {
   /// The same values as a tile of the problem that this one `crosses`. Such tiles leave out the
   /// lines that only pad packed scales.
   INSTRIDE_PORTABLE Tile crossing(const Tile& other) const {
-    const Stretch& group = other.stretch;
+    const Segment& group = other.segment;
     const Range own{group.origin + other.positions.begin,
                     group.origin + min(other.positions.end, group.length)};
-    return {stretch(0),
+    return {segment(0),
             own,
             other.lines,
             group.origin + other.zero_position,
@@ -143,11 +143,11 @@ struct Problem {
   }
 
   /// `index` is a group if `grouped`, and otherwise a matrix.
-  INSTRIDE_PORTABLE Stretch stretch(int index) const {
+  INSTRIDE_PORTABLE Segment segment(int index) const {
     const GroupEnd before = grouped ? end_before(index) : GroupEnd{};
     const int matrix = grouped ? 0 : index;
     const int size = (grouped ? groups.ends[index].elements : length) - before.elements;
-    Stretch own{padded ? before.tiles * kTile : before.elements, size, {}, matrix, before.elements};
+    Segment own{padded ? before.tiles * kTile : before.elements, size, {}, matrix, before.elements};
     if (packed) {
       // Groups have blocks of 32, so that a tile has one tile of scales.
       const std::int64_t earlier = std::int64_t{before.tiles} * tiles_across.value() * kPackedBytes;
@@ -161,7 +161,7 @@ struct Problem {
 
   /// Whether a group's scales pass the end of the buffer, which makes its values NaN. Only the
   /// offsets say how many packed scales the groups need, and the host never sees them.
-  INSTRIDE_PORTABLE bool lacks_scales(const Stretch& in) const {
+  INSTRIDE_PORTABLE bool lacks_scales(const Segment& in) const {
     return grouped && packed && in.length > 0 &&
            in.scales.first + tiles_across.value() * in.scales.line_stride > scale_count;
   }
@@ -182,15 +182,15 @@ struct Problem {
     return block.divide(elements + block.value() - 1);
   }
 
-  // In these two, positions and blocks count from the stretch's start.
-  INSTRIDE_PORTABLE std::int64_t value_index(const Stretch& in, int line, int position) const {
+  // In these two, positions and blocks count from the segment's start.
+  INSTRIDE_PORTABLE std::int64_t value_index(const Segment& in, int line, int position) const {
     position += in.origin;
     if (sources == nullptr) return values.index(in.matrix, line, position);
     return grouped ? values.index(0, line, sources[position])
                    : values.index(in.matrix, sources[line], position);
   }
 
-  INSTRIDE_PORTABLE std::int64_t scale_index(const Stretch& in, int line, int which) const {
+  INSTRIDE_PORTABLE std::int64_t scale_index(const Segment& in, int line, int which) const {
     return in.scales.index(squares ? static_cast<unsigned>(line) / kTile : line, which);
   }
 

@@ -1,6 +1,6 @@
 // The copies that a precision lowers to, and which quantised operands sm90 serves.
 #include "gemm_site.hpp"
-#include "quant/validate.hpp"
+#include "quant/host/validate.hpp"
 
 namespace instride::test {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "gemm/host/operands.hpp"
 #include "gemm_call.hpp"
-#include "quant/validate.hpp"
+#include "quant/host/validate.hpp"
 
 namespace instride::test {
 namespace {

@@ -4,13 +4,13 @@
 #include "gemm/sm80/dequant/thread_tile.hpp"
 #include "gemm_call.hpp"
 #include "quant/gpu/batch.hpp"
-#include "quant_patches.hpp"
+#include "quant_thread_tiles.hpp"
 
 namespace instride::gemm {
 namespace {
 
 using namespace test;
-using quant::kRun;
+using quant::kVector;
 using quant::Problem;
 
 /// A call that has run on the CPU.
@@ -42,7 +42,7 @@ std::vector<float> used_values(const Problem& p) {
     const int end = p.padded ? tile.positions.end : tile.zero_position;
     for (int line = tile.lines.begin; line < tile.zero_line; ++line) {
       for (int position = tile.positions.begin; position < end; ++position) {
-        values.push_back(quant::dequantized({p, tile.stretch, line, position}));
+        values.push_back(quant::dequantized({p, tile.segment, line, position}));
       }
     }
   }
@@ -57,7 +57,7 @@ int check_batch(const Finished& call) {
   for (const auto& problem : call.program.quantizations) {
     if (problem) list.push_back(&*problem);
   }
-  quant::gpu::Batch<quant::gpu::kMostProblems> batch(list, nullptr);
+  quant::gpu::Batch<quant::gpu::kMaxProblems> batch(list, nullptr);
   for (Problem& p : std::span(batch.problems).first(list.size())) {
     for (void** data : {&p.data.data, &p.scales.data}) {
       *data = &copy.at(static_cast<const std::uint8_t*>(*data) - original);
@@ -66,11 +66,11 @@ int check_batch(const Finished& call) {
   for (int block = 0; block < batch.blocks(); ++block) {
     const auto own = batch.share(block);
     const Problem& p = batch.problems[own.problem];
-    quant::with_codec(p.format, [&]<class Codec>() {
-      quant::quantize_by_patches<Codec>(p, p.tile(own.tile));
+    quant::with_encoder(p.format, [&]<class Encoder>() {
+      quant::quantize_by_thread_tiles<Encoder>(p, p.tile(own.tile));
       if (!batch.crossed[own.problem]) return;
       const Problem& rows = batch.problems[own.problem - 1];
-      quant::quantize_by_patches<Codec>(rows, rows.crossing(p.tile(own.tile)));
+      quant::quantize_by_thread_tiles<Encoder>(rows, rows.crossing(p.tile(own.tile)));
     });
   }
   for (std::size_t i = 0; i < list.size(); ++i) {
@@ -161,17 +161,17 @@ class Tiles {
   Panels load(const sm80::DequantSource& source, const sm80::OperandTile& side, int k) {
     Panels panels{};
     if (!source.present) return plain_panels(side, k);
-    const quant::Stretch stretch = sm80::ThreadTile::stretch_of(source, side.tile);
+    const quant::Segment segment = sm80::ThreadTile::segment_of(source, side.tile);
     const float divisor = source.problem.format == Format::nvfp4 ? *source.problem.tensor_scale : 1;
     for (int thread = 0; thread < 128; ++thread) {
-      const sm80::ThreadTile thread_tile(source, stretch, side, k, thread);
+      const sm80::ThreadTile thread_tile(source, segment, side, k, thread);
       if (thread_tile.rows() > 0) ++(thread_tile.is_whole() ? whole_tiles : other_tiles);
       for (int row = 0; row < thread_tile.rows(); ++row) {
-        float values[kRun];
+        float values[kVector];
         read(source, thread_tile, row, values);
-        for (int i = 0; i < kRun; ++i) {
+        for (int i = 0; i < kVector; ++i) {
           int line = sm80::ThreadTile::row_of(thread) + row,
-              along = kRun * sm80::ThreadTile::chunk_of(thread) + i;
+              along = kVector * sm80::ThreadTile::chunk_of(thread) + i;
           if (side.operand.mn_major) std::swap(line, along);
           panels[64 * sm80::ThreadTile::panel_of(thread) + line][along] = values[i] / divisor;
         }
@@ -181,22 +181,23 @@ class Tiles {
   }
 
   static void read(const sm80::DequantSource& source, const sm80::ThreadTile& thread_tile, int row,
-                   float (&values)[kRun]) {
-    for (int i = 0; i < kRun && !thread_tile.is_whole(); ++i) values[i] = thread_tile.value(row, i);
+                   float (&values)[kVector]) {
+    for (int i = 0; i < kVector && !thread_tile.is_whole(); ++i)
+      values[i] = thread_tile.value(row, i);
     if (!thread_tile.is_whole()) return;
-    quant::with_decoder(source.problem.format, [&]<class Decoder>() {
-      if constexpr (quant::is_gguf(Decoder::kFormat)) {
-        thread_tile.decode<Decoder>(thread_tile.block(row), values);
+    quant::with_format(source.problem.format, [&]<class Traits>() {
+      if constexpr (quant::is_gguf(Traits::kFormat)) {
+        thread_tile.decode<Traits>(thread_tile.block(row), values);
       } else {
-        constexpr int kBits = Decoder::Element::kBits;
+        constexpr int kBits = Traits::Element::kBits;
         sm80::Fetched fetched{};
         thread_tile.fetch(fetched);
-        const std::uint64_t codes =
-            source.lengthwise ? fetched.codes<kBits, true>(row) : fetched.codes<kBits, false>(row);
-        for (int i = 0; i < kRun; ++i) {
-          values[i] = Decoder::decode(
-              codes >> kBits * i & ((1U << kBits) - 1),
-              fetched.scale<typename Decoder::Scale>(source.lengthwise ? row : i), 1);
+        const std::uint64_t quants = source.lengthwise ? fetched.quants<kBits, true>(row)
+                                                       : fetched.quants<kBits, false>(row);
+        for (int i = 0; i < kVector; ++i) {
+          values[i] =
+              Traits::decode(quants >> kBits * i & ((1U << kBits) - 1),
+                             fetched.scale<typename Traits::Scale>(source.lengthwise ? row : i), 1);
         }
       }
     });

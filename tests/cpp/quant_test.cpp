@@ -2,8 +2,8 @@
 #include <instride/quant.hpp>
 
 #include "memory.hpp"
-#include "quant/lower.hpp"
-#include "quant_patches.hpp"
+#include "quant/host/lower.hpp"
+#include "quant_thread_tiles.hpp"
 
 namespace instride::quant {
 namespace {
@@ -39,7 +39,7 @@ TEST(Formats, CastsRoundToEvenAndSaturate) {
   static_assert(E4M3::kSmallest == 0x1p-9F && E5M2::kSmallest == 0x1p-16F);
   check_every_code<E4M3>(0x7e, E4M3::encode);
   check_every_code<E5M2>(0x7b, E5M2::encode);
-  check_every_code<E2M1>(7, [](float x) { return encode_run(Mxfp4(5, 1), {x}); });
+  check_every_code<E2M1>(7, [](float x) { return encode_vector(Mxfp4(5, 1), {x}); });
   EXPECT_TRUE(std::isnan(E4M3::decode(0x7f)));
   EXPECT_EQ(E5M2::decode(0xfc), -kInfinity);
 }
@@ -53,9 +53,9 @@ TEST(Formats, ScalesFollowTheirRules) {
   EXPECT_EQ(Nvfp4::tensor_scale_for(0), 1);
   EXPECT_EQ(Nvfp4::tensor_scale_for(2), 1344);
   EXPECT_EQ(Nvfp4(2, 1344).scale, 0x7e);
-  EXPECT_EQ(encode_run(Nvfp4(kInfinity, 1), {-kInfinity, kNan, -448}), 0U);
+  EXPECT_EQ(encode_vector(Nvfp4(kInfinity, 1), {-kInfinity, kNan, -448}), 0U);
   EXPECT_EQ(Nvfp4(kInfinity, 1).scale, 0x7f);
-  EXPECT_EQ(encode_run(Nvfp4(0, 1), {-0.0F}), 0U);
+  EXPECT_EQ(encode_vector(Nvfp4(0, 1), {-0.0F}), 0U);
   EXPECT_EQ(Fp8Block(0, 1).scale, FLT_MIN);
   EXPECT_TRUE(std::isnan(Fp8Block(kInfinity, 1).scale));
 }
@@ -85,7 +85,7 @@ void check_transposition() {
   using Element = std::conditional_t<Words == 4, std::uint16_t, std::uint32_t>;
   std::array<Element, 64> elements{};
   for (int i = 0; i < 64; ++i) elements[i] = 257 * i + 1;
-  std::uint32_t runs[kRun][Words];
+  std::uint32_t runs[kVector][Words];
   std::memcpy(runs, elements.data(), sizeof runs);
   gpu::transpose(runs);
   std::memcpy(elements.data(), runs, sizeof runs);
@@ -146,7 +146,8 @@ class Quantize : public testing::Test {
       for (int i = 0; i < p.scale_count; ++i) p.clear_scale(line, i);
     }
     for (int number = 0; number <= p.tiles; ++number) {
-      with_codec(q.format, [&]<class Codec>() { quantize_by_patches<Codec>(p, p.tile(number)); });
+      with_encoder(q.format,
+                   [&]<class Encoder>() { quantize_by_thread_tiles<Encoder>(p, p.tile(number)); });
     }
     EXPECT_TRUE(contents(q.data) == contents(expected.data));
     EXPECT_TRUE(contents(q.scales.value_or(x)) == contents(expected.scales.value_or(x)));

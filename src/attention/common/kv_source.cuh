@@ -3,7 +3,7 @@
 
 #include "attention/common/schedule.hpp"
 #include "device/copy.cuh"
-#include "quant/gpu/expand.cuh"
+#include "quant/gpu/convert.cuh"
 
 namespace instride::attention {
 
@@ -154,8 +154,8 @@ struct WarpCachedRows {
           return reinterpret_cast<uint4&>(target.bytes[target.offset(row, chunk + half)]);
         };
         const uint4 codes = values(0);
-        values(0) = quant::expand_e4m3<T>(codes.x, codes.y);
-        values(1) = quant::expand_e4m3<T>(codes.z, codes.w);
+        values(0) = quant::convert_e4m3<T>(codes.x, codes.y);
+        values(1) = quant::convert_e4m3<T>(codes.z, codes.w);
       }
     }
     __syncwarp();

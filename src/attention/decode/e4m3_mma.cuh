@@ -5,7 +5,7 @@
 #pragma once
 
 #include "device/mma.cuh"
-#include "quant/gpu/expand.cuh"
+#include "quant/gpu/convert.cuh"
 
 namespace instride::attention::split {
 
@@ -51,7 +51,7 @@ INSTRIDE_DEVICE void warp_multiply_key_codes(Accumulator<Keys> (&scores)[Slabs],
       }
 #pragma unroll
       for (int block = 0; block < Keys / 16; ++block) {
-        const uint4 eight = quant::expand_e4m3<T>(codes[block][side], codes[block][2 + side]);
+        const uint4 eight = quant::convert_e4m3<T>(codes[block][side], codes[block][2 + side]);
         const std::uint32_t right[4] = {eight.x, eight.y, eight.z, eight.w};
 #pragma unroll
         for (int slab = 0; slab < Slabs; ++slab) {

@@ -5,7 +5,7 @@
 
 #include "bindings/calls/failure.hpp"
 #include "core/text.hpp"
-#include "quant/formats.hpp"
+#include "quant/formats/list.hpp"
 
 namespace instride::calls {
 namespace {

@@ -1,5 +1,5 @@
 #include "bindings/calls/factors.hpp"
-#include "quant/validate.hpp"
+#include "quant/host/validate.hpp"
 
 namespace instride::calls {
 namespace {

@@ -3,7 +3,7 @@
 #include <instride/gemm.hpp>
 
 #include "invocation.hpp"
-#include "quant/formats.hpp"
+#include "quant/formats/list.hpp"
 
 namespace instride::python {
 namespace {

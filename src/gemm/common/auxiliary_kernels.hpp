@@ -33,7 +33,7 @@ struct Tables {
   bool* faulty;  ///< As in `Schedule`.
   // These two are for the quantisers, and may be null.
   quant::GroupEnd* group_ends;
-  unsigned* maxima;  ///< `quant::gpu::kMostProblems` words to clear.
+  unsigned* maxima;  ///< `quant::gpu::kMaxProblems` words to clear.
   int count;
   OfGemm gemms[4];
   // As in `Program`. The probs are float32 or float16.

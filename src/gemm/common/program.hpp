@@ -145,7 +145,7 @@ struct Gemm {
   /// May overlap every GEMM back to the last that is not independent, that one included.
   bool independent = false;
 
-  /// For a quantised operand: whether a group reads the stretch of its own number, or the first.
+  /// For a quantised operand: whether a group reads the segment of its own number, or the first.
   bool has_a_by_group() const { return a_quant->problem.grouped; }
   bool has_b_by_group() const { return b_quant->problem.grouped || grouping == Grouping::m; }
 };

@@ -7,7 +7,7 @@
 #include "gemm/cpu/tile_scheduler.hpp"
 #include "gemm/host/engines.hpp"
 #include "quant/elements.hpp"
-#include "quant/engines.hpp"
+#include "quant/launchers.hpp"
 
 namespace instride::gemm::cpu {
 namespace {
@@ -61,7 +61,7 @@ void find_prob_scales(const Program& program) {
     group = quant::next_group(group, groups.offsets, index, groups.count, groups.rows);
     float largest = 0;
     for (int row = group.owned.begin; row < group.owned.end; ++row) {
-      largest = quant::raised(std::fabs(prob_of(program, row)), largest);
+      largest = quant::max_number(std::fabs(prob_of(program, row)), largest);
     }
     program.prob_scales[index] = static_cast<std::uint8_t>(quant::E8M0::encode_up(largest));
   }

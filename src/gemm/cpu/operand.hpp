@@ -11,13 +11,13 @@ struct Operand {
   Source source;
   const quant::Problem* quantized = nullptr;  ///< If it is quantised, `source` has no memory.
   bool lines_are_rows = false;
-  quant::Stretch stretch = {};
+  quant::Segment segment = {};
 
   /// `group` is the tile's.
   void set_quantized(const QuantizedOperand& given, bool is_a, int group) {
     quantized = &given.problem;
     lines_are_rows = given.along_k == is_a;
-    stretch = quantized->stretch(quantized->grouped ? group : source.group);
+    segment = quantized->segment(quantized->grouped ? group : source.group);
   }
 };
 
@@ -34,7 +34,7 @@ void load_quantized(const Operand& operand, Range rows, Range columns, const Pan
   for (Range lines = first_of(all, kLines); lines.size() > 0;
        lines = first_of({lines.end, all.end}, kLines)) {
     for (int line = lines.begin; line < lines.end; ++line) {
-      decode(*operand.quantized, operand.stretch, source.rows != nullptr ? source.rows[line] : line,
+      decode(*operand.quantized, operand.segment, source.rows != nullptr ? source.rows[line] : line,
              positions, source.columns, values + (line - lines.begin) * kLongest);
     }
     const Source decoded{{values, DType::float32, lines.size(), positions.size(), 0, kLongest, 1}};

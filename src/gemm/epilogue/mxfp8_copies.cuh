@@ -6,7 +6,7 @@
 
 #include "gemm/epilogue/mxfp8_copies.hpp"
 #include "gemm/epilogue/tile_epilogue.cuh"
-#include "quant/gpu/limit.cuh"
+#include "quant/gpu/clamp.cuh"
 
 namespace instride::gemm {
 
@@ -206,7 +206,7 @@ class Mxfp8Epilogue {
   template <class CodecOf>
   static INSTRIDE_DEVICE uint2 codes_of(const Chunk<T>& chunk, CodecOf codec_of) {
     const auto pair = [&](int i) {
-      const float2 two = unpack<T>(quant::limited<Codec, T>(chunk.words[i / 2]));
+      const float2 two = unpack<T>(quant::clamped<Codec, T>(chunk.words[i / 2]));
       return Codec::Element::encode_pair(codec_of(i).scaled(two.x), codec_of(i + 1).scaled(two.y));
     };
     return {unhoisted(pair(0) | pair(2) << 16), unhoisted(pair(4) | pair(6) << 16)};
@@ -217,7 +217,7 @@ class Mxfp8Epilogue {
     return *reinterpret_cast<uint2*>(static_cast<std::uint8_t*>(data) + row * stride + column);
   }
 
-  static INSTRIDE_DEVICE std::uint8_t& scale_at(const quant::Problem& to, const quant::Stretch& in,
+  static INSTRIDE_DEVICE std::uint8_t& scale_at(const quant::Problem& to, const quant::Segment& in,
                                                 int line, unsigned position) {
     return static_cast<std::uint8_t*>(to.scales.data)[in.scales.index(line, position / kCopyBlock)];
   }
@@ -237,14 +237,14 @@ class Mxfp8Epilogue {
     // Each of a block's four chunks stores the scale of one pass.
     const int pass = own.column / 8 % 4, row = first + own_row(pass);
     if (row < tile_.rows) {
-      scale_at(to, to.stretch(0), tile_.first_row + row, own.column) = scales >> 8 * pass;
+      scale_at(to, to.segment(0), tile_.first_row + row, own.column) = scales >> 8 * pass;
     }
     __syncwarp();
   }
 
   INSTRIDE_DEVICE void copy_by_columns(const quant::Problem& to, const ThreadChunks& own,
                                        int first) const {
-    const quant::Stretch group = to.stretch(tile_.group);
+    const quant::Segment group = to.segment(tile_.group);
     std::uint32_t maxima[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -284,7 +284,7 @@ class Mxfp8Epilogue {
         codes_at(by_columns.data, by_columns.along, row, column) = {codes, codes};
       if (by_rows.data == nullptr) continue;
       codes_at(by_rows.data, by_rows.line, row, column) = {codes, codes};
-      scale_at(to.rows, to.rows.stretch(0), row, column) = tile_.is_faulty() ? 0xff : 0;
+      scale_at(to.rows, to.rows.segment(0), row, column) = tile_.is_faulty() ? 0xff : 0;
     }
   }
 

@@ -1,6 +1,6 @@
 #include "gemm/host/lower_quantized.hpp"
 
-#include "quant/lower.hpp"
+#include "quant/host/lower.hpp"
 
 namespace instride::gemm {
 namespace {

@@ -1,6 +1,6 @@
 #include "gemm/host/operands.hpp"
 
-#include "quant/validate.hpp"
+#include "quant/host/validate.hpp"
 
 namespace instride::gemm {
 namespace {

@@ -2,7 +2,7 @@
 #include "gemm/common/auxiliary_kernels.hpp"
 #include "gemm/epilogue/mxfp8_copies.hpp"
 #include "gemm/host/run.hpp"
-#include "quant/gpu/steps.hpp"
+#include "quant/gpu/launchers.hpp"
 
 namespace instride::gemm {
 namespace {
@@ -21,11 +21,11 @@ class Quantizations {
   std::span<const quant::Problem* const> all() const { return std::span(problems_).first(count_); }
 
  private:
-  std::array<const quant::Problem*, quant::gpu::kMostProblems> problems_{};
+  std::array<const quant::Problem*, quant::gpu::kMaxProblems> problems_{};
   std::size_t count_ = 0;
 };
 
-static_assert(std::tuple_size_v<decltype(Program::quantizations)> <= quant::gpu::kMostProblems);
+static_assert(std::tuple_size_v<decltype(Program::quantizations)> <= quant::gpu::kMaxProblems);
 
 bool makes_nvfp4(const Program& program) {
   const auto is = [](const auto& problem) { return problem && problem->format == Format::nvfp4; };
@@ -45,7 +45,7 @@ class Scratch {
       faulty = carver.array<bool>(groups.count + 1);
       counters = carver.array<int>(program.gemm_count);
     }
-    if (makes_nvfp4(program)) maxima = carver.array<unsigned>(quant::gpu::kMostProblems);
+    if (makes_nvfp4(program)) maxima = carver.array<unsigned>(quant::gpu::kMaxProblems);
     if (program.dprobs.target.present()) {
       dprob_parts = carver.array<float>(std::int64_t{groups.rows} *
                                         ceil_div(program.glu.width, kBlockColumns));
@@ -88,7 +88,7 @@ class Run {
       scheduled_ = false;
     } else if (scratch_.maxima != nullptr) {
       INSTRIDE_TRY(
-          quant::gpu::clear_maxima(scratch_.maxima, quant::gpu::kMostProblems, queue_.launch));
+          quant::gpu::clear_maxima(scratch_.maxima, quant::gpu::kMaxProblems, queue_.launch));
     }
     Quantizations inputs;
     for (const auto& problem : program_.quantizations) inputs.add(problem);

@@ -1,7 +1,7 @@
 #include "gemm/host/sm90_operands.hpp"
 
 #include "core/aligned_lines.hpp"
-#include "quant/validate.hpp"
+#include "quant/host/validate.hpp"
 
 namespace instride::gemm {
 namespace {

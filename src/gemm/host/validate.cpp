@@ -2,7 +2,7 @@
 
 #include "core/checks.hpp"
 #include "gemm/host/operands.hpp"
-#include "quant/validate.hpp"
+#include "quant/host/validate.hpp"
 
 namespace instride::gemm {
 namespace {

@@ -18,7 +18,7 @@ constexpr int kThreads = 256;
 INSTRIDE_DEVICE void prepare_quantizers(const Tables& tables) {
   const Groups& groups = tables.groups;
   begin_after_previous_kernel();
-  if (tables.maxima != nullptr && threadIdx.x < quant::gpu::kMostProblems) {
+  if (tables.maxima != nullptr && threadIdx.x < quant::gpu::kMaxProblems) {
     tables.maxima[threadIdx.x] = 0;
   }
   if (tables.group_ends == nullptr) return;

@@ -34,7 +34,7 @@ inline Status map_out(QuantizedParams& params) {
 INSTRIDE_DEVICE float output_scale(const QuantizedParams& params) {
   float scale = params.work.epilogue.alpha;
   for (const QuantizedSource* side : {&params.a_quant, &params.b_quant}) {
-    if (side->codes.tensor_scale != nullptr) scale /= *side->codes.tensor_scale;
+    if (side->problem.tensor_scale != nullptr) scale /= *side->problem.tensor_scale;
   }
   return scale;
 }

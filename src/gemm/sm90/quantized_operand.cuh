@@ -1,6 +1,6 @@
-// How Hopper's kernels bring a quantised operand's codes and scales into shared memory.
+// How Hopper's kernels bring a quantised operand's quants and scales into shared memory.
 //
-// A slab is one step of 64 lines, as the codes lie in global memory. Stored along K, it has
+// A slab is one step of 64 lines, as the quants lie in global memory. Stored along K, it has
 // a row for each line. Stored across, it has rows of 64 bytes, one from each line. Rows of 128 or
 // 64 bytes are swizzled. GGUF's rows are not, and are an odd number of chunks apart instead.
 #pragma once
@@ -31,11 +31,11 @@ struct alignas(16) StepScales {
   std::uint32_t words[2][kBlockColumns];
 
   /// Of one `half` of the step's run of 32 elements with the number `run`.
-  template <class Codec>
-  INSTRIDE_DEVICE typename Codec::Scale at(unsigned line, unsigned run, unsigned half) const {
-    constexpr int kBlock = quant::blocks_of(Codec::kFormat).elements;
+  template <class Traits>
+  INSTRIDE_DEVICE typename Traits::Scale at(unsigned line, unsigned run, unsigned half) const {
+    constexpr int kBlock = quant::blocks_of(Traits::kFormat).elements;
     const unsigned word = kBlock == 16 ? run / 2 : 0;
-    return reinterpret_cast<const typename Codec::Scale*>(
+    return reinterpret_cast<const typename Traits::Scale*>(
         &words[word][line])[kBlock == 16   ? run % 2 * 2 + half
                             : kBlock == 32 ? run
                                            : 0];
@@ -43,21 +43,21 @@ struct alignas(16) StepScales {
 };
 
 struct QuantizedSource {
-  quant::Problem codes;
+  quant::Problem problem;
   int step_bytes = 0, slab_bytes = 0;
   int scale_words = 0;       ///< Of a line's `StepScales`. GGUF has none.
   bool word_scales = false;  ///< Each is an aligned word of global memory.
-  bool by_group = false;     ///< A tile's group picks the stretch.
+  bool by_group = false;     ///< A tile's group picks the segment.
   bool may_lack_scales = false;
   std::int64_t word_stride = 0, byte_stride = 0;  ///< Of the scales in global memory, in bytes.
 
-  INSTRIDE_DEVICE quant::Stretch stretch_of(const Tile& tile) const {
-    return codes.stretch(by_group ? tile.group : 0);
+  INSTRIDE_DEVICE quant::Segment segment_of(const Tile& tile) const {
+    return problem.segment(by_group ? tile.group : 0);
   }
 };
 
 struct QuantizedParams {
-  CUtensorMap a, b;  ///< Unset for an a that is gathered, and for codes with K = 0.
+  CUtensorMap a, b;  ///< Unset for an a that is gathered, and for quants with K = 0.
   CUtensorMap out;   ///< Set if `stores_boxes`.
   Work work;
   bool stores_boxes;                 ///< The epilogue only copies, and TMA can address `out`.
@@ -69,9 +69,9 @@ struct QuantizedParams {
 /// group.
 inline constexpr int kGroupedBoxRows = 32;
 
-inline Status set_source(QuantizedSource& side, CUtensorMap& map, const QuantizedOperand& codes,
+inline Status set_source(QuantizedSource& side, CUtensorMap& map, const QuantizedOperand& quantized,
                          const Operand& operand, const Schedule& schedule) {
-  const quant::Problem& p = side.codes = codes.problem;
+  const quant::Problem& p = side.problem = quantized.problem;
   side.may_lack_scales = p.may_lack_scales();
   side.step_bytes = step_bytes_of(p.format);
   side.slab_bytes = kSlabLines * pitch_of(p.format);
@@ -118,14 +118,14 @@ INSTRIDE_DEVICE Range steps_of(const Schedule& schedule, const Tile& tile) {
 class SlabLoader {
  public:
   INSTRIDE_DEVICE SlabLoader(const QuantizedSource& side, const CUtensorMap& map,
-                             const Operand& operand, const quant::Stretch& stretch)
+                             const Operand& operand, const quant::Segment& segment)
       : map_(map),
         across_(operand.mn_major),
-        in_boxes_(across_ && side.codes.grouped),
+        in_boxes_(across_ && side.problem.grouped),
         step_bytes_(side.step_bytes),
-        matrix_(stretch.matrix),
-        first_(stretch.first),
-        length_(stretch.length) {}
+        matrix_(segment.matrix),
+        first_(segment.first),
+        length_(segment.length) {}
 
   /// From one thread: the slabs from the first `count` of two lines.
   template <bool Multicast>
@@ -158,21 +158,21 @@ class SlabLoader {
 /// what does not exist. A lane takes every 32nd line.
 class ScaleLoader {
  public:
-  INSTRIDE_DEVICE ScaleLoader(const QuantizedSource& side, const quant::Stretch& stretch,
+  INSTRIDE_DEVICE ScaleLoader(const QuantizedSource& side, const quant::Segment& segment,
                               int2 lines, int line_end, int first_step)
       : side_(side) {
     if (side.scale_words == 0) return;
-    const quant::Problem& p = side.codes;
+    const quant::Problem& p = side.problem;
     const bool floats = p.format == Format::fp8_block;
-    const int blocks = p.blocks_in(stretch.length);
+    const int blocks = p.blocks_in(segment.length);
     const int first = first_step * (floats ? 1 : 4 * side.scale_words);
-    bytes_left_ = p.lacks_scales(stretch) ? 0 : (blocks - first) * (floats ? 4 : 1);
+    bytes_left_ = p.lacks_scales(segment) ? 0 : (blocks - first) * (floats ? 4 : 1);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int line = (i < 2 ? lines.x : lines.y) + i % 2 * 32 + lane_index();
       limits_[i] = line < line_end ? 4 : 0;
       sources_[i] = static_cast<const std::uint8_t*>(p.scales.data) +
-                    p.scale_index(stretch, line, first) * (floats ? 4 : 1);
+                    p.scale_index(segment, line, first) * (floats ? 4 : 1);
     }
   }
 
@@ -245,9 +245,9 @@ INSTRIDE_DEVICE void load_quantized_b(const QuantizedParams& params, TileSchedul
     if (steps.size() < TileScheduler::kLookAheadSteps) tiles.warp_ask_for_next();
     const int2 lines{work.epilogue.b_column(own_block(tile), 0),
                      work.epilogue.b_column(own_block(tile), 1)};
-    const quant::Stretch stretch = params.b_quant.stretch_of(tile);
-    const SlabLoader slab_loader(params.b_quant, params.b, work.b, stretch);
-    ScalesLoader scale_loader(params.b_quant, stretch, lines, params.b_quant.codes.lines,
+    const quant::Segment segment = params.b_quant.segment_of(tile);
+    const SlabLoader slab_loader(params.b_quant, params.b, work.b, segment);
+    ScalesLoader scale_loader(params.b_quant, segment, lines, params.b_quant.problem.lines,
                               steps.begin);
     for (int step = steps.begin; step < steps.end; ++step, state.advance_within(stages)) {
       if (steps.end - step == TileScheduler::kLookAheadSteps) tiles.warp_ask_for_next();

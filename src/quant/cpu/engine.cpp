@@ -1,8 +1,8 @@
 // The `cpu` engine: plain loops, with a tile for each task.
 #include "core/elements.hpp"
 #include "core/team.hpp"
-#include "quant/decode.hpp"
-#include "quant/engines.hpp"
+#include "quant/dequantize.hpp"
+#include "quant/launchers.hpp"
 
 namespace instride::quant::cpu {
 namespace {
@@ -19,7 +19,7 @@ void for_each_tile(const Problem& p, const Work& work) {
 /// 0 outside the tile.
 float value_at(const Problem& p, const Tile& tile, int line, int position) {
   if (line >= tile.zero_line || position >= tile.zero_position) return 0;
-  return read_element(p.dtype, p.values.data, p.value_index(tile.stretch, line, position));
+  return read_element(p.dtype, p.values.data, p.value_index(tile.segment, line, position));
 }
 
 /// The largest `size(value)`. Magnitudes are ordered as their bits are, with NaN above all.
@@ -52,28 +52,28 @@ float tensor_maximum(const Problem& p) {
   return maximum;
 }
 
-template <class Codec>
-void encode(const Problem& p, const Tile& tile, const Codec& codec, int line, Range positions) {
-  constexpr int kPerByte = 8 / Codec::Element::kBits;
+template <class Encoder>
+void encode(const Problem& p, const Tile& tile, const Encoder& encoder, int line, Range positions) {
+  constexpr int kPerByte = 8 / Encoder::Element::kBits;
   auto* data = static_cast<std::uint8_t*>(p.data.data);
-  for (int first = positions.begin; first < positions.end; first += kRun) {
-    float x[kRun];
-    for (int i = 0; i < kRun; ++i) x[i] = value_at(p, tile, line, first + i);
-    if constexpr (Codec::kHasLimit) {
-      const float limit = Codec::limit(p.dtype);
-      for (float& value : x) value = capped(raised(value, -limit), limit);
+  for (int first = positions.begin; first < positions.end; first += kVector) {
+    float x[kVector];
+    for (int i = 0; i < kVector; ++i) x[i] = value_at(p, tile, line, first + i);
+    if constexpr (Encoder::kHasLimit) {
+      const float limit = Encoder::limit(p.dtype);
+      for (float& value : x) value = min_number(max_number(value, -limit), limit);
     }
-    const std::uint64_t codes = encode_run(codec, x);
-    for (int i = 0; i < ceil_div(min(kRun, positions.end - first), kPerByte); ++i) {
-      data[p.data.index(tile.stretch.matrix, line, (tile.stretch.first + first) / kPerByte + i)] =
-          static_cast<std::uint8_t>(codes >> 8 * i);
+    const std::uint64_t quants = encode_vector(encoder, x);
+    for (int i = 0; i < ceil_div(min(kVector, positions.end - first), kPerByte); ++i) {
+      data[p.data.index(tile.segment.matrix, line, (tile.segment.first + first) / kPerByte + i)] =
+          static_cast<std::uint8_t>(quants >> 8 * i);
     }
   }
 }
 
-template <class Codec>
+template <class Encoder>
 void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
-  constexpr int kBlock = blocks_of(Codec::kFormat).elements;
+  constexpr int kBlock = blocks_of(Encoder::kFormat).elements;
   const int height = p.squares ? kTile : 1;
   for (int own_line = 0; own_line < tile.scale_lines; ++own_line) {
     const int top = tile.lines.begin + own_line;
@@ -81,13 +81,13 @@ void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
     for (int block = 0; block < kTile / kBlock; ++block) {
       const int first = tile.positions.begin + block * kBlock;
       const Range positions{first, min(first + kBlock, tile.positions.end)};
-      const Codec codec(block_maximum(p, tile, lines, positions), tensor_scale);
+      const Encoder encoder(block_maximum(p, tile, lines, positions), tensor_scale);
       if (block < tile.scale_blocks) {
-        static_cast<typename Codec::Scale*>(
-            p.scales.data)[p.scale_index(tile.stretch, top, first / kBlock)] = codec.scale;
+        static_cast<typename Encoder::Scale*>(
+            p.scales.data)[p.scale_index(tile.segment, top, first / kBlock)] = encoder.scale;
       }
       for (int line = lines.begin; line < lines.end; ++line)
-        encode(p, tile, codec, line, positions);
+        encode(p, tile, encoder, line, positions);
     }
   }
 }
@@ -117,9 +117,9 @@ void quantize_with_ends(const Problem& problem) {
     tensor_scale = Nvfp4::tensor_scale_for(tensor_maximum(problem));
     *problem.tensor_scale = tensor_scale;
   }
-  with_codec(problem.format, [&]<class Codec>() {
+  with_encoder(problem.format, [&]<class Encoder>() {
     for_each_tile(problem,
-                  [&](const Tile& tile) { quantize_tile<Codec>(problem, tile, tensor_scale); });
+                  [&](const Tile& tile) { quantize_tile<Encoder>(problem, tile, tensor_scale); });
   });
 }
 
@@ -135,7 +135,7 @@ Status dequantize(const Problem& problem, const Launch& /*launch*/) {
     for (int line = tile.lines.begin; line < tile.lines.end; ++line) {
       for (int position = tile.positions.begin; position < tile.positions.end; ++position) {
         write_element(problem.dtype, problem.values.data,
-                      problem.value_index(tile.stretch, line, position),
+                      problem.value_index(tile.segment, line, position),
                       dequantized(problem, tile, line, position));
       }
     }

@@ -7,7 +7,7 @@
 
 namespace instride::quant::gpu {
 
-inline constexpr int kMostProblems = 5;
+inline constexpr int kMaxProblems = 5;
 
 template <int Capacity>
 struct Batch {

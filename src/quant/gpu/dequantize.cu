@@ -1,9 +1,9 @@
 // A block for each tile, with neighbouring threads on neighbouring parts of the result.
 #include "device/chunk.cuh"
 #include "device/launch.cuh"
-#include "quant/decode.hpp"
-#include "quant/gpu/patch.hpp"
-#include "quant/gpu/steps.hpp"
+#include "quant/dequantize.hpp"
+#include "quant/gpu/launchers.hpp"
+#include "quant/gpu/thread_tile.hpp"
 
 namespace instride::quant::gpu {
 namespace {
@@ -20,13 +20,13 @@ INSTRIDE_DEVICE void by_elements(const Problem& p, const Tile& tile) {
 #pragma unroll 1
   for (int o = outer.begin + threadIdx.x / kTile; o < outer.end; o += kThreads / kTile) {
     const int line = p.lengthwise ? o : i, position = p.lengthwise ? i : o;
-    static_cast<Element*>(p.values.data)[p.value_index(tile.stretch, line, position)] =
+    static_cast<Element*>(p.values.data)[p.value_index(tile.segment, line, position)] =
         static_cast<Element>(dequantized(p, tile, line, position));
   }
 }
 
 /// A chunk of a line at a time, whose elements share their scales.
-template <class Element, class Decoder>
+template <class Element, class Traits>
 INSTRIDE_DEVICE void by_chunks(const Problem& p, const Tile& tile) {
   constexpr int kCount = Chunk<Element>::kCount, kAcross = kTile / kCount;
   const int position = tile.positions.begin + threadIdx.x % kAcross * kCount;
@@ -35,13 +35,13 @@ INSTRIDE_DEVICE void by_chunks(const Problem& p, const Tile& tile) {
   for (int line = tile.lines.begin + threadIdx.x / kAcross; line < tile.lines.end;
        line += kThreads / kAcross) {
     typename Chunk<Element>::Values values;
-    expand<Decoder>({p, tile.stretch, line, position}, values);
-    if constexpr (Decoder::kFormat == Format::nvfp4) {
+    dequantize_in_block<Traits>({p, tile.segment, line, position}, values);
+    if constexpr (Traits::kFormat == Format::nvfp4) {
       for (float& value : values) value /= *p.tensor_scale;
     }
     Chunk<Element>::round(values).store_global_if(
         true,
-        static_cast<Element*>(p.values.data) + p.values.index(tile.stretch.matrix, line, position));
+        static_cast<Element*>(p.values.data) + p.values.index(tile.segment.matrix, line, position));
   }
 }
 
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_const
       !is_aligned(values.data, (values.line | values.stack) * sizeof(Element), 16)) {
     return by_elements<Element>(p, tile);
   }
-  with_decoder(p.format, [&]<class Decoder>() { by_chunks<Element, Decoder>(p, tile); });
+  with_format(p.format, [&]<class Traits>() { by_chunks<Element, Traits>(p, tile); });
 }
 
 }  // namespace

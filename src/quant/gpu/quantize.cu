@@ -7,22 +7,22 @@
 //
 // Each kernel is built for a batch of one problem with no sources, and for any batch.
 #include "device/launch.cuh"
-#include "quant/gpu/staging.hpp"
-#include "quant/gpu/steps.hpp"
-#include "quant/gpu/values.cuh"
+#include "quant/gpu/coalesced_stores.hpp"
+#include "quant/gpu/launchers.hpp"
+#include "quant/gpu/register_tile.cuh"
 
 namespace instride::quant::gpu {
 namespace {
 
 /// As many as fit a multiprocessor without spilling.
-template <class Element, int Capacity, class Codec = void>
-constexpr int kResidentBlocks = sizeof(Element) == 4                              ? 2
-                                : std::is_same_v<Codec, Fp8Block> || Capacity > 1 ? 3
-                                                                                  : 4;
+template <class Element, int Capacity, class Encoder = void>
+constexpr int kResidentBlocks = sizeof(Element) == 4                                ? 2
+                                : std::is_same_v<Encoder, Fp8Block> || Capacity > 1 ? 3
+                                                                                    : 4;
 
 template <class Element, int Capacity>
-INSTRIDE_DEVICE Values<Element> load_patch(const Problem& p, const Tile& tile) {
-  return {p, Patch(p, tile, threadIdx.x).source(p, tile, Capacity > 1 ? p.sources : nullptr)};
+INSTRIDE_DEVICE RegisterTile<Element> load_thread_tile(const Problem& p, const Tile& tile) {
+  return {p, ThreadTile(p, tile, threadIdx.x).source(p, tile, Capacity > 1 ? p.sources : nullptr)};
 }
 
 /// It takes the tiles last to first, which leaves the quantiser's first ones in L2.
@@ -34,69 +34,70 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Capacity>)
   const auto own = batch.share(static_cast<int>(gridDim.x - 1 - blockIdx.x));
   const Problem& p = batch.problems[own.problem];
   const float maximum =
-      tile_maximum(load_patch<Element, Capacity>(p, p.tile(own.tile)).finite_maximum());
+      tile_maximum(load_thread_tile<Element, Capacity>(p, p.tile(own.tile)).finite_maximum());
   if (threadIdx.x == 0) atomicMax(batch.maxima + own.problem, __float_as_uint(maximum));
 }
 
 /// The runs of `values` lie along the problem's lines.
-template <class Codec, class Element>
+template <class Encoder, class Element>
 INSTRIDE_DEVICE void quantize_tile(const Problem& p, const Tile& tile,
-                                   const Values<Element>& values, float tensor_scale) {
-  const Codecs<Codec> codecs(p, tile, Patch(p, tile, threadIdx.x), values, tensor_scale);
-  typename Codec::Scale scales[kRun];
-  std::uint64_t codes[kRun];
+                                   const RegisterTile<Element>& values, float tensor_scale) {
+  const BlockEncoders<Encoder> encoders(p, tile, ThreadTile(p, tile, threadIdx.x), values,
+                                        tensor_scale);
+  typename Encoder::Scale scales[kVector];
+  std::uint64_t quants[kVector];
 #pragma unroll
-  for (int line = 0; line < kRun; ++line) {
-    float x[kRun];
+  for (int line = 0; line < kVector; ++line) {
+    float x[kVector];
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) x[i] = values.template limited_at<Codec>(line, i);
-    const Codec codec = codecs[line];
-    scales[line] = codec.scale;
-    codes[line] = encode_run(codec, x);
+    for (int i = 0; i < kVector; ++i) x[i] = values.template clamped_at<Encoder>(line, i);
+    const Encoder encoder = encoders[line];
+    scales[line] = encoder.scale;
+    quants[line] = encode_vector(encoder, x);
   }
-  const Patch patch(p, tile, threadIdx.x);
-  __shared__ TileScales<Codec> tile_scales;
-  __shared__ TileCodes tile_codes;
-  tile_scales.put(patch, scales);
+  const ThreadTile patch(p, tile, threadIdx.x);
+  __shared__ SharedScales<Encoder> shared_scales;
+  __shared__ SharedData shared_data;
+  shared_scales.put(patch, scales);
   // The other formats are fastest in the values' own order, so do without the memory.
-  const bool stages = Codec::kFormat == Format::fp8_block && TileCodes::suits(p, tile);
+  const bool stages = Encoder::kFormat == Format::fp8_block && SharedData::suits(p, tile);
   if (stages) {
-    tile_codes.put(p, patch, codes);
+    shared_data.put(p, patch, quants);
   } else {
-    store_codes<Codec::Element::kBits>(p, tile, patch, codes);
+    store_data<Encoder::Element::kBits>(p, tile, patch, quants);
   }
   __syncthreads();
-  if (stages) tile_codes.store(p, tile, threadIdx.x);
-  tile_scales.store(p, tile, threadIdx.x);
+  if (stages) shared_data.store(p, tile, threadIdx.x);
+  shared_scales.store(p, tile, threadIdx.x);
 }
 
-template <class Element, int Capacity, class Codec>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Capacity, Codec>)
+template <class Element, int Capacity, class Encoder>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Element, Capacity, Encoder>)
     quantize_kernel(const __grid_constant__ Batch<Capacity> batch) {
   wait_for_previous_kernel();
   release_next_kernel();
   const auto own = batch.share(static_cast<int>(blockIdx.x));
   const Problem& p = batch.problems[own.problem];
   const Tile tile = p.tile(own.tile);
-  __shared__ Kept<Tile> kept;  // It spares registers once the loads are on their way.
+  __shared__ Uninitialized<Tile> kept;  // It spares registers once the loads are on their way.
   if (threadIdx.x == 0) kept.value = tile;
-  Values<Element> values = load_patch<Element, Capacity>(p, tile);
+  RegisterTile<Element> values = load_thread_tile<Element, Capacity>(p, tile);
   __syncthreads();
   float tensor_scale = 1;
-  if constexpr (Codec::kFormat == Format::nvfp4) {
-    tensor_scale = Codec::tensor_scale_for(__uint_as_float(batch.maxima[own.problem]));
+  if constexpr (Encoder::kFormat == Format::nvfp4) {
+    tensor_scale = Encoder::tensor_scale_for(__uint_as_float(batch.maxima[own.problem]));
     if (own.tile == 0 && threadIdx.x == 0) *p.tensor_scale = tensor_scale;
   }
   if (!p.lengthwise) transpose(values.runs);
-  quantize_tile<Codec>(p, kept.value, values, tensor_scale);
-  if constexpr (Capacity > 1 && Codec::Element::kBits == 8) {
+  quantize_tile<Encoder>(p, kept.value, values, tensor_scale);
+  if constexpr (Capacity > 1 && Encoder::Element::kBits == 8) {
     if (!batch.crossed[own.problem]) return;
     const Problem& rows = batch.problems[own.problem - 1];
-    __shared__ Kept<Tile> crossing;
+    __shared__ Uninitialized<Tile> crossing;
     if (threadIdx.x == 0) crossing.value = rows.crossing(kept.value);
     transpose(values.runs);
     __syncthreads();
-    quantize_tile<Codec>(rows, crossing.value, values, tensor_scale);
+    quantize_tile<Encoder>(rows, crossing.value, values, tensor_scale);
   }
 }
 
@@ -107,8 +108,8 @@ Status launch_batch(const Batch<Capacity>& batch, bool overlap_previous, const L
   if (format == Format::nvfp4) {
     INSTRIDE_TRY((launch_kernel<maximum_kernel<Element, Capacity>>(grid, batch, launch)));
   }
-  return with_codec(format, [&]<class Codec>() {
-    return launch_kernel<quantize_kernel<Element, Capacity, Codec>>(grid, batch, launch);
+  return with_encoder(format, [&]<class Encoder>() {
+    return launch_kernel<quantize_kernel<Element, Capacity, Encoder>>(grid, batch, launch);
   });
 }
 
@@ -122,7 +123,7 @@ Status quantize_in_one_format(std::span<const Problem* const> problems, unsigned
   return with_element_type(first.dtype, [&]<class Element>() {
     return problems.size() == 1 && first.sources == nullptr
                ? launch_batch<Element, 1>({problems, maxima}, overlap_previous, launch)
-               : launch_batch<Element, kMostProblems>({problems, maxima}, overlap_previous, launch);
+               : launch_batch<Element, kMaxProblems>({problems, maxima}, overlap_previous, launch);
   });
 }
 

@@ -5,7 +5,7 @@
 
 #include "gemm/sm80/dequant/thread_tile.hpp"
 #include "gemm/sm80/main_loop.cuh"
-#include "quant/gpu/expand.cuh"
+#include "quant/gpu/convert.cuh"
 
 namespace instride::gemm::sm80 {
 
@@ -15,7 +15,7 @@ class Dequantizer {
  public:
   INSTRIDE_DEVICE Dequantizer(const DequantSource& source, const OperandTile& side)
       : source_(source), side_(side) {
-    if (source.present) stretch_ = ThreadTile::stretch_of(source, side.tile);
+    if (source.present) segment_ = ThreadTile::segment_of(source, side.tile);
   }
 
   INSTRIDE_DEVICE void start(Tile64<T> (&panels)[2], int k) {
@@ -30,7 +30,7 @@ class Dequantizer {
     if (!quant::is_gguf(source_.problem.format)) return thread_tile.fetch(fetched_);
     const int own_byte = ThreadTile::chunk_of(threadIdx.x) * source_.blocks.bytes / 8;
 #pragma unroll
-    for (int row = 0; row < kRun; ++row) prefetch_to_l2(thread_tile.block(row).first + own_byte);
+    for (int row = 0; row < kVector; ++row) prefetch_to_l2(thread_tile.block(row).first + own_byte);
   }
 
   INSTRIDE_DEVICE void finish(Tile64<T> (&panels)[2], int k) const {
@@ -38,22 +38,22 @@ class Dequantizer {
     const ThreadTile thread_tile = own_tile(k);
     const Target target{panels[ThreadTile::panel_of(threadIdx.x)], unhoisted(threadIdx.x)};
     if (thread_tile.is_whole()) {
-      quant::with_decoder(source_.problem.format, [&]<class Decoder>() {
-        if constexpr (quant::is_gguf(Decoder::kFormat)) {
-          decode<Decoder>(thread_tile, target);
+      quant::with_format(source_.problem.format, [&]<class Traits>() {
+        if constexpr (quant::is_gguf(Traits::kFormat)) {
+          decode<Traits>(thread_tile, target);
         } else {
-          source_.lengthwise ? expand<Decoder, true>(target) : expand<Decoder, false>(target);
+          source_.lengthwise ? dequantize<Traits, true>(target) : dequantize<Traits, false>(target);
         }
       });
     } else {
 #pragma unroll 1
-      for (int i = 0; i < thread_tile.rows() * kRun; ++i) {
-        reinterpret_cast<T*>(&target[i / kRun])[i % kRun] =
-            T{thread_tile.value(i / kRun, i % kRun)};
+      for (int i = 0; i < thread_tile.rows() * kVector; ++i) {
+        reinterpret_cast<T*>(&target[i / kVector])[i % kVector] =
+            T{thread_tile.value(i / kVector, i % kVector)};
       }
     }
 #pragma unroll 1
-    for (int row = thread_tile.rows(); row < kRun; ++row) target[row] = {};
+    for (int row = thread_tile.rows(); row < kVector; ++row) target[row] = {};
   }
 
   /// What the accumulators have yet to be divided by.
@@ -76,21 +76,21 @@ class Dequantizer {
   };
 
   INSTRIDE_DEVICE ThreadTile own_tile(int k) const {
-    return {source_, stretch_, side_, k, unhoisted(threadIdx.x)};
+    return {source_, segment_, side_, k, unhoisted(threadIdx.x)};
   }
 
-  template <class Codec, bool Lengthwise>
-  INSTRIDE_DEVICE void expand(const Target& target) const {
-    using Scale = quant::PairScale<T, Codec>;
-    const auto scale = [&](int i) { return fetched_.scale<typename Codec::Scale>(i); };
+  template <class Traits, bool Lengthwise>
+  INSTRIDE_DEVICE void dequantize(const Target& target) const {
+    using Scale = quant::PairScale<T, Traits>;
+    const auto scale = [&](int i) { return fetched_.scale<typename Traits::Scale>(i); };
 #pragma unroll
-    for (int row = 0; row < kRun; ++row) {
-      const std::uint64_t codes = fetched_.codes<Scale::kBits, Lengthwise>(row);
+    for (int row = 0; row < kVector; ++row) {
+      const std::uint64_t quants = fetched_.quants<Scale::kBits, Lengthwise>(row);
       Chunk<T> chunk;
 #pragma unroll
       for (int word = 0; word < 4 / Scale::kPairs; ++word) {
         std::uint32_t pairs[Scale::kPairs];
-        Scale::unscaled(static_cast<std::uint32_t>(codes >> 32 * word), pairs);
+        Scale::unscaled(static_cast<std::uint32_t>(quants >> 32 * word), pairs);
 #pragma unroll
         for (int i = 0; i < Scale::kPairs; ++i) {
           const int pair = word * Scale::kPairs + i;
@@ -103,7 +103,7 @@ class Dequantizer {
   }
 
   /// Four rows at a time, so that their loads are in flight together.
-  template <class Decoder>
+  template <class Traits>
   INSTRIDE_DEVICE void decode(const ThreadTile& thread_tile, const Target& target) const {
     constexpr int kAtOnce = 4;
 #pragma unroll 1
@@ -111,8 +111,8 @@ class Dequantizer {
       Chunk<T> chunks[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        float values[kRun];
-        thread_tile.decode<Decoder>(thread_tile.block(first + i), values);
+        float values[kVector];
+        thread_tile.decode<Traits>(thread_tile.block(first + i), values);
         chunks[i] = Chunk<T>::round(values);
       }
 #pragma unroll
@@ -122,7 +122,7 @@ class Dequantizer {
 
   const DequantSource& source_;
   const OperandTile side_;
-  quant::Stretch stretch_;
+  quant::Segment segment_;
   Fetched fetched_;
 };
 

@@ -1,34 +1,34 @@
 // A thread's part of a quantised operand in one step: 8 rows of a panel, and a chunk of 8 in each.
 //
 // A chunk lies along one of the operand's lines, or across 8 of them. Either way a thread tile that
-// starts on a multiple of 8 has 8 scales and, if its data are contiguous, a word of codes for each
+// starts on a multiple of 8 has 8 scales and, if its data are contiguous, a word of quants for each
 // row.
 #pragma once
 
 #include <cstring>
 
 #include "gemm/sm80/tiling.hpp"
-#include "quant/decode.hpp"
+#include "quant/dequantize.hpp"
 
 namespace instride::gemm::sm80 {
 
-using quant::kRun;
+using quant::kVector;
 
 /// What the kernel needs of a quantised operand, besides its `Operand`.
 struct DequantSource {
   quant::Problem problem;
   bool present = false;
   bool lengthwise = false;  ///< A chunk lies along a line of `problem`.
-  bool by_group = false;    ///< A tile's group picks the stretch.
+  bool by_group = false;    ///< A tile's group picks the segment.
   bool in_words = false;    ///< The layout lets chunks be loaded whole.
   quant::Blocks blocks{1, 1};
 
   DequantSource() = default;
 
-  DequantSource(const QuantizedOperand& codes, const Operand& operand, bool is_by_group)
-      : problem(codes.problem),
+  DequantSource(const QuantizedOperand& quantized, const Operand& operand, bool is_by_group)
+      : problem(quantized.problem),
         present(true),
-        lengthwise(codes.along_k != operand.mn_major),
+        lengthwise(quantized.along_k != operand.mn_major),
         by_group(is_by_group),
         blocks(quant::blocks_of(problem.format)) {
     const quant::Lines& data = problem.data;
@@ -75,18 +75,18 @@ struct EvenBlock {
 
 /// A whole thread tile as it was loaded, in a format that is not GGUF's.
 struct Fetched {
-  std::uint64_t words[kRun];
-  std::uint32_t scales[kRun];  ///< The bits of each row's if lengthwise, else of each column's.
+  std::uint64_t words[kVector];
+  std::uint32_t scales[kVector];  ///< The bits of each row's if lengthwise, else of each column's.
 
-  /// A row's codes, the first in the lowest bits.
+  /// A row's quants, the first in the lowest bits.
   template <int Bits, bool Lengthwise>
-  INSTRIDE_PORTABLE std::uint64_t codes(int row) const {
+  INSTRIDE_PORTABLE std::uint64_t quants(int row) const {
     if constexpr (Bits == 8 || Lengthwise) return words[row];
     const auto paired = [&](int half) {
       const auto nibbles = static_cast<std::uint32_t>(words[row] >> 32 * half) >> row % 2 * 4;
       return (nibbles & 0x000f000fU) | (nibbles >> 4 & 0x00f000f0U);
     };
-    return quant::pick_bytes(paired(0), paired(1), 0x6420);
+    return quant::byte_perm(paired(0), paired(1), 0x6420);
   }
 
   template <class Scale>
@@ -101,26 +101,26 @@ class ThreadTile {
   /// Where a thread's thread tile lies in the panels.
   static INSTRIDE_PORTABLE int panel_of(unsigned thread) { return static_cast<int>(thread / 64); }
   static INSTRIDE_PORTABLE int row_of(unsigned thread) {
-    return static_cast<int>(thread / 8 % 8 * kRun);
+    return static_cast<int>(thread / 8 % 8 * kVector);
   }
   static INSTRIDE_PORTABLE int chunk_of(unsigned thread) { return static_cast<int>(thread % 8); }
 
-  static INSTRIDE_PORTABLE quant::Stretch stretch_of(const DequantSource& source,
+  static INSTRIDE_PORTABLE quant::Segment segment_of(const DequantSource& source,
                                                      const Tile& tile) {
-    return source.problem.stretch(source.by_group ? tile.group : 0);
+    return source.problem.segment(source.by_group ? tile.group : 0);
   }
 
   /// `k` is the step's first, and is not negative.
-  INSTRIDE_PORTABLE ThreadTile(const DequantSource& source, const quant::Stretch& stretch,
+  INSTRIDE_PORTABLE ThreadTile(const DequantSource& source, const quant::Segment& segment,
                                const OperandTile& side, int k, unsigned thread)
-      : source_(source), stretch_(stretch), tokens_(side.operand.tokens) {
+      : source_(source), segment_(segment), tokens_(side.operand.tokens) {
     const bool mn_major = side.operand.mn_major;
     const int line = panel_of(thread) == 0 ? side.first_line : side.second_line;
-    const int k_end = source.problem.padded ? (side.k_end + kRun - 1) & -kRun : side.k_end;
+    const int k_end = source.problem.padded ? (side.k_end + kVector - 1) & -kVector : side.k_end;
     outer_ = (mn_major ? k : line) + row_of(thread);
-    inner_ = (mn_major ? line : k) + kRun * chunk_of(thread);
-    columns_ = clamp((mn_major ? side.line_end : k_end) - inner_, 0, kRun);
-    rows_ = columns_ == 0 ? 0 : clamp((mn_major ? k_end : side.line_end) - outer_, 0, kRun);
+    inner_ = (mn_major ? line : k) + kVector * chunk_of(thread);
+    columns_ = clamp((mn_major ? side.line_end : k_end) - inner_, 0, kVector);
+    rows_ = columns_ == 0 ? 0 : clamp((mn_major ? k_end : side.line_end) - outer_, 0, kVector);
     if (!source.problem.grouped) outer_ += side.tile.k_origin;
   }
 
@@ -129,16 +129,16 @@ class ThreadTile {
 
   /// Otherwise it is read by `value`.
   INSTRIDE_PORTABLE bool is_whole() const {
-    return source_.in_words && rows_ > 0 && columns_ == kRun &&
-           (inner_ | (source_.lengthwise ? 0 : outer_)) % kRun == 0;
+    return source_.in_words && rows_ > 0 && columns_ == kVector &&
+           (inner_ | (source_.lengthwise ? 0 : outer_)) % kVector == 0;
   }
 
-  /// As `quant::expanded` gives it.
+  /// As `quant::block_scaled_value` gives it.
   INSTRIDE_PORTABLE float value(int row, int column) const {
     if (column >= columns_) return 0;
     const int outer = outer_of(row), inner = inner_ + column;
-    return quant::expanded({source_.problem, stretch_, source_.lengthwise ? outer : inner,
-                            source_.lengthwise ? inner : outer});
+    return quant::block_scaled_value({source_.problem, segment_, source_.lengthwise ? outer : inner,
+                                      source_.lengthwise ? inner : outer});
   }
 
   /// Only starts loads: nothing here waits for the data or the scales.
@@ -147,12 +147,12 @@ class ThreadTile {
     const bool lengthwise = source_.lengthwise;
     const int shift = source_.has_nibbles() ? 1 : 0, outer_shift = lengthwise ? 0 : shift;
     const std::uint8_t* first =
-        lengthwise ? data(0, (stretch_.first + inner_) >> shift) : data(inner_, stretch_.first);
+        lengthwise ? data(0, (segment_.first + inner_) >> shift) : data(inner_, segment_.first);
     const std::int64_t stride = lengthwise ? p.data.line : p.data.along;
-    unsigned outers[kRun];
-    for (int i = 0; i < kRun; ++i) outers[i] = outer_of(min(i, rows_ - 1));
+    unsigned outers[kVector];
+    for (int i = 0; i < kVector; ++i) outers[i] = outer_of(min(i, rows_ - 1));
     const auto load = [&]<class Word>() {
-      for (int i = 0; i < kRun; ++i) {
+      for (int i = 0; i < kVector; ++i) {
         fetched.words[i] = load_word<Word>(first + (outers[i] >> outer_shift) * stride);
       }
     };
@@ -164,12 +164,12 @@ class ThreadTile {
     const int block = p.block.divide(lengthwise ? inner_ : outer_);
     const auto line = [&](int i) { return lengthwise ? static_cast<int>(outers[i]) : inner_ + i; };
     if (p.format == Format::fp8_block) {
-      for (int i = 0; i < kRun; ++i) {
-        fetched.scales[i] = quant::bits_of(quant::read_scale<float>(p, stretch_, line(i), block));
+      for (int i = 0; i < kVector; ++i) {
+        fetched.scales[i] = quant::bits_of(quant::read_scale<float>(p, segment_, line(i), block));
       }
     } else {
-      for (int i = 0; i < kRun; ++i) {
-        fetched.scales[i] = quant::read_scale<std::uint8_t>(p, stretch_, line(i), block);
+      for (int i = 0; i < kVector; ++i) {
+        fetched.scales[i] = quant::read_scale<std::uint8_t>(p, segment_, line(i), block);
       }
     }
   }
@@ -181,13 +181,13 @@ class ThreadTile {
             std::int64_t{source_.problem.block.divide(inner_)} * source_.blocks.bytes};
   }
 
-  template <class Decoder>
-  INSTRIDE_PORTABLE void decode(EvenBlock block, float (&values)[kRun]) const {
-    const unsigned i = inner_ & (quant::blocks_of(Decoder::kFormat).elements - kRun);
-    const quant::Steps steps = Decoder::steps(block, i);
-    const std::uint32_t codes[] = {Decoder::codes(block, i), Decoder::codes(block, i | 4)};
-    for (int j = 0; j < kRun; ++j)
-      values[j] = quant::gguf_value<Decoder>(steps, codes[j / 4], j % 4);
+  template <class Traits>
+  INSTRIDE_PORTABLE void decode(EvenBlock block, float (&values)[kVector]) const {
+    const unsigned i = inner_ & (quant::blocks_of(Traits::kFormat).elements - kVector);
+    const quant::Steps steps = Traits::steps(block, i);
+    const std::uint32_t quants[] = {Traits::quants(block, i), Traits::quants(block, i | 4)};
+    for (int j = 0; j < kVector; ++j)
+      values[j] = quant::gguf_value<Traits>(steps, quants[j / 4], j % 4);
   }
 
  private:
@@ -197,11 +197,11 @@ class ThreadTile {
 
   INSTRIDE_PORTABLE const std::uint8_t* data(int line, int byte) const {
     const quant::Lines& lines = source_.problem.data;
-    return static_cast<const std::uint8_t*>(lines.data) + lines.index(stretch_.matrix, line, byte);
+    return static_cast<const std::uint8_t*>(lines.data) + lines.index(segment_.matrix, line, byte);
   }
 
   const DequantSource& source_;
-  const quant::Stretch& stretch_;
+  const quant::Segment& segment_;
   const int* tokens_;
   /// The axis that the groups divide is the outer one, unless the data are padded.
   int outer_, inner_;

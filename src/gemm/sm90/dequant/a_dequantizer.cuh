@@ -3,20 +3,20 @@
 
 #include "device/chunk.cuh"
 #include "gemm/sm90/quantized_operand.cuh"
-#include "quant/gpu/expand.cuh"
+#include "quant/gpu/convert.cuh"
 
 namespace instride::gemm::sm90 {
 
 /// Dequantises half of a step of two slabs. A warp makes 32 rows of one panel: 32 lines, or 32 of
 /// the K if the slabs are stored `Across` that, which only 8-bit ones are.
-template <class T, class Codec, bool Across>
+template <class T, class Traits, bool Across>
 class ADequantizer {
  public:
   static constexpr int kWarpBytes = 32 * kPanelRowBytes;
 
-  /// The thread's codes for eight chunks, and their scales.
+  /// The thread's quants for eight chunks, and their scales.
   struct Loaded {
-    std::uint32_t codes[8][Codec::Element::kBits / 4];
+    std::uint32_t quants[8][Traits::Element::kBits / 4];
     std::uint32_t scales[Across ? 8 : 1];
   };
 
@@ -33,8 +33,8 @@ class ADequantizer {
         const unsigned row = 4 * i + lane_ / 8, swizzled = lane_ % 8 ^ (2 * i % 4 + lane_ / 16) * 2;
         const uint2 two =
             *reinterpret_cast<const uint2*>(slabs + (first + row) * kSlabLines + 8 * swizzled);
-        loaded.codes[i][0] = two.x;
-        loaded.codes[i][1] = two.y;
+        loaded.quants[i][0] = two.x;
+        loaded.quants[i][1] = two.y;
       }
       const std::uint32_t* words = scales.words[0] + warp_ / 2 * kSlabLines + lane_ % 8 * 8;
       const Chunk<T> fours[2] = {Chunk<T>::load(words), Chunk<T>::load(words + 4)};
@@ -49,19 +49,19 @@ class ADequantizer {
       for (unsigned i = 0; i < kChunks; ++i) {
         const auto [words] = Chunk<T>::load(slabs + (own ^ 16 * kChunks * half ^ 16 * i));
 #pragma unroll
-        for (unsigned j = 0; j < 4; ++j) loaded.codes[(4 * i + j) / kWords][j % kWords] = words[j];
+        for (unsigned j = 0; j < 4; ++j) loaded.quants[(4 * i + j) / kWords][j % kWords] = words[j];
       }
-      loaded.scales[0] = scales.words[Codec::kFormat == Format::nvfp4 ? half : 0][line];
+      loaded.scales[0] = scales.words[Traits::kFormat == Format::nvfp4 ? half : 0][line];
     }
     return loaded;
   }
 
-  INSTRIDE_DEVICE void expand(const Loaded& loaded, unsigned char* rows, unsigned half) const {
+  INSTRIDE_DEVICE void dequantize(const Loaded& loaded, unsigned char* rows, unsigned half) const {
 #pragma unroll
     for (unsigned i = 0; i < 8; ++i) {
       std::uint32_t pairs[kWords][Scale::kPairs];
 #pragma unroll
-      for (int j = 0; j < kWords; ++j) Scale::unscaled(loaded.codes[i][j], pairs[j]);
+      for (int j = 0; j < kWords; ++j) Scale::unscaled(loaded.quants[i][j], pairs[j]);
       const auto word = [&](int pair) {
         return scale_of(loaded, half, i, pair)(pairs[pair / Scale::kPairs][pair % Scale::kPairs]);
       };
@@ -73,15 +73,15 @@ class ADequantizer {
   }
 
  private:
-  using Scale = quant::PairScale<T, Codec>;
+  using Scale = quant::PairScale<T, Traits>;
   static constexpr int kWords = Scale::kBits / 4;
 
   INSTRIDE_DEVICE Scale scale_of(const Loaded& loaded, unsigned half, unsigned chunk,
                                  int pair) const {
     const unsigned byte =
-        Codec::kFormat == Format::nvfp4 ? chunk / 2 : 2 * half + (Across ? warp_ % 2 : chunk / 4);
-    const auto of = [&](std::uint32_t word) -> typename Codec::Scale {
-      if constexpr (Codec::kFormat == Format::fp8_block) return __uint_as_float(word);
+        Traits::kFormat == Format::nvfp4 ? chunk / 2 : 2 * half + (Across ? warp_ % 2 : chunk / 4);
+    const auto of = [&](std::uint32_t word) -> typename Traits::Scale {
+      if constexpr (Traits::kFormat == Format::fp8_block) return __uint_as_float(word);
       return __byte_perm(word, 0, 0x4440 + byte);
     };
     return {of(loaded.scales[Across ? 2 * pair : 0]), of(loaded.scales[Across ? 2 * pair + 1 : 0])};

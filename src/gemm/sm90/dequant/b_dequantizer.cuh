@@ -3,18 +3,18 @@
 
 #include "device/chunk.cuh"
 #include "gemm/sm90/quantized_operand.cuh"
-#include "quant/decode.hpp"
-#include "quant/gpu/expand.cuh"
+#include "quant/dequantize.hpp"
+#include "quant/gpu/convert.cuh"
 
 namespace instride::gemm::sm90 {
 
 /// A warp has 16 lines. A thread has lines g and g + 8 of those, with g = lane / 4, or lines 2g and
 /// 2g + 1 if the slabs are stored `Across` K.
-template <class T, class Decoder, bool Across>
+template <class T, class Traits, bool Across>
 class BDequantizer {
  public:
   using Result = Fragment<T, 32>;
-  static constexpr Format kFormat = Decoder::kFormat;
+  static constexpr Format kFormat = Traits::kFormat;
   static constexpr unsigned kQuarters = kQuantizedStepK / 64;
 
   /// `warp` is one of the block's eight.
@@ -25,13 +25,13 @@ class BDequantizer {
 
   /// One `Half` of the step's run of 64 with the number `quarter`.
   template <unsigned Half>
-  INSTRIDE_DEVICE Result expand(unsigned quarter) const {
+  INSTRIDE_DEVICE Result dequantize(unsigned quarter) const {
     const auto* scales = stage_ + 2 * kSlabLines * kPitch;
     const Place at{stage_, *reinterpret_cast<const StepScales*>(scales), quarter % kQuarters, Half};
     if constexpr (Across) {
-      return expand_across(at);
+      return dequantize_across(at);
     } else {
-      return expand_along(at);
+      return dequantize_along(at);
     }
   }
 
@@ -46,8 +46,8 @@ class BDequantizer {
     INSTRIDE_DEVICE unsigned run_of_32() const { return 2 * quarter + half; }
   };
 
-  INSTRIDE_DEVICE Result expand_along(const Place& at) const {
-    using Scale = quant::PairScale<T, Decoder>;
+  INSTRIDE_DEVICE Result dequantize_along(const Place& at) const {
+    using Scale = quant::PairScale<T, Traits>;
     constexpr unsigned kRowBytes = 16 * Scale::kBits;
     const unsigned line = 16 * warp_ + lane_ / 4, q = lane_ % 4;
     // Within the row, xor finds any chunk from the swizzle's first.
@@ -68,7 +68,7 @@ class BDequantizer {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const unsigned chunk = 2 * at.run_of_32() + i / 2;
-          pairs[i] = quant::halves_of<typename Decoder::Element>(
+          pairs[i] = quant::halves_of<typename Traits::Element>(
               *reinterpret_cast<const std::uint16_t*>(rows + (own ^ 16 * chunk) + i % 2 * 8));
         }
       }
@@ -81,8 +81,8 @@ class BDequantizer {
   }
 
   /// ldmatrix takes a byte from each of two lines for one element, and transposes those.
-  INSTRIDE_DEVICE Result expand_across(const Place& at) const {
-    using Scale = quant::PairScale<T, Decoder>;
+  INSTRIDE_DEVICE Result dequantize_across(const Place& at) const {
+    using Scale = quant::PairScale<T, Traits>;
     // A thread gets two adjacent rows. With 4 bits it needs two that are four apart, and only two
     // matrices.
     const unsigned row = Scale::kBits == 8 ? lane_ : (lane_ & 8) + lane_ % 8 / 2 + lane_ % 2 * 4;
@@ -105,9 +105,9 @@ class BDequantizer {
     return result;
   }
 
-  INSTRIDE_DEVICE quant::PairScale<T, Decoder> scale_of(const Place& at, unsigned line,
-                                                        int slice) const {
-    const auto scale = at.scales.template at<Decoder>(line, at.run_of_32(), slice);
+  INSTRIDE_DEVICE quant::PairScale<T, Traits> scale_of(const Place& at, unsigned line,
+                                                       int slice) const {
+    const auto scale = at.scales.template at<Traits>(line, at.run_of_32(), slice);
     return {scale, scale};
   }
 

@@ -6,11 +6,11 @@
 namespace instride::gemm::sm90 {
 
 /// Has the members of a `BDequantizer`. A thread has lines g and g + 8 of its warp's 16.
-template <class T, class Decoder>
+template <class T, class Traits>
 class GgufDequantizer {
  public:
   using Result = Fragment<T, 32>;
-  static constexpr Format kFormat = Decoder::kFormat;
+  static constexpr Format kFormat = Traits::kFormat;
   static constexpr unsigned kQuarters =
       max(kQuantizedStepK, quant::blocks_of(kFormat).elements) / 64;
 
@@ -19,7 +19,7 @@ class GgufDequantizer {
   INSTRIDE_DEVICE GgufDequantizer(unsigned warp, unsigned lane)
       : warp_(warp % 8), lane_(__shfl_sync(kWholeWarp, lane, lane)) {}
 
-  /// A long block's codes go to registers at once. The compiler would load them again after every
+  /// A long block's quants go to registers at once. The compiler would load them again after every
   /// wgmma.
   INSTRIDE_DEVICE void begin_step(const unsigned char* stage, unsigned step) {
     first_ = stage + (16 * warp_ + lane_ / 4) * kPitch + step * kStepBytes % 16;
@@ -39,7 +39,7 @@ class GgufDequantizer {
 
   /// With long blocks the compiler must know `quarter`.
   template <unsigned Half>
-  INSTRIDE_DEVICE Result expand(unsigned quarter) const {
+  INSTRIDE_DEVICE Result dequantize(unsigned quarter) const {
     quarter %= kQuarters;
     Result result;
 #pragma unroll
@@ -50,7 +50,7 @@ class GgufDequantizer {
         uint2 pairs;
         if constexpr (kLong) {
           const quant::Position i{quarter, 32 * Half + 16 * slice};
-          pairs = mapped(Decoder::codes(kept_[second], i),
+          pairs = mapped(Traits::quants(kept_[second], i),
                          kSharesMaps ? shared : map_of(block_at(second, 0), i));
         } else {
           pairs = of_short_block(block_at(second, 2 * quarter + Half), 16 * slice);
@@ -68,9 +68,9 @@ class GgufDequantizer {
   /// A step is one block. Otherwise a block is 32 elements.
   static constexpr bool kLong = kQuarters == 4;
   /// These steps are slow to unpack, so each thread of a quad does one quarter's for all.
-  static constexpr bool kSharesMaps = std::is_base_of_v<quant::StepsOf32, Decoder>;
+  static constexpr bool kSharesMaps = std::is_base_of_v<quant::StepsOf32, Traits>;
   /// A code becomes a number by taking a byte of this constant, to which it then adds itself.
-  static constexpr float kBase = Decoder::kZero < 128 ? 128 : 32768;
+  static constexpr float kBase = Traits::kZero < 128 ? 128 : 32768;
 
   /// Its lanes are the thread's four elements of a slice.
   struct Block {
@@ -110,8 +110,8 @@ class GgufDequantizer {
   }
 
   static INSTRIDE_DEVICE Map map_of(const Block& block, quant::Position i) {
-    const quant::Steps steps = Decoder::steps(block, i);
-    return {steps.step, fmaf(steps.step, -(kBase + Decoder::kZero), -steps.minimum)};
+    const quant::Steps steps = Traits::steps(block, i);
+    return {steps.step, fmaf(steps.step, -(kBase + Traits::kZero), -steps.minimum)};
   }
 
   static INSTRIDE_DEVICE Map from_quad(const Map& own, unsigned lane) {
@@ -119,10 +119,10 @@ class GgufDequantizer {
             __shfl_sync(kWholeWarp, own.offset, lane, 4)};
   }
 
-  static INSTRIDE_DEVICE uint2 mapped(std::uint32_t codes, const Map& map) {
+  static INSTRIDE_DEVICE uint2 mapped(std::uint32_t quants, const Map& map) {
     const auto value = [&](int lane) {
       const std::uint32_t bits =
-          __byte_perm(codes, __float_as_uint(kBase),
+          __byte_perm(quants, __float_as_uint(kBase),
                       kBase == 128 ? 0x7044 + 0x100 * lane : 0x7404 + 0x10 * lane);
       return fmaf(__uint_as_float(bits), map.step, map.offset);
     };
@@ -130,19 +130,19 @@ class GgufDequantizer {
   }
 
   static INSTRIDE_DEVICE uint2 of_short_block(const Block& block, quant::Position i) {
-    const std::uint32_t codes = Decoder::codes(block, i);
-    if constexpr (std::is_base_of_v<quant::OneStep, Decoder> && !kIsBFloat16<T>) {
+    const std::uint32_t quants = Traits::quants(block, i);
+    if constexpr (std::is_base_of_v<quant::OneStep, Traits> && !kIsBFloat16<T>) {
       // The step is a float16 too, so one rounding gives the value.
       const auto pair = [&](unsigned picks) {
-        const std::uint32_t bits = __byte_perm(codes, block.table(0x64), picks);
-        const __half2 sum = __hsub2(reinterpret_cast<const __half2&>(bits),
-                                    __float2half2_rn(1024 + Decoder::kZero));
+        const std::uint32_t bits = __byte_perm(quants, block.table(0x64), picks);
+        const __half2 sum =
+            __hsub2(reinterpret_cast<const __half2&>(bits), __float2half2_rn(1024 + Traits::kZero));
         const __half2 two = __hmul2(sum, __half2half2(block.half(0)));
         return reinterpret_cast<const std::uint32_t&>(two);
       };
       return {pair(0x4140), pair(0x4342)};
     } else {
-      return mapped(codes, map_of(block, i));
+      return mapped(quants, map_of(block, i));
     }
   }
 

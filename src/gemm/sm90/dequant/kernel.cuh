@@ -11,7 +11,7 @@
 // a time.
 //
 // Barriers. A full and an empty barrier for each slot of the tile scheduler, and for each stage of
-// three pipelines: b's codes, a's codes, and a in 16 bits. Unless a is gathered, each block fills
+// three pipelines: b's quants, a's quants, and a in 16 bits. Unless a is gathered, each block fills
 // half of a stage of the last for both, and it is empty once both have read it. A named barrier for
 // both subtiles, and one for each.
 #pragma once
@@ -107,7 +107,7 @@ class Consumer {
   /// The loaders give zeros for such scales.
   INSTRIDE_DEVICE bool lacks_scales(const Tile& tile) const {
     const auto lacks = [&](const QuantizedSource& side) {
-      return side.may_lack_scales && side.codes.lacks_scales(side.stretch_of(tile));
+      return side.may_lack_scales && side.problem.lacks_scales(side.segment_of(tile));
     };
     return !Gguf && (lacks(params_.a_quant) || lacks(params_.b_quant));
   }
@@ -116,14 +116,14 @@ class Consumer {
   INSTRIDE_DEVICE void multiply(Accumulators& acc, const Tile& tile) {
     const Range steps = steps_of(params_.work.schedule, tile);
     if (steps.size() == 0) return;
-    quant::with_decoder(params_.b_quant.codes.format, [&]<class Decoder>() INSTRIDE_INLINED {
-      if constexpr (Gguf && quant::is_gguf(Decoder::kFormat)) {
-        multiply<GgufDequantizer<T, Decoder>>(acc, tile.rows, steps);
-      } else if constexpr (!Gguf && !quant::is_gguf(Decoder::kFormat)) {
+    quant::with_format(params_.b_quant.problem.format, [&]<class Traits>() INSTRIDE_INLINED {
+      if constexpr (Gguf && quant::is_gguf(Traits::kFormat)) {
+        multiply<GgufDequantizer<T, Traits>>(acc, tile.rows, steps);
+      } else if constexpr (!Gguf && !quant::is_gguf(Traits::kFormat)) {
         if (params_.work.b.mn_major) {
-          multiply<BDequantizer<T, Decoder, true>>(acc, tile.rows, steps);
+          multiply<BDequantizer<T, Traits, true>>(acc, tile.rows, steps);
         } else {
-          multiply<BDequantizer<T, Decoder, false>>(acc, tile.rows, steps);
+          multiply<BDequantizer<T, Traits, false>>(acc, tile.rows, steps);
         }
       }
     });
@@ -163,12 +163,12 @@ class Consumer {
       a_state_.advance_within(params_.a_stages);
     };
     begin_step();
-    Fragment<T, 32> first = source.template expand<0>(0);
+    Fragment<T, 32> first = source.template dequantize<0>(0);
     // Whether there is another turn.
     const auto iterate = [&](unsigned quarter) INSTRIDE_INLINED {
       shared_.a_pipeline.wait(a_state_);
       multiply.template operator()<0>(first);
-      multiply.template operator()<1>(source.template expand<1>(quarter));
+      multiply.template operator()<1>(source.template dequantize<1>(quarter));
       ++iteration;
       if ((quarter + 1) % Source::kQuarters == 0) {
         shared_.b_pipeline.warp_release_in_cluster(b_state_, 1);
@@ -177,7 +177,7 @@ class Consumer {
         begin_step();
       }
       wgmma_wait<1>();
-      first = source.template expand<0>(quarter + 1);
+      first = source.template dequantize<0>(quarter + 1);
       // Were a GEMM in flight here, ptxas would keep its registers for every loop at once.
       return end_iteration(), true;
     };
@@ -259,8 +259,8 @@ Status multiply(const Work& work, const Gemm& gemm, const Launch& launch) {
     params.targets[1] = CopyTargets::of(gemm.activations_copies);
   }
   params.a_stages = gemm.a_quant ? kAStages - 1 : kAStages;
-  params.b_stages = b_stages_of(params.b_quant.codes.format);
-  params.b_stage_bytes = b_stage_bytes_of(params.b_quant.codes.format);
+  params.b_stages = b_stages_of(params.b_quant.problem.format);
+  params.b_stage_bytes = b_stage_bytes_of(params.b_quant.problem.format);
   INSTRIDE_TRY(map_out(params));
   return launch_clusters<gemm_kernel<T, Gguf>, Storage<T>>(4, params, launch);
 }

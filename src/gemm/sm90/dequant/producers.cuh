@@ -1,10 +1,10 @@
-// The roles that bring a into the dequantising kernel: by TMA, by gathering, and from codes.
+// The roles that bring a into the dequantising kernel: by TMA, by gathering, and from quants.
 #pragma once
 
 #include "gemm/sm90/dequant/a_dequantizer.cuh"
 #include "gemm/sm90/dequant/storage.cuh"
 #include "gemm/sm90/tma_operand.cuh"
-#include "quant/decode.hpp"
+#include "quant/dequantize.hpp"
 
 namespace instride::gemm::sm90::dequant {
 
@@ -37,11 +37,11 @@ INSTRIDE_DEVICE void load_quantized_a(const Params& params, Storage<T>& shared) 
   PipelineState<kAQuantStages> state;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_state)).rows != 0;) {
     const Range steps = steps_of_a(params.work.schedule, tile);
-    const quant::Stretch stretch = params.a_quant.stretch_of(tile);
-    const SlabLoader loader(params.a_quant, params.a, params.work.a, stretch);
+    const quant::Segment segment = params.a_quant.segment_of(tile);
+    const SlabLoader loader(params.a_quant, params.a, params.work.a, segment);
     const int2 lines = own_lines_of_a(tile);
     const int slabs = own_slabs_of_a(tile), slab_bytes = params.a_quant.slab_bytes;
-    ScaleLoader scales(params.a_quant, stretch, lines, tile.first_row + tile.rows, steps.begin);
+    ScaleLoader scales(params.a_quant, segment, lines, tile.first_row + tile.rows, steps.begin);
     for (int step = steps.begin; step < steps.end; ++step, state.advance()) {
       Barrier& full = shared.a_quant_pipeline.acquire(state);
       __syncwarp();
@@ -85,9 +85,9 @@ INSTRIDE_DEVICE void gather_a(const Params& params, Storage<T>& shared) {
 }
 
 /// Each block dequantises every other panel of a stage, and copies it to the other.
-template <class T, class Codec, bool Across>
+template <class T, class Traits, bool Across>
 INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, unsigned warp) {
-  using Dequantizer = ADequantizer<T, Codec, Across>;
+  using Dequantizer = ADequantizer<T, Traits, Across>;
   constexpr int kStages = kAStages - 1;
   const Dequantizer dequantizer(warp, threadIdx.x % 32);
   const int panel = warp % 4 / 2 * 2 + cluster_rank();
@@ -106,7 +106,7 @@ INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, unsi
         Barrier& full = shared.a_pipeline.acquire(state);
         unsigned char* own =
             shared.a[state.stage()].panels[panel].bytes + warp % 2 * Dequantizer::kWarpBytes;
-        if (expands) dequantizer.expand(loaded, own, half);
+        if (expands) dequantizer.dequantize(loaded, own, half);
         warp_publish_stores();
         if (elect_one()) {
           full.arrive_expecting(receives ? Dequantizer::kWarpBytes : 0);
@@ -122,11 +122,11 @@ INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, unsi
 
 template <class T>
 INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, int warp) {
-  quant::with_decoder(params.a_quant.codes.format, [&]<class Codec>() {
-    if constexpr (!quant::is_gguf(Codec::kFormat)) {
+  quant::with_format(params.a_quant.problem.format, [&]<class Traits>() {
+    if constexpr (!quant::is_gguf(Traits::kFormat)) {
       params.work.a.mn_major
-          ? dequantize_a<T, Codec, Codec::Element::kBits == 8>(params, shared, warp)
-          : dequantize_a<T, Codec, false>(params, shared, warp);
+          ? dequantize_a<T, Traits, Traits::Element::kBits == 8>(params, shared, warp)
+          : dequantize_a<T, Traits, false>(params, shared, warp);
     }
   });
 }

@@ -25,7 +25,7 @@ struct Params : QuantizedParams {
   CopyTargets targets[2];  ///< Of `out`, and of `activations`, if `Work::copies`.
 };
 
-/// a's codes come in steps of 128, also where b's are longer.
+/// a's quants come in steps of 128, also where b's are longer.
 INSTRIDE_DEVICE Range steps_of_a(const Schedule& schedule, const Tile& tile) {
   const Range steps = steps_of(schedule, tile);
   const int times = schedule.step_k / kQuantizedStepK;
@@ -34,10 +34,10 @@ INSTRIDE_DEVICE Range steps_of_a(const Schedule& schedule, const Tile& tile) {
 
 template <class T>
 struct Storage {
-  /// a's codes take the last one.
+  /// a's quants take the last one.
   union AStage {
     Tile64<T> panels[kMostRows / 64];
-    unsigned char codes[kAQuantStages][2][kSlabLines * kQuantizedStepK];
+    unsigned char quants[kAQuantStages][2][kSlabLines * kQuantizedStepK];
   };
 
   AStage a[kAStages];
@@ -50,7 +50,7 @@ struct Storage {
   Pipeline<kMostBStages> b_pipeline;
 
   INSTRIDE_DEVICE unsigned char* a_quant(PipelineState<kAQuantStages> at) {
-    return a[kAStages - 1].codes[at.stage()][0];
+    return a[kAStages - 1].quants[at.stage()][0];
   }
 
   INSTRIDE_DEVICE unsigned char* b_slabs(const Params& params, PipelineState<kMostBStages> at) {
@@ -67,7 +67,8 @@ struct Storage {
     tiles.initialize(1 + kConsumerWarps + (plain ? 1 : gathered ? 4 : 5));
     a_pipeline.initialize((gathered ? 1 : 2) * kConsumerWarps, plain ? 1 : 4);
     a_quant_pipeline.initialize(kWarpgroupThreads, 1 + 32);
-    b_pipeline.initialize(kConsumerWarps, quant::is_gguf(params.b_quant.codes.format) ? 1 : 1 + 32);
+    b_pipeline.initialize(kConsumerWarps,
+                          quant::is_gguf(params.b_quant.problem.format) ? 1 : 1 + 32);
     publish_barriers();
   }
 };

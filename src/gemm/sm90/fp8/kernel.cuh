@@ -54,7 +54,7 @@ INSTRIDE_DEVICE void load_a(const QuantizedParams& params, Storage<T>& shared) {
   for (Tile tile; (tile = shared.tiles.warp_take(tile_state)).rows != 0;) {
     const Range steps = steps_of(params.work.schedule, tile);
     const SlabLoader loader(params.a_quant, params.a, params.work.a,
-                            params.a_quant.stretch_of(tile));
+                            params.a_quant.segment_of(tile));
     for (int step = steps.begin; step < steps.end; ++step, state.advance()) {
       Barrier& full = shared.pipeline.acquire(state);
       __syncwarp();
@@ -73,13 +73,13 @@ INSTRIDE_DEVICE void load_a(const QuantizedParams& params, Storage<T>& shared) {
 /// A `ScaleLoader` for when only the first line of each slab is needed. Two lanes take one each.
 class SquareScaleLoader {
  public:
-  INSTRIDE_DEVICE SquareScaleLoader(const QuantizedSource& side, const quant::Stretch& stretch,
+  INSTRIDE_DEVICE SquareScaleLoader(const QuantizedSource& side, const quant::Segment& segment,
                                     int2 lines, int line_end, int first_step)
       : side_(side),
         line_(lane_index() == 0 ? lines.x : lines.y),
         bytes_(line_ < line_end ? 4 : 0),
-        source_(static_cast<const float*>(side.codes.scales.data) +
-                side.codes.scale_index(stretch, line_, first_step)) {}
+        source_(static_cast<const float*>(side.problem.scales.data) +
+                side.problem.scale_index(segment, line_, first_step)) {}
 
   INSTRIDE_DEVICE void load(std::uint32_t* own, Barrier& full) {
     if (lane_index() < 2) {
@@ -87,7 +87,7 @@ class SquareScaleLoader {
       copy_word_async(own + 63 * lane_index(), source_, bytes_);
       full.arrive_after_copies();
     }
-    source_ += side_.codes.scales.along;
+    source_ += side_.problem.scales.along;
   }
 
  private:
@@ -189,10 +189,10 @@ class Consumer {
   INSTRIDE_DEVICE void main_loop(Accumulators& acc, const Tile& tile, Range steps) {
     const int lane = unhoisted(lane_index()) & 31;
     const int row = min(64 * warpgroup_ + 16 * warp_ + lane / 4, tile.rows - 1);
-    const quant::Lines& strides = params_.a_quant.codes.scales;
+    const quant::Lines& strides = params_.a_quant.problem.scales;
     // a is not in panels.
     const float* source = static_cast<const float*>(strides.data) +
-                          params_.a_quant.stretch_of(tile).scales.first +
+                          params_.a_quant.segment_of(tile).scales.first +
                           static_cast<unsigned>(tile.first_row + row) * strides.line +
                           static_cast<unsigned>(steps.begin + lane % 4) * strides.along;
     RowScales<Slabs> scales{source, tile.rows - 1 - row, steps.size() - lane % 4, {}};

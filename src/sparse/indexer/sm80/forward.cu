@@ -6,7 +6,7 @@
 #include "device/copy.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
-#include "quant/gpu/expand.cuh"
+#include "quant/gpu/convert.cuh"
 #include "sparse/gpu/access.cuh"
 #include "sparse/gpu/head_reduction.cuh"
 #include "sparse/launchers.hpp"
@@ -84,7 +84,7 @@ class StageLoad {
       auto& tile = storage.q[stage];
       const auto store = [&](int head, int chunk, std::uint32_t low, std::uint32_t high) {
         *reinterpret_cast<uint4*>(tile.bytes + tile.offset(head, chunk)) =
-            quant::expand_e4m3<Float16>(low, high);
+            quant::convert_e4m3<Float16>(low, high);
       };
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {

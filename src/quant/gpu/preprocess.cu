@@ -1,7 +1,7 @@
 // The steps before a call with offsets, or one that makes nvfp4.
 #include "device/launch.cuh"
 #include "quant/gpu/group_ends.cuh"
-#include "quant/gpu/steps.hpp"
+#include "quant/gpu/launchers.hpp"
 
 namespace instride::quant::gpu {
 namespace {

@@ -1,8 +1,8 @@
 // The quantisers' launches, for one another and for the products.
 #pragma once
 
-#include "quant/engines.hpp"
 #include "quant/gpu/batch.hpp"
+#include "quant/launchers.hpp"
 
 namespace instride::quant::gpu {
 
@@ -10,7 +10,7 @@ Status find_group_ends(const Problem& problem, const Launch& launch);
 Status clear_scales(const Problem& problem, const Launch& launch);
 Status clear_maxima(unsigned* maxima, int count, const Launch& launch);
 
-/// Up to `kMostProblems` of one type, whose groups' ends are filled, in one launch for each run of
+/// Up to `kMaxProblems` of one type, whose groups' ends are filled, in one launch for each run of
 /// one format. nvfp4 takes two, and needs a cleared word of `maxima` for each problem. Scales that
 /// belong to no block may be left unwritten.
 ///

@@ -1,7 +1,8 @@
 // The formats that keep their scales apart from their data: how a block is made, and read.
 //
-// A codec is made from a block's largest magnitude. It then holds the block's `scale`, and `scaled`
-// gives what is cast for each element. `S` is nvfp4's tensor scale, which the others ignore.
+// A encoder is made from a block's largest magnitude. It then holds the block's `scale`, and
+// `scaled` gives what is cast for each element. `S` is nvfp4's tensor scale, which the others
+// ignore.
 //
 // The magnitude is NaN or infinite if any element is, and the scale is then NaN.
 #pragma once
@@ -9,7 +10,7 @@
 #include <cfloat>
 
 #include "quant/elements.hpp"
-#include "quant/formats.hpp"
+#include "quant/formats/list.hpp"
 
 namespace instride::quant {
 
@@ -27,12 +28,13 @@ class Divider {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     // In this range one Newton step rounds the reciprocal correctly, with no test for the ends.
     Divider by;
-    by.divisor_ = raised(__half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3)), E4M3::kSmallest);
+    by.divisor_ =
+        max_number(__half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3)), E4M3::kSmallest);
     const float estimate = __fdividef(1, by.divisor_);
     by.reciprocal_ = fmaf(fmaf(-by.divisor_, estimate, 1), estimate, estimate);
     return by;
 #else
-    return Divider(raised(E4M3::decode(code), E4M3::kSmallest));
+    return Divider(max_number(E4M3::decode(code), E4M3::kSmallest));
 #endif
   }
 
@@ -91,11 +93,11 @@ struct Nvfp4 {
 
   /// S, from the tensor's largest finite magnitude.
   static INSTRIDE_PORTABLE float tensor_scale_for(float maximum) {
-    return maximum == 0 ? 1 : capped(kLargest / maximum, FLT_MAX);
+    return maximum == 0 ? 1 : min_number(kLargest / maximum, FLT_MAX);
   }
 
   INSTRIDE_PORTABLE Nvfp4(float maximum, float S) : tensor_scale(S) {
-    const float wanted = Divider(E2M1::kLargest)(capped(maximum * S, kLargest));
+    const float wanted = Divider(E2M1::kLargest)(min_number(maximum * S, kLargest));
     scale = maximum <= FLT_MAX ? static_cast<Scale>(E4M3::encode_pair(wanted, 0)) : kNan;
     by_scale = Divider::by_e4m3(scale);
   }
@@ -120,7 +122,8 @@ struct Fp8Block {
   static constexpr bool kHasLimit = false;
 
   INSTRIDE_PORTABLE Fp8Block(float maximum, float /*S*/)
-      : scale(maximum <= FLT_MAX ? raised(maximum / E4M3::kLargest, FLT_MIN) : float_of(kNanBits)),
+      : scale(maximum <= FLT_MAX ? max_number(maximum / E4M3::kLargest, FLT_MIN)
+                                 : float_of(kNanBits)),
         lift(scale < 0x1p-64F ? 0x1p64F : 1),
         by_scale(scale * lift) {}
 
@@ -136,32 +139,32 @@ struct Fp8Block {
 };
 
 /// Elements are encoded this many at a time.
-inline constexpr int kRun = 8;
+inline constexpr int kVector = 8;
 
-/// The codes of a run, the first in the lowest bits: as many bytes as an element has bits.
-/// Under a scale that is NaN they are NaN too. E2M1 has no NaN, and the codes of a block that
+/// The quants of a run, the first in the lowest bits: as many bytes as an element has bits.
+/// Under a scale that is NaN they are NaN too. E2M1 has no NaN, and the quants of a block that
 /// `is_blank` are 0.
-template <class Codec>
-INSTRIDE_PORTABLE std::uint64_t encode_run(const Codec& codec, const float (&x)[kRun]) {
-  using Element = typename Codec::Element;
+template <class Encoder>
+INSTRIDE_PORTABLE std::uint64_t encode_vector(const Encoder& encoder, const float (&x)[kVector]) {
+  using Element = typename Encoder::Element;
   if constexpr (Element::kBits == 8) {
     const auto pair = [&](int i) {
-      return Element::encode_pair(codec.scaled(x[i]), codec.scaled(x[i + 1]));
+      return Element::encode_pair(encoder.scaled(x[i]), encoder.scaled(x[i + 1]));
     };
     return (pair(0) | pair(2) << 16) | std::uint64_t{pair(4) | pair(6) << 16} << 32;
   } else {
     std::uint32_t magnitudes = 0, tops = 0;
-    for (int i = kRun - 1; i >= 0; --i) {
-      magnitudes = magnitudes * 16 + Element::encode_magnitude(codec.scaled(x[i]));
+    for (int i = kVector - 1; i >= 0; --i) {
+      magnitudes = magnitudes * 16 + Element::encode_magnitude(encoder.scaled(x[i]));
       tops = tops << 4 | bits_of(x[i]) >> 28;
     }
-    return codec.is_blank() ? 0 : magnitudes | (tops & 0x88888888U);
+    return encoder.is_blank() ? 0 : magnitudes | (tops & 0x88888888U);
   }
 }
 
-/// Calls `function<Codec>()`, for a format that is not GGUF's.
+/// Calls `function<Encoder>()`, for a format that is not GGUF's.
 template <class Function>
-auto with_codec(Format format, const Function& function) {
+auto with_encoder(Format format, const Function& function) {
   if (format == Format::mxfp8) return function.template operator()<Mxfp8>();
   if (format == Format::mxfp8_e5m2) return function.template operator()<Mxfp8E5M2>();
   if (format == Format::mxfp4) return function.template operator()<Mxfp4>();

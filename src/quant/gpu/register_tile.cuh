@@ -1,34 +1,34 @@
-// A patch's values in registers, and the codecs that their largest magnitudes call for.
+// A patch's values in registers, and the encoders that their largest magnitudes call for.
 #pragma once
 
 #include "device/chunk.cuh"
-#include "quant/gpu/limit.cuh"
-#include "quant/gpu/patch.hpp"
+#include "quant/gpu/clamp.cuh"
+#include "quant/gpu/thread_tile.hpp"
 
 namespace instride::quant::gpu {
 
 using namespace device;
 
 template <class Element>
-struct Values {
+struct RegisterTile {
   using Piece = Chunk<Element>;
-  static constexpr int kWords = kRun * sizeof(Element) / 4;
+  static constexpr int kWords = kVector * sizeof(Element) / 4;
 
-  std::uint32_t runs[kRun][kWords] = {};
+  std::uint32_t runs[kVector][kWords] = {};
 
-  INSTRIDE_DEVICE Values(const Problem& p, const Source& source) {
+  INSTRIDE_DEVICE RegisterTile(const Problem& p, const Source& source) {
     const auto* data = static_cast<const Element*>(p.values.data);
     if (source.outer_count == 0 || source.inner_count == 0) return;
-    if (source.inner_count == kRun && source.inner == 1 && source.inner_sources == nullptr &&
+    if (source.inner_count == kVector && source.inner == 1 && source.inner_sources == nullptr &&
         is_aligned(data + source.first, source.outer * sizeof(Element), sizeof(Piece))) {
-      int indices[kRun];
+      int indices[kVector];
 #pragma unroll
-      for (int run = 0; run < kRun; ++run) {
+      for (int run = 0; run < kVector; ++run) {
         const bool gathered = source.outer_sources != nullptr && run < source.outer_count;
         indices[run] = gathered ? source.outer_sources[run] : run;
       }
 #pragma unroll
-      for (int run = 0; run < kRun; ++run) {
+      for (int run = 0; run < kVector; ++run) {
         const Element* first = data + source.first + indices[run] * source.outer;
         if (run < source.outer_count) {
           fill(runs[run], [&](int start) { return Piece::load(first + start); });
@@ -38,14 +38,14 @@ struct Values {
     }
     // Unrolled, this would need registers for 64 addresses. So runs enter at the end, and move up.
 #pragma unroll 1
-    for (int run = 0; run < kRun; ++run) {
+    for (int run = 0; run < kVector; ++run) {
       const bool exists = run < source.outer_count;
       const Element* first = data + source.run(exists ? run : 0);
 #pragma unroll
-      for (int i = 0; i < (kRun - 1) * kWords; ++i) {
+      for (int i = 0; i < (kVector - 1) * kWords; ++i) {
         runs[i / kWords][i % kWords] = runs[i / kWords + 1][i % kWords];
       }
-      fill(runs[kRun - 1], [&](int start) {
+      fill(runs[kVector - 1], [&](int start) {
         return Piece::gather(exists ? source.inner_count - start : 0,
                              [&](int i) { return first + source.in_run(start + i); });
       });
@@ -64,10 +64,10 @@ struct Values {
 
   INSTRIDE_DEVICE float at(int run, int i) const { return element(runs[run][i / kPerWord], i); }
 
-  /// As `Codec::scaled` takes it.
-  template <class Codec>
-  INSTRIDE_DEVICE float limited_at(int run, int i) const {
-    return element(limited<Codec, Element>(runs[run][i / kPerWord]), i);
+  /// As `Encoder::scaled` takes it.
+  template <class Encoder>
+  INSTRIDE_DEVICE float clamped_at(int run, int i) const {
+    return element(clamped<Encoder, Element>(runs[run][i / kPerWord]), i);
   }
 
   /// The largest magnitude, or NaN if there is one.
@@ -75,7 +75,7 @@ struct Values {
     if constexpr (Piece::kWide) {
       float largest = 0;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) largest = at_least(largest, fabsf(at(run, i)));
+      for (int i = 0; i < kVector; ++i) largest = at_least(largest, fabsf(at(run, i)));
       return largest;
     } else {
       using Pair = device::PairOf<Element>;
@@ -92,7 +92,7 @@ struct Values {
   INSTRIDE_DEVICE float maximum() const {
     float largest = 0;
 #pragma unroll
-    for (int run = 0; run < kRun; ++run) largest = at_least(largest, maximum(run));
+    for (int run = 0; run < kVector; ++run) largest = at_least(largest, maximum(run));
     return largest;
   }
 
@@ -101,15 +101,15 @@ struct Values {
     if (largest <= FLT_MAX) return largest;
     largest = 0;
 #pragma unroll
-    for (int i = 0; i < kRun * kRun; ++i) {
-      const float size = fabsf(at(i / kRun, i % kRun));
+    for (int i = 0; i < kVector * kVector; ++i) {
+      const float size = fabsf(at(i / kVector, i % kVector));
       if (size <= FLT_MAX) largest = fmaxf(largest, size);
     }
     return largest;
   }
 
  private:
-  static constexpr int kPerWord = kRun / kWords;
+  static constexpr int kPerWord = kVector / kWords;
 
   static INSTRIDE_DEVICE float element(std::uint32_t word, int i) {
     if constexpr (Piece::kWide) {
@@ -133,30 +133,30 @@ INSTRIDE_DEVICE float tile_maximum(float own) {
 
 /// Lets a type that has a constructor lie in shared memory.
 template <class T>
-union Kept {
-  INSTRIDE_DEVICE Kept() {}
+union Uninitialized {
+  INSTRIDE_DEVICE Uninitialized() {}
   T value;
 };
 
-/// The codec of the block that each of a patch's lines is in. Every thread of the block makes one
+/// The encoder of the block that each of a patch's lines is in. Every thread of the block makes one
 /// at once, and a barrier lies between that and the next.
-template <class Codec>
-class Codecs {
+template <class Encoder>
+class BlockEncoders {
  public:
   template <class Element>
-  INSTRIDE_DEVICE Codecs(const Problem& p, const Tile& tile, const Patch& patch,
-                         const Values<Element>& values, float tensor_scale)
+  INSTRIDE_DEVICE BlockEncoders(const Problem& p, const Tile& tile, const ThreadTile& patch,
+                                const RegisterTile<Element>& values, float tensor_scale)
       : tensor_scale_(tensor_scale) {
     if (kShared && p.squares) {
       share(patch, tile_maximum(values.maximum()));
       return;
     }
-    const int bit = Patch::lane_bit_along(p);
+    const int bit = ThreadTile::lane_bit_along(p);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kVector; ++i) {
       float maximum = values.maximum(i);
       // Only the 8-bit formats have groups.
-      if (Codec::Element::kBits == 8 && i >= tile.nan_line - patch.line) maximum = kInfinity;
+      if (Encoder::Element::kBits == 8 && i >= tile.nan_line - patch.line) maximum = kInfinity;
       maximum = at_least(maximum, __shfl_xor_sync(kWholeWarp, maximum, bit));
       if (kBlock >= kShuffled)
         maximum = at_least(maximum, __shfl_xor_sync(kWholeWarp, maximum, 2 * bit));
@@ -165,21 +165,21 @@ class Codecs {
     if constexpr (kShared) share(patch, line_maximum(patch));
   }
 
-  INSTRIDE_DEVICE Codec operator[](int line) const {
-    return kShared ? shared_[line].value : Codec(maxima_[line], tensor_scale_);
+  INSTRIDE_DEVICE Encoder operator[](int line) const {
+    return kShared ? shared_[line].value : Encoder(maxima_[line], tensor_scale_);
   }
 
  private:
-  static constexpr int kBlock = blocks_of(Codec::kFormat).elements, kShuffled = 32;
+  static constexpr int kBlock = blocks_of(Encoder::kFormat).elements, kShuffled = 32;
   /// A block is a whole line of the tile, and one thread does its divisions for all.
   static constexpr bool kShared = kBlock == kTile;
 
   /// Of line `threadIdx.x`, if the tile has it.
-  INSTRIDE_DEVICE float line_maximum(const Patch& patch) const {
+  INSTRIDE_DEVICE float line_maximum(const ThreadTile& patch) const {
     __shared__ __align__(16) float parts[kTile / kShuffled][kTile];
     if (patch.own_position % kShuffled == 0) {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
+      for (int i = 0; i < kVector; ++i) {
         parts[patch.own_position / kShuffled][patch.own_line + i] = maxima_[i];
       }
     }
@@ -190,16 +190,16 @@ class Codecs {
     return maximum;
   }
 
-  INSTRIDE_DEVICE void share(const Patch& patch, float maximum) {
-    __shared__ __align__(16) Kept<Codec> of_lines[kTile];
-    if (threadIdx.x < kTile) of_lines[threadIdx.x].value = Codec(maximum, tensor_scale_);
+  INSTRIDE_DEVICE void share(const ThreadTile& patch, float maximum) {
+    __shared__ __align__(16) Uninitialized<Encoder> of_lines[kTile];
+    if (threadIdx.x < kTile) of_lines[threadIdx.x].value = Encoder(maximum, tensor_scale_);
     __syncthreads();
     shared_ = of_lines + patch.own_line;
   }
 
   float tensor_scale_;
-  float maxima_[kRun];
-  const Kept<Codec>* shared_ = nullptr;
+  float maxima_[kVector];
+  const Uninitialized<Encoder>* shared_ = nullptr;
 };
 
 }  // namespace instride::quant::gpu

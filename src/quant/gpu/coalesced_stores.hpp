@@ -1,23 +1,24 @@
 // The results of a tile that pass through shared memory, so that they are stored in long runs.
 #pragma once
 
-#include "quant/gpu/patch.hpp"
+#include "quant/gpu/thread_tile.hpp"
 
 namespace instride::quant::gpu {
 
 /// Stored straight from the patches, each scale would be a transaction of its own.
-template <class Codec>
-struct alignas(16) TileScales {
-  using Scale = typename Codec::Scale;
-  static constexpr int kBlock = blocks_of(Codec::kFormat).elements;
+template <class Encoder>
+struct alignas(16) SharedScales {
+  using Scale = typename Encoder::Scale;
+  static constexpr int kBlock = blocks_of(Encoder::kFormat).elements;
   static constexpr int kBlocks = kTile / kBlock;
 
   Scale scales[kBlocks][kTile];
 
   /// `own` has one for each of the patch's lines.
-  INSTRIDE_PORTABLE void put(const Patch& patch, const Scale (&own)[kRun]) {
+  INSTRIDE_PORTABLE void put(const ThreadTile& patch, const Scale (&own)[kVector]) {
     if (patch.own_position % kBlock != 0) return;
-    for (int i = 0; i < kRun; ++i) scales[patch.own_position / kBlock][patch.own_line + i] = own[i];
+    for (int i = 0; i < kVector; ++i)
+      scales[patch.own_position / kBlock][patch.own_line + i] = own[i];
   }
 
   /// After every patch's `put`. Neighbouring threads take scales that are neighbours in memory.
@@ -36,16 +37,16 @@ struct alignas(16) TileScales {
       const int own_line = static_cast<int>(line + step % 2 * more_lines);
       const int own_block = static_cast<int>(block + step % 2 * more_blocks + step / 2 * 4);
       if (own_line >= tile.scale_lines || own_block >= tile.scale_blocks) continue;
-      const std::int64_t index = p.scale_index(tile.stretch, tile.lines.begin + own_line,
+      const std::int64_t index = p.scale_index(tile.segment, tile.lines.begin + own_line,
                                                tile.positions.begin / kBlock + own_block);
       static_cast<Scale*>(p.scales.data)[index] = scales[own_block][own_line];
     }
   }
 };
 
-/// For 8-bit data that are contiguous across the values' closer axis, where a warp's own codes lie
+/// For 8-bit data that are contiguous across the values' closer axis, where a warp's own quants lie
 /// in runs of only 32 bytes. A row here is a run of the data.
-class TileCodes {
+class SharedData {
  public:
   static INSTRIDE_PORTABLE bool suits(const Problem& p, const Tile& tile) {
     const Rows rows(p, tile);
@@ -53,17 +54,17 @@ class TileCodes {
            is_aligned(rows.first, rows.stride, kPieceBytes);
   }
 
-  INSTRIDE_PORTABLE void put(const Problem& p, const Patch& patch,
-                             const std::uint64_t (&codes)[kRun]) {
+  INSTRIDE_PORTABLE void put(const Problem& p, const ThreadTile& patch,
+                             const std::uint64_t (&quants)[kVector]) {
     const unsigned row = p.lengthwise ? patch.own_position : patch.own_line;
-    const unsigned word = (p.lengthwise ? patch.own_line : patch.own_position) / kRun;
+    const unsigned word = (p.lengthwise ? patch.own_line : patch.own_position) / kVector;
     const auto own = [&](int i) -> auto& {
       return pieces_[row + i][permuted(row, word / 2)].words[word % 2];
     };
     if (p.lengthwise) {
-      for (int i = 0; i < kRun; ++i) own(i) = byte_of_each(codes, i);
+      for (int i = 0; i < kVector; ++i) own(i) = byte_of_each(quants, i);
     } else {
-      for (int i = 0; i < kRun; ++i) own(i) = codes[i];
+      for (int i = 0; i < kVector; ++i) own(i) = quants[i];
     }
   }
 
@@ -100,7 +101,7 @@ class TileCodes {
 
   /// Patches that are side by side meet different banks.
   static INSTRIDE_PORTABLE unsigned permuted(unsigned row, unsigned piece) {
-    return (piece ^ row / kRun) % kPieces;
+    return (piece ^ row / kVector) % kPieces;
   }
 
   Piece pieces_[kTile][kPieces];

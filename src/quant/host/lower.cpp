@@ -1,9 +1,9 @@
-#include "quant/lower.hpp"
+#include "quant/host/lower.hpp"
 
 #include <cstdlib>
 
 #include "core/layout.hpp"
-#include "quant/validate.hpp"
+#include "quant/host/validate.hpp"
 
 namespace instride::quant {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/engine_choice.hpp"
-#include "quant/engines.hpp"
+#include "quant/launchers.hpp"
 
 namespace instride::quant {
 

@@ -1,4 +1,4 @@
-#include "quant/formats.hpp"
+#include "quant/formats/list.hpp"
 
 namespace instride {
 

@@ -1,4 +1,4 @@
-#include "quant/validate.hpp"
+#include "quant/host/validate.hpp"
 
 #include "core/checks.hpp"
 #include "core/layout.hpp"

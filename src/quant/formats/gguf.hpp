@@ -4,15 +4,15 @@
 // with the subtraction changes nothing. For element `i` of a block a decoder gives:
 //
 //     steps(block, i)   the step and the minimum, which hold for its run of 16
-//     codes(block, i)   its code, in the low byte
+//     quants(block, i)   its code, in the low byte
 //
 // `block.lanes(index)` has byte `index` in its low byte. A reader may put later bytes of the same
-// 16 in the other three, and `codes` then has the codes of the elements that lie as much later.
-// `block.table(word)` is that constant, in a form that suits `pick_bytes`.
+// 16 in the other three, and `quants` then has the quants of the elements that lie as much later.
+// `block.table(word)` is that constant, in a form that suits `byte_perm`.
 #pragma once
 
 #include "quant/elements.hpp"
-#include "quant/formats.hpp"
+#include "quant/formats/list.hpp"
 
 namespace instride::quant {
 
@@ -72,7 +72,7 @@ struct Q8_0 : OneStep {
   static constexpr int kZero = 128;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
     return block.lanes(2 + i.own) ^ 0x80808080U;
   }
 };
@@ -83,7 +83,7 @@ struct Q4_0 : OneStep {
   static constexpr int kZero = 8;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
     return nibbles(block, 2, 16, i.own);
   }
 };
@@ -94,15 +94,15 @@ struct Iq4Nl : OneStep {
   static constexpr int kZero = 128;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
     // Four nibbles are looked up at once, as they lie.
     const auto levels = [&](std::uint32_t digits) {
-      return pick_bytes(pick_bytes(block.table(0x3f'2d'18'01), 0x76'6a'5d'4f, digits & 0x7777),
-                        pick_bytes(block.table(0xa6'99'8d'81), 0xf1'd9'c5'b5, digits & 0x7777),
-                        0x3210 | (digits >> 1 & 0x4444));
+      return byte_perm(byte_perm(block.table(0x3f'2d'18'01), 0x76'6a'5d'4f, digits & 0x7777),
+                       byte_perm(block.table(0xa6'99'8d'81), 0xf1'd9'c5'b5, digits & 0x7777),
+                       0x3210 | (digits >> 1 & 0x4444));
     };
     const std::uint32_t both = block.lanes(2 + i.own % 16);
-    return pick_bytes(levels(both), levels(both >> 16), i.own < 16 ? 0x6420 : 0x7531);
+    return byte_perm(levels(both), levels(both >> 16), i.own < 16 ? 0x6420 : 0x7531);
   }
 };
 
@@ -127,7 +127,7 @@ struct Q4K : StepsOf32 {
   static constexpr Format kFormat = Format::q4_k;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
     return nibbles(block, 16 + i.run * 32, 32, i.own);
   }
 };
@@ -137,7 +137,7 @@ struct Q5K : StepsOf32 {
   static constexpr Format kFormat = Format::q5_k;
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
     return fields(block, 16 + i.own % 32, 2 * i.run + i.own / 32, 1) * 16 +
            nibbles(block, 48 + i.run * 32, 32, i.own);
   }
@@ -156,7 +156,7 @@ struct Q6K {
   }
 
   template <class Block>
-  static INSTRIDE_PORTABLE std::uint32_t codes(Block block, Position i) {
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
     const unsigned half = i.run / 2, shift = i.run % 2 * 4;
     return fields(block, 128 + half * 32 + i.own % 32, shift + i.own / 32 * 2, 2) * 16 +
            fields(block, half * 64 + i.own, shift, 4);
@@ -164,10 +164,10 @@ struct Q6K {
 };
 
 /// The value of the code in one lane.
-template <class Decoder>
-INSTRIDE_PORTABLE float gguf_value(Steps steps, std::uint32_t codes, int lane) {
-  const int code = static_cast<int>(codes >> 8 * lane & 0xff);
-  return steps.step * static_cast<float>(code - Decoder::kZero) - steps.minimum;
+template <class Traits>
+INSTRIDE_PORTABLE float gguf_value(Steps steps, std::uint32_t quants, int lane) {
+  const int code = static_cast<int>(quants >> 8 * lane & 0xff);
+  return steps.step * static_cast<float>(code - Traits::kZero) - steps.minimum;
 }
 
 }  // namespace instride::quant

@@ -6,12 +6,12 @@
 
 #include <cstring>
 
-#include "quant/codecs.hpp"
+#include "quant/encode.hpp"
 #include "quant/problem.hpp"
 
 namespace instride::quant::gpu {
 
-inline constexpr int kThreads = (kTile / kRun) * (kTile / kRun);
+inline constexpr int kThreads = (kTile / kVector) * (kTile / kVector);
 
 /// Where a patch's values are: `outer_count` runs of `inner_count`, which is the closer axis.
 struct Source {
@@ -28,20 +28,20 @@ struct Source {
   }
 };
 
-struct Patch {
+struct ThreadTile {
   int own_line, own_position;  ///< In the tile.
   int line, position;
   int lines, positions;  ///< How many exist, from 0 to 8.
 
-  INSTRIDE_PORTABLE Patch(const Problem& p, const Tile& tile, unsigned thread) {
+  INSTRIDE_PORTABLE ThreadTile(const Problem& p, const Tile& tile, unsigned thread) {
     const unsigned inner = thread % 8 + thread / 32 % 2 * 8;
     const unsigned outer = thread / 8 % 4 + thread / 64 * 4;
-    own_line = static_cast<int>((p.lengthwise ? outer : inner) * kRun);
-    own_position = static_cast<int>((p.lengthwise ? inner : outer) * kRun);
+    own_line = static_cast<int>((p.lengthwise ? outer : inner) * kVector);
+    own_position = static_cast<int>((p.lengthwise ? inner : outer) * kVector);
     line = tile.lines.begin + own_line;
     position = tile.positions.begin + own_position;
-    lines = clamp(tile.lines.end - line, 0, kRun);
-    positions = clamp(tile.positions.end - position, 0, kRun);
+    lines = clamp(tile.lines.end - line, 0, kVector);
+    positions = clamp(tile.positions.end - position, 0, kVector);
   }
 
   /// Lanes that differ in this bit, or in the next, hold the same 32 elements of the same lines.
@@ -50,13 +50,13 @@ struct Patch {
   /// `sources` is the problem's, or a null that the compiler can see.
   INSTRIDE_PORTABLE Source source(const Problem& p, const Tile& tile, const int* sources) const {
     const Lines& x = p.values;
-    const int along = tile.stretch.origin + position;
+    const int along = tile.segment.origin + position;
     const int* of_lines = sources != nullptr && !p.grouped ? sources + line : nullptr;
     const int* of_positions = sources != nullptr && p.grouped ? sources + along : nullptr;
-    const std::int64_t first = x.index(tile.stretch.matrix, of_lines != nullptr ? 0 : line,
+    const std::int64_t first = x.index(tile.segment.matrix, of_lines != nullptr ? 0 : line,
                                        of_positions != nullptr ? 0 : along);
-    const int down = clamp(tile.zero_line - line, 0, kRun);
-    const int used = clamp(tile.zero_position - position, 0, kRun);
+    const int down = clamp(tile.zero_line - line, 0, kVector);
+    const int used = clamp(tile.zero_position - position, 0, kVector);
     return p.lengthwise ? Source{first, x.line, x.along, down, used, of_lines, of_positions}
                         : Source{first, x.along, x.line, used, down, of_positions, of_lines};
   }
@@ -64,30 +64,30 @@ struct Patch {
 
 /// Of 8 by 8 elements, which take 16 bits where a run is 4 words and 32 where it is 8.
 template <int Words>
-INSTRIDE_PORTABLE void transpose(std::uint32_t (&runs)[kRun][Words]) {
-  std::uint32_t old[kRun][Words];
-  for (int i = 0; i < kRun; ++i) {
+INSTRIDE_PORTABLE void transpose(std::uint32_t (&runs)[kVector][Words]) {
+  std::uint32_t old[kVector][Words];
+  for (int i = 0; i < kVector; ++i) {
     for (int j = 0; j < Words; ++j) old[i][j] = runs[i][j];
   }
-  for (int i = 0; i < kRun; ++i) {
+  for (int i = 0; i < kVector; ++i) {
     for (int j = 0; j < Words; ++j) {
-      if constexpr (Words == kRun) {
+      if constexpr (Words == kVector) {
         runs[i][j] = old[j][i];
       } else {
-        runs[i][j] = pick_bytes(old[2 * j][i / 2], old[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
+        runs[i][j] = byte_perm(old[2 * j][i / 2], old[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
       }
     }
   }
 }
 
-/// Byte `index` of each of the codes.
-INSTRIDE_PORTABLE std::uint64_t byte_of_each(const std::uint64_t (&codes)[kRun], int index) {
-  const auto word = [&](int i) { return static_cast<std::uint32_t>(codes[i] >> index / 4 * 32); };
+/// Byte `index` of each of the quants.
+INSTRIDE_PORTABLE std::uint64_t byte_of_each(const std::uint64_t (&quants)[kVector], int index) {
+  const auto word = [&](int i) { return static_cast<std::uint32_t>(quants[i] >> index / 4 * 32); };
   const auto two = [&](int i) {
-    return pick_bytes(word(i), word(i + 1), index % 4 < 2 ? 0x5140 : 0x7362);
+    return byte_perm(word(i), word(i + 1), index % 4 < 2 ? 0x5140 : 0x7362);
   };
   const auto four = [&](int i) {
-    return pick_bytes(two(i), two(i + 2), index % 2 ? 0x7632 : 0x5410);
+    return byte_perm(two(i), two(i + 2), index % 2 ? 0x7632 : 0x5410);
   };
   return four(0) | std::uint64_t{four(4)} << 32;
 }
@@ -112,32 +112,32 @@ template <int PerByte = 1>
 INSTRIDE_PORTABLE std::uint8_t* data_at(const Problem& p, const Tile& tile, int line,
                                         int position) {
   return static_cast<std::uint8_t*>(p.data.data) +
-         p.data.index(tile.stretch.matrix, line, (tile.stretch.first + position) / PerByte);
+         p.data.index(tile.segment.matrix, line, (tile.segment.first + position) / PerByte);
 }
 
-/// `codes` has a run of each line, of `Bytes` bytes.
+/// `quants` has a run of each line, of `Bytes` bytes.
 template <int Bytes>
-INSTRIDE_PORTABLE void store_codes(const Problem& p, const Tile& tile, const Patch& patch,
-                                   const std::uint64_t (&codes)[kRun]) {
-  constexpr int kPerByte = kRun / Bytes;
+INSTRIDE_PORTABLE void store_data(const Problem& p, const Tile& tile, const ThreadTile& patch,
+                                  const std::uint64_t (&quants)[kVector]) {
+  constexpr int kPerByte = kVector / Bytes;
   const Lines& data = p.data;
   const int bytes = ceil_div(patch.positions, kPerByte);
   if (patch.lines == 0 || bytes == 0) return;
   std::uint8_t* first = data_at<kPerByte>(p, tile, patch.line, patch.position);
   if (bytes == Bytes && data.along == 1 && is_aligned(first, data.line, Bytes)) {
     using Word = std::conditional_t<Bytes == 8, std::uint64_t, std::uint32_t>;
-    for (int i = 0; i < kRun; ++i) {
-      if (i < patch.lines) store_word(first + i * data.line, static_cast<Word>(codes[i]));
+    for (int i = 0; i < kVector; ++i) {
+      if (i < patch.lines) store_word(first + i * data.line, static_cast<Word>(quants[i]));
     }
-  } else if (patch.lines == kRun && data.line == 1 && is_aligned(first, data.along, kRun)) {
+  } else if (patch.lines == kVector && data.line == 1 && is_aligned(first, data.along, kVector)) {
     for (int j = 0; j < Bytes; ++j) {
-      if (j < bytes) store_word(first + j * data.along, byte_of_each(codes, j));
+      if (j < bytes) store_word(first + j * data.along, byte_of_each(quants, j));
     }
   } else {
     for (int j = 0; j < bytes; ++j) {
-      for (int i = 0; i < kRun; ++i) {
+      for (int i = 0; i < kVector; ++i) {
         if (i < patch.lines) {
-          first[i * data.line + j * data.along] = static_cast<std::uint8_t>(codes[i] >> 8 * j);
+          first[i * data.line + j * data.along] = static_cast<std::uint8_t>(quants[i] >> 8 * j);
         }
       }
     }

@@ -1,15 +1,15 @@
-// Turns a block-scaled format's codes into pairs of a 16-bit type, as `dequantize` rounds them.
+// Turns a block-scaled format's quants into pairs of a 16-bit type, as `dequantize` rounds them.
 // nvfp4's tensor scale is left out.
 #pragma once
 
 #include "device/numeric.cuh"
-#include "quant/codecs.hpp"
+#include "quant/encode.hpp"
 
 namespace instride::quant {
 
-/// The float16 bits of 2^-8 times each of two E4M3 codes.
-INSTRIDE_PORTABLE constexpr std::uint32_t shifted_e4m3(std::uint32_t codes) {
-  const std::uint32_t spread = (codes & 0xff) << 7 | (codes & 0xff00) << 15;
+/// The float16 bits of 2^-8 times each of two E4M3 quants.
+INSTRIDE_PORTABLE constexpr std::uint32_t shifted_e4m3(std::uint32_t quants) {
+  const std::uint32_t spread = (quants & 0xff) << 7 | (quants & 0xff00) << 15;
   const std::uint32_t sizes = spread & 0x3f803f80, nans = (sizes + 0x00800080) & 0x40004000;
   return (spread & 0x40004000) << 1 | nans | sizes;
 }
@@ -24,18 +24,19 @@ INSTRIDE_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
   return reinterpret_cast<const std::uint32_t&>(product);
 }
 
-/// The two 8-bit codes in one half of `codes`, in float16, which holds them exactly.
+/// The two 8-bit quants in one half of `quants`, in float16, which holds them exactly.
 template <class Element, int Half = 0>
-INSTRIDE_DEVICE std::uint32_t halves_of(std::uint32_t codes) {
-  if constexpr (std::is_same_v<Element, E5M2>) return __byte_perm(codes, 0, 0x1404 + Half * 0x2020);
+INSTRIDE_DEVICE std::uint32_t halves_of(std::uint32_t quants) {
+  if constexpr (std::is_same_v<Element, E5M2>)
+    return __byte_perm(quants, 0, 0x1404 + Half * 0x2020);
 #if __CUDA_ARCH__ >= 890
   std::uint32_t pair;
   asm("{.reg .b16 h0, h1; mov.b32 {h0, h1}, %1; cvt.rn.f16x2.e4m3x2 %0, h%2;}"
       : "=r"(pair)
-      : "r"(codes), "n"(Half));
+      : "r"(quants), "n"(Half));
   return pair;
 #else
-  return multiply_pairs<device::Float16>(shifted_e4m3(codes >> 16 * Half), 0x5c005c00);
+  return multiply_pairs<device::Float16>(shifted_e4m3(quants >> 16 * Half), 0x5c005c00);
 #endif
 }
 
@@ -47,9 +48,9 @@ INSTRIDE_DEVICE std::uint32_t from_halves(std::uint32_t halves) {
   return __byte_perm(__float_as_uint(two.x), __float_as_uint(two.y), 0x7632);
 }
 
-/// Eight E4M3 codes as T, the first in the lowest bits.
+/// Eight E4M3 quants as T, the first in the lowest bits.
 template <class T>
-INSTRIDE_DEVICE uint4 expand_e4m3(std::uint32_t low, std::uint32_t high) {
+INSTRIDE_DEVICE uint4 convert_e4m3(std::uint32_t low, std::uint32_t high) {
   return {from_halves<T>(halves_of<E4M3>(low)), from_halves<T>(halves_of<E4M3, 1>(low)),
           from_halves<T>(halves_of<E4M3>(high)), from_halves<T>(halves_of<E4M3, 1>(high))};
 }
@@ -58,14 +59,14 @@ INSTRIDE_DEVICE uint4 expand_e4m3(std::uint32_t low, std::uint32_t high) {
 /// know that blocks are flat. Otherwise each use would first move it to one.
 INSTRIDE_DEVICE std::uint32_t as_table(std::uint32_t bytes) { return bytes + threadIdx.y; }
 
-/// Eight E2M1 codes, the first in the lowest bits. Each byte of a result is looked up.
+/// Eight E2M1 quants, the first in the lowest bits. Each byte of a result is looked up.
 template <class T>
-INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t codes, std::uint32_t (&pairs)[4]) {
+INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t quants, std::uint32_t (&pairs)[4]) {
   constexpr bool kBrain = device::kIsBFloat16<T>;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const std::uint32_t four = codes >> 16 * i;
-    const std::uint32_t signs = __byte_perm(codes << 4, codes, i == 0 ? 0x5140 : 0x7362);
+    const std::uint32_t four = quants >> 16 * i;
+    const std::uint32_t signs = __byte_perm(quants << 4, quants, i == 0 ? 0x5140 : 0x7362);
     const std::uint32_t low = kBrain ? __byte_perm(as_table(0xc0800000), 0xc0804000, four) : 0;
     const std::uint32_t high = (kBrain ? __byte_perm(as_table(0x3f3f3f00), 0x40404040, four)
                                        : __byte_perm(as_table(0x3e3c3800), 0x46444240, four)) |
@@ -76,19 +77,19 @@ INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t codes, std::uint32_t (&pairs)[4
 }
 
 /// The scales of the two elements of a pair.
-template <class T, class Codec>
+template <class T, class Traits>
 class PairScale {
  public:
-  static constexpr int kBits = Codec::Element::kBits;
-  /// The pairs in a word of codes.
+  static constexpr int kBits = Traits::Element::kBits;
+  /// The pairs in a word of quants.
   static constexpr int kPairs = 16 / kBits;
 
   PairScale() = default;
 
-  INSTRIDE_DEVICE PairScale(typename Codec::Scale low, typename Codec::Scale high) {
-    if constexpr (Codec::kFormat == Format::fp8_block) {
+  INSTRIDE_DEVICE PairScale(typename Traits::Scale low, typename Traits::Scale high) {
+    if constexpr (Traits::kFormat == Format::fp8_block) {
       scale_ = {low, high};
-    } else if constexpr (Codec::kFormat == Format::nvfp4) {
+    } else if constexpr (Traits::kFormat == Format::nvfp4) {
       scale_ = from_halves<T>(halves_of<E4M3>(low + high * 0x100U));
     } else if constexpr (kWide) {
       scale_ = {E8M0::decode(low), E8M0::decode(high)};
@@ -99,13 +100,13 @@ class PairScale {
     }
   }
 
-  /// Pair i of a word of codes, but for its scale: what `operator()` takes.
-  static INSTRIDE_DEVICE void unscaled(std::uint32_t codes, std::uint32_t (&pairs)[kPairs]) {
+  /// Pair i of a word of quants, but for its scale: what `operator()` takes.
+  static INSTRIDE_DEVICE void unscaled(std::uint32_t quants, std::uint32_t (&pairs)[kPairs]) {
     if constexpr (kBits == 4) {
-      pairs_of_e2m1<T>(codes, pairs);
+      pairs_of_e2m1<T>(quants, pairs);
     } else {
-      pairs[0] = halves_of<typename Codec::Element>(codes);
-      pairs[1] = halves_of<typename Codec::Element, 1>(codes);
+      pairs[0] = halves_of<typename Traits::Element>(quants);
+      pairs[1] = halves_of<typename Traits::Element, 1>(quants);
     }
   }
 
@@ -120,8 +121,8 @@ class PairScale {
 
  private:
   /// T cannot hold every scale.
-  static constexpr bool kWide = Codec::kFormat == Format::fp8_block ||
-                                (Codec::kFormat != Format::nvfp4 && !device::kIsBFloat16<T>);
+  static constexpr bool kWide = Traits::kFormat == Format::fp8_block ||
+                                (Traits::kFormat != Format::nvfp4 && !device::kIsBFloat16<T>);
 
   std::conditional_t<kWide, float2, std::uint32_t> scale_;
 };

@@ -3,9 +3,9 @@
 
 #include <instride/quant.hpp>
 
-#include "quant/lower.hpp"
-#include "quant/support.hpp"
-#include "quant/validate.hpp"
+#include "quant/host/lower.hpp"
+#include "quant/host/support.hpp"
+#include "quant/host/validate.hpp"
 
 namespace instride {
 

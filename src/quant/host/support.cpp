@@ -1,4 +1,4 @@
-#include "quant/support.hpp"
+#include "quant/host/support.hpp"
 
 #include "build_config.hpp"
 

@@ -4,7 +4,7 @@
 #include <instride/quant.hpp>
 
 #include "core/arguments.hpp"
-#include "quant/formats.hpp"
+#include "quant/formats/list.hpp"
 
 namespace instride::quant {
 

@@ -1,0 +1,63 @@
+// The GPU quantiser's work on one tile of float32, with its exchanges between threads made through
+// arrays.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "quant/gpu/coalesced_stores.hpp"
+
+namespace instride::quant {
+
+template <class Encoder>
+void quantize_by_thread_tiles(const Problem& p, const Tile& tile) {
+  constexpr int kBlock = blocks_of(Encoder::kFormat).elements;
+  std::vector<gpu::ThreadTile> patches;
+  gpu::SharedScales<Encoder> shared_scales{};
+  gpu::SharedData shared_data{};
+  const bool stages = Encoder::kFormat == Format::fp8_block && gpu::SharedData::suits(p, tile);
+  float x[gpu::kThreads][kVector][kVector] = {}, maxima[kTile][kTile / kBlock] = {};
+  for (int thread = 0; thread < gpu::kThreads; ++thread) {
+    const gpu::ThreadTile patch = patches.emplace_back(p, tile, thread);
+    for (const int bit : {1, 2}) {
+      const gpu::ThreadTile other(p, tile, thread ^ bit * gpu::ThreadTile::lane_bit_along(p));
+      ASSERT_EQ(other.own_line, patch.own_line);
+      ASSERT_EQ(other.own_position, patch.own_position ^ bit * kVector);
+    }
+    const gpu::Source from = patch.source(p, tile, p.sources);
+    for (int o = 0; o < from.outer_count; ++o) {
+      for (int i = 0; i < from.inner_count; ++i) {
+        const int line = p.lengthwise ? o : i;
+        const float value = static_cast<const float*>(p.values.data)[from.run(o) + from.in_run(i)];
+        x[thread][line][p.lengthwise ? i : o] = value;
+        float& maximum = maxima[p.squares ? 0 : patch.own_line + line][patch.own_position / kBlock];
+        maximum = std::max(maximum, std::fabs(value));
+      }
+    }
+  }
+  for (int thread = 0; thread < gpu::kThreads; ++thread) {
+    const gpu::ThreadTile& patch = patches[thread];
+    typename Encoder::Scale scales[kVector];
+    std::uint64_t quants[kVector];
+    for (int i = 0; i < kVector; ++i) {
+      const float maximum = maxima[p.squares ? 0 : patch.own_line + i][patch.own_position / kBlock];
+      const Encoder encoder(patch.line + i < tile.nan_line ? maximum : INFINITY,
+                            p.tensor_scale != nullptr ? *p.tensor_scale : 1);
+      scales[i] = encoder.scale;
+      quants[i] = encode_vector(encoder, x[thread][i]);
+    }
+    if (stages) {
+      shared_data.put(p, patch, quants);
+    } else {
+      gpu::store_data<Encoder::Element::kBits>(p, tile, patch, quants);
+    }
+    shared_scales.put(patch, scales);
+  }
+  for (int thread = 0; thread < gpu::kThreads; ++thread) {
+    if (stages) shared_data.store(p, tile, thread);
+    shared_scales.store(p, tile, thread);
+  }
+}
+
+}  // namespace instride::quant
