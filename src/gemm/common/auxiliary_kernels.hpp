@@ -12,10 +12,16 @@ struct Queue {
   bool overlaps;
 };
 
-/// The ints of scratch that `route` needs.
-std::int64_t routing_counts(const Groups& groups);
+inline constexpr int kSortThreads = 1024;
 
-/// Fills the routing's arrays.
+/// The blocks of a routing's counting sort. Every block reads every count, which bounds them.
+inline int sort_runs(const Groups& groups) {
+  constexpr int kMostRuns = 128, kMostCounts = 1 << 16;
+  return clamp(ceil_div(groups.rows, kSortThreads), 1,
+               min(kMostRuns, kMostCounts / max(groups.count, 1)));
+}
+
+/// Fills the routing's arrays. `counts` is workspace, with an int for each run and expert.
 Status route(const Program& program, int* counts, const Queue& queue);
 
 /// What the GEMMs' schedules and the quantisers read from the device.
@@ -35,7 +41,7 @@ struct Tables {
   quant::GroupEnd* group_ends;
   unsigned* maxima;  ///< `quant::gpu::kMaxProblems` words to clear.
   int count;
-  OfGemm gemms[4];
+  OfGemm gemms[kMostGemms];
   // As in `Program`. The probs are float32 or float16.
   Matrix probs;
   std::uint8_t* prob_scales;

@@ -122,7 +122,12 @@ struct Copies {
   bool complete = false;
 };
 
-/// a is (rows, K) and b is (K, columns). Any of the three sizes may be 0.
+/// M, N and K.
+struct Shape {
+  int rows, columns, k;
+};
+
+/// a is (rows, k) and b is (k, columns). Any of the three sizes may be 0.
 struct Gemm {
   int rows = 0, columns = 0, k = 0;
   Grouping grouping = Grouping::none;
@@ -144,6 +149,10 @@ struct Gemm {
   bool clears_rest = false;
   /// May overlap every GEMM back to the last that is not independent, that one included.
   bool independent = false;
+  bool swapped = false;  ///< By `with_rows_contiguous`.
+
+  /// What split-K is chosen by, so that the layout of `out` does not change its bits.
+  Shape callers_shape() const { return {swapped ? columns : rows, swapped ? rows : columns, k}; }
 
   /// For a quantised operand: whether a group reads the segment of its own number, or the first.
   bool has_a_by_group() const { return a_quant->problem.grouped; }
@@ -172,6 +181,9 @@ struct ProbGradient {
   Matrix dout, b2;  ///< `b2` may be absent. With a routing the rows of `dout` are tokens.
 };
 
+/// An MLP's backward has two dgrads and two wgrads.
+inline constexpr int kMostGemms = 4;
+
 /// The steps run in the order of the members.
 struct Program {
   DType dtype = DType::bfloat16;  ///< Of every a, b, c and dout.
@@ -189,7 +201,7 @@ struct Program {
   /// Of the caller's tensors into workspace, all in one format. Bytes that no GEMM reads may be
   /// left. Two in a row that have the same `values` are its copies by rows and by columns.
   std::array<std::optional<quant::Problem>, 5> quantizations;
-  std::array<Gemm, 4> gemm_slots;
+  std::array<Gemm, kMostGemms> gemm_slots;
   int gemm_count = 0;
   Combination combination;
   ProbGradient dprobs;

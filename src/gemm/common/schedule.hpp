@@ -212,24 +212,25 @@ inline RowChoice choose_row_tiles(const Tiling& tiling, int unit, int rows, int 
   return best;
 }
 
-/// Into how many parts to cut K of a GEMM with no groups. Cutting fills idle slots, and
-/// costs a kernel that adds the parts up.
+/// Split-K, for a GEMM with no groups. It fills idle slots, and costs a kernel that adds up the
+/// partial results.
 inline int choose_splits(const Tiling& tiling, const Gemm& gemm) {
   constexpr int kLeastSteps = 4;
   // In the unit of `Tiling::cost`, which is about four clocks.
   constexpr float kKernelCost = 1000, kCostOfASum = 0.001F;
-  if (gemm.grouping != Grouping::none || gemm.rows == 0 || gemm.columns == 0) return 1;
-  const int steps = ceil_div(gemm.k, tiling.step_k);
+  const Shape shape = gemm.callers_shape();
+  if (gemm.grouping != Grouping::none || shape.rows == 0 || shape.columns == 0) return 1;
+  const int steps = ceil_div(shape.k, tiling.step_k);
   const int weight = tiling.step_k / kStepK;
-  const int across = ceil_div(gemm.columns, tiling.columns);
-  const int splits = min(tiling.slots / (ceil_div(gemm.rows, tiling.most_rows) * across),
+  const int across = ceil_div(shape.columns, tiling.columns);
+  const int splits = min(tiling.slots / (ceil_div(shape.rows, tiling.most_rows) * across),
                          steps / ceil_div(kLeastSteps, weight));
   if (splits < 2) return 1;
   const auto time = [&](int cut) {
-    return choose_row_tiles(tiling, tiling.unit, gemm.rows, across * cut).cost * tiling.slowness *
+    return choose_row_tiles(tiling, tiling.unit, shape.rows, across * cut).cost * tiling.slowness *
            static_cast<float>(weight * ceil_div(steps, cut));
   };
-  const auto sums = static_cast<float>(splits * gemm.rows * gemm.columns);
+  const auto sums = static_cast<float>(splits * shape.rows * shape.columns);
   return time(splits) + kKernelCost + kCostOfASum * sums < time(1) ? splits : 1;
 }
 

@@ -84,7 +84,14 @@ struct Work {
   bool copies = false;  ///< The epilogue writes the GEMM's `Copies`.
 };
 
-/// Exchanges the sides of a GEMM whose out is stored by columns, as stores go along rows.
+/// What the host chooses for one GEMM, besides its kernel. At most one count of splits is above 1.
+struct KernelConfig {
+  Tiling tiling;
+  int splits = 1;  ///< Split-K through the workspace: the kernel's `out` is float32, one a split.
+  int cluster_splits = 1;  ///< Split-K across a cluster, which the kernel adds up itself.
+};
+
+/// Swaps a and b if out is stored by columns, as stores go along rows.
 inline Gemm with_rows_contiguous(Gemm gemm) {
   // A quantised weight is fastest as b.
   const bool keeps_b = gemm.grouping == Grouping::none && (gemm.a_quant || gemm.b_quant);
@@ -95,6 +102,8 @@ inline Gemm with_rows_contiguous(Gemm gemm) {
   std::swap(gemm.rows, gemm.columns);
   gemm.a = std::exchange(gemm.b, gemm.a.transposed()).transposed();
   std::swap(gemm.a_quant, gemm.b_quant);
+  std::swap(gemm.a_name, gemm.b_name);
+  gemm.swapped = true;
   gemm.out = gemm.out.transposed();
   if (gemm.gather != Gather::none) {
     gemm.gather = gemm.gather == Gather::a ? Gather::b : Gather::a;
@@ -113,19 +122,9 @@ inline Matrix results_of(const Gemm& gemm, void* data, DType dtype, int splits) 
   return {data, dtype, gemm.rows, gemm.columns, splits > 1 ? gemm.rows * row : 0, row, 1};
 }
 
-/// `matrix` is (rows or columns, K). The axis that the groups divide is always the outer one.
-inline Operand operand_of(const Matrix& matrix, Grouping grouping, const int* tokens) {
-  const Matrix turned = matrix.transposed();
-  const bool mn_major =
-      grouping == Grouping::k ||
-      (grouping == Grouping::none && !matrix.has_aligned_rows() &&
-       (turned.has_aligned_rows() || std::abs(matrix.row) < std::abs(matrix.column)));
-  return {mn_major ? turned : matrix, mn_major, tokens};
-}
-
 /// Whether the data of a quantised operand are closer together across K than along it.
-inline bool is_mn_major(const QuantizedOperand& codes, Grouping grouping) {
-  const quant::Problem& p = codes.problem;
+inline bool is_mn_major(const QuantizedOperand& quantized, Grouping grouping) {
+  const quant::Problem& p = quantized.problem;
   if (grouping == Grouping::k) return !p.padded;
   const auto are_aligned = [&](std::int64_t along, std::int64_t across) {
     return along >= 0 && along <= 1 && across % 16 == 0;
@@ -133,35 +132,46 @@ inline bool is_mn_major(const QuantizedOperand& codes, Grouping grouping) {
   const bool lengthwise =
       are_aligned(p.data.along, p.data.line) ||
       (!are_aligned(p.data.line, p.data.along) && std::abs(p.data.along) <= std::abs(p.data.line));
-  return lengthwise != codes.along_k;
+  return lengthwise != quantized.along_k;
 }
 
-/// The operand of a quantised operand has the sizes of its values, and no memory.
-inline Operand operand_of(const Matrix& matrix, const QuantizedOperand& codes, Grouping grouping,
-                          const int* tokens) {
-  const bool mn_major = grouping != Grouping::m && is_mn_major(codes, grouping);
-  return {mn_major ? matrix.transposed() : matrix, mn_major, tokens};
+/// `matrix` is (M or N, K). The axis that the groups divide is always the outer one.
+inline Operand operand_of(const Matrix& matrix, const std::optional<QuantizedOperand>& quantized,
+                          Grouping grouping) {
+  const Matrix transposed = matrix.transposed();
+  if (grouping == Grouping::m) return {matrix};
+  const bool mn_major =
+      quantized
+          ? is_mn_major(*quantized, grouping)
+          : grouping == Grouping::k ||
+                (!matrix.has_aligned_rows() &&
+                 (transposed.has_aligned_rows() || std::abs(matrix.row) < std::abs(matrix.column)));
+  return {mn_major ? transposed : matrix, mn_major};
 }
 
-/// Unless a is stored K by rows.
+/// These two leave `tokens` unset.
+inline Operand operand_a(const Gemm& gemm) {
+  return operand_of(gemm.a, gemm.a_quant, gemm.grouping);
+}
+
+inline Operand operand_b(const Gemm& gemm) {
+  return operand_of(gemm.b.transposed(), gemm.b_quant,
+                    gemm.grouping == Grouping::k ? Grouping::k : Grouping::none);
+}
+
+/// Unless a is M-major.
 inline int unit_of(const Gemm& gemm, const Tiling& tiling) {
   return gemm.gather == Gather::a ? tiling.gathered_unit : tiling.unit;
 }
 
 /// Leaves the pointers into the workspace unset. No size of `gemm` but K is 0.
 inline Work work_of(const Gemm& gemm, const Program& program, const Tiling& tiling, int splits) {
-  const auto tokens = [&](Gather side) {
-    return gemm.gather == side ? program.routing->token_of_row : nullptr;
-  };
   Work work;
-  const auto operand = [&](const Matrix& matrix, const std::optional<QuantizedOperand>& codes,
-                           Grouping grouping, Gather side) {
-    return codes ? operand_of(matrix, *codes, grouping, tokens(side))
-                 : operand_of(matrix, grouping, tokens(side));
-  };
-  work.a = operand(gemm.a, gemm.a_quant, gemm.grouping, Gather::a);
-  work.b = operand(gemm.b.transposed(), gemm.b_quant,
-                   gemm.grouping == Grouping::k ? Grouping::k : Grouping::none, Gather::b);
+  work.a = operand_a(gemm);
+  work.b = operand_b(gemm);
+  if (gemm.gather != Gather::none && program.routing) {
+    (gemm.gather == Gather::a ? work.a : work.b).tokens = program.routing->token_of_row;
+  }
   work.epilogue = EpilogueParams::of(gemm, program);
 
   Schedule& s = work.schedule;

@@ -4,8 +4,8 @@
 // a program's sizes and on which matrices are present, never on a stride or an address.
 #pragma once
 
-#include "core/compiled.hpp"
-#include "gemm/common/program.hpp"
+#include "core/launch.hpp"
+#include "gemm/common/work.hpp"
 
 namespace instride::gemm {
 
@@ -18,6 +18,20 @@ inline double most_gpu_tiles(const Gemm& gemm, const Groups& groups) {
   if (gemm.grouping == Grouping::k) return tiles * groups.count;
   return tiles + (gemm.columns / 64.0 + 1) * groups.count;
 }
+
+/// What a kernel's launcher is given.
+struct KernelCall {
+  const Work& work;
+  const Gemm& gemm;  ///< That the work was made from. It gives the quantised operands.
+  const KernelConfig& config;
+};
+
+using Launcher = Status(const KernelCall&, const Launch&);
+
+struct ProgramKernels;
+
+/// Both GPU engines: launches the chosen GEMM kernels, and the auxiliary kernels around them.
+Status run_on_gpu(const ProgramKernels& kernels, const Program& program, const Launch& launch);
 
 /// 16-bit types on compute capability 9.0. Of each GEMM with no size of 0:
 ///  - a and b have strides in [0, kMaxStride], and aligned rows or aligned columns;
@@ -35,19 +49,23 @@ inline double most_gpu_tiles(const Gemm& gemm, const Groups& groups) {
 namespace sm90 {
 inline constexpr std::int64_t kMaxStride = (std::int64_t{1} << 39) - 1;
 inline constexpr int kPreferredRowBytes = 128;
-std::size_t workspace_bytes(const Program& program, const DeviceFacts& device);
-Status run_bfloat16(const Program& program, const Launch& launch);
-Status run_float16(const Program& program, const Launch& launch);
-inline constexpr auto run = by_type<true, run_bfloat16, run_float16, Program, Launch>;
+template <DType Type>
+Status launch_16bit(const KernelCall& call, const Launch& launch);
+template <DType Type>
+Status launch_fp8(const KernelCall& call, const Launch& launch);
+template <DType Type>
+Status launch_dequant(const KernelCall& call, const Launch& launch);
+template <DType Type>
+Status launch_dequant_gguf(const KernelCall& call, const Launch& launch);
 }  // namespace sm90
 
 /// 16-bit types on compute capability 8.0 and later, in any layout.
 namespace sm80 {
 inline constexpr int kPreferredRowBytes = 128;
-std::size_t workspace_bytes(const Program& program, const DeviceFacts& device);
-Status run_bfloat16(const Program& program, const Launch& launch);
-Status run_float16(const Program& program, const Launch& launch);
-inline constexpr auto run = by_type<true, run_bfloat16, run_float16, Program, Launch>;
+template <DType Type>
+Status launch_16bit(const KernelCall& call, const Launch& launch);
+template <DType Type>
+Status launch_dequant(const KernelCall& call, const Launch& launch);
 }  // namespace sm80
 
 /// 16-bit types and float32, in any layout.

@@ -44,7 +44,9 @@ constexpr auto kDirection<GluBackwardTensors> = gemm::Direction::backward;
 
 /// In the sense of core/plan.hpp.
 template <class Description, class... Tensors>
-struct Operation : plan::OneAlgorithm<gemm::Support> {
+struct Operation {
+  using Kernels = gemm::ProgramKernels;
+
   static const char* range_name(const Tensors&... tensors) { return name_of(tensors...); }
 
   static Status check_description(const Description& description) {
@@ -72,16 +74,24 @@ struct Operation : plan::OneAlgorithm<gemm::Support> {
     return gemm::choose(site, request_of(description), call, declined);
   }
 
-  static constexpr auto workspace_bytes = gemm::workspace_bytes;
+  static Kernels choose_kernels(const Support& support, const Lowered& call, const Site& site,
+                                Choice* explained) {
+    return gemm::choose_kernels(support.engine, call.program, site, explained);
+  }
+
+  static std::size_t workspace_bytes(const Kernels& kernels, const Lowered& call,
+                                     const DeviceFacts& facts) {
+    return call.intermediate_bytes + gemm::workspace_bytes(kernels, call.program, facts);
+  }
 
   static std::size_t largest_workspace(const Site& site, const Description& description,
                                        const Lowered& call) {
     return gemm::largest_workspace(site, request_of(description), call);
   }
 
-  static Status launch(const Support& support, const Lowered& call, Launch where) {
+  static Status launch(const Kernels& kernels, const Lowered& call, Launch where) {
     where.workspace = static_cast<char*>(where.workspace) + call.intermediate_bytes;
-    return support.run(call.program, where);
+    return gemm::run(kernels, call.program, where);
   }
 };
 

@@ -1,7 +1,6 @@
-#include "core/carver.hpp"
-#include "gemm/common/auxiliary_kernels.hpp"
+// Launches a program's kernels in order, on either GPU engine.
 #include "gemm/epilogue/mxfp8_copies.hpp"
-#include "gemm/host/run.hpp"
+#include "gemm/host/gpu_workspace.hpp"
 #include "quant/gpu/launchers.hpp"
 
 namespace instride::gemm {
@@ -27,68 +26,22 @@ class Quantizations {
 
 static_assert(std::tuple_size_v<decltype(Program::quantizations)> <= quant::gpu::kMaxProblems);
 
-bool makes_nvfp4(const Program& program) {
-  const auto is = [](const auto& problem) { return problem && problem->format == Format::nvfp4; };
-  // The activations of a forward are the only result that is copied in 4 bits.
-  return is(program.quantizations[0]) || is(program.gemm_slots[0].out_copies.rows);
-}
-
-/// The engine's part of the workspace. With no workspace only `bytes` means anything.
-class Scratch {
- public:
-  Scratch(const Program& program, TilingOf tiling, const DeviceFacts& device, void* workspace) {
-    Carver carver(workspace);
-    const Groups& groups = program.groups;
-    if (program.routing) counts = carver.array<int>(routing_counts(groups));
-    if (groups.offsets.data != nullptr) {
-      ends = carver.array<int>(groups.count);
-      faulty = carver.array<bool>(groups.count + 1);
-      counters = carver.array<int>(program.gemm_count);
-    }
-    if (makes_nvfp4(program)) maxima = carver.array<unsigned>(quant::gpu::kMaxProblems);
-    if (program.dprobs.target.present()) {
-      dprob_parts = carver.array<float>(std::int64_t{groups.rows} *
-                                        ceil_div(program.glu.width, kBlockColumns));
-    }
-    for (int i = 0; i < program.gemm_count; ++i) {
-      const Gemm& gemm = program.gemm_slots[i];
-      if (gemm.grouping == Grouping::m) tile_ends[i] = carver.array<int>(groups.count + 2);
-      if (gemm.grouping == Grouping::none) splits = choose_splits(tiling(gemm, device), gemm);
-      if (splits > 1) {
-        results = carver.array<float>(splits * result_count(gemm));
-      } else if (is_unfused(gemm, program.glu) && !gemm.c.present()) {
-        results = carver.array<std::uint16_t>(result_count(gemm));
-      }
-    }
-    bytes = carver.bytes();
-  }
-
-  std::size_t bytes = 0;
-  int *counts = nullptr, *ends = nullptr, *counters = nullptr;
-  bool* faulty = nullptr;
-  std::array<int*, 4> tile_ends{};
-  unsigned* maxima = nullptr;
-  float* dprob_parts = nullptr;
-  int splits = 1;           ///< Of a GEMM with no groups, which is its program's only one.
-  void* results = nullptr;  ///< Of the one GEMM whose epilogue is a kernel of its own.
-};
-
 class Run {
  public:
-  Run(const Program& program, const GpuEngine& engine, const Launch& launch)
-      : program_(program),
-        engine_(engine),
-        queue_{launch, engine.overlaps},
-        scratch_(program, engine.tiling, launch.device, launch.workspace) {}
+  Run(const ProgramKernels& kernels, const Program& program, const Launch& launch)
+      : kernels_(kernels),
+        program_(program),
+        queue_{launch, kernels.engine == Engine::sm90},
+        workspace_(kernels, program, launch.workspace) {}
 
   Status all_steps() {
-    if (program_.routing) INSTRIDE_TRY(route(program_, scratch_.counts, queue_));
+    if (program_.routing) INSTRIDE_TRY(route(program_, workspace_.counts, queue_));
     if (program_.groups.offsets.data != nullptr) {
       INSTRIDE_TRY(fill_tables(tables(), queue_));
       scheduled_ = false;
-    } else if (scratch_.maxima != nullptr) {
+    } else if (workspace_.maxima != nullptr) {
       INSTRIDE_TRY(
-          quant::gpu::clear_maxima(scratch_.maxima, quant::gpu::kMaxProblems, queue_.launch));
+          quant::gpu::clear_maxima(workspace_.maxima, quant::gpu::kMaxProblems, queue_.launch));
     }
     Quantizations inputs;
     for (const auto& problem : program_.quantizations) inputs.add(problem);
@@ -99,7 +52,7 @@ class Run {
       Quantizations copies;
       INSTRIDE_TRY(prepare_copies(gemm, copies));
       if (has_tiles(gemm, program_.groups)) {
-        const bool fused = tiling_of(gemm).copies && can_copy_in_epilogue(gemm, program_);
+        const bool fused = tiling_of(i).copies && can_copy_in_epilogue(gemm, program_);
         INSTRIDE_TRY(multiply(i, fused));
         may_overlap_ = scheduled_ = true;
         if (fused) continue;
@@ -107,11 +60,11 @@ class Run {
       INSTRIDE_TRY(quantize(copies));
     }
     INSTRIDE_TRY(combine(program_, queue_));
-    INSTRIDE_TRY(
-        compute_dprobs(program_, scratch_.dprob_parts, scratch_.ends, scratch_.faulty, queue_));
+    INSTRIDE_TRY(compute_dprobs(program_, workspace_.dprob_parts, workspace_.ends,
+                                workspace_.faulty, queue_));
     for (const BiasGradient& gradient : program_.bias_gradients) {
       INSTRIDE_TRY(
-          compute_bias_gradient(program_, gradient, scratch_.ends, scratch_.faulty, queue_));
+          compute_bias_gradient(program_, gradient, workspace_.ends, workspace_.faulty, queue_));
     }
     return {};
   }
@@ -119,19 +72,19 @@ class Run {
  private:
   Tables tables() const {
     Tables tables{.groups = program_.groups,
-                  .ends = scratch_.ends,
-                  .faulty = scratch_.faulty,
+                  .ends = workspace_.ends,
+                  .faulty = workspace_.faulty,
                   .group_ends = program_.group_ends,
-                  .maxima = scratch_.maxima,
+                  .maxima = workspace_.maxima,
                   .count = program_.gemm_count,
                   .gemms = {},
                   .probs = program_.probs,
                   .prob_scales = program_.prob_scales};
     for (int i = 0; i < program_.gemm_count; ++i) {
       const Gemm& gemm = program_.gemm_slots[i];
-      const Tiling tiling = tiling_of(gemm);
-      tables.gemms[i] = {scratch_.counters + i,
-                         scratch_.tile_ends[i],
+      const Tiling& tiling = tiling_of(i);
+      tables.gemms[i] = {workspace_.counters + i,
+                         workspace_.tile_ends[i],
                          tiling,
                          ceil_div(gemm.columns, tiling.columns),
                          unit_of(gemm, tiling),
@@ -140,13 +93,13 @@ class Run {
     return tables;
   }
 
-  Tiling tiling_of(const Gemm& gemm) const { return engine_.tiling(gemm, queue_.launch.device); }
+  const Tiling& tiling_of(int index) const { return kernels_.of_gemm[index].config.tiling; }
 
   Status quantize(const Quantizations& problems) {
     if (problems.all().empty()) return {};
     may_overlap_ = false;
     scheduled_ = true;
-    unsigned* maxima = scratch_.maxima == nullptr ? nullptr : scratch_.maxima + used_maxima_;
+    unsigned* maxima = workspace_.maxima == nullptr ? nullptr : workspace_.maxima + used_maxima_;
     used_maxima_ += problems.all().size();
     return quant::gpu::quantize_together(problems.all(), maxima, queue_.overlaps, queue_.launch);
   }
@@ -166,37 +119,39 @@ class Run {
 
   Status multiply(int index, bool copies) const {
     const Gemm gemm = with_rows_contiguous(program_.gemm_slots[index]);
-    Work work = work_of(gemm, program_, tiling_of(gemm), scratch_.splits);
-    work.schedule.ends = scratch_.ends;
-    work.schedule.faulty = scratch_.faulty;
-    work.schedule.tile_ends = scratch_.tile_ends[index];
-    if (gemm.grouping != Grouping::none) work.counter = scratch_.counters + index;
-    if (program_.dprobs.target.present()) work.epilogue.dprob_parts = scratch_.dprob_parts;
+    const auto& [kernel, config] = kernels_.of_gemm[index];
+    Work work = work_of(gemm, program_, config.tiling, config.splits);
+    work.schedule.ends = workspace_.ends;
+    work.schedule.faulty = workspace_.faulty;
+    work.schedule.tile_ends = workspace_.tile_ends[index];
+    if (gemm.grouping != Grouping::none) work.counter = workspace_.counters + index;
+    if (program_.dprobs.target.present()) work.epilogue.dprob_parts = workspace_.dprob_parts;
     work.independent = may_overlap_;
     work.scheduled = scheduled_;
     work.copies = copies;
-    if (scratch_.splits == 1 && !is_unfused(gemm, program_.glu)) {
-      return engine_.multiply(work, gemm, queue_.launch);
+    if (config.splits == 1 && !is_unfused(gemm, program_.glu)) {
+      return kernel->launch({work, gemm, config}, queue_.launch);
     }
 
-    const DType dtype = scratch_.splits > 1 ? DType::float32 : program_.dtype;
-    const Matrix results = scratch_.splits == 1 && gemm.c.present()
+    // The GEMM stores its bare results, and a second kernel runs the epilogue.
+    const DType dtype = config.splits > 1 ? DType::float32 : program_.dtype;
+    const Matrix results = config.splits == 1 && gemm.c.present()
                                ? gemm.c
-                               : results_of(gemm, scratch_.results, dtype, scratch_.splits);
+                               : results_of(gemm, workspace_.results, dtype, config.splits);
     const EpilogueParams epilogue = std::exchange(work.epilogue, {});
     work.epilogue.out = results;
-    if (scratch_.splits == 1) work.epilogue.bias = epilogue.bias;
+    if (config.splits == 1) work.epilogue.bias = epilogue.bias;
     work.epilogue.aligned = results.has_aligned_rows();
-    INSTRIDE_TRY(engine_.multiply(work, gemm, queue_.launch));
-    return scratch_.splits > 1
-               ? reduce_splits(results, scratch_.splits, epilogue, program_.dtype, queue_)
+    INSTRIDE_TRY(kernel->launch({work, gemm, config}, queue_.launch));
+    return config.splits > 1
+               ? reduce_splits(results, config.splits, epilogue, program_.dtype, queue_)
                : activate(results, epilogue, work.schedule, gemm.clears_rest, queue_);
   }
 
+  const ProgramKernels& kernels_;
   const Program& program_;
-  const GpuEngine& engine_;
   const Queue queue_;
-  const Scratch scratch_;
+  const GpuWorkspace workspace_;
   /// What the next GEMM's `Work::independent` and `Work::scheduled` can be.
   bool may_overlap_ = false, scheduled_ = true;
   std::size_t used_maxima_ = 0;  ///< A program in nvfp4 has at most four problems in all.
@@ -204,13 +159,8 @@ class Run {
 
 }  // namespace
 
-std::size_t gpu_workspace_bytes(const Program& program, TilingOf tiling,
-                                const DeviceFacts& device) {
-  return Scratch(program, tiling, device, nullptr).bytes;
-}
-
-Status run_on_gpu(const Program& program, const GpuEngine& engine, const Launch& launch) {
-  return Run(program, engine, launch).all_steps();
+Status run_on_gpu(const ProgramKernels& kernels, const Program& program, const Launch& launch) {
+  return Run(kernels, program, launch).all_steps();
 }
 
 }  // namespace instride::gemm

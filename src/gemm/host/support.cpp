@@ -3,9 +3,7 @@
 #include <limits>
 #include <tuple>
 
-#include "build_config.hpp"
 #include "core/tensor.hpp"
-#include "gemm/host/engines.hpp"
 #include "gemm/host/sm90_operands.hpp"
 
 namespace instride::gemm {
@@ -16,23 +14,17 @@ constexpr std::array<Support, 3> kTable{{
      .takes_float32 = false,
      .has_gpu_limits = true,
      .max_aligned_stride = sm90::kMaxStride,
-     .preferred_row_bytes = sm90::kPreferredRowBytes,
-     .workspace_bytes = INSTRIDE_WITH_SM90 ? sm90::workspace_bytes : nullptr,
-     .run = INSTRIDE_WITH_SM90 ? sm90::run : nullptr},
+     .preferred_row_bytes = sm90::kPreferredRowBytes},
     {.engine = Engine::sm80,
      .takes_float32 = false,
      .has_gpu_limits = true,
      .max_aligned_stride = std::nullopt,
-     .preferred_row_bytes = sm80::kPreferredRowBytes,
-     .workspace_bytes = INSTRIDE_WITH_CUDA ? sm80::workspace_bytes : nullptr,
-     .run = INSTRIDE_WITH_CUDA ? sm80::run : nullptr},
+     .preferred_row_bytes = sm80::kPreferredRowBytes},
     {.engine = Engine::cpu,
      .takes_float32 = true,
      .has_gpu_limits = false,
      .max_aligned_stride = std::nullopt,
-     .preferred_row_bytes = cpu::kPreferredRowBytes,
-     .workspace_bytes = cpu::workspace_bytes,
-     .run = cpu::run},
+     .preferred_row_bytes = cpu::kPreferredRowBytes},
 }};
 
 constexpr int kMaxGpuTiles = 1 << 30;
@@ -121,16 +113,13 @@ Result<const Support*> choose(const Site& site, const Request& request, const Lo
   return choose_engine(support_table(), site, request.engine, serves, declined);
 }
 
-std::size_t workspace_bytes(const Support& support, const Lowered& call, const DeviceFacts& facts) {
-  return call.intermediate_bytes + support.workspace_bytes(call.program, facts);
-}
-
 std::size_t largest_workspace(const Site& site, const Request& request, const Lowered& call) {
   const auto may_serve = [&](const Support& support, Decline decline) {
     return takes(support, request, decline) && has_room(support, call, decline);
   };
   const auto bytes_of = [&](const Support& support) {
-    return workspace_bytes(support, call, site.facts);
+    const ProgramKernels kernels = choose_kernels(support.engine, call.program, site, nullptr);
+    return call.intermediate_bytes + workspace_bytes(kernels, call.program, site.facts);
   };
   return largest_among(support_table(), site, request.engine, may_serve, bytes_of);
 }

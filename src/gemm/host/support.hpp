@@ -1,7 +1,7 @@
 // What each engine serves. Planning, explaining, running and `build_info` all read this one table.
 #pragma once
 
-#include "core/engine_choice.hpp"
+#include "gemm/host/kernels.hpp"
 #include "gemm/host/lower.hpp"
 
 namespace instride::gemm {
@@ -13,9 +13,6 @@ struct Support {
   /// When set, a and b follow sm90's layout rules, with strides from 0 up to this.
   std::optional<std::int64_t> max_aligned_stride;
   int preferred_row_bytes;
-  // These are null when the engine is not built.
-  std::size_t (*workspace_bytes)(const Program&, const DeviceFacts&);
-  Status (*run)(const Program&, const Launch&);
 };
 
 /// What of a description bears on the choice of engine.
@@ -34,9 +31,6 @@ std::string summary(const Support& support);
 /// The fastest engine that serves the request and, unless it is null, every GEMM of `call`.
 Result<const Support*> choose(const Site& site, const Request& request, const Lowered* call,
                               std::vector<Choice::Declined>* declined);
-
-/// The intermediates and the engine's own part.
-std::size_t workspace_bytes(const Support& support, const Lowered& call, const DeviceFacts& facts);
 
 /// The most that an engine which might be chosen for these sizes needs, in any layout.
 std::size_t largest_workspace(const Site& site, const Request& request, const Lowered& call);

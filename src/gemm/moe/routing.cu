@@ -11,14 +11,7 @@
 namespace instride::gemm {
 namespace {
 
-constexpr int kSortThreads = 1024, kCombineThreads = 128;
-
-/// Every block reads every count, which bounds the runs.
-int count_runs(const Groups& groups) {
-  constexpr int kMostRuns = 128, kMostCounts = 1 << 16;
-  return clamp(ceil_div(groups.rows, kSortThreads), 1,
-               min(kMostRuns, kMostCounts / max(groups.count, 1)));
-}
+constexpr int kCombineThreads = 128;
 
 struct Sort {
   Routing routing;
@@ -160,12 +153,10 @@ __global__ void __launch_bounds__(kCombineThreads)
 
 }  // namespace
 
-std::int64_t routing_counts(const Groups& groups) { return count_runs(groups) * groups.count; }
-
 Status route(const Program& program, int* counts, const Queue& queue) {
   const Routing& routing = *program.routing;
   const Groups& groups = program.groups;
-  const int runs = count_runs(groups);
+  const int runs = sort_runs(groups);
   const Sort sort{routing,
                   Divisor(max(routing.choices, 1)),
                   Divisor(max(groups.count, 1)),

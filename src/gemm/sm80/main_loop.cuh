@@ -14,6 +14,7 @@
 #include "device/mma.cuh"
 #include "gemm/epilogue/bias.cuh"
 #include "gemm/epilogue/tile_epilogue.cuh"
+#include "gemm/host/engines.hpp"
 #include "gemm/sm80/loader.cuh"
 #include "gemm/sm80/tiling.hpp"
 
@@ -114,27 +115,8 @@ INSTRIDE_DEVICE void multiply_tile(const Work& work, Add add) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ Work work) {
-  multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&acc)[4]) {
-    const Loader<T> a(side_a(work, tile)), b(side_b(work, tile));
-    main_loop<T>(acc, work, tile, tile.first_k, a, b);
-    return work.epilogue.alpha;
-  });
-}
-
-template <class T>
 Grid grid_of(const Work& work) {
   return {dim3(work.schedule.bound()), kThreads, kPortableBytes<Storage<T>>};
-}
-
-/// In expander.cuh, which is compiled apart.
-template <class T>
-Status multiply_quantized(const Work& work, const Gemm& gemm, const Launch& launch);
-
-template <class T>
-Status multiply(const Work& work, const Gemm& gemm, const Launch& launch) {
-  if (gemm.a_quant || gemm.b_quant) return multiply_quantized<T>(work, gemm, launch);
-  return launch_kernel<gemm_kernel<T>>(grid_of<T>(work), work, launch);
 }
 
 }  // namespace instride::gemm::sm80

@@ -126,20 +126,4 @@ class Dequantizer {
   Fetched fetched_;
 };
 
-/// Its steps are flush with a group's start, as the blocks are.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    gemm_dequant_kernel(const __grid_constant__ DequantWork work) {
-  multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&acc)[4]) {
-    Dequantizer<T> a(work.a_quant, side_a(work, tile)), b(work.b_quant, side_b(work, tile));
-    main_loop<T>(acc, work, tile, max(tile.first_k, 0), a, b);
-    return work.epilogue.alpha / a.divisor() / b.divisor();
-  });
-}
-
-template <class T>
-Status multiply_quantized(const Work& work, const Gemm& gemm, const Launch& launch) {
-  return launch_kernel<gemm_dequant_kernel<T>>(grid_of<T>(work), DequantWork(work, gemm), launch);
-}
-
 }  // namespace instride::gemm::sm80

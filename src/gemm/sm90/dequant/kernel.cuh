@@ -244,7 +244,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
 }
 
 template <class T, bool Gguf>
-Status multiply(const Work& work, const Gemm& gemm, const Launch& launch) {
+Status launch_gemm(const Work& work, const Gemm& gemm, const Launch& launch) {
   using Source = Params::Source;
   Params params{};
   params.work = work;

@@ -13,11 +13,10 @@
 #include "device/launch.cuh"
 #include "device/store.cuh"
 #include "device/tma.cuh"
-#include "gemm/common/auxiliary_kernels.hpp"
 #include "gemm/decode/small.hpp"
 #include "gemm/sm90/k_step.cuh"
 
-namespace instride::gemm::sm90::small {
+namespace instride::gemm::small {
 namespace {
 
 using namespace device;
@@ -94,7 +93,7 @@ INSTRIDE_DEVICE void main_loop(Accumulator<Columns> (&acc)[2], const Params& p,
     shared.pipeline.wait(state);
     const Tile64<T>* b = shared.panels + state.stage() * (p.a.panels + Columns / 64);
     const Tile64<T>* a = b + Columns / 64 + warpgroup;
-    start_k_step<Columns, 0, TransposedA, TransposedB, T>(acc, {a, a}, {b, b}, step > 0);
+    sm90::start_k_step<Columns, 0, TransposedA, TransposedB, T>(acc, {a, a}, {b, b}, step > 0);
     wgmma_wait<1>();
     if (step > 0 && lane_index() == 0) shared.pipeline.release(previous);
     previous = state;
@@ -195,9 +194,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
   if (p.cluster > 1) cluster_arrive(), cluster_wait();
 }
 
-/// `matrix` is (lines, K).
-Status map_side(CUtensorMap& map, Side& side, const Matrix& matrix, int lines) {
-  const Operand operand = operand_of(matrix, Grouping::none, nullptr);
+Status map_side(CUtensorMap& map, Side& side, const Operand& operand, int lines) {
   const Matrix& m = operand.matrix;
   side = {operand.mn_major, lines / 64, operand.mn_major ? 64 : min(m.rows, 64)};
   return make_tensor_map(map, m.data, {m.columns},
@@ -206,41 +203,31 @@ Status map_side(CUtensorMap& map, Side& side, const Matrix& matrix, int lines) {
 
 }  // namespace
 
-std::size_t workspace_bytes(const Plan& plan, const Gemm& gemm) {
-  return plan.in_cluster() ? 0 : plan.splits * result_count(gemm) * sizeof(float);
-}
-
-template <class T>
-Status multiply(const Plan& plan, const Program& program, const Launch& launch) {
-  const Gemm gemm = with_rows_contiguous(program.gemm_slots[0]);
+template <DType Type>
+Status launch_gemm(const KernelCall& call, const Launch& launch) {
+  using T = ElementOf<Type>;
+  const auto& [work, gemm, config] = call;
+  const int rows = config.tiling.most_rows, columns = config.tiling.columns;
+  const int splits = config.splits * config.cluster_splits;
   Params p;
-  INSTRIDE_TRY(map_side(p.a_map, p.a, gemm.a, plan.rows));
-  INSTRIDE_TRY(map_side(p.b_map, p.b, gemm.b.transposed(), plan.columns));
+  INSTRIDE_TRY(map_side(p.a_map, p.a, work.a, rows));
+  INSTRIDE_TRY(map_side(p.b_map, p.b, work.b, columns));
   p.stages = min(kPanels / (p.a.panels + p.b.panels), kMostStages);
-  p.steps = ceil_div(gemm.k, kStepK) / plan.splits;
-  p.longer_splits = ceil_div(gemm.k, kStepK) % plan.splits;
-  p.cluster = plan.in_cluster() ? plan.splits : 1;
-  p.alpha = gemm.alpha;
-  p.out = plan.in_cluster() ? gemm.out
-                            : results_of(gemm, launch.workspace, DType::float32, plan.splits);
+  p.steps = ceil_div(gemm.k, kStepK) / splits;
+  p.longer_splits = ceil_div(gemm.k, kStepK) % splits;
+  p.cluster = config.cluster_splits;
+  p.alpha = work.epilogue.alpha;
+  p.out = work.epilogue.out;
   p.format = {p.out.columns, p.out.column, p.out.has_aligned_rows()};
-  const Grid grid{
-      dim3(plan.splits, ceil_div(gemm.columns, plan.columns), ceil_div(gemm.rows, plan.rows)),
-      2 * plan.rows + 32, kHopperBytes<Storage<T, 128>>, true, p.cluster};
-  Status launched = plan.columns == 64 ? launch_kernel<gemm_kernel<T, 64>>(grid, p, launch)
-                                       : launch_kernel<gemm_kernel<T, 128>>(grid, p, launch);
-  if (!launched.ok()) {
-    // A partition of the GPU, such as a green context's, may have no room for a large cluster.
-    Plan narrower = plan;
-    narrower.splits /= 2;
-    return p.cluster > 2 ? multiply<T>(narrower, program, launch) : launched;
-  }
-  if (plan.in_cluster()) return {};
-  return reduce_splits(p.out, plan.splits, EpilogueParams::of(gemm, program), program.dtype,
-                       {launch, true});
+  const Grid grid{dim3(splits, ceil_div(gemm.columns, columns), ceil_div(gemm.rows, rows)),
+                  2 * rows + 32, kHopperBytes<Storage<T, 128>>, true, p.cluster};
+  Status launched = columns == 64 ? launch_kernel<gemm_kernel<T, 64>>(grid, p, launch)
+                                  : launch_kernel<gemm_kernel<T, 128>>(grid, p, launch);
+  if (launched.ok() || p.cluster <= 2) return launched;
+  // A partition of the GPU, such as a green context's, may have no room for a large cluster.
+  return launch_gemm<Type>({work, gemm, {config.tiling, 1, p.cluster / 2}}, launch);
 }
 
-template Status multiply<BFloat16>(const Plan&, const Program&, const Launch&);
-template Status multiply<Float16>(const Plan&, const Program&, const Launch&);
+template Launcher launch_gemm<kCompiledType>;
 
-}  // namespace instride::gemm::sm90::small
+}  // namespace instride::gemm::small

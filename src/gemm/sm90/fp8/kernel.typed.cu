@@ -12,12 +12,11 @@
 // Barriers. A full and an empty barrier for each slot of the tile scheduler and for each stage. A
 // stage is empty once the warps of both blocks have read it. A named barrier for each warpgroup's
 // subtile.
-#pragma once
-
 #include "device/wgmma.cuh"
 #include "gemm/sm90/consumer_epilogue.cuh"
 
-namespace instride::gemm::sm90::fp8 {
+namespace instride::gemm::sm90 {
+namespace fp8 {
 
 inline constexpr int kStages = 4;
 
@@ -325,15 +324,22 @@ __global__ void __cluster_dims__(2) __launch_bounds__(3 * kWarpgroupThreads, 1)
   }
 }
 
-template <class T>
-Status multiply(const Work& work, const Gemm& gemm, const Launch& launch) {
+}  // namespace fp8
+
+template <DType Type>
+Status launch_fp8(const KernelCall& call, const Launch& launch) {
+  using namespace fp8;
+  using T = ElementOf<Type>;
+  const Work& work = call.work;
   Params params{};
   params.work = work;
-  params.in_squares = gemm.b_quant->problem.squares &&
+  params.in_squares = call.gemm.b_quant->problem.squares &&
                       !(work.epilogue.spreads() && work.epilogue.glu.run.value() % 64 != 0);
-  INSTRIDE_TRY(set_sources(params, gemm));
+  INSTRIDE_TRY(set_sources(params, call.gemm));
   INSTRIDE_TRY(map_out(params));
   return launch_clusters<gemm_kernel<T>, Storage<T>>(3, params, launch);
 }
 
-}  // namespace instride::gemm::sm90::fp8
+template Launcher launch_fp8<kCompiledType>;
+
+}  // namespace instride::gemm::sm90

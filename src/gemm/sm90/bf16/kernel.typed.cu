@@ -12,14 +12,14 @@
 // for the one subtile of results. A stage is empty once the warps of both blocks have read it.
 // Where stages lie over the subtile, a named barrier keeps the results back until every warp has
 // read its last.
-#pragma once
-
 #include "device/store.cuh"
 #include "gemm/epilogue/bias.cuh"
+#include "gemm/host/engines.hpp"
 #include "gemm/sm90/bf16/producers.cuh"
 #include "gemm/sm90/k_step.cuh"
 
-namespace instride::gemm::sm90::bf16 {
+namespace instride::gemm::sm90 {
+namespace bf16 {
 
 /// A tile's first subtile is staged as soon as it is complete. The second is held in registers,
 /// rounded, until the epilogue is done with the first, so that the next tile need not wait.
@@ -241,8 +241,13 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
   }
 }
 
-template <class T>
-Status multiply(const Work& work, const Gemm& /*gemm*/, const Launch& launch) {
+}  // namespace bf16
+
+template <DType Type>
+Status launch_16bit(const KernelCall& call, const Launch& launch) {
+  using namespace bf16;
+  using T = ElementOf<Type>;
+  const Work& work = call.work;
   static_assert(offsetof(Storage<T>, subtile) == StageState::kPipelineBytes);
   Params params;
   params.work = work;
@@ -256,4 +261,6 @@ Status multiply(const Work& work, const Gemm& /*gemm*/, const Launch& launch) {
   return launch_clusters<gemm_kernel<T>, Storage<T>>(4, params, launch);
 }
 
-}  // namespace instride::gemm::sm90::bf16
+template Launcher launch_16bit<kCompiledType>;
+
+}  // namespace instride::gemm::sm90

@@ -1,0 +1,54 @@
+// The GPU engines' own part of the workspace.
+#pragma once
+
+#include "core/carver.hpp"
+#include "gemm/common/auxiliary_kernels.hpp"
+#include "gemm/host/kernels.hpp"
+#include "quant/gpu/batch.hpp"
+
+namespace instride::gemm {
+
+inline bool makes_nvfp4(const Program& program) {
+  const auto is = [](const auto& problem) { return problem && problem->format == Format::nvfp4; };
+  // The activations of a forward are the only result that is copied in 4 bits.
+  return is(program.quantizations[0]) || is(program.gemm_slots[0].out_copies.rows);
+}
+
+/// With no workspace only `bytes` means anything.
+struct GpuWorkspace {
+  GpuWorkspace(const ProgramKernels& kernels, const Program& program, void* workspace) {
+    Carver carver(workspace);
+    const Groups& groups = program.groups;
+    if (program.routing) counts = carver.array<int>(std::int64_t{sort_runs(groups)} * groups.count);
+    if (groups.offsets.data != nullptr) {
+      ends = carver.array<int>(groups.count);
+      faulty = carver.array<bool>(groups.count + 1);
+      counters = carver.array<int>(program.gemm_count);
+    }
+    if (makes_nvfp4(program)) maxima = carver.array<unsigned>(quant::gpu::kMaxProblems);
+    if (program.dprobs.target.present()) {
+      dprob_parts = carver.array<float>(std::int64_t{groups.rows} *
+                                        ceil_div(program.glu.width, kBlockColumns));
+    }
+    for (int i = 0; i < program.gemm_count; ++i) {
+      const Gemm& gemm = program.gemm_slots[i];
+      if (gemm.grouping == Grouping::m) tile_ends[i] = carver.array<int>(groups.count + 2);
+      if (const int splits = kernels.of_gemm[i].config.splits; splits > 1) {
+        results = carver.array<float>(splits * result_count(gemm));
+      } else if (is_unfused(gemm, program.glu) && !gemm.c.present()) {
+        results = carver.array<std::uint16_t>(result_count(gemm));
+      }
+    }
+    bytes = carver.bytes();
+  }
+
+  std::size_t bytes = 0;
+  int *counts = nullptr, *ends = nullptr, *counters = nullptr;
+  bool* faulty = nullptr;
+  std::array<int*, kMostGemms> tile_ends{};
+  unsigned* maxima = nullptr;
+  float* dprob_parts = nullptr;
+  void* results = nullptr;  ///< Of the one GEMM whose epilogue is a kernel of its own.
+};
+
+}  // namespace instride::gemm

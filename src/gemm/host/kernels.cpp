@@ -1,0 +1,157 @@
+#include "gemm/host/kernels.hpp"
+
+#include "core/compiled.hpp"
+#include "gemm/decode/small.hpp"
+#include "gemm/host/gpu_workspace.hpp"
+#include "gemm/sm80/tiling.hpp"
+#include "gemm/sm90/tiling.hpp"
+
+namespace instride::gemm {
+namespace {
+
+constexpr bool kSm90 = is_compiled(Family::gemm, Engine::sm90);
+constexpr bool kSm80 = is_compiled(Family::gemm, Engine::sm80);
+constexpr bool kCpu = is_compiled(Family::gemm, Engine::cpu);
+
+/// `sm90` takes a quantised a only beside a quantised b, or where it reads neither.
+bool has_16_bit_b(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+  return !gemm.b_quant || decline(gemm.b_name, " is quantised");
+}
+
+bool has_16_bit_operands(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
+  return (!gemm.a_quant || decline(gemm.a_name, " is quantised")) &&
+         has_16_bit_b(gemm, device, decline);
+}
+
+bool has_quantized_operand(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+  return gemm.a_quant || gemm.b_quant || decline("neither operand is quantised");
+}
+
+bool suits_fp8_wgmma(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+  if (!sm90::is_fp8_block(gemm)) {
+    return decline(gemm.a_name, " and ", gemm.b_name, " are not both in fp8_block");
+  }
+  if (operand_a(gemm).mn_major || operand_b(gemm).mn_major) {
+    return decline(operand_a(gemm).mn_major ? gemm.a_name : gemm.b_name,
+                   " is not contiguous along K, as FP8 wgmma needs");
+  }
+  return !gemm.a_quant->problem.squares ||
+         decline(gemm.a_name, " has a scale for each 128 rows; the kernel needs one for each row");
+}
+
+bool has_gguf_b(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+  return (gemm.b_quant && quant::is_gguf(gemm.b_quant->problem.format)) ||
+         decline(gemm.b_name, " is not in a GGUF format");
+}
+
+bool has_scaled_b(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
+  if (!gemm.b_quant) return decline(gemm.b_name, " is not quantised");
+  if (has_gguf_b(gemm, device, decline.silently())) {
+    return decline(gemm.b_name, " is in a GGUF format");
+  }
+  return gemm.grouping != Grouping::k || !suits_fp8_wgmma(gemm, device, decline.silently()) ||
+         decline("the groups are padded along K for gemm_fp8");
+}
+
+template <Tiling (*TilingOf)(const Gemm&, const DeviceFacts&)>
+KernelConfig tiled(const Gemm& gemm, const DeviceFacts& device) {
+  const Tiling tiling = TilingOf(gemm, device);
+  return {tiling, choose_splits(tiling, gemm)};
+}
+
+constexpr Variant kSmallVariants[] = {
+    {"tile_64x64", 64, 64, 0},      {"tile_64x128", 64, 128, 0},    {"tile_128x64", 128, 64, 0},
+    {"tile_128x128", 128, 128, 0},  {"split_k_cluster_2", 0, 0, 2}, {"split_k_cluster_4", 0, 0, 4},
+    {"split_k_cluster_8", 0, 0, 8},
+};
+
+/// Fastest first. An engine's rows together serve every GEMM, also one that the engine declines.
+constexpr GemmKernel kKernels[] = {
+    {"gemm_small", Engine::sm90, small::serves, small::wins, small::configure,
+     INSTRIDE_BY_TYPE(kSm90, small::launch_gemm), kSmallVariants},
+    {"gemm_16bit", Engine::sm90, has_16_bit_b, nullptr, tiled<sm90::tiling>,
+     INSTRIDE_BY_TYPE(kSm90, sm90::launch_16bit)},
+    {"gemm_fp8", Engine::sm90, suits_fp8_wgmma, nullptr, tiled<sm90::tiling>,
+     INSTRIDE_BY_TYPE(kSm90, sm90::launch_fp8)},
+    {"gemm_dequant", Engine::sm90, has_scaled_b, nullptr, tiled<sm90::tiling>,
+     INSTRIDE_BY_TYPE(kSm90, sm90::launch_dequant)},
+    {"gemm_dequant_gguf", Engine::sm90, has_gguf_b, nullptr, tiled<sm90::tiling>,
+     INSTRIDE_BY_TYPE(kSm90, sm90::launch_dequant_gguf)},
+
+    {"gemm_16bit", Engine::sm80, has_16_bit_operands, nullptr, tiled<sm80::tiling>,
+     INSTRIDE_BY_TYPE(kSm80, sm80::launch_16bit)},
+    {"gemm_dequant", Engine::sm80, has_quantized_operand, nullptr, tiled<sm80::tiling>,
+     INSTRIDE_BY_TYPE(kSm80, sm80::launch_dequant)},
+
+    {"gemm_cpu", Engine::cpu},
+};
+
+/// The kernel that adds up split-K's partial results from the workspace.
+constexpr const char* kSplitKReduce = "split_k_reduce";
+
+void force_variants(const GemmKernel& kernel, const Gemm& gemm, const Site& site,
+                    KernelConfig& config) {
+  constexpr int kMostSplits = 64, kMostResults = 1 << 24;
+  const auto is_forced = [&](const char* name) {
+    return std::ranges::find(site.forced_kernels, name) != site.forced_kernels.end();
+  };
+  const int steps = ceil_div(gemm.k, config.tiling.step_k);
+  for (const Variant& variant : kernel.variants) {
+    if (!is_forced(variant.name)) continue;
+    if (variant.cluster_splits == 0) {
+      config.tiling.most_rows = variant.tile_rows;
+      config.tiling.columns = variant.tile_columns;
+    } else if (variant.cluster_splits <= steps) {
+      config = {config.tiling, 1, variant.cluster_splits};
+    }
+  }
+  if (is_forced(kSplitKReduce) && gemm.grouping == Grouping::none && steps > 1 &&
+      result_count(gemm) <= kMostResults) {
+    config = {config.tiling, min(steps, kMostSplits), 1};
+  }
+}
+
+void name_variants(const GemmKernel& kernel, const KernelConfig& config, Choice& explained) {
+  const Tiling& tiling = config.tiling;
+  for (const Variant& variant : kernel.variants) {
+    if (variant.cluster_splits == config.cluster_splits ||
+        (variant.tile_rows == tiling.most_rows && variant.tile_columns == tiling.columns)) {
+      explained.kernels.emplace_back(variant.name);
+    }
+  }
+  if (config.splits > 1) explained.kernels.emplace_back(kSplitKReduce);
+}
+
+}  // namespace
+
+ProgramKernels choose_kernels(Engine engine, const Program& program, const Site& site,
+                              Choice* explained) {
+  ProgramKernels kernels{engine, {}};
+  for (int i = 0; i < program.gemm_count; ++i) {
+    const Gemm gemm = with_rows_contiguous(program.gemm_slots[i]);
+    const GemmKernel& kernel = choose_kernel(kKernels, engine, site, explained, gemm);
+    if (engine == Engine::cpu) continue;
+    KernelConfig config = kernel.configure(gemm, site.facts);
+    force_variants(kernel, gemm, site, config);
+    kernels.of_gemm[i] = {&kernel, config};
+    if (explained == nullptr) continue;
+    name_variants(kernel, config, *explained);
+    if (is_unfused(gemm, program.glu)) explained->kernels.emplace_back("unfused_glu");
+  }
+  return kernels;
+}
+
+std::size_t workspace_bytes(const ProgramKernels& kernels, const Program& program,
+                            const DeviceFacts& device) {
+  if (kernels.engine != Engine::cpu) return GpuWorkspace(kernels, program, nullptr).bytes;
+  if constexpr (kCpu) return cpu::workspace_bytes(program, device);
+  return 0;
+}
+
+Status run(const ProgramKernels& kernels, const Program& program, const Launch& launch) {
+  if (kernels.engine == Engine::cpu) return if_compiled<kCpu, cpu::run>(program, launch);
+  constexpr bool kGpu = kSm90 || kSm80;
+  return if_compiled<kGpu, run_on_gpu>(kernels, program, launch);
+}
+
+}  // namespace instride::gemm
