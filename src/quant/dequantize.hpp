@@ -1,8 +1,6 @@
 // One element of a quantised tensor, in any format.
 #pragma once
 
-#include "quant/encode.hpp"
-#include "quant/formats/gguf.hpp"
 #include "quant/problem.hpp"
 
 namespace instride::quant {
@@ -14,7 +12,7 @@ struct Place {
   int line, position;
 
   /// Of the whole line.
-  INSTRIDE_PORTABLE Bytes bytes() const {
+  INSTRIDE_PORTABLE StridedBlock bytes() const {
     const Lines& data = problem.data;
     return {static_cast<const std::uint8_t*>(data.data) + data.index(segment.matrix, line, 0),
             data.along};
@@ -27,66 +25,37 @@ INSTRIDE_PORTABLE Scale read_scale(const Problem& p, const Segment& segment, int
   return static_cast<const Scale*>(p.scales.data)[p.scale_index(segment, line, block)];
 }
 
-/// Calls `function<Traits>()`, with a encoder or one of GGUF's decoders.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-template <class Function>
-INSTRIDE_PORTABLE auto with_format(Format format, const Function& function) {
-  switch (format) {
-    case Format::mxfp8:
-      return function.template operator()<Mxfp8>();
-    case Format::mxfp8_e5m2:
-      return function.template operator()<Mxfp8E5M2>();
-    case Format::mxfp4:
-      return function.template operator()<Mxfp4>();
-    case Format::nvfp4:
-      return function.template operator()<Nvfp4>();
-    case Format::fp8_block:
-      return function.template operator()<Fp8Block>();
-    case Format::q8_0:
-      return function.template operator()<Q8_0>();
-    case Format::q4_0:
-      return function.template operator()<Q4_0>();
-    case Format::q4_k:
-      return function.template operator()<Q4K>();
-    case Format::q5_k:
-      return function.template operator()<Q5K>();
-    case Format::q6_k:
-      return function.template operator()<Q6K>();
-    case Format::iq4_nl:
-      break;
-  }
-  return function.template operator()<Iq4Nl>();
-}
+/// This many elements share a scale, at least.
+template <class Traits>
+inline constexpr int kScaleSpan = Traits::kIsGguf ? 16 : Traits::kBlockElements;
 
-/// The values of `count` elements that share a scale, which in GGUF are those of one run of 16.
+/// The values of `count` elements within one `kScaleSpan`.
 template <class Traits>
 INSTRIDE_PORTABLE void dequantize_in_block(const Place& at, int count, float tensor_scale,
                                            float* __restrict values) {
-  constexpr Blocks kBlocks = blocks_of(Traits::kFormat);
-  const int block = at.position / kBlocks.elements;
-  if constexpr (is_gguf(Traits::kFormat)) {
-    const Bytes bytes = at.bytes().from(std::int64_t{block} * kBlocks.bytes);
-    const unsigned first = at.position % kBlocks.elements;
-    const Steps steps = Traits::steps(bytes, first);
+  const int block = at.position / Traits::kBlockElements;
+  if constexpr (Traits::kIsGguf) {
+    const StridedBlock bytes = at.bytes().from(std::int64_t{block} * Traits::kBlockBytes);
+    const unsigned first = at.position % Traits::kBlockElements;
+    const ScaleMin scale_min = Traits::scale_min(bytes, first);
     for (int i = 0; i < count; ++i) {
-      values[i] = gguf_value<Traits>(steps, Traits::quants(bytes, first + i), 0);
+      values[i] = gguf_value<Traits>(scale_min, Traits::quants(bytes, first + i), 0);
     }
   } else {
     const auto scale = read_scale<typename Traits::Scale>(at.problem, at.segment, at.line, block);
-    const Bytes bytes = at.bytes();
+    const StridedBlock bytes = at.bytes();
     for (int i = 0; i < count; ++i) {
       const unsigned position = at.segment.first + at.position + i;
-      const std::uint32_t code = Traits::Element::kBits == 8
-                                     ? bytes[position]
-                                     : bytes[position / 2] >> position % 2 * 4 & 0xf;
-      values[i] = Traits::decode(code, scale, tensor_scale);
+      const std::uint32_t stored = Traits::Element::kBits == 8
+                                       ? bytes[position]
+                                       : bytes[position / 2] >> position % 2 * 4 & 0xf;
+      values[i] = Traits::decode(stored, scale);
+      if constexpr (Traits::kHasTensorScale) values[i] /= tensor_scale;
     }
   }
 }
 
-/// The same, but that nvfp4's tensor scale has yet to divide them.
+/// The same, but that a tensor scale has yet to divide them.
 template <class Traits, int Count>
 INSTRIDE_PORTABLE void dequantize_in_block(const Place& at, float (&values)[Count]) {
   dequantize_in_block<Traits>(at, Count, 1, values);
@@ -106,7 +75,7 @@ INSTRIDE_PORTABLE float block_scaled_value(const Place& at) {
 
 INSTRIDE_PORTABLE float dequantized(const Place& at) {
   const float value = block_scaled_value(at);
-  return at.problem.format == Format::nvfp4 ? value / *at.problem.tensor_scale : value;
+  return has_tensor_scale(at.problem.format) ? value / *at.problem.tensor_scale : value;
 }
 
 /// Past the last group 0, or NaN after a bad offset.

@@ -1,6 +1,7 @@
 // The small floating-point types. Casts round to nearest even and saturate.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #ifdef __CUDACC__
@@ -71,30 +72,38 @@ struct SmallFloat {
   static constexpr float kLargest = std::bit_cast<float>(((FirstSpecial - 1) << kShift) + kRebias);
   static constexpr float kSmallest = 1.0F / (1 << (kBias - 1 + MantissaBits));
 
-  static INSTRIDE_PORTABLE float decode(std::uint32_t code) {
-    const std::uint32_t magnitude = code & (kSign - 1);
-    const std::uint32_t mantissa = code & ((1U << MantissaBits) - 1);
+  static INSTRIDE_PORTABLE float decode(std::uint32_t stored) {
+    const std::uint32_t magnitude = stored & (kSign - 1);
+    const std::uint32_t mantissa = stored & ((1U << MantissaBits) - 1);
     std::uint32_t bits = (magnitude << kShift) + kRebias;
     if (magnitude == mantissa) bits = bits_of(static_cast<float>(mantissa) * kSmallest);
     if (magnitude >= FirstSpecial) bits = mantissa == 0 ? kInfinityBits : kNanBits;
-    return float_of(bits | (code & kSign) << (32 - kBits));
+    return float_of(bits | (stored & kSign) << (32 - kBits));
   }
+};
+
+struct Binary32 {
+  using Stored = float;
+
+  static INSTRIDE_PORTABLE float decode(float stored) { return stored; }
 };
 
 using Binary16 = SmallFloat<5, 10, 0x7c00>;
 
 template <int ExponentBits, std::uint32_t FirstSpecial>
 struct Float8 : SmallFloat<ExponentBits, 7 - ExponentBits, FirstSpecial> {
+  using Stored = std::uint8_t;
+
   static INSTRIDE_PORTABLE std::uint32_t encode(float value) {
     constexpr std::uint32_t kLeastNormal = Float8::kRebias + (1U << 23);
     const float magnitude = fabsf(value) > Float8::kLargest ? Float8::kLargest : fabsf(value);
     const std::uint32_t binade = max(bits_of(magnitude) & kInfinityBits, kLeastNormal);
-    // Floats just above this are as far apart as the binade's quants, so the addition rounds.
+    // Floats just above this are as far apart as the binade's numbers, so the addition rounds.
     const std::uint32_t base = binade + (Float8::kShift << 23);
     const std::uint32_t steps = bits_of(magnitude + float_of(base)) - base;
-    const std::uint32_t code = steps + ((binade - kLeastNormal) >> Float8::kShift);
+    const std::uint32_t stored = steps + ((binade - kLeastNormal) >> Float8::kShift);
     // NaN takes a huge number of steps, and counts as positive.
-    return min(code, 0x7fU) | (bits_of(min_number(value, 1)) >> 24 & 0x80U);
+    return min(stored, 0x7fU) | (bits_of(min_number(value, 1)) >> 24 & 0x80U);
   }
 
   static INSTRIDE_PORTABLE std::uint32_t encode_pair(float low, float high) {
@@ -111,34 +120,35 @@ using E4M3 = Float8<4, 0x7f>;
 using E5M2 = Float8<5, 0x7c>;
 
 struct E2M1 : SmallFloat<2, 1, 8> {
-  /// The code without its sign. NaN gives 7.
+  /// The bits without the sign. NaN gives 7.
   static INSTRIDE_PORTABLE std::uint32_t encode_magnitude(float value) {
     // It is the least of four lines in m, each rounded by adding 2^23. The products are exact, so
     // it does not matter whether the compiler fuses them.
     constexpr float kBase = 0x1p23F;
     const float m = fabsf(value);
-    const float code = min_number(min_number(m * 2 + kBase, m + (kBase + 2)),
-                                  min_number(m * 0.5F + (kBase + 4), kBase + 7));
-    return bits_of(code) - bits_of(kBase);
+    const float stored = min_number(min_number(m * 2 + kBase, m + (kBase + 2)),
+                                    min_number(m * 0.5F + (kBase + 4), kBase + 7));
+    return bits_of(stored) - bits_of(kBase);
   }
 };
 
-/// 2^(code - 127), or NaN for 255.
+/// 2^(stored - 127), or NaN for 255.
 struct E8M0 {
+  using Stored = std::uint8_t;
   static constexpr std::uint32_t kOne = 127;
 
-  static INSTRIDE_PORTABLE float decode(std::uint32_t code) {
-    return float_of(code == 255 ? kNanBits : max(code << 23, kLeastBits));
+  static INSTRIDE_PORTABLE float decode(std::uint32_t stored) {
+    return float_of(stored == 255 ? kNanBits : max(stored << 23, kLeastBits));
   }
 
-  /// The least code below 255 that reaches `value`, whose sign bit is clear, or else 255.
+  /// The least exponent below 255 that reaches `value`, whose sign bit is clear, or else 255.
   static INSTRIDE_PORTABLE std::uint32_t encode_up(float value) {
     const std::uint32_t bits = bits_of(value);
     return bits <= kLeastBits ? 0 : min((bits + 0x7fffffU) >> 23, 255U);
   }
 
-  static INSTRIDE_PORTABLE float reciprocal(std::uint32_t code) {
-    return decode((254 - code) & 0xff);
+  static INSTRIDE_PORTABLE float reciprocal(std::uint32_t stored) {
+    return decode((254 - stored) & 0xff);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The engines' entry points. Each serves every valid call.
+// The kernels' entry points. host/support.cpp says which calls each one serves.
 #pragma once
 
 #include "core/launch.hpp"
@@ -6,15 +6,10 @@
 
 namespace instride::quant {
 
-/// The groups' ends, or else the tensor's maximum when making nvfp4, which has no groups.
-inline std::size_t workspace_bytes(const Problem& problem, bool quantizes) {
-  if (problem.grouped) return (problem.groups.count + 1) * sizeof(GroupEnd);
-  return quantizes && problem.format == Format::nvfp4 ? sizeof(float) : 0;
-}
-
 namespace gpu {
 Status quantize(const Problem& problem, const Launch& launch);
-Status dequantize(const Problem& problem, const Launch& launch);
+Status dequantize_vectorized(const Problem& problem, const Launch& launch);
+Status dequantize_strided(const Problem& problem, const Launch& launch);
 }  // namespace gpu
 
 namespace cpu {

@@ -1,4 +1,4 @@
-// What the offsets of groups mean, for the quantisers and the products on every engine.
+// What the offsets of groups mean, for the quantisers and the GEMMs on every engine.
 //
 // An offset is bad if it is below the one before it, below 0, or past the axis. The groups from the
 // first bad offset on are faulty: they own nothing, and their results are NaN. The rest, which is

@@ -45,7 +45,7 @@ struct Groups {
   GroupEnd* ends = nullptr;
 };
 
-/// What has one run of blocks in each line: a matrix of a stack, or a group.
+/// The part of the lines in which blocks follow one another: a matrix of a stack, or a group.
 struct Segment {
   int first = 0;  ///< Of a line's positions in the data.
   int length = 0;
@@ -65,7 +65,7 @@ struct Tile {
 };
 
 struct Problem {
-  Format format = Format::mxfp8;
+  Format format = {};
   DType dtype = DType::float32;  ///< Of `values`.
   bool squares = false, packed = false, grouped = false;
   /// With groups: in the data each starts on a multiple of `kTile`, and zeros fill its last tile.
@@ -81,8 +81,8 @@ struct Problem {
   int lines = 0, length = 0;
   Lines values, data;
   Lines scales;                  ///< When packed, a compact vector.
-  int scale_lines = 0;           ///< With groups, the scales are this many runs
-  std::int64_t scale_count = 0;  ///< of this many. When packed, one run.
+  int scale_lines = 0;           ///< With groups, the scales are this many lines
+  std::int64_t scale_count = 0;  ///< of this many. When packed, one line.
   float* tensor_scale = nullptr;
   Groups groups;
   Divisor block;  ///< Elements in a block.
@@ -195,9 +195,9 @@ struct Problem {
   }
 
   /// With groups, the tiles leave some scales unwritten, so all of them are cleared first.
-  INSTRIDE_PORTABLE void clear_scale(int run, std::int64_t position) const {
-    const std::int64_t index = run * scales.line + position * scales.along;
-    if (format == Format::fp8_block) {
+  INSTRIDE_PORTABLE void clear_scale(int line, std::int64_t position) const {
+    const std::int64_t index = line * scales.line + position * scales.along;
+    if (has_float_scales(format)) {
       static_cast<float*>(scales.data)[index] = 0;
     } else {
       static_cast<std::uint8_t*>(scales.data)[index] = 0;

@@ -101,8 +101,9 @@ TEST(QuantizedOperands, BlocksRestartAtEachGroup) {
 }
 
 TEST(QuantizedOperands, ReadEveryGgufType) {
-  for (int number = static_cast<int>(Format::q8_0); number < quant::kFormatCount; ++number) {
-    const auto format = static_cast<Format>(number);
+  for (const quant::FormatInfo& info : quant::Formats::kTable) {
+    const Format format = info.format;
+    if (!quant::is_gguf(format)) continue;
     Matmul call(Form::m_grouped, 9, 512, 37);
     const std::int64_t bytes = quant::line_bytes(format, 512);
     const Tensor data = call.zeros({call.kGroups, 37, bytes}, DType::uint8);

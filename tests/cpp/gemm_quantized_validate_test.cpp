@@ -67,8 +67,8 @@ TEST(ValidateQuantized, Precision) {
       Matmul(Form::dense),
       {
           FAULT(kValue, "precision is q4_k; GGUF", c.description.precision = Format::q4_k),
-          FAULT(kValue, "precision is 11, which is no Format",
-                c.description.precision = static_cast<Format>(11)),
+          FAULT(kValue, "precision is 99, which is no Format",
+                c.description.precision = static_cast<Format>(99)),
           FAULT(kUnsupported, "a has 1099511627776 tiles", c.description.precision = Format::mxfp8,
                 c.tensors = {c.zeros({1, 1}), c.zeros({1, 0}), c.zeros({1, 0})},
                 plain(c.tensors.a).shape = {1 << 27, 1 << 27},

@@ -162,7 +162,8 @@ class Tiles {
     Panels panels{};
     if (!source.present) return plain_panels(side, k);
     const quant::Segment segment = sm80::ThreadTile::segment_of(source, side.tile);
-    const float divisor = source.problem.format == Format::nvfp4 ? *source.problem.tensor_scale : 1;
+    const float divisor =
+        quant::has_tensor_scale(source.problem.format) ? *source.problem.tensor_scale : 1;
     for (int thread = 0; thread < 128; ++thread) {
       const sm80::ThreadTile thread_tile(source, segment, side, k, thread);
       if (thread_tile.rows() > 0) ++(thread_tile.is_whole() ? whole_tiles : other_tiles);
@@ -186,8 +187,8 @@ class Tiles {
       values[i] = thread_tile.value(row, i);
     if (!thread_tile.is_whole()) return;
     quant::with_format(source.problem.format, [&]<class Traits>() {
-      if constexpr (quant::is_gguf(Traits::kFormat)) {
-        thread_tile.decode<Traits>(thread_tile.block(row), values);
+      if constexpr (Traits::kIsGguf) {
+        thread_tile.dequantize_gguf<Traits>(thread_tile.block(row), values);
       } else {
         constexpr int kBits = Traits::Element::kBits;
         sm80::Fetched fetched{};
@@ -197,7 +198,7 @@ class Tiles {
         for (int i = 0; i < kVector; ++i) {
           values[i] =
               Traits::decode(quants >> kBits * i & ((1U << kBits) - 1),
-                             fetched.scale<typename Traits::Scale>(source.lengthwise ? row : i), 1);
+                             fetched.scale<typename Traits::Scale>(source.lengthwise ? row : i));
         }
       }
     });
@@ -254,8 +255,9 @@ TEST(AmpereThreadTiles, ReadEveryBlockAxisAndLayout) {
 
 TEST(AmpereThreadTiles, ReadGguf) {
   std::mt19937 random(1);
-  for (int i = 0; i < 6 * 4; ++i) {
-    const auto format = static_cast<Format>(static_cast<int>(Format::q8_0) + i / 4);
+  for (std::size_t i = 0; i < quant::Formats::kTable.size() * 4; ++i) {
+    const auto format = static_cast<Format>(i / 4);
+    if (!quant::is_gguf(format)) continue;
     const bool odd = i % 2 == 1, along_k = i / 2 % 2 == 0;
     SCOPED_TRACE(i);
     Matmul call = bare_matmul(Form::m_grouped, 9, along_k ? 512 : 21, along_k ? 21 : 512);

@@ -3,6 +3,8 @@
 
 #include "memory.hpp"
 #include "quant/host/lower.hpp"
+#include "quant/host/support.hpp"
+#include "quant/host/validate.hpp"
 #include "quant_thread_tiles.hpp"
 
 namespace instride::quant {
@@ -34,6 +36,33 @@ void check_every_code(std::uint32_t largest, Encode encode) {
   }
 }
 
+/// Stored files and compiled callers hold these numbers.
+TEST(Formats, KeepTheirValuesAndBlocks) {
+  const std::tuple<std::string, int, int> known[] = {
+      {"mxfp8", 32, 32},       {"mxfp8_e5m2", 32, 32}, {"mxfp4", 32, 16}, {"nvfp4", 16, 8},
+      {"fp8_block", 128, 128}, {"q8_0", 32, 34},       {"q4_0", 32, 18},  {"q4_k", 256, 144},
+      {"q5_k", 256, 176},      {"q6_k", 256, 210},     {"iq4_nl", 32, 18}};
+  for (std::size_t value = 0; value < std::size(known); ++value) {
+    const auto format = static_cast<Format>(value);
+    const BlockShape block = info_of(format).block;
+    EXPECT_EQ(std::tuple(std::string(name(format)), block.elements, block.bytes), known[value]);
+  }
+  EXPECT_STREQ(name(static_cast<Format>(Formats::kTable.size())), "unknown");
+}
+
+TEST(Formats, EachReachesItsOwnTraits) {
+  for (const FormatInfo& info : Formats::kTable) {
+    with_format(info.format, [&]<class Traits>() {
+      EXPECT_EQ(Traits::kFormat, info.format);
+      EXPECT_EQ(is_gguf(info.format), Traits::kIsGguf);
+      EXPECT_EQ(has_tensor_scale(info.format), Traits::kHasTensorScale);
+      EXPECT_EQ(has_float_scales(info.format), Traits::kScaleBytes == 4);
+    });
+  }
+  EXPECT_EQ(names_with(&FormatInfo::allows_groups), "mxfp8, mxfp8_e5m2 or fp8_block");
+  EXPECT_EQ(names_with(&FormatInfo::allows_squares), "fp8_block");
+}
+
 TEST(Formats, CastsRoundToEvenAndSaturate) {
   static_assert(E4M3::kLargest == 448 && E5M2::kLargest == 57344 && E2M1::kLargest == 6);
   static_assert(E4M3::kSmallest == 0x1p-9F && E5M2::kSmallest == 0x1p-16F);
@@ -48,8 +77,8 @@ TEST(Formats, ScalesFollowTheirRules) {
   const std::pair<float, int> examples[] = {{1, 119},       {448, 127},       {450, 128}, {0, 0},
                                             {FLT_MAX, 247}, {kInfinity, 255}, {kNan, 255}};
   for (const auto& [maximum, code] : examples) EXPECT_EQ(Mxfp8(maximum, 1).scale, code);
-  EXPECT_EQ(Mxfp8::decode(0x38, 0, 1), 0x1p-127F);
-  EXPECT_TRUE(std::isnan(Mxfp8::decode(0x38, 255, 1)));
+  EXPECT_EQ(Mxfp8::decode(0x38, 0), 0x1p-127F);
+  EXPECT_TRUE(std::isnan(Mxfp8::decode(0x38, 255)));
   EXPECT_EQ(Nvfp4::tensor_scale_for(0), 1);
   EXPECT_EQ(Nvfp4::tensor_scale_for(2), 1344);
   EXPECT_EQ(Nvfp4(2, 1344).scale, 0x7e);
@@ -85,14 +114,14 @@ void check_transposition() {
   using Element = std::conditional_t<Words == 4, std::uint16_t, std::uint32_t>;
   std::array<Element, 64> elements{};
   for (int i = 0; i < 64; ++i) elements[i] = 257 * i + 1;
-  std::uint32_t runs[kVector][Words];
-  std::memcpy(runs, elements.data(), sizeof runs);
-  gpu::transpose(runs);
-  std::memcpy(elements.data(), runs, sizeof runs);
+  std::uint32_t vectors[kVector][Words];
+  std::memcpy(vectors, elements.data(), sizeof vectors);
+  gpu::transpose(vectors);
+  std::memcpy(elements.data(), vectors, sizeof vectors);
   for (int i = 0; i < 64; ++i) EXPECT_EQ(elements[i], 257 * (i % 8 * 8 + i / 8) + 1);
 }
 
-TEST(Patches, Transpose) {
+TEST(ThreadTiles, Transpose) {
   check_transposition<4>();
   check_transposition<8>();
 }
@@ -136,7 +165,7 @@ class Quantize : public testing::Test {
     return plan.run(tensors, workspace);
   }
 
-  void compare_patches(const Tensor& x, const Result<Quantized>& shapes) {
+  void compare_thread_tiles(const Tensor& x, const Result<Quantized>& shapes) {
     const Quantized expected = allocated(shapes);
     ASSERT_TRUE(succeeded(run(QuantizeTensors{x, expected})));
     Quantized q = allocated(shapes);
@@ -157,7 +186,7 @@ class Quantize : public testing::Test {
   Workspace workspace;
 };
 
-TEST_F(Quantize, PatchesGiveTheBitsOfTheCpuEngine) {
+TEST_F(Quantize, ThreadTilesGiveTheBitsOfTheCpuEngine) {
   const Tensor offsets = memory.integers({0, 40, 40, 41, 132, 171});
   int compared = 0;
   for (const Tensor& stored :
@@ -170,7 +199,7 @@ TEST_F(Quantize, PatchesGiveTheBitsOfTheCpuEngine) {
                          static_cast<ScaleLayout>(i / 4 % 2),
                          i / 2 % 2 == 0 ? std::nullopt : std::optional(offsets));
       if (!shapes.ok()) continue;
-      compare_patches(x, *shapes);
+      compare_thread_tiles(x, *shapes);
       ++compared;
     }
   }
@@ -187,6 +216,45 @@ TEST_F(Quantize, GroupsReadBackAndTheRestIsZero) {
   std::vector<float> expected(34, 3);
   expected.resize(70);
   EXPECT_EQ(test::Memory::values(out), expected);
+}
+
+TEST_F(Quantize, VectorizedDequantizeSaysWhyItDeclines) {
+  const Site site{Device::cuda(), {.compute_capability = 90, .sm_count = 108}, {}};
+  const Tensor x = Tensor::compact(nullptr, DType::bfloat16, site.device, {64, 64});
+  const Quantized q = *quantized_like(x, Format::mxfp8);
+  for (const Engine engine : {Engine::sm90, Engine::sm80}) {
+    // The reason for the strided kernel, or else the kernel's name.
+    const auto answer = [&](const Quantized& from, const Tensor& out) {
+      const Problem call = lower(from, out, nullptr);
+      Choice choice;
+      const std::string kernel =
+          choose_kernel(dequantize_kernels(), engine, site, &choice, call).name;
+      return kernel == "dequantize_strided" ? choice.declined_kernels.at(0).reason : kernel;
+    };
+    Quantized other = q;
+    Tensor out = x;
+    EXPECT_EQ(answer(q, x), "dequantize_vectorized");
+    EXPECT_EQ(answer(q, transposed(x)), "out is not contiguous along the blocked axis");
+    other.data = transposed(q.data);
+    EXPECT_EQ(answer(other, x), "data is not contiguous along the blocked axis");
+
+    other = *quantized_like(x, Format::mxfp8, BlockAxis::row, ScaleLayout::plain,
+                            Tensor::compact(nullptr, DType::int32, site.device, {2}));
+    EXPECT_EQ(answer(other, x), "with offsets a block may start at any element");
+
+    out.shape[1] = 60;
+    other = *quantized_like(out, Format::mxfp8);
+    EXPECT_EQ(answer(other, out), "length is 60, no multiple of 8");
+    out.dtype = DType::float32;
+    EXPECT_EQ(answer(other, out), "dequantize_vectorized");
+
+    const std::string unaligned = "the lines of out do not all start on a multiple of 16 bytes";
+    out.strides[0] = 62;
+    EXPECT_EQ(answer(other, out), unaligned);
+    out = x;
+    out.data = reinterpret_cast<void*>(8);
+    EXPECT_EQ(answer(q, out), unaligned);
+  }
 }
 
 TEST_F(Quantize, RefusesBadInput) {

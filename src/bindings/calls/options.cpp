@@ -35,12 +35,12 @@ int to_choice(const Caller& caller, Value value, const char* name, Words words) 
 Format to_format(const Caller& caller, Value value, const char* name) {
   std::string word(to_text(caller, value, name));
   for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  for (int index = 0; index < quant::kFormatCount; ++index) {
-    if (word == instride::name(static_cast<Format>(index))) return static_cast<Format>(index);
+  for (const quant::FormatInfo& format : quant::Formats::kTable) {
+    if (word == format.name) return format.format;
   }
   std::string known;
-  for (int index = 0; index < quant::kFormatCount; ++index) {
-    known += text(index > 0 ? ", " : "", instride::name(static_cast<Format>(index)));
+  for (const quant::FormatInfo& format : quant::Formats::kTable) {
+    known += text(known.empty() ? "" : ", ", format.name);
   }
   fail(unsupported(name, " is ", caller.repr_of(value), "; the known formats are ", known));
 }

@@ -52,11 +52,10 @@ std::int64_t row_stride(const Framework& framework, nb::handle like, nb::handle 
 
 nb::dict describe_formats() {
   nb::dict formats;
-  for (int index = 0; index < quant::kFormatCount; ++index) {
-    const auto format = static_cast<Format>(index);
-    const auto [elements, bytes] = quant::blocks_of(format);
-    const int pieces = quant::is_gguf(format) ? 1 : bytes;
-    formats[name(format)] = nb::make_tuple(elements, elements / pieces, bytes / pieces);
+  for (const quant::FormatInfo& format : quant::Formats::kTable) {
+    const auto [elements, bytes] = format.block;
+    const int parts = quant::is_gguf(format.format) ? 1 : bytes;
+    formats[format.name] = nb::make_tuple(elements, elements / parts, bytes / parts);
   }
   return formats;
 }

@@ -82,7 +82,7 @@ class Mxfp8Epilogue {
   }
 
  private:
-  using Codec = quant::Mxfp8;
+  using Codec = CopyFormat;
   static constexpr int kPasses = 4;
 
   /// The thread's chunks of a result.

@@ -5,7 +5,9 @@
 
 namespace instride::gemm {
 
-inline constexpr int kCopyBlock = quant::blocks_of(Format::mxfp8).elements;
+/// The one format that the epilogue can make.
+using CopyFormat = quant::Mxfp8;
+inline constexpr int kCopyBlock = CopyFormat::kBlockElements;
 
 /// `Copies`, for a kernel.
 struct CopyTargets {
@@ -24,7 +26,7 @@ inline bool can_copy_in_epilogue(const Gemm& gemm, const Program& program) {
     if (!copy) return true;
     const quant::Lines& data = copy->data;
     const std::int64_t row = copy->grouped ? data.along : data.line;
-    return copy->format == Format::mxfp8 && (copy->grouped ? data.line : data.along) == 1 &&
+    return copy->format == CopyFormat::kFormat && (copy->grouped ? data.line : data.along) == 1 &&
            (reinterpret_cast<std::intptr_t>(data.data) | row) % 8 == 0;
   };
   const Copies &out = gemm.out_copies, &activations = gemm.activations_copies;

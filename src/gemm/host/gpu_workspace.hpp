@@ -8,8 +8,10 @@
 
 namespace instride::gemm {
 
-inline bool makes_nvfp4(const Program& program) {
-  const auto is = [](const auto& problem) { return problem && problem->format == Format::nvfp4; };
+inline bool makes_tensor_scale(const Program& program) {
+  const auto is = [](const auto& problem) {
+    return problem && quant::has_tensor_scale(problem->format);
+  };
   // The activations of a forward are the only result that is copied in 4 bits.
   return is(program.quantizations[0]) || is(program.gemm_slots[0].out_copies.rows);
 }
@@ -25,7 +27,7 @@ struct GpuWorkspace {
       faulty = carver.array<bool>(groups.count + 1);
       counters = carver.array<int>(program.gemm_count);
     }
-    if (makes_nvfp4(program)) maxima = carver.array<unsigned>(quant::gpu::kMaxProblems);
+    if (makes_tensor_scale(program)) maxima = carver.array<unsigned>(quant::gpu::kMaxProblems);
     if (program.dprobs.target.present()) {
       dprob_parts = carver.array<float>(std::int64_t{groups.rows} *
                                         ceil_div(program.glu.width, kBlockColumns));

@@ -74,7 +74,7 @@ Problem CopyMaker::grouped(const Matrix& values, BlockAxis axis, bool gathered) 
   p.groups = groups_of(program_, carver_);
   p.grouped = axis == BlockAxis::column;
   p.lines_in_groups = !p.grouped;
-  p.padded = p.grouped && format_ == Format::fp8_block;
+  p.padded = p.grouped && quant::info_of(format_).suits_fp8_wgmma;
   if (gathered && program_.routing) p.sources = program_.routing->token_of_row;
   place(p, 1, p.grouped && !p.padded ? Order::across : Order::lengthwise);
   return p;
@@ -82,7 +82,7 @@ Problem CopyMaker::grouped(const Matrix& values, BlockAxis axis, bool gathered) 
 
 Problem CopyMaker::weight(const Matrix& values, int matrices, BlockAxis axis) const {
   Problem p = blocked(values, axis);
-  p.squares = format_ == Format::fp8_block;
+  p.squares = quant::info_of(format_).allows_squares;
   place(p, matrices, p.squares ? Order::lengthwise : Order::as_values);
   return p;
 }
@@ -90,10 +90,10 @@ Problem CopyMaker::weight(const Matrix& values, int matrices, BlockAxis axis) co
 Problem CopyMaker::blocked(const Matrix& values, BlockAxis axis) const {
   Problem p;
   p.format = format_;
-  p.packed = format_ != Format::fp8_block;
+  p.packed = quant::info_of(format_).allows_packed_scales;
   p.lines = axis == BlockAxis::row ? values.rows : values.columns;
   p.length = axis == BlockAxis::row ? values.columns : values.rows;
-  p.block = Divisor(quant::blocks_of(format_).elements);
+  p.block = Divisor(quant::info_of(format_).block.elements);
   set_values(p, values, axis);
   return p;
 }
@@ -101,7 +101,7 @@ Problem CopyMaker::blocked(const Matrix& values, BlockAxis axis) const {
 void CopyMaker::place(Problem& p, int matrices, Order order) const {
   place_data(p, matrices, order);
   place_scales(p, matrices);
-  if (format_ == Format::nvfp4) p.tensor_scale = carver_.array<float>(1);
+  if (quant::has_tensor_scale(format_)) p.tensor_scale = carver_.array<float>(1);
   quant::cut_into_tiles(p, matrices);
 }
 

@@ -32,9 +32,9 @@ Status check_same_offsets(const char* name, const Tensor& own, const Tensor& off
 Status check_copy(const char* name, const Quantized& q, BlockAxis axis, const Tensor& offsets,
                   std::initializer_list<std::int64_t> shape, const char* axes) {
   INSTRIDE_TRY(check_members(name, q, offsets.device, Use::write));
-  if (!quant::has_8_bits(q.format)) {
-    return unsupported(name, " is in ", instride::name(q.format),
-                       "; a copy needs mxfp8, mxfp8_e5m2 or fp8_block");
+  if (!quant::info_of(q.format).allows_groups) {
+    return unsupported(name, " is in ", instride::name(q.format), "; a copy needs ",
+                       quant::names_with(&quant::FormatInfo::allows_groups));
   }
   const bool by_column = axis == BlockAxis::column;
   if (q.axis != axis) {

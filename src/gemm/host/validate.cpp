@@ -37,19 +37,18 @@ Status check_offsets(Argument offsets, std::int64_t groups) {
 
 Status check_precision(std::optional<Format> precision) {
   if (!precision) return {};
-  if (static_cast<int>(*precision) >= quant::kFormatCount) {
+  if (!quant::is_valid(*precision)) {
     return invalid_value("precision is ", static_cast<int>(*precision), ", which is no Format");
   }
-  if (!quant::is_gguf(*precision)) return {};
-  return invalid_value("precision is ", name(*precision),
-                       "; GGUF's formats can be read, but not made");
+  if (quant::info_of(*precision).can_quantize) return {};
+  return invalid_value("precision is ", name(*precision), "; ", quant::why_read_only(*precision));
 }
 
 /// `what` sums over each group's rows, so its blocks restart at each group.
 Status check_grouped_precision(std::optional<Format> precision, const char* what) {
-  if (!precision || quant::has_8_bits(*precision)) return {};
-  return unsupported("precision is ", name(*precision), "; ", what,
-                     " needs mxfp8, mxfp8_e5m2 or fp8_block");
+  if (!precision || quant::info_of(*precision).allows_groups) return {};
+  return unsupported("precision is ", name(*precision), "; ", what, " needs ",
+                     quant::names_with(&quant::FormatInfo::allows_groups));
 }
 
 // In these three, `a` and `b` have the shapes and types of the operands' values.

@@ -1,6 +1,6 @@
-// How Hopper's kernels bring a quantised operand's quants and scales into shared memory.
+// How Hopper's kernels bring a quantised operand's data and scales into shared memory.
 //
-// A slab is one step of 64 lines, as the quants lie in global memory. Stored along K, it has
+// A slab is one step of 64 lines, as the data lie in global memory. Stored along K, it has
 // a row for each line. Stored across, it has rows of 64 bytes, one from each line. Rows of 128 or
 // 64 bytes are swizzled. GGUF's rows are not, and are an odd number of chunks apart instead.
 #pragma once
@@ -15,9 +15,9 @@ namespace instride::gemm::sm90 {
 
 inline constexpr int kSlabLines = 64;
 
-INSTRIDE_PORTABLE constexpr int step_bytes_of(Format format) {
-  const quant::Blocks blocks = quant::blocks_of(format);
-  return max(kQuantizedStepK / blocks.elements, 1) * blocks.bytes;
+constexpr int step_bytes_of(Format format) {
+  const quant::BlockShape block = quant::info_of(format).block;
+  return max(kQuantizedStepK / block.elements, 1) * block.bytes;
 }
 
 /// A slab's bytes for each line. A box starts on a chunk, so GGUF's may start early.
@@ -26,18 +26,20 @@ constexpr int pitch_of(Format format) {
   return quant::is_gguf(format) ? (ceil_div(bytes + 16 - std::gcd(bytes, 16), 16) | 1) * 16 : bytes;
 }
 
-/// The scales of one step for 128 lines: a word for each line, or two in nvfp4.
+/// The scales of one step for 128 lines: a word for each line, or two with blocks of 16.
 struct alignas(16) StepScales {
   std::uint32_t words[2][kBlockColumns];
 
-  /// Of one `half` of the step's run of 32 elements with the number `run`.
+  /// Of one `half` of the step's 32 elements with the number `index`.
   template <class Traits>
-  INSTRIDE_DEVICE typename Traits::Scale at(unsigned line, unsigned run, unsigned half) const {
-    constexpr int kBlock = quant::blocks_of(Traits::kFormat).elements;
-    const unsigned word = kBlock == 16 ? run / 2 : 0;
+  INSTRIDE_DEVICE typename Traits::Scale at(unsigned line, unsigned index, unsigned half) const {
+    constexpr int kBlock = Traits::kBlockElements;
+    static_assert(Traits::kScaleBytes == 4 ? kBlock == kQuantizedStepK
+                                           : kBlock == 16 || kBlock == 32);
+    const unsigned word = kBlock == 16 ? index / 2 : 0;
     return reinterpret_cast<const typename Traits::Scale*>(
-        &words[word][line])[kBlock == 16   ? run % 2 * 2 + half
-                            : kBlock == 32 ? run
+        &words[word][line])[kBlock == 16   ? index % 2 * 2 + half
+                            : kBlock == 32 ? index
                                            : 0];
   }
 };
@@ -57,7 +59,7 @@ struct QuantizedSource {
 };
 
 struct QuantizedParams {
-  CUtensorMap a, b;  ///< Unset for an a that is gathered, and for quants with K = 0.
+  CUtensorMap a, b;  ///< Unset for an a that is gathered, and for data with K = 0.
   CUtensorMap out;   ///< Set if `stores_boxes`.
   Work work;
   bool stores_boxes;                 ///< The epilogue only copies, and TMA can address `out`.
@@ -75,12 +77,12 @@ inline Status set_source(QuantizedSource& side, CUtensorMap& map, const Quantize
   side.may_lack_scales = p.may_lack_scales();
   side.step_bytes = step_bytes_of(p.format);
   side.slab_bytes = kSlabLines * pitch_of(p.format);
-  side.scale_words = quant::is_gguf(p.format) ? 0 : p.format == Format::nvfp4 ? 2 : 1;
+  side.scale_words = kQuantizedStepK / p.block.value() * quant::info_of(p.format).scale_bytes / 4;
   side.byte_stride = p.packed ? 1 : p.scales.along;
   side.word_stride = p.packed ? quant::kPackedBytes : 4 * p.scales.along;
   const bool in_words =
       p.packed || (!p.grouped && p.scales.along == 1 && (p.scales.line | p.scales.stack) % 4 == 0);
-  side.word_scales = p.format == Format::fp8_block ||
+  side.word_scales = quant::has_float_scales(p.format) ||
                      (in_words && reinterpret_cast<std::uintptr_t>(p.scales.data) % 4 == 0);
   if (schedule.k == 0) return {};
 
@@ -163,7 +165,7 @@ class ScaleLoader {
       : side_(side) {
     if (side.scale_words == 0) return;
     const quant::Problem& p = side.problem;
-    const bool floats = p.format == Format::fp8_block;
+    const bool floats = quant::has_float_scales(p.format);
     const int blocks = p.blocks_in(segment.length);
     const int first = first_step * (floats ? 1 : 4 * side.scale_words);
     bytes_left_ = p.lacks_scales(segment) ? 0 : (blocks - first) * (floats ? 4 : 1);

@@ -16,7 +16,7 @@ inline int clusters_of(const DeviceFacts& device) { return max(device.sm_count /
 /// On both sides.
 inline bool is_fp8_block(const Gemm& gemm) {
   const auto is = [](const auto& codes) {
-    return codes && codes->problem.format == Format::fp8_block;
+    return codes && quant::info_of(codes->problem.format).suits_fp8_wgmma;
   };
   return is(gemm.a_quant) && is(gemm.b_quant);
 }

@@ -25,31 +25,31 @@ float value_at(const Problem& p, const Tile& tile, int line, int position) {
 /// The largest `size(value)`. Magnitudes are ordered as their bits are, with NaN above all.
 template <class Size>
 float maximum_of(const Problem& p, const Tile& tile, Range lines, Range positions, Size size) {
-  std::uint32_t maximum = 0;
+  std::uint32_t amax = 0;
   for (int line = lines.begin; line < lines.end; ++line) {
     for (int position = positions.begin; position < positions.end; ++position) {
-      maximum = max(maximum, bits_of(size(value_at(p, tile, line, position))));
+      amax = max(amax, bits_of(size(value_at(p, tile, line, position))));
     }
   }
-  return float_of(maximum);
+  return float_of(amax);
 }
 
-float block_maximum(const Problem& p, const Tile& tile, Range lines, Range positions) {
+float block_amax(const Problem& p, const Tile& tile, Range lines, Range positions) {
   if (lines.begin >= tile.nan_line) return float_of(kNanBits);
   return maximum_of(p, tile, lines, positions, [](float x) { return std::fabs(x); });
 }
 
 /// Of the finite values.
-float tensor_maximum(const Problem& p) {
-  std::atomic<float> maximum = 0;
+float tensor_amax(const Problem& p) {
+  std::atomic<float> amax = 0;
   for_each_tile(p, [&](const Tile& tile) {
     const float own = maximum_of(p, tile, tile.lines, tile.positions,
                                  [](float x) { return std::isfinite(x) ? std::fabs(x) : 0; });
-    float seen = maximum;
-    while (seen < own && !maximum.compare_exchange_weak(seen, own)) {
+    float seen = amax;
+    while (seen < own && !amax.compare_exchange_weak(seen, own)) {
     }
   });
-  return maximum;
+  return amax;
 }
 
 template <class Encoder>
@@ -73,7 +73,7 @@ void encode(const Problem& p, const Tile& tile, const Encoder& encoder, int line
 
 template <class Encoder>
 void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
-  constexpr int kBlock = blocks_of(Encoder::kFormat).elements;
+  constexpr int kBlock = Encoder::kBlockElements;
   const int height = p.squares ? kTile : 1;
   for (int own_line = 0; own_line < tile.scale_lines; ++own_line) {
     const int top = tile.lines.begin + own_line;
@@ -81,7 +81,7 @@ void quantize_tile(const Problem& p, const Tile& tile, float tensor_scale) {
     for (int block = 0; block < kTile / kBlock; ++block) {
       const int first = tile.positions.begin + block * kBlock;
       const Range positions{first, min(first + kBlock, tile.positions.end)};
-      const Encoder encoder(block_maximum(p, tile, lines, positions), tensor_scale);
+      const Encoder encoder(block_amax(p, tile, lines, positions), tensor_scale);
       if (block < tile.scale_blocks) {
         static_cast<typename Encoder::Scale*>(
             p.scales.data)[p.scale_index(tile.segment, top, first / kBlock)] = encoder.scale;
@@ -108,16 +108,15 @@ void fill_group_ends(const Groups& groups, int length) {
 
 void quantize_with_ends(const Problem& problem) {
   if (problem.grouped) {
-    for (int run = 0; run < problem.scale_lines; ++run) {
-      for (std::int64_t i = 0; i < problem.scale_count; ++i) problem.clear_scale(run, i);
+    for (int line = 0; line < problem.scale_lines; ++line) {
+      for (std::int64_t i = 0; i < problem.scale_count; ++i) problem.clear_scale(line, i);
     }
   }
-  float tensor_scale = 1;
-  if (problem.format == Format::nvfp4) {
-    tensor_scale = Nvfp4::tensor_scale_for(tensor_maximum(problem));
-    *problem.tensor_scale = tensor_scale;
-  }
   with_encoder(problem.format, [&]<class Encoder>() {
+    float tensor_scale = 1;
+    if constexpr (Encoder::kHasTensorScale) {
+      tensor_scale = *problem.tensor_scale = Encoder::tensor_scale_for(tensor_amax(problem));
+    }
     for_each_tile(problem,
                   [&](const Tile& tile) { quantize_tile<Encoder>(problem, tile, tensor_scale); });
   });

@@ -19,7 +19,7 @@ struct Batch {
   /// The problem before this one crosses it, and is made by this one's blocks.
   bool crossed[Capacity] = {};
   int ends[Capacity] = {};  ///< Of each problem's blocks.
-  unsigned* maxima;         ///< For nvfp4: the bits of each problem's largest magnitude.
+  unsigned* maxima;         ///< For a tensor scale: the bits of each problem's amax.
 
   Batch(std::span<const Problem* const> list, unsigned* workspace) : maxima(workspace) {
     const int count = static_cast<int>(list.size());

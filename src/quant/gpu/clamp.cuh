@@ -1,8 +1,10 @@
-// Applies a encoder's `limit` to elements as they lie in registers.
+// Applies an encoder's `limit` to elements as they lie in registers.
 #pragma once
 
+#include <instride/core.hpp>
+
 #include "device/numeric.cuh"
-#include "quant/encode.hpp"
+#include "quant/elements.hpp"
 
 namespace instride::quant {
 

@@ -1,27 +1,27 @@
-// The results of a tile that pass through shared memory, so that they are stored in long runs.
+// The results of a tile that pass through shared memory, so that they are stored coalesced.
 #pragma once
 
 #include "quant/gpu/thread_tile.hpp"
 
 namespace instride::quant::gpu {
 
-/// Stored straight from the patches, each scale would be a transaction of its own.
+/// Stored straight from the threads, each scale would be a transaction of its own.
 template <class Encoder>
 struct alignas(16) SharedScales {
   using Scale = typename Encoder::Scale;
-  static constexpr int kBlock = blocks_of(Encoder::kFormat).elements;
+  static constexpr int kBlock = Encoder::kBlockElements;
   static constexpr int kBlocks = kTile / kBlock;
 
   Scale scales[kBlocks][kTile];
 
-  /// `own` has one for each of the patch's lines.
-  INSTRIDE_PORTABLE void put(const ThreadTile& patch, const Scale (&own)[kVector]) {
-    if (patch.own_position % kBlock != 0) return;
+  /// `own` has one for each of the thread tile's lines.
+  INSTRIDE_PORTABLE void put(const ThreadTile& thread_tile, const Scale (&own)[kVector]) {
+    if (thread_tile.own_position % kBlock != 0) return;
     for (int i = 0; i < kVector; ++i)
-      scales[patch.own_position / kBlock][patch.own_line + i] = own[i];
+      scales[thread_tile.own_position / kBlock][thread_tile.own_line + i] = own[i];
   }
 
-  /// After every patch's `put`. Neighbouring threads take scales that are neighbours in memory.
+  /// After every thread's `put`. Neighbouring threads take scales that are neighbours in memory.
   INSTRIDE_PORTABLE void store(const Problem& p, const Tile& tile, unsigned thread) const {
     unsigned line = thread % kTile, block = thread / kTile;
     unsigned more_lines = 0, more_blocks = kThreads / kTile;
@@ -45,21 +45,22 @@ struct alignas(16) SharedScales {
 };
 
 /// For 8-bit data that are contiguous across the values' closer axis, where a warp's own quants lie
-/// in runs of only 32 bytes. A row here is a run of the data.
+/// in spans of only 32 bytes. A row here is contiguous in the data.
 class SharedData {
  public:
   static INSTRIDE_PORTABLE bool suits(const Problem& p, const Tile& tile) {
     const Rows rows(p, tile);
-    return (p.lengthwise ? p.data.line : p.data.along) == 1 && rows.bytes % kPieceBytes == 0 &&
-           is_aligned(rows.first, rows.stride, kPieceBytes);
+    return (p.lengthwise ? p.data.line : p.data.along) == 1 && rows.bytes % kChunkBytes == 0 &&
+           is_aligned(rows.first, rows.stride, kChunkBytes);
   }
 
-  INSTRIDE_PORTABLE void put(const Problem& p, const ThreadTile& patch,
+  INSTRIDE_PORTABLE void put(const Problem& p, const ThreadTile& thread_tile,
                              const std::uint64_t (&quants)[kVector]) {
-    const unsigned row = p.lengthwise ? patch.own_position : patch.own_line;
-    const unsigned word = (p.lengthwise ? patch.own_line : patch.own_position) / kVector;
+    const unsigned row = p.lengthwise ? thread_tile.own_position : thread_tile.own_line;
+    const unsigned word =
+        (p.lengthwise ? thread_tile.own_line : thread_tile.own_position) / kVector;
     const auto own = [&](int i) -> auto& {
-      return pieces_[row + i][permuted(row, word / 2)].words[word % 2];
+      return chunks_[row + i][swizzled(row, word / 2)].words[word % 2];
     };
     if (p.lengthwise) {
       for (int i = 0; i < kVector; ++i) own(i) = byte_of_each(quants, i);
@@ -68,22 +69,22 @@ class SharedData {
     }
   }
 
-  /// After every patch's `put`.
+  /// After every thread's `put`.
   INSTRIDE_PORTABLE void store(const Problem& p, const Tile& tile, unsigned thread) const {
-    constexpr int kRowsAtOnce = kThreads / kPieces;
+    constexpr int kRowsAtOnce = kThreads / kChunks;
     const Rows rows(p, tile);
-    const int piece = static_cast<int>(thread % kPieces), byte = piece * kPieceBytes;
+    const int chunk = static_cast<int>(thread % kChunks), byte = chunk * kChunkBytes;
     for (int pass = 0; pass < kTile / kRowsAtOnce; ++pass) {
-      const int row = static_cast<int>(thread / kPieces) + pass * kRowsAtOnce;
+      const int row = static_cast<int>(thread / kChunks) + pass * kRowsAtOnce;
       if (row >= rows.count || byte >= rows.bytes) continue;
-      store_word(rows.first + row * rows.stride + byte, pieces_[row][permuted(row, piece)]);
+      store_word(rows.first + row * rows.stride + byte, chunks_[row][swizzled(row, chunk)]);
     }
   }
 
  private:
-  static constexpr int kPieceBytes = 16, kPieces = kTile / kPieceBytes;
+  static constexpr int kChunkBytes = 16, kChunks = kTile / kChunkBytes;
 
-  struct alignas(kPieceBytes) Piece {
+  struct alignas(kChunkBytes) Chunk {
     std::uint64_t words[2];
   };
 
@@ -99,12 +100,12 @@ class SharedData {
     int count, bytes;
   };
 
-  /// Patches that are side by side meet different banks.
-  static INSTRIDE_PORTABLE unsigned permuted(unsigned row, unsigned piece) {
-    return (piece ^ row / kVector) % kPieces;
+  /// Neighbouring thread tiles meet different banks.
+  static INSTRIDE_PORTABLE unsigned swizzled(unsigned row, unsigned chunk) {
+    return (chunk ^ row / kVector) % kChunks;
   }
 
-  Piece pieces_[kTile][kPieces];
+  Chunk chunks_[kTile][kChunks];
 };
 
 }  // namespace instride::quant::gpu

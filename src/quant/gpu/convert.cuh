@@ -1,9 +1,9 @@
 // Turns a block-scaled format's quants into pairs of a 16-bit type, as `dequantize` rounds them.
-// nvfp4's tensor scale is left out.
+// A tensor scale is left out.
 #pragma once
 
 #include "device/numeric.cuh"
-#include "quant/encode.hpp"
+#include "quant/elements.hpp"
 
 namespace instride::quant {
 
@@ -27,6 +27,7 @@ INSTRIDE_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
 /// The two 8-bit quants in one half of `quants`, in float16, which holds them exactly.
 template <class Element, int Half = 0>
 INSTRIDE_DEVICE std::uint32_t halves_of(std::uint32_t quants) {
+  static_assert(std::is_same_v<Element, E4M3> || std::is_same_v<Element, E5M2>);
   if constexpr (std::is_same_v<Element, E5M2>)
     return __byte_perm(quants, 0, 0x1404 + Half * 0x2020);
 #if __CUDA_ARCH__ >= 890
@@ -87,9 +88,9 @@ class PairScale {
   PairScale() = default;
 
   INSTRIDE_DEVICE PairScale(typename Traits::Scale low, typename Traits::Scale high) {
-    if constexpr (Traits::kFormat == Format::fp8_block) {
+    if constexpr (kScaleIs<Binary32>) {
       scale_ = {low, high};
-    } else if constexpr (Traits::kFormat == Format::nvfp4) {
+    } else if constexpr (kScaleIs<E4M3>) {
       scale_ = from_halves<T>(halves_of<E4M3>(low + high * 0x100U));
     } else if constexpr (kWide) {
       scale_ = {E8M0::decode(low), E8M0::decode(high)};
@@ -120,9 +121,12 @@ class PairScale {
   }
 
  private:
+  template <class Type>
+  static constexpr bool kScaleIs = std::is_same_v<typename Traits::ScaleType, Type>;
+  static_assert(kBits == 8 || std::is_same_v<typename Traits::Element, E2M1>);
+  static_assert(kScaleIs<E8M0> || kScaleIs<E4M3> || (kScaleIs<Binary32> && kBits == 8));
   /// T cannot hold every scale.
-  static constexpr bool kWide = Traits::kFormat == Format::fp8_block ||
-                                (Traits::kFormat != Format::nvfp4 && !device::kIsBFloat16<T>);
+  static constexpr bool kWide = kScaleIs<Binary32> || (kScaleIs<E8M0> && !device::kIsBFloat16<T>);
 
   std::conditional_t<kWide, float2, std::uint32_t> scale_;
 };

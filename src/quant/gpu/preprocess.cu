@@ -1,4 +1,4 @@
-// The steps before a call with offsets, or one that makes nvfp4.
+// The kernels that run before a call with offsets, or one that makes a tensor scale.
 #include "device/launch.cuh"
 #include "quant/gpu/group_ends.cuh"
 #include "quant/gpu/launchers.hpp"
@@ -17,9 +17,9 @@ __global__ void __launch_bounds__(kThreads) group_ends_kernel(const __grid_const
 
 __global__ void clear_maxima_kernel(unsigned* maxima) { maxima[threadIdx.x] = 0; }
 
-/// Threads follow a run when there is just one, and otherwise cross the runs, as row-major scales
+/// Threads follow a line when there is just one, and otherwise cross the lines, as row-major scales
 /// of columns lie.
-__global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads) clear_scales_kernel(const __grid_constant__ Problem p) {
   const std::int64_t thread = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const std::int64_t threads = std::int64_t{gridDim.x} * kThreads;
   if (p.scale_lines == 1) {
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) clear_kernel(const __grid_constant__
     return;
   }
   for (std::int64_t i = blockIdx.x; i < p.scale_count; i += gridDim.x) {
-    for (int run = threadIdx.x; run < p.scale_lines; run += kThreads) p.clear_scale(run, i);
+    for (int line = threadIdx.x; line < p.scale_lines; line += kThreads) p.clear_scale(line, i);
   }
 }
 
@@ -39,7 +39,7 @@ Status find_group_ends(const Problem& problem, const Launch& launch) {
 
 Status clear_scales(const Problem& problem, const Launch& launch) {
   const int blocks = launch.device.sm_count * 4;
-  return launch_kernel<clear_kernel>({dim3(blocks), kThreads}, problem, launch);
+  return launch_kernel<clear_scales_kernel>({dim3(blocks), kThreads}, problem, launch);
 }
 
 Status clear_maxima(unsigned* maxima, int count, const Launch& launch) {

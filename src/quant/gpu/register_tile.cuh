@@ -1,4 +1,4 @@
-// A patch's values in registers, and the encoders that their largest magnitudes call for.
+// A thread's values in registers, and the encoders that their amax calls for.
 #pragma once
 
 #include "device/chunk.cuh"
@@ -11,76 +11,79 @@ using namespace device;
 
 template <class Element>
 struct RegisterTile {
-  using Piece = Chunk<Element>;
+  using Chunk = device::Chunk<Element>;
   static constexpr int kWords = kVector * sizeof(Element) / 4;
 
-  std::uint32_t runs[kVector][kWords] = {};
+  std::uint32_t vectors[kVector][kWords] = {};
 
   INSTRIDE_DEVICE RegisterTile(const Problem& p, const Source& source) {
     const auto* data = static_cast<const Element*>(p.values.data);
     if (source.outer_count == 0 || source.inner_count == 0) return;
     if (source.inner_count == kVector && source.inner == 1 && source.inner_sources == nullptr &&
-        is_aligned(data + source.first, source.outer * sizeof(Element), sizeof(Piece))) {
+        is_aligned(data + source.first, source.outer * sizeof(Element), sizeof(Chunk))) {
       int indices[kVector];
 #pragma unroll
-      for (int run = 0; run < kVector; ++run) {
-        const bool gathered = source.outer_sources != nullptr && run < source.outer_count;
-        indices[run] = gathered ? source.outer_sources[run] : run;
+      for (int vector = 0; vector < kVector; ++vector) {
+        const bool gathered = source.outer_sources != nullptr && vector < source.outer_count;
+        indices[vector] = gathered ? source.outer_sources[vector] : vector;
       }
 #pragma unroll
-      for (int run = 0; run < kVector; ++run) {
-        const Element* first = data + source.first + indices[run] * source.outer;
-        if (run < source.outer_count) {
-          fill(runs[run], [&](int start) { return Piece::load(first + start); });
+      for (int vector = 0; vector < kVector; ++vector) {
+        const Element* first = data + source.first + indices[vector] * source.outer;
+        if (vector < source.outer_count) {
+          fill(vectors[vector], [&](int start) { return Chunk::load(first + start); });
         }
       }
       return;
     }
-    // Unrolled, this would need registers for 64 addresses. So runs enter at the end, and move up.
+    // Unrolled, this would need registers for 64 addresses. So vectors enter at the end, and move
+    // up.
 #pragma unroll 1
-    for (int run = 0; run < kVector; ++run) {
-      const bool exists = run < source.outer_count;
-      const Element* first = data + source.run(exists ? run : 0);
+    for (int vector = 0; vector < kVector; ++vector) {
+      const bool exists = vector < source.outer_count;
+      const Element* first = data + source.vector(exists ? vector : 0);
 #pragma unroll
       for (int i = 0; i < (kVector - 1) * kWords; ++i) {
-        runs[i / kWords][i % kWords] = runs[i / kWords + 1][i % kWords];
+        vectors[i / kWords][i % kWords] = vectors[i / kWords + 1][i % kWords];
       }
-      fill(runs[kVector - 1], [&](int start) {
-        return Piece::gather(exists ? source.inner_count - start : 0,
-                             [&](int i) { return first + source.in_run(start + i); });
+      fill(vectors[kVector - 1], [&](int start) {
+        return Chunk::gather(exists ? source.inner_count - start : 0,
+                             [&](int i) { return first + source.in_vector(start + i); });
       });
     }
   }
 
   template <class Load>
-  static INSTRIDE_DEVICE void fill(std::uint32_t (&run)[kWords], Load load) {
+  static INSTRIDE_DEVICE void fill(std::uint32_t (&vector)[kWords], Load load) {
 #pragma unroll
     for (int word = 0; word < kWords; word += 4) {
-      const Piece piece = load(word / 4 * Piece::kCount);
+      const Chunk chunk = load(word / 4 * Chunk::kCount);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) run[word + i] = piece.words[i];
+      for (int i = 0; i < 4; ++i) vector[word + i] = chunk.words[i];
     }
   }
 
-  INSTRIDE_DEVICE float at(int run, int i) const { return element(runs[run][i / kPerWord], i); }
+  INSTRIDE_DEVICE float at(int vector, int i) const {
+    return element(vectors[vector][i / kPerWord], i);
+  }
 
   /// As `Encoder::scaled` takes it.
   template <class Encoder>
-  INSTRIDE_DEVICE float clamped_at(int run, int i) const {
-    return element(clamped<Encoder, Element>(runs[run][i / kPerWord]), i);
+  INSTRIDE_DEVICE float clamped_at(int vector, int i) const {
+    return element(clamped<Encoder, Element>(vectors[vector][i / kPerWord]), i);
   }
 
   /// The largest magnitude, or NaN if there is one.
-  INSTRIDE_DEVICE float maximum(int run) const {
-    if constexpr (Piece::kWide) {
+  INSTRIDE_DEVICE float amax(int vector) const {
+    if constexpr (Chunk::kWide) {
       float largest = 0;
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) largest = at_least(largest, fabsf(at(run, i)));
+      for (int i = 0; i < kVector; ++i) largest = at_least(largest, fabsf(at(vector, i)));
       return largest;
     } else {
       using Pair = device::PairOf<Element>;
       const auto size = [&](int word) {
-        const std::uint32_t bits = runs[run][word] & 0x7fff7fffU;
+        const std::uint32_t bits = vectors[vector][word] & 0x7fff7fffU;
         return reinterpret_cast<const Pair&>(bits);
       };
       const Pair pair = __hmax2_nan(__hmax2_nan(size(0), size(1)), __hmax2_nan(size(2), size(3)));
@@ -89,15 +92,15 @@ struct RegisterTile {
     }
   }
 
-  INSTRIDE_DEVICE float maximum() const {
+  INSTRIDE_DEVICE float amax() const {
     float largest = 0;
 #pragma unroll
-    for (int run = 0; run < kVector; ++run) largest = at_least(largest, maximum(run));
+    for (int vector = 0; vector < kVector; ++vector) largest = at_least(largest, amax(vector));
     return largest;
   }
 
-  INSTRIDE_DEVICE float finite_maximum() const {
-    float largest = maximum();
+  INSTRIDE_DEVICE float finite_amax() const {
+    float largest = amax();
     if (largest <= FLT_MAX) return largest;
     largest = 0;
 #pragma unroll
@@ -112,7 +115,7 @@ struct RegisterTile {
   static constexpr int kPerWord = kVector / kWords;
 
   static INSTRIDE_DEVICE float element(std::uint32_t word, int i) {
-    if constexpr (Piece::kWide) {
+    if constexpr (Chunk::kWide) {
       return __uint_as_float(word);
     } else {
       const float2 two = unpack<Element>(word);
@@ -122,7 +125,7 @@ struct RegisterTile {
 };
 
 /// The largest of the threads' magnitudes. Every thread of the block calls this, once.
-INSTRIDE_DEVICE float tile_maximum(float own) {
+INSTRIDE_DEVICE float tile_amax(float own) {
   __shared__ unsigned of_warps[kThreads / 32];
   // Magnitudes are ordered as their bits are, with NaN above all.
   const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(own));
@@ -138,31 +141,29 @@ union Uninitialized {
   T value;
 };
 
-/// The encoder of the block that each of a patch's lines is in. Every thread of the block makes one
-/// at once, and a barrier lies between that and the next.
+/// The encoder of the block that each of a thread tile's lines is in. Every thread of the block
+/// makes one at once, and a barrier lies between that and the next.
 template <class Encoder>
 class BlockEncoders {
  public:
   template <class Element>
-  INSTRIDE_DEVICE BlockEncoders(const Problem& p, const Tile& tile, const ThreadTile& patch,
+  INSTRIDE_DEVICE BlockEncoders(const Problem& p, const Tile& tile, const ThreadTile& thread_tile,
                                 const RegisterTile<Element>& values, float tensor_scale)
       : tensor_scale_(tensor_scale) {
     if (kShared && p.squares) {
-      share(patch, tile_maximum(values.maximum()));
+      share(thread_tile, tile_amax(values.amax()));
       return;
     }
     const int bit = ThreadTile::lane_bit_along(p);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      float maximum = values.maximum(i);
-      // Only the 8-bit formats have groups.
-      if (Encoder::Element::kBits == 8 && i >= tile.nan_line - patch.line) maximum = kInfinity;
-      maximum = at_least(maximum, __shfl_xor_sync(kWholeWarp, maximum, bit));
-      if (kBlock >= kShuffled)
-        maximum = at_least(maximum, __shfl_xor_sync(kWholeWarp, maximum, 2 * bit));
-      maxima_[i] = maximum;
+      float amax = values.amax(i);
+      if (Encoder::kAllowsGroups && i >= tile.nan_line - thread_tile.line) amax = kInfinity;
+      amax = at_least(amax, __shfl_xor_sync(kWholeWarp, amax, bit));
+      if (kBlock >= kShuffled) amax = at_least(amax, __shfl_xor_sync(kWholeWarp, amax, 2 * bit));
+      maxima_[i] = amax;
     }
-    if constexpr (kShared) share(patch, line_maximum(patch));
+    if constexpr (kShared) share(thread_tile, line_amax(thread_tile));
   }
 
   INSTRIDE_DEVICE Encoder operator[](int line) const {
@@ -170,31 +171,32 @@ class BlockEncoders {
   }
 
  private:
-  static constexpr int kBlock = blocks_of(Encoder::kFormat).elements, kShuffled = 32;
+  static constexpr int kBlock = Encoder::kBlockElements, kShuffled = 32;
+  static_assert(kBlock == 16 || kBlock == kShuffled || kBlock == kTile);
   /// A block is a whole line of the tile, and one thread does its divisions for all.
   static constexpr bool kShared = kBlock == kTile;
 
   /// Of line `threadIdx.x`, if the tile has it.
-  INSTRIDE_DEVICE float line_maximum(const ThreadTile& patch) const {
+  INSTRIDE_DEVICE float line_amax(const ThreadTile& thread_tile) const {
     __shared__ __align__(16) float parts[kTile / kShuffled][kTile];
-    if (patch.own_position % kShuffled == 0) {
+    if (thread_tile.own_position % kShuffled == 0) {
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
-        parts[patch.own_position / kShuffled][patch.own_line + i] = maxima_[i];
+        parts[thread_tile.own_position / kShuffled][thread_tile.own_line + i] = maxima_[i];
       }
     }
     __syncthreads();
-    float maximum = 0;
+    float amax = 0;
 #pragma unroll
-    for (const auto& part : parts) maximum = at_least(maximum, part[threadIdx.x % kTile]);
-    return maximum;
+    for (const auto& part : parts) amax = at_least(amax, part[threadIdx.x % kTile]);
+    return amax;
   }
 
-  INSTRIDE_DEVICE void share(const ThreadTile& patch, float maximum) {
+  INSTRIDE_DEVICE void share(const ThreadTile& thread_tile, float amax) {
     __shared__ __align__(16) Uninitialized<Encoder> of_lines[kTile];
-    if (threadIdx.x < kTile) of_lines[threadIdx.x].value = Encoder(maximum, tensor_scale_);
+    if (threadIdx.x < kTile) of_lines[threadIdx.x].value = Encoder(amax, tensor_scale_);
     __syncthreads();
-    shared_ = of_lines + patch.own_line;
+    shared_ = of_lines + thread_tile.own_line;
   }
 
   float tensor_scale_;

@@ -1,7 +1,7 @@
 // A thread's part of a tile, 8 lines by 8 elements: where it lies, and how its results are stored.
 //
-// A warp is 8 patches along the values' closer axis by 4 across it, so that it loads whole cache
-// lines. A patch is square so that a thread can transpose it alone.
+// A warp is 8 thread tiles along the values' closer axis by 4 across it, so that it loads whole
+// cache lines. A thread tile is square so that its thread can transpose it alone.
 #pragma once
 
 #include <cstring>
@@ -13,17 +13,18 @@ namespace instride::quant::gpu {
 
 inline constexpr int kThreads = (kTile / kVector) * (kTile / kVector);
 
-/// Where a patch's values are: `outer_count` runs of `inner_count`, which is the closer axis.
+/// Where a thread tile's values are: `outer_count` vectors of `inner_count`, which is the closer
+/// axis.
 struct Source {
   std::int64_t first, outer, inner;
   int outer_count, inner_count;
-  const int *outer_sources, *inner_sources;  ///< The patch's own, or null.
+  const int *outer_sources, *inner_sources;  ///< The thread tile's own, or null.
 
-  INSTRIDE_PORTABLE std::int64_t run(int index) const {
+  INSTRIDE_PORTABLE std::int64_t vector(int index) const {
     return first + (outer_sources != nullptr ? outer_sources[index] : index) * outer;
   }
 
-  INSTRIDE_PORTABLE std::int64_t in_run(int index) const {
+  INSTRIDE_PORTABLE std::int64_t in_vector(int index) const {
     return (inner_sources != nullptr ? inner_sources[index] : index) * inner;
   }
 };
@@ -62,19 +63,20 @@ struct ThreadTile {
   }
 };
 
-/// Of 8 by 8 elements, which take 16 bits where a run is 4 words and 32 where it is 8.
+/// Of 8 by 8 elements, which take 16 bits where a vector is 4 words and 32 where it is 8.
 template <int Words>
-INSTRIDE_PORTABLE void transpose(std::uint32_t (&runs)[kVector][Words]) {
+INSTRIDE_PORTABLE void transpose(std::uint32_t (&vectors)[kVector][Words]) {
   std::uint32_t old[kVector][Words];
   for (int i = 0; i < kVector; ++i) {
-    for (int j = 0; j < Words; ++j) old[i][j] = runs[i][j];
+    for (int j = 0; j < Words; ++j) old[i][j] = vectors[i][j];
   }
   for (int i = 0; i < kVector; ++i) {
     for (int j = 0; j < Words; ++j) {
       if constexpr (Words == kVector) {
-        runs[i][j] = old[j][i];
+        vectors[i][j] = old[j][i];
       } else {
-        runs[i][j] = byte_perm(old[2 * j][i / 2], old[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
+        vectors[i][j] =
+            byte_perm(old[2 * j][i / 2], old[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
       }
     }
   }
@@ -115,28 +117,29 @@ INSTRIDE_PORTABLE std::uint8_t* data_at(const Problem& p, const Tile& tile, int 
          p.data.index(tile.segment.matrix, line, (tile.segment.first + position) / PerByte);
 }
 
-/// `quants` has a run of each line, of `Bytes` bytes.
+/// `quants` has a vector of each line, of `Bytes` bytes.
 template <int Bytes>
-INSTRIDE_PORTABLE void store_data(const Problem& p, const Tile& tile, const ThreadTile& patch,
+INSTRIDE_PORTABLE void store_data(const Problem& p, const Tile& tile, const ThreadTile& thread_tile,
                                   const std::uint64_t (&quants)[kVector]) {
   constexpr int kPerByte = kVector / Bytes;
   const Lines& data = p.data;
-  const int bytes = ceil_div(patch.positions, kPerByte);
-  if (patch.lines == 0 || bytes == 0) return;
-  std::uint8_t* first = data_at<kPerByte>(p, tile, patch.line, patch.position);
+  const int bytes = ceil_div(thread_tile.positions, kPerByte);
+  if (thread_tile.lines == 0 || bytes == 0) return;
+  std::uint8_t* first = data_at<kPerByte>(p, tile, thread_tile.line, thread_tile.position);
   if (bytes == Bytes && data.along == 1 && is_aligned(first, data.line, Bytes)) {
     using Word = std::conditional_t<Bytes == 8, std::uint64_t, std::uint32_t>;
     for (int i = 0; i < kVector; ++i) {
-      if (i < patch.lines) store_word(first + i * data.line, static_cast<Word>(quants[i]));
+      if (i < thread_tile.lines) store_word(first + i * data.line, static_cast<Word>(quants[i]));
     }
-  } else if (patch.lines == kVector && data.line == 1 && is_aligned(first, data.along, kVector)) {
+  } else if (thread_tile.lines == kVector && data.line == 1 &&
+             is_aligned(first, data.along, kVector)) {
     for (int j = 0; j < Bytes; ++j) {
       if (j < bytes) store_word(first + j * data.along, byte_of_each(quants, j));
     }
   } else {
     for (int j = 0; j < bytes; ++j) {
       for (int i = 0; i < kVector; ++i) {
-        if (i < patch.lines) {
+        if (i < thread_tile.lines) {
           first[i * data.line + j * data.along] = static_cast<std::uint8_t>(quants[i] >> 8 * j);
         }
       }

@@ -1,13 +1,20 @@
-#include "quant/formats/list.hpp"
+#include <utility>
+
+#include "quant/host/validate.hpp"
 
 namespace instride {
 
 const char* name(Format format) {
-  constexpr std::array<const char*, quant::kFormatCount> kNames{
-      "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8_block", "q8_0",
-      "q4_0",  "q4_k",       "q5_k",  "q6_k",  "iq4_nl"};
-  const auto index = static_cast<std::size_t>(format);
-  return index < kNames.size() ? kNames[index] : "unknown";
+  return quant::is_valid(format) ? quant::info_of(format).name : "unknown";
+}
+
+std::string quant::names_with(bool FormatInfo::*property) {
+  std::string names, last;
+  for (const FormatInfo& info : Formats::kTable) {
+    if (!(info.*property)) continue;
+    names += (names.empty() ? "" : ", ") + std::exchange(last, info.name);
+  }
+  return names.empty() ? last : names + " or " + last;
 }
 
 }  // namespace instride

@@ -36,7 +36,7 @@ Problem lower(const Quantized& q, GroupEnd* ends) {
   p.lines = size_of(q.data, across_axis(q));
   p.length = static_cast<int>(q.length);
   p.data = lines_of(q.data, q);
-  p.block = Divisor(blocks_of(q.format).elements);
+  p.block = Divisor(info_of(q.format).block.elements);
   if (q.scales) lower_scales(*q.scales, q, p);
   if (q.tensor_scale) p.tensor_scale = static_cast<float*>(data_of(*q.tensor_scale));
   if (q.offsets) {

@@ -10,9 +10,10 @@
 namespace instride {
 
 template <class Tensors>
-struct plan::OperationOf<QuantDescription, Tensors> : plan::OneAlgorithm<quant::Support> {
+struct plan::OperationOf<QuantDescription, Tensors> {
   using Problem = quant::Problem;
   using Support = quant::Support;
+  using Kernels = const Kernel<Problem>*;
   static constexpr bool kQuantizes = std::is_same_v<Tensors, QuantizeTensors>;
 
   static const char* range_name(const Tensors& /*tensors*/) {
@@ -43,19 +44,28 @@ struct plan::OperationOf<QuantDescription, Tensors> : plan::OneAlgorithm<quant::
     return choose_engine(quant::support_table(), site, description.engine, declined);
   }
 
-  static std::size_t workspace_bytes(const Support& /*support*/, const Problem& call,
-                                     const DeviceFacts& /*facts*/) {
-    return quant::workspace_bytes(call, kQuantizes);
+  static auto table() {
+    return kQuantizes ? quant::quantize_kernels() : quant::dequantize_kernels();
   }
 
-  static std::size_t largest_workspace(const Site& /*site*/,
-                                       const QuantDescription& /*description*/,
+  static Kernels choose_kernels(const Support& support, const Problem& call, const Site& site,
+                                Choice* choice) {
+    return &choose_kernel(table(), support.engine, site, choice, call);
+  }
+
+  static std::size_t workspace_bytes(Kernels kernel, const Problem& call,
+                                     const DeviceFacts& facts) {
+    return kernel->workspace_for(call, facts);
+  }
+
+  /// The last row serves every call, and no other needs more.
+  static std::size_t largest_workspace(const Site& site, const QuantDescription& /*description*/,
                                        const Problem& call) {
-    return quant::workspace_bytes(call, kQuantizes);
+    return table().back().workspace_for(call, site.facts);
   }
 
-  static Status launch(const Support& support, const Problem& call, const Launch& where) {
-    return (kQuantizes ? support.quantize : support.dequantize)(call, where);
+  static Status launch(Kernels kernel, const Problem& call, const Launch& where) {
+    return kernel->launch(call, where);
   }
 };
 

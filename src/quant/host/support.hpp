@@ -1,20 +1,20 @@
-// What each engine serves. Planning, explaining, running and `build_info` all read this one table.
+// The engines and their kernels. Planning, explaining, running and `build_info` read these tables.
 #pragma once
 
-#include "core/engine_choice.hpp"
-#include "quant/launchers.hpp"
+#include "core/kernel_choice.hpp"
+#include "quant/problem.hpp"
 
 namespace instride::quant {
 
+/// Every engine serves every valid call.
 struct Support {
   Engine engine;
-  // These are null when the engine is not built.
-  Status (*quantize)(const Problem&, const Launch&);
-  Status (*dequantize)(const Problem&, const Launch&);
 };
 
 /// Fastest first.
 std::span<const Support> support_table();
+std::span<const Kernel<Problem>> quantize_kernels();
+std::span<const Kernel<Problem>> dequantize_kernels();
 
 /// One line for people to read.
 std::string summary(const Support& support);

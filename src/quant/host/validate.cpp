@@ -9,7 +9,7 @@ namespace quant {
 namespace {
 
 Status check_options(const Quantized& q, Use use) {
-  if (static_cast<int>(q.format) >= kFormatCount) {
+  if (!is_valid(q.format)) {
     return invalid_value("format is ", static_cast<int>(q.format), ", which is no Format");
   }
   if (q.axis > BlockAxis::both) {
@@ -19,17 +19,17 @@ Status check_options(const Quantized& q, Use use) {
     return invalid_value("scale_layout is ", static_cast<int>(q.scale_layout),
                          "; it must be plain or packed");
   }
-  const char* format = name(q.format);
-  if (use == Use::write && is_gguf(q.format)) {
-    return unsupported("format is ", format, "; GGUF's formats can be read, but not made");
+  const FormatInfo& format = info_of(q.format);
+  if (use == Use::write && !format.can_quantize) {
+    return unsupported("format is ", format.name, "; ", why_read_only(q.format));
   }
-  if (q.axis == BlockAxis::both && q.format != Format::fp8_block) {
-    return invalid_value("axis asks for square blocks, which fp8_block has and ", format,
+  if (q.axis == BlockAxis::both && !format.allows_squares) {
+    return invalid_value("axis asks for square blocks, which ",
+                         names_with(&FormatInfo::allows_squares), " has and ", format.name,
                          " has not");
   }
-  if (q.scale_layout == ScaleLayout::packed &&
-      (q.format == Format::fp8_block || is_gguf(q.format))) {
-    return invalid_value("scale_layout is packed, which needs one-byte scales; ", format,
+  if (q.scale_layout == ScaleLayout::packed && !format.allows_packed_scales) {
+    return invalid_value("scale_layout is packed, which needs one-byte scales; ", format.name,
                          " has none");
   }
   return {};
@@ -44,9 +44,9 @@ Status check_matrix(Argument argument) {
 
 Status check_offsets(const Quantized& q, int rank) {
   if (!q.offsets) return {};
-  if (!has_8_bits(q.format)) {
-    return invalid_value("offsets is given with ", name(q.format),
-                         "; it needs mxfp8, mxfp8_e5m2 or fp8_block");
+  if (!info_of(q.format).allows_groups) {
+    return invalid_value("offsets is given with ", name(q.format), "; it needs ",
+                         names_with(&FormatInfo::allows_groups));
   }
   if (q.axis == BlockAxis::both) {
     return invalid_value("offsets is given with square blocks; it needs one blocked axis");
@@ -82,7 +82,8 @@ Tensor lines_like(const Tensor& like, const Quantized& q, DType dtype, std::int6
 
 /// For a format that has scales. `like` has the values' shape, but for its blocked axis.
 Tensor scales_like(const Tensor& like, const Quantized& q) {
-  const std::int64_t block = blocks_of(q.format).elements, lines = size_at(like, across_axis(q));
+  const std::int64_t block = info_of(q.format).block.elements,
+                     lines = size_at(like, across_axis(q));
   const std::int64_t groups = q.offsets ? q.offsets->shape[0] : 0;
   if (q.scale_layout == ScaleLayout::packed) {
     const std::int64_t blocks =
@@ -90,7 +91,7 @@ Tensor scales_like(const Tensor& like, const Quantized& q) {
     return Tensor::compact(nullptr, DType::uint8, like.device,
                            {size_at(like, -3) * packed_bytes(lines, blocks)});
   }
-  return lines_like(like, q, q.format == Format::fp8_block ? DType::float32 : DType::uint8,
+  return lines_like(like, q, has_float_scales(q.format) ? DType::float32 : DType::uint8,
                     q.axis == BlockAxis::both ? ceil_div(lines, block) : lines,
                     q.offsets ? q.length / block + groups : ceil_div(q.length, block));
 }
@@ -151,15 +152,15 @@ Status check_quantized(const Quantized& q, Device device, Use use) {
   INSTRIDE_TRY(check_matrix(data));
   INSTRIDE_TRY(check_sizes(q, data));
 
-  const Blocks blocks = blocks_of(q.format);
+  const BlockShape block = info_of(q.format).block;
   const std::int64_t bytes = size_at(q.data, along_axis(q));
-  if (is_gguf(q.format) && bytes % blocks.bytes != 0) {
+  if (is_gguf(q.format) && bytes % block.bytes != 0) {
     return invalid_value("data has lines of ", bytes, " bytes; ", name(q.format),
-                         " needs whole blocks, a multiple of ", blocks.bytes);
+                         " needs whole blocks, a multiple of ", block.bytes);
   }
-  if (is_gguf(q.format) && q.length % blocks.elements != 0) {
+  if (is_gguf(q.format) && q.length % block.elements != 0) {
     return invalid_value("length is ", q.length, "; ", name(q.format),
-                         " needs whole blocks, a multiple of ", blocks.elements);
+                         " needs whole blocks, a multiple of ", block.elements);
   }
   if (bytes != line_bytes(q.format, q.length)) {
     return invalid_value("data has shape ", shape_of(q.data), ", so lines of ", bytes,
@@ -167,9 +168,9 @@ Status check_quantized(const Quantized& q, Device device, Use use) {
                          line_bytes(q.format, q.length));
   }
 
-  INSTRIDE_TRY(check_given({"scales", q.scales}, !is_gguf(q.format), q.format));
+  INSTRIDE_TRY(check_given({"scales", q.scales}, info_of(q.format).scale_bytes > 0, q.format));
   if (q.scales) INSTRIDE_TRY(check_scales(q, *q.scales, use));
-  INSTRIDE_TRY(check_given(tensor_scale, q.format == Format::nvfp4, q.format));
+  INSTRIDE_TRY(check_given(tensor_scale, has_tensor_scale(q.format), q.format));
   INSTRIDE_TRY(check_dtype(tensor_scale, {DType::float32}));
   if (q.tensor_scale && dense_count(*q.tensor_scale) != 1) {
     return invalid_value("tensor_scale has shape ", shape_of(*q.tensor_scale),
@@ -208,7 +209,7 @@ Result<Quantized> quantized_like(const Tensor& x, Format format, BlockAxis axis,
   INSTRIDE_TRY(check_sizes(q, {"x", x}));
   q.data = lines_like(x, q, DType::uint8, size_at(x, across_axis(q)), line_bytes(format, q.length));
   q.scales = scales_like(x, q);
-  if (format == Format::nvfp4)
+  if (has_tensor_scale(format))
     q.tensor_scale = Tensor::compact(nullptr, DType::float32, x.device, {});
   return q;
 }

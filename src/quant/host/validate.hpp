@@ -12,8 +12,13 @@ namespace instride::quant {
 inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 30;
 inline constexpr std::int64_t kMaxGroups = std::int64_t{1} << 20;
 
-inline bool has_8_bits(Format format) {
-  return blocks_of(format).bytes == blocks_of(format).elements;
+/// "a, b or c": the formats that have a property, for a message.
+std::string names_with(bool FormatInfo::*property);
+
+/// For a message about a format that cannot be made.
+inline const char* why_read_only(Format format) {
+  return is_gguf(format) ? "GGUF's formats can be read, but not made"
+                         : "it can be read, but not made";
 }
 
 /// The axes that run along a line, and from line to line, counted from the last.

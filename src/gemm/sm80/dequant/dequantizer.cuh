@@ -28,7 +28,7 @@ class Dequantizer {
     const ThreadTile thread_tile = own_tile(k);
     if (!thread_tile.is_whole()) return;
     if (!quant::is_gguf(source_.problem.format)) return thread_tile.fetch(fetched_);
-    const int own_byte = ThreadTile::chunk_of(threadIdx.x) * source_.blocks.bytes / 8;
+    const int own_byte = ThreadTile::chunk_of(threadIdx.x) * source_.block.bytes / 8;
 #pragma unroll
     for (int row = 0; row < kVector; ++row) prefetch_to_l2(thread_tile.block(row).first + own_byte);
   }
@@ -39,8 +39,8 @@ class Dequantizer {
     const Target target{panels[ThreadTile::panel_of(threadIdx.x)], unhoisted(threadIdx.x)};
     if (thread_tile.is_whole()) {
       quant::with_format(source_.problem.format, [&]<class Traits>() {
-        if constexpr (quant::is_gguf(Traits::kFormat)) {
-          decode<Traits>(thread_tile, target);
+        if constexpr (Traits::kIsGguf) {
+          dequantize_gguf<Traits>(thread_tile, target);
         } else {
           source_.lengthwise ? dequantize<Traits, true>(target) : dequantize<Traits, false>(target);
         }
@@ -59,7 +59,7 @@ class Dequantizer {
   /// What the accumulators have yet to be divided by.
   INSTRIDE_DEVICE float divisor() const {
     const quant::Problem& p = source_.problem;
-    return source_.present && p.format == Format::nvfp4 ? *p.tensor_scale : 1;
+    return source_.present && quant::has_tensor_scale(p.format) ? *p.tensor_scale : 1;
   }
 
  private:
@@ -104,7 +104,7 @@ class Dequantizer {
 
   /// Four rows at a time, so that their loads are in flight together.
   template <class Traits>
-  INSTRIDE_DEVICE void decode(const ThreadTile& thread_tile, const Target& target) const {
+  INSTRIDE_DEVICE void dequantize_gguf(const ThreadTile& thread_tile, const Target& target) const {
     constexpr int kAtOnce = 4;
 #pragma unroll 1
     for (int first = 0; first < thread_tile.rows(); first += kAtOnce) {
@@ -112,7 +112,7 @@ class Dequantizer {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         float values[kVector];
-        thread_tile.decode<Traits>(thread_tile.block(first + i), values);
+        thread_tile.dequantize_gguf<Traits>(thread_tile.block(first + i), values);
         chunks[i] = Chunk<T>::round(values);
       }
 #pragma unroll

@@ -21,7 +21,7 @@ struct DequantSource {
   bool lengthwise = false;  ///< A chunk lies along a line of `problem`.
   bool by_group = false;    ///< A tile's group picks the segment.
   bool in_words = false;    ///< The layout lets chunks be loaded whole.
-  quant::Blocks blocks{1, 1};
+  quant::BlockShape block{1, 1};
 
   DequantSource() = default;
 
@@ -30,7 +30,7 @@ struct DequantSource {
         present(true),
         lengthwise(quantized.along_k != operand.mn_major),
         by_group(is_by_group),
-        blocks(quant::blocks_of(problem.format)) {
+        block(quant::info_of(problem.format).block) {
     const quant::Lines& data = problem.data;
     const bool gguf = quant::is_gguf(problem.format);
     const std::uint64_t strides = data.stack | (lengthwise ? data.line : data.along);
@@ -41,7 +41,7 @@ struct DequantSource {
   }
 
   /// Unless the format is GGUF's.
-  INSTRIDE_PORTABLE bool has_nibbles() const { return blocks.bytes < blocks.elements; }
+  INSTRIDE_PORTABLE bool has_nibbles() const { return block.bytes < block.elements; }
 };
 
 template <class Word>
@@ -56,11 +56,11 @@ INSTRIDE_PORTABLE Word load_word(const std::uint8_t* source) {
 }
 
 /// Reads a block of GGUF that is contiguous and starts at an even address.
-struct EvenBlock {
+struct ContiguousBlock {
   const std::uint8_t* first;
 
   INSTRIDE_PORTABLE std::uint32_t operator[](unsigned index) const { return first[index]; }
-  INSTRIDE_PORTABLE std::uint32_t lanes(unsigned index) const {
+  INSTRIDE_PORTABLE std::uint32_t bytes(unsigned index) const {
     return two(index) | two(index + 2) << 16;
   }
   INSTRIDE_PORTABLE float float16(unsigned index) const {
@@ -70,6 +70,7 @@ struct EvenBlock {
     return load_word<std::uint16_t>(first + index);
   }
 
+  static INSTRIDE_PORTABLE unsigned later(int n) { return n; }
   static INSTRIDE_PORTABLE std::uint32_t table(std::uint32_t word) { return word; }
 };
 
@@ -98,7 +99,7 @@ struct Fetched {
 
 class ThreadTile {
  public:
-  /// Where a thread's thread tile lies in the panels.
+  /// Where it lies in the panels.
   static INSTRIDE_PORTABLE int panel_of(unsigned thread) { return static_cast<int>(thread / 64); }
   static INSTRIDE_PORTABLE int row_of(unsigned thread) {
     return static_cast<int>(thread / 8 % 8 * kVector);
@@ -163,7 +164,7 @@ class ThreadTile {
     }
     const int block = p.block.divide(lengthwise ? inner_ : outer_);
     const auto line = [&](int i) { return lengthwise ? static_cast<int>(outers[i]) : inner_ + i; };
-    if (p.format == Format::fp8_block) {
+    if (quant::has_float_scales(p.format)) {
       for (int i = 0; i < kVector; ++i) {
         fetched.scales[i] = quant::bits_of(quant::read_scale<float>(p, segment_, line(i), block));
       }
@@ -176,18 +177,18 @@ class ThreadTile {
 
   /// The block of GGUF that holds a row of a whole thread tile. A row past the last repeats the
   /// last.
-  INSTRIDE_PORTABLE EvenBlock block(int row) const {
+  INSTRIDE_PORTABLE ContiguousBlock block(int row) const {
     return {data(outer_of(min(row, rows_ - 1)), 0) +
-            std::int64_t{source_.problem.block.divide(inner_)} * source_.blocks.bytes};
+            std::int64_t{source_.problem.block.divide(inner_)} * source_.block.bytes};
   }
 
   template <class Traits>
-  INSTRIDE_PORTABLE void decode(EvenBlock block, float (&values)[kVector]) const {
-    const unsigned i = inner_ & (quant::blocks_of(Traits::kFormat).elements - kVector);
-    const quant::Steps steps = Traits::steps(block, i);
+  INSTRIDE_PORTABLE void dequantize_gguf(ContiguousBlock block, float (&values)[kVector]) const {
+    const unsigned i = inner_ & (Traits::kBlockElements - kVector);
+    const quant::ScaleMin scale_min = Traits::scale_min(block, i);
     const std::uint32_t quants[] = {Traits::quants(block, i), Traits::quants(block, i | 4)};
     for (int j = 0; j < kVector; ++j)
-      values[j] = quant::gguf_value<Traits>(steps, quants[j / 4], j % 4);
+      values[j] = quant::gguf_value<Traits>(scale_min, quants[j / 4], j % 4);
   }
 
  private:

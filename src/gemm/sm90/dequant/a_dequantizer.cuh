@@ -8,7 +8,7 @@
 namespace instride::gemm::sm90 {
 
 /// Dequantises half of a step of two slabs. A warp makes 32 rows of one panel: 32 lines, or 32 of
-/// the K if the slabs are stored `Across` that, which only 8-bit ones are.
+/// K if the slabs are stored `Across` that, which only 8-bit ones are.
 template <class T, class Traits, bool Across>
 class ADequantizer {
  public:
@@ -51,7 +51,7 @@ class ADequantizer {
 #pragma unroll
         for (unsigned j = 0; j < 4; ++j) loaded.quants[(4 * i + j) / kWords][j % kWords] = words[j];
       }
-      loaded.scales[0] = scales.words[Traits::kFormat == Format::nvfp4 ? half : 0][line];
+      loaded.scales[0] = scales.words[Traits::kBlockElements == 16 ? half : 0][line];
     }
     return loaded;
   }
@@ -75,13 +75,15 @@ class ADequantizer {
  private:
   using Scale = quant::PairScale<T, Traits>;
   static constexpr int kWords = Scale::kBits / 4;
+  static_assert(!Across || Traits::kBlockElements >= 32,
+                "a thread loads one word of scales a line");
 
   INSTRIDE_DEVICE Scale scale_of(const Loaded& loaded, unsigned half, unsigned chunk,
                                  int pair) const {
     const unsigned byte =
-        Traits::kFormat == Format::nvfp4 ? chunk / 2 : 2 * half + (Across ? warp_ % 2 : chunk / 4);
+        Traits::kBlockElements == 16 ? chunk / 2 : 2 * half + (Across ? warp_ % 2 : chunk / 4);
     const auto of = [&](std::uint32_t word) -> typename Traits::Scale {
-      if constexpr (Traits::kFormat == Format::fp8_block) return __uint_as_float(word);
+      if constexpr (Traits::kScaleBytes == 4) return __uint_as_float(word);
       return __byte_perm(word, 0, 0x4440 + byte);
     };
     return {of(loaded.scales[Across ? 2 * pair : 0]), of(loaded.scales[Across ? 2 * pair + 1 : 0])};

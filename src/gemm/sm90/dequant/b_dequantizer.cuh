@@ -23,7 +23,7 @@ class BDequantizer {
   /// `stage` has the step's two slabs, and then their scales.
   INSTRIDE_DEVICE void begin_step(const unsigned char* stage, unsigned /*step*/) { stage_ = stage; }
 
-  /// One `Half` of the step's run of 64 with the number `quarter`.
+  /// One `Half` of the step's 64 elements with the number `quarter`.
   template <unsigned Half>
   INSTRIDE_DEVICE Result dequantize(unsigned quarter) const {
     const auto* scales = stage_ + 2 * kSlabLines * kPitch;
@@ -43,7 +43,7 @@ class BDequantizer {
     const StepScales& scales;
     unsigned quarter, half;
 
-    INSTRIDE_DEVICE unsigned run_of_32() const { return 2 * quarter + half; }
+    INSTRIDE_DEVICE unsigned index_of_32() const { return 2 * quarter + half; }
   };
 
   INSTRIDE_DEVICE Result dequantize_along(const Place& at) const {
@@ -59,7 +59,7 @@ class BDequantizer {
       const unsigned char* rows = at.slabs + 8 * second * kRowBytes;
       std::uint32_t pairs[4];
       if constexpr (Scale::kBits == 4) {
-        const auto [words] = Chunk<T>::load(rows + (own ^ 16 * at.run_of_32()));
+        const auto [words] = Chunk<T>::load(rows + (own ^ 16 * at.index_of_32()));
         const unsigned picks = q * 0x11 + 0x40;
         Scale::unscaled(__byte_perm(__byte_perm(words[0], words[1], picks),
                                     __byte_perm(words[2], words[3], picks), 0x5410),
@@ -67,7 +67,7 @@ class BDequantizer {
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const unsigned chunk = 2 * at.run_of_32() + i / 2;
+          const unsigned chunk = 2 * at.index_of_32() + i / 2;
           pairs[i] = quant::halves_of<typename Traits::Element>(
               *reinterpret_cast<const std::uint16_t*>(rows + (own ^ 16 * chunk) + i % 2 * 8));
         }
@@ -86,7 +86,7 @@ class BDequantizer {
     // A thread gets two adjacent rows. With 4 bits it needs two that are four apart, and only two
     // matrices.
     const unsigned row = Scale::kBits == 8 ? lane_ : (lane_ & 8) + lane_ % 8 / 2 + lane_ % 2 * 4;
-    const unsigned first_row = (warp_ / 4 * 4 + at.run_of_32()) * 4 * Scale::kBits;
+    const unsigned first_row = (warp_ / 4 * 4 + at.index_of_32()) * 4 * Scale::kBits;
     std::uint32_t words[4];
     load_matrices<true>(words, shared_address(at.slabs) + (first_row + row) * kSlabLines +
                                    ((warp_ ^ row / 2) & 3) * 16);
@@ -107,7 +107,7 @@ class BDequantizer {
 
   INSTRIDE_DEVICE quant::PairScale<T, Traits> scale_of(const Place& at, unsigned line,
                                                        int slice) const {
-    const auto scale = at.scales.template at<Traits>(line, at.run_of_32(), slice);
+    const auto scale = at.scales.template at<Traits>(line, at.index_of_32(), slice);
     return {scale, scale};
   }
 

@@ -1,4 +1,4 @@
-// As fragments.cuh, for GGUF's blocks, which hold their own scales.
+// As b_dequantizer.cuh, for GGUF's blocks, which hold their own scales.
 #pragma once
 
 #include "gemm/sm90/dequant/b_dequantizer.cuh"
@@ -11,8 +11,7 @@ class GgufDequantizer {
  public:
   using Result = Fragment<T, 32>;
   static constexpr Format kFormat = Traits::kFormat;
-  static constexpr unsigned kQuarters =
-      max(kQuantizedStepK, quant::blocks_of(kFormat).elements) / 64;
+  static constexpr unsigned kQuarters = max(kQuantizedStepK, Traits::kBlockElements) / 64;
 
   /// After the shuffle ptxas keeps what follows from the lane, and does not read it again in a
   /// loop.
@@ -28,7 +27,7 @@ class GgufDequantizer {
       for (int second = 0; second < 2; ++second) {
         const Block block = block_at(second, 0);
 #pragma unroll
-        for (int i = 0; i < kBlockBytes / 16; ++i) kept_[second].words[i] = block.lanes(16 * i);
+        for (int i = 0; i < kKeptWords; ++i) kept_[second][i] = block.bytes(16 * i);
         if constexpr (kSharesMaps) {
           maps_[second][0] = map_of(block, {lane_ % 4, 0});
           maps_[second][1] = map_of(block, {lane_ % 4, 32});
@@ -50,7 +49,7 @@ class GgufDequantizer {
         uint2 pairs;
         if constexpr (kLong) {
           const quant::Position i{quarter, 32 * Half + 16 * slice};
-          pairs = mapped(Traits::quants(kept_[second], i),
+          pairs = mapped(Traits::quants(KeptBlock{block_at(second, 0), kept_[second]}, i),
                          kSharesMaps ? shared : map_of(block_at(second, 0), i));
         } else {
           pairs = of_short_block(block_at(second, 2 * quarter + Half), 16 * slice);
@@ -64,15 +63,15 @@ class GgufDequantizer {
 
  private:
   static constexpr int kPitch = pitch_of(kFormat), kStepBytes = step_bytes_of(kFormat);
-  static constexpr int kBlockBytes = quant::blocks_of(kFormat).bytes;
+  static constexpr int kBlockBytes = Traits::kBlockBytes, kKeptWords = kBlockBytes / 16;
   /// A step is one block. Otherwise a block is 32 elements.
   static constexpr bool kLong = kQuarters == 4;
-  /// These steps are slow to unpack, so each thread of a quad does one quarter's for all.
-  static constexpr bool kSharesMaps = std::is_base_of_v<quant::StepsOf32, Traits>;
-  /// A code becomes a number by taking a byte of this constant, to which it then adds itself.
+  /// Each thread of a quad unpacks one quarter's scales for all.
+  static constexpr bool kSharesMaps = Traits::kHasSlowScales;
+  /// A quant becomes a number by taking a byte of this constant, to which it then adds itself.
   static constexpr float kBase = Traits::kZero < 128 ? 128 : 32768;
 
-  /// Its lanes are the thread's four elements of a slice.
+  /// As quant/formats/gguf.hpp asks, for the thread's four elements of a slice.
   struct Block {
     const unsigned char* first;
     unsigned own, zero;
@@ -82,7 +81,9 @@ class GgufDequantizer {
 
     INSTRIDE_DEVICE std::uint32_t operator[](unsigned index) const { return first[index]; }
 
-    INSTRIDE_DEVICE std::uint32_t lanes(unsigned index) const {
+    INSTRIDE_DEVICE unsigned later(int n) const { return own + n % 2 + n / 2 * 8; }
+
+    INSTRIDE_DEVICE std::uint32_t bytes(unsigned index) const {
       const auto* twos = reinterpret_cast<const std::uint16_t*>(first + own + index);
       return twos[0] + twos[4] * 0x10000U;
     }
@@ -94,15 +95,18 @@ class GgufDequantizer {
     INSTRIDE_DEVICE float float16(unsigned index) const { return half(index); }
   };
 
-  struct KeptBlock {
-    std::uint32_t words[kBlockBytes / 16];  ///< The lanes of each 16 bytes.
+  /// Reads from registers what `begin_step` put there. The compiler knows each `index`.
+  struct KeptBlock : Block {
+    const std::uint32_t (&words)[kKeptWords];
 
-    INSTRIDE_DEVICE std::uint32_t lanes(unsigned index) const { return words[index / 16]; }
+    INSTRIDE_DEVICE std::uint32_t bytes(unsigned index) const {
+      return index % 16 == 0 && index / 16 < kKeptWords ? words[index / 16] : Block::bytes(index);
+    }
   };
 
-  /// From `kBase` plus a code to its value.
+  /// From `kBase` plus a quant to its value.
   struct Map {
-    float step, offset;
+    float scale, offset;
   };
 
   INSTRIDE_DEVICE Block block_at(int second, unsigned index) const {
@@ -110,29 +114,28 @@ class GgufDequantizer {
   }
 
   static INSTRIDE_DEVICE Map map_of(const Block& block, quant::Position i) {
-    const quant::Steps steps = Traits::steps(block, i);
-    return {steps.step, fmaf(steps.step, -(kBase + Traits::kZero), -steps.minimum)};
+    const auto [scale, minimum] = Traits::scale_min(block, i);
+    return {scale, fmaf(scale, -(kBase + Traits::kZero), -minimum)};
   }
 
   static INSTRIDE_DEVICE Map from_quad(const Map& own, unsigned lane) {
-    return {__shfl_sync(kWholeWarp, own.step, lane, 4),
+    return {__shfl_sync(kWholeWarp, own.scale, lane, 4),
             __shfl_sync(kWholeWarp, own.offset, lane, 4)};
   }
 
   static INSTRIDE_DEVICE uint2 mapped(std::uint32_t quants, const Map& map) {
-    const auto value = [&](int lane) {
-      const std::uint32_t bits =
-          __byte_perm(quants, __float_as_uint(kBase),
-                      kBase == 128 ? 0x7044 + 0x100 * lane : 0x7404 + 0x10 * lane);
-      return fmaf(__uint_as_float(bits), map.step, map.offset);
+    const auto value = [&](int n) {
+      const std::uint32_t bits = __byte_perm(quants, __float_as_uint(kBase),
+                                             kBase == 128 ? 0x7044 + 0x100 * n : 0x7404 + 0x10 * n);
+      return fmaf(__uint_as_float(bits), map.scale, map.offset);
     };
     return {pack<T>(value(0), value(1)), pack<T>(value(2), value(3))};
   }
 
   static INSTRIDE_DEVICE uint2 of_short_block(const Block& block, quant::Position i) {
     const std::uint32_t quants = Traits::quants(block, i);
-    if constexpr (std::is_base_of_v<quant::OneStep, Traits> && !kIsBFloat16<T>) {
-      // The step is a float16 too, so one rounding gives the value.
+    if constexpr (Traits::kHasOneScale && !kIsBFloat16<T>) {
+      // The scale is a float16 too, so one rounding gives the value.
       const auto pair = [&](unsigned picks) {
         const std::uint32_t bits = __byte_perm(quants, block.table(0x64), picks);
         const __half2 sum =
@@ -148,7 +151,7 @@ class GgufDequantizer {
 
   const unsigned warp_, lane_;
   const unsigned char* first_ = nullptr;
-  KeptBlock kept_[2] = {};
+  std::uint32_t kept_[2][kKeptWords] = {};
   Map maps_[2][2] = {};
 };
 

@@ -117,9 +117,9 @@ class Consumer {
     const Range steps = steps_of(params_.work.schedule, tile);
     if (steps.size() == 0) return;
     quant::with_format(params_.b_quant.problem.format, [&]<class Traits>() INSTRIDE_INLINED {
-      if constexpr (Gguf && quant::is_gguf(Traits::kFormat)) {
+      if constexpr (Gguf && Traits::kIsGguf) {
         multiply<GgufDequantizer<T, Traits>>(acc, tile.rows, steps);
-      } else if constexpr (!Gguf && !quant::is_gguf(Traits::kFormat)) {
+      } else if constexpr (!Gguf && !Traits::kIsGguf) {
         if (params_.work.b.mn_major) {
           multiply<BDequantizer<T, Traits, true>>(acc, tile.rows, steps);
         } else {

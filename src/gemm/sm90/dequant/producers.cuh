@@ -123,7 +123,7 @@ INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, unsi
 template <class T>
 INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, int warp) {
   quant::with_format(params.a_quant.problem.format, [&]<class Traits>() {
-    if constexpr (!quant::is_gguf(Traits::kFormat)) {
+    if constexpr (!Traits::kIsGguf) {
       params.work.a.mn_major
           ? dequantize_a<T, Traits, Traits::Element::kBits == 8>(params, shared, warp)
           : dequantize_a<T, Traits, false>(params, shared, warp);

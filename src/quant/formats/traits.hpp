@@ -1,0 +1,58 @@
+// What a format's traits struct holds. All that is known of a format comes from that struct.
+//
+//     kFormat, kName                   Its value in the public enum, and its name.
+//     kBlockElements, kBlockBytes      A block's elements along a line, and their bytes of data.
+//
+// The rest comes from one of two bases, `BlockScaled` below or `Gguf` in gguf.hpp.
+#pragma once
+
+#include <instride/quant.hpp>
+
+#include "quant/elements.hpp"
+
+namespace instride::quant {
+
+/// A format hides the ones that hold for it.
+struct DefaultTraits {
+  static constexpr bool kIsGguf = false;
+  static constexpr int kScaleBytes = 0;           ///< Of an element of `Quantized::scales`, if any.
+  static constexpr bool kHasTensorScale = false;  ///< One float32 that divides every value.
+  static constexpr bool kCanQuantize = false;     ///< Otherwise it can only be read.
+  static constexpr bool kAllowsSquares = false;   ///< `BlockAxis::both`.
+  static constexpr bool kAllowsPackedScales = false;
+  static constexpr bool kAllowsGroups = false;  ///< `Quantized::offsets`.
+  /// FP8 wgmma can multiply its data as they are, once they are K-major.
+  static constexpr bool kSuitsFp8Wgmma = false;
+};
+
+/// A format whose scales lie apart from its data. A value is an element times its block's scale.
+///
+/// If it `kCanQuantize`, an instance of the struct is the encoder of one block. It has:
+///
+///     Traits(amax, tensor_scale)   `amax` is NaN or infinite if any element is.
+///     scale                        What is stored. It is NaN under such an `amax`.
+///     scaled(x)                    What is cast to `Element` for x.
+///     is_blank()                   With 4 bits, which have no NaN: whether to store zeros.
+///     limit(dtype)                 If it `kHasLimit`: the magnitude that x is first clamped to.
+///     tensor_scale_for(amax)       If it `kHasTensorScale`: from the tensor's finite amax.
+template <class ElementT, class ScaleT, int BlockElements>
+struct BlockScaled : DefaultTraits {
+  using Element = ElementT;
+  using ScaleType = ScaleT;
+  using Scale = typename ScaleType::Stored;
+
+  static constexpr int kBlockElements = BlockElements;
+  static constexpr int kBlockBytes = BlockElements * Element::kBits / 8;
+  static constexpr int kScaleBytes = sizeof(Scale);
+  static constexpr bool kAllowsPackedScales = kScaleBytes == 1;
+  /// A group may start at any element, so each needs a byte of its own.
+  static constexpr bool kAllowsGroups = Element::kBits == 8;
+  static constexpr bool kHasLimit = false;
+
+  /// A tensor scale has yet to divide it.
+  static INSTRIDE_PORTABLE float decode(std::uint32_t element, Scale scale) {
+    return Element::decode(element) * ScaleType::decode(scale);
+  }
+};
+
+}  // namespace instride::quant
