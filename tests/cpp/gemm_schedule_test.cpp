@@ -158,11 +158,11 @@ TEST(GemmSchedule, FillsOneWaveRatherThanLeaveSlotsIdle) {
 TEST(GemmSchedule, PairsEachGateWithItsUpInOneBlock) {
   for (const auto& [width, run] : {std::pair{192, 192}, {72, 72}, {384, 128}, {96, 32}, {70, 1}}) {
     EpilogueParams epilogue;
-    epilogue.kind = Epilogue::glu;
+    epilogue.epilogue_kind = Epilogue::glu;
     epilogue.glu.width = width;
     epilogue.glu.run = Divisor(run);
     Gemm gemm;
-    gemm.epilogue = epilogue.kind;
+    gemm.epilogue_kind = epilogue.epilogue_kind;
     ASSERT_FALSE(is_unfused(gemm, epilogue.glu));
     const int apart = epilogue.spreads() ? 64 : run;
     for (int column = 0; column < width; ++column) {

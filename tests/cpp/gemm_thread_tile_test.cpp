@@ -106,7 +106,7 @@ class Tiles {
 
   void check(const Program& program) {
     for (const Gemm& gemm : program.gemms()) {
-      if (gemm.epilogue != Epilogue::glu_backward) check(program, with_rows_contiguous(gemm));
+      if (gemm.epilogue_kind != Epilogue::glu_backward) check(program, with_rows_contiguous(gemm));
     }
   }
 
@@ -130,7 +130,7 @@ class Tiles {
     work.schedule.tile_ends = tile_ends.data();
     for (int number = 0; number < work.schedule.bound(); ++number) {
       const Tile tile = work.schedule.tile(number);
-      if (tile.rows > 0) check(work, tile, gemm.epilogue == Epilogue::glu ? gemm.c : gemm.out);
+      if (tile.rows > 0) check(work, tile, gemm.epilogue_kind == Epilogue::glu ? gemm.c : gemm.out);
     }
   }
 

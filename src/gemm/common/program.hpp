@@ -6,6 +6,7 @@
 
 #include "core/integers.hpp"
 #include "gemm/epilogue/activation.hpp"
+#include "gemm/epilogue/traits.hpp"
 #include "quant/problem.hpp"
 
 namespace instride::gemm {
@@ -83,18 +84,6 @@ enum class Grouping : std::uint8_t {
 /// that axis is the number of tokens.
 enum class Gather : std::uint8_t { none, a, b };
 
-/// What becomes of r = a * b, which is not rounded first, but that `glu_backward` may round it to
-/// bfloat16. An absent bias is 0, and absent probs are 1.
-enum class Epilogue : std::uint8_t {
-  /// out = alpha * r + beta * out + bias.
-  store,
-  /// c = r + bias, rounded to the program's type and stored if present;  out = glu(c).
-  glu,
-  /// With c an input: out = dc, the derivative under probs * r;  `activations`, if present,
-  /// = probs * glu(c);  and the first term of `Program::dprobs`, if present: the sum of r * glu(c).
-  glu_backward,
-};
-
 /// What `Program::probs` multiplies. For `glu_backward` it is `out`.
 enum class Weighted : std::uint8_t { nothing, bias, out };
 
@@ -122,13 +111,30 @@ struct Copies {
   bool complete = false;
 };
 
+/// An epilogue and its operands, which reach a GPU kernel as they are.
+struct EpilogueOperands {
+  Epilogue epilogue_kind = Epilogue::store;
+  Matrix out, bias, c, activations;
+  float alpha = 1, beta = 0;  ///< For a linear epilogue.
+
+  /// Of every matrix that a GPU reads or writes in 16-byte chunks.
+  bool has_aligned_rows() const {
+    return out.has_aligned_rows() && c.has_aligned_rows() && activations.has_aligned_rows();
+  }
+};
+
+template <bool EpilogueTraits::*Trait>
+INSTRIDE_PORTABLE bool has(const EpilogueOperands& operands) {
+  return has_trait<Trait>(operands.epilogue_kind);
+}
+
 /// M, N and K.
 struct Shape {
   int rows, columns, k;
 };
 
 /// a is (rows, k) and b is (k, columns). Any of the three sizes may be 0.
-struct Gemm {
+struct Gemm : EpilogueOperands {
   int rows = 0, columns = 0, k = 0;
   Grouping grouping = Grouping::none;
   Gather gather = Gather::none;
@@ -136,10 +142,7 @@ struct Gemm {
   std::optional<QuantizedOperand> a_quant, b_quant;
   const char *a_name = "", *b_name = "";  ///< The caller's words for them.
 
-  Epilogue epilogue = Epilogue::store;
-  Matrix out, bias, c, activations;
   Copies out_copies, activations_copies;  ///< For `glu` and `glu_backward`.
-  float alpha = 1, beta = 0;              ///< For `store`.
   Weighted weighted = Weighted::nothing;
   /// `Program::prob_scales` divides the `activations` of a `glu_backward`, or multiplies the r of a
   /// `store`.

@@ -5,72 +5,15 @@
 #include <utility>
 
 #include "gemm/common/schedule.hpp"
+#include "gemm/epilogue/params.hpp"
 
 namespace instride::gemm {
-
-/// The columns of the results that one block finishes at a time.
-inline constexpr int kBlockColumns = 128;
 
 /// a or b, turned so that its rows are what the kernels copy.
 struct Operand {
   Matrix matrix;
   bool mn_major = false;        ///< The rows run along K. Otherwise each runs along it.
   const int* tokens = nullptr;  ///< If not null, row i is row `tokens[i]` of the matrix.
-};
-
-/// Whether the activation is a kernel of its own: the tile that holds a gate cannot hold its up
-/// too, at a place that `b_column` can arrange and that starts a chunk of b.
-inline bool is_unfused(const Gemm& gemm, const Glu& glu) {
-  const int run = glu.run.value(), chunk = gemm.b_quant ? 16 : 8;
-  const bool fits = run == 1 || (run % 8 == 0 && 64 % run == 0) || run % 64 == 0 ||
-                    (run == glu.width && run % chunk == 0);
-  return gemm.epilogue == Epilogue::glu && glu.gated && !fits;
-}
-
-/// What the epilogue needs. The members are as in `Gemm` and `Program`.
-struct EpilogueParams {
-  Epilogue kind = Epilogue::store;
-  Matrix out, bias, c, activations, probs;
-  float alpha = 1, beta = 0;
-  Glu glu;
-  /// For `glu_backward`, or null: the sums of r * glu(c), by block of columns and then by row.
-  float* dprob_parts = nullptr;
-  /// Every matrix that is read or written in bulk has aligned rows, and gate and up lie in runs
-  /// that 16-byte accesses can take apart.
-  bool aligned = false;
-  bool probs_scale_all =
-      false;  ///< A `store` whose probs multiply all of `out`, and not just the bias.
-  const std::uint8_t* prob_scales = nullptr;  ///< Null unless the GEMM uses them.
-
-  /// A block's gates and ups come from two places in b, instead of side by side.
-  INSTRIDE_PORTABLE bool spreads() const {
-    const int run = glu.run.value();
-    const bool divides_64 = run <= 64 && (run & (run - 1)) == 0;
-    return kind == Epilogue::glu && glu.gated && !divides_64;
-  }
-
-  /// The first column of b in one of the two halves of a block.
-  INSTRIDE_PORTABLE int b_column(int block, int half) const {
-    return spreads() ? glu.gate_column(64 * block) + half * glu.run.value()
-                     : kBlockColumns * block + 64 * half;
-  }
-
-  static EpilogueParams of(const Gemm& gemm, const Program& program) {
-    EpilogueParams epilogue{gemm.epilogue, gemm.out,   gemm.bias, gemm.c,     gemm.activations,
-                            program.probs, gemm.alpha, gemm.beta, program.glu};
-    if (gemm.weighted == Weighted::nothing) epilogue.probs = {};
-    epilogue.probs_scale_all = gemm.epilogue == Epilogue::store && gemm.weighted == Weighted::out;
-    if (gemm.uses_prob_scales) epilogue.prob_scales = program.prob_scales;
-    epilogue.aligned = is_aligned(gemm, program.glu);
-    return epilogue;
-  }
-
-  static bool is_aligned(const Gemm& gemm, const Glu& glu) {
-    const int run = glu.run.value();
-    return gemm.out.has_aligned_rows() && gemm.c.has_aligned_rows() &&
-           gemm.activations.has_aligned_rows() &&
-           (gemm.epilogue == Epilogue::store || !glu.gated || run == 1 || run % 8 == 0);
-  }
 };
 
 struct Work {

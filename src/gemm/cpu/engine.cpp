@@ -74,12 +74,12 @@ ColumnCut cut_columns(const Program& program, const Gemm& gemm, int threads) {
   const double outputs = gemm.grouping == Grouping::k ? program.groups.count : 1;
   const double row_tiles = outputs * ceil_div<std::int64_t>(gemm.rows, kTileRows);
   int most = kTileColumns;
-  while (gemm.epilogue != Epilogue::glu_backward && most > kMinTileColumns &&
+  while (!has<&EpilogueTraits::reads_c>(gemm) && most > kMinTileColumns &&
          row_tiles * gemm.columns / most < kTilesPerThread * (threads - 1)) {
     most /= 2;
   }
   if (!is_gated(program, gemm)) return ColumnCut(gemm.columns, most);
-  return ColumnCut(program.glu.width, gemm.epilogue == Epilogue::glu ? most / 2 : most,
+  return ColumnCut(program.glu.width, has<&EpilogueTraits::pairs_columns>(gemm) ? most / 2 : most,
                    max(program.glu.run.value(), 1));
 }
 

@@ -49,33 +49,36 @@ class Epilogues {
   using Vector = typename Simd<Real>::Vector;
 
  public:
-  Epilogues(const Program& program, const Gemm& gemm, const Tile& tile)
+  Epilogues(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts)
       : program_(program),
-        product_(gemm),
+        gemm_(gemm),
         tile_(tile),
+        parts_(parts),
         vectors_(Line<Real>::vectors(tile.columns.size())),
         c_(program.glu, is_gated(program, gemm), tile.columns) {}
 
-  INSTRIDE_ISA_TARGET void store(const Accumulators<Real>& r) const {
-    const Real alpha = product_.alpha * quant::E8M0::decode(prob_scale()), beta = product_.beta;
+  INSTRIDE_ISA_TARGET void run(EpilogueTag<Epilogue::store> /*tag*/,
+                               const Accumulators<Real>& r) const {
+    const Real alpha = gemm_.alpha * quant::E8M0::decode(prob_scale()), beta = gemm_.beta;
     Line<Real> bias, old, out;
-    bias.read(product_.bias, tile_.group, 0, tile_.columns);
+    bias.read(gemm_.bias, tile_.group, 0, tile_.columns);
     for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
       const Real of_bias = weight_of(Weighted::bias, row), of_out = weight_of(Weighted::out, row);
-      if (beta != 0) old.read(product_.out, out_group(), row, tile_.columns);
+      if (beta != 0) old.read(gemm_.out, out_group(), row, tile_.columns);
       for (int i = 0; i < vectors_; ++i) {
         out[i] = of_out * (alpha * *r.first.at(row - tile_.rows.begin, i) +
                            (beta * old[i] + of_bias * bias[i]));
       }
-      out.write(product_.out, out_group(), row, tile_.columns);
+      out.write(gemm_.out, out_group(), row, tile_.columns);
     }
   }
 
-  INSTRIDE_ISA_TARGET void glu(const Accumulators<Real>& r) const {
+  INSTRIDE_ISA_TARGET void run(EpilogueTag<Epilogue::glu> /*tag*/,
+                               const Accumulators<Real>& r) const {
     const Glu glu = program_.glu;
     GluLine<Real> bias, c;
     Line<Real> out;
-    read(bias, product_.bias, tile_.group, 0);
+    read(bias, gemm_.bias, tile_.group, 0);
     for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
       for (int i = 0; i < vectors_; ++i) {
         c.first[i] = *r.first.at(row - tile_.rows.begin, i) + bias.first[i];
@@ -83,22 +86,23 @@ class Epilogues {
       }
       c.first.round_to(program_.dtype, c_.first.size());
       c.second.round_to(program_.dtype, c_.second.size());
-      write(c, product_.c, row);
+      write(c, gemm_.c, row);
       rearrange(c, Order::gate_then_up);
       const Real prob = weight_of(Weighted::out, row);
       for (int i = 0; i < vectors_; ++i) {
         out[i] = prob * Activated<Real>::of(glu, c.first[i], c.second[i]).h;
       }
-      out.write(product_.out, 0, row, tile_.columns);
+      out.write(gemm_.out, 0, row, tile_.columns);
     }
   }
 
-  INSTRIDE_ISA_TARGET void glu_backward(const Accumulators<Real>& r, ProbParts parts) const {
+  INSTRIDE_ISA_TARGET void run(EpilogueTag<Epilogue::glu_backward> /*tag*/,
+                               const Accumulators<Real>& r) const {
     const Glu glu = program_.glu;
     GluLine<Real> c, dc;
     Line<Real> activations, gains, outputs;
     for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
-      read(c, product_.c, 0, row);
+      read(c, gemm_.c, 0, row);
       rearrange(c, Order::gate_then_up);
       const Real prob = prob_of(program_, row);
       const Real scaled_prob = prob * quant::E8M0::reciprocal(prob_scale());
@@ -111,10 +115,10 @@ class Epilogues {
         dc.second[i] = prob * gains[i] * activated.by_up;
       }
       rearrange(dc, Order::as_in_memory);
-      write(dc, product_.out, row);
-      activations.write(product_.activations, 0, row, tile_.columns);
-      if (parts.data != nullptr) {
-        parts.of_row(row)[tile_.column_tile] = gains.dot(outputs, tile_.columns.size());
+      write(dc, gemm_.out, row);
+      activations.write(gemm_.activations, 0, row, tile_.columns);
+      if (parts_.data != nullptr) {
+        parts_.of_row(row)[tile_.column_tile] = gains.dot(outputs, tile_.columns.size());
       }
     }
   }
@@ -125,12 +129,12 @@ class Epilogues {
     line.first.fill(tile_.filling());
     line.second.fill(tile_.filling());
     for (int row = tile_.rows.begin; row < tile_.rows.end; ++row) {
-      if (product_.epilogue == Epilogue::glu_backward) {
-        write(line, product_.out, row);
-        line.first.write(product_.activations, 0, row, tile_.columns);
+      if (has<&EpilogueTraits::reads_c>(gemm_)) {
+        write(line, gemm_.out, row);
+        line.first.write(gemm_.activations, 0, row, tile_.columns);
       } else {
-        line.first.write(product_.out, out_group(), row, tile_.columns);
-        if (product_.epilogue == Epilogue::glu) write(line, product_.c, row);
+        line.first.write(gemm_.out, out_group(), row, tile_.columns);
+        write(line, gemm_.c, row);
       }
     }
   }
@@ -138,14 +142,14 @@ class Epilogues {
  private:
   enum class Order : std::uint8_t { gate_then_up, as_in_memory };
 
-  int out_group() const { return product_.grouping == Grouping::k ? tile_.group : 0; }
+  int out_group() const { return gemm_.grouping == Grouping::k ? tile_.group : 0; }
 
   float weight_of(Weighted part, int row) const {
-    return product_.weighted == part ? prob_of(program_, row) : 1;
+    return gemm_.weighted == part ? prob_of(program_, row) : 1;
   }
 
   std::uint32_t prob_scale() const {
-    return product_.uses_prob_scales ? program_.prob_scales[tile_.group] : quant::E8M0::kOne;
+    return gemm_.uses_prob_scales ? program_.prob_scales[tile_.group] : quant::E8M0::kOne;
   }
 
   void read(GluLine<Real>& line, const Matrix& matrix, int group, int row) const {
@@ -186,8 +190,9 @@ class Epilogues {
   }
 
   const Program& program_;
-  const Gemm& product_;
+  const Gemm& gemm_;
   const Tile& tile_;
+  ProbParts parts_;
   int vectors_;
   Preactivations c_;
 };

@@ -18,17 +18,10 @@ inline bool needs_double(const Program& program, const Gemm& gemm, const Tile& t
 template <class Real>
 void write_tile_in(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts,
                    Scratch& scratch) {
-  const Epilogues<Real> epilogues(program, gemm, tile);
+  const Epilogues<Real> epilogues(program, gemm, tile, parts);
   if (tile.group == Tile::kRest || tile.faulty) return epilogues.clear();
   const Accumulators<Real> sums = MainLoop<Real>(program, gemm, tile, scratch).run();
-  switch (gemm.epilogue) {
-    case Epilogue::store:
-      return epilogues.store(sums);
-    case Epilogue::glu:
-      return epilogues.glu(sums);
-    case Epilogue::glu_backward:
-      return epilogues.glu_backward(sums, parts);
-  }
+  with_epilogue(gemm.epilogue_kind, [&](auto tag) { epilogues.run(tag, sums); });
 }
 
 inline void write_tile(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts,

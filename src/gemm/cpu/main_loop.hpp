@@ -32,7 +32,8 @@ class MainLoop {
         b_{{gemm.b}},
         tile_(tile),
         scratch_(scratch),
-        columns_(program.glu, gemm.epilogue == Epilogue::glu && program.glu.gated, tile.columns),
+        columns_(program.glu, has<&EpilogueTraits::pairs_columns>(gemm) && program.glu.gated,
+                 tile.columns),
         first_panels_(Panels<Real>::count(columns_.first.size())),
         panels_(first_panels_ + Panels<Real>::count(columns_.second.size())) {
     const int* tokens = program.routing ? program.routing->token_of_row : nullptr;

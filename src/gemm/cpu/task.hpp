@@ -48,7 +48,7 @@ struct Tile {
 };
 
 inline bool is_gated(const Program& program, const Gemm& gemm) {
-  return gemm.epilogue != Epilogue::store && program.glu.gated;
+  return has<&EpilogueTraits::activates>(gemm) && program.glu.gated;
 }
 
 /// The columns of c behind some of h. Put side by side, the two ranges are laid out as c is, with

@@ -57,7 +57,7 @@ bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
   constexpr int kMostLines = 64 * 65535;  // A grid's y and z.
   if (gemm.grouping != Grouping::none) return decline("the GEMM is grouped");
   if (gemm.a_quant || gemm.b_quant) return decline("an operand is quantised");
-  if (gemm.epilogue != Epilogue::store || gemm.beta != 0 || gemm.bias.present()) {
+  if (gemm.epilogue_kind != Epilogue::store || gemm.beta != 0 || gemm.bias.present()) {
     return decline("its epilogue applies alpha alone, with no beta or bias");
   }
   if (gemm.out.dtype == DType::float32) return decline("out is float32");

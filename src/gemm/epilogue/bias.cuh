@@ -11,8 +11,8 @@ namespace instride::gemm {
 /// What the sums of a group are multiplied by, besides `EpilogueParams::alpha`.
 template <class T>
 INSTRIDE_DEVICE float group_scale(const EpilogueParams& epilogue, int group) {
-  const bool scales =
-      !kIsBFloat16<T> && epilogue.prob_scales != nullptr && epilogue.kind == Epilogue::store;
+  const bool scales = !kIsBFloat16<T> && epilogue.prob_scales != nullptr &&
+                      has<&EpilogueTraits::is_linear>(epilogue);
   return scales ? quant::E8M0::decode(epilogue.prob_scales[group]) : 1;
 }
 
@@ -61,10 +61,10 @@ class Entries {
 /// `store`. `place_of(i, lane)` is the `AccumulatorPlace` of accumulator i. Rows and columns that
 /// do not exist take the prob and the bias of the last.
 template <class T, bool Transposed, int Columns, int Count, class PlaceOf>
-INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&acc)[Count], const EpilogueParams& f,
+INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&acc)[Count], const EpilogueParams& params,
                               const Tile& tile, PlaceOf place_of) {
-  const bool probs_scale_all = !kIsBFloat16<T> && f.probs_scale_all;
-  if (!f.bias.present() && !probs_scale_all) return;
+  const bool probs_scale_all = !kIsBFloat16<T> && params.probs_scale_all;
+  if (!params.bias.present() && !probs_scale_all) return;
 
   // A thread loads what its two rows need, and what every 32nd column needs for the whole warp.
   constexpr int kAcross = Columns / 32;
@@ -78,15 +78,17 @@ INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&acc)[Count], const Epilogue
 #pragma unroll
   for (int i = 0; i < Count * kBiases; ++i) {
     const unsigned own = Transposed ? down(i) : across(i);
-    const int column = f.b_column(place(i / kBiases).block, own / 64) + own % 64;
-    columns[i] = min(column, f.bias.columns - 1);
+    const int column = params.b_column(place(i / kBiases).block, own / 64) + own % 64;
+    columns[i] = min(column, params.bias.columns - 1);
   }
-  const Entries<T, Count * kBiases> biases(
-      f.bias, f.bias.present(), 0, [&](int i) { return f.bias.offset(tile.group, 0, columns[i]); });
+  const Entries<T, Count * kBiases> biases(params.bias, params.bias.present(), 0, [&](int i) {
+    return params.bias.offset(tile.group, 0, columns[i]);
+  });
   const Entries<T, Count * kProbs> probs(
-      f.probs, f.probs.present() && f.kind == Epilogue::store, 1, [&](int i) {
+      params.probs, params.probs.present() && has<&EpilogueTraits::is_linear>(params), 1,
+      [&](int i) {
         const int row = min(Transposed ? across(i) : down(i), tile.rows - 1);
-        return f.probs.offset(0, tile.first_row + row, 0);
+        return params.probs.offset(0, tile.first_row + row, 0);
       });
   __syncwarp();
 
@@ -106,6 +108,19 @@ INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&acc)[Count], const Epilogue
       }
     }
   }
+}
+
+/// What Hopper's consumers do to their two halves of a tile: `scale`, and then `add_bias`.
+template <class T, bool Transposed, class PlaceOf>
+INSTRIDE_DEVICE void scale_and_add_bias(Accumulator<128> (&acc)[2], float scale,
+                                        const EpilogueParams& params, const Tile& tile,
+                                        PlaceOf place_of) {
+  scale *= group_scale<T>(params, tile.group);
+  if (warp_any(scale != 1)) {
+    acc[0].scale_rows({scale, scale});
+    acc[1].scale_rows({scale, scale});
+  }
+  add_bias<T, Transposed>(acc, params, tile, place_of);
 }
 
 }  // namespace instride::gemm

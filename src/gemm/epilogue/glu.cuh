@@ -1,70 +1,33 @@
-// What becomes of a GEMM's results, once they have their alpha and bias. An epilogue serves one
-// thread's chunk of columns, a row at a time and with no branch that differs by row:
-//
-//     fetch(row)                                    starts the row's loads, some rows ahead
-//     finish(row, wanted, results, fetched, prob)   computes the row, and stores it if `wanted`
+// The `glu` epilogue on a GPU.
 #pragma once
 
-#include "gemm/common/work.hpp"
 #include "gemm/epilogue/activation.cuh"
-#include "quant/elements.hpp"
+#include "gemm/epilogue/subtile.cuh"
 
 namespace instride::gemm {
 
-struct NothingFetched {};
-
-/// Adds `beta` times the old values to results in float32. `Out` is the type of `out`.
-template <class Out, bool Whole>
-class StoreEpilogue {
+/// Where a subtile holds the gates and ups for one chunk of its block of the activation.
+template <class T, GluForm Form>
+class StagedGates {
  public:
-  using Fetched = Chunk<Out>;
-  static constexpr bool kUsesProb = false;
+  INSTRIDE_DEVICE StagedGates(const EpilogueParams& epilogue, int chunk)
+      : gated_(is_gated<Form>(epilogue.glu)),
+        alternates_(Form == GluForm::any ? gated_ && epilogue.glu.run.value() == 1
+                                         : Form == GluForm::alternating),
+        run_(epilogue.spreads() ? 8 : max(epilogue.glu.run.value() / 8, 1)),
+        gate_(gated_ ? chunk + (chunk & -run_) : chunk) {}
 
-  INSTRIDE_DEVICE StoreEpilogue(const EpilogueParams& epilogue, int group, int column)
-      : params_(epilogue), out_(epilogue.out, group, column) {}
-
-  INSTRIDE_DEVICE Fetched fetch(int row) const { return reads() ? out_.load(row) : Fetched{}; }
-
-  template <class Floats>
-  INSTRIDE_DEVICE void finish(int row, bool wanted, const Floats& results, const Fetched& old,
-                              float /*prob*/) const {
-    typename Chunk<Out>::Values values;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = reads() ? fmaf(params_.beta, old[i], results[i]) : results[i];
-    }
-    if constexpr (kCanAdd) {
-      if (wanted && adds()) add_to(out_.at(row), Chunk<Out>::round(values));
-    }
-    out_.store_if(wanted && !adds(), row, Chunk<Out>::round(values));
+  template <class AnySubtile>
+  INSTRIDE_DEVICE Gated<T> read(AnySubtile& subtile, int row) const {
+    const Gated<T> c{subtile.template chunk<T>(row, gate_),
+                     gated_ ? subtile.template chunk<T>(row, gate_ + run_) : Chunk<T>{}};
+    return alternates_ ? c.separated() : c;
   }
 
  private:
-  static constexpr int kCount = Chunk<Out>::kCount;
-  static constexpr bool kCanAdd = Whole && Chunk<Out>::kWide;
-
-  /// Each entry gets one addition, so the result is the same on every run.
-  INSTRIDE_DEVICE bool adds() const { return kCanAdd && params_.beta == 1; }
-  INSTRIDE_DEVICE bool reads() const { return params_.beta != 0 && !adds(); }
-
-  const EpilogueParams& params_;
-  const Strip<Out, Whole> out_;
-};
-
-/// A store with nothing to add.
-template <class Out, bool Whole>
-struct CopyEpilogue {
-  using Fetched = NothingFetched;
-  static constexpr bool kUsesProb = false;
-
-  Strip<Out, Whole> out;
-
-  INSTRIDE_DEVICE Fetched fetch(int /*row*/) const { return {}; }
-
-  INSTRIDE_DEVICE void finish(int row, bool wanted, const Chunk<Out>& results, Fetched /*nothing*/,
-                              float /*prob*/) const {
-    out.store_if(wanted, row, results);
-  }
+  const bool gated_, alternates_;
+  const int run_;  ///< In chunks: how far an up is staged from its gate.
+  const int gate_;
 };
 
 /// `column` is one of the activation's.
@@ -97,60 +60,21 @@ class GluEpilogue {
   const Strip<T, Form != GluForm::any> out_;
 };
 
-template <class T, GluForm Form>
-class GluBackwardEpilogue {
- public:
-  using Fetched = Gated<T>;
-  /// The results lack their probs, so float16 may not hold them where it holds dc.
-  using Upstream = std::conditional_t<kIsBFloat16<T>, Chunk<T>, Unrounded<T>>;
-
-  INSTRIDE_DEVICE GluBackwardEpilogue(const EpilogueParams& epilogue, int group, int column)
-      : params_(epilogue),
-        c_(epilogue.c, epilogue.glu, column),
-        dc_(epilogue.out, epilogue.glu, column),
-        activations_(epilogue.activations, 0, column),
-        count_(epilogue.glu.width - column),
-        unscale_(kIsBFloat16<T> || epilogue.prob_scales == nullptr
-                     ? 1
-                     : quant::E8M0::reciprocal(epilogue.prob_scales[group])) {}
-
-  INSTRIDE_DEVICE void prefetch(int row) const { c_.prefetch(row); }
-  INSTRIDE_DEVICE Fetched fetch(int row) const { return c_.load(row); }
-
-  struct Results {
-    Gated<T> dc;
-    Chunk<T> activations;
-    float dprob;  ///< The thread's share.
-  };
-
-  INSTRIDE_DEVICE Results finish(int row, bool wanted, const Upstream& results,
-                                 const Fetched& fetched, float prob, bool stores_dc = true,
-                                 bool stores_activations = true) const {
-    const Gated<T> c = c_.arranged(fetched);
-    float by_gate[8], by_up[8], values[8], dprob = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const Activated h = Activated::of<Form>(params_.glu, c.gate[i], c.up[i]);
-      const float upstream = prob * results[i];
-      by_gate[i] = upstream * h.by_gate;
-      by_up[i] = upstream * h.by_up;
-      values[i] = (kIsBFloat16<T> ? prob : prob * unscale_) * h.value;
-      if (Form != GluForm::any || i < count_) dprob = fmaf(results[i], h.value, dprob);
-    }
-    const Results got{
-        {Chunk<T>::round(by_gate), Chunk<T>::round(by_up)}, Chunk<T>::round(values), dprob};
-    dc_.store_if(wanted && stores_dc, row, got.dc);
-    activations_.store_if(wanted && stores_activations && params_.activations.present(), row,
-                          got.activations);
-    return got;
-  }
-
- private:
-  const EpilogueParams& params_;
-  const GatedStrip<T, Form> c_, dc_;
-  const Strip<T, Form != GluForm::any> activations_;
-  const int count_;
-  const float unscale_;
-};
+template <class T, class Element, class Walker, class Wait, class Release>
+INSTRIDE_DEVICE void run_epilogue(EpilogueTag<Epilogue::glu> /*tag*/, const Walker& walker,
+                                  bool whole, Wait wait, Release release) {
+  const EpilogueParams& params = walker.params;
+  with_form(params.glu, whole, [&]<GluForm Form>() INSTRIDE_INLINED {
+    const ThreadMap at =
+        walker.thread_map(is_gated<Form>(params.glu) ? 8 : 16, 8, params.glu.width);
+    const StagedGates<T, Form> gates(params, at.own);
+    const GluEpilogue<T, Form> op(params, at.column);
+    walker.template each_subtile<Walker::Staged::kNarrowRows>([&](Range rows) {
+      walker.template take_passes<Form == GluForm::any ? 1 : 2>(
+          at, rows, op, wait, [&](auto& subtile, int row) { return gates.read(subtile, row); });
+      release();
+    });
+  });
+}
 
 }  // namespace instride::gemm

@@ -28,8 +28,8 @@ class Mxfp8Epilogue {
 
   /// `sync()` waits for the subtile's 128 threads.
   template <class Sync>
-  INSTRIDE_DEVICE void finish(Staged& subtile, Sync sync) const {
-    const bool forward = Staged::kWideBackward || params_.kind == Epilogue::glu;
+  INSTRIDE_DEVICE void run(Staged& subtile, Sync sync) const {
+    const bool forward = kWideBackward<T> || params_.epilogue_kind == Epilogue::glu;
     const int across = forward && params_.glu.gated ? 2 : 4;
     const int chunk = (warp_ & (across - 1)) * 4 + lane_ % 4,
               column = (block_ * 4 * across + chunk) * 8;
@@ -44,7 +44,7 @@ class Mxfp8Epilogue {
          first += across == 2 ? 2 * kCopyBlock : kCopyBlock) {
       ThreadChunks results[3];
       with_form(params_.glu, true, [&]<GluForm Form>() {
-        if constexpr (!Staged::kWideBackward) {
+        if constexpr (!kWideBackward<T>) {
           if (!forward) return differentiate<Form>(subtile, first, chunk, column, results);
         }
         activate<Form>(subtile, first, chunk, column, results[0]);
@@ -75,7 +75,7 @@ class Mxfp8Epilogue {
 
   /// For a tile of the rest.
   INSTRIDE_DEVICE void clear() const {
-    const bool backward = params_.kind == Epilogue::glu_backward;
+    const bool backward = params_.epilogue_kind == Epilogue::glu_backward;
     const int width = params_.glu.gated && !backward ? kBlockColumns / 2 : kBlockColumns;
     clear(targets_[0], params_.out.columns, params_.glu.gated && backward ? 2 * width : width);
     clear(targets_[1], params_.glu.width, width);
@@ -120,7 +120,7 @@ class Mxfp8Epilogue {
     place(out, column);
   }
 
-  /// Gives one or two patches of dc, and then the activation's.
+  /// Gives the chunks of dc, in one or two parts, and then the activation's.
   template <GluForm Form>
   INSTRIDE_DEVICE void differentiate(Staged& subtile, int first, int chunk, int column,
                                      ThreadChunks (&results)[3]) const {

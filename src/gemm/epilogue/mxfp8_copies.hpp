@@ -32,8 +32,11 @@ inline bool can_copy_in_epilogue(const Gemm& gemm, const Program& program) {
   const Copies &out = gemm.out_copies, &activations = gemm.activations_copies;
   const Glu& glu = program.glu;
   const int run = glu.run.value();
-  // Its results are staged in float32.
-  if (gemm.epilogue == Epilogue::glu_backward && program.dtype == DType::float16) return false;
+  // `Mxfp8Epilogue` knows these two, and takes no results in float32.
+  if (gemm.epilogue_kind != Epilogue::glu &&
+      (gemm.epilogue_kind != Epilogue::glu_backward || program.dtype == DType::float16)) {
+    return false;
+  }
   return (out.rows || out.columns || activations.rows || activations.columns) && takes(out.rows) &&
          takes(out.columns) && takes(activations.rows) && takes(activations.columns) &&
          glu.width % kCopyBlock == 0 && (!glu.gated || run == 1 || run % kCopyBlock == 0) &&

@@ -2,6 +2,7 @@
 #include "device/launch.cuh"
 #include "gemm/common/auxiliary_kernels.hpp"
 #include "gemm/epilogue/glu.cuh"
+#include "gemm/epilogue/store.cuh"
 
 namespace instride::gemm {
 namespace {

@@ -217,7 +217,7 @@ class Builder {
   template <class Tensors>
   Gemm& add_glu(const Tensors& t, const Input& x, const Input& w1) {
     Gemm& gemm = add_gemm(Grouping::m, x, w1);
-    gemm.epilogue = Epilogue::glu;
+    gemm.epilogue_kind = Epilogue::glu;
     gemm.weighted = Weighted::out;
     gemm.bias = bias_of(t.b1);
     gemm.c = matrix_of(t.c);
@@ -228,7 +228,7 @@ class Builder {
   template <class Tensors>
   Gemm& add_glu_backward(const Tensors& t, const Input& dout, const Input& w2) {
     Gemm& gemm = add_gemm(Grouping::m, dout, w2.transposed());
-    gemm.epilogue = Epilogue::glu_backward;
+    gemm.epilogue_kind = Epilogue::glu_backward;
     gemm.weighted = Weighted::out;
     gemm.c = matrix_of(t.c);
     return gemm;

@@ -110,7 +110,7 @@ INSTRIDE_DEVICE void multiply_tile(const Work& work, Add add) {
   stage_results(shared, work.epilogue, acc, down, across);
   __syncthreads();
   Subtile<T>* subtile = shared.subtiles;
-  tile_epilogue.finish(
+  tile_epilogue.run(
       [&]() -> auto& { return *subtile; }, [&] { ++subtile; });
 }
 

@@ -21,7 +21,7 @@ inline Status map_out(QuantizedParams& params) {
   const EpilogueParams& epilogue = params.work.epilogue;
   const Matrix& out = epilogue.out;
   const auto is_mapped = [](std::int64_t stride) { return stride >= 0 && stride <= kMaxStride; };
-  params.stores_boxes = epilogue.kind == Epilogue::store && epilogue.aligned &&
+  params.stores_boxes = epilogue.epilogue_kind == Epilogue::store && epilogue.aligned &&
                         epilogue.beta == 0 && out.dtype != DType::float32 && out.columns % 8 == 0 &&
                         is_mapped(out.row) && is_mapped(out.group);
   if (!params.stores_boxes) return {};
@@ -57,16 +57,11 @@ struct ConsumerEpilogue {
   int warpgroup;
   const Stager& stager;
 
-  INSTRIDE_DEVICE void finish(Accumulators& acc, float scale) const {
+  INSTRIDE_DEVICE void run(Accumulators& acc, float scale) const {
     if (tile.steps == 0) return clear(part_of(128 * warpgroup, 128));
-    scale *= group_scale<T>(params.work.epilogue, tile.group);
-    if (warp_any(scale != 1)) {
-      acc[0].scale_rows({scale, scale});
-      acc[1].scale_rows({scale, scale});
-    }
-    add_bias<T, Stager::kTransposed>(acc, params.work.epilogue, tile, [&](int half, int lane) {
-      return stager.place_of(tile, half, lane);
-    });
+    scale_and_add_bias<T, Stager::kTransposed>(
+        acc, scale, params.work.epilogue, tile,
+        [&](int half, int lane) { return stager.place_of(tile, half, lane); });
     if (ShortSubtile<T>::is_wide(params.work.epilogue)) {
 #pragma unroll 1
       for (int round = 0, first = 0; first < tile.rows; first += round++ % 2 == 0 ? 32 : 96) {
@@ -127,12 +122,12 @@ struct ConsumerEpilogue {
     if constexpr (Stager::kCopies && std::is_same_v<Element, T>) {
       if (params.work.copies) {
         Mxfp8Epilogue<T, 64>(epilogue, params.targets, part, own_block(tile), thread())
-            .finish(subtile, [&] { named_sync<kEpilogueThreads>(1 + warpgroup); });
+            .run(subtile, [&] { named_sync<kEpilogueThreads>(1 + warpgroup); });
         return __syncwarp();
       }
     }
     TileEpilogue<T, 64>(epilogue, part, own_block(tile), thread())
-        .template finish_as<Element>(
+        .template run_as<Element>(
             [&]() -> auto& { return subtile; }, [] {});
     __syncwarp();
   }

@@ -217,7 +217,7 @@ class ScaleLoader {
 /// A whole warp: asks L2 for what the epilogue of a tile will read.
 INSTRIDE_DEVICE void prefetch_for_epilogue(const EpilogueParams& epilogue, const Tile& tile) {
   const Glu& glu = epilogue.glu;
-  if (epilogue.kind != Epilogue::glu_backward) return;
+  if (!has<&EpilogueTraits::reads_c>(epilogue)) return;
   const int column = own_block(tile) * kBlockColumns + lane_index() % 2 * 64;
   const bool up = lane_index() / 2 % 2 != 0;
   if (column < glu.width && (glu.gated || !up)) {

@@ -97,19 +97,6 @@ INSTRIDE_DEVICE void schedule_tiles(const Work& work, TileScheduler& tiles, cons
   wait_for_previous_kernel();
 }
 
-/// Calls `use<Width>()` with the narrowest multiple of `Step` that covers the rows.
-template <int Step, int Most, int Least = Step, class Use>
-INSTRIDE_DEVICE void with_width(int rows, const Use& use) {
-  constexpr int kMiddle = (Least + Most) / 2 / Step * Step;
-  if constexpr (Least == Most) {
-    use.template operator()<Most>();
-  } else if (rows > kMiddle) {
-    with_width<Step, Most, kMiddle + Step>(rows, use);
-  } else {
-    with_width<Step, kMiddle, Least>(rows, use);
-  }
-}
-
 template <auto Kernel, class Storage, class AnyParams>
 Status launch_clusters(int warpgroups, const AnyParams& params, const Launch& launch) {
   const int clusters = min(params.work.schedule.bound(), clusters_of(launch.device));

@@ -21,6 +21,19 @@
 namespace instride::gemm::sm90 {
 namespace bf16 {
 
+/// Calls `use<Width>()` with the narrowest multiple of `Step` that covers the rows.
+template <int Step, int Most, int Least = Step, class Use>
+INSTRIDE_DEVICE void with_width(int rows, const Use& use) {
+  constexpr int kMiddle = (Least + Most) / 2 / Step * Step;
+  if constexpr (Least == Most) {
+    use.template operator()<Most>();
+  } else if (rows > kMiddle) {
+    with_width<Step, Most, kMiddle + Step>(rows, use);
+  } else {
+    with_width<Step, kMiddle, Least>(rows, use);
+  }
+}
+
 /// A tile's first subtile is staged as soon as it is complete. The second is held in registers,
 /// rounded, until the epilogue is done with the first, so that the next tile need not wait.
 template <class T>
@@ -48,13 +61,8 @@ class Consumer {
       if (rows == 0) return;
       if (!multiplies || own_rows == 0) continue;
       if (params_.one_tile_each) named_sync<32 * kConsumerWarps>();
-      const float alpha = work.epilogue.alpha * group_scale<T>(work.epilogue, tile.group);
-      if (warp_any(alpha != 1)) {
-        acc[0].scale_rows({alpha, alpha});
-        acc[1].scale_rows({alpha, alpha});
-      }
-      add_bias<T, true>(acc, work.epilogue, params_.own_part(tile),
-                        [&](int half, int lane) { return place_of(tile, half, lane); });
+      scale_and_add_bias<T, true>(acc, work.epilogue.alpha, work.epilogue, params_.own_part(tile),
+                                  [&](int half, int lane) { return place_of(tile, half, lane); });
       const int rows_of[2] = {own_rows, params_.divides_rows ? own_rows : own_rows - kHalfRows};
       Subtile<T>::is_wide(work.epilogue) ? stage_wide(acc, rows_of) : stage_narrow(acc, rows_of);
     }
@@ -205,7 +213,7 @@ INSTRIDE_DEVICE void run_epilogues(const Params& params, Storage<T>& shared) {
       // The shuffle keeps every epilogue's addresses from being hoisted, and then spilled.
       const int thread = __shfl_sync(kWholeWarp, threadIdx.x % kEpilogueThreads, lane_index());
       const TileEpilogue<T> tile_epilogue(params.work.epilogue, tile, block, thread);
-      tile.steps == 0 ? tile_epilogue.clear() : tile_epilogue.finish(wait, release);
+      tile.steps == 0 ? tile_epilogue.clear() : tile_epilogue.run(wait, release);
     }
   }
 }

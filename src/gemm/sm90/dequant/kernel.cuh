@@ -38,7 +38,7 @@ class Consumer {
       multiply(acc, tile);
       ConsumerEpilogue<T, Params, Consumer>{params_, tile, shared_.subtiles[warp_ / 4], warp_ / 4,
                                             *this}
-          .finish(acc, lacks_scales(tile) ? quant::float_of(quant::kNanBits) : scale);
+          .run(acc, lacks_scales(tile) ? quant::float_of(quant::kNanBits) : scale);
     }
     wait_for_bulk_reads();
   }

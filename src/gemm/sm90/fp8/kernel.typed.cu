@@ -108,7 +108,7 @@ class Consumer {
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_state)).rows != 0;) {
       Accumulators acc = {};
       params_.in_squares ? multiply<true>(acc, tile) : multiply<false>(acc, tile);
-      ConsumerEpilogue<T, Params, Consumer>{params_, tile, subtile(), warpgroup_, *this}.finish(
+      ConsumerEpilogue<T, Params, Consumer>{params_, tile, subtile(), warpgroup_, *this}.run(
           acc, params_.work.epilogue.alpha);
     }
     wait_for_bulk_reads();
