@@ -185,9 +185,8 @@ TEST_F(GemmKernels, SplitKIgnoresTheLayoutOfOutAndTheSmallKernelTakesOneWave) {
     ASSERT_TRUE(by_rows.splits == 1 || (by_rows.splits > 8 && by_rows.cluster_splits == 1));
     ASSERT_EQ(8 % by_rows.cluster_splits, 0);
     const auto expect_fits = [&](const gemm::Tiling& t, int rows, int columns) {
-      EXPECT_TRUE((t.most_rows == 64 || t.most_rows == 128) &&
-                  (t.columns == 64 || t.columns == 128));
-      EXPECT_LE(ceil_div(rows, t.most_rows) * ceil_div(columns, t.columns) * splits,
+      EXPECT_TRUE((t.max_rows == 64 || t.max_rows == 128) && (t.columns == 64 || t.columns == 128));
+      EXPECT_LE(ceil_div(rows, t.max_rows) * ceil_div(columns, t.columns) * splits,
                 site.facts.sm_count);
     };
     if (m == 1 || n == 1) continue;  // A vector is stored either way.

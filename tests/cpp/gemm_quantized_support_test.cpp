@@ -94,7 +94,7 @@ TEST_F(QuantizedSupport, SquaresAreTurnedToRunAlongTheDepth) {
   const Problem& p = gemm.b_quant->problem;
   EXPECT_TRUE(gemm.b_quant->along_k && p.lines == 384 && p.length == 256);
   EXPECT_TRUE(p.data.line == 1 && p.data.along == 384 && p.scales.line == 1 && p.scales.along == 3);
-  EXPECT_TRUE(gemm.b.rows == 256 && gemm.b.columns == 384 && gemm.b.row == 0);
+  EXPECT_TRUE(gemm.b.rows == 256 && gemm.b.columns == 384 && gemm.b.row_stride() == 0);
   EXPECT_EQ(answer(call), "sm90");
 }
 

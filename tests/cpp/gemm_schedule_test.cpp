@@ -59,7 +59,7 @@ struct Scheduled {
       if (tile.rows == 0) continue;
       EXPECT_EQ(all.size(), number);
       EXPECT_TRUE(tile.rows > 0 && (tile.steps == 0 || tile.rows <= tile.tallest));
-      EXPECT_LE(tile.tallest, tiling.most_rows);
+      EXPECT_LE(tile.tallest, tiling.max_rows);
       all.push_back(tile);
     }
     return all;

@@ -71,8 +71,9 @@ TEST(Lowering, IntermediatesAreAlignedApartAndInsideTheWorkspace) {
                                                          {routing.probs, 4 * 42}};
     const Gemm& first = program.gemm_slots[0];
     for (const Matrix& matrix : {first.out, first.activations, program.combination.source}) {
-      EXPECT_TRUE(matrix.rows == 42 && matrix.row >= matrix.columns && matrix.row * 4 % 128 == 0);
-      subtiles.emplace_back(matrix.data, matrix.rows * matrix.row * 4);
+      EXPECT_TRUE(matrix.rows == 42 && matrix.row_stride() >= matrix.columns &&
+                  matrix.row_stride() * 4 % 128 == 0);
+      subtiles.emplace_back(matrix.data, matrix.rows * matrix.row_stride() * 4);
     }
     std::sort(subtiles.begin(), subtiles.end());
     const char* end = workspace;

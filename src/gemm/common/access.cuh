@@ -42,7 +42,7 @@ class Strip {
         count_(matrix.columns - column) {}
 
   INSTRIDE_DEVICE Element* at(int row) const {
-    const std::int64_t row_bytes = matrix_.row * sizeof(Element);
+    const std::int64_t row_bytes = matrix_.row_stride() * sizeof(Element);
     return reinterpret_cast<Element*>(reinterpret_cast<char*>(top_) +
                                       static_cast<unsigned>(row) * row_bytes);
   }
@@ -62,7 +62,9 @@ class Strip {
 
  private:
   INSTRIDE_DEVICE auto places(int row) const {
-    return [first = at(row), step = unhoisted(matrix_.column)](int i) { return first + i * step; };
+    return [first = at(row), step = unhoisted(matrix_.column_stride())](int i) {
+      return first + i * step;
+    };
   }
 
   const Matrix& matrix_;

@@ -16,9 +16,9 @@ inline constexpr int kSortThreads = 1024;
 
 /// The blocks of a routing's counting sort. Every block reads every count, which bounds them.
 inline int sort_runs(const Groups& groups) {
-  constexpr int kMostRuns = 128, kMostCounts = 1 << 16;
+  constexpr int kMaxRuns = 128, kMaxCounts = 1 << 16;
   return clamp(ceil_div(groups.rows, kSortThreads), 1,
-               min(kMostRuns, kMostCounts / max(groups.count, 1)));
+               min(kMaxRuns, kMaxCounts / max(groups.count, 1)));
 }
 
 /// Fills the routing's arrays. `counts` is workspace, with an int for each run and expert.
@@ -41,7 +41,7 @@ struct Tables {
   quant::GroupEnd* group_ends;
   unsigned* maxima;  ///< `quant::gpu::kMaxProblems` words to clear.
   int count;
-  OfGemm gemms[kMostGemms];
+  OfGemm gemms[kMaxGemms];
   // As in `Program`. The probs are float32 or float16.
   Matrix probs;
   std::uint8_t* prob_scales;

@@ -5,42 +5,32 @@
 #include <span>
 
 #include "core/integers.hpp"
+#include "core/strided.hpp"
 #include "gemm/epilogue/activation.hpp"
 #include "gemm/epilogue/traits.hpp"
 #include "quant/problem.hpp"
 
 namespace instride::gemm {
 
-/// One matrix, or one for each group. Null exactly when absent: one that has no memory, being
-/// empty or only asked about, has an aligned address that nothing reads. Strides count
-/// elements; that of a size-1 axis is 0. A vector over rows is one column, a bias one row.
-struct Matrix {
-  void* data = nullptr;
-  DType dtype = DType::float32;
+/// One matrix, or one for each group: its axes are group, row and column. Null exactly when absent:
+/// one that has no memory, being empty or only asked about, has an aligned address that nothing
+/// reads. The stride of a size-1 axis is 0. A vector over rows is one column, a bias one row.
+struct Matrix : Strided<3> {
   int rows = 0, columns = 0;
-  std::int64_t group = 0, row = 0, column = 0;
 
-  INSTRIDE_PORTABLE bool present() const { return data != nullptr; }
-
-  /// No index that is used is negative, and unsigned ones multiply faster on a GPU.
-  INSTRIDE_PORTABLE std::int64_t offset(int group_index, int row_index, int column_index) const {
-    return static_cast<unsigned>(group_index) * group + static_cast<unsigned>(row_index) * row +
-           static_cast<unsigned>(column_index) * column;
-  }
-
-  template <class T>
-  INSTRIDE_PORTABLE T* at(int group_index, int row_index, int column_index) const {
-    return static_cast<T*>(data) + offset(group_index, row_index, column_index);
-  }
+  INSTRIDE_PORTABLE std::int64_t group_stride() const { return stride[0]; }
+  INSTRIDE_PORTABLE std::int64_t row_stride() const { return stride[1]; }
+  INSTRIDE_PORTABLE std::int64_t column_stride() const { return stride[2]; }
 
   INSTRIDE_PORTABLE Matrix transposed() const {
-    return {data, dtype, columns, rows, group, column, row};
+    return {{data, dtype, {stride[0], stride[2], stride[1]}}, columns, rows};
   }
 
   /// Whether each row is contiguous and starts on a 16-byte boundary.
   INSTRIDE_PORTABLE bool has_aligned_rows() const {
-    return (column == 1 || columns <= 1) && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
-           ((group | row) & (dtype == DType::float32 ? 3 : 7)) == 0;
+    return (column_stride() == 1 || columns <= 1) &&
+           reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
+           ((group_stride() | row_stride()) & (dtype == DType::float32 ? 3 : 7)) == 0;
   }
 };
 
@@ -185,7 +175,7 @@ struct ProbGradient {
 };
 
 /// An MLP's backward has two dgrads and two wgrads.
-inline constexpr int kMostGemms = 4;
+inline constexpr int kMaxGemms = 4;
 
 /// The steps run in the order of the members.
 struct Program {
@@ -204,7 +194,7 @@ struct Program {
   /// Of the caller's tensors into workspace, all in one format. Bytes that no GEMM reads may be
   /// left. Two in a row that have the same `values` are its copies by rows and by columns.
   std::array<std::optional<quant::Problem>, 5> quantizations;
-  std::array<Gemm, kMostGemms> gemm_slots;
+  std::array<Gemm, kMaxGemms> gemm_slots;
   int gemm_count = 0;
   Combination combination;
   ProbGradient dprobs;

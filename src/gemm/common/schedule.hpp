@@ -14,7 +14,7 @@ inline constexpr int kStepK = 64;
 /// What an engine's kernel takes as one tile, and how many it works on at once.
 struct Tiling {
   int columns = 0;
-  int most_rows = 0;
+  int max_rows = 0;
   /// A tile costs as if its rows were rounded up to a multiple of one of these: as a rule, when a's
   /// rows are gathered, and when a is stored K by rows.
   int unit = 0, gathered_unit = 0, transposed_unit = 0;
@@ -174,7 +174,7 @@ struct Heights {
   static constexpr int kCount = 6;
 
   static INSTRIDE_PORTABLE int at(const Tiling& tiling, int index) {
-    return max(tiling.most_rows - 32 * index * max(tiling.unit / 32, 1), tiling.unit);
+    return max(tiling.max_rows - 32 * index * max(tiling.unit / 32, 1), tiling.unit);
   }
 
   /// `row_tiles[i]` is what the groups, with `rows` in all, need at height i.
@@ -201,7 +201,7 @@ struct RowChoice {
 inline RowChoice choose_row_tiles(const Tiling& tiling, int unit, int rows, int times) {
   constexpr int kCandidates = 12, kLeastRows = 64;
   const int units = ceil_div(rows, unit);
-  const int fewest = max(ceil_div(rows, tiling.most_rows), 1);
+  const int fewest = max(ceil_div(rows, tiling.max_rows), 1);
   const int most = clamp(rows / max(unit, kLeastRows), fewest, fewest + kCandidates);
   RowChoice best;
   for (int tiles = fewest; tiles <= most; ++tiles) {
@@ -223,7 +223,7 @@ inline int choose_splits(const Tiling& tiling, const Gemm& gemm) {
   const int steps = ceil_div(shape.k, tiling.step_k);
   const int weight = tiling.step_k / kStepK;
   const int across = ceil_div(shape.columns, tiling.columns);
-  const int splits = min(tiling.slots / (ceil_div(shape.rows, tiling.most_rows) * across),
+  const int splits = min(tiling.slots / (ceil_div(shape.rows, tiling.max_rows) * across),
                          steps / ceil_div(kLeastSteps, weight));
   if (splits < 2) return 1;
   const auto time = [&](int cut) {

@@ -38,8 +38,8 @@ struct KernelConfig {
 inline Gemm with_rows_contiguous(Gemm gemm) {
   // A quantised weight is fastest as b.
   const bool keeps_b = gemm.grouping == Grouping::none && (gemm.a_quant || gemm.b_quant);
-  if (gemm.grouping == Grouping::m || keeps_b || gemm.bias.present() || gemm.out.row != 1 ||
-      gemm.out.column == 1) {
+  if (gemm.grouping == Grouping::m || keeps_b || gemm.bias.present() ||
+      gemm.out.row_stride() != 1 || gemm.out.column_stride() == 1) {
     return gemm;
   }
   std::swap(gemm.rows, gemm.columns);
@@ -62,7 +62,7 @@ inline std::int64_t result_count(const Gemm& gemm) {
 /// Those elements, `splits` times over, as matrices with aligned rows.
 inline Matrix results_of(const Gemm& gemm, void* data, DType dtype, int splits) {
   const std::int64_t row = 8 * ceil_div<std::int64_t>(gemm.columns, 8);
-  return {data, dtype, gemm.rows, gemm.columns, splits > 1 ? gemm.rows * row : 0, row, 1};
+  return {{data, dtype, {splits > 1 ? gemm.rows * row : 0, row, 1}}, gemm.rows, gemm.columns};
 }
 
 /// Whether the data of a quantised operand are closer together across K than along it.
@@ -84,11 +84,11 @@ inline Operand operand_of(const Matrix& matrix, const std::optional<QuantizedOpe
   const Matrix transposed = matrix.transposed();
   if (grouping == Grouping::m) return {matrix};
   const bool mn_major =
-      quantized
-          ? is_mn_major(*quantized, grouping)
-          : grouping == Grouping::k ||
-                (!matrix.has_aligned_rows() &&
-                 (transposed.has_aligned_rows() || std::abs(matrix.row) < std::abs(matrix.column)));
+      quantized ? is_mn_major(*quantized, grouping)
+                : grouping == Grouping::k ||
+                      (!matrix.has_aligned_rows() &&
+                       (transposed.has_aligned_rows() ||
+                        std::abs(matrix.row_stride()) < std::abs(matrix.column_stride())));
   return {mn_major ? transposed : matrix, mn_major};
 }
 

@@ -26,7 +26,7 @@ struct Activated {
     const Vector low = Math::splat(glu.low), high = Math::splat(glu.high), one = Math::splat(1);
     const Vector x = gate > high ? high : gate;
     const Vector y = Math::maximum(low, up > high ? high : up) + Real{glu.shift};
-    const Vector cubic = Real{glu.cubic} * x * x, most = Math::splat(Glu::kMostBend);
+    const Vector cubic = Real{glu.cubic} * x * x, most = Math::splat(Glu::kMaxBend);
     const Vector bend = cubic > most ? most : cubic;
     const Vector z = x * (Real{glu.slope} + bend);
     const Vector small = Math::exponential(-Math::magnitude(z));

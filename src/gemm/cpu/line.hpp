@@ -37,18 +37,18 @@ class Line {
   void write(const Matrix& matrix, int group, int row, Range columns) const {
     if (!matrix.present()) return;
     if (matrix.dtype == DType::bfloat16) {
-      narrow(matrix.at<BFloat16>(group, row, columns.begin), matrix.column, columns.size());
+      narrow(matrix.at<BFloat16>(group, row, columns.begin), matrix.column_stride(),
+             columns.size());
     } else if (matrix.dtype == DType::float16) {
-      narrow(matrix.at<Float16>(group, row, columns.begin), matrix.column, columns.size());
+      narrow(matrix.at<Float16>(group, row, columns.begin), matrix.column_stride(), columns.size());
     } else {
-      narrow(matrix.at<float>(group, row, columns.begin), matrix.column, columns.size());
+      narrow(matrix.at<float>(group, row, columns.begin), matrix.column_stride(), columns.size());
     }
   }
 
   void round_to(DType dtype, int columns) {
     alignas(float) std::byte memory[kTileColumns * sizeof(float)];
-    const Matrix rounded{
-        .data = memory, .dtype = dtype, .rows = 1, .columns = columns, .column = 1};
+    const Matrix rounded{{memory, dtype, {0, 0, 1}}, 1, columns};
     write(rounded, 0, 0, {0, columns});
     read(rounded, 0, 0, {0, columns});
   }

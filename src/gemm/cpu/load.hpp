@@ -28,7 +28,7 @@ struct Source {
 
   Source transposed() const { return {matrix.transposed(), group, columns, rows}; }
 
-  bool has_dense_rows() const { return matrix.column == 1 && columns == nullptr; }
+  bool has_dense_rows() const { return matrix.column_stride() == 1 && columns == nullptr; }
 
   template <class T>
   const T* at(int row, int column) const {

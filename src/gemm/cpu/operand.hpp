@@ -37,7 +37,8 @@ void load_quantized(const Operand& operand, Range rows, Range columns, const Pan
       decode(*operand.quantized, operand.segment, source.rows != nullptr ? source.rows[line] : line,
              positions, source.columns, values + (line - lines.begin) * kLongest);
     }
-    const Source decoded{{values, DType::float32, lines.size(), positions.size(), 0, kLongest, 1}};
+    const Source decoded{
+        {{values, DType::float32, {0, kLongest, 1}}, lines.size(), positions.size()}};
     const Range height{0, lines.size()}, length{0, positions.size()};
     const int done = lines.begin - all.begin;
     if (operand.lines_are_rows) {

@@ -4,7 +4,7 @@ namespace instride::gemm::small {
 namespace {
 
 /// More splits than this leave their accumulators in the workspace.
-constexpr int kMostInCluster = 8;
+constexpr int kMaxInCluster = 8;
 
 /// As it starts, it stands for a GEMM that no one wave covers.
 struct Estimate {
@@ -20,7 +20,7 @@ void improve(Estimate& best, Shape shape, int splits, const DeviceFacts& device)
   const int steps = ceil_div(shape.k, kStepK);
   if (splits > steps) return;
   // Clusters of more than two blocks cannot cover the whole GPU.
-  const bool in_cluster = splits <= kMostInCluster;
+  const bool in_cluster = splits <= kMaxInCluster;
   const int room = splits > 2 && in_cluster ? device.sm_count * 3 / 4 : device.sm_count;
   for (const int rows : {64, 128}) {
     for (const int columns : {64, 128}) {
@@ -41,12 +41,12 @@ void improve(Estimate& best, Shape shape, int splits, const DeviceFacts& device)
 
 Estimate fastest(Shape shape, const DeviceFacts& device) {
   Estimate best;
-  for (int splits = 1; splits <= kMostInCluster; splits *= 2) improve(best, shape, splits, device);
+  for (int splits = 1; splits <= kMaxInCluster; splits *= 2) improve(best, shape, splits, device);
   for (const int side : {64, 128}) {
     const std::int64_t tiles =
         std::int64_t{ceil_div(shape.rows, side)} * ceil_div(shape.columns, side);
     const auto splits = static_cast<int>(device.sm_count / tiles);
-    if (splits > kMostInCluster) improve(best, shape, splits, device);
+    if (splits > kMaxInCluster) improve(best, shape, splits, device);
   }
   return best;
 }
@@ -54,7 +54,7 @@ Estimate fastest(Shape shape, const DeviceFacts& device) {
 }  // namespace
 
 bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
-  constexpr int kMostLines = 64 * 65535;  // A grid's y and z.
+  constexpr int kMaxLines = 64 * 65535;  // A grid's y and z.
   if (gemm.grouping != Grouping::none) return decline("the GEMM is grouped");
   if (gemm.a_quant || gemm.b_quant) return decline("an operand is quantised");
   if (gemm.epilogue_kind != Epilogue::store || gemm.beta != 0 || gemm.bias.present()) {
@@ -62,13 +62,13 @@ bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
   }
   if (gemm.out.dtype == DType::float32) return decline("out is float32");
   if (gemm.rows == 0 || gemm.columns == 0 || gemm.k == 0) return decline("M, N or K is 0");
-  return max(gemm.rows, gemm.columns) <= kMostLines || decline("M or N is above ", kMostLines);
+  return max(gemm.rows, gemm.columns) <= kMaxLines || decline("M or N is above ", kMaxLines);
 }
 
 bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
   // Past this the persistent kernel's larger tiles make up for its start.
-  constexpr int kMostClocks = 50000;
-  return fastest(gemm.callers_shape(), device).clocks <= kMostClocks ||
+  constexpr int kMaxClocks = 50000;
+  return fastest(gemm.callers_shape(), device).clocks <= kMaxClocks ||
          decline("the GEMM is too large for one short wave on ", device.sm_count, " SMs");
 }
 
@@ -80,7 +80,7 @@ KernelConfig configure(const Gemm& gemm, const DeviceFacts& device) {
     improve(best, {gemm.rows, gemm.columns, gemm.k}, best.splits, device);
   }
   const Tiling tiling{best.tile_columns, best.tile_rows, 64, 64, 64, device.sm_count};
-  if (best.splits > kMostInCluster) return {.tiling = tiling, .splits = best.splits};
+  if (best.splits > kMaxInCluster) return {.tiling = tiling, .splits = best.splits};
   return {.tiling = tiling, .cluster_splits = best.splits};
 }
 

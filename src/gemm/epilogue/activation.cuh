@@ -43,7 +43,7 @@ struct Activated {
     if constexpr (Form != GluForm::simple) {
       x = at_most(gate, glu.high);
       y = at_least(at_most(up, glu.high), glu.low);
-      const float bend = fminf(glu.cubic * x * x, Glu::kMostBend);
+      const float bend = fminf(glu.cubic * x * x, Glu::kMaxBend);
       rate = fmaf(-kLog2E, bend, rate);
       slope = fmaf(3, bend, slope);
     }

@@ -10,7 +10,7 @@ namespace instride::gemm {
 /// tanh-GELU is the case with `cubic`. Not gated: h = max(c, 0)^2.
 struct Glu {
   /// A bound on cubic * x^2, long after the sigmoid is flat, which keeps its derivative finite.
-  static constexpr float kMostBend = 1e30F;
+  static constexpr float kMaxBend = 1e30F;
 
   bool gated = true;
   float slope = 1, cubic = 0, shift = 0;

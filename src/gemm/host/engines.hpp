@@ -13,7 +13,7 @@ namespace instride::gemm {
 inline constexpr int kMaxGpuExperts = 8192;
 
 /// GPU engines number a GEMM's tiles with an int. For each GEMM this is at most 2^30.
-inline double most_gpu_tiles(const Gemm& gemm, const Groups& groups) {
+inline double max_gpu_tiles(const Gemm& gemm, const Groups& groups) {
   const double tiles = (gemm.rows / 64.0 + 1) * (gemm.columns / 64.0 + 1);
   if (gemm.grouping == Grouping::k) return tiles * groups.count;
   return tiles + (gemm.columns / 64.0 + 1) * groups.count;

@@ -47,7 +47,7 @@ struct GpuWorkspace {
   std::size_t bytes = 0;
   int *counts = nullptr, *ends = nullptr, *counters = nullptr;
   bool* faulty = nullptr;
-  std::array<int*, kMostGemms> tile_ends{};
+  std::array<int*, kMaxGemms> tile_ends{};
   unsigned* maxima = nullptr;
   float* dprob_parts = nullptr;
   void* results = nullptr;  ///< Of the one GEMM whose epilogue is a kernel of its own.

@@ -11,7 +11,7 @@ inline constexpr std::size_t kIntermediateAlignment = 128;
 
 /// A matrix whose rows are contiguous and `row` elements apart.
 inline Matrix row_major(void* data, DType dtype, int rows, int columns, std::int64_t row) {
-  return {data, dtype, rows, columns, 0, rows > 1 ? row : 0, columns > 1 ? 1 : 0};
+  return {{data, dtype, {0, rows > 1 ? row : 0, columns > 1 ? 1 : 0}}, rows, columns};
 }
 
 /// The bytes from one row of an intermediate to the next.

@@ -91,7 +91,7 @@ constexpr const char* kSplitKReduce = "split_k_reduce";
 
 void force_variants(const GemmKernel& kernel, const Gemm& gemm, const Site& site,
                     KernelConfig& config) {
-  constexpr int kMostSplits = 64, kMostResults = 1 << 24;
+  constexpr int kMaxSplits = 64, kMaxResults = 1 << 24;
   const auto is_forced = [&](const char* name) {
     return std::ranges::find(site.forced_kernels, name) != site.forced_kernels.end();
   };
@@ -99,15 +99,15 @@ void force_variants(const GemmKernel& kernel, const Gemm& gemm, const Site& site
   for (const Variant& variant : kernel.variants) {
     if (!is_forced(variant.name)) continue;
     if (variant.cluster_splits == 0) {
-      config.tiling.most_rows = variant.tile_rows;
+      config.tiling.max_rows = variant.tile_rows;
       config.tiling.columns = variant.tile_columns;
     } else if (variant.cluster_splits <= steps) {
       config = {config.tiling, 1, variant.cluster_splits};
     }
   }
   if (is_forced(kSplitKReduce) && gemm.grouping == Grouping::none && steps > 1 &&
-      result_count(gemm) <= kMostResults) {
-    config = {config.tiling, min(steps, kMostSplits), 1};
+      result_count(gemm) <= kMaxResults) {
+    config = {config.tiling, min(steps, kMaxSplits), 1};
   }
 }
 
@@ -115,7 +115,7 @@ void name_variants(const GemmKernel& kernel, const KernelConfig& config, Choice&
   const Tiling& tiling = config.tiling;
   for (const Variant& variant : kernel.variants) {
     if (variant.cluster_splits == config.cluster_splits ||
-        (variant.tile_rows == tiling.most_rows && variant.tile_columns == tiling.columns)) {
+        (variant.tile_rows == tiling.max_rows && variant.tile_columns == tiling.columns)) {
       explained.kernels.emplace_back(variant.name);
     }
   }

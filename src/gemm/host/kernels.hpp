@@ -33,7 +33,7 @@ struct ProgramKernels {
   };
 
   Engine engine = Engine::cpu;
-  std::array<OfGemm, kMostGemms> of_gemm;
+  std::array<OfGemm, kMaxGemms> of_gemm;
 };
 
 /// `explained` may be null.

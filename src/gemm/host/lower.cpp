@@ -16,13 +16,11 @@ Matrix matrix_along(const Tensor& tensor, int group, int row, int column) {
   const int rows = size_of(tensor, row);
   const int columns = size_of(tensor, column);
   if (is_empty(tensor)) return row_major(stand_in(), tensor.dtype, rows, columns, 0);
-  return {data_of(tensor),
-          tensor.dtype,
+  return {{data_of(tensor),
+           tensor.dtype,
+           {stride_at(tensor, group), stride_at(tensor, row), stride_at(tensor, column)}},
           rows,
-          columns,
-          stride_at(tensor, group),
-          stride_at(tensor, row),
-          stride_at(tensor, column)};
+          columns};
 }
 
 constexpr int kNoAxis = -Tensor::kMaxRank;
@@ -109,7 +107,7 @@ class Builder {
     if (q == nullptr) return input(name, std::get<Tensor>(operand));
     const Tensor values = values_of(operand, program_.dtype);
     return {name,
-            {stand_in(), program_.dtype, size_of(values, -2), size_of(values, -1)},
+            {{stand_in(), program_.dtype}, size_of(values, -2), size_of(values, -1)},
             size_of(values, -3),
             q};
   }
@@ -137,8 +135,8 @@ class Builder {
     const Routing routing{.tokens = ids.rows,
                           .choices = ids.columns,
                           .ids = ids.data,
-                          .token_stride = ids.row,
-                          .choice_stride = ids.column,
+                          .token_stride = ids.row_stride(),
+                          .choice_stride = ids.column_stride(),
                           .wide = ids.dtype == DType::int64,
                           .weights = matrix_of(t.probs),
                           .offsets = carver_.array<int>(experts),
@@ -281,7 +279,7 @@ class Builder {
                        BlockAxis k_axis) {
     if (input.given != nullptr) quantized = lower_operand(*input.given, k_axis, program_, carver_);
     if (input.copy != nullptr) quantized = QuantizedOperand{*input.copy};
-    return quantized ? Matrix{stand_in(), program_.dtype, input.matrix.rows, input.matrix.columns}
+    return quantized ? Matrix{{stand_in(), program_.dtype}, input.matrix.rows, input.matrix.columns}
                      : input.matrix;
   }
 

@@ -14,7 +14,7 @@ struct Lowered {
   };
 
   Program program;
-  std::array<Transposed, kMostGemms> transposed;
+  std::array<Transposed, kMaxGemms> transposed;
   /// The front of the workspace, wherever that starts. The engine's own part follows it.
   std::size_t intermediate_bytes = 0;
 };

@@ -18,7 +18,9 @@ quant::Groups groups_of(Program& program, Carver& carver) {
 
 void set_values(Problem& p, const Matrix& values, BlockAxis axis) {
   const Matrix lines = axis == BlockAxis::row ? values : values.transposed();
-  quant::set_values(p, values.dtype, {values.data, values.group, lines.row, lines.column});
+  quant::set_values(
+      p, values.dtype,
+      {values.data, values.group_stride(), lines.row_stride(), lines.column_stride()});
 }
 
 /// Exchanges the two axes of a problem in squares.

@@ -15,37 +15,40 @@ bool addresses(const char* name, const Matrix& matrix, Need need, std::int64_t m
   const int bytes = element_bytes(matrix.dtype);
   const char* member = bytes == 1 ? ".data" : "";
   // A line of one element is contiguous.
-  const std::int64_t along_rows = matrix.columns > 1 ? matrix.column : 1;
-  const std::int64_t along_columns = matrix.rows > 1 ? matrix.row : 1;
+  const std::int64_t along_rows = matrix.columns > 1 ? matrix.column_stride() : 1;
+  const std::int64_t along_columns = matrix.rows > 1 ? matrix.row_stride() : 1;
   const auto has_rows = [&](Decline say) {
     return are_aligned({.tensor = name,
                         .data = matrix.data,
                         .kind = "rows",
                         .along = {"last", along_rows},
-                        .across = {{"row", matrix.row}, {"group", matrix.group}},
+                        .across = {{"row", matrix.row_stride()}, {"group", matrix.group_stride()}},
                         .element_bytes = bytes,
                         .member = member},
                        max_stride, say);
   };
   const auto has_columns = [&](Decline say) {
-    return are_aligned({.tensor = name,
-                        .data = matrix.data,
-                        .kind = "columns",
-                        .along = {"second-last", along_columns},
-                        .across = {{"column", matrix.column}, {"group", matrix.group}},
-                        .element_bytes = bytes,
-                        .member = member},
-                       max_stride, say);
+    return are_aligned(
+        {.tensor = name,
+         .data = matrix.data,
+         .kind = "columns",
+         .along = {"second-last", along_columns},
+         .across = {{"column", matrix.column_stride()}, {"group", matrix.group_stride()}},
+         .element_bytes = bytes,
+         .member = member},
+        max_stride, say);
   };
   if (need != Need::either) return need == Need::rows ? has_rows(decline) : has_columns(decline);
 
   if (has_rows(decline.silently()) || has_columns(decline.silently())) return true;
   if (along_rows != 1 && along_columns != 1) {
-    return decline.layout(name, name, member, " has strides ", matrix.row, " and ", matrix.column,
+    return decline.layout(name, name, member, " has strides ", matrix.row_stride(), " and ",
+                          matrix.column_stride(),
                           " along its last two axes; the engine needs 1 along either");
   }
   // The reason concerns the order in which the caller stored it.
-  return matrix.row == 1 && matrix.column != 1 ? has_columns(decline) : has_rows(decline);
+  return matrix.row_stride() == 1 && matrix.column_stride() != 1 ? has_columns(decline)
+                                                                 : has_rows(decline);
 }
 
 /// One side of a GEMM, in the orientation of the tensor that it is named after.
@@ -63,8 +66,8 @@ struct CallerOperand {
   Matrix data() const {
     const quant::Problem& p = quantized->problem;
     const auto bytes = static_cast<int>(quant::line_bytes(p.format, p.length));
-    const Matrix lines{p.data.data,  DType::uint8, p.lines,     bytes,
-                       p.data.stack, p.data.line,  p.data.along};
+    const Matrix lines{
+        {p.data.data, DType::uint8, {p.data.stack, p.data.line, p.data.along}}, p.lines, bytes};
     return k_is_last ? lines : lines.transposed();
   }
 

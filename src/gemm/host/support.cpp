@@ -35,19 +35,19 @@ bool takes(const Support& support, const Request& request, Decline decline) {
 
 /// The other half of what a workspace may span is more than any engine's own part.
 bool holds_intermediates(const Lowered& call, Decline decline) {
-  constexpr std::size_t kMostBytes = kMaxSpanBytes / 2;
-  return call.intermediate_bytes <= kMostBytes ||
+  constexpr std::size_t kMaxBytes = kMaxSpanBytes / 2;
+  return call.intermediate_bytes <= kMaxBytes ||
          decline("the intermediates take ", call.intermediate_bytes,
-                 " bytes of workspace; the limit is ", kMostBytes);
+                 " bytes of workspace; the limit is ", kMaxBytes);
 }
 
 /// Of quantisations that share a launch, which has a block for each tile.
 template <class... Problems>
 bool counts_copies(Decline decline, const Problems&... copies) {
-  constexpr std::int64_t kMostTiles = std::numeric_limits<int>::max();
+  constexpr std::int64_t kMaxTiles = std::numeric_limits<int>::max();
   const std::int64_t tiles = (std::int64_t{copies ? max(copies->tiles, 1) : 0} + ...);
-  return tiles <= kMostTiles || decline("the quantised copies have ", tiles,
-                                        " tiles of 128 by 128 together; the limit is ", kMostTiles);
+  return tiles <= kMaxTiles || decline("the quantised copies have ", tiles,
+                                       " tiles of 128 by 128 together; the limit is ", kMaxTiles);
 }
 
 /// The GEMMs' tiles do not bound this when tokens have no choices.
@@ -65,7 +65,7 @@ bool counts(const Support& support, const Program& program, Decline decline) {
     return decline("w1 has ", groups, " experts; with expert_ids the limit is ", kMaxGpuExperts);
   }
   for (const Gemm& gemm : program.gemms()) {
-    const double tiles = most_gpu_tiles(gemm, program.groups);
+    const double tiles = max_gpu_tiles(gemm, program.groups);
     if (tiles > kMaxGpuTiles) {
       return decline("the product of ", gemm.a_name, " and ", gemm.b_name, " has up to ",
                      static_cast<std::uint64_t>(std::min(tiles, 0x1p63)),

@@ -9,7 +9,7 @@ namespace instride::gemm {
 struct Support {
   Engine engine;
   bool takes_float32;
-  bool has_gpu_limits;  ///< See `kMaxGpuExperts` and `most_gpu_tiles`.
+  bool has_gpu_limits;  ///< See `kMaxGpuExperts` and `max_gpu_tiles`.
   /// When set, a and b follow sm90's layout rules, with strides from 0 up to this.
   std::optional<std::int64_t> max_aligned_stride;
   int preferred_row_bytes;

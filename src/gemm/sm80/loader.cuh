@@ -47,7 +47,7 @@ class Loader {
       for (int i = 0; i < used; ++i) copy_any(panels[i], first_line(i), k);
       return;
     }
-    const std::int64_t offset = side_.operand.mn_major ? k * m.row : k;
+    const std::int64_t offset = side_.operand.mn_major ? k * m.row_stride() : k;
     const std::uint32_t target = panels->address() + panels->offset(own_row(), own_chunk());
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) {
@@ -74,17 +74,18 @@ class Loader {
     const int first_row = side_.operand.mn_major ? k : line;
     const int row_end = side_.operand.mn_major ? side_.k_end : side_.line_end;
     const int column = side_.operand.mn_major ? line : k;
-    const RowFormat format{column < 0 ? 0 : m.columns - column, m.column, m.has_aligned_rows()};
+    const RowFormat format{column < 0 ? 0 : m.columns - column, m.column_stride(),
+                           m.has_aligned_rows()};
     const T* start = m.at<T>(side_.tile.group, 0, column);
-    if (!format.aligned && m.column == 1 && tokens == nullptr) {
-      return copy_unaligned(panel, start + (side_.tile.k_origin + first_row) * m.row, m.row,
-                            {-first_row, row_end - first_row}, format.columns);
+    if (!format.aligned && m.column_stride() == 1 && tokens == nullptr) {
+      return copy_unaligned(panel, start + (side_.tile.k_origin + first_row) * m.row_stride(),
+                            m.row_stride(), {-first_row, row_end - first_row}, format.columns);
     }
     block_copy<kThreads>(panel, format, [&](int index) {
       const bool present = first_row + index >= 0 && first_row + index < row_end;
       int row = side_.tile.k_origin + first_row + index;
       if (present && tokens != nullptr) row = tokens[row];
-      return GlobalRow<const T>{start + row * m.row, present};
+      return GlobalRow<const T>{start + row * m.row_stride(), present};
     });
   }
 

@@ -23,11 +23,11 @@ inline Status map_out(QuantizedParams& params) {
   const auto is_mapped = [](std::int64_t stride) { return stride >= 0 && stride <= kMaxStride; };
   params.stores_boxes = epilogue.epilogue_kind == Epilogue::store && epilogue.aligned &&
                         epilogue.beta == 0 && out.dtype != DType::float32 && out.columns % 8 == 0 &&
-                        is_mapped(out.row) && is_mapped(out.group);
+                        is_mapped(out.row_stride()) && is_mapped(out.group_stride());
   if (!params.stores_boxes) return {};
-  const MapAxis groups{max(params.work.schedule.groups, 1), out.group, 1};
+  const MapAxis groups{max(params.work.schedule.groups, 1), out.group_stride(), 1};
   return make_tensor_map(params.out, out.data, {out.columns},
-                         {{{out.rows, out.row, 64}, groups, {1, 0, 1}}});
+                         {{{out.rows, out.row_stride(), 64}, groups, {1, 0, 1}}});
 }
 
 /// The GEMM's alpha over nvfp4's tensor scales.

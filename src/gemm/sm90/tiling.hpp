@@ -6,7 +6,7 @@
 
 namespace instride::gemm::sm90 {
 
-inline constexpr int kMostRows = 256, kUnit = 8, kTransposedUnit = 64;
+inline constexpr int kMaxRows = 256, kUnit = 8, kTransposedUnit = 64;
 
 /// The step of the kernels for quantised operands, unless a block is longer.
 inline constexpr int kQuantizedStepK = 128;
@@ -22,12 +22,12 @@ inline bool is_fp8_block(const Gemm& gemm) {
 }
 
 inline Tiling tiling(const Gemm& gemm, const DeviceFacts& device) {
-  Tiling tiling{2 * kBlockColumns, kMostRows,       kUnit,
+  Tiling tiling{2 * kBlockColumns, kMaxRows,        kUnit,
                 2 * kUnit,         kTransposedUnit, clusters_of(device)};
   if (!gemm.b_quant) return tiling;
   tiling.step_k = max(kQuantizedStepK, gemm.b_quant->problem.block.value());
   tiling.copies = !is_fp8_block(gemm) && !quant::is_gguf(gemm.b_quant->problem.format);
-  tiling.unit = tiling.gathered_unit = is_fp8_block(gemm) ? kMostRows / 2 : kCopyBlock;
+  tiling.unit = tiling.gathered_unit = is_fp8_block(gemm) ? kMaxRows / 2 : kCopyBlock;
   return tiling;
 }
 

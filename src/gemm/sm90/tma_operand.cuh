@@ -14,12 +14,12 @@ inline Status map_operand(CUtensorMap& map, const Operand& operand, const Work& 
   // With K = 0 nothing is read, and the operand may have no memory.
   const auto mapped = reinterpret_cast<std::uintptr_t>(work.epilogue.out.data) / 16 * 16;
   const Matrix m =
-      schedule.k > 0 ? operand.matrix : Matrix{reinterpret_cast<void*>(mapped), {}, 1, 1};
+      schedule.k > 0 ? operand.matrix : Matrix{{reinterpret_cast<void*>(mapped), {}}, 1, 1};
   const MapAxis outer = schedule.grouping == Grouping::k
-                            ? MapAxis{m.rows, m.row, 1}
-                            : MapAxis{max(schedule.groups, schedule.splits), m.group, 1};
-  return make_tensor_map(map, m.data, {m.columns}, {{{m.rows, m.row, box_rows}, outer, {1, 0, 1}}},
-                         true);
+                            ? MapAxis{m.rows, m.row_stride(), 1}
+                            : MapAxis{max(schedule.groups, schedule.splits), m.group_stride(), 1};
+  return make_tensor_map(map, m.data, {m.columns},
+                         {{{m.rows, m.row_stride(), box_rows}, outer, {1, 0, 1}}}, true);
 }
 
 /// From one thread: this block's half of the boxes for one step of a's `rows`, for both blocks.

@@ -21,7 +21,7 @@ namespace {
 
 using namespace device;
 
-constexpr int kPanels = 24, kMostStages = 8;
+constexpr int kPanels = 24, kMaxStages = 8;
 
 struct Side {
   bool mn_major;
@@ -45,7 +45,7 @@ struct Storage {
     Tile64<T> panels[kPanels];
     float4 acc[8][Columns / 8][32];
   };
-  Pipeline<kMostStages> pipeline;
+  Pipeline<kMaxStages> pipeline;
 };
 
 struct Place {
@@ -64,7 +64,7 @@ struct Place {
 template <class Shared>
 INSTRIDE_DEVICE void load(const Params& p, Shared& shared, const Place& place) {
   const int bytes = (p.a.panels * p.a.box_rows + p.b.panels * p.b.box_rows) * kPanelRowBytes;
-  PipelineState<kMostStages> state;
+  PipelineState<kMaxStages> state;
 #pragma unroll 1
   for (int step = place.steps.begin; step < place.steps.end; ++step) {
     Barrier& full = shared.pipeline.acquire(state);
@@ -87,7 +87,7 @@ INSTRIDE_DEVICE void load(const Params& p, Shared& shared, const Place& place) {
 template <bool TransposedA, bool TransposedB, class T, int Columns>
 INSTRIDE_DEVICE void main_loop(Accumulator<Columns> (&acc)[2], const Params& p,
                                Storage<T, Columns>& shared, int steps, int warpgroup) {
-  PipelineState<kMostStages> state, previous;
+  PipelineState<kMaxStages> state, previous;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     shared.pipeline.wait(state);
@@ -198,7 +198,7 @@ Status map_side(CUtensorMap& map, Side& side, const Operand& operand, int lines)
   const Matrix& m = operand.matrix;
   side = {operand.mn_major, lines / 64, operand.mn_major ? 64 : min(m.rows, 64)};
   return make_tensor_map(map, m.data, {m.columns},
-                         {{{m.rows, m.row, side.box_rows}, {1, 0, 1}, {1, 0, 1}}}, true);
+                         {{{m.rows, m.row_stride(), side.box_rows}, {1, 0, 1}, {1, 0, 1}}}, true);
 }
 
 }  // namespace
@@ -207,18 +207,18 @@ template <DType Type>
 Status launch_gemm(const KernelCall& call, const Launch& launch) {
   using T = ElementOf<Type>;
   const auto& [work, gemm, config] = call;
-  const int rows = config.tiling.most_rows, columns = config.tiling.columns;
+  const int rows = config.tiling.max_rows, columns = config.tiling.columns;
   const int splits = config.splits * config.cluster_splits;
   Params p;
   INSTRIDE_TRY(map_side(p.a_map, p.a, work.a, rows));
   INSTRIDE_TRY(map_side(p.b_map, p.b, work.b, columns));
-  p.stages = min(kPanels / (p.a.panels + p.b.panels), kMostStages);
+  p.stages = min(kPanels / (p.a.panels + p.b.panels), kMaxStages);
   p.steps = ceil_div(gemm.k, kStepK) / splits;
   p.longer_splits = ceil_div(gemm.k, kStepK) % splits;
   p.cluster = config.cluster_splits;
   p.alpha = work.epilogue.alpha;
   p.out = work.epilogue.out;
-  p.format = {p.out.columns, p.out.column, p.out.has_aligned_rows()};
+  p.format = {p.out.columns, p.out.column_stride(), p.out.has_aligned_rows()};
   const Grid grid{dim3(splits, ceil_div(gemm.columns, columns), ceil_div(gemm.rows, rows)),
                   2 * rows + 32, kHopperBytes<Storage<T, 128>>, true, p.cluster};
   Status launched = columns == 64 ? launch_kernel<gemm_kernel<T, 64>>(grid, p, launch)

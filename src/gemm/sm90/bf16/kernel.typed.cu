@@ -80,7 +80,7 @@ class Consumer {
     static constexpr bool kDividesRows = DividesRows;
     static constexpr bool kTransposedA = TransposedA, kTransposedB = TransposedB;
     static constexpr int kStep = TransposedA ? kTransposedUnit : kUnit;
-    static constexpr int kMost = DividesRows ? kHalfRows : kMostRows;
+    static constexpr int kMaxWidth = DividesRows ? kHalfRows : kMaxRows;
   };
 
   /// Turns the GEMM's flags into a `Layout`, one at a time.
@@ -88,7 +88,7 @@ class Consumer {
   INSTRIDE_DEVICE void multiply(Accumulators& acc, int rows) {
     if constexpr (sizeof...(Known) == 3) {
       using As = Layout<Known...>;
-      with_width<As::kStep, As::kMost>(rows, [&]<int Rows>() { main_loop<As, Rows>(acc); });
+      with_width<As::kStep, As::kMaxWidth>(rows, [&]<int Rows>() { main_loop<As, Rows>(acc); });
     } else {
       const bool flags[] = {params_.divides_rows, params_.work.a.mn_major, params_.work.b.mn_major};
       flags[sizeof...(Known)] ? multiply<Known..., true>(acc, rows)
@@ -113,7 +113,7 @@ class Consumer {
   template <class As, int Rows>
   INSTRIDE_DEVICE void main_loop(Accumulators& acc) {
     bool releases = false;
-    PipelineState<kMostStages> previous;
+    PipelineState<kMaxStages> previous;
 #pragma unroll 1
     do {
       shared_.stage_pipeline.wait(state_);
@@ -163,7 +163,7 @@ class Consumer {
     float* const own[2] = {&shared_.subtile.wide_at(acc->column(0), 16 * warp_ + acc->row(0)),
                            &shared_.subtile.wide_at(acc->column(0), 16 * warp_ + acc->row(1))};
 #pragma unroll
-    for (int first = 0; first < kMostRows; first += kRows) {
+    for (int first = 0; first < kMaxRows; first += kRows) {
       if (first % kHalfRows >= rows[first / kHalfRows]) continue;
       shared_.subtile_pipeline.acquire(subtile_state_);
 #pragma unroll

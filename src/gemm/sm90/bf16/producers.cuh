@@ -94,12 +94,12 @@ class Gatherer {
 
   /// Whether `locate` serves the panel that starts at a column.
   static INSTRIDE_DEVICE bool is_plain(const Matrix& matrix, int column) {
-    return column >= 0 && column + 64 <= matrix.columns && matrix.row < 1u << 31;
+    return column >= 0 && column + 64 <= matrix.columns && matrix.row_stride() < 1u << 31;
   }
 
   INSTRIDE_DEVICE Sources locate(const Matrix& matrix, int column, const Tokens& tokens) const {
     const char* top = unhoisted(static_cast<const char*>(matrix.data) + 2u * column + 16 * chunk_);
-    const std::uint64_t row_bytes = unhoisted(2 * static_cast<std::uint32_t>(matrix.row));
+    const std::uint64_t row_bytes = unhoisted(2 * static_cast<std::uint32_t>(matrix.row_stride()));
     Sources sources;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

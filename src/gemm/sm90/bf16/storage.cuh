@@ -6,7 +6,7 @@
 
 namespace instride::gemm::sm90::bf16 {
 
-inline constexpr int kMostStages = 8;
+inline constexpr int kMaxStages = 8;
 inline constexpr int kGatherWarps = 2, kEpilogueWarps = kEpilogueThreads / 32;
 
 struct Params {
@@ -42,7 +42,7 @@ struct Params {
 /// shorter a GEMM's tiles, the more stages there are to cover the latency of memory.
 class StageState {
  public:
-  static constexpr int kPipelineBytes = 4 * (kBlockColumns + kMostRows) * kPanelRowBytes;
+  static constexpr int kPipelineBytes = 4 * (kBlockColumns + kMaxRows) * kPanelRowBytes;
   static constexpr int kSubtileBytes = sizeof(Subtile<Float16>);
 
   /// Every tile of a GEMM gives the same pipeline.
@@ -52,16 +52,16 @@ class StageState {
     const int room = kPipelineBytes + (params.one_tile_each ? kSubtileBytes : 0);
     stages_ = 4;
 #pragma unroll
-    for (int more = 5; more <= kMostStages; ++more) stages_ += more * bytes_ <= room ? 1 : 0;
+    for (int more = 5; more <= kMaxStages; ++more) stages_ += more * bytes_ <= room ? 1 : 0;
   }
 
-  INSTRIDE_DEVICE operator PipelineState<kMostStages>() const { return state_; }
+  INSTRIDE_DEVICE operator PipelineState<kMaxStages>() const { return state_; }
   INSTRIDE_DEVICE int stages() const { return stages_; }
   INSTRIDE_DEVICE int offset() const { return state_.stage() * bytes_; }
   INSTRIDE_DEVICE void advance() { state_.advance_within(stages_); }
 
  private:
-  PipelineState<kMostStages> state_;
+  PipelineState<kMaxStages> state_;
   int bytes_ = 0, stages_ = 0;
 };
 
@@ -70,9 +70,9 @@ struct Storage {
   alignas(1024) unsigned char stages[StageState::kPipelineBytes];
   Subtile<T> subtile;
   /// For the gathering threads: four passes, by row of a pass.
-  int4 tokens[kMostRows / 2 / 32][8];
+  int4 tokens[kMaxRows / 2 / 32][8];
   TileScheduler tiles;
-  Pipeline<kMostStages> stage_pipeline;
+  Pipeline<kMaxStages> stage_pipeline;
   Pipeline<1> subtile_pipeline;
 
   INSTRIDE_DEVICE Tile64<T>* b(const StageState& state) {

@@ -123,7 +123,7 @@ class TokenCopier {
   }
 
  private:
-  static constexpr int kPasses = kMostRows / 16;
+  static constexpr int kPasses = kMaxRows / 16;
 
   const int row_, chunk_, rows_;
   int left_;

@@ -197,7 +197,7 @@ class Consumer {
   Storage<T>& shared_;
   const int warp_;
   PipelineState<kAStages> a_state_;
-  PipelineState<kMostBStages> b_state_;
+  PipelineState<kMaxBStages> b_state_;
 };
 
 /// GGUF's formats have a kernel of their own, as the time to compile grows faster than a kernel
@@ -222,10 +222,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     } else if (warp == 2) {
       load_quantized_b(
           params, shared.tiles, shared.b_pipeline, params.b_stages,
-          [&](PipelineState<kMostBStages> at) {
-            return shared_address(shared.b_slabs(params, at));
-          },
-          [&](PipelineState<kMostBStages> at) {
+          [&](PipelineState<kMaxBStages> at) { return shared_address(shared.b_slabs(params, at)); },
+          [&](PipelineState<kMaxBStages> at) {
             return shared.b_scales(params, at).words[0] + lane_index();
           });
     } else if (params.a_source == Source::quantized && warp == 0) {

@@ -5,7 +5,7 @@
 
 namespace instride::gemm::sm90::dequant {
 
-inline constexpr int kAStages = 4, kAQuantStages = 2, kMostBStages = 8, kBRoom = 62 * 1024;
+inline constexpr int kAStages = 4, kAQuantStages = 2, kMaxBStages = 8, kBRoom = 62 * 1024;
 
 /// A stage of b is two slabs, and then their scales.
 constexpr int b_stage_bytes_of(Format format) {
@@ -13,7 +13,7 @@ constexpr int b_stage_bytes_of(Format format) {
 }
 
 constexpr int b_stages_of(Format format) {
-  return min(kBRoom / b_stage_bytes_of(format), kMostBStages);
+  return min(kBRoom / b_stage_bytes_of(format), kMaxBStages);
 }
 
 struct Params : QuantizedParams {
@@ -36,7 +36,7 @@ template <class T>
 struct Storage {
   /// a's quants take the last one.
   union AStage {
-    Tile64<T> panels[kMostRows / 64];
+    Tile64<T> panels[kMaxRows / 64];
     unsigned char quants[kAQuantStages][2][kSlabLines * kQuantizedStepK];
   };
 
@@ -47,17 +47,17 @@ struct Storage {
   TileScheduler tiles;
   Pipeline<kAStages> a_pipeline;
   Pipeline<kAQuantStages> a_quant_pipeline;
-  Pipeline<kMostBStages> b_pipeline;
+  Pipeline<kMaxBStages> b_pipeline;
 
   INSTRIDE_DEVICE unsigned char* a_quant(PipelineState<kAQuantStages> at) {
     return a[kAStages - 1].quants[at.stage()][0];
   }
 
-  INSTRIDE_DEVICE unsigned char* b_slabs(const Params& params, PipelineState<kMostBStages> at) {
+  INSTRIDE_DEVICE unsigned char* b_slabs(const Params& params, PipelineState<kMaxBStages> at) {
     return b + at.stage() * params.b_stage_bytes;
   }
 
-  INSTRIDE_DEVICE StepScales& b_scales(const Params& params, PipelineState<kMostBStages> at) {
+  INSTRIDE_DEVICE StepScales& b_scales(const Params& params, PipelineState<kMaxBStages> at) {
     return *reinterpret_cast<StepScales*>(b_slabs(params, at) + 2 * params.b_quant.slab_bytes);
   }
 

@@ -28,7 +28,7 @@ template <class T>
 struct Storage {
   struct Stage {
     SharedTile<Fp8, kBlockColumns, kPanelRowBytes> b;
-    Tile64<Fp8> a[kMostRows / kSlabLines];
+    Tile64<Fp8> a[kMaxRows / kSlabLines];
   };
 
   Stage stages[kStages];
