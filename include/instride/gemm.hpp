@@ -1,4 +1,4 @@
-// Matrix products, dense and grouped, and the mixture-of-experts MLP.
+// GEMMs, dense and grouped, and the mixture-of-experts (MoE) MLP.
 //
 // `offsets` is (G,) int32 or int64, on the device: the end of each group. From the first offset
 // that falls or lies outside its axis on, the results of every group and row are NaN. Shapes are
@@ -15,18 +15,18 @@ namespace instride {
 /// `columns` elements at full speed. Any other stride gives right results too.
 Result<std::int64_t> preferred_row_stride(Device device, DType dtype, std::int64_t columns);
 
-/// One side of a product. A quantised one stands for its values, in the same logical shape, and is
-/// fastest when its blocks run along the axis that is summed over. It has offsets only where the
-/// groups divide that axis, and they are then the call's own.
+/// An operand of a GEMM. A quantised one stands for its values, in the same logical shape, and is
+/// fastest when its blocks run along K. It has offsets only where the groups divide K, and they are
+/// then the call's own.
 using Factor = std::variant<Tensor, Quantized>;
 
 struct MatmulDescription {
   Device device;
   DType dtype = DType::bfloat16;      ///< Of `a` and `b`, or of their values.
   std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
-  /// Each factor that is not yet quantised is quantised first, in blocks along the summed axis that
-  /// restart at each group. In `fp8_block` a weight has squares. `b` is one, unless the groups
-  /// divide the summed axis, which needs an 8-bit format.
+  /// Each operand that is not yet quantised is quantised first, in blocks along K that restart at
+  /// each group. In `fp8_block` a weight has squares. `b` is one, unless the groups divide K, which
+  /// needs an 8-bit format.
   std::optional<Format> precision = {};
 };
 
@@ -35,7 +35,7 @@ struct MatmulDescription {
 ///     offsets   a       b          out        bias    dbias   probs
 ///     absent    (M, K)  (K, N)     (M, N)     (N,)            (M,)
 ///     of M      (M, K)  (G, K, N)  (M, N)     (G, N)          (M,)    Rows of no group become 0.
-///     of K      (M, K)  (K, N)     (G, M, N)          (G, N)  (K,)    A weight's gradient.
+///     of K      (M, K)  (K, N)     (G, M, N)          (G, N)  (K,)    A wgrad.
 ///
 /// `out`, `bias`, `dbias` and `probs` are float32 or a's type. With `beta` 0 no output is read.
 struct MatmulTensors {
@@ -67,8 +67,8 @@ struct MlpDescription {
   std::optional<std::int64_t> interleave = {};
   std::optional<float> limit = {};
   std::optional<Engine> engine = {};
-  /// As in `MatmulDescription`, for every product. The activations and the gradient of c are
-  /// rounded to `dtype` before they are quantised. A backward needs an 8-bit format.
+  /// As in `MatmulDescription`, for every GEMM. The activations and the gradient of c are rounded
+  /// to `dtype` before they are quantised. A backward needs an 8-bit format.
   std::optional<Format> precision = {};
 };
 
@@ -76,7 +76,7 @@ struct MlpDescription {
 ///
 /// Exactly one of `offsets` and `expert_ids` is given. With `expert_ids` a row of `x` is a token,
 /// and its row of `out` is the sum over its experts. `probs` and the biases are float32 or x's
-/// type. Backward sums over the other axis of each factor, so it may be given other quantised
+/// type. Backward sums over the other axis of each operand, so it may be given other quantised
 /// copies than forward was.
 struct MlpTensors {
   Factor x;    ///< (M, H)
@@ -89,8 +89,8 @@ struct MlpTensors {
   std::optional<Tensor> probs = {};  ///< (M,), or (M, k) with `expert_ids`. Default: 1.
   std::optional<Tensor> b1 = {};     ///< (G, 2I)
   std::optional<Tensor> b2 = {};     ///< (G, H)
-  /// (M, 2I): written by forward if given, and needed by backward. With `expert_ids` it is
-  /// (M * k, 2I), ordered by expert and then by token, and rows past the last are left untouched.
+  /// (M, 2I): written by forward if given, and needed by backward. With `expert_ids` it is (M * k,
+  /// 2I), ordered by expert and then by token, and rows past the last are left untouched.
   std::optional<Tensor> c = {};
 };
 
@@ -112,7 +112,7 @@ struct QuantizedCopies {
   std::optional<Quantized> columns = {};  ///< Blocks down each column, with the call's offsets.
 };
 
-/// The MLP's first product alone: c = x * w1 + b1;  a = probs * activation(c).
+/// The MLP's first GEMM alone: c = x * w1 + b1;  a = probs * activation(c).
 struct GluTensors {
   Factor x, w1;
   Tensor offsets;
@@ -123,7 +123,7 @@ struct GluTensors {
   QuantizedCopies a_copies = {};
 };
 
-/// The first product of the MLP's backward alone: dout * transpose(w2), through the activation.
+/// The first dgrad of the MLP's backward alone: dout * transpose(w2), through the activation.
 struct GluBackwardTensors {
   Factor dout, w2;
   Tensor offsets, c;

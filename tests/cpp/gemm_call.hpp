@@ -1,5 +1,5 @@
-// Small valid calls of the GEMM family for tests to change: float32 on the CPU, with every
-// optional tensor. Outputs start as `kUntouched`.
+// Small valid calls of the GEMM family for tests to change: float32 on the CPU, with every optional
+// tensor. Outputs start as `kUntouched`.
 #pragma once
 
 #include <instride/gemm.hpp>

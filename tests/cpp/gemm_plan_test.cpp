@@ -42,7 +42,7 @@ std::int64_t group_of(const Tensor& offsets, std::int64_t row) {
   return std::upper_bound(ends, ends + GemmCall::kGroups, row) - ends;
 }
 
-TEST(MatmulPlan, ComputesDenseProductsAndThoseSplitByRows) {
+TEST(MatmulPlan, ComputesDenseGemmsAndThoseGroupedAlongM) {
   constexpr std::int64_t kM = 21, kK = 9, kN = 5;
   for (const Form form : {Form::dense, Form::m_grouped}) {
     Matmul call(form, kM, kK, kN);
@@ -283,7 +283,7 @@ TEST(MlpPlan, TakesAnyOtherSizeOfZero) {
   }
 }
 
-TEST(GluPlans, ComputeTheFirstProductOfEachDirection) {
+TEST(GluPlans, ComputeTheFirstGemmOfEachDirection) {
   Mlp call(Rows::grouped);
   const PlainMlp exact(call);
   ASSERT_TRUE(succeeded(call.run_glu()));

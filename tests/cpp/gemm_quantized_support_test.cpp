@@ -104,7 +104,7 @@ TEST_F(QuantizedSupport, Sm90NeedsBlocksAlongTheDepthAndAlignedData) {
   EXPECT_EQ(answer(matmul(a, b)), "sm90");
   EXPECT_EQ(answer(matmul(transposed(b), transposed(like({64, 64}, Format::nvfp4, kRow)))), "sm90");
   EXPECT_EQ(answer(matmul(a, transposed(b))),
-            "b has blocks along its last axis; the engine needs them along the summed one, the "
+            "b has blocks along its last axis; the engine needs them along K, the "
             "second-last");
   EXPECT_EQ(declined.at(0).operand, "b");
   EXPECT_TRUE(answer(matmul(transposed(b), a)).starts_with("a is quantised but b is not"));
@@ -113,7 +113,7 @@ TEST_F(QuantizedSupport, Sm90NeedsBlocksAlongTheDepthAndAlignedData) {
   EXPECT_EQ(answer(matmul(transposed(like({64, 64}, Format::mxfp4, kColumn)), b)),
             "a.data has stride 64 along its last axis; the engine needs 1");
   EXPECT_EQ(answer(matmul(strided({8, 63}, {64, 1}), like({63, 64}, Format::mxfp4, kColumn))),
-            "b has 63 elements along the summed axis; in mxfp4 the engine needs an even number");
+            "b has 63 elements along K; in mxfp4 the engine needs an even number");
 }
 
 TEST_F(QuantizedSupport, Sm90TakesGgufForAWeightThatIsContiguousAlongTheDepth) {
@@ -125,7 +125,7 @@ TEST_F(QuantizedSupport, Sm90TakesGgufForAWeightThatIsContiguousAlongTheDepth) {
             "b.data has stride 64 along its second-last axis; the engine needs 1");
 }
 
-TEST_F(QuantizedSupport, Sm90NeedsBothFactorsOfAWeightsGradientInGroups) {
+TEST_F(QuantizedSupport, Sm90NeedsBothOperandsOfAWgradInGroups) {
   const Quantized rows = like({200, 64}, Format::fp8_block, kColumn, offsets);
   const Tensor unquantized = compact({200, 64});
   EXPECT_EQ(answer(matmul(transposed(rows), rows, offsets)), "sm90");
@@ -149,7 +149,7 @@ TEST_F(QuantizedSupport, ReasonsAboutTheMlpAreInTheCallersOrientation) {
   t.w1 = like({4, 64, 64}, Format::mxfp8, kColumn);
   EXPECT_EQ(answer(forward(t)), "sm90");
   EXPECT_EQ(answer(backward(t, all)),
-            "w1 has blocks along its second-last axis; the engine needs them along the summed one, "
+            "w1 has blocks along its second-last axis; the engine needs them along K, "
             "the last");
   t.x = like({100, 64}, Format::mxfp8, kRow);
   EXPECT_TRUE(answer(forward(t)).starts_with("x is quantised; with expert_ids"));

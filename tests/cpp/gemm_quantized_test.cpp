@@ -59,7 +59,7 @@ testing::AssertionResult multiplies_values(Matmul& call, const Factor& a, const 
   if (multiplied(call, a, b) == multiplied(call, values_of(call, a), values_of(call, b))) {
     return testing::AssertionSuccess();
   }
-  return testing::AssertionFailure() << "the product is not that of the values";
+  return testing::AssertionFailure() << "the result is not that of the values";
 }
 
 /// `x` with each block axis, scale layout and order of storage that the format has.
@@ -154,7 +154,7 @@ TEST(QuantizedOperands, ServeTheWholeMlpWhetherGatheredOrNot) {
   }
 }
 
-TEST(Precision, QuantisesEachPlainFactorOfAProduct) {
+TEST(Precision, QuantisesEachPlainOperandOfAGemm) {
   for (const Format format : kMakeable) {
     for (const Form form : {Form::dense, Form::m_grouped, Form::k_grouped}) {
       if (form == Form::k_grouped && !quant::has_8_bits(format)) continue;

@@ -9,7 +9,7 @@ constexpr auto kPlain = ScaleLayout::plain, kPacked = ScaleLayout::packed;
 
 Quantized& quantized(Factor& operand) { return std::get<Quantized>(operand); }
 
-TEST(ValidateQuantized, Factors) {
+TEST(ValidateQuantized, Operands) {
   Matmul call(Form::m_grouped, 10, 70, 4);
   MatmulTensors& t = call.tensors;
   t.a = call.quantize(plain(t.a), Format::nvfp4, kRow);
@@ -37,13 +37,13 @@ TEST(ValidateQuantized, Factors) {
                 quantized(c.tensors.b).scales->data = c.tensors.out.data),
           FAULT(kValue, "overlaps a.tensor_scale",
                 quantized(c.tensors.a).tensor_scale->data = c.tensors.out.data),
-          FAULT(kValue, "a.offsets is given; a factor has them only if",
+          FAULT(kValue, "a.offsets is given; an operand has them only if",
                 c.tensors.a = c.room_for(c.zeros({10, 70}), Format::mxfp8, kColumn, kPlain,
                                          c.tensors.offsets)),
       });
 }
 
-TEST(ValidateQuantized, FactorsWhoseGroupsDivideTheDepth) {
+TEST(ValidateQuantized, OperandsWhoseGroupsDivideK) {
   Matmul call(Form::k_grouped);
   MatmulTensors& t = call.tensors;
   t.a = call.quantize(plain(t.a), Format::mxfp8, kRow, kPacked, t.offsets);
@@ -53,11 +53,11 @@ TEST(ValidateQuantized, FactorsWhoseGroupsDivideTheDepth) {
           FAULT(kValue, "a.offsets is not the call's", c.tensors.offsets = c.integers({1, 2, 3})),
           FAULT(kValue, "a.offsets is not the call's",
                 quantized(c.tensors.a).offsets->shape[0] = 2),
-          FAULT(kValue, "a.offsets is given; a factor", quantized(c.tensors.a).axis = kColumn,
+          FAULT(kValue, "a.offsets is given; an operand", quantized(c.tensors.a).axis = kColumn,
                 quantized(c.tensors.a).length = 10),
           FAULT(kValue, "dbias is given, but b is quantised",
                 c.tensors.b = c.room_for(plain(c.tensors.b), Format::mxfp8, kColumn)),
-          FAULT(kUnsupported, "precision is nvfp4; a product whose offsets divide K needs",
+          FAULT(kUnsupported, "precision is nvfp4; a GEMM whose offsets divide K needs",
                 c.description.precision = Format::nvfp4),
       });
 }
@@ -79,7 +79,7 @@ TEST(ValidateQuantized, Precision) {
       {
           FAULT(kUnsupported, "precision is mxfp4; a backward needs",
                 c.description.precision = Format::mxfp4),
-          FAULT(kValue, "x.offsets is given; a factor",
+          FAULT(kValue, "x.offsets is given; an operand",
                 c.tensors.x = c.room_for(plain(c.tensors.x), Format::mxfp8, kColumn, kPlain,
                                          c.integers({1, 2, 3}))),
       });

@@ -96,7 +96,7 @@ void for_random_gemms(Grouping grouping, Check check) {
   }
 }
 
-TEST(GemmSchedule, TakesEachStepOfADenseProductOnce) {
+TEST(GemmSchedule, TakesEachStepOfADenseGemmOnce) {
   int cut = 0;
   for_random_gemms(Grouping::none, [&](const Scheduled& gemm) {
     const Schedule& schedule = gemm.schedule;

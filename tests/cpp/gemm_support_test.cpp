@@ -36,7 +36,7 @@ TEST(Lowering, ClearsTheRestOfTheCallersTensorsAlone) {
   EXPECT_EQ(forward_outline(Mlp(Rows::routed)), ">x*w1, activations*w2");
 }
 
-TEST(Lowering, BackwardHasOnlyTheProductsThatAreNeeded) {
+TEST(Lowering, BackwardHasOnlyTheGemmsThatAreNeeded) {
   EXPECT_EQ(outline(lower_backward(Mlp(Rows::routed))),
             ">dout*w2, dc*w1, >x*dc independent, activations*>dout independent");
   Mlp call(Rows::grouped);
@@ -87,7 +87,7 @@ TEST(Lowering, IntermediatesAreAlignedApartAndInsideTheWorkspace) {
 
 constexpr auto kUnsupported = Status::Code::unsupported;
 
-TEST_F(GemmSupport, DependsOnTheCardTheTypeAndTheForcedEngine) {
+TEST_F(GemmSupport, DependsOnTheGpuTheTypeAndTheForcedEngine) {
   const Lowered call = matmul(strided({1199, 6144}, {6208, 1}), compact({6144, 64}));
   EXPECT_EQ(answer(call), "sm90");
   request.engine = Engine::sm80;
@@ -102,7 +102,7 @@ TEST_F(GemmSupport, DependsOnTheCardTheTypeAndTheForcedEngine) {
   EXPECT_EQ(answer(call), "cpu");
 }
 
-TEST_F(GemmSupport, ADenseFactorMayBeStoredInEitherOrder) {
+TEST_F(GemmSupport, ADenseOperandMayBeStoredInEitherOrder) {
   const Tensor square = compact({64, 64});
   EXPECT_EQ(answer(matmul(transposed(square), transposed(square))), "sm90");
   EXPECT_EQ(answer(matmul(strided({64, 64}, {68, 1}), square)),
@@ -168,7 +168,7 @@ TEST_F(GemmSupport, ReasonsAreInTheCallersOrientation) {
   EXPECT_EQ(answer(backward(t, {.dout = plain(valid.x), .dw2 = plain(valid.w2)})), "sm90");
 }
 
-TEST_F(GemmSupport, NeitherIntermediatesNorEmptyFactorsAreAReason) {
+TEST_F(GemmSupport, NeitherIntermediatesNorEmptyOperandsAreAReason) {
   const MlpTensors t = moe(4, 5);
   EXPECT_EQ(answer(forward(t)), "sm90");
   EXPECT_EQ(answer(backward(
@@ -190,7 +190,7 @@ TEST_F(GemmSupport, GpuEnginesLimitExpertsAndTiles) {
   EXPECT_EQ(answer(matmul(compact({1 << 20, 8}), compact({8, 1 << 21}))), "sm90");
   const Lowered tiles = matmul(compact({1 << 21, 8}), compact({8, 1 << 21}));
   EXPECT_TRUE(refused(gemm::choose(site, request, &tiles, nullptr).status(), kUnsupported,
-                      {"the product of a and b", "the limit is 1073741824"}));
+                      {"the GEMM of a and b", "the limit is 1073741824"}));
   site = {Device::cpu(), {}, {}};
   EXPECT_EQ(answer(experts), "cpu");
 }
@@ -228,7 +228,7 @@ TEST_F(GemmSupport, PrefersRowsOfWhole128BytesOnAGpu) {
                       {"capability 7.5"}));
 }
 
-TEST(BuildInfo, SaysWhatEachEngineServesOfTheProducts) {
+TEST(BuildInfo, SaysWhatEachEngineServesOfGemms) {
   const BuildInfo info = build_info();
   for (const gemm::Support& support : gemm::support_table()) {
     const auto listed =

@@ -135,7 +135,7 @@ class Tiles {
   }
 
   void check(const sm80::DequantWork& work, const Tile& tile, const Matrix& expected) {
-    const sm80::OperandTile a = sm80::side_a(work, tile), b = sm80::side_b(work, tile);
+    const sm80::OperandTile a = sm80::a_tile_of(work, tile), b = sm80::b_tile_of(work, tile);
     std::vector<Panels> left, right;
     for (int step = 0; step < tile.steps; ++step) {
       left.push_back(load(work.a_quant, a, step * kStepK));

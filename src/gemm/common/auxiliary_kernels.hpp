@@ -8,7 +8,7 @@ namespace instride::gemm {
 
 struct Queue {
   Launch launch;
-  /// Lets a kernel start under the one before. Only code built for Hopper can then wait for that.
+  /// Programmatic dependent launch. Only code built for Hopper can wait for the kernel before.
   bool overlaps;
 };
 
@@ -49,7 +49,7 @@ struct Tables {
 
 Status fill_tables(const Tables& tables, const Queue& queue);
 
-/// Adds up the `parts` of a K, each a float32 matrix, and stores them as `epilogue` says.
+/// Adds up split-K's float32 partial results, and takes the sum through a `store` epilogue.
 Status reduce_splits(const Matrix& partials, int splits, const EpilogueParams& epilogue,
                      DType dtype, const Queue& queue);
 
@@ -59,8 +59,8 @@ Status activate(const Matrix& source, const EpilogueParams& epilogue, const Sche
 
 Status combine(const Program& program, const Queue& queue);
 
-/// `parts` is `EpilogueParams::dprob_parts`.
-Status compute_dprobs(const Program& program, const float* parts, const int* ends,
+/// `partials` is `EpilogueParams::dprob_partials`.
+Status compute_dprobs(const Program& program, const float* partials, const int* ends,
                       const bool* faulty, const Queue& queue);
 
 Status compute_bias_gradient(const Program& program, const BiasGradient& gradient, const int* ends,

@@ -70,7 +70,7 @@ enum class Grouping : std::uint8_t {
   k,  ///< Each group has its own out: wgrad. The rest adds to none.
 };
 
-/// The operand whose index along the split axis goes through `Routing::token_of_row`. Its size on
+/// The operand whose index along the grouped axis goes through `Routing::token_of_row`. Its size on
 /// that axis is the number of tokens.
 enum class Gather : std::uint8_t { none, a, b };
 
@@ -80,13 +80,12 @@ enum class Weighted : std::uint8_t { nothing, bias, out };
 /// A quantised operand. Its `Matrix` then gives only its sizes.
 ///
 /// Engines multiply the exact values, or those rounded to the program's type. In nvfp4 they may
-/// leave the tensor's scale out of the values, and divide the sums by it.
+/// leave the tensor's scale out of the values, and divide the accumulators by it.
 struct QuantizedOperand {
-  /// Its `values` mean nothing. It is `grouped` only along K of a GEMM that is split by
-  /// K, and its groups are then the program's.
+  /// Its `values` mean nothing. It is `grouped` only along the K of a GEMM that is grouped along K,
+  /// and its groups are then the program's.
   quant::Problem problem;
-  /// A line is a row of a or a column of b, as it always is with squares. Otherwise the lines cross
-  /// K.
+  /// A line is a row of a or a column of b, as it always is with squares. Otherwise lines cross K.
   bool along_k = true;
 };
 

@@ -1,4 +1,4 @@
-// Cuts a GEMM into numbered tiles, for both GPU engines.
+// The tile scheduler's arithmetic: cuts a GEMM into numbered tiles, for both GPU engines.
 //
 // A group's rows are shared out evenly among its row tiles, in whole units, so no tile is a thin
 // remainder. How many row tiles to make is chosen by a cost model: on the host where the sizes are
@@ -9,15 +9,16 @@
 
 namespace instride::gemm {
 
+/// The K of one step of a main loop.
 inline constexpr int kStepK = 64;
 
-/// What an engine's kernel takes as one tile, and how many it works on at once.
+/// What a kernel takes as one tile, and in how many `slots` it works on tiles at once.
 struct Tiling {
   int columns = 0;
   int max_rows = 0;
   /// A tile costs as if its rows were rounded up to a multiple of one of these: as a rule, when a's
-  /// rows are gathered, and when a is stored K by rows.
-  int unit = 0, gathered_unit = 0, transposed_unit = 0;
+  /// rows are gathered, and when a is M-major.
+  int unit = 0, gathered_unit = 0, m_major_unit = 0;
   int slots = 0;
   int step_k = kStepK;
   bool copies = false;  ///< The kernel's epilogue can write quantised copies.
@@ -42,11 +43,10 @@ struct alignas(16) Tile {
   int rows = 0;  ///< 0 when there is no such tile.
   int first_row = 0;
   int column = 0;   ///< Counts tiles.
-  int group = 0;    ///< Or the part of K. Matrices that have no groups ignore it.
+  int group = 0;    ///< Or the split of K. Matrices that have no groups ignore it.
   int tallest = 0;  ///< No tile of the GEMM that has steps has more rows.
-  /// The steps start at `first_k`, counted from `k_origin`. What lies before the origin, or
-  /// past the GEMM's K, is loaded as zeros. A tile of the rest or of a faulty group has no
-  /// steps.
+  /// The steps start at `first_k`, counted from `k_origin`. What lies before the origin, or past
+  /// the GEMM's K, is loaded as zeros. A tile of the rest or of a faulty group has no steps.
   int steps = 0, first_k = 0, k_origin = 0;
 
   /// Of a tile with no steps: whether it is filled with NaN instead of 0.
@@ -73,9 +73,9 @@ struct Schedule {
   int column_tiles = 0;
   int unit = 0;
   int step_k = kStepK;
-  int row_tiles = 0;          ///< Grouped along M: a bound on those of all groups together.
-  int splits = 1;             ///< With no groups: K is cut into this many, each with its own out.
-  const int* ends = nullptr;  ///< Of the groups.
+  int row_tiles = 0;             ///< Grouped along M: a bound on those of all groups together.
+  int splits = 1;                ///< Split-K, with no groups. Each split has its own out.
+  const int* ends = nullptr;     ///< Of the groups.
   const bool* faulty = nullptr;  ///< For each group, and then for the rest.
   /// Grouped along M: the row tiles up to each group's end and the rest's, then `Tile::tallest`.
   const int* tile_ends = nullptr;
@@ -152,8 +152,8 @@ struct Schedule {
     return tile;
   }
 
-  /// Walks to and fro along bands of about eight row tiles, so that the tiles in flight form a
-  /// square and share their operands in L2.
+  /// Walks to and fro along bands of about eight row tiles, so that the tiles in flight share their
+  /// operands in L2 (the swizzle of the grid).
   INSTRIDE_PORTABLE Tile place(int number, Range span, int tiles_down) const {
     const int band_height = ceil_div(tiles_down, max((tiles_down + 4) / 8, 1));
     const int band = number / (band_height * column_tiles);

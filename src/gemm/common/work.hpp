@@ -9,10 +9,10 @@
 
 namespace instride::gemm {
 
-/// a or b, turned so that its rows are what the kernels copy.
+/// a or b, transposed if need be so that its rows are what the kernels copy.
 struct Operand {
   Matrix matrix;
-  bool mn_major = false;        ///< The rows run along K. Otherwise each runs along it.
+  bool mn_major = false;        ///< Each row is one index of K. Otherwise each runs along K.
   const int* tokens = nullptr;  ///< If not null, row i is row `tokens[i]` of the matrix.
 };
 
@@ -20,7 +20,7 @@ struct Work {
   Operand a, b;
   Schedule schedule;
   EpilogueParams epilogue;
-  int* counter = nullptr;  ///< Of claimed tiles, zeroed beforehand. Null with no groups.
+  int* counter = nullptr;  ///< Of tiles handed out, zeroed beforehand. Null with no groups.
   bool independent = false;
   /// The schedule reads nothing that the kernel before writes.
   bool scheduled = false;
@@ -54,7 +54,7 @@ inline Gemm with_rows_contiguous(Gemm gemm) {
   return gemm;
 }
 
-/// The elements that hold a GEMM's results for a later kernel. Either side may become the rows.
+/// The elements that hold a GEMM's results for a later kernel. Its operands may be swapped.
 inline std::int64_t result_count(const Gemm& gemm) {
   return 64 * std::int64_t{ceil_div(gemm.rows, 8)} * ceil_div(gemm.columns, 8);
 }
@@ -123,7 +123,7 @@ inline Work work_of(const Gemm& gemm, const Program& program, const Tiling& tili
        .k = gemm.k,
        .groups = program.groups.count,
        .column_tiles = ceil_div(gemm.columns, tiling.columns),
-       .unit = work.a.mn_major ? tiling.transposed_unit : unit_of(gemm, tiling),
+       .unit = work.a.mn_major ? tiling.m_major_unit : unit_of(gemm, tiling),
        .step_k = tiling.step_k,
        .splits = splits};
   if (gemm.grouping == Grouping::m) {

@@ -67,8 +67,8 @@ void find_prob_scales(const Program& program) {
   }
 }
 
-/// Wide tiles load a less often; narrow ones give every thread some. The parts of dprobs follow the
-/// cut, so that of `glu_backward` must not depend on the threads.
+/// Wide tiles load a less often; narrow ones give every thread some. The partials of dprobs follow
+/// the cut, so that of `glu_backward` must not depend on the threads.
 ColumnCut cut_columns(const Program& program, const Gemm& gemm, int threads) {
   constexpr double kTilesPerThread = 4;
   const double outputs = gemm.grouping == Grouping::k ? program.groups.count : 1;
@@ -83,24 +83,24 @@ ColumnCut cut_columns(const Program& program, const Gemm& gemm, int threads) {
                    max(program.glu.run.value(), 1));
 }
 
-int prob_parts_per_row(const Program& program) {
+int prob_partials_per_row(const Program& program) {
   return program.dprobs.target.present() ? cut_columns(program, program.gemms()[0], 1).count() : 0;
 }
 
 /// They start the workspace.
-std::size_t prob_parts_bytes(const Program& program) {
-  return sizeof(double) * prob_parts_per_row(program) * program.groups.rows;
+std::size_t prob_partials_bytes(const Program& program) {
+  return sizeof(double) * prob_partials_per_row(program) * program.groups.rows;
 }
 
 void quantize(const std::optional<quant::Problem>& problem) {
   if (problem) quant::cpu::quantize_with_ends(*problem);
 }
 
-void multiply(const Program& program, const Gemm& gemm, ProbParts parts, const Team& team) {
+void multiply(const Program& program, const Gemm& gemm, ProbPartials partials, const Team& team) {
   const Tiling tiling{gemm.grouping, gemm.rows, gemm.k, cut_columns(program, gemm, team.threads()),
                       gemm.clears_rest};
   team.share(TileScheduler(program.groups, tiling), [&](const Tile& tile, void* scratch) {
-    kernels().gemm(program, gemm, tile, parts, *static_cast<Scratch*>(scratch));
+    kernels().gemm(program, gemm, tile, partials, *static_cast<Scratch*>(scratch));
   });
   for (const Copies* copies : {&gemm.out_copies, &gemm.activations_copies}) {
     quantize(copies->rows);
@@ -116,12 +116,12 @@ void combine(const Program& program, const Routing& routing, const Team& team) {
   });
 }
 
-void write_dprobs(const Program& program, ProbParts parts, const Team& team) {
+void write_dprobs(const Program& program, ProbPartials partials, const Team& team) {
   const ProbGradient& gradient = program.dprobs;
   const Matrix& target = gradient.target;
   const auto write = [&](int token, int choice, int group, int row, double sum = 0) {
     if (group != Tile::kRest) {
-      sum = std::accumulate(parts.of_row(row), parts.of_row(row) + parts.per_row, 0.0);
+      sum = std::accumulate(partials.of_row(row), partials.of_row(row) + partials.per_row, 0.0);
       if (gradient.b2.present()) sum += kernels().dout_times_bias(gradient, group, token);
     }
     write_element(target.dtype, target.data, target.offset(0, token, choice),
@@ -158,17 +158,17 @@ void write_bias_gradient(const Program& program, const BiasGradient& gradient, c
 }  // namespace
 
 std::size_t workspace_bytes(const Program& program, const DeviceFacts& /*device*/) {
-  return prob_parts_bytes(program) +
+  return prob_partials_bytes(program) +
          Team::workspace_bytes(useful_threads(program), sizeof(Scratch));
 }
 
 Status run(const Program& program, const Launch& launch) {
   const Team team(useful_threads(program),
-                  static_cast<std::byte*>(launch.workspace) + prob_parts_bytes(program),
+                  static_cast<std::byte*>(launch.workspace) + prob_partials_bytes(program),
                   sizeof(Scratch));
-  ProbParts parts;
+  ProbPartials partials;
   if (program.dprobs.target.present()) {
-    parts = {static_cast<double*>(launch.workspace), prob_parts_per_row(program)};
+    partials = {static_cast<double*>(launch.workspace), prob_partials_per_row(program)};
   }
   if (program.routing) route(*program.routing, program.groups.count);
   if (program.prob_scales != nullptr) find_prob_scales(program);
@@ -177,10 +177,10 @@ Status run(const Program& program, const Launch& launch) {
     quant::cpu::fill_group_ends({groups.offsets, groups.count, program.group_ends}, groups.rows);
   }
   for (const auto& problem : program.quantizations) quantize(problem);
-  for (const Gemm& gemm : program.gemms()) multiply(program, gemm, parts, team);
+  for (const Gemm& gemm : program.gemms()) multiply(program, gemm, partials, team);
   if (program.routing && program.combination.target.present())
     combine(program, *program.routing, team);
-  if (program.dprobs.target.present()) write_dprobs(program, parts, team);
+  if (program.dprobs.target.present()) write_dprobs(program, partials, team);
   for (const BiasGradient& gradient : program.bias_gradients) {
     if (gradient.target.present()) write_bias_gradient(program, gradient, team);
   }

@@ -49,11 +49,11 @@ class Epilogues {
   using Vector = typename Simd<Real>::Vector;
 
  public:
-  Epilogues(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts)
+  Epilogues(const Program& program, const Gemm& gemm, const Tile& tile, ProbPartials partials)
       : program_(program),
         gemm_(gemm),
         tile_(tile),
-        parts_(parts),
+        partials_(partials),
         vectors_(Line<Real>::vectors(tile.columns.size())),
         c_(program.glu, is_gated(program, gemm), tile.columns) {}
 
@@ -117,8 +117,8 @@ class Epilogues {
       rearrange(dc, Order::as_in_memory);
       write(dc, gemm_.out, row);
       activations.write(gemm_.activations, 0, row, tile_.columns);
-      if (parts_.data != nullptr) {
-        parts_.of_row(row)[tile_.column_tile] = gains.dot(outputs, tile_.columns.size());
+      if (partials_.data != nullptr) {
+        partials_.of_row(row)[tile_.column_tile] = gains.dot(outputs, tile_.columns.size());
       }
     }
   }
@@ -192,7 +192,7 @@ class Epilogues {
   const Program& program_;
   const Gemm& gemm_;
   const Tile& tile_;
-  ProbParts parts_;
+  ProbPartials partials_;
   int vectors_;
   Preactivations c_;
 };

@@ -5,8 +5,8 @@
 
 namespace instride::gemm::cpu::INSTRIDE_ISA {
 
-/// The plain formula sums a thin GEMM in many short parts, and among few outputs chance decides
-/// the largest error. There float32 arithmetic on float32 inputs can be twice as far off.
+/// The plain formula sums a thin GEMM in many short parts, and among few outputs chance decides the
+/// largest error. There float32 arithmetic on float32 inputs can be twice as far off.
 inline bool needs_double(const Program& program, const Gemm& gemm, const Tile& tile) {
   constexpr int kThin = 4;
   constexpr std::int64_t kFewOutputs = 1 << 13;
@@ -16,19 +16,19 @@ inline bool needs_double(const Program& program, const Gemm& gemm, const Tile& t
 }
 
 template <class Real>
-void write_tile_in(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts,
-                   Scratch& scratch) {
-  const Epilogues<Real> epilogues(program, gemm, tile, parts);
+void write_tile_in(const Program& program, const Gemm& gemm, const Tile& tile,
+                   ProbPartials partials, Scratch& scratch) {
+  const Epilogues<Real> epilogues(program, gemm, tile, partials);
   if (tile.group == Tile::kRest || tile.faulty) return epilogues.clear();
   const Accumulators<Real> sums = MainLoop<Real>(program, gemm, tile, scratch).run();
   with_epilogue(gemm.epilogue_kind, [&](auto tag) { epilogues.run(tag, sums); });
 }
 
-inline void write_tile(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts,
-                       Scratch& scratch) {
+inline void write_tile(const Program& program, const Gemm& gemm, const Tile& tile,
+                       ProbPartials partials, Scratch& scratch) {
   const auto write =
       needs_double(program, gemm, tile) ? write_tile_in<double> : write_tile_in<float>;
-  write(program, gemm, tile, parts, scratch);
+  write(program, gemm, tile, partials, scratch);
 }
 
 /// A weighted sum of rows, over the columns of one tile.

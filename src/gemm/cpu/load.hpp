@@ -140,7 +140,7 @@ class Loader {
     }
   }
 
-  /// Transposes squares in registers. `rows` holds a whole number of them.
+  /// Transposes `kLanes` by `kLanes` in registers. `rows` holds a whole number of them.
   INSTRIDE_SIMD static void load_by_columns(const Source& source, Range rows, Range columns,
                                             const Panels<Real>& to) {
     const int vectors = columns.size() / kLanes;

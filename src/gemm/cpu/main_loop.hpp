@@ -1,8 +1,8 @@
 // The main loop: one tile of a * b, for every GEMM.
 //
-// Each lane of a vector is one column, and its sum runs along K in an order that depends on
-// K alone. Short sums round less than a long one, so there are three levels: a block in
-// registers, a stretch of blocks in `sums`, and the stretches in `totals`.
+// Each lane of a vector is one column, and its sum runs along K in an order that depends on K
+// alone. Short sums round less than a long one, so there are three levels: a block in registers, a
+// pass over many blocks in `sums`, and the passes in `totals`.
 #pragma once
 
 #include "core/threads.hpp"
@@ -23,7 +23,7 @@ class MainLoop {
 
   static constexpr int kBlock = 64;
   static constexpr int kStep = kStepBytes / sizeof(Real);
-  static constexpr int kSegment = 16 * kStep;
+  static constexpr int kPassK = 16 * kStep;
   static constexpr int kPitchOfA = (kStepBytes + kCacheLine) / sizeof(Real);
 
  public:
@@ -47,12 +47,12 @@ class MainLoop {
 
   INSTRIDE_ISA_TARGET Accumulators<Real> run() const {
     const auto totals = Panels<Real>::stacked(scratch_.sums, tile_.rows.size());
-    Range k = first_of(tile_.k, kSegment);
+    Range k = first_of(tile_.k, kPassK);
     if constexpr (std::is_same_v<Real, double>) k = tile_.k;
     sum(k, totals);
     while (k.end < tile_.k.end) {
       const Panels<Real> sums = totals.from_panel(panels_);
-      k = first_of({k.end, tile_.k.end}, kSegment);
+      k = first_of({k.end, tile_.k.end}, kPassK);
       sum(k, sums);
       for (int panel = 0; panel < panels_; ++panel) {
         const Vector* from = sums.from_panel(panel).data;

@@ -6,7 +6,7 @@
 
 namespace instride::gemm::cpu::INSTRIDE_ISA {
 
-/// One side of a tile's GEMM.
+/// a or b, for one tile.
 struct Operand {
   Source source;
   const quant::Problem* quantized = nullptr;  ///< If it is quantised, `source` has no memory.

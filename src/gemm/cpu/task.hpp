@@ -67,8 +67,8 @@ struct Preactivations {
   }
 };
 
-/// The first term of dprobs, in one part for each row and column tile.
-struct ProbParts {
+/// The first term of dprobs, as one partial sum for each row and column tile.
+struct ProbPartials {
   double* data = nullptr;
   int per_row = 0;
 
@@ -85,7 +85,7 @@ inline float prob_of(const Program& program, int row) {
 
 /// Each task has its outputs to itself.
 struct Kernels {
-  void (*gemm)(const Program& program, const Gemm& gemm, const Tile& tile, ProbParts parts,
+  void (*gemm)(const Program& program, const Gemm& gemm, const Tile& tile, ProbPartials partials,
                Scratch& scratch);
   void (*combine)(const Combination& combination, const Routing& routing, const Tile& tile);
   void (*bias_gradient)(const Program& program, const BiasGradient& gradient, const Tile& tile);

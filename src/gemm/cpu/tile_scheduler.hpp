@@ -27,7 +27,7 @@ class ColumnCut {
   int columns_, most_, span_, per_span_;
 };
 
-/// An output of `rows` by the cut's columns, as a sum over `k`.
+/// An output of `rows` by the cut's columns, with a K of `k`.
 struct Tiling {
   Grouping grouping = Grouping::none;
   int rows = 0, k = 0;
@@ -35,8 +35,8 @@ struct Tiling {
   bool with_rest = false;  ///< Grouped along M: the rest has tiles too.
 };
 
-/// Finds tiles by number: by group, then column, then row. Each thread walks its own pipeline
-/// state, so no list is stored.
+/// Finds tiles by number: by group, then column, then row. Each thread has its own, so no list is
+/// stored.
 class TileScheduler {
  public:
   TileScheduler(const Groups& groups, const Tiling& tiling) : groups_(groups), tiling_(tiling) {}

@@ -8,7 +8,7 @@
 
 namespace instride::gemm {
 
-/// What the sums of a group are multiplied by, besides `EpilogueParams::alpha`.
+/// What the accumulators of a group are multiplied by, besides `EpilogueParams::alpha`.
 template <class T>
 INSTRIDE_DEVICE float group_scale(const EpilogueParams& epilogue, int group) {
   const bool scales = !kIsBFloat16<T> && epilogue.prob_scales != nullptr &&
@@ -57,9 +57,9 @@ class Entries {
   std::uint32_t bits_[Count];
 };
 
-/// A whole warp. Adds any bias to its sums of a tile that has rows, and applies the probs of a
-/// `store`. `place_of(i, lane)` is the `AccumulatorPlace` of accumulator i. Rows and columns that
-/// do not exist take the prob and the bias of the last.
+/// A whole warp. Adds any bias to its accumulators of a tile that has rows, and applies the probs
+/// of a linear epilogue. `place_of(i, lane)` is the `AccumulatorPlace` of accumulator i. Rows and
+/// columns that do not exist take the prob and the bias of the last.
 template <class T, bool Transposed, int Columns, int Count, class PlaceOf>
 INSTRIDE_DEVICE void add_bias(Accumulator<Columns> (&acc)[Count], const EpilogueParams& params,
                               const Tile& tile, PlaceOf place_of) {

@@ -119,14 +119,14 @@ INSTRIDE_DEVICE void differentiate(const Walker& walker, Wait wait, Release rele
         });
     __syncwarp();
     const int row = at.own * at.down + at.row;
-    if (params.dprob_parts != nullptr && row < rows.size()) {
+    if (params.dprob_partials != nullptr && row < rows.size()) {
       float sum = 0;
 #pragma unroll
       for (int i = 0; i < 16; i += 4) {
         const auto four = Chunk<float>::load(sharing.shares(row) + i);
         sum += (four[0] + four[1]) + (four[2] + four[3]);
       }
-      params.dprob_parts[std::int64_t{walker.block} * params.out.rows + rows.begin + row] = sum;
+      params.dprob_partials[std::int64_t{walker.block} * params.out.rows + rows.begin + row] = sum;
     }
     release();
   });

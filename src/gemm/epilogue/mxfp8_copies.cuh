@@ -60,7 +60,7 @@ class Mxfp8Epilogue {
         results[1] = results[2];
       }
     }
-    if (params_.dprob_parts == nullptr || forward) return;
+    if (params_.dprob_partials == nullptr || forward) return;
     sync();
     const int row = 32 * warp_ + lane_, chunks = (params_.glu.width - block_ * kBlockColumns) / 8;
     if (row >= tile_.rows || chunks <= 0) return;
@@ -70,7 +70,7 @@ class Mxfp8Epilogue {
       const auto share = [&](int j) { return i < chunks ? share_of(subtile, row, i + j) : 0.0f; };
       sum += (share(0) + share(1)) + (share(2) + share(3));
     }
-    params_.dprob_parts[std::int64_t{block_} * params_.out.rows + tile_.first_row + row] = sum;
+    params_.dprob_partials[std::int64_t{block_} * params_.out.rows + tile_.first_row + row] = sum;
   }
 
   /// For a tile of the rest.
@@ -204,7 +204,7 @@ class Mxfp8Epilogue {
 
   /// `codec_of(i)` is that of element i.
   template <class CodecOf>
-  static INSTRIDE_DEVICE uint2 codes_of(const Chunk<T>& chunk, CodecOf codec_of) {
+  static INSTRIDE_DEVICE uint2 quants_of(const Chunk<T>& chunk, CodecOf codec_of) {
     const auto pair = [&](int i) {
       const float2 two = unpack<T>(quant::clamped<Codec, T>(chunk.words[i / 2]));
       return Codec::Element::encode_pair(codec_of(i).scaled(two.x), codec_of(i + 1).scaled(two.y));
@@ -212,8 +212,8 @@ class Mxfp8Epilogue {
     return {unhoisted(pair(0) | pair(2) << 16), unhoisted(pair(4) | pair(6) << 16)};
   }
 
-  static INSTRIDE_DEVICE uint2& codes_at(void* data, std::int64_t stride, unsigned row,
-                                         int column) {
+  static INSTRIDE_DEVICE uint2& quants_at(void* data, std::int64_t stride, unsigned row,
+                                          int column) {
     return *reinterpret_cast<uint2*>(static_cast<std::uint8_t*>(data) + row * stride + column);
   }
 
@@ -228,10 +228,10 @@ class Mxfp8Epilogue {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const Codec codec = codec_for(own.row_maxima[pass / 2], pass % 2);
-      const uint2 codes = codes_of(own.chunks[pass], [&](int /*i*/) { return codec; });
+      const uint2 quants = quants_of(own.chunks[pass], [&](int /*i*/) { return codec; });
       const int row = first + own_row(pass);
       if (row < tile_.rows)
-        codes_at(to.data.data, to.data.line, tile_.first_row + row, own.column) = codes;
+        quants_at(to.data.data, to.data.line, tile_.first_row + row, own.column) = quants;
       scales += std::uint32_t{codec.scale} << 8 * pass;
     }
     // Each of a block's four chunks stores the scale of one pass.
@@ -258,10 +258,10 @@ class Mxfp8Epilogue {
     const auto codec_of = [&](int i) { return codec_for(maxima[i / 2], i % 2); };
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const uint2 codes = codes_of(own.chunks[pass], codec_of);
+      const uint2 quants = quants_of(own.chunks[pass], codec_of);
       const int row = first + own_row(pass);
       if (row < tile_.rows)
-        codes_at(to.data.data, to.data.along, tile_.first_row + row, own.column) = codes;
+        quants_at(to.data.data, to.data.along, tile_.first_row + row, own.column) = quants;
     }
     // The eight lanes that hold the same columns store one scale each.
     std::uint32_t scales[2] = {};
@@ -276,14 +276,14 @@ class Mxfp8Epilogue {
   INSTRIDE_DEVICE void clear(const CopyTargets& to, int columns, int width) const {
     const int column = block_ * width + 8 * lane_;
     if (8 * lane_ >= width || column >= columns) return;
-    const std::uint32_t codes = tile_.is_faulty() ? 0x7f7f7f7fU : 0;
+    const std::uint32_t quants = tile_.is_faulty() ? 0x7f7f7f7fU : 0;
 #pragma unroll 1
     for (int row = tile_.first_row + warp_; row < tile_.first_row + tile_.rows; row += 4) {
       const quant::Lines &by_columns = to.columns.data, &by_rows = to.rows.data;
       if (by_columns.data != nullptr)
-        codes_at(by_columns.data, by_columns.along, row, column) = {codes, codes};
+        quants_at(by_columns.data, by_columns.along, row, column) = {quants, quants};
       if (by_rows.data == nullptr) continue;
-      codes_at(by_rows.data, by_rows.line, row, column) = {codes, codes};
+      quants_at(by_rows.data, by_rows.line, row, column) = {quants, quants};
       scale_at(to.rows, to.rows.segment(0), row, column) = tile_.is_faulty() ? 0xff : 0;
     }
   }

@@ -20,7 +20,7 @@ struct CopyTargets {
   }
 };
 
-/// Whether each block lies in one warp's part of a tile, and its codes in whole words.
+/// Whether each block lies in one warp's part of a tile, and its data in whole words.
 inline bool can_copy_in_epilogue(const Gemm& gemm, const Program& program) {
   const auto takes = [](const std::optional<quant::Problem>& copy) {
     if (!copy) return true;

@@ -5,7 +5,7 @@
 
 namespace instride::gemm {
 
-/// The columns of the results that one block finishes at a time.
+/// A block of columns: those of the results that an epilogue takes at a time.
 inline constexpr int kBlockColumns = 128;
 
 /// Whether the activation is a kernel of its own: the tile that holds a gate cannot hold its up
@@ -21,7 +21,7 @@ struct EpilogueParams : EpilogueOperands {
   Matrix probs;  ///< Absent if they multiply nothing.
   Glu glu;
   /// For `glu_backward`, or null: the sums of r * glu(c), by block of columns and then by row.
-  float* dprob_parts = nullptr;
+  float* dprob_partials = nullptr;
   /// Every matrix that is read or written in bulk has aligned rows, and gate and up lie in runs
   /// that 16-byte accesses can take apart.
   bool aligned = false;

@@ -12,9 +12,9 @@
 
 namespace instride::gemm {
 
-struct NothingFetched {};
-
 inline constexpr int kEpilogueThreads = 128;
+
+struct NothingFetched {};
 
 template <class T, int Rows = 128>
 union Subtile {

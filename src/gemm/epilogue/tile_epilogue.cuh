@@ -1,5 +1,5 @@
-// Takes a tile's staged results through whichever epilogue the GEMM has. Each include
-// brings an overload of `run_epilogue`.
+// Takes a tile's staged results through whichever epilogue the GEMM has. Each include brings an
+// overload of `run_epilogue`.
 #pragma once
 
 #include "gemm/epilogue/glu.cuh"

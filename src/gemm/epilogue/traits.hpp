@@ -14,8 +14,8 @@ enum class Epilogue : std::uint8_t {
   store,
   /// c = r + bias, rounded to the program's type and stored if present;  out = glu(c).
   glu,
-  /// With c an input: out = dc, the derivative under probs * r;  `activations`, if present,
-  /// = probs * glu(c);  and the first term of `Program::dprobs`, if present: the sum of r * glu(c).
+  /// With c an input: out = dc, the derivative under probs * r;  `activations`, if present, = probs
+  /// * glu(c);  and the first term of `Program::dprobs`, if present: the sum of r * glu(c).
   glu_backward,
 };
 

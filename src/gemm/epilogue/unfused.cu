@@ -14,7 +14,7 @@ struct Params {
   EpilogueParams epilogue;
   int row_chunks = 0;
   int splits = 0;
-  int lane_shift = 0;  ///< 2^this lanes share a chunk, and each adds up some parts.
+  int lane_shift = 0;  ///< 2^this lanes share a chunk, and each adds up some splits.
   const int* ends = nullptr;
   const bool* faulty = nullptr;
   int groups = 0;

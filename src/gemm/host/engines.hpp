@@ -1,7 +1,7 @@
 // The engines' entry points and limits. The support table sends each only what it serves.
 //
-// `Launch::workspace` is the engine's own part, 16-byte aligned. The size of that part depends on
-// a program's sizes and on which matrices are present, never on a stride or an address.
+// `Launch::workspace` is the engine's own part, 16-byte aligned. The size of that part depends on a
+// program's sizes and on which matrices are present, never on a stride or an address.
 #pragma once
 
 #include "core/launch.hpp"

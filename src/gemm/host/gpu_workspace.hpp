@@ -29,8 +29,8 @@ struct GpuWorkspace {
     }
     if (makes_tensor_scale(program)) maxima = carver.array<unsigned>(quant::gpu::kMaxProblems);
     if (program.dprobs.target.present()) {
-      dprob_parts = carver.array<float>(std::int64_t{groups.rows} *
-                                        ceil_div(program.glu.width, kBlockColumns));
+      dprob_partials = carver.array<float>(std::int64_t{groups.rows} *
+                                           ceil_div(program.glu.width, kBlockColumns));
     }
     for (int i = 0; i < program.gemm_count; ++i) {
       const Gemm& gemm = program.gemm_slots[i];
@@ -49,7 +49,7 @@ struct GpuWorkspace {
   bool* faulty = nullptr;
   std::array<int*, kMaxGemms> tile_ends{};
   unsigned* maxima = nullptr;
-  float* dprob_parts = nullptr;
+  float* dprob_partials = nullptr;
   void* results = nullptr;  ///< Of the one GEMM whose epilogue is a kernel of its own.
 };
 

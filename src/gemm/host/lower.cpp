@@ -63,7 +63,7 @@ Glu glu_of(const MlpDescription& description, int width) {
   return glu;
 }
 
-/// A caller's operand, or an intermediate, as one side of a GEMM.
+/// A caller's operand, or an intermediate, as an input of a GEMM.
 struct Input {
   const char* name;
   Matrix matrix;
@@ -87,7 +87,7 @@ struct Input {
   }
 };
 
-/// Fills one `Lowered`. The groups are set before any side is prepared or GEMM added.
+/// Fills one `Lowered`. The groups are set before any input is prepared or GEMM added.
 class Builder {
  public:
   template <class Description>
@@ -154,8 +154,8 @@ class Builder {
     return gemm::intermediate(carver_, program_.dtype, program_.groups.rows, columns);
   }
 
-  // These three prepare a caller's operand for one GEMM, quantising it if the call has a
-  // precision. `k_axis` is the way that K runs in the side.
+  // These three prepare a caller's operand for one GEMM, quantising it if the call has a precision.
+  // `k_axis` is the way that K runs in the input.
 
   Input dense(const Input& input) {
     return needs_copy(input) ? quantize(input, copies().dense(input.matrix)) : input;
@@ -258,7 +258,7 @@ class Builder {
   /// Whether probs times the activations can overflow or underflow where neither of them does.
   bool has_short_range() const { return program_.dtype == DType::float16; }
 
-  /// Keeps the activations that `first` makes in range for the weight's gradient that sums them.
+  /// Keeps the activations that `first` makes in range for the wgrad that sums them.
   void scale_probs(Gemm& first, Gemm& gradient) {
     program_.prob_scales = carver_.array<std::uint8_t>(program_.groups.count);
     first.uses_prob_scales = gradient.uses_prob_scales = true;
@@ -273,8 +273,7 @@ class Builder {
     return input.read_from(program_.quantizations[quantization_count_++] = problem);
   }
 
-  /// Returns the side's matrix. `k_axis` is in the orientation of the tensor that it is named
-  /// after.
+  /// Returns its matrix. `k_axis` is in the orientation of the tensor that it is named after.
   Matrix set_quantized(std::optional<QuantizedOperand>& quantized, const Input& input,
                        BlockAxis k_axis) {
     if (input.given != nullptr) quantized = lower_operand(*input.given, k_axis, program_, carver_);

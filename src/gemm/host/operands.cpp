@@ -75,7 +75,7 @@ Status check_operand(const Names& names, const Factor& operand, Device device, G
   INSTRIDE_TRY(check_members(names.whole, *q, device, Use::read));
   if (!q->offsets) return {};
   if (grouped_k.offsets == nullptr || q->axis != grouped_k.axis) {
-    return invalid_value(names.whole, ".offsets is given; a factor has them only if its blocks ",
+    return invalid_value(names.whole, ".offsets is given; an operand has them only if its blocks ",
                          "run along an axis that the call sums over and its offsets divide");
   }
   return check_same_offsets(names.whole, *q->offsets, *grouped_k.offsets);

@@ -48,7 +48,7 @@ std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies
 /// The shape and type of a valid operand's values. `dtype` is the call's.
 Tensor values_of(const Factor& operand, DType dtype);
 
-/// The axis of an operand that the call both sums over and divides into groups.
+/// An operand's K, where the call divides it into groups.
 struct GroupedK {
   const Tensor* offsets = nullptr;  ///< Null if there is no such axis.
   BlockAxis axis = BlockAxis::column;

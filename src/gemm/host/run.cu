@@ -60,7 +60,7 @@ class Run {
       INSTRIDE_TRY(quantize(copies));
     }
     INSTRIDE_TRY(combine(program_, queue_));
-    INSTRIDE_TRY(compute_dprobs(program_, workspace_.dprob_parts, workspace_.ends,
+    INSTRIDE_TRY(compute_dprobs(program_, workspace_.dprob_partials, workspace_.ends,
                                 workspace_.faulty, queue_));
     for (const BiasGradient& gradient : program_.bias_gradients) {
       INSTRIDE_TRY(
@@ -125,7 +125,7 @@ class Run {
     work.schedule.faulty = workspace_.faulty;
     work.schedule.tile_ends = workspace_.tile_ends[index];
     if (gemm.grouping != Grouping::none) work.counter = workspace_.counters + index;
-    if (program_.dprobs.target.present()) work.epilogue.dprob_parts = workspace_.dprob_parts;
+    if (program_.dprobs.target.present()) work.epilogue.dprob_partials = workspace_.dprob_partials;
     work.independent = may_overlap_;
     work.scheduled = scheduled_;
     work.copies = copies;

@@ -51,7 +51,7 @@ bool addresses(const char* name, const Matrix& matrix, Need need, std::int64_t m
                                                                  : has_rows(decline);
 }
 
-/// One side of a GEMM, in the orientation of the tensor that it is named after.
+/// a or b, in the orientation of the tensor that it is named after.
 struct CallerOperand {
   const char* name;
   Matrix matrix;
@@ -77,14 +77,13 @@ struct CallerOperand {
   }
 };
 
-/// What concerns one quantised side alone, but for its strides.
+/// What concerns one quantised operand alone, but for its strides.
 bool has_usable_blocks(const Gemm& gemm, const CallerOperand& operand, Decline decline) {
   const quant::Problem& p = operand.quantized->problem;
   if (!operand.quantized->along_k) {
-    return operand.refuse(decline, " has blocks along its ",
-                          operand.k_is_last ? "second-last" : "last",
-                          " axis; the engine needs them along the summed one, the ",
-                          operand.k_is_last ? "last" : "second-last");
+    return operand.refuse(
+        decline, " has blocks along its ", operand.k_is_last ? "second-last" : "last",
+        " axis; the engine needs them along K, the ", operand.k_is_last ? "last" : "second-last");
   }
   if (operand.gathered) {
     return operand.refuse(decline,
@@ -97,8 +96,8 @@ bool has_usable_blocks(const Gemm& gemm, const CallerOperand& operand, Decline d
                           "it in an 8-bit format with the call's offsets");
   }
   if (gemm.k % 2 != 0 && !quant::has_8_bits(p.format)) {
-    return operand.refuse(decline, " has ", gemm.k, " elements along the summed axis; in ",
-                          name(p.format), " the engine needs an even number");
+    return operand.refuse(decline, " has ", gemm.k, " elements along K; in ", name(p.format),
+                          " the engine needs an even number");
   }
   return true;
 }
@@ -117,7 +116,7 @@ bool are_usable_together(const Gemm& gemm, const CallerOperand& a, const CallerO
   }
   if (has_gguf_a(gemm)) {
     return a.refuse(decline, " is in ", name(a.quantized->problem.format),
-                    "; the engine takes GGUF's formats for the second factor alone");
+                    "; the engine takes GGUF's formats for the second operand alone");
   }
   if ((a.quantized && !has_usable_blocks(gemm, a, decline)) ||
       !has_usable_blocks(gemm, b, decline)) {
@@ -126,7 +125,7 @@ bool are_usable_together(const Gemm& gemm, const CallerOperand& a, const CallerO
   if (!a.quantized || a.quantized->problem.padded == b.quantized->problem.padded) return true;
   return (a.quantized->problem.padded ? b : a)
       .refuse(decline, " is already quantised; where precision fp8_block quantises the other ",
-              "factor of a weight's gradient, the engine needs a plain tensor");
+              "operand of a wgrad, the engine needs a plain tensor");
 }
 
 Need need_of(const Gemm& gemm, const CallerOperand& operand, bool is_a) {
@@ -148,8 +147,7 @@ Need need_of(const Gemm& gemm, const CallerOperand& operand, bool is_a) {
 bool sm90_takes_operands(const Lowered& call, std::int64_t max_stride, Decline decline) {
   for (int index = 0; index < call.program.gemm_count; ++index) {
     const Gemm& p = call.program.gemm_slots[index];
-    // With K = 0 nothing is read, but the kernel for a quantised b still has a role for a's
-    // format.
+    // With K = 0 nothing is read, but the kernel for a quantised b still has a role for a's format.
     if (p.rows == 0 || p.columns == 0 || (p.k == 0 && !has_gguf_a(p))) continue;
     const Lowered::Transposed turned = call.transposed[index];
     const CallerOperand a{p.a_name, turned.a ? p.a.transposed() : p.a, p.a_quant,

@@ -67,7 +67,7 @@ bool counts(const Support& support, const Program& program, Decline decline) {
   for (const Gemm& gemm : program.gemms()) {
     const double tiles = max_gpu_tiles(gemm, program.groups);
     if (tiles > kMaxGpuTiles) {
-      return decline("the product of ", gemm.a_name, " and ", gemm.b_name, " has up to ",
+      return decline("the GEMM of ", gemm.a_name, " and ", gemm.b_name, " has up to ",
                      static_cast<std::uint64_t>(std::min(tiles, 0x1p63)),
                      " tiles of 64 by 64; the limit is ", kMaxGpuTiles);
     }
@@ -95,12 +95,11 @@ bool addresses(const Support& support, const Lowered& call, Decline decline) {
 std::span<const Support> support_table() { return kTable; }
 
 std::string summary(const Support& support) {
-  return text(
-      "matrix products and the MLP: bfloat16, float16", support.takes_float32 ? ", float32" : "",
-      "; ",
-      support.max_aligned_stride
-          ? "factors with 16-byte-aligned rows or columns, plain or quantised along the summed axis"
-          : "plain or quantised factors in any layout");
+  return text("GEMMs and the MLP: bfloat16, float16", support.takes_float32 ? ", float32" : "",
+              "; ",
+              support.max_aligned_stride
+                  ? "operands with 16-byte-aligned rows or columns, plain or quantised along K"
+                  : "plain or quantised operands in any layout");
 }
 
 Result<const Support*> choose(const Site& site, const Request& request, const Lowered* call,

@@ -302,7 +302,7 @@ Status check_views(const MatmulDescription& description, const MatmulTensors& te
 
   if (!d.precision) return {};
   if (is_k_grouped)
-    INSTRIDE_TRY(check_grouped_precision(d.precision, "a product whose offsets divide K"));
+    INSTRIDE_TRY(check_grouped_precision(d.precision, "a GEMM whose offsets divide K"));
   const std::int64_t k = a.shape[1], restarts = is_k_grouped ? t.offsets->shape[0] : 0;
   INSTRIDE_TRY(quant::check_tiles("a", 1, a.shape[0], k, restarts));
   return quant::check_tiles("b", size_at(b, -3), size_at(b, -1), k, restarts);

@@ -50,8 +50,8 @@ INSTRIDE_PORTABLE int first_block_of_scales(const Tables& tables) {
   return max(tables.count, 1) + (quantizes ? 1 : 0);
 }
 
-/// A block for each GEMM, or one if there is none. One more may follow for the quantisers, and
-/// then one for each of the `prob_scales`.
+/// A block for each GEMM, or one if there is none. One more may follow for the quantisers, and then
+/// one for each of the `prob_scales`.
 __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant__ Tables tables) {
   if (const int group = static_cast<int>(blockIdx.x) - first_block_of_scales(tables); group >= 0) {
     return find_prob_scale(tables, group);

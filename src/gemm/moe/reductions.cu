@@ -12,8 +12,8 @@ constexpr int kBiasChunks = 8, kBiasRows = 64;
 
 struct ProbParams {
   ProbGradient gradient;
-  const float* parts;
-  int part_count;
+  const float* partials;
+  int partial_count;
   const int *ends, *row_of_entry;  ///< The second is null with no routing.
   const bool* faulty;
   int groups, entries;
@@ -33,8 +33,8 @@ __global__ void __launch_bounds__(kProbThreads)
   float sum = 0;
   if (row >= 0 && params.groups > 0 && row < params.ends[params.groups - 1]) {
 #pragma unroll 4
-    for (int part = lane; part < params.part_count; part += Lanes) {
-      sum += params.parts[std::int64_t{part} * params.entries + row];
+    for (int part = lane; part < params.partial_count; part += Lanes) {
+      sum += params.partials[std::int64_t{part} * params.entries + row];
     }
     if constexpr (Lanes > 1) {
       const int group = first_above(params.ends, params.groups, row);
@@ -102,12 +102,12 @@ __global__ void __launch_bounds__(kBiasChunks* kBiasRows)
 
 }  // namespace
 
-Status compute_dprobs(const Program& program, const float* parts, const int* ends,
+Status compute_dprobs(const Program& program, const float* partials, const int* ends,
                       const bool* faulty, const Queue& queue) {
   const Groups& groups = program.groups;
   if (!program.dprobs.target.present() || groups.rows == 0) return {};
   const ProbParams params{program.dprobs,
-                          parts,
+                          partials,
                           ceil_div(program.glu.width, kBlockColumns),
                           ends,
                           program.routing ? program.routing->row_of_entry : nullptr,

@@ -1,4 +1,5 @@
-// Sorts a routing's entries by expert, keeping their order, and sums each token's results.
+// MoE dispatch and combine: sorts a routing's entries by expert, keeping their order, and sums each
+// token's results.
 //
 // The sort counts. Each block has a run of the entries: one kernel counts them by expert, and the
 // next gives each its row. With a single run the second kernel does both.

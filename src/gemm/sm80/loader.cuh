@@ -11,17 +11,17 @@ using namespace device;
 
 inline constexpr int kThreads = 128;
 
-/// What a panel holds past the side's last line is unspecified: it reaches only results that are
+/// What a panel holds past the operand's last line is unspecified: it reaches only results that are
 /// not stored.
 template <class T>
 class Loader {
  public:
-  INSTRIDE_DEVICE explicit Loader(const OperandTile& side) : side_(side) {
-    const Operand& operand = side.operand;
-    const Tile& tile = side.tile;
-    const int line_end = side.line_end;
+  INSTRIDE_DEVICE explicit Loader(const OperandTile& lines) : lines_(lines) {
+    const Operand& operand = lines.operand;
+    const Tile& tile = lines.tile;
+    const int line_end = lines.line_end;
     const Matrix& m = operand.matrix;
-    const bool has_ragged_chunk = line_end % 8 != 0 && side.second_line + 64 > line_end;
+    const bool has_ragged_chunk = line_end % 8 != 0 && lines.second_line + 64 > line_end;
     located_ = m.has_aligned_rows() &&
                !(operand.mn_major && (operand.tokens != nullptr || has_ragged_chunk));
 #pragma unroll
@@ -38,16 +38,16 @@ class Loader {
     }
   }
 
-  /// The panels are complete after `epilogue` and `block_wait_for_copies`.
+  /// The panels are complete after `finish` and `block_wait_for_copies`.
   INSTRIDE_DEVICE void start(Tile64<T> (&panels)[2], int k) const {
-    const Matrix& m = side_.operand.matrix;
-    const int used = side_.second_line < side_.line_end ? 2 : 1;
-    if (!located_ || k < 0 || k + 64 > side_.k_end) {
+    const Matrix& m = lines_.operand.matrix;
+    const int used = lines_.second_line < lines_.line_end ? 2 : 1;
+    if (!located_ || k < 0 || k + 64 > lines_.k_end) {
 #pragma unroll 1
       for (int i = 0; i < used; ++i) copy_any(panels[i], first_line(i), k);
       return;
     }
-    const std::int64_t offset = side_.operand.mn_major ? k * m.row_stride() : k;
+    const std::int64_t offset = lines_.operand.mn_major ? k * m.row_stride() : k;
     const std::uint32_t target = panels->address() + panels->offset(own_row(), own_chunk());
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) {
@@ -64,26 +64,26 @@ class Loader {
   static INSTRIDE_DEVICE int own_row() { return static_cast<int>(threadIdx.x / 8); }
   static INSTRIDE_DEVICE int own_chunk() { return static_cast<int>(threadIdx.x % 8); }
   INSTRIDE_DEVICE int first_line(int panel) const {
-    return panel == 0 ? side_.first_line : side_.second_line;
+    return panel == 0 ? lines_.first_line : lines_.second_line;
   }
 
   /// Any layout, and the steps that overhang K.
   INSTRIDE_DEVICE void copy_any(Tile64<T>& panel, int line, int k) const {
-    const Matrix& m = side_.operand.matrix;
-    const int* tokens = side_.operand.tokens;
-    const int first_row = side_.operand.mn_major ? k : line;
-    const int row_end = side_.operand.mn_major ? side_.k_end : side_.line_end;
-    const int column = side_.operand.mn_major ? line : k;
+    const Matrix& m = lines_.operand.matrix;
+    const int* tokens = lines_.operand.tokens;
+    const int first_row = lines_.operand.mn_major ? k : line;
+    const int row_end = lines_.operand.mn_major ? lines_.k_end : lines_.line_end;
+    const int column = lines_.operand.mn_major ? line : k;
     const RowFormat format{column < 0 ? 0 : m.columns - column, m.column_stride(),
                            m.has_aligned_rows()};
-    const T* start = m.at<T>(side_.tile.group, 0, column);
+    const T* start = m.at<T>(lines_.tile.group, 0, column);
     if (!format.aligned && m.column_stride() == 1 && tokens == nullptr) {
-      return copy_unaligned(panel, start + (side_.tile.k_origin + first_row) * m.row_stride(),
+      return copy_unaligned(panel, start + (lines_.tile.k_origin + first_row) * m.row_stride(),
                             m.row_stride(), {-first_row, row_end - first_row}, format.columns);
     }
     block_copy<kThreads>(panel, format, [&](int index) {
       const bool present = first_row + index >= 0 && first_row + index < row_end;
-      int row = side_.tile.k_origin + first_row + index;
+      int row = lines_.tile.k_origin + first_row + index;
       if (present && tokens != nullptr) row = tokens[row];
       return GlobalRow<const T>{start + row * m.row_stride(), present};
     });
@@ -107,9 +107,9 @@ class Loader {
     }
   }
 
-  const OperandTile side_;
+  const OperandTile lines_;
   bool located_;
-  const T* sources_[2 * kPasses];  ///< The thread's chunks at K 0, if `located_`.
+  const T* sources_[2 * kPasses];  ///< The thread's chunks at k = 0, if `located_`.
 };
 
 }  // namespace instride::gemm::sm80

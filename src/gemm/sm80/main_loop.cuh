@@ -1,10 +1,10 @@
-// Every matrix GEMM on Ampere and later GPUs, in any layout.
+// The main loop and epilogue of both GEMM kernels for Ampere and later GPUs, in any layout.
 //
-// Warp roles. A block for each tile. Its four warps copy together, then each multiplies one panel
+// Warp roles. A block for each tile. Its four warps copy together, then each multiplies a quarter
 // of the tile, and at the end they run the epilogue together.
 //
-// Tiles. 128 rows by 128 columns, 64 of K at a step, in two stages. The results are staged
-// over the operands.
+// Tiles. 128 rows by 128 columns, 64 of K at a step, in two stages. The results are staged over the
+// operands.
 //
 // Barriers. One block-wide barrier a step: this step's operands have landed, and the other stage is
 // free.
@@ -55,7 +55,7 @@ INSTRIDE_DEVICE void stage_results(Storage<T>& shared, const EpilogueParams& epi
   }
 }
 
-/// Adds the GEMMs of a tile's steps to the warp's panel of accumulators.
+/// Adds a tile's steps to the warp's 64 by 64 accumulators.
 template <class T, class Load>
 INSTRIDE_DEVICE void main_loop(Accumulator<64> (&acc)[4], const Work& work, const Tile& tile,
                                int first_k, Load& load_a, Load& load_b) {
@@ -63,6 +63,7 @@ INSTRIDE_DEVICE void main_loop(Accumulator<64> (&acc)[4], const Work& work, cons
   const int down = warp_index() / 2, across = warp_index() % 2;
 #pragma unroll 1
   for (int step = -1; step < tile.steps; ++step) {
+    // Wait for this step's stage, and start the next step's loads.
     block_wait_for_copies();
     auto& next = shared.stages[(step + 1) % 2];
     const int k = first_k + (step + 1) * kStepK;
@@ -70,6 +71,7 @@ INSTRIDE_DEVICE void main_loop(Accumulator<64> (&acc)[4], const Work& work, cons
       load_b.start(next.b, k);
       load_a.start(next.a, k);
     }
+    // MMA.
     if (step >= 0 && 64 * down < tile.rows) {
       const Tile64<T>&a = shared.stages[step % 2].a[down], &b = shared.stages[step % 2].b[across];
       if (work.a.mn_major) {
@@ -80,6 +82,7 @@ INSTRIDE_DEVICE void main_loop(Accumulator<64> (&acc)[4], const Work& work, cons
                         : warp_mma_nt<false, false>(acc, a, 0, b);
       }
     }
+    // Dequantise the next step into its stage, if it is quantised.
     if (step + 1 < tile.steps) {
       load_b.finish(next.b, k);
       load_a.finish(next.a, k);
@@ -87,7 +90,7 @@ INSTRIDE_DEVICE void main_loop(Accumulator<64> (&acc)[4], const Work& work, cons
   }
 }
 
-/// A kernel's body. `add(tile, acc)` runs the steps, and gives the operand for their accumulators.
+/// A kernel's body. `add(tile, acc)` runs the main loop, and gives the accumulators' scale.
 template <class T, class Add>
 INSTRIDE_DEVICE void multiply_tile(const Work& work, Add add) {
   auto& shared = shared_storage<Storage<T>>();
@@ -99,6 +102,7 @@ INSTRIDE_DEVICE void multiply_tile(const Work& work, Add add) {
 
   Accumulator<64> acc[4] = {};
   const float scale = add(tile, acc) * group_scale<T>(work.epilogue, tile.group);
+  // Epilogue: scale and bias in registers, stage over the operands, and store along rows.
   const int down = warp_index() / 2, across = warp_index() % 2;
 #pragma unroll
   for (Accumulator<64>& rows16 : acc) rows16.scale_rows({scale, scale});

@@ -1,4 +1,4 @@
-// The tiles of the Ampere GEMM kernel.
+// The tiles of the Ampere GEMM kernels.
 #pragma once
 
 #include "core/launch.hpp"
@@ -29,7 +29,7 @@ INSTRIDE_PORTABLE int k_end_of(const Schedule& schedule, const Tile& tile) {
   return schedule.grouping == Grouping::k ? tile.first_k + tile.steps * kStepK : schedule.k;
 }
 
-INSTRIDE_PORTABLE OperandTile side_a(const Work& work, const Tile& tile) {
+INSTRIDE_PORTABLE OperandTile a_tile_of(const Work& work, const Tile& tile) {
   return {work.a,
           tile,
           tile.first_row,
@@ -38,7 +38,7 @@ INSTRIDE_PORTABLE OperandTile side_a(const Work& work, const Tile& tile) {
           k_end_of(work.schedule, tile)};
 }
 
-INSTRIDE_PORTABLE OperandTile side_b(const Work& work, const Tile& tile) {
+INSTRIDE_PORTABLE OperandTile b_tile_of(const Work& work, const Tile& tile) {
   const Matrix& b = work.b.matrix;
   return {work.b,
           tile,

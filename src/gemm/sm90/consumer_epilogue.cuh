@@ -1,4 +1,4 @@
-// The epilogue of the kernels for quantised operands, which the two multiplying warpgroups run
+// The epilogue of the kernels for quantised operands, which the two consumer warpgroups run
 // themselves: their main loops leave no registers for a third.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 namespace instride::gemm::sm90 {
 
-/// Each warpgroup finishes its own. Of every 128 rows of a tile, the first takes the first 64.
+/// Each warpgroup has its own. Of every 128 rows of a tile, the first takes the first 64.
 template <class T>
 using ShortSubtile = Subtile<T, 64>;
 
@@ -43,12 +43,12 @@ INSTRIDE_DEVICE float output_scale(const QuantizedParams& params) {
 /// tile. The stager knows where in the subtiles they belong:
 ///
 ///     kCopies                  whether the epilogue can write `params.targets`
-///     meet()                   waits for every thread that writes or reads the same subtiles
 ///     kTransposed              whether the accumulators are those of the transposed GEMM
+///     sync()                   waits for every thread that writes or reads the same subtiles
 ///     place_of(tile, i, lane)  the `AccumulatorPlace` of half i of the accumulators
 ///     stage(half)              stages one half of the accumulators, rounded
-///     stage_wide(accumulators, round)  stages 32 of each warpgroup's rows in float32, from the
-///     first accumulators move_on(accumulators, round)     moves those of the next round there
+///     stage_wide(acc, round)   stages 32 of each warpgroup's rows in float32, from `acc[0]`
+///     move_on(acc, round)      moves those of the next round there
 template <class T, class AnyParams, class Stager>
 struct ConsumerEpilogue {
   const AnyParams& params;

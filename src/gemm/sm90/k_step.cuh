@@ -5,7 +5,7 @@
 
 namespace instride::gemm::sm90 {
 
-/// Starts two GEMMs, slice by slice: d[i] = a[i] * b[i], or adds that, in the first `N0` and `N1`
+/// Starts two MMAs, slice by slice: d[i] = a[i] * b[i], or adds that, in the first `N0` and `N1`
 /// columns. Each b is a run of Tile64 with that much of N in all, and each a is a Tile64 or a
 /// Fragment. It takes `Slices` of K, from the start of a and from slice `First` of b.
 template <int N0, int N1, bool MMajorA, bool NMajorB, class T, int First = 0, int Slices = 4,

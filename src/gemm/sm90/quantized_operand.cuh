@@ -1,8 +1,8 @@
 // How Hopper's kernels bring a quantised operand's data and scales into shared memory.
 //
-// A slab is one step of 64 lines, as the data lie in global memory. Stored along K, it has
-// a row for each line. Stored across, it has rows of 64 bytes, one from each line. Rows of 128 or
-// 64 bytes are swizzled. GGUF's rows are not, and are an odd number of chunks apart instead.
+// A slab is one step of 64 lines, as the data lie in global memory. K-major, it has a row for each
+// line. MN-major, it has rows of 64 bytes, one from each line. Rows of 128 or 64 bytes are
+// swizzled. GGUF's rows are not, and are an odd number of chunks apart instead.
 #pragma once
 
 #include <numeric>
@@ -66,9 +66,8 @@ struct QuantizedParams {
   QuantizedSource a_quant, b_quant;  ///< The first is unset for a 16-bit a.
 };
 
-/// With groups along K a box is 32 rows, and the outer axis is the box's first row. A
-/// group's last box then starts at a negative row, so that it loads zeros instead of the next
-/// group.
+/// With groups along K a box is 32 rows, and the outer axis is the box's first row. A group's last
+/// box then starts at a negative row, so that it loads zeros instead of the next group.
 inline constexpr int kGroupedBoxRows = 32;
 
 inline Status set_source(QuantizedSource& side, CUtensorMap& map, const QuantizedOperand& quantized,
@@ -109,8 +108,8 @@ inline Status set_sources(QuantizedParams& params, const Gemm& gemm) {
   return set_source(params.b_quant, params.b, *gemm.b_quant, work.b, work.schedule);
 }
 
-/// A tile's steps, counted from the start of its group or of K. Unlike 16-bit steps they
-/// are flush with that start, as the blocks are. With K = 0 there are none.
+/// A tile's steps, counted from the start of its group or of K. Unlike 16-bit steps they are flush
+/// with that start, as the blocks are. With K = 0 there are none.
 INSTRIDE_DEVICE Range steps_of(const Schedule& schedule, const Tile& tile) {
   const int first = max(tile.first_k, 0) >> floor_log2(schedule.step_k);
   return {first, first + (tile.first_k == -schedule.step_k ? 0 : tile.steps)};
@@ -233,7 +232,7 @@ INSTRIDE_DEVICE void prefetch_for_epilogue(const EpilogueParams& epilogue, const
 
 /// A whole warp. For each step it loads the block's two slabs of b to `slabs(state)`, and their
 /// scales to `scales(state)`, which is the lane's first. It also sets the pace at which tiles are
-/// claimed.
+/// handed out.
 template <class ScalesLoader = ScaleLoader, int Stages, class Slabs, class Scales>
 INSTRIDE_DEVICE void load_quantized_b(const QuantizedParams& params, TileScheduler& tiles,
                                       Pipeline<Stages>& pipeline, int stages, Slabs slabs,

@@ -1,5 +1,5 @@
-// What Hopper's GEMM kernels have in common: how a cluster of blocks starts, and how its warps
-// learn of their tiles.
+// What Hopper's persistent GEMM kernels have in common: how a cluster of two blocks starts, and how
+// its warps learn of their tiles.
 #pragma once
 
 #include "device/launch.cuh"
@@ -20,8 +20,8 @@ INSTRIDE_DEVICE int own_block(const Tile& tile) { return 2 * tile.column + clust
 class TileScheduler {
  public:
   static constexpr int kSlots = 4;
-  /// The loader asks for the next tile with this many steps left: soon enough to hide the claim,
-  /// and no sooner, since a tile claimed early may wait while another cluster is idle.
+  /// The producer asks for the next tile with this many steps left: soon enough to hide the atomic,
+  /// and no sooner, since a tile taken early may wait while another cluster is idle.
   static constexpr int kLookAheadSteps = 6;
 
   INSTRIDE_DEVICE void initialize(int reading_warps) {
@@ -49,7 +49,7 @@ class TileScheduler {
     if (cluster_rank() == 0 && elect_one()) asked_.arrive();
   }
 
-  /// A cluster's first tile is its own index. Without a counter the clusters then take turns.
+  /// A cluster's first tile is its own index. Without a counter they go on round-robin.
   INSTRIDE_DEVICE void run(const Work& work, Tile tile) {
     const int clusters = static_cast<int>(gridDim.x / 2);
     int number = static_cast<int>(blockIdx.x / 2);

@@ -6,24 +6,23 @@
 
 namespace instride::gemm::sm90 {
 
-inline constexpr int kMaxRows = 256, kUnit = 8, kTransposedUnit = 64;
+inline constexpr int kMaxRows = 256, kUnit = 8, kMMajorUnit = 64;
 
 /// The step of the kernels for quantised operands, unless a block is longer.
 inline constexpr int kQuantizedStepK = 128;
 
 inline int clusters_of(const DeviceFacts& device) { return max(device.sm_count / 2, 1); }
 
-/// On both sides.
+/// Both operands.
 inline bool is_fp8_block(const Gemm& gemm) {
-  const auto is = [](const auto& codes) {
-    return codes && quant::info_of(codes->problem.format).suits_fp8_wgmma;
+  const auto is = [](const auto& operand) {
+    return operand && quant::info_of(operand->problem.format).suits_fp8_wgmma;
   };
   return is(gemm.a_quant) && is(gemm.b_quant);
 }
 
 inline Tiling tiling(const Gemm& gemm, const DeviceFacts& device) {
-  Tiling tiling{2 * kBlockColumns, kMaxRows,        kUnit,
-                2 * kUnit,         kTransposedUnit, clusters_of(device)};
+  Tiling tiling{2 * kBlockColumns, kMaxRows, kUnit, 2 * kUnit, kMMajorUnit, clusters_of(device)};
   if (!gemm.b_quant) return tiling;
   tiling.step_k = max(kQuantizedStepK, gemm.b_quant->problem.block.value());
   tiling.copies = !is_fp8_block(gemm) && !quant::is_gguf(gemm.b_quant->problem.format);

@@ -1,14 +1,14 @@
-// Small dense GEMMs on Hopper, whose time is mostly that of starting. The code is short, since
-// each line of it is a miss in every cache.
+// `gemm_small`: dense GEMMs on Hopper whose time is mostly that of starting, such as those of few
+// rows. The code is short, since each line of it is a miss in every cache.
 //
-// Warp roles. A block for each tile and part of K. One or two warpgroups multiply and
-// store, and one more warp loads.
+// Warp roles. A block for each tile and split of K. One or two consumer warpgroups multiply and
+// store, and one more warp is the TMA producer.
 //
-// Tiles. 64 rows a warpgroup by 64 or 128 columns, 64 of K at a step. The parts of a tile
-// are a cluster. They leave their accumulators over their stages, and share out the adding by
-// warps. Parts too many for a cluster leave their accumulators in the workspace.
+// Tiles. 64 rows a warpgroup by 64 or 128 columns, 64 of K at a step. The splits of a tile are a
+// cluster. They leave their accumulators over their stages, and share out the adding by warps.
+// Splits too many for a cluster leave their accumulators in the workspace.
 //
-// Barriers. A full and an empty barrier for each stage. With parts, one for the block and two for
+// Barriers. A full and an empty barrier for each stage. With split-K, one for the block and two for
 // the cluster.
 #include "device/launch.cuh"
 #include "device/store.cuh"
@@ -23,7 +23,7 @@ using namespace device;
 
 constexpr int kPanels = 24, kMaxStages = 8;
 
-struct Side {
+struct OperandBoxes {
   bool mn_major;
   int panels;
   int box_rows;  ///< Of a panel. The others keep what they held, and reach no stored result.
@@ -31,11 +31,11 @@ struct Side {
 
 struct Params {
   CUtensorMap a_map, b_map;
-  Side a, b;
-  int stages, steps, longer_splits;  ///< Each part has `steps`, and the first ones one more.
+  OperandBoxes a, b;
+  int stages, steps, longer_splits;  ///< Each split has `steps`, and the first ones one more.
   int cluster;
   float alpha;
-  Matrix out;  ///< In float32, it has a group for each part.
+  Matrix out;  ///< In float32, it has a group for each split.
   RowFormat format;
 };
 
@@ -62,7 +62,7 @@ struct Place {
 };
 
 template <class Shared>
-INSTRIDE_DEVICE void load(const Params& p, Shared& shared, const Place& place) {
+INSTRIDE_DEVICE void produce(const Params& p, Shared& shared, const Place& place) {
   const int bytes = (p.a.panels * p.a.box_rows + p.b.panels * p.b.box_rows) * kPanelRowBytes;
   PipelineState<kMaxStages> state;
 #pragma unroll 1
@@ -70,30 +70,32 @@ INSTRIDE_DEVICE void load(const Params& p, Shared& shared, const Place& place) {
     Barrier& full = shared.pipeline.acquire(state);
     full.arrive_expecting(bytes);
     const auto* panel = shared.panels + state.stage() * (p.a.panels + p.b.panels);
-    const auto load_side = [&](const CUtensorMap& map, const Side& side, int first) {
+    const auto load_operand = [&](const CUtensorMap& map, const OperandBoxes& boxes, int first) {
 #pragma unroll 1
-      for (int line = first; line < first + 64 * side.panels; line += 64) {
+      for (int line = first; line < first + 64 * boxes.panels; line += 64) {
         const int k = step * kStepK;
-        load_box(panel++->address(), map, side.mn_major ? line : k,
-                 {side.mn_major ? k : line, 0, 0}, full);
+        load_box(panel++->address(), map, boxes.mn_major ? line : k,
+                 {boxes.mn_major ? k : line, 0, 0}, full);
       }
     };
-    load_side(p.b_map, p.b, place.column);
-    load_side(p.a_map, p.a, place.row);
+    load_operand(p.b_map, p.b, place.column);
+    load_operand(p.a_map, p.a, place.row);
     state.advance_within(p.stages);
   }
 }
 
-template <bool TransposedA, bool TransposedB, class T, int Columns>
+template <bool MMajorA, bool NMajorB, class T, int Columns>
 INSTRIDE_DEVICE void main_loop(Accumulator<Columns> (&acc)[2], const Params& p,
                                Storage<T, Columns>& shared, int steps, int warpgroup) {
   PipelineState<kMaxStages> state, previous;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
+    // Wait for the stage, and issue its wgmma.
     shared.pipeline.wait(state);
     const Tile64<T>* b = shared.panels + state.stage() * (p.a.panels + Columns / 64);
     const Tile64<T>* a = b + Columns / 64 + warpgroup;
-    sm90::start_k_step<Columns, 0, TransposedA, TransposedB, T>(acc, {a, a}, {b, b}, step > 0);
+    sm90::start_k_step<Columns, 0, MMajorA, NMajorB, T>(acc, {a, a}, {b, b}, step > 0);
+    // Wait for the step before, and release its stage.
     wgmma_wait<1>();
     if (step > 0 && lane_index() == 0) shared.pipeline.release(previous);
     previous = state;
@@ -159,7 +161,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
 
   Accumulator<Columns> acc[2];
   if (loads) {
-    if (elect_one()) load(p, shared, place);
+    if (elect_one()) produce(p, shared, place);
     __syncwarp();
   } else {
     const auto take = [&]<bool A, bool B>() {
@@ -173,6 +175,7 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
                    : take.template operator()<false, false>();
     }
   }
+  // Epilogue: to the workspace, or through the cluster's sum to out.
   const int first_row = place.row + 16 * warp;
   const bool used = !loads && first_row < p.out.rows;
   if (p.out.dtype == DType::float32) {
@@ -194,11 +197,11 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
   if (p.cluster > 1) cluster_arrive(), cluster_wait();
 }
 
-Status map_side(CUtensorMap& map, Side& side, const Operand& operand, int lines) {
+Status map_operand(CUtensorMap& map, OperandBoxes& boxes, const Operand& operand, int lines) {
   const Matrix& m = operand.matrix;
-  side = {operand.mn_major, lines / 64, operand.mn_major ? 64 : min(m.rows, 64)};
+  boxes = {operand.mn_major, lines / 64, operand.mn_major ? 64 : min(m.rows, 64)};
   return make_tensor_map(map, m.data, {m.columns},
-                         {{{m.rows, m.row_stride(), side.box_rows}, {1, 0, 1}, {1, 0, 1}}}, true);
+                         {{{m.rows, m.row_stride(), boxes.box_rows}, {1, 0, 1}, {1, 0, 1}}}, true);
 }
 
 }  // namespace
@@ -210,8 +213,8 @@ Status launch_gemm(const KernelCall& call, const Launch& launch) {
   const int rows = config.tiling.max_rows, columns = config.tiling.columns;
   const int splits = config.splits * config.cluster_splits;
   Params p;
-  INSTRIDE_TRY(map_side(p.a_map, p.a, work.a, rows));
-  INSTRIDE_TRY(map_side(p.b_map, p.b, work.b, columns));
+  INSTRIDE_TRY(map_operand(p.a_map, p.a, work.a, rows));
+  INSTRIDE_TRY(map_operand(p.b_map, p.b, work.b, columns));
   p.stages = min(kPanels / (p.a.panels + p.b.panels), kMaxStages);
   p.steps = ceil_div(gemm.k, kStepK) / splits;
   p.longer_splits = ceil_div(gemm.k, kStepK) % splits;

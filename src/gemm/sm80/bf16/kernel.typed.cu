@@ -6,7 +6,7 @@ namespace instride::gemm::sm80 {
 template <class T>
 __global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ Work work) {
   multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&acc)[4]) {
-    const Loader<T> a(side_a(work, tile)), b(side_b(work, tile));
+    const Loader<T> a(a_tile_of(work, tile)), b(b_tile_of(work, tile));
     main_loop<T>(acc, work, tile, tile.first_k, a, b);
     return work.epilogue.alpha;
   });

@@ -1,6 +1,5 @@
-// The kernel for quantised operands, which dequantises them into the panels that plain ones are
-// copied to. Each thread loads its thread tile (patch.hpp) before a step's GEMMs, and dequantises
-// it after them.
+// Dequantises an operand into the panels that plain ones are copied to. Each thread loads its
+// `ThreadTile` before a step's MMA, and dequantises it afterwards.
 #pragma once
 
 #include "gemm/sm80/dequant/thread_tile.hpp"

@@ -1,12 +1,12 @@
-// GEMMs of 16-bit operands on Hopper. docs/gemm-kernels.md gives the reasons.
+// `gemm_16bit` on sm90: bfloat16 or float16 operands. docs/gemm-kernels.md gives the reasons.
 //
-// Warp roles. Blocks run in clusters, one an SM, until the tiles run out. In warpgroup 0
-// one warp loads by TMA, one thread claims tiles, and two warps gather tokens if there are any.
-// Warpgroup 1 runs the epilogue. Warpgroups 2 and 3 multiply.
+// Warp roles. Persistent clusters of two blocks, a block to an SM. In warpgroup 0 one warp is the
+// TMA producer, one thread the tile scheduler, and two warps gather tokens if there are any.
+// Warpgroup 1 runs the epilogue. Warpgroups 2 and 3 are the consumers, which issue wgmma.
 //
-// Tiles. A cluster takes up to 256 rows by 256 columns, 64 of K at a step. Each block takes
-// half of the columns or, if a is gathered, half of the rows. The GEMM is computed transposed: b
-// is wgmma's left operand, so a tile's rows set the instruction's width.
+// Tiles. A cluster takes up to 256 rows by 256 columns, 64 of K at a step. Each block takes half of
+// the columns or, if a is gathered, half of the rows. The GEMM is computed transposed: b is wgmma's
+// left operand, so a tile's rows set the instruction's width.
 //
 // Barriers. A full and an empty barrier for each slot of the tile scheduler, for each stage, and
 // for the one subtile of results. A stage is empty once the warps of both blocks have read it.
@@ -53,6 +53,7 @@ class Consumer {
       const bool multiplies = steps_left_ > 0;
       started_ = false;
       state_.fit(params_, tile);
+      // Main loop, interrupted once to stage the last tile's held half.
       do {
         if (multiplies) multiply(acc, rows);
         if (holding_) stage(held_);
@@ -60,6 +61,7 @@ class Consumer {
       } while (steps_left_ > 0);
       if (rows == 0) return;
       if (!multiplies || own_rows == 0) continue;
+      // Scale, add the bias, and hand the results to the epilogue warpgroup.
       if (params_.one_tile_each) named_sync<32 * kConsumerWarps>();
       scale_and_add_bias<T, true>(acc, work.epilogue.alpha, work.epilogue, params_.own_part(tile),
                                   [&](int half, int lane) { return place_of(tile, half, lane); });
@@ -75,11 +77,11 @@ class Consumer {
   using Accumulators = Accumulator<kHalfRows>[2];
   using Half = Fragment<T, kHalfRows>;
 
-  template <bool DividesRows, bool TransposedA, bool TransposedB>
+  template <bool DividesRows, bool MMajorA, bool NMajorB>
   struct Layout {
     static constexpr bool kDividesRows = DividesRows;
-    static constexpr bool kTransposedA = TransposedA, kTransposedB = TransposedB;
-    static constexpr int kStep = TransposedA ? kTransposedUnit : kUnit;
+    static constexpr bool kMMajorA = MMajorA, kNMajorB = NMajorB;
+    static constexpr int kStep = MMajorA ? kMMajorUnit : kUnit;
     static constexpr int kMaxWidth = DividesRows ? kHalfRows : kMaxRows;
   };
 
@@ -101,10 +103,10 @@ class Consumer {
     const Tile64<T>* panels = shared_.b(state_);
     const Tile64<T>* b = panels + warp_ / 4;
     if constexpr (As::kDividesRows) {
-      start_k_step<Rows, Rows, As::kTransposedB, As::kTransposedA, T>(
-          acc, {b, b + 2}, {panels + 4, panels + 4}, started_);
+      start_k_step<Rows, Rows, As::kNMajorB, As::kMMajorA, T>(acc, {b, b + 2},
+                                                              {panels + 4, panels + 4}, started_);
     } else {
-      start_k_step<min(Rows, kHalfRows), Rows - kHalfRows, As::kTransposedB, As::kTransposedA, T>(
+      start_k_step<min(Rows, kHalfRows), Rows - kHalfRows, As::kNMajorB, As::kMMajorA, T>(
           acc, {b, b}, {panels + 2, panels + 4}, started_);
     }
   }
@@ -116,10 +118,13 @@ class Consumer {
     PipelineState<kMaxStages> previous;
 #pragma unroll 1
     do {
+      // Wait for the stage. Gathered rows come by cp.async, and need a fence.
       shared_.stage_pipeline.wait(state_);
-      if (As::kDividesRows || (As::kTransposedA && params_.gathers)) fence_for_async_reads();
+      if (As::kDividesRows || (As::kMMajorA && params_.gathers)) fence_for_async_reads();
+      // Issue this step's wgmma.
       start_step<As, Rows>(acc);
       started_ = true;
+      // Wait for the step before, and release its stage in both blocks.
       wgmma_wait<1>();
       if (releases) shared_.stage_pipeline.warp_release_in_cluster(previous);
       releases = true;
@@ -127,6 +132,7 @@ class Consumer {
       state_.advance();
     } while (--steps_left_ > 0 &&
              !(holding_ && warp_any(shared_.subtile_pipeline.is_free(subtile_state_))));
+    // Drain.
     wgmma_wait<0>(acc[0], acc[1]);
     shared_.stage_pipeline.warp_release_in_cluster(previous);
   }
@@ -154,7 +160,7 @@ class Consumer {
           block_address<Role::a_m_major>(shared_.subtile.narrow, 16 * slice, warp_),
           half.slices[slice]);
     }
-    announce();
+    commit_subtile();
   }
 
   INSTRIDE_DEVICE void stage_wide(const Accumulators& acc, const int (&rows)[2]) {
@@ -171,12 +177,12 @@ class Consumer {
         own[i % 2][acc->column_step(i / 2) * kBlockColumns] =
             acc[first / kHalfRows].at(i % 2, first % kHalfRows / 4 + i / 2);
       }
-      announce();
+      commit_subtile();
     }
     held_ = {};  // Or the compiler keeps the old one's registers, which `add_bias` needs.
   }
 
-  INSTRIDE_DEVICE void announce() {
+  INSTRIDE_DEVICE void commit_subtile() {
     __syncwarp();
     if (lane_index() == 0) shared_.subtile_pipeline.commit(subtile_state_);
     subtile_state_.advance();
@@ -234,11 +240,11 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
   if (warp < 4) {
     set_registers<kProducerRegisters, kAtLaunch>();
     if (warp == 0) {
-      load_tiles(params, shared);
+      tma_producer(params, shared);
     } else if (warp == 1) {
       schedule_tiles(work, shared.tiles, first);
     } else if (params.gathers) {
-      Gatherer<T>(params, shared).run();
+      GatherProducer<T>(params, shared).run();
     }
   } else if (warp < 8) {
     set_registers<kEpilogueRegisters, kAtLaunch>();

@@ -1,4 +1,4 @@
-// The two roles that fill the 16-bit kernel's stages: by TMA, and by gathering rows.
+// The two producers that fill the 16-bit kernel's stages: by TMA, and by gathering rows.
 #pragma once
 
 #include "device/copy.cuh"
@@ -9,7 +9,7 @@ namespace instride::gemm::sm90::bf16 {
 
 /// A whole warp. Each block loads half of the operand that the cluster shares, for both.
 template <class T>
-INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
+INSTRIDE_DEVICE void tma_producer(const Params& params, Storage<T>& shared) {
   const Work& work = params.work;
   PipelineState<TileScheduler::kSlots> tile_state;
   StageState state;
@@ -29,6 +29,7 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
       Barrier& full = shared.stage_pipeline.acquire(state);
       __syncwarp();
       if (!elect_one()) continue;
+      // Load b, and then this block's half of a.
       const Tile64<T>* panels = shared.b(state);
       full.arrive_expecting((a_rows + b_rows) * kPanelRowBytes);
 #pragma unroll
@@ -53,9 +54,9 @@ INSTRIDE_DEVICE void load_tiles(const Params& params, Storage<T>& shared) {
 /// Two warps, which copy the operand whose rows are tokens. A pass copies eight rows of a panel,
 /// with a chunk for each thread.
 template <class T>
-class Gatherer {
+class GatherProducer {
  public:
-  INSTRIDE_DEVICE Gatherer(const Params& params, Storage<T>& shared)
+  INSTRIDE_DEVICE GatherProducer(const Params& params, Storage<T>& shared)
       : params_(params),
         shared_(shared),
         row_(static_cast<int>(threadIdx.x / 8 % 8)),
@@ -86,8 +87,8 @@ class Gatherer {
     int of_pass[kPasses];
   };
 
-  /// The thread's chunks of a panel. These are found in an earlier turn of a loop than they are
-  /// used in. Otherwise ptxas passes them all through one register, for which each copy waits.
+  /// The thread's chunks of a panel. These are found in an earlier iteration than they are used in.
+  /// Otherwise ptxas passes them all through one register, for which each copy waits.
   struct Sources {
     const char* of_pass[kPasses];
   };

@@ -14,8 +14,7 @@ struct Params {
   Work work;
   int a_box;  ///< The rows of a that one copy takes.
   bool gathers;
-  /// No cluster has a second tile, so the pipeline of stages may reach over the subtile that
-  /// follows it.
+  /// No cluster has a second tile, so the stages may reach over the subtile that follows them.
   bool one_tile_each;
   /// The blocks of a cluster divide a tile's rows instead of its columns, and so share b instead of
   /// a. Only TMA can load for both, so this is how a is gathered.
@@ -23,7 +22,7 @@ struct Params {
 
   /// The rows that each block multiplies, out of a tile's.
   INSTRIDE_DEVICE int block_rows(int rows) const {
-    const int unit = work.a.mn_major ? kTransposedUnit : kUnit;
+    const int unit = work.a.mn_major ? kMMajorUnit : kUnit;
     return divides_rows ? ((rows + 1) / 2 + unit - 1) & -unit : rows;
   }
 
@@ -38,14 +37,15 @@ struct Params {
   INSTRIDE_DEVICE int panels_of_b() const { return divides_rows ? 4 : 2; }
 };
 
-/// A place in the pipeline of stages. A stage holds the panels of b and then the rows of a, so the
-/// shorter a GEMM's tiles, the more stages there are to cover the latency of memory.
+/// A pipeline state whose stages have a size that is set at run time. A stage holds the panels of b
+/// and then the rows of a, so the shorter a GEMM's tiles, the more stages there are to cover the
+/// latency of memory.
 class StageState {
  public:
   static constexpr int kPipelineBytes = 4 * (kBlockColumns + kMaxRows) * kPanelRowBytes;
   static constexpr int kSubtileBytes = sizeof(Subtile<Float16>);
 
-  /// Every tile of a GEMM gives the same pipeline.
+  /// Every tile of a GEMM gives the same stages.
   INSTRIDE_DEVICE void fit(const Params& params, const Tile& tile) {
     const int rows = (params.block_rows(tile.tallest) + params.a_box - 1) & -params.a_box;
     bytes_ = (64 * params.panels_of_b() + rows) * kPanelRowBytes;

@@ -1,4 +1,4 @@
-// The ways in which a warpgroup fills a stage with 64 of a's K in 16 bits, where TMA cannot.
+// Dequantises a from its slabs into a stage in 16 bits, 64 of K at a time.
 #pragma once
 
 #include "device/chunk.cuh"
@@ -7,8 +7,8 @@
 
 namespace instride::gemm::sm90 {
 
-/// Dequantises half of a step of two slabs. A warp makes 32 rows of one panel: 32 lines, or 32 of
-/// K if the slabs are stored `Across` that, which only 8-bit ones are.
+/// Dequantises half of a step of two slabs. A warp makes 32 rows of one panel: 32 lines, or 32 of K
+/// if the slabs are stored `Across` that, which only 8-bit ones are.
 template <class T, class Traits, bool Across>
 class ADequantizer {
  public:
@@ -90,44 +90,6 @@ class ADequantizer {
   }
 
   const unsigned warp_, lane_;
-};
-
-/// Copies the rows of a that are one tile's tokens. In a pass a thread takes a chunk of a row.
-template <class T>
-class TokenCopier {
- public:
-  INSTRIDE_DEVICE TokenCopier(const Operand& a, const Tile& tile, int thread)
-      : row_(thread / 8),
-        chunk_(thread % 8),
-        rows_(tile.rows),
-        left_(a.matrix.columns - 8 * chunk_) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = a.tokens[tile.first_row + min(16 * pass + row_, tile.rows - 1)];
-      sources_[pass] = a.matrix.at<T>(0, token, 0) + 8 * chunk_;
-    }
-  }
-
-  /// The next 64 of K.
-  INSTRIDE_DEVICE void copy(const Tile64<T>* panels) {
-    const std::uint32_t target = panels->address() + panels->offset(row_, chunk_);
-    const int bytes = 2 * clamp(left_, 0, 8);
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass % 2 == 0 && 16 * pass >= rows_) break;
-      copy_async(target + 16 * pass * kPanelRowBytes, sources_[pass], bytes);
-    }
-#pragma unroll
-    for (const T*& source : sources_) source = unhoisted(source + 64);
-    left_ -= 64;
-  }
-
- private:
-  static constexpr int kPasses = kMaxRows / 16;
-
-  const int row_, chunk_, rows_;
-  int left_;
-  const T* sources_[kPasses];
 };
 
 }  // namespace instride::gemm::sm90

@@ -1,14 +1,14 @@
-// GEMMs with a quantised b, and a that is 16-bit or quantised too. Elements are dequantised to 16
-// bits on the way to wgmma.
+// The dequantising kernel: b is quantised, and a is 16-bit (weight-only) or quantised too. Elements
+// become 16-bit on the way to wgmma. docs/gemm-kernels.md gives the reasons.
 //
-// Warp roles. Blocks run in clusters, one an SM, until the tiles run out. In warpgroup 0
-// one warp loads a, one thread claims tiles, and one warp loads b. Warpgroup 1 dequantises a, or
-// gathers it. Warpgroups 2 and 3 each dequantise 64 columns of b into registers and multiply, and
-// they run the epilogue.
+// Warp roles. Persistent clusters of two blocks, a block to an SM. In warpgroup 0 one warp produces
+// a, one thread is the tile scheduler, and one warp produces b. Warpgroup 1 dequantises a, or
+// gathers it. Warpgroups 2 and 3 are the consumers: each dequantises 64 columns of b into
+// registers, issues wgmma and runs the epilogue.
 //
 // Tiles. A cluster takes up to 256 rows by 256 columns, and each block half of the columns. The
-// GEMM is computed transposed. Codes come a step of 128 or 256 at a time, and a in 16 bits 64 at
-// a time.
+// GEMM is computed transposed. Quantised data come a step of 128 or 256 at a time, and a in 16 bits
+// 64 at a time.
 //
 // Barriers. A full and an empty barrier for each slot of the tile scheduler, and for each stage of
 // three pipelines: b's quants, a's quants, and a in 16 bits. Unless a is gathered, each block fills
@@ -104,7 +104,7 @@ class Consumer {
     return params_.work.b.mn_major ? lane / 4 * 2 + half : lane / 4 + 8 * half;
   }
 
-  /// The loaders give zeros for such scales.
+  /// The producers give zeros for such scales.
   INSTRIDE_DEVICE bool lacks_scales(const Tile& tile) const {
     const auto lacks = [&](const QuantizedSource& side) {
       return side.may_lack_scales && side.problem.lacks_scales(side.segment_of(tile));
@@ -141,7 +141,7 @@ class Consumer {
   }
 
   /// Each 32 of K is dequantised while the 32 before are multiplied.
-  template <class Source, int Rows, bool TransposedA = false>
+  template <class Source, int Rows, bool MMajorA = false>
   INSTRIDE_DEVICE void main_loop(Accumulators& acc, Range steps) {
     constexpr int kStages = b_stages_of(Source::kFormat);
     constexpr int kStageBytes = b_stage_bytes_of(Source::kFormat);
@@ -154,8 +154,8 @@ class Consumer {
     };
     const auto multiply = [&]<int Half>(const Fragment<T, 32>& b) {
       const Tile64<T>* a = shared_.a[a_state_.stage()].panels;
-      start_k_step<min(Rows, 128), Rows - 128, false, TransposedA, T, 2 * Half, 2>(
-          acc, {&b, &b}, {a, a + 2}, true);
+      start_k_step<min(Rows, 128), Rows - 128, false, MMajorA, T, 2 * Half, 2>(acc, {&b, &b},
+                                                                               {a, a + 2}, true);
     };
     const auto end_iteration = [&] {
       wgmma_wait<0>(acc[0], acc[1]);
@@ -164,21 +164,24 @@ class Consumer {
     };
     begin_step();
     Fragment<T, 32> first = source.template dequantize<0>(0);
-    // Whether there is another turn.
+    // Whether there is another iteration, each being 64 of K.
     const auto iterate = [&](unsigned quarter) INSTRIDE_INLINED {
+      // Wait for a. Issue the first 32 of K, dequantise the second under it, and issue that.
       shared_.a_pipeline.wait(a_state_);
       multiply.template operator()<0>(first);
       multiply.template operator()<1>(source.template dequantize<1>(quarter));
       ++iteration;
+      // At the end of b's stage, release it and wait for the next.
       if ((quarter + 1) % Source::kQuarters == 0) {
         shared_.b_pipeline.warp_release_in_cluster(b_state_, 1);
         b_state_.advance_within(kStages);
         if (iteration == steps.end * Source::kQuarters) return end_iteration(), false;
         begin_step();
       }
+      // Dequantise the next iteration's first 32 under the second wgmma.
       wgmma_wait<1>();
       first = source.template dequantize<0>(quarter + 1);
-      // Were a GEMM in flight here, ptxas would keep its registers for every loop at once.
+      // Were a wgmma in flight here, ptxas would keep its registers for every loop at once.
       return end_iteration(), true;
     };
     // A long block is far cheaper to take apart where the compiler knows the places.

@@ -1,4 +1,4 @@
-// The roles that bring a into the dequantising kernel: by TMA, by gathering, and from quants.
+// The producers that bring a into the dequantising kernel: by TMA, by gathering, and from quants.
 #pragma once
 
 #include "gemm/sm90/dequant/a_dequantizer.cuh"
@@ -57,7 +57,45 @@ INSTRIDE_DEVICE void load_quantized_a(const Params& params, Storage<T>& shared) 
   wait_for_copies();
 }
 
-/// A stage is announced two later, once its copies have landed.
+/// Copies the rows of a that are one tile's tokens. In a pass a thread takes a chunk of a row.
+template <class T>
+class TokenCopier {
+ public:
+  INSTRIDE_DEVICE TokenCopier(const Operand& a, const Tile& tile, int thread)
+      : row_(thread / 8),
+        chunk_(thread % 8),
+        rows_(tile.rows),
+        left_(a.matrix.columns - 8 * chunk_) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int token = a.tokens[tile.first_row + min(16 * pass + row_, tile.rows - 1)];
+      sources_[pass] = a.matrix.at<T>(0, token, 0) + 8 * chunk_;
+    }
+  }
+
+  /// The next 64 of K.
+  INSTRIDE_DEVICE void copy(const Tile64<T>* panels) {
+    const std::uint32_t target = panels->address() + panels->offset(row_, chunk_);
+    const int bytes = 2 * clamp(left_, 0, 8);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass % 2 == 0 && 16 * pass >= rows_) break;
+      copy_async(target + 16 * pass * kPanelRowBytes, sources_[pass], bytes);
+    }
+#pragma unroll
+    for (const T*& source : sources_) source = unhoisted(source + 64);
+    left_ -= 64;
+  }
+
+ private:
+  static constexpr int kPasses = kMaxRows / 16;
+
+  const int row_, chunk_, rows_;
+  int left_;
+  const T* sources_[kPasses];
+};
+
+/// A stage is committed two later, once its copies have landed.
 template <class T>
 INSTRIDE_DEVICE void gather_a(const Params& params, Storage<T>& shared) {
   constexpr int kLag = 2;
@@ -95,7 +133,7 @@ INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, unsi
   PipelineState<kAQuantStages> quant_state;
   PipelineState<kAStages> state;
   for (Tile tile; (tile = shared.tiles.warp_take(tile_state)).rows != 0;) {
-    const bool expands = 64 * panel < tile.rows, receives = 64 * (panel ^ 1) < tile.rows;
+    const bool dequantizes = 64 * panel < tile.rows, receives = 64 * (panel ^ 1) < tile.rows;
 #pragma unroll 1
     for (int left = steps_of_a(params.work.schedule, tile).size(); left > 0; --left) {
       shared.a_quant_pipeline.wait(quant_state);
@@ -106,11 +144,11 @@ INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, unsi
         Barrier& full = shared.a_pipeline.acquire(state);
         unsigned char* own =
             shared.a[state.stage()].panels[panel].bytes + warp % 2 * Dequantizer::kWarpBytes;
-        if (expands) dequantizer.dequantize(loaded, own, half);
+        if (dequantizes) dequantizer.dequantize(loaded, own, half);
         warp_publish_stores();
         if (elect_one()) {
           full.arrive_expecting(receives ? Dequantizer::kWarpBytes : 0);
-          if (expands) copy_to_other_block(shared_address(own), Dequantizer::kWarpBytes, full);
+          if (dequantizes) copy_to_other_block(shared_address(own), Dequantizer::kWarpBytes, full);
         }
         __syncwarp();
       }

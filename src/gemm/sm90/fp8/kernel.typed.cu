@@ -1,13 +1,13 @@
-// GEMMs of two fp8_block operands that are stored along K, on FP8 wgmma.
+// `gemm_fp8`: two K-major fp8_block operands, on FP8 wgmma. docs/gemm-kernels.md gives the reasons.
 //
-// Warp roles. Blocks run in clusters, one an SM, until the tiles run out. In warpgroup 0
-// one warp loads a, one thread claims tiles, and one warp loads b and its scales. Warpgroups 1 and
-// 2 multiply and run the epilogue.
+// Warp roles. Persistent clusters of two blocks, a block to an SM. In warpgroup 0 one warp produces
+// a, one thread is the tile scheduler, and one warp produces b and its scales. Warpgroups 1 and 2
+// are the consumers, and run the epilogue.
 //
 // Tiles. A cluster takes up to 256 rows by 256 columns, and each block half of the columns. A step
-// is one block of 128. A warpgroup takes every other slab of 64 rows: it multiplies the slab's
-// step, and then scales the result into float32 accumulators while the other warpgroup has the
-// tensor cores.
+// is the 128 of K that share a scale. A warpgroup takes every other slab of 64 rows: it multiplies
+// the slab's step, and then promotes the partial result, scaling it into float32 accumulators,
+// while the other warpgroup has the tensor cores.
 //
 // Barriers. A full and an empty barrier for each slot of the tile scheduler and for each stage. A
 // stage is empty once the warps of both blocks have read it. A named barrier for each warpgroup's
@@ -21,7 +21,7 @@ namespace fp8 {
 inline constexpr int kStages = 4;
 
 struct Params : QuantizedParams {
-  bool in_squares;  ///< Each half of a block's columns lies in one of b's panels.
+  bool in_squares;  ///< Each half of a block's columns lies in one of b's squares.
 };
 
 template <class T>
@@ -140,7 +140,7 @@ class Consumer {
   }
 
  private:
-  /// For the thread's two rows of a slab: a's scales, and in panels those times b's for each half
+  /// For the thread's two rows of a slab: a's scales, and in squares those times b's for each half
   /// of the columns.
   struct Scales {
     float of[2][2];
@@ -182,14 +182,14 @@ class Consumer {
     }
   }
 
-  /// Only the promotion lies between one GEMM's end and the next one's start. All else is done
-  /// while a GEMM runs, and in the turn before it is needed: ptxas would move it to its use.
+  /// Only the promotion lies between one wgmma's end and the next one's start. All else is done
+  /// while a wgmma runs, an iteration before it is needed: ptxas would move it to its use.
   template <bool InSquares, int Slabs>
   INSTRIDE_DEVICE void main_loop(Accumulators& acc, const Tile& tile, Range steps) {
     const int lane = unhoisted(lane_index()) & 31;
     const int row = min(64 * warpgroup_ + 16 * warp_ + lane / 4, tile.rows - 1);
     const quant::Lines& strides = params_.a_quant.problem.scales;
-    // a is not in panels.
+    // a is not in squares.
     const float* source = static_cast<const float*>(strides.data) +
                           params_.a_quant.segment_of(tile).scales.first +
                           static_cast<unsigned>(tile.first_row + row) * strides.line +
@@ -197,39 +197,43 @@ class Consumer {
     RowScales<Slabs> scales{source, tile.rows - 1 - row, steps.size() - lane % 4, {}};
     scales.fetch(strides);
 
-    Accumulator<128> part;
+    Accumulator<128> partial;
     Scales step_scales[Slabs];
     const auto begin_step = [&](int done) {
-      start(part, 0);
+      start_wgmma(partial, 0);
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab)
         step_scales[slab] = scales_of<InSquares>(scales.of[slab], done);
     };
+    // Prologue: issue the first step's first slab.
     shared_.pipeline.wait(state_);
     begin_step(0);
 #pragma unroll 1
     for (int done = 1;; ++done) {
+      // Promote the first slab, and issue the second.
       if constexpr (Slabs == 2) {
-        promote<InSquares>(acc[0], part, step_scales[0], state_);
-        start(part, 1);
+        promote<InSquares>(acc[0], partial, step_scales[0], state_);
+        start_wgmma(partial, 1);
       }
       const PipelineState<kStages> at = state_;
       state_.advance();
       if (done == steps.size()) {
-        promote<InSquares>(acc[Slabs - 1], part, step_scales[Slabs - 1], at);
+        promote<InSquares>(acc[Slabs - 1], partial, step_scales[Slabs - 1], at);
         return release(at);
       }
+      // Wait for the next stage, promote the last slab, and issue the next step's first.
       shared_.pipeline.wait(state_);
-      promote<InSquares>(acc[Slabs - 1], part, step_scales[Slabs - 1], at);
+      promote<InSquares>(acc[Slabs - 1], partial, step_scales[Slabs - 1], at);
       begin_step(done);
+      // Under that wgmma, release the old stage and fetch a's scales.
       release(at);
       if (done % 4 == 3) scales.fetch(strides);
     }
   }
 
-  INSTRIDE_DEVICE void start(Accumulator<128>& part, int slab) const {
+  INSTRIDE_DEVICE void start_wgmma(Accumulator<128>& partial, int slab) const {
     const auto& stage = shared_.stages[state_.stage()];
-    wgmma_start(part, k_major(stage.a[2 * slab + warpgroup_]), k_major(stage.b), false);
+    wgmma_start(partial, k_major(stage.a[2 * slab + warpgroup_]), k_major(stage.b), false);
   }
 
   template <bool InSquares>
@@ -247,15 +251,15 @@ class Consumer {
     return step_scales;
   }
 
-  /// Waits for `part`, and adds it.
+  /// Waits for `partial`, and adds it.
   template <bool InSquares>
-  INSTRIDE_DEVICE void promote(Accumulator<128>& acc, Accumulator<128>& part,
+  INSTRIDE_DEVICE void promote(Accumulator<128>& acc, Accumulator<128>& partial,
                                const Scales& step_scales, PipelineState<kStages> at) const {
     if constexpr (InSquares) {
-      wgmma_wait<0>(part);
+      wgmma_wait<0>(partial);
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
-        acc.values[i] = fmaf(part.values[i], step_scales.of[i / 32][i / 2 % 2], acc.values[i]);
+        acc.values[i] = fmaf(partial.values[i], step_scales.of[i / 32][i / 2 % 2], acc.values[i]);
       }
     } else {
       constexpr int kAhead = 3;
@@ -266,12 +270,12 @@ class Consumer {
       };
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) load(i);
-      wgmma_wait<0>(part);
+      wgmma_wait<0>(partial);
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
         if (i % 8 == 0 && i / 8 + kAhead < 8) load(i / 8 + kAhead);
         const float both = step_scales.of[0][i / 2 % 2] * fours[i / 8][i / 4 % 2 * 2 + i % 2];
-        acc.values[i] = fmaf(part.values[i], both, acc.values[i]);
+        acc.values[i] = fmaf(partial.values[i], both, acc.values[i]);
       }
     }
     pin(acc);
