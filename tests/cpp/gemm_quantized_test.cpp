@@ -101,7 +101,7 @@ TEST(QuantizedOperands, BlocksRestartAtEachGroup) {
 }
 
 TEST(QuantizedOperands, ReadEveryGgufType) {
-  for (const quant::FormatInfo& info : quant::Formats::kTable) {
+  for (const quant::FormatInfo& info : quant::kFormats) {
     const Format format = info.format;
     if (!quant::is_gguf(format)) continue;
     Matmul call(Form::m_grouped, 9, 512, 37);

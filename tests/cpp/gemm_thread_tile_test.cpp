@@ -255,7 +255,7 @@ TEST(AmpereThreadTiles, ReadEveryBlockAxisAndLayout) {
 
 TEST(AmpereThreadTiles, ReadGguf) {
   std::mt19937 random(1);
-  for (std::size_t i = 0; i < quant::Formats::kTable.size() * 4; ++i) {
+  for (std::size_t i = 0; i < quant::kFormats.size() * 4; ++i) {
     const auto format = static_cast<Format>(i / 4);
     if (!quant::is_gguf(format)) continue;
     const bool odd = i % 2 == 1, along_k = i / 2 % 2 == 0;

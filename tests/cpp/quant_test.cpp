@@ -47,11 +47,11 @@ TEST(Formats, KeepTheirValuesAndBlocks) {
     const BlockShape block = info_of(format).block;
     EXPECT_EQ(std::tuple(std::string(name(format)), block.elements, block.bytes), known[value]);
   }
-  EXPECT_STREQ(name(static_cast<Format>(Formats::kTable.size())), "unknown");
+  EXPECT_STREQ(name(static_cast<Format>(kFormats.size())), "unknown");
 }
 
 TEST(Formats, EachReachesItsOwnTraits) {
-  for (const FormatInfo& info : Formats::kTable) {
+  for (const FormatInfo& info : kFormats) {
     with_format(info.format, [&]<class Traits>() {
       EXPECT_EQ(Traits::kFormat, info.format);
       EXPECT_EQ(is_gguf(info.format), Traits::kIsGguf);

@@ -35,11 +35,11 @@ int to_choice(const Caller& caller, Value value, const char* name, Words words) 
 Format to_format(const Caller& caller, Value value, const char* name) {
   std::string word(to_text(caller, value, name));
   for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  for (const quant::FormatInfo& format : quant::Formats::kTable) {
+  for (const quant::FormatInfo& format : quant::kFormats) {
     if (word == format.name) return format.format;
   }
   std::string known;
-  for (const quant::FormatInfo& format : quant::Formats::kTable) {
+  for (const quant::FormatInfo& format : quant::kFormats) {
     known += text(known.empty() ? "" : ", ", format.name);
   }
   fail(unsupported(name, " is ", caller.repr_of(value), "; the known formats are ", known));

@@ -52,7 +52,7 @@ std::int64_t row_stride(const Framework& framework, nb::handle like, nb::handle 
 
 nb::dict describe_formats() {
   nb::dict formats;
-  for (const quant::FormatInfo& format : quant::Formats::kTable) {
+  for (const quant::FormatInfo& format : quant::kFormats) {
     const auto [elements, bytes] = format.block;
     const int parts = quant::is_gguf(format.format) ? 1 : bytes;
     formats[format.name] = nb::make_tuple(elements, elements / parts, bytes / parts);

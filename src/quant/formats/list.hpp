@@ -1,7 +1,7 @@
 // The list of formats, and what follows from it: their count, their properties, and dispatch.
 #pragma once
 
-#include <algorithm>
+#include <utility>
 
 #include "quant/formats/fp8_block.hpp"
 #include "quant/formats/gguf_32.hpp"
@@ -11,70 +11,41 @@
 
 namespace instride::quant {
 
-struct BlockShape {
-  int elements, bytes;
-};
+/// In the order of `Format`. A macro, as kernels compile to other code from a chain of tests than
+/// from the switch in `with_format`.
+// clang-format off
+#define INSTRIDE_FORMATS(X) \
+  X(Mxfp8) X(Mxfp8E5M2) X(Mxfp4) X(Nvfp4) X(Fp8Block) \
+  X(Q8_0) X(Q4_0) X(Q4K) X(Q5K) X(Q6K) X(Iq4Nl)
+// clang-format on
 
-/// A format's traits at run time, for the host.
-struct FormatInfo {
-  Format format;
-  const char* name;
-  BlockShape block;
-  int scale_bytes;
-  bool can_quantize, allows_squares, allows_packed_scales, allows_groups, suits_fp8_wgmma;
-};
+#define INSTRIDE_ROW(Traits) FormatInfo::of<Traits>(),
+inline constexpr std::array kFormats{INSTRIDE_FORMATS(INSTRIDE_ROW)};
+#undef INSTRIDE_ROW
 
-template <class... Traits>
-struct FormatList {
-  static constexpr std::array<FormatInfo, sizeof...(Traits)> kTable{
-      FormatInfo{Traits::kFormat,
-                 Traits::kName,
-                 {Traits::kBlockElements, Traits::kBlockBytes},
-                 Traits::kScaleBytes,
-                 Traits::kCanQuantize,
-                 Traits::kAllowsSquares,
-                 Traits::kAllowsPackedScales,
-                 Traits::kAllowsGroups,
-                 Traits::kSuitsFp8Wgmma}...};
-
-  // Kernels ask for these too. They compile to a comparison, where the table would be a load.
-  static INSTRIDE_PORTABLE constexpr bool is_gguf(Format format) {
-    return ((Traits::kIsGguf || format != Traits::kFormat) && ...);
-  }
-  static INSTRIDE_PORTABLE constexpr bool has_tensor_scale(Format format) {
-    return ((Traits::kHasTensorScale && format == Traits::kFormat) || ...);
-  }
-  static INSTRIDE_PORTABLE constexpr bool has_float_scales(Format format) {
-    return ((Traits::kScaleBytes == 4 && format == Traits::kFormat) || ...);
-  }
-};
-
-/// In the order of `Format`.
-using Formats =
-    FormatList<Mxfp8, Mxfp8E5M2, Mxfp4, Nvfp4, Fp8Block, Q8_0, Q4_0, Q4K, Q5K, Q6K, Iq4Nl>;
-
-constexpr bool is_valid(Format format) {
-  return static_cast<unsigned>(format) < Formats::kTable.size();
-}
+constexpr bool is_valid(Format format) { return static_cast<unsigned>(format) < kFormats.size(); }
 
 // Everything below is for a valid format.
 
-constexpr const FormatInfo& info_of(Format format) {
-  return Formats::kTable[static_cast<int>(format)];
+constexpr const FormatInfo& info_of(Format format) { return kFormats[static_cast<int>(format)]; }
+
+using EveryFormat = std::make_index_sequence<kFormats.size()>;
+
+/// For kernels: it compiles to a comparison, where `info_of` would be a load.
+template <auto Field, auto Value, std::size_t... I>
+INSTRIDE_PORTABLE constexpr bool has(Format format, std::index_sequence<I...> /*all*/) {
+  static_assert(((kFormats[I].format == Format{I}) && ...), "the list must be in the enum's order");
+  return ((std::bool_constant<kFormats[I].*Field == Value>::value && format == Format{I}) || ...);
 }
 
-static_assert(std::ranges::all_of(Formats::kTable,
-                                  [](const FormatInfo& info) {
-                                    return &info_of(info.format) == &info;
-                                  }),
-              "the list must follow the order of Format");
-
-INSTRIDE_PORTABLE constexpr bool is_gguf(Format format) { return Formats::is_gguf(format); }
+INSTRIDE_PORTABLE constexpr bool is_gguf(Format format) {
+  return !has<&FormatInfo::is_gguf, false>(format, EveryFormat{});
+}
 INSTRIDE_PORTABLE constexpr bool has_tensor_scale(Format format) {
-  return Formats::has_tensor_scale(format);
+  return has<&FormatInfo::has_tensor_scale, true>(format, EveryFormat{});
 }
 INSTRIDE_PORTABLE constexpr bool has_float_scales(Format format) {
-  return Formats::has_float_scales(format);
+  return has<&FormatInfo::scale_bytes, 4>(format, EveryFormat{});
 }
 
 constexpr bool has_8_bits(Format format) {
@@ -87,22 +58,19 @@ constexpr std::int64_t line_bytes(Format format, std::int64_t length) {
   return ceil_div<std::int64_t>(length * block.bytes, block.elements);
 }
 
+/// Calls `function<Traits>()`. Any one format can stand as the switch's default.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
-template <class Function, class First, class... Rest>
-INSTRIDE_PORTABLE auto dispatch(Format format, const Function& function,
-                                FormatList<First, Rest...> /*among*/) {
-  if constexpr (sizeof...(Rest) > 0) {
-    if (format != First::kFormat) return dispatch(format, function, FormatList<Rest...>{});
-  }
-  return function.template operator()<First>();
-}
-
-/// Calls `function<Traits>()`. The compiler makes one switch of it.
 template <class Function>
 INSTRIDE_PORTABLE auto with_format(Format format, const Function& function) {
-  return dispatch(format, function, Formats{});
+#define INSTRIDE_CASE(Traits)                                                                    \
+  case Traits::kFormat:                                                                          \
+    if constexpr (!std::is_same_v<Traits, Iq4Nl>) return function.template operator()<Traits>(); \
+    break;
+  switch (format) { INSTRIDE_FORMATS(INSTRIDE_CASE) }
+#undef INSTRIDE_CASE
+  return function.template operator()<Iq4Nl>();
 }
 
 /// The same on the host, for a format that can be made.

@@ -55,4 +55,26 @@ struct BlockScaled : DefaultTraits {
   }
 };
 
+struct BlockShape {
+  int elements, bytes;
+};
+
+/// A format's traits at run time.
+struct FormatInfo {
+  Format format;
+  const char* name;
+  BlockShape block;
+  int scale_bytes;
+  bool is_gguf, has_tensor_scale, can_quantize;
+  bool allows_squares, allows_packed_scales, allows_groups, suits_fp8_wgmma;
+
+  template <class T>
+  static constexpr FormatInfo of() {
+    return {T::kFormat,       T::kName,          {T::kBlockElements, T::kBlockBytes},
+            T::kScaleBytes,   T::kIsGguf,        T::kHasTensorScale,
+            T::kCanQuantize,  T::kAllowsSquares, T::kAllowsPackedScales,
+            T::kAllowsGroups, T::kSuitsFp8Wgmma};
+  }
+};
+
 }  // namespace instride::quant

@@ -10,7 +10,7 @@ const char* name(Format format) {
 
 std::string quant::names_with(bool FormatInfo::*property) {
   std::string names, last;
-  for (const FormatInfo& info : Formats::kTable) {
+  for (const FormatInfo& info : kFormats) {
     if (!(info.*property)) continue;
     names += (names.empty() ? "" : ", ") + std::exchange(last, info.name);
   }

@@ -16,7 +16,7 @@ std::size_t quantize_workspace(const Problem& p, const DeviceFacts& facts) {
   return has_tensor_scale(p.format) ? sizeof(float) : dequantize_workspace(p, facts);
 }
 
-static_assert(std::ranges::none_of(Formats::kTable, [](const FormatInfo& info) {
+static_assert(std::ranges::none_of(kFormats, [](const FormatInfo& info) {
   return info.can_quantize && info.allows_groups && has_tensor_scale(info.format);
 }));
 
