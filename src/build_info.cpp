@@ -25,7 +25,7 @@ BuildInfo build_info() {
     info.engines.push_back({engine, text(summary_in(attention::support_table(), engine), ". ",
                                          summary_in(cache::support_table(), engine), ". ",
                                          summary_in(gemm::support_table(), engine), ". ",
-                                         summary_in(quant::support_table(), engine), ". ",
+                                         summary_in(quant::quantize_table(), engine), ". ",
                                          summary_in(sparse::support_table(), engine))});
   }
   return info;

@@ -1,15 +1,27 @@
-// The kernels' entry points. host/support.cpp says which calls each one serves.
+// The kernels' entry points. Each serves every valid call.
 #pragma once
 
 #include "core/launch.hpp"
-#include "quant/problem.hpp"
+#include "quant/gpu/batch.hpp"
 
 namespace instride::quant {
 
 namespace gpu {
 Status quantize(const Problem& problem, const Launch& launch);
-Status dequantize_vectorized(const Problem& problem, const Launch& launch);
-Status dequantize_strided(const Problem& problem, const Launch& launch);
+Status dequantize(const Problem& problem, const Launch& launch);
+
+// The steps of `quantize`, which the GEMMs take too.
+Status find_group_ends(const Problem& problem, const Launch& launch);
+Status clear_scales(const Problem& problem, const Launch& launch);
+Status clear_maxima(unsigned* maxima, int count, const Launch& launch);
+
+/// Up to `kMaxProblems` of one type, whose groups' ends are filled. Neighbours in one format share
+/// a launch. A tensor scale takes a second, and a cleared word of `maxima` for each problem. Scales
+/// that belong to no block may be left unwritten.
+///
+/// Each kernel waits for the one before, and only then releases the next. See `Grid`.
+Status quantize_together(std::span<const Problem* const> problems, unsigned* maxima,
+                         bool overlap_previous, const Launch& launch);
 }  // namespace gpu
 
 namespace cpu {

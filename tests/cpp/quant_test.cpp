@@ -17,18 +17,18 @@ using Code = Status::Code;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
-/// Each finite code, what lies halfway to the next, and the floats on either side of that.
+/// Each finite number, what lies halfway to the next, and the floats on either side of that.
 template <class Element, class Encode>
-void check_every_code(std::uint32_t largest, Encode encode) {
+void check_every_number(std::uint32_t largest, Encode encode) {
   EXPECT_EQ(Element::decode(largest), Element::kLargest);
   for (const std::uint32_t sign : {0U, Element::kSign}) {
-    for (std::uint32_t code = sign; code < sign + largest; ++code) {
-      const float value = Element::decode(code), next = Element::decode(code + 1);
+    for (std::uint32_t stored = sign; stored < sign + largest; ++stored) {
+      const float value = Element::decode(stored), next = Element::decode(stored + 1);
       const float half = (value + next) / 2;
-      EXPECT_EQ(encode(value), code);
-      EXPECT_EQ(encode(std::nextafter(half, value)), code);
-      EXPECT_EQ(encode(half), code + code % 2);
-      EXPECT_EQ(encode(std::nextafter(half, next)), code + 1);
+      EXPECT_EQ(encode(value), stored);
+      EXPECT_EQ(encode(std::nextafter(half, value)), stored);
+      EXPECT_EQ(encode(half), stored + stored % 2);
+      EXPECT_EQ(encode(std::nextafter(half, next)), stored + 1);
     }
     EXPECT_EQ(encode(sign != 0 ? -kInfinity : kInfinity), sign + largest);
     if (Element::kBits == 4) continue;  // It leaves NaN to the scale.
@@ -66,9 +66,9 @@ TEST(Formats, EachReachesItsOwnTraits) {
 TEST(Formats, CastsRoundToEvenAndSaturate) {
   static_assert(E4M3::kLargest == 448 && E5M2::kLargest == 57344 && E2M1::kLargest == 6);
   static_assert(E4M3::kSmallest == 0x1p-9F && E5M2::kSmallest == 0x1p-16F);
-  check_every_code<E4M3>(0x7e, E4M3::encode);
-  check_every_code<E5M2>(0x7b, E5M2::encode);
-  check_every_code<E2M1>(7, [](float x) { return encode_vector(Mxfp4(5, 1), {x}); });
+  check_every_number<E4M3>(0x7e, E4M3::encode);
+  check_every_number<E5M2>(0x7b, E5M2::encode);
+  check_every_number<E2M1>(7, [](float x) { return encode_vector(Mxfp4(5, 1), {x}); });
   EXPECT_TRUE(std::isnan(E4M3::decode(0x7f)));
   EXPECT_EQ(E5M2::decode(0xfc), -kInfinity);
 }
@@ -76,7 +76,7 @@ TEST(Formats, CastsRoundToEvenAndSaturate) {
 TEST(Formats, ScalesFollowTheirRules) {
   const std::pair<float, int> examples[] = {{1, 119},       {448, 127},       {450, 128}, {0, 0},
                                             {FLT_MAX, 247}, {kInfinity, 255}, {kNan, 255}};
-  for (const auto& [maximum, code] : examples) EXPECT_EQ(Mxfp8(maximum, 1).scale, code);
+  for (const auto& [amax, stored] : examples) EXPECT_EQ(Mxfp8(amax, 1).scale, stored);
   EXPECT_EQ(Mxfp8::decode(0x38, 0), 0x1p-127F);
   EXPECT_TRUE(std::isnan(Mxfp8::decode(0x38, 255)));
   EXPECT_EQ(Nvfp4::tensor_scale_for(0), 1);
@@ -218,42 +218,22 @@ TEST_F(Quantize, GroupsReadBackAndTheRestIsZero) {
   EXPECT_EQ(test::Memory::values(out), expected);
 }
 
-TEST_F(Quantize, VectorizedDequantizeSaysWhyItDeclines) {
+TEST(QuantKernels, EachEngineHasOneWithTheSameWorkspace) {
   const Site site{Device::cuda(), {.compute_capability = 90, .sm_count = 108}, {}};
   const Tensor x = Tensor::compact(nullptr, DType::bfloat16, site.device, {64, 64});
-  const Quantized q = *quantized_like(x, Format::mxfp8);
-  for (const Engine engine : {Engine::sm90, Engine::sm80}) {
-    // The reason for the strided kernel, or else the kernel's name.
-    const auto answer = [&](const Quantized& from, const Tensor& out) {
-      const Problem call = lower(from, out, nullptr);
-      Choice choice;
-      const std::string kernel =
-          choose_kernel(dequantize_kernels(), engine, site, &choice, call).name;
-      return kernel == "dequantize_strided" ? choice.declined_kernels.at(0).reason : kernel;
-    };
-    Quantized other = q;
-    Tensor out = x;
-    EXPECT_EQ(answer(q, x), "dequantize_vectorized");
-    EXPECT_EQ(answer(q, transposed(x)), "out is not contiguous along the blocked axis");
-    other.data = transposed(q.data);
-    EXPECT_EQ(answer(other, x), "data is not contiguous along the blocked axis");
-
-    other = *quantized_like(x, Format::mxfp8, BlockAxis::row, ScaleLayout::plain,
-                            Tensor::compact(nullptr, DType::int32, site.device, {2}));
-    EXPECT_EQ(answer(other, x), "with offsets a block may start at any element");
-
-    out.shape[1] = 60;
-    other = *quantized_like(out, Format::mxfp8);
-    EXPECT_EQ(answer(other, out), "length is 60, no multiple of 8");
-    out.dtype = DType::float32;
-    EXPECT_EQ(answer(other, out), "dequantize_vectorized");
-
-    const std::string unaligned = "the lines of out do not all start on a multiple of 16 bytes";
-    out.strides[0] = 62;
-    EXPECT_EQ(answer(other, out), unaligned);
-    out = x;
-    out.data = reinterpret_cast<void*>(8);
-    EXPECT_EQ(answer(q, out), unaligned);
+  const Tensor offsets = Tensor::compact(nullptr, DType::int32, site.device, {2});
+  const Problem nvfp4 = lower(*quantized_like(x, Format::nvfp4), x, nullptr);
+  const Problem grouped = lower(
+      *quantized_like(x, Format::mxfp8, BlockAxis::row, ScaleLayout::plain, offsets), x, nullptr);
+  for (const Engine engine : {Engine::sm90, Engine::sm80, Engine::cpu}) {
+    const auto& making = choose_kernel(quantize_table(), engine, site, nullptr, nvfp4);
+    const auto& reading = choose_kernel(dequantize_table(), engine, site, nullptr, nvfp4);
+    EXPECT_STREQ(making.name, engine == Engine::cpu ? "quantize_cpu" : "quantize_tiled");
+    EXPECT_STREQ(reading.name, engine == Engine::cpu ? "dequantize_cpu" : "dequantize_tiled");
+    EXPECT_EQ(making.workspace_for(nvfp4, site.facts), sizeof(float));
+    EXPECT_EQ(reading.workspace_for(nvfp4, site.facts), 0U);
+    EXPECT_EQ(making.workspace_for(grouped, site.facts), 3 * sizeof(GroupEnd));
+    EXPECT_EQ(reading.workspace_for(grouped, site.facts), 3 * sizeof(GroupEnd));
   }
 }
 

@@ -4,8 +4,8 @@
 
 namespace instride::gemm::cpu {
 
-void decode(const quant::Problem& problem, const quant::Segment& segment, int line, Range positions,
-            const int* list, float* to) {
+void dequantize(const quant::Problem& problem, const quant::Segment& segment, int line,
+                Range positions, const int* list, float* to) {
   const float tensor_scale = quant::has_tensor_scale(problem.format) ? *problem.tensor_scale : 1;
   quant::with_format(problem.format, [&]<class Traits>() {
     for (int next = positions.begin; next < positions.end;) {

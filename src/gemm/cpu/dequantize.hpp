@@ -7,7 +7,7 @@ namespace instride::gemm::cpu {
 
 /// `positions` count from the start of the whole line, and lie within the segment. They go through
 /// `list`, unless it is null.
-void decode(const quant::Problem& problem, const quant::Segment& segment, int line, Range positions,
-            const int* list, float* to);
+void dequantize(const quant::Problem& problem, const quant::Segment& segment, int line,
+                Range positions, const int* list, float* to);
 
 }  // namespace instride::gemm::cpu

@@ -34,8 +34,9 @@ void load_quantized(const Operand& operand, Range rows, Range columns, const Pan
   for (Range lines = first_of(all, kLines); lines.size() > 0;
        lines = first_of({lines.end, all.end}, kLines)) {
     for (int line = lines.begin; line < lines.end; ++line) {
-      decode(*operand.quantized, operand.segment, source.rows != nullptr ? source.rows[line] : line,
-             positions, source.columns, values + (line - lines.begin) * kLongest);
+      dequantize(*operand.quantized, operand.segment,
+                 source.rows != nullptr ? source.rows[line] : line, positions, source.columns,
+                 values + (line - lines.begin) * kLongest);
     }
     const Source decoded{
         {{values, DType::float32, {0, kLongest, 1}}, lines.size(), positions.size()}};

@@ -6,7 +6,7 @@
 
 #include "gemm/epilogue/mxfp8_copies.hpp"
 #include "gemm/epilogue/tile_epilogue.cuh"
-#include "quant/gpu/clamp.cuh"
+#include "quant/gpu/convert.cuh"
 
 namespace instride::gemm {
 

@@ -1,7 +1,7 @@
 // Launches a program's kernels in order, on either GPU engine.
 #include "gemm/epilogue/mxfp8_copies.hpp"
 #include "gemm/host/gpu_workspace.hpp"
-#include "quant/gpu/launchers.hpp"
+#include "quant/launchers.hpp"
 
 namespace instride::gemm {
 namespace {

@@ -1,6 +1,7 @@
-// Turns a block-scaled format's quants into pairs of a 16-bit type, as `dequantize` rounds them.
-// A tensor scale is left out.
+// Conversions in registers between quants and pairs of a 16-bit type.
 #pragma once
+
+#include <instride/core.hpp>
 
 #include "device/numeric.cuh"
 #include "quant/elements.hpp"
@@ -77,7 +78,8 @@ INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t quants, std::uint32_t (&pairs)[
   }
 }
 
-/// The scales of the two elements of a pair.
+/// The scales of the two elements of a pair. It rounds as `dequantize` does, but leaves out a
+/// tensor scale.
 template <class T, class Traits>
 class PairScale {
  public:
@@ -130,5 +132,27 @@ class PairScale {
 
   std::conditional_t<kWide, float2, std::uint32_t> scale_;
 };
+
+/// Applies an encoder's `limit` to two 16-bit elements or one float. A NaN becomes a number, so the
+/// block's scale must come from the elements as they were.
+template <class Encoder, class Element>
+INSTRIDE_DEVICE std::uint32_t clamped(std::uint32_t word) {
+  if constexpr (!Encoder::kHasLimit) {
+    return word;
+  } else if constexpr (std::is_same_v<Element, float>) {
+    const float limit = Encoder::limit(DType::float32);
+    return bits_of(min_number(max_number(float_of(word), -limit), limit));
+  } else {
+    using Pair = device::PairOf<Element>;
+    const float limit =
+        Encoder::limit(device::kIsBFloat16<Element> ? DType::bfloat16 : DType::float16);
+    const std::uint32_t high = device::pack<Element>(limit, limit), low = high | 0x80008000U;
+    const auto pair_of = [](const std::uint32_t& bits) {
+      return reinterpret_cast<const Pair&>(bits);
+    };
+    const Pair pair = __hmin2(__hmax2(pair_of(word), pair_of(low)), pair_of(high));
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  }
+}
 
 }  // namespace instride::quant

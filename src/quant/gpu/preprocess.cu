@@ -1,7 +1,7 @@
 // The kernels that run before a call with offsets, or one that makes a tensor scale.
 #include "device/launch.cuh"
 #include "quant/gpu/group_ends.cuh"
-#include "quant/gpu/launchers.hpp"
+#include "quant/launchers.hpp"
 
 namespace instride::quant::gpu {
 namespace {

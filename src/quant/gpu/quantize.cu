@@ -6,10 +6,10 @@
 // them again. No thread leaves early: what lies outside the tensor is loaded as 0 and not stored.
 //
 // Each kernel is built for a batch of one problem with no sources, and for any batch.
+#include "device/launch.cuh"
 #include "quant/gpu/coalesced_stores.hpp"
-#include "quant/gpu/launch.cuh"
-#include "quant/gpu/launchers.hpp"
 #include "quant/gpu/register_tile.cuh"
+#include "quant/launchers.hpp"
 
 namespace instride::quant::gpu {
 namespace {
@@ -130,11 +130,13 @@ Status launch_batch(const Batch<Capacity>& batch, bool overlap_previous, const L
 Status quantize_in_one_format(std::span<const Problem* const> problems, unsigned* maxima,
                               bool overlap_previous, const Launch& launch) {
   const Problem& first = *problems[0];
-  return with_value_type(first.dtype, [&]<class Element>() {
-    constexpr int kCapacity = sizeof(Element) == 2 ? kMaxProblems : 1;
+  if (first.dtype == DType::float32) {
+    return launch_batch<float, 1>({problems, maxima}, overlap_previous, launch);
+  }
+  return with_element_type(first.dtype, [&]<class Element>() {
     return problems.size() == 1 && first.sources == nullptr
                ? launch_batch<Element, 1>({problems, maxima}, overlap_previous, launch)
-               : launch_batch<Element, kCapacity>({problems, maxima}, overlap_previous, launch);
+               : launch_batch<Element, kMaxProblems>({problems, maxima}, overlap_previous, launch);
   });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/chunk.cuh"
-#include "quant/gpu/clamp.cuh"
+#include "quant/gpu/convert.cuh"
 #include "quant/gpu/thread_tile.hpp"
 
 namespace instride::quant::gpu {

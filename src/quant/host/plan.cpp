@@ -13,8 +13,10 @@ template <class Tensors>
 struct plan::OperationOf<QuantDescription, Tensors> {
   using Problem = quant::Problem;
   using Support = quant::Support;
-  using Kernels = const Kernel<Problem>*;
+  using Kernels = const Support*;
   static constexpr bool kQuantizes = std::is_same_v<Tensors, QuantizeTensors>;
+
+  static auto table() { return kQuantizes ? quant::quantize_table() : quant::dequantize_table(); }
 
   static const char* range_name(const Tensors& /*tensors*/) {
     return kQuantizes ? "instride::quantize" : "instride::dequantize";
@@ -41,11 +43,7 @@ struct plan::OperationOf<QuantDescription, Tensors> {
   static Result<const Support*> choose(const Site& site, const QuantDescription& description,
                                        const Problem* /*call*/,
                                        std::vector<Choice::Declined>* declined) {
-    return choose_engine(quant::support_table(), site, description.engine, declined);
-  }
-
-  static auto table() {
-    return kQuantizes ? quant::quantize_kernels() : quant::dequantize_kernels();
+    return choose_engine(table(), site, description.engine, declined);
   }
 
   static Kernels choose_kernels(const Support& support, const Problem& call, const Site& site,
@@ -58,7 +56,7 @@ struct plan::OperationOf<QuantDescription, Tensors> {
     return kernel->workspace_for(call, facts);
   }
 
-  /// The last row serves every call, and no other needs more.
+  /// Every engine needs the same.
   static std::size_t largest_workspace(const Site& site, const QuantDescription& /*description*/,
                                        const Problem& call) {
     return table().back().workspace_for(call, site.facts);

@@ -6,15 +6,12 @@
 
 namespace instride::quant {
 
-/// Every engine serves every valid call.
-struct Support {
-  Engine engine;
-};
+/// An engine has one kernel for each operation, which serves every valid call.
+using Support = Kernel<Problem>;
 
 /// Fastest first.
-std::span<const Support> support_table();
-std::span<const Kernel<Problem>> quantize_kernels();
-std::span<const Kernel<Problem>> dequantize_kernels();
+std::span<const Support> quantize_table();
+std::span<const Support> dequantize_table();
 
 /// One line for people to read.
 std::string summary(const Support& support);

@@ -130,6 +130,15 @@ Status check_values(const QuantDescription& description, Argument values, const 
 
 }  // namespace
 
+std::string names_with(bool FormatInfo::*property) {
+  std::string names, last;
+  for (const FormatInfo& info : kFormats) {
+    if (!(info.*property)) continue;
+    names += (names.empty() ? "" : ", ") + std::exchange(last, info.name);
+  }
+  return names.empty() ? last : names + " or " + last;
+}
+
 std::int64_t tiles_along(std::int64_t length, std::int64_t groups) {
   return length == 0 ? 0 : ceil_div<std::int64_t>(length, kTile) + groups;
 }
@@ -194,6 +203,10 @@ Status check_views(const QuantDescription& description, const DequantizeTensors&
 }
 
 }  // namespace quant
+
+const char* name(Format format) {
+  return quant::is_valid(format) ? quant::info_of(format).name : "unknown";
+}
 
 Result<Quantized> quantized_like(const Tensor& x, Format format, BlockAxis axis,
                                  ScaleLayout scale_layout, const std::optional<Tensor>& offsets) {

@@ -36,6 +36,11 @@ class TestOnEachEngine:
     def test_pytorch_only_allocates_the_outputs_and_the_workspace(self, call):
         observers.assert_pytorch_only_allocates_outputs_and_workspace(call)
 
+    def test_explain_names_the_kernel(self, call, engine):
+        operation = "quantize" if isinstance(call, Quantize) else "dequantize"
+        kind = "cpu" if engine.name == "cpu" else "tiled"
+        assert list(call.explain().kernels) == [f"{operation}_{kind}"]
+
     def test_the_workspace_may_hold_anything(self, call):
         observers.assert_workspace_may_hold_anything(call)
 

@@ -20,7 +20,7 @@ def by_gguf(data, format):
 
 
 def check_types_and_layouts(engine, format, reference):
-    """Random bytes hold every code, and scales of every size: subnormal, infinite and NaN too."""
+    """Random bytes hold every quant, and scales of every size: subnormal, infinite and NaN too."""
     data = random_bytes(2, 70, 3 * GGUF[format][1])
     expected = reference(data, format)
     assert (

@@ -25,7 +25,7 @@ MX = ["mxfp8", "mxfp8_e5m2", "mxfp4"]
 
 
 def finite_values(element):
-    """Of every code, in the order of the codes."""
+    """Of every bit pattern, in their order."""
     decoded = torch.from_numpy(
         element.decode(np.arange(16 if element is E2M1 else 256, dtype="u1"))
     )
