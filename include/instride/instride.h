@@ -53,7 +53,7 @@ typedef struct instride_quantized {
   const char* format;        ///< Such as "mxfp8" or "q4_k".
   const char* axis;          ///< The way that blocks run: "row" (or null), "column" or "both".
   const char* scale_layout;  ///< "plain" (or null) or "packed".
-  const char* dtype;         ///< Of the values, for a product with no plain factor. May be null.
+  const char* dtype;         ///< Of the values, for a GEMM with no plain operand. May be null.
   int64_t length;            ///< Of the blocked axis, in elements.
   instride_tensor data, scales, tensor_scale, offsets;
 } instride_quantized;
@@ -67,7 +67,7 @@ typedef struct instride_argument {
   const instride_quantized* quantized;
 } instride_argument;
 
-/// A row-major tensor for the caller to allocate. Codes and one-byte scales are uint8.
+/// A row-major tensor for the caller to allocate. Quantised data and one-byte scales are uint8.
 typedef struct instride_output {
   const char* name;
   const char* dtype;             ///< Such as "bfloat16".
@@ -84,6 +84,12 @@ typedef struct instride_explanation {
   size_t output_count;  ///< Of those that are not given, and are required or wanted.
   instride_output outputs[INSTRIDE_MAX_OUTPUTS];
 } instride_explanation;
+
+/// Its strings are valid until this thread asks for kernels again. A release may change the names.
+typedef struct instride_kernels {
+  const char* names;     ///< A line for each of the engine's main kernels, in the order of launch.
+  const char* declined;  ///< A line "name: reason" for each faster kernel of that engine.
+} instride_kernels;
 
 /// Why this thread's last failed call failed. Valid until another fails on this thread.
 INSTRIDE_API const char* instride_last_error(void);
@@ -102,6 +108,12 @@ INSTRIDE_API instride_status instride_explain(const instride_plan* plan,
                                               const instride_argument* arguments,
                                               size_t argument_count,
                                               instride_explanation* explanation);
+
+/// The kernels that `instride_run` would launch. It takes the arguments of `instride_explain`.
+INSTRIDE_API instride_status instride_explain_kernels(const instride_plan* plan,
+                                                      const instride_argument* arguments,
+                                                      size_t argument_count,
+                                                      instride_kernels* kernels);
 
 /// Enough workspace for tensors of these types and shapes, whichever engine serves them. It takes
 /// the arguments of `instride_explain`.

@@ -1,11 +1,11 @@
 """Transformer kernels that take tensors as they are: no copy, no host round trip, no compiling."""
 
-from . import _adapters, _core
-from ._attention import attention, attention_backward
-from ._cache import append_to_cache, merge_attention, merge_attention_backward
+from . import _core, _frameworks
 from ._errors import LayoutWarning, Unsupported
 from ._explain import Explanation, explain
-from ._products import (
+from ._ops.attention import attention, attention_backward
+from ._ops.cache import append_to_cache, merge_attention, merge_attention_backward
+from ._ops.gemm import (
     grouped_glu,
     grouped_glu_backward,
     grouped_matmul,
@@ -16,8 +16,8 @@ from ._products import (
     moe_backward,
     preferred_row_stride,
 )
-from ._quant import Quantized, QuantizedWeight, quantize, quantize_weight
-from ._sparse import (
+from ._ops.quant import Quantized, quantize
+from ._ops.sparse import (
     indexer_loss,
     indexer_loss_backward,
     indexer_scores,
@@ -27,10 +27,11 @@ from ._sparse import (
     sparse_attention_backward,
     topk,
 )
+from ._ops.weight import QuantizedWeight, quantize_weight
 
 __version__: str = _core.build_info()["version"]
 
-_adapters.register_operators()
+_frameworks.register()
 
 __all__ = [
     "Explanation",

@@ -51,13 +51,21 @@ class Operation:
     """`tensors` are the outputs and then the inputs. `wanted` is empty, or says of each optional
     output whether to make it if it is None."""
 
+    # Each has its name; the input whose gradient it is, if that is present; and the option that
+    # gives its type.
     @property
-    def outputs(self) -> tuple[str, ...]: ...
+    def outputs(self) -> tuple[tuple[str, str | None, str | None], ...]: ...
     @property
     def inputs(self) -> tuple[str, ...]: ...
+    # Each has its name, its kind and its default.
     @property
-    def options(self) -> tuple[str, ...]: ...
+    def options(self) -> tuple[tuple[str, str, Any], ...]: ...
 
+    # The shape of a new output that is no gradient, and its type unless that is the first input's.
+    # It reads only each tensor's `shape`. Sizes and integer options may be a tracer's symbols.
+    def new_output(
+        self, slot: int, tensors: _Values, options: _Values, /
+    ) -> tuple[list[Any], str | None]: ...
     # Gives the outputs, with None for those that are absent.
     def run(
         self, framework: Framework, tensors: _Values, options: _Values, wanted: tuple[bool, ...], /
@@ -74,10 +82,31 @@ class Operation:
         self, framework: Framework, tensors: _Values, options: _Values, wanted: tuple[bool, ...], /
     ) -> tuple[_Choice, tuple[tuple[str, tuple[int, ...], tuple[int, ...]] | None, ...]]: ...
 
+class Screen:
+    """Finds out whether a call's tensors need more than the extension."""
+
+    # One `is_tracked`.
+    TRACKED: int
+    # One is of `holder_type`.
+    HELD: int
+    # Given alone: one is of none of the three types, or `is_unusual`.
+    UNUSUAL: int
+
+    def __init__(
+        self,
+        tensor_type: type,
+        parameter_type: type,
+        holder_type: type,
+        is_unusual: Callable[[Any], bool],
+        is_tracked: Callable[[Any], bool],
+    ) -> None: ...
+    # The sum of those flags. Without `tracks` it does not ask `is_tracked`.
+    def scan(self, tensors: _Values, tracks: bool, /) -> int: ...
+
 OPERATIONS: dict[str, Operation]
 
-# The elements of a block, then the elements and the bytes of the least piece of a line's data.
-FORMATS: dict[str, tuple[int, int, int]]
+# The elements and the bytes of the least unit of a line's data, and whether it has a tensor scale.
+FORMATS: dict[str, tuple[int, int, bool]]
 
 def build_info() -> _BuildInfo: ...
 def devices() -> list[_DeviceInfo]: ...

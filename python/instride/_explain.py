@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ._adapters import adapter_for
+from ._adapter import adapter_for
 from ._operation import operation_of, pack
 
 
@@ -21,6 +21,10 @@ class Explanation:
     # The engine's main kernels, in the order of launch.
     kernels: tuple[str, ...] = ()
     declined_kernels: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle that was made before kernels had names lacks both fields."""
+        vars(self).update({"kernels": (), "declined_kernels": {}} | state)
 
     def __str__(self) -> str:
         lines = [f"{self.engine} runs this call, with {self.workspace_bytes} bytes of workspace"]

@@ -1,13 +1,15 @@
 """The extension's operations, as the public functions and the adapters know them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from . import _core
 
 # Arguments or results by position, with None for an absent tensor.
 Values: TypeAlias = tuple[Any, ...]
+Flags: TypeAlias = tuple[bool, ...]
+Names: TypeAlias = tuple[str, ...]
 
 
 class Operation:
@@ -20,16 +22,36 @@ class Operation:
         self.name = name
         self.core = core = _core.OPERATIONS[name]
         self.run = core.run
-        # Plain attributes, which PyTorch's tracer can read.
-        self.outputs, self.inputs, self.options = core.outputs, core.inputs, core.options
-        self.tensors = self.outputs + self.inputs
+        # The table's columns, in plain attributes that Dynamo can read. `_core.pyi` has meanings.
+        self.outputs, self.likes, self.dtype_options = zip(*core.outputs, strict=True)
+        self.options, self.kinds, self.defaults = zip(*core.options, strict=True)
+        self.inputs = core.inputs
+        self.tensors: Names = self.outputs + self.inputs
         self.is_backward = name.endswith("_backward")
         self.public_name = f"instride.{name}"
+        # The outputs that the public function returns, and so makes if they are not given.
+        self.returns: Names = self.outputs
         # Makes the two tuples from the public function's arguments, where those have other names.
         self.pack: Callable[..., tuple[Values, Values]] | None = None
 
 
 OPERATIONS = {name: Operation(name) for name in _core.OPERATIONS}
+
+
+def reorder(source: Sequence[str | None], target: Sequence[str | None]) -> Callable[..., Values]:
+    """A function from the values of the names in `source` to those of the names in `target`.
+
+    A name that `source` lacks gets None, and one that it has twice the first of its values. The
+    function is written as source, so that it costs one call and a tracer can follow it.
+    """
+    parameters = ", ".join(f"x{slot}" for slot in range(len(source)))
+    picked = "".join(f"x{source.index(name)}, " if name in source else "None, " for name in target)
+    function: Callable[..., Values] = eval(f"lambda {parameters}: ({picked})", globals())
+    return function
+
+
+def replaced(values: Values, slot: int, value: Any) -> Values:
+    return (*values[:slot], value, *values[slot + 1 :])
 
 
 def pack(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> tuple[Operation, Values, Values]:

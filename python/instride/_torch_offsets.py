@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._attention import attention
+from ._ops.attention import attention
 
 
 def spoiled_rows(rows: int, offsets_q: Tensor, offsets_k: Tensor | None = None) -> Tensor:

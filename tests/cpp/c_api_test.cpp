@@ -56,8 +56,10 @@ TEST(CPlan, EveryOperationTakesAnyEngineAndFitsTheSlots) {
   for (const calls::Operation& operation : calls::operations()) {
     COptions options{word("engine", "sm90")};
     for (const calls::Option& option : operation.options) {
-      if (option.kind == calls::Option::Kind::count) options.push_back(integer(option.name, 1));
-      if (option.kind == calls::Option::Kind::format) options.push_back(word(option.name, "MXFP8"));
+      if (option.kind == calls::Option::Kind::count)
+        options.push_back(integer(option.name.text, 1));
+      if (option.kind == calls::Option::Kind::format)
+        options.push_back(word(option.name.text, "MXFP8"));
     }
     EXPECT_TRUE(gave(create(operation.name, options), INSTRIDE_OK)) << operation.name;
     EXPECT_LE(operation.output_count(), calls::kMaxOutputs);

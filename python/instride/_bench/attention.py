@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._attention import attention, attention_backward
+from .. import attention, attention_backward
 from .attention_checks import check_backward, check_forward, like
 from .attention_inputs import Inputs, Shape, shapes
 from .attention_peers import PEERS, among, witness

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, silu
 
-from .._adapters.torch_private import allowing_graphs
+from .._frameworks.torch.private import allowing_graphs
 from .products_inputs import Inputs, Shape
 from .timing import Call
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import Quantized, quantize, quantize_weight
-from .._adapters.torch_private import scaled_mm
+from .._frameworks.torch.private import scaled_mm
 from .._reference import gguf
 from . import products
 from .harness import Case, Contender, Settings, Workload, check_copy

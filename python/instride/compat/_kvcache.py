@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import threshold
 
 from .. import Unsupported, append_to_cache, attention
-from .._adapters.torch_private import has_values
+from .._frameworks.torch.private import has_values
 from .._torch_arguments import autocast_dtype
 from ._arguments import (
     FLASH_NAMES,

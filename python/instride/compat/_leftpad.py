@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import Unsupported, attention
-from .._adapters.torch_private import has_values
+from .._frameworks.torch.private import has_values
 
 
 def attention_past_padding(*tensors: Any, window: tuple[Any, Any], **options: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import attention, attention_backward
-from .._adapters.torch_private import has_values
+from .._frameworks.torch.private import has_values
 from .._torch_arguments import autocast
 
 # The options that are tensors, which autograd must keep and watch.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import instride
 
-from .._adapters.torch_private import base_of
+from .._frameworks.torch.private import base_of
 from .._torch_arguments import autocast_dtype, beside
 from .._torch_offsets import spoiled_rows
 from ._layer import attends_within_text, knows_if_causal

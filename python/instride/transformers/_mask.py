@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._adapters.torch_private import assert_async, has_values, tree_map_only, version_of
+from .._frameworks.torch.private import assert_async, has_values, tree_map_only, version_of
 
 
 def _capturing(x: Tensor) -> bool:

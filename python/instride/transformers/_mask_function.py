@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from .. import Unsupported
-from .._adapters.torch_private import assert_async, is_traced
+from .._frameworks.torch.private import assert_async, is_traced
 from ._mask import Mask, offsets_of, readable
 from ._mask_tensor import as_tensor
 from ._pattern import recognise

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.checkpoint import checkpoint
 
 from .. import Unsupported
-from .._adapters.torch_private import has_values, tree_map_only, version_of
+from .._frameworks.torch.private import has_values, tree_map_only, version_of
 from ._mask import Mask
 
 # The functions and properties of a tensor that describe its memory, which torch.compile checks.

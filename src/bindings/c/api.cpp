@@ -13,7 +13,7 @@ namespace {
 
 static_assert(INSTRIDE_MAX_RANK == Tensor::kMaxRank && INSTRIDE_MAX_OUTPUTS == calls::kMaxOutputs);
 
-thread_local std::string error_text, declined_text;
+thread_local std::string error_text, declined_text, kernels_text, declined_kernels_text;
 thread_local const char* last_error = "";
 
 instride_status to_c(Status::Code code) {
@@ -136,6 +136,16 @@ instride_explanation explain(const calls::Operation& operation, const calls::Cal
   return result;
 }
 
+instride_kernels list_kernels(const calls::Operation& operation, const Choice& choice) {
+  kernels_text.clear();
+  for (const std::string& kernel : choice.kernels) kernels_text += kernel + "\n";
+  declined_kernels_text.clear();
+  for (const Choice::Declined& entry : choice.declined_kernels) {
+    declined_kernels_text += text(entry.kernel, ": ", operation.reworded(entry.reason), "\n");
+  }
+  return {kernels_text.c_str(), declined_kernels_text.c_str()};
+}
+
 }  // namespace
 }  // namespace instride::c
 
@@ -164,6 +174,17 @@ instride_status instride_explain(const instride_plan* plan, const instride_argum
     instride_explanation& result = c::required(explanation, "explanation");
     c::serve(plan, arguments, argument_count, false, [&](const Call& call, const Work& work) {
       result = c::explain(plan->operation(), call, work.explain());
+    });
+  });
+}
+
+instride_status instride_explain_kernels(const instride_plan* plan,
+                                         const instride_argument* arguments, size_t argument_count,
+                                         instride_kernels* kernels) {
+  return c::guarded([&] {
+    instride_kernels& result = c::required(kernels, "kernels");
+    c::serve(plan, arguments, argument_count, false, [&](const Call& /*call*/, const Work& work) {
+      result = c::list_kernels(plan->operation(), work.explain());
     });
   });
 }

@@ -15,7 +15,7 @@ constexpr std::array kWindowSides{"window_left", "window_right"};
 
 const calls::Operation& operation_named(const char* name) {
   if (name == nullptr) fail(invalid_value("operation is null"));
-  calls::Names known;
+  std::vector<const char*> known;
   for (const calls::Operation& operation : calls::operations()) {
     if (std::string_view(name) == operation.name) return operation;
     known.push_back(operation.name);
@@ -41,11 +41,11 @@ instride_plan::instride_plan(const char* name, std::span<const instride_option> 
 }
 
 Value& instride_plan::place_of(std::string_view name) {
-  calls::Names known;
+  std::vector<const char*> known;
   for (std::size_t slot = 0; slot < options_.size(); ++slot) {
     const calls::Option& option = operation_.options[slot];
     if (option.kind != Kind::window) {
-      if (name == known.emplace_back(option.name)) return options_[slot];
+      if (name == known.emplace_back(option.name.text)) return options_[slot];
       continue;
     }
     for (std::size_t side = 0; side < window_.size(); ++side) {
@@ -84,7 +84,7 @@ Value instride_plan::default_of(const calls::Option& option) const {
       return c::tagged(Tag::pair, &window_);
     case Kind::count:
     case Kind::format:
-      fail(invalid_value(operation_.name, " needs the option ", option.name));
+      fail(invalid_value(operation_.name, " needs the option ", option.name.text));
     default:
       return {};
   }

@@ -56,8 +56,10 @@ void Request::bind(const instride_argument& argument) {
   const Value value = argument.tensor != nullptr ? tagged(Tag::tensor, argument.tensor)
                                                  : tagged(Tag::quantized, argument.quantized);
   if (bind_slot(name, value) || bind_copy(name, value) || bind_seed(name, value)) return;
+  std::vector<const char*> known(operation_.slot_count());
+  for (int slot = 0; slot < operation_.slot_count(); ++slot) known[slot] = operation_.name_of(slot);
   fail(invalid_value(operation_.name, " has no argument '", name, "'; it has ",
-                     listed(calls::joined(operation_.outputs, operation_.inputs), " and ")));
+                     listed(known, " and ")));
 }
 
 bool Request::bind_slot(std::string_view name, Value value) {
@@ -76,7 +78,7 @@ bool Request::bind_slot(std::string_view name, Value value) {
 
 bool Request::bind_copy(std::string_view name, Value value) {
   for (int slot = 0; slot < operation_.output_count(); ++slot) {
-    const std::string_view output = operation_.outputs[slot];
+    const std::string_view output = operation_.name_of(slot);
     if (!output.ends_with("_copies") || !name.starts_with(output)) continue;
     for (std::size_t index = 0; index < kCopies.size(); ++index) {
       if (name.substr(output.size()) != kCopies[index]) continue;
@@ -94,7 +96,7 @@ bool Request::bind_copy(std::string_view name, Value value) {
 bool Request::bind_seed(std::string_view name, Value value) {
   for (int slot = 0; slot < std::ssize(operation_.options); ++slot) {
     const calls::Option& declared = operation_.options[slot];
-    if (declared.kind != calls::Option::Kind::seed || name != declared.name) continue;
+    if (declared.kind != calls::Option::Kind::seed || name != declared.name.text) continue;
     if (!value) return true;
     if (seed_ || plan_.option(slot)) fail(invalid_value(name, " is given twice"));
     seed_slot_ = slot;
@@ -153,7 +155,7 @@ Tensor Request::view(Value value, const char* name, calls::Access /*access*/,
   return calls::to_tensor(as<dlpack::Tensor>(value), elements, name, {describe, value.object});
 }
 
-std::optional<Value> Request::quantized_factor(int slot, calls::Depth /*depth*/) {
+std::optional<Value> Request::quantized_operand(int slot, calls::KAxis /*k_axis*/) {
   if (!holds(argument(slot), Tag::quantized)) return std::nullopt;
   return argument(slot);
 }

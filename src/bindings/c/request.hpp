@@ -34,7 +34,7 @@ class Request : public calls::Caller {
   Tensor view(Value value, const char* name, calls::Access access,
               calls::Elements elements) override;
 
-  std::optional<Value> quantized_factor(int slot, calls::Depth depth) override;
+  std::optional<Value> quantized_operand(int slot, calls::KAxis k_axis) override;
   calls::QuantizedParts parts(Value quantized, const char* name, calls::Access access) override;
   Value weight_behind(int /*slot*/) override { return {}; }
   Value draw_seed(int slot) override;

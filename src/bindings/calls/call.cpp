@@ -5,45 +5,67 @@
 
 namespace instride::calls {
 
-NewTensor NewTensor::compact(Tensor prototype) {
-  prototype.data = nullptr;
-  return {row_major(prototype)};
+const Tensor& Call::read(int slot, Elements elements) {
+  const Value value = caller_.argument(slot);
+  return inputs_.at(slot).emplace(caller_.view(value, name_of(slot), Access::read, elements));
 }
 
-NewTensor NewTensor::typed(const Tensor& prototype) {
-  NewTensor result = compact(prototype);
-  result.any_type = true;
-  return result;
+void Call::optional_input(Name name, std::optional<Tensor>& tensor, Elements elements) {
+  const int slot = slot_of(name);
+  if (caller_.argument(slot)) tensor = read(slot, elements);
 }
 
-NewTensor NewTensor::like(int slot, const Tensor& primal) {
-  const bool dense = dense_count(primal).has_value();
-  NewTensor result{dense ? primal : row_major(primal), slot, dense};
-  result.prototype.data = nullptr;
-  return result;
+void Call::stand_for(Name input, const Tensor& tensor, bool lends_layout) {
+  const int slot = slot_of(input);
+  inputs_.at(slot) = tensor;
+  without_layout_[slot] = !lends_layout;
 }
 
-void Call::output(int slot, Tensor& tensor, const NewTensor& otherwise) {
-  if (given(slot)) {
-    tensor = view(caller_.argument(slot), slot, Access::write);
-  } else {
-    tensor = otherwise.prototype;
-    pending_.at(slot) = {&tensor, otherwise.like_slot, otherwise.keeps_layout, otherwise.any_type};
+void Call::output(Name name, Tensor& tensor, Elements elements) {
+  const int slot = position_of(name, operation_.outputs);
+  const Output& declared = operation_.outputs[slot];
+  const std::optional<DType> asked =
+      declared.dtype_option ? options_.optional_dtype(*declared.dtype_option) : std::nullopt;
+  if (const Value value = caller_.argument(slot)) {
+    tensor = caller_.view(value, name.text, Access::write, elements);
+    if (asked && tensor.dtype != *asked) {
+      fail(invalid_type(name.text, " has dtype ", tensor.dtype, ", but ",
+                        declared.dtype_option->text, " is ", *asked));
+    }
+    return;
+  }
+
+  const bool is_gradient = declared.like && has(*declared.like);
+  const int like_slot = is_gradient ? slot_of(*declared.like) : operation_.output_count();
+  const Tensor& like = inputs_.at(like_slot).value();
+  const bool keeps_layout = is_gradient && !without_layout_[like_slot] && dense_count(like);
+  tensor = like;
+  tensor.data = nullptr;
+  if (!is_gradient) {
+    const auto [shape, dtype] = declared.compact(*this);
+    tensor = {.dtype = dtype.value_or(like.dtype), .device = like.device, .rank = shape.rank()};
+    for (int axis = 0; axis < shape.rank(); ++axis) tensor.shape[axis] = shape[axis].value();
+  }
+  if (!keeps_layout) tensor = row_major(tensor);
+  tensor.dtype = asked.value_or(tensor.dtype);
+  const bool is_usual = tensor.dtype == like.dtype || tensor.dtype == DType::float32;
+  pending_.at(slot) = {&tensor, like_slot, keeps_layout, !is_usual || tensor.rank == 0, elements};
+}
+
+void Call::optional_output(Name name, std::optional<Tensor>& tensor, bool by_default) {
+  const int slot = position_of(name, operation_.outputs);
+  const Output& declared = operation_.outputs[slot];
+  const bool can_be_made = declared.compact != nullptr || (declared.like && has(*declared.like));
+  if (caller_.argument(slot) || (can_be_made && caller_.wants(slot, by_default))) {
+    output(name, tensor.emplace());
   }
 }
 
-void Call::gradient(int slot, std::optional<Tensor>& tensor, int primal_slot,
-                    const std::optional<Tensor>& primal, bool by_default) {
-  if (primal && wants(slot, by_default)) {
-    output(slot, tensor.emplace(), NewTensor::like(primal_slot, *primal));
-  } else {
-    tensor = optional_output(slot);
-  }
-}
-
-std::optional<Tensor> Call::optional_output(int slot) {
-  if (!given(slot)) return std::nullopt;
-  return view(caller_.argument(slot), slot, Access::write);
+Shape Call::operator[](Name input) const {
+  Shape shape;
+  for (const std::int64_t size : shape_of(inputs_.at(slot_of(input)).value()))
+    shape.push_back(size);
+  return shape;
 }
 
 }  // namespace instride::calls

@@ -1,6 +1,7 @@
 // What every operation's body shares: reading arguments, and describing new outputs.
 #pragma once
 
+#include <bitset>
 #include <tuple>
 
 #include "bindings/calls/failure.hpp"
@@ -10,32 +11,16 @@
 
 namespace instride::calls {
 
-/// How to make an output that the caller did not give.
-struct NewTensor {
-  /// A compact tensor on the device of the first input, in its type or in float32.
-  static NewTensor compact(Tensor prototype);
-
-  /// As `compact`, in any type.
-  static NewTensor typed(const Tensor& prototype);
-
-  /// The gradient of `primal`, which is in `slot`: in its layout if that is dense, else compact.
-  static NewTensor like(int slot, const Tensor& primal);
-
-  Tensor prototype;
-  int like_slot = -1;
-  bool keeps_layout = false;
-  bool any_type = false;
-};
-
 /// One call of an operation. Its methods throw a `Failure`, or whatever its caller throws.
-class Call {
+class Call final : public Shapes {
  public:
-  /// An output to be made, as its `NewTensor` said.
+  /// An output to be made.
   struct Pending {
-    Tensor* tensor = nullptr;  ///< The plan's view of it: a prototype until the caller sets it.
-    int like_slot = -1;
-    bool keeps_layout = false;
-    bool any_type = false;
+    Tensor* tensor = nullptr;   ///< The plan's view of it: a prototype until the caller sets it.
+    int like_slot = 0;          ///< The input on whose device it goes.
+    bool keeps_layout = false;  ///< Whether it has that input's strides, and is not just compact.
+    bool any_type = false;  ///< Whether it has rank 0, or neither that input's type nor float32.
+    Elements elements = Elements::numbers;
   };
 
   Call(const Operation& operation, Caller& caller)
@@ -43,44 +28,43 @@ class Call {
 
   Caller& caller() const { return caller_; }
   const Options& options() const { return options_; }
+  int slot_of(Name name) const { return operation_.slot_of(name); }
   const char* name_of(int slot) const { return operation_.name_of(slot); }
-  bool given(int slot) const { return static_cast<bool>(caller_.argument(slot)); }
+  /// Null unless it is given.
+  Value argument(Name name) const { return caller_.argument(slot_of(name)); }
 
-  /// Reads `value` as the slot's tensor.
-  Tensor view(Value value, int slot, Access access) {
-    const bool coded = (operation_.coded_slots >> slot & 1U) != 0;
-    return caller_.view(value, name_of(slot), access, coded ? Elements::codes : Elements::numbers);
-  }
-
-  Tensor input(int slot) { return view(caller_.argument(slot), slot, Access::read); }
-
-  Tensor input(int slot, Elements elements) {
-    return caller_.view(caller_.argument(slot), name_of(slot), Access::read, elements);
+  const Tensor& input(Name name, Elements elements = Elements::numbers) {
+    return read(slot_of(name), elements);
   }
 
   /// Leaves `tensor` alone if the input is absent.
-  void optional_input(int slot, std::optional<Tensor>& tensor) {
-    if (const Value value = caller_.argument(slot)) tensor = view(value, slot, Access::read);
+  void optional_input(Name name, std::optional<Tensor>& tensor,
+                      Elements elements = Elements::numbers);
+
+  /// Lets new outputs take `tensor` for an input that is quantised.
+  void stand_for(Name input, const Tensor& tensor, bool lends_layout);
+
+  /// Sets `tensor` to the caller's output. Without one it is a prototype, made as the table says
+  /// from the inputs read so far. That has no memory until `serve`, and so must stay where it is.
+  void output(Name name, Tensor& tensor, Elements elements = Elements::numbers);
+
+  /// As `output`, if it is given, or is wanted and can be made.
+  void optional_output(Name name, std::optional<Tensor>& tensor, bool by_default = false);
+
+  /// As `optional_output`, but that this flag asks for it too.
+  void output_if_asked(Name name, std::optional<Tensor>& tensor, Name flag) {
+    options_.flag(flag) ? output(name, tensor.emplace()) : optional_output(name, tensor);
   }
-
-  /// Whether the output is given or is to be made.
-  bool wants(int slot, bool by_default = false) const {
-    return given(slot) || caller_.wants(slot, by_default);
-  }
-
-  /// Sets `tensor` to the caller's output. Without one it is a prototype with no memory until
-  /// `serve` allocates it, and so must stay where it is.
-  void output(int slot, Tensor& tensor, const NewTensor& otherwise);
-
-  /// As `output`, for an optional gradient of the input in `primal_slot`.
-  void gradient(int slot, std::optional<Tensor>& tensor, int primal_slot,
-                const std::optional<Tensor>& primal, bool by_default = false);
-
-  /// The caller's output, if there is one.
-  std::optional<Tensor> optional_output(int slot);
 
   /// Its tensor is null unless the output is to be made.
   const Pending& pending(int slot) const { return pending_.at(slot); }
+
+  bool has(Name input) const override { return inputs_.at(slot_of(input)).has_value(); }
+  Shape operator[](Name input) const override;
+  Size integer(Name option) const override { return caller_.integer(options_[option]).value_or(0); }
+  std::string_view word(Name option) const override {
+    return caller_.text(options_[option]).value_or("");
+  }
 
   void check(const Status& status) const {
     if (!status.ok()) fail({status.code(), operation_.reworded(status.message())});
@@ -97,9 +81,13 @@ class Call {
   void serve(const Description& description, const Tensors&... tensors);
 
  private:
+  const Tensor& read(int slot, Elements elements);
+
   const Operation& operation_;
   Caller& caller_;
   Options options_;
+  std::array<std::optional<Tensor>, kMaxSlots> inputs_;  ///< Those that have been read.
+  std::bitset<kMaxSlots> without_layout_;
   std::array<Pending, kMaxOutputs> pending_;
 };
 

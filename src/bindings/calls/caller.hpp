@@ -20,12 +20,12 @@ using Pair = std::array<Value, 2>;
 
 enum class Access : std::uint8_t { read, write };
 
-/// A tensor of `codes` may have any one-byte type, and one of `numbers_or_e4m3` may be
+/// `quantized` data and scales may have any one-byte type, and `numbers_or_e4m3` may be
 /// float8_e4m3fn or uint8. Either is then seen as uint8.
-enum class Elements : std::uint8_t { numbers, codes, numbers_or_e4m3 };
+enum class Elements : std::uint8_t { numbers, quantized, numbers_or_e4m3 };
 
-/// The axis of a factor that a product sums over. It picks one of a `QuantizedWeight`'s copies.
-enum class Depth : std::uint8_t { before_last, last };
+/// Which axis of a GEMM's operand is K. It picks one of a `QuantizedWeight`'s copies.
+enum class KAxis : std::uint8_t { before_last, last };
 
 struct QuantizedParts {
   Value format, axis, length, scale_layout, dtype;
@@ -76,7 +76,7 @@ class Caller {
   virtual Tensor view(Value value, const char* name, Access access, Elements elements) = 0;
 
   /// The quantised matrix that stands for the argument, unless that is to be read as a tensor.
-  virtual std::optional<Value> quantized_factor(int slot, Depth depth) = 0;
+  virtual std::optional<Value> quantized_operand(int slot, KAxis k_axis) = 0;
   virtual QuantizedParts parts(Value quantized, const char* name, Access access) = 0;
   /// The plain tensor, if any, whose layout the gradient of a quantised argument takes.
   virtual Value weight_behind(int slot) = 0;

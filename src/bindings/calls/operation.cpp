@@ -33,7 +33,7 @@ const std::vector<Operation>& operations() {
   // Never destroyed, since a plan may outlive static objects.
   static const auto* const all = [] {
     std::vector<Operation> found;
-    for (const auto family : {attention_operations, cache_operations, product_operations,
+    for (const auto family : {attention_operations, cache_operations, gemm_operations,
                               quant_operations, sparse_operations}) {
       found = joined(std::move(found), family());
     }

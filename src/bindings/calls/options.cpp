@@ -33,10 +33,8 @@ int to_choice(const Caller& caller, Value value, const char* name, Words words) 
 }
 
 Format to_format(const Caller& caller, Value value, const char* name) {
-  std::string word(to_text(caller, value, name));
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  for (const quant::FormatInfo& format : quant::kFormats) {
-    if (word == format.name) return format.format;
+  if (const std::optional<Format> format = format_named(to_text(caller, value, name))) {
+    return *format;
   }
   std::string known;
   for (const quant::FormatInfo& format : quant::kFormats) {
@@ -49,6 +47,14 @@ Format to_format(const Caller& caller, Value value, const char* name) {
 
 void fail_wrong_type(const Caller& caller, const char* name, const char* expected, Value value) {
   fail(invalid_type(name, " must be ", expected, ", not ", caller.type_of(value)));
+}
+
+std::optional<Format> format_named(std::string_view word) {
+  const auto lower = [](unsigned char c) { return static_cast<char>(std::tolower(c)); };
+  for (const quant::FormatInfo& info : quant::kFormats) {
+    if (std::ranges::equal(word, std::string_view(info.name), {}, lower)) return info.format;
+  }
+  return std::nullopt;
 }
 
 DType to_dtype(const Caller& caller, Value value, const char* name) {
@@ -70,67 +76,67 @@ Quantized to_blocks(const Caller& caller, Value format, Value axis, Value length
   return q;
 }
 
-bool Options::flag(int slot) const {
-  const Value value = caller_.option(slot);
+bool Options::flag(Name name) const {
+  const Value value = (*this)[name];
   const std::optional<bool> is_set = caller_.flag(value);
-  if (!is_set) fail_wrong_type(caller_, name_of(slot), "a bool", value);
+  if (!is_set) fail_wrong_type(caller_, name.text, "a bool", value);
   return *is_set;
 }
 
-float Options::real(int slot) const {
-  const Value value = caller_.option(slot);
-  const std::optional<double> number = caller_.real(value, name_of(slot));
-  if (!number) fail_wrong_type(caller_, name_of(slot), "a real number", value);
+float Options::real(Name name) const {
+  const Value value = (*this)[name];
+  const std::optional<double> number = caller_.real(value, name.text);
+  if (!number) fail_wrong_type(caller_, name.text, "a real number", value);
   return static_cast<float>(*number);
 }
 
-std::optional<float> Options::optional_real(int slot) const {
-  if (!caller_.option(slot)) return std::nullopt;
-  return real(slot);
+std::optional<float> Options::optional_real(Name name) const {
+  if (!(*this)[name]) return std::nullopt;
+  return real(name);
 }
 
-std::optional<std::int64_t> Options::optional_integer(int slot) const {
-  return to_optional_integer(caller_, caller_.option(slot), name_of(slot));
+std::optional<std::int64_t> Options::optional_integer(Name name) const {
+  return to_optional_integer(caller_, (*this)[name], name.text);
 }
 
-std::int64_t Options::count(int slot) const {
-  const Value value = caller_.option(slot);
+std::int64_t Options::count(Name name) const {
+  const Value value = (*this)[name];
   const std::optional<std::int64_t> number = caller_.integer(value);
-  if (!number) fail_wrong_type(caller_, name_of(slot), "an integer", value);
+  if (!number) fail_wrong_type(caller_, name.text, "an integer", value);
   if (*number < 0) {
-    fail(invalid_value(name_of(slot), " is ", caller_.repr_of(value), "; it must not be negative"));
+    fail(invalid_value(name.text, " is ", caller_.repr_of(value), "; it must not be negative"));
   }
   return *number;
 }
 
-int Options::choice(int slot) const {
-  return to_choice(caller_, caller_.option(slot), name_of(slot), declared_[slot].words);
+int Options::choice(Name name) const {
+  return to_choice(caller_, (*this)[name], name.text,
+                   declared_[position_of(name, declared_)].words);
 }
 
-std::optional<Engine> Options::engine(int slot) const {
-  const Value value = caller_.option(slot);
+std::optional<Engine> Options::engine(Name name) const {
+  const Value value = (*this)[name];
   if (!value) return std::nullopt;
-  const std::array words{name(Engine::sm90), name(Engine::sm80), name(Engine::cpu)};
-  return static_cast<Engine>(to_choice(caller_, value, name_of(slot), words));
+  const std::array words{instride::name(Engine::sm90), instride::name(Engine::sm80),
+                         instride::name(Engine::cpu)};
+  return static_cast<Engine>(to_choice(caller_, value, name.text, words));
 }
 
-Format Options::format(int slot) const {
-  return to_format(caller_, caller_.option(slot), name_of(slot));
+Format Options::format(Name name) const { return to_format(caller_, (*this)[name], name.text); }
+
+std::optional<Format> Options::optional_format(Name name) const {
+  if (!(*this)[name]) return std::nullopt;
+  return format(name);
 }
 
-std::optional<Format> Options::optional_format(int slot) const {
-  if (!caller_.option(slot)) return std::nullopt;
-  return format(slot);
-}
-
-std::optional<DType> Options::optional_dtype(int slot) const {
-  const Value value = caller_.option(slot);
+std::optional<DType> Options::optional_dtype(Name name) const {
+  const Value value = (*this)[name];
   if (!value) return std::nullopt;
-  return to_dtype(caller_, value, name_of(slot));
+  return to_dtype(caller_, value, name.text);
 }
 
-std::array<std::optional<std::int64_t>, 2> Options::window(int slot) const {
-  const Pair sides = caller_.pair(caller_.option(slot), name_of(slot), "a pair (left, right)");
+std::array<std::optional<std::int64_t>, 2> Options::window(Name name) const {
+  const Pair sides = caller_.pair((*this)[name], name.text, "a pair (left, right)");
   return {to_optional_integer(caller_, sides[0], "window's left side"),
           to_optional_integer(caller_, sides[1], "window's right side")};
 }
@@ -144,22 +150,22 @@ std::uint64_t Options::seed(Value value) const {
 }
 
 void Options::check() const {
-  for (int slot = 0; slot < std::ssize(declared_); ++slot) {
+  for (const Option& option : declared_) {
     using enum Option::Kind;
     // clang-format off
-    switch (declared_[slot].kind) {
-      case flag: this->flag(slot); break;
-      case real: this->real(slot); break;
-      case optional_real: this->optional_real(slot); break;
-      case optional_integer: this->optional_integer(slot); break;
-      case count: this->count(slot); break;
-      case choice: this->choice(slot); break;
-      case engine: this->engine(slot); break;
-      case format: this->format(slot); break;
-      case optional_format: this->optional_format(slot); break;
-      case optional_dtype: this->optional_dtype(slot); break;
-      case window: this->window(slot); break;
-      case seed: if (const Value value = caller_.option(slot)) this->seed(value); break;
+    switch (option.kind) {
+      case flag: this->flag(option.name); break;
+      case real: this->real(option.name); break;
+      case optional_real: this->optional_real(option.name); break;
+      case optional_integer: this->optional_integer(option.name); break;
+      case count: this->count(option.name); break;
+      case choice: this->choice(option.name); break;
+      case engine: this->engine(option.name); break;
+      case format: this->format(option.name); break;
+      case optional_format: this->optional_format(option.name); break;
+      case optional_dtype: this->optional_dtype(option.name); break;
+      case window: this->window(option.name); break;
+      case seed: if (const Value value = (*this)[option.name]) this->seed(value); break;
     }
     // clang-format on
   }

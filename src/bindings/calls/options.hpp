@@ -5,6 +5,7 @@
 #include <span>
 
 #include "bindings/calls/caller.hpp"
+#include "bindings/calls/name.hpp"
 
 namespace instride::calls {
 
@@ -27,9 +28,9 @@ struct Option {
     seed,
   };
 
-  const char* name;
+  Name name;
   Kind kind;
-  // For a caller that can leave options out, whose flags are then false.
+  // A flag's default is false. A count and a format have none, and that of other kinds is None.
   Words words = {};     ///< Of a choice, whose default is the first.
   double fallback = 0;  ///< The default of a real.
 };
@@ -46,6 +47,9 @@ inline constexpr Option kOutDtypeOption{"out_dtype", Option::Kind::optional_dtyp
 [[noreturn]] void fail_wrong_type(const Caller& caller, const char* name, const char* expected,
                                   Value value);
 
+/// In any letter case.
+std::optional<Format> format_named(std::string_view word);
+
 /// A type of values.
 DType to_dtype(const Caller& caller, Value value, const char* name);
 
@@ -53,30 +57,29 @@ DType to_dtype(const Caller& caller, Value value, const char* name);
 Quantized to_blocks(const Caller& caller, Value format, Value axis, Value length,
                     Value scale_layout);
 
-/// The options of one call, by slot.
+/// The options of one call.
 class Options {
  public:
   Options(std::span<const Option> declared, Caller& caller)
       : declared_(declared), caller_(caller) {}
 
-  Value operator[](int slot) const { return caller_.option(slot); }
-  const char* name_of(int slot) const { return declared_[slot].name; }
+  Value operator[](Name name) const { return caller_.option(position_of(name, declared_)); }
 
-  bool flag(int slot) const;
-  float real(int slot) const;
-  std::optional<float> optional_real(int slot) const;
-  std::optional<std::int64_t> optional_integer(int slot) const;
+  bool flag(Name name) const;
+  float real(Name name) const;
+  std::optional<float> optional_real(Name name) const;
+  std::optional<std::int64_t> optional_integer(Name name) const;
   /// An integer that is not negative.
-  std::int64_t count(int slot) const;
+  std::int64_t count(Name name) const;
   /// The position of the word.
-  int choice(int slot) const;
-  std::optional<Engine> engine(int slot) const;
+  int choice(Name name) const;
+  std::optional<Engine> engine(Name name) const;
   /// In any letter case.
-  Format format(int slot) const;
-  std::optional<Format> optional_format(int slot) const;
-  std::optional<DType> optional_dtype(int slot) const;
+  Format format(Name name) const;
+  std::optional<Format> optional_format(Name name) const;
+  std::optional<DType> optional_dtype(Name name) const;
   /// The left side and the right.
-  std::array<std::optional<std::int64_t>, 2> window(int slot) const;
+  std::array<std::optional<std::int64_t>, 2> window(Name name) const;
   /// Of one that is given and is no tensor.
   std::uint64_t seed(Value value) const;
 

@@ -1,65 +1,84 @@
-#include "bindings/calls/factors.hpp"
+#include <numeric>
+
+#include "bindings/calls/call.hpp"
 #include "quant/host/validate.hpp"
+#include "quant/scales.hpp"
 
 namespace instride::calls {
 namespace {
 
-// The options of both operations begin with these.
-enum OptionSlot : std::uint8_t { kFormat, kAxis, kLength, kScaleLayout, kOptionCount };
-
 Quantized describe(const Call& call) {
   const Options& options = call.options();
-  return to_blocks(call.caller(), options[kFormat], options[kAxis], options[kLength],
-                   options[kScaleLayout]);
+  return to_blocks(call.caller(), options["format"], options["axis"], options["length"],
+                   options["scale_layout"]);
 }
 
 void quantize(Call& call) {
-  enum Slot : std::uint8_t { kData, kScales, kTensorScale, kX, kOffsets };
-  constexpr int kEngine = kOptionCount;
-  QuantizeTensors t{call.input(kX), describe(call)};
+  QuantizeTensors t{call.input("x"), describe(call)};
   Quantized& out = t.out;
-  if (!call.options()[kLength] && t.x.rank >= 2) {
+  if (!call.options()["length"] && t.x.rank >= 2) {
     out.length = t.x.shape[t.x.rank + quant::along_axis(out)];
   }
-  call.optional_input(kOffsets, out.offsets);
-  if (call.given(kData) && call.given(kScales)) {
-    call.output(kData, out.data, {});
-    out.scales = call.optional_output(kScales);
-    out.tensor_scale = call.optional_output(kTensorScale);
-  } else {
-    const Result<Quantized> like =
-        quantized_like(t.x, out.format, out.axis, out.scale_layout, out.offsets);
-    call.check(like.status());
-    call.output(kData, out.data, NewTensor::typed(like->data));
-    if (const std::optional<Tensor>& scales = like->scales) {
-      call.output(kScales, out.scales.emplace(), NewTensor::typed(*scales));
-    }
-    if (const std::optional<Tensor>& scale = like->tensor_scale) {
-      call.output(kTensorScale, out.tensor_scale.emplace(), NewTensor::typed(*scale));
-    }
+  call.optional_input("offsets", out.offsets);
+  bool has_tensor_scale = static_cast<bool>(call.argument("tensor_scale"));
+  if (!call.argument("data") || !call.argument("scales")) {
+    call.check(quantized_like(t.x, out.format, out.axis, out.scale_layout, out.offsets).status());
+    has_tensor_scale = quant::has_tensor_scale(out.format);
   }
-  const QuantDescription description{t.x.device, t.x.dtype, call.options().engine(kEngine)};
+  call.output("data", out.data, Elements::quantized);
+  call.output("scales", out.scales.emplace(), Elements::quantized);
+  if (has_tensor_scale) call.output("tensor_scale", out.tensor_scale.emplace());
+  const QuantDescription description{t.x.device, t.x.dtype, call.options().engine("engine")};
   call.serve<QuantizePlan>(description, t);
 }
 
 void dequantize(Call& call) {
-  enum Slot : std::uint8_t { kOut, kData, kScales, kTensorScale, kOffsets };
-  enum LastOption : std::uint8_t { kDtype = kOptionCount, kEngine };
   DequantizeTensors t{describe(call), {}};
   Quantized& x = t.x;
-  x.data = call.input(kData);
-  call.optional_input(kScales, x.scales);
-  call.optional_input(kTensorScale, x.tensor_scale);
-  call.optional_input(kOffsets, x.offsets);
-
-  const std::optional<DType> dtype = call.options().optional_dtype(kDtype);
-  const Tensor values = values_of(x, dtype.value_or(DType::float32));
-  call.output(kOut, t.out, NewTensor::typed(values));
-  if (dtype && t.out.dtype != values.dtype) {
-    fail(invalid_type("out has dtype ", t.out.dtype, ", but dtype is ", values.dtype));
-  }
-  const QuantDescription description{x.data.device, t.out.dtype, call.options().engine(kEngine)};
+  x.data = call.input("data", Elements::quantized);
+  call.optional_input("scales", x.scales, Elements::quantized);
+  call.optional_input("tensor_scale", x.tensor_scale);
+  call.optional_input("offsets", x.offsets);
+  call.output("out", t.out);
+  const QuantDescription description{x.data.device, t.out.dtype, call.options().engine("engine")};
   call.serve<DequantizePlan>(description, t);
+}
+
+/// The axis along which blocks run, and the other one.
+int along(const Shapes& in) { return in.word("axis") == "column" ? -2 : -1; }
+int across(const Shapes& in) { return along(in) == -1 ? -2 : -1; }
+
+Format format_of(const Shapes& in) { return format_named(in.word("format")).value_or(Format{}); }
+
+NewTensor new_data(const Shapes& in) {
+  const quant::BlockShape block = quant::info_of(format_of(in)).block;
+  const int unit = std::gcd(block.elements, block.bytes), axis = along(in);
+  const Size bytes = (in["x"][axis] * (block.bytes / unit)).ceil_div(block.elements / unit);
+  return {in["x"].with(axis, bytes), DType::uint8};
+}
+
+NewTensor new_scales(const Shapes& in) {
+  const Format format = format_of(in);
+  const Shape x = in["x"];
+  const Size length = x[along(in)], lines = x[across(in)];
+  const int block = quant::info_of(format).block.elements;
+  // The runs of `step` elements that a line can need, if each group starts a new one.
+  const auto runs = [&](int step) {
+    return in.has("offsets") ? length / step + in["offsets"][0] : length.ceil_div(step);
+  };
+  if (in.word("scale_layout") == "packed") {
+    const Size tiles = lines.ceil_div(quant::kPackedLines) * runs(block * quant::kPackedBlocks);
+    return {{x[-3] * tiles * quant::kPackedBytes}, DType::uint8};
+  }
+  return {x.with(along(in), runs(block))
+              .with(across(in), in.word("axis") == "both" ? lines.ceil_div(block) : lines),
+          quant::has_float_scales(format) ? DType::float32 : DType::uint8};
+}
+
+NewTensor new_tensor_scale(const Shapes& /*in*/) { return {{}, DType::float32}; }
+
+NewTensor new_values(const Shapes& in) {
+  return {in["data"].with(along(in), in.integer("length")), DType::float32};
 }
 
 }  // namespace
@@ -70,20 +89,16 @@ std::vector<Operation> quant_operations() {
                                     {"axis", Kind::choice, kAxes},
                                     {"length", Kind::optional_integer},
                                     {"scale_layout", Kind::choice, kScaleLayouts}};
-  const Names buffers{"data", "scales", "tensor_scale"};
-  constexpr std::uint32_t kDataAndScales = 0b11;
-  return {{.name = "quantize",
-           .body = quantize,
-           .outputs = buffers,
-           .inputs = {"x", "offsets"},
-           .options = joined(options, {kEngineOption}),
-           .coded_slots = kDataAndScales},
-          {.name = "dequantize",
-           .body = dequantize,
-           .outputs = {"out"},
-           .inputs = joined(buffers, {"offsets"}),
-           .options = joined(options, {{"dtype", Kind::optional_dtype}, kEngineOption}),
-           .coded_slots = kDataAndScales << 1U}};
+  return {{"quantize",
+           quantize,
+           {{"data", new_data}, {"scales", new_scales}, {"tensor_scale", new_tensor_scale}},
+           {"x", "offsets"},
+           joined(options, {kEngineOption})},
+          {"dequantize",
+           dequantize,
+           {{.name = "out", .compact = new_values, .dtype_option = Name("dtype")}},
+           {"data", "scales", "tensor_scale", "offsets"},
+           joined(options, {{"dtype", Kind::optional_dtype}, kEngineOption})}};
 }
 
 }  // namespace instride::calls

@@ -6,25 +6,8 @@
 namespace instride::calls {
 namespace {
 
-// The options of every operation begin with as many of these as it has. topk has only the first.
-enum OptionSlot : std::uint8_t { kEngine, kScale, kDeterministic, kOptionCount };
-
-// The inputs that describe an attention or an indexer, counted from the first.
-struct AttentionInput {
-  static constexpr int kQ = 0, kKv = 1, kSinks = 2, kIndices = 3, kLengths = 4, kCount = 5;
-};
-struct IndexerInput {
-  static constexpr int kQ = 0, kK = 1, kWeights = 2, kStarts = 3, kEnds = 4, kCount = 5;
-};
-
-NewTensor new_tensor(DType dtype, Device device, std::initializer_list<std::int64_t> shape) {
-  const Tensor tensor = Tensor::compact(nullptr, dtype, device, shape);
-  const bool is_plain = dtype != DType::int32 && tensor.rank > 0;
-  return is_plain ? NewTensor::compact(tensor) : NewTensor::typed(tensor);
-}
-
 SparseDescription describe(const Call& call, const Tensor& first) {
-  return {.device = first.device, .dtype = first.dtype, .engine = call.options().engine(kEngine)};
+  return {.device = first.device, .dtype = first.dtype, .engine = call.options().engine("engine")};
 }
 
 SparseDescription describe(const Call& call, const Indexer& indexer) {
@@ -39,155 +22,133 @@ SparseDescription describe(const Call& call, const Indexer& indexer) {
 template <class Source>
 SparseDescription describe_training(const Call& call, const Source& source) {
   SparseDescription description = describe(call, source);
-  description.deterministic = call.options().flag(kDeterministic);
+  description.deterministic = call.options().flag("deterministic");
   return description;
 }
 
-SparseAttentionTensors read_attention(Call& call, int first) {
-  using In = AttentionInput;
-  SparseAttentionTensors t{call.input(first + In::kQ),
-                           call.input(first + In::kKv),
-                           call.input(first + In::kIndices),
-                           {}};
-  call.optional_input(first + In::kLengths, t.lengths);
-  call.optional_input(first + In::kSinks, t.sinks);
-  t.scale = call.options().optional_real(kScale);
+SparseAttentionTensors read_attention(Call& call) {
+  SparseAttentionTensors t{call.input("q"), call.input("kv"), call.input("indices"), {}};
+  call.optional_input("lengths", t.lengths);
+  call.optional_input("sinks", t.sinks);
+  t.scale = call.options().optional_real("scale");
   return t;
 }
 
 void sparse_attention(Call& call) {
-  enum Slot : std::uint8_t { kOut, kLse, kInputs };
-  constexpr int kReturnLse = kOptionCount;
-  SparseAttentionTensors t = read_attention(call, kInputs);
-  const std::int64_t rows = t.q.shape[0], heads = t.q.shape[1];
-  call.output(kOut, t.out, new_tensor(t.q.dtype, t.q.device, {rows, heads, sparse::kValueSize}));
-  if (call.options().flag(kReturnLse) || call.wants(kLse)) {
-    call.output(kLse, t.lse.emplace(), new_tensor(DType::float32, t.q.device, {rows, heads}));
-  }
+  SparseAttentionTensors t = read_attention(call);
+  call.output("out", t.out);
+  call.output_if_asked("lse", t.lse, "return_lse");
   call.serve<SparseAttentionPlan>(describe_training(call, t.q), t);
 }
 
 void sparse_attention_backward(Call& call) {
-  using In = AttentionInput;
-  enum Slot : std::uint8_t { kDq, kDkv, kDsinks, kInputs };
-  enum LastSlot : std::uint8_t { kOut = kInputs + In::kCount, kLse, kDout, kDlse };
-  SparseAttentionTensors t = read_attention(call, kInputs);
-  t.out = call.input(kOut);
-  t.lse = call.input(kLse);
-  SparseAttentionGradients g{call.input(kDout), {}, {}};
-  call.optional_input(kDlse, g.dlse);
-  call.output(kDq, g.dq, NewTensor::like(kInputs + In::kQ, t.q));
-  call.output(kDkv, g.dkv, NewTensor::like(kInputs + In::kKv, t.kv));
-  call.gradient(kDsinks, g.dsinks, kInputs + In::kSinks, t.sinks, true);
+  SparseAttentionTensors t = read_attention(call);
+  t.out = call.input("out");
+  t.lse = call.input("lse");
+  SparseAttentionGradients g{call.input("dout"), {}, {}};
+  call.optional_input("dlse", g.dlse);
+  call.output("dq", g.dq);
+  call.output("dkv", g.dkv);
+  call.optional_output("dsinks", g.dsinks, /*by_default=*/true);
   call.serve<SparseAttentionBackwardPlan>(describe_training(call, t.q), t, g);
 }
 
-Indexer read_indexer(Call& call, int first) {
-  using In = IndexerInput;
-  Indexer indexer{call.input(first + In::kQ, Elements::numbers_or_e4m3),
-                  call.input(first + In::kK, Elements::numbers_or_e4m3),
-                  call.input(first + In::kWeights)};
-  call.optional_input(first + In::kStarts, indexer.starts);
-  call.optional_input(first + In::kEnds, indexer.ends);
-  indexer.scale = call.options().real(kScale);
+Indexer read_indexer(Call& call, Name q = "q", Name k = "k") {
+  Indexer indexer{call.input(q, Elements::numbers_or_e4m3),
+                  call.input(k, Elements::numbers_or_e4m3), call.input("weights")};
+  call.optional_input("starts", indexer.starts);
+  call.optional_input("ends", indexer.ends);
+  indexer.scale = call.options().real("scale");
   return indexer;
 }
 
-Indexer read_scaled_indexer(Call& call, int first) {
-  Indexer indexer = read_indexer(call, first);
-  call.optional_input(first + IndexerInput::kCount, indexer.q_scales);
-  call.optional_input(first + IndexerInput::kCount + 1, indexer.k_scales);
+Indexer read_scaled_indexer(Call& call) {
+  Indexer indexer = read_indexer(call);
+  call.optional_input("q_scales", indexer.q_scales);
+  call.optional_input("k_scales", indexer.k_scales);
   return indexer;
 }
 
-// Both of the indexer's backward operations have these outputs.
-enum GradientSlot : std::uint8_t { kDq, kDk, kDweights, kAfterGradients };
-
-void make_gradients(Call& call, const Indexer& indexer, IndexerGradients& g) {
-  using In = IndexerInput;
-  call.output(kDq, g.dq, NewTensor::like(kAfterGradients + In::kQ, indexer.q));
-  call.output(kDk, g.dk, NewTensor::like(kAfterGradients + In::kK, indexer.k));
-  call.output(kDweights, g.dweights,
-              NewTensor::like(kAfterGradients + In::kWeights, indexer.weights));
+void make_gradients(Call& call, IndexerGradients& g) {
+  call.output("dq", g.dq);
+  call.output("dk", g.dk);
+  call.output("dweights", g.dweights);
 }
 
 void indexer_scores(Call& call) {
-  enum Slot : std::uint8_t { kOut, kInputs };
-  IndexerScoresTensors t{read_scaled_indexer(call, kInputs), {}};
-  const Tensor &q = t.indexer.q, &k = t.indexer.k;
-  call.output(kOut, t.scores, new_tensor(DType::float32, q.device, {q.shape[0], k.shape[0]}));
+  IndexerScoresTensors t{read_scaled_indexer(call), {}};
+  call.output("out", t.scores);
   call.serve<IndexerScoresPlan>(describe_training(call, t.indexer), t);
 }
 
 void indexer_scores_backward(Call& call) {
-  constexpr int kDscores = kAfterGradients + IndexerInput::kCount;
-  IndexerBackwardTensors t{read_indexer(call, kAfterGradients), call.input(kDscores), {}};
-  make_gradients(call, t.indexer, t.gradients);
+  IndexerBackwardTensors t{read_indexer(call), call.input("dscores"), {}};
+  make_gradients(call, t.gradients);
   call.serve<IndexerBackwardPlan>(describe_training(call, t.indexer), t);
 }
 
-// Both selections have these outputs.
-enum TopSlot : std::uint8_t { kValues, kIndices, kAfterTop };
-
-/// `rows` has a row for each of the results'. The option in `count_slot` counts their columns.
-void make_top(Call& call, const Tensor& rows, DType dtype, int count_slot, Top& top) {
-  const std::int64_t columns = call.options().count(count_slot);
-  const auto make = [&](int slot, Tensor& tensor, DType type) {
-    call.output(slot, tensor, new_tensor(type, rows.device, {rows.shape[0], columns}));
+/// The option `count` gives the results' columns.
+void make_top(Call& call, Name count, Top& top) {
+  const std::int64_t columns = call.options().count(count);
+  const auto make = [&](Name name, Tensor& tensor) {
+    call.output(name, tensor);
     if (tensor.rank == 2 && tensor.shape[1] != columns) {
-      fail(invalid_value(call.name_of(slot), " has ", tensor.shape[1], " columns, but ",
-                         call.options().name_of(count_slot), " is ", columns));
+      fail(invalid_value(name.text, " has ", tensor.shape[1], " columns, but ", count.text, " is ",
+                         columns));
     }
   };
-  make(kValues, top.values, dtype);
-  make(kIndices, top.indices, DType::int32);
+  make("values", top.values);
+  make("indices", top.indices);
 }
 
 void topk(Call& call) {
-  enum Slot : std::uint8_t { kScores = kAfterTop, kLengths };
-  constexpr int kCount = kEngine + 1;
-  TopkTensors t{call.input(kScores), {}};
-  call.optional_input(kLengths, t.lengths);
-  make_top(call, t.scores, t.scores.dtype, kCount, t.top);
+  TopkTensors t{call.input("scores"), {}};
+  call.optional_input("lengths", t.lengths);
+  make_top(call, "k", t.top);
   call.serve<TopkPlan>(describe(call, t.scores), t);
 }
 
 void indexer_topk(Call& call) {
-  constexpr int kCount = kScale + 1;
-  IndexerTopkTensors t{read_scaled_indexer(call, kAfterTop), {}};
-  make_top(call, t.indexer.q, DType::float32, kCount, t.top);
+  IndexerTopkTensors t{read_scaled_indexer(call), {}};
+  make_top(call, "count", t.top);
   call.serve<IndexerTopkPlan>(describe(call, t.indexer), t);
 }
 
-// The loss's inputs, after the indexer's.
-struct LossInput {
-  static constexpr int kQ = IndexerInput::kCount, kKv = kQ + 1, kLse = kQ + 2, kIndices = kQ + 3,
-                       kLengths = kQ + 4, kCount = kQ + 5;
-};
-
-IndexerLossInputs read_loss(Call& call, int first) {
-  using In = LossInput;
-  constexpr int kAttentionScale = kOptionCount;
-  IndexerLossInputs inputs{read_indexer(call, first), call.input(first + In::kQ),
-                           call.input(first + In::kKv), call.input(first + In::kLse)};
-  call.optional_input(first + In::kIndices, inputs.indices);
-  call.optional_input(first + In::kLengths, inputs.lengths);
-  inputs.attention_scale = call.options().optional_real(kAttentionScale);
+IndexerLossInputs read_loss(Call& call) {
+  IndexerLossInputs inputs{read_indexer(call, "index_q", "index_k"), call.input("q"),
+                           call.input("kv"), call.input("lse")};
+  call.optional_input("indices", inputs.indices);
+  call.optional_input("lengths", inputs.lengths);
+  inputs.attention_scale = call.options().optional_real("attention_scale");
   return inputs;
 }
 
 void indexer_loss(Call& call) {
-  enum Slot : std::uint8_t { kOut, kInputs };
-  IndexerLossTensors t{read_loss(call, kInputs), {}};
-  call.output(kOut, t.loss, new_tensor(DType::float32, t.inputs.indexer.q.device, {}));
+  IndexerLossTensors t{read_loss(call), {}};
+  call.output("out", t.loss);
   call.serve<IndexerLossPlan>(describe_training(call, t.inputs.indexer), t);
 }
 
 void indexer_loss_backward(Call& call) {
-  constexpr int kDloss = kAfterGradients + LossInput::kCount;
-  IndexerLossBackwardTensors t{read_loss(call, kAfterGradients), call.input(kDloss), {}};
-  make_gradients(call, t.inputs.indexer, t.gradients);
+  IndexerLossBackwardTensors t{read_loss(call), call.input("dloss"), {}};
+  make_gradients(call, t.gradients);
   call.serve<IndexerLossBackwardPlan>(describe_training(call, t.inputs.indexer), t);
+}
+
+NewTensor new_out(const Shapes& in) { return {{in["q"][0], in["q"][1], sparse::kValueSize}}; }
+NewTensor new_lse(const Shapes& in) { return {{in["q"][0], in["q"][1]}, DType::float32}; }
+NewTensor new_scores(const Shapes& in) { return {{in["q"][0], in["k"][0]}, DType::float32}; }
+NewTensor new_loss(const Shapes& /*in*/) { return {{}, DType::float32}; }
+NewTensor new_values(const Shapes& in) { return {{in["scores"][0], in.integer("k")}}; }
+NewTensor new_indices(const Shapes& in) { return {new_values(in).shape, DType::int32}; }
+
+template <DType kType>
+NewTensor new_top_keys(const Shapes& in) {
+  return {{in["q"][0], in.integer("count")}, kType};
+}
+
+std::vector<Output> indexer_gradients(Name q, Name k) {
+  return {gradient("dq", q), gradient("dk", k), gradient("dweights", "weights")};
 }
 
 }  // namespace
@@ -203,31 +164,40 @@ std::vector<Operation> sparse_operations() {
   const Names attention{"q", "kv", "sinks", "indices", "lengths"};
   const Names indexer{"q", "k", "weights", "starts", "ends"};
   const Names scaled = joined(indexer, {"q_scales", "k_scales"});
-  const Names gradients{"dq", "dk", "dweights"}, top{"values", "indices"};
   const Names loss{"index_q", "index_k", "weights", "starts",  "ends",
                    "q",       "kv",      "lse",     "indices", "lengths"};
-  return {{"sparse_attention",
-           sparse_attention,
-           {"out", "lse"},
-           attention,
-           joined(attention_options, {kReturnLseOption})},
-          {"sparse_attention_backward",
-           sparse_attention_backward,
-           {"dq", "dkv", "dsinks"},
-           joined(attention, {"out", "lse", "dout", "dlse"}),
-           attention_options},
-          {"indexer_scores", indexer_scores, {"out"}, scaled, options, {{"scores", "out"}}},
-          {"indexer_scores_backward", indexer_scores_backward, gradients,
-           joined(indexer, {"dscores"}), options},
-          {"topk", topk, top, {"scores", "lengths"}, {kEngineOption, {"k", Kind::count}}},
-          {"indexer_topk",
-           indexer_topk,
-           top,
-           scaled,
-           {kEngineOption, kIndexerScale, {"count", Kind::count}}},
-          {"indexer_loss", indexer_loss, {"out"}, loss, loss_options, {{"loss", "out"}}},
-          {"indexer_loss_backward", indexer_loss_backward, gradients, joined(loss, {"dloss"}),
-           loss_options}};
+  return {
+      {"sparse_attention",
+       sparse_attention,
+       {{"out", new_out}, {"lse", new_lse}},
+       attention,
+       joined(attention_options, {kReturnLseOption})},
+      {"sparse_attention_backward",
+       sparse_attention_backward,
+       {gradient("dq", "q"), gradient("dkv", "kv"), gradient("dsinks", "sinks")},
+       joined(attention, {"out", "lse", "dout", "dlse"}),
+       attention_options},
+      {"indexer_scores",
+       indexer_scores,
+       {{"out", new_scores}},
+       scaled,
+       options,
+       {{"scores", "out"}}},
+      {"indexer_scores_backward", indexer_scores_backward, indexer_gradients("q", "k"),
+       joined(indexer, {"dscores"}), options},
+      {"topk",
+       topk,
+       {{"values", new_values}, {"indices", new_indices}},
+       {"scores", "lengths"},
+       {kEngineOption, {"k", Kind::count}}},
+      {"indexer_topk",
+       indexer_topk,
+       {{"values", new_top_keys<DType::float32>}, {"indices", new_top_keys<DType::int32>}},
+       scaled,
+       {kEngineOption, kIndexerScale, {"count", Kind::count}}},
+      {"indexer_loss", indexer_loss, {{"out", new_loss}}, loss, loss_options, {{"loss", "out"}}},
+      {"indexer_loss_backward", indexer_loss_backward, indexer_gradients("index_q", "index_k"),
+       joined(loss, {"dloss"}), loss_options}};
 }
 
 }  // namespace instride::calls

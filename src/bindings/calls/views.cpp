@@ -27,12 +27,12 @@ bool holds_e4m3(dlpack::DataType type, Describer describe) {
 }
 
 const char* known_types(Elements elements) {
-  if (elements == Elements::codes) {
-    return "codes are uint8, int8, a float8 type or pairs of float4, and fp8_block's scales "
-           "float32";
+  if (elements == Elements::quantized) {
+    return "quantised data is uint8, int8, a float8 type or pairs of float4, and fp8_block's "
+           "scales float32";
   }
   if (elements == Elements::numbers_or_e4m3) {
-    return "values are bfloat16, float16 or float32, and E4M3 codes float8_e4m3fn or uint8";
+    return "values are bfloat16, float16 or float32, and E4M3 data float8_e4m3fn or uint8";
   }
   return "values are bfloat16, float16 or float32, indices int32 or int64, and masks bool";
 }
@@ -42,7 +42,7 @@ DType to_dtype(dlpack::DataType type, Elements elements, const char* name, Descr
     if (theirs == type) return ours;
   }
   if (elements != Elements::numbers && type.bits * type.lanes == 8 &&
-      (elements == Elements::codes || holds_e4m3(type, describe))) {
+      (elements == Elements::quantized || holds_e4m3(type, describe))) {
     return DType::uint8;
   }
   fail(invalid_type(name, " has dtype ", describe("dtype"), "; ", known_types(elements)));

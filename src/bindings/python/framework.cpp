@@ -1,6 +1,7 @@
 #include "framework.hpp"
 
 #include "bindings/calls/views.hpp"
+#include "module.hpp"
 
 namespace instride::python {
 namespace {
@@ -59,7 +60,7 @@ void bind_framework(nb::module_& module) {
 }
 
 nb::handle FrameworkCall::keep(nb::object object) {
-  // Enough for a product of two quantised factors, in one allocation.
+  // Enough for a GEMM of two quantised operands, in one allocation.
   constexpr std::size_t kUsual = 32;
   owners_.reserve(kUsual);
   return owners_.emplace_back(std::move(object));

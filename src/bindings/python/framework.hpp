@@ -18,8 +18,6 @@ struct Framework {
   const dlpack::Exchange* exchange = nullptr;
 };
 
-void bind_framework(nb::module_& module);
-
 using calls::Access;
 using calls::Elements;
 

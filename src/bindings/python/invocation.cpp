@@ -127,12 +127,12 @@ nb::object Invocation::allocate_outputs(calls::Call& call) {
   for (int slot = 0; slot < operation_.output_count(); ++slot) {
     nb::object output = nb::borrow(object(slot));
     if (const auto& pending = call.pending(slot); pending.tensor != nullptr) {
-      const int like_slot = pending.like_slot < 0 ? operation_.output_count() : pending.like_slot;
-      const nb::handle like = tensor_for(like_slot);
-      const bool any_type = pending.any_type || stand_ins_.at(like_slot).is_valid();
+      const nb::handle like = tensor_for(pending.like_slot);
+      const bool any_type = pending.any_type || stand_ins_.at(pending.like_slot).is_valid();
       output = pending.keeps_layout ? framework_.framework().empty_like(like)
                                     : framework_.empty(like, *pending.tensor, any_type);
-      const Tensor made = call.view(to_value(output), slot, Access::write);
+      const Tensor made =
+          framework_.view(output, call.name_of(slot), Access::write, pending.elements);
       as_foreseen_ = as_foreseen_ && have_one_layout(made, *pending.tensor) &&
                      reinterpret_cast<std::uintptr_t>(made.data) % calls::Work::kAlignment == 0;
       *pending.tensor = made;

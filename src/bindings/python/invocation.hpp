@@ -58,7 +58,7 @@ class Invocation final : public calls::Caller {
     return framework_.view(to_handle(value), name, access, elements);
   }
 
-  std::optional<Value> quantized_factor(int slot, calls::Depth depth) override;
+  std::optional<Value> quantized_operand(int slot, calls::KAxis k_axis) override;
   calls::QuantizedParts parts(Value quantized, const char* name, Access access) override;
   Value weight_behind(int slot) override;
   Value draw_seed(int slot) override;

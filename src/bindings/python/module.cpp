@@ -1,10 +1,10 @@
 // The extension module `instride._core`.
-#include "bindings/xla/module.hpp"
+#include "module.hpp"
+
 #include "core/device.hpp"
 #include "core/kernel_choice.hpp"
 #include "core/text.hpp"
-#include "framework.hpp"
-#include "operations.hpp"
+#include "errors.hpp"
 
 namespace instride::python {
 namespace {
@@ -59,5 +59,6 @@ NB_MODULE(_core, module) {
   module.def("force_kernels", &force_named_kernels);
   bind_framework(module);
   bind_operations(module);
-  instride::xla::bind_xla(module);
+  bind_screen(module);
+  bind_xla(module);
 }

@@ -1,9 +1,10 @@
-#include "operations.hpp"
-
+// The table of operations, as the extension offers it.
 #include <instride/gemm.hpp>
 
 #include "invocation.hpp"
+#include "module.hpp"
 #include "quant/formats/list.hpp"
+#include "traced_shapes.hpp"
 
 namespace instride::python {
 namespace {
@@ -11,10 +12,36 @@ namespace {
 using calls::Operation;
 using Tuple = const nb::tuple&;
 
-nb::object option_names(const Operation& operation) {
-  calls::Names names;
-  for (const calls::Option& option : operation.options) names.push_back(option.name);
-  return to_tuple(names);
+nb::object text_or_none(const std::optional<calls::Name>& name) {
+  return name ? nb::object(nb::str(name->text)) : nb::none();
+}
+
+nb::object describe_output(const calls::Output& output) {
+  return nb::make_tuple(output.name.text, text_or_none(output.like),
+                        text_or_none(output.dtype_option));
+}
+
+nb::object describe_option(const calls::Option& option) {
+  const auto row = [&](const char* kind, const auto& fallback) {
+    return nb::make_tuple(option.name.text, kind, fallback);
+  };
+  using enum calls::Option::Kind;
+  // clang-format off
+  switch (option.kind) {
+    case flag: return row("flag", false);
+    case real: return row("real", option.fallback);
+    case optional_real: return row("optional_real", nb::none());
+    case optional_integer: return row("optional_integer", nb::none());
+    case count: return row("count", nb::none());
+    case choice: return row("word", option.words.front());
+    case format: return row("word", nb::none());
+    case engine: case optional_format: return row("optional_word", nb::none());
+    case optional_dtype: return row("optional_dtype", nb::none());
+    case window: return row("window", nb::make_tuple(nb::none(), nb::none()));
+    case seed: return row("seed", nb::none());
+  }
+  // clang-format on
+  return nb::none();
 }
 
 nb::object invoke(const Operation& operation, const Framework& framework, Tuple tensors,
@@ -55,7 +82,8 @@ nb::dict describe_formats() {
   for (const quant::FormatInfo& format : quant::kFormats) {
     const auto [elements, bytes] = format.block;
     const int parts = quant::is_gguf(format.format) ? 1 : bytes;
-    formats[format.name] = nb::make_tuple(elements, elements / parts, bytes / parts);
+    formats[format.name] =
+        nb::make_tuple(elements / parts, bytes / parts, quant::has_tensor_scale(format.format));
   }
   return formats;
 }
@@ -66,9 +94,10 @@ void bind_operations(nb::module_& module) {
   translate_failures();
   using Self = const Operation&;
   nb::class_<Operation>(module, "Operation")
-      .def_prop_ro("outputs", [](Self self) { return to_tuple(self.outputs); })
-      .def_prop_ro("inputs", [](Self self) { return to_tuple(self.inputs); })
-      .def_prop_ro("options", &option_names)
+      .def_prop_ro("outputs", [](Self self) { return to_tuple(self.outputs, describe_output); })
+      .def_prop_ro("inputs", [](Self self) { return to_tuple(self.inputs, &calls::Name::text); })
+      .def_prop_ro("options", [](Self self) { return to_tuple(self.options, describe_option); })
+      .def("new_output", &traced_output)
       .def("run", &invoke_to<Purpose::run>)
       .def("run_in", &run_in, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("explain", &invoke_to<Purpose::explain>)

@@ -11,11 +11,11 @@ struct Known {
   nb::handle weight, forward, backward;
 };
 
-/// Made on first use, since the classes' module imports this one, and never released.
+/// Made on first use, since the package imports this module, and never released.
 const Known& known() {
   static Known found;
   if (!found.quantized_class.is_valid()) {
-    const nb::object module = nb::module_::import_("instride._quant");
+    const nb::object module = nb::module_::import_("instride");
     const auto type = [&](const char* name) { return nb::getattr(module, name).release(); };
     const auto word = [](const char* text) {
       PyObject* interned = PyUnicode_InternFromString(text);
@@ -36,19 +36,19 @@ bool is_a(nb::handle object, nb::handle type) {
 
 }  // namespace
 
-std::optional<Value> Invocation::quantized_factor(int slot, calls::Depth depth) {
-  nb::handle factor = object(slot);
-  if (framework_.is_tensor(factor)) return std::nullopt;
-  if (is_a(factor, known().weight_class)) {
-    const bool backward = depth == calls::Depth::last && !factor.attr(known().backward).is_none();
-    factor = framework_.keep(factor.attr(backward ? known().backward : known().forward));
-  } else if (!is_a(factor, known().quantized_class)) {
+std::optional<Value> Invocation::quantized_operand(int slot, calls::KAxis k_axis) {
+  nb::handle operand = object(slot);
+  if (framework_.is_tensor(operand)) return std::nullopt;
+  if (is_a(operand, known().weight_class)) {
+    const bool backward = k_axis == calls::KAxis::last && !operand.attr(known().backward).is_none();
+    operand = framework_.keep(operand.attr(backward ? known().backward : known().forward));
+  } else if (!is_a(operand, known().quantized_class)) {
     return std::nullopt;
   }
-  if (is_a(factor, known().quantized_class)) {
-    stand_ins_.at(slot) = framework_.keep(factor.attr(known().data));
+  if (is_a(operand, known().quantized_class)) {
+    stand_ins_.at(slot) = framework_.keep(operand.attr(known().data));
   }
-  return to_value(factor);
+  return to_value(operand);
 }
 
 calls::QuantizedParts Invocation::parts(Value quantized, const char* name, Access access) {

@@ -4,6 +4,7 @@
 // device.
 #pragma once
 
+#include <functional>
 #include <string_view>
 
 #include "errors.hpp"
@@ -26,10 +27,10 @@ std::optional<std::string_view> to_text(nb::handle value);
 /// Raises unless it is a tuple or a list of two. `expected` says so in the option's own words.
 void check_pair(nb::handle value, const char* name, const char* expected);
 
-template <class Items>
-nb::object to_tuple(const Items& items) {
+template <class Items, class Convert = std::identity>
+nb::object to_tuple(const Items& items, const Convert& convert = {}) {
   nb::list list;
-  for (const auto& item : items) list.append(item);
+  for (const auto& item : items) list.append(std::invoke(convert, item));
   return nb::tuple(list);
 }
 

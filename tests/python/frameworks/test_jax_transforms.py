@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import instride
-from instride._adapters.jax import transforms
+from instride._frameworks.jax import transforms
 from support.jax_calls import (
     CALLS,
     DIFFERENTIABLE,

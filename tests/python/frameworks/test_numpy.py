@@ -194,7 +194,7 @@ def test_every_argument_reaches_the_extension(name, monkeypatch):
         return [None] * len(operation.outputs)
 
     adapter = types.SimpleNamespace(run=run, IMMUTABLE=False)
-    monkeypatch.setitem(instride._adapters._by_type, str, adapter)
+    monkeypatch.setitem(instride._adapter._by_type, str, adapter)
     arguments = {parameter: parameter for parameter in inspect.signature(function).parameters}
     function(**arguments)
     assert {slot: value for slot, value in arrived.items() if value is not None} == arguments

@@ -58,7 +58,7 @@ def test_pytorch_is_never_imported_nor_taken_for_paddle(fw):
         train(torch)
         paddle.disable_compat()
         train(paddle)
-        print("torch._C" in sys.modules, "instride._adapters.torch" in sys.modules)
+        print("torch._C" in sys.modules, "instride._frameworks.torch" in sys.modules)
     """
     assert output_of(code) == ["False"] * 3
 
@@ -307,7 +307,7 @@ def test_autocast_leaves_the_cpu_alone(fw, paddle, autocast):
 
 
 def test_autocast_casts_operands_on_a_gpu(fw, paddle, autocast, monkeypatch):
-    monkeypatch.setattr("instride._adapters.paddle.TENSORS.is_on_cpu", lambda _: False)
+    monkeypatch.setattr("instride._frameworks.paddle.tensors.TENSORS.is_on_cpu", lambda _: False)
     tensors, options = leaves(fw, *qkv()), {"sinks": randn(2, dtype=F32), "seqlens_k": ints(9, 20)}
     out = instride.attention(*tensors, **fw.put(options))
     narrow = [x.bfloat16() for x in qkv()]

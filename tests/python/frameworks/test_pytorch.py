@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention
 
 import instride
-from instride._adapters import torch as adapter
+from instride._frameworks.torch import direct
 from support.harness import same_bits
 
 
@@ -68,7 +68,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused(cpu):
 @pytest.mark.parametrize("exchange", [True, False], ids=["exchange", "capsules"])
 def test_a_view_into_freed_storage_is_refused(engine, monkeypatch, exchange):
     if not exchange:
-        monkeypatch.setattr(adapter, "FRAMEWORK", adapter.make_framework(exchange=None))
+        monkeypatch.setattr(direct, "FRAMEWORK", direct.make_framework(exchange=None))
     q, k, v = engine.qkv(1, 5, 5)
     stack = torch.stack([k, k])
     view, empty = stack[1], stack[1, :, :0]
@@ -129,5 +129,5 @@ def test_forward_mode_raises_instead_of_losing_a_tangent(cpu):
 def test_versions_without_the_exchange_api_use_capsules(engine, monkeypatch):
     q, k, v, offsets = engine.packed([70, 9], [5, 150])
     expected = engine.check(q, k, v, **offsets)
-    monkeypatch.setattr(adapter, "FRAMEWORK", adapter.make_framework(exchange=None))
+    monkeypatch.setattr(direct, "FRAMEWORK", direct.make_framework(exchange=None))
     assert same_bits(engine.run(q, k, v, **offsets), expected)

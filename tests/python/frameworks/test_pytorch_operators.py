@@ -91,7 +91,7 @@ def test_private_apis_are_used_in_one_module_a_framework():
     )
     for path in root.rglob("*.py"):
         # The benchmark times PyTorch's private kernels, and the references serve it.
-        if path.stem.endswith("_private") or {"_bench", "_reference"} & set(path.parts):
+        if path.stem == "private" or {"_bench", "_reference"} & set(path.parts):
             continue
         code = re.sub(r'"torch\.\w+"', "", path.read_text())
         found += [f"{path.relative_to(root)}: {match[0]}" for match in private.finditer(code)]
@@ -101,7 +101,7 @@ def test_private_apis_are_used_in_one_module_a_framework():
 class TestWatchers:
     @each_call
     def test_a_plain_call_never_reaches_the_dispatcher(self, call, monkeypatch):
-        monkeypatch.setattr("instride._adapters.torch_library._OVERLOADS", {})
+        monkeypatch.setattr("instride._frameworks.torch.library._OVERLOADS", {})
         ran = record_operations(monkeypatch)
         with torch.device("cpu"):  # A torch function mode.
             step(call, call.function, call.inputs())

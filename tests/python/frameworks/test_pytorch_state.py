@@ -133,7 +133,7 @@ CHANGES = {
 def device(request, monkeypatch):
     """With "versions", weights on the CPU are followed as those on a GPU are."""
     if request.param == "versions":
-        monkeypatch.setattr("instride._adapters.torch_origins._reads_values", lambda _: False)
+        monkeypatch.setattr("instride._frameworks.torch.origins._reads_values", lambda _: False)
     return "cuda" if request.param == "sm90" else "cpu"
 
 

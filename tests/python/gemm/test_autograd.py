@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import instride
-from instride._adapters import torch as adapter
+from instride._frameworks.torch import direct
 from instride._reference import check_product
 from support.harness import Operators, blank_like, same_bits
 from support.observers import record_operations
@@ -452,8 +452,8 @@ def test_a_new_output_that_is_not_as_asked_is_checked_again(cpu, monkeypatch):
     def allocate_with(new_empty):
         with monkeypatch.context() as patch:
             patch.setattr(torch.Tensor, "new_empty", new_empty)
-            framework = adapter.make_framework(exchange=None)
-        monkeypatch.setattr(adapter, "FRAMEWORK", framework)
+            framework = direct.make_framework(exchange=None)
+        monkeypatch.setattr(direct, "FRAMEWORK", framework)
 
     def by_columns(like, *shape, dtype=None):
         return torch.empty(shape[::-1], dtype=dtype or like.dtype).t()

@@ -31,7 +31,7 @@ from gemm.test_autograd import (
 )
 from gemm.test_compile import layer_inputs, step
 from instride import Quantized, QuantizedWeight, Unsupported, quantize, quantize_weight
-from instride._adapters import torch_traced
+from instride._frameworks.torch import traced
 from instride._operation import OPERATIONS, pack
 from quant.test_frameworks import SQUARES, buffers
 from support.harness import Operators, engines, same_bits
@@ -468,6 +468,6 @@ class TestTracing:
         t |= {"dout": t["x"], "c": cpu.randn(M, 2 * N), "x": quantize(t["x"], "nvfp4")}
         t |= {"w1": quantize_weight(t["w1"].float(), "mxfp4"), "w2": quantize(t["w2"], "mxfp8")}
         t["a_copies"] = quantize(cpu.randn(M, N), "fp8_block"), None
-        arguments = torch_traced.operator_arguments(*pack(getattr(instride, name), t | rest))
+        arguments = traced.operator_arguments(*pack(getattr(instride, name), t | rest))
         operator = getattr(torch.ops.instride, name).default
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

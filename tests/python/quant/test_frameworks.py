@@ -13,8 +13,7 @@ import instride
 from frameworks.test_compile import fresh_compiler  # noqa: F401
 from frameworks.test_numpy import each_type, randn, to_torch
 from instride import Quantized, Unsupported, quantize
-from instride._adapters import torch as adapter
-from instride._adapters import torch_traced
+from instride._frameworks.torch import direct, traced
 from instride._operation import pack
 from support.harness import Operators, engines, same_bits
 
@@ -101,7 +100,7 @@ class TestWrapping:
         self, engine, format, data_type, scale_type, exchange, monkeypatch
     ):
         if not exchange:
-            monkeypatch.setattr(adapter, "FRAMEWORK", adapter.make_framework(exchange=None))
+            monkeypatch.setattr(direct, "FRAMEWORK", direct.make_framework(exchange=None))
         x, y = engine.randn(2, 5, 160)
         q = quantize(x, format)
         data, scales = q.data.view(data_type), q.scales.view(scale_type)
@@ -287,7 +286,7 @@ class TestTracing:
                 pack(Quantized.dequantize, {"self": quantize(**arguments).mT}),
             ),
         ):
-            flat = torch_traced.operator_arguments(*packed)
+            flat = traced.operator_arguments(*packed)
             torch.library.opcheck(operator.default, flat, test_utils="test_faketensor")
 
     def test_bad_buffers_are_refused_when_the_program_runs(self, cpu):
@@ -324,7 +323,7 @@ BAD_CALLS = [
 ]
 BAD_WRAPS = [
     (TypeError, r"data must be a torch\.Tensor or .*, not bytes", {"data": b"0"}),
-    (TypeError, r"data has dtype torch\.int16; codes are", {"data": codes(4, 64).short()}),
+    (TypeError, r"data has dtype torch\.int16; quantised data is", {"data": codes(4, 64).short()}),
     (TypeError, "data has dtype bool", {"data": codes(4, 64).bool()}),
     (ValueError, r"data has shape \(64,\)", {"data": codes(64)}),
     (TypeError, r"scales must be a torch\.Tensor.*not numpy", {"scales": codes(4, 2).numpy()}),

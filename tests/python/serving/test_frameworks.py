@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 import instride
 from frameworks.test_compile import fresh_compiler  # noqa: F401
 from instride import Unsupported
-from instride._adapters import torch_traced
+from instride._frameworks.torch import traced
 from instride._operation import OPERATIONS, pack
 from support.harness import Operators, engines, same_bits
 from support.observers import deterministic_algorithms, record_option
@@ -294,7 +294,7 @@ class TestTracing:
             "merge_attention": {name: x.detach().requires_grad_() for name, x in inputs.items()},
             "merge_attention_backward": inputs | {"out": out, "lse": lse, "dout": out},
         }.items():
-            packed = torch_traced.operator_arguments(*pack(getattr(instride, name), arguments))
+            packed = traced.operator_arguments(*pack(getattr(instride, name), arguments))
             torch.library.opcheck(getattr(torch.ops.instride, name).default, packed)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import instride
-from instride._adapters.torch import FRAMEWORK
+from instride._frameworks.torch.direct import FRAMEWORK
 from instride._operation import pack
 from instride._reference import formats as oracle
 from instride._reference.formats import COLUMNS, FORMATS, ROWS, SQUARES

@@ -9,7 +9,7 @@ import random
 import torch
 
 import instride
-from instride._adapters.torch import FRAMEWORK
+from instride._frameworks.torch.direct import FRAMEWORK
 from instride._operation import pack
 from instride._reference import check_product, product
 from support.harness import GUARD, NAN, embed, guards_hold, same_bits

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import instride
 from instride import _core
-from instride._adapters.torch import FRAMEWORK
+from instride._frameworks.torch.direct import FRAMEWORK
 from instride._operation import pack
 from instride._reference import check_attention, check_gradients
 
@@ -123,9 +123,9 @@ class Operators(TorchDispatchMode):
 
     def __enter__(self):
         self.unnoticed = contextlib.ExitStack()
-        for module in ("torch", "torch_autograd"):
+        for module in ("eager", "autograd"):
             self.unnoticed.enter_context(
-                mock.patch(f"instride._adapters.{module}.is_watched", bool)
+                mock.patch(f"instride._frameworks.torch.{module}.is_watched", bool)
             )
         return super().__enter__()
 

@@ -6,7 +6,7 @@ import math
 import torch
 
 import instride
-from instride._adapters.torch import FRAMEWORK
+from instride._frameworks.torch.direct import FRAMEWORK
 from instride._operation import pack
 from instride._reference import check_sparse, check_topk
 from instride._reference.sparse import reached_keys, valid_slots

@@ -1,0 +1,1 @@
+"""JAX: calls become one primitive, which XLA runs through the C API."""

@@ -1,0 +1,313 @@
+"""Block-scaled formats: quantising a matrix, and reading one back."""
+
+from numbers import Integral
+from typing import Any, Literal, TypeAlias
+
+from .._adapter import Holder, adapter_for
+from .._core import FORMATS
+from .._errors import Unsupported
+from .._operation import OPERATIONS, Flags, Values, reorder
+from .rule import Rule
+
+Axis: TypeAlias = int | tuple[int, int]
+ScaleLayout: TypeAlias = Literal["plain", "packed"]
+
+_QUANTIZE, _DEQUANTIZE = OPERATIONS["quantize"], OPERATIONS["dequantize"]
+
+# Neither function has the table's arguments, since those are the parts of a `Quantized`.
+_BUFFERS, _BLOCKS = ("data", "scales", "tensor_scale"), ("format", "axis", "length", "scale_layout")
+_to_quantize = reorder((*_BUFFERS, "x", "offsets"), _QUANTIZE.tensors)
+_quantize_options = reorder((*_BLOCKS, "engine"), _QUANTIZE.options)
+_to_dequantize = reorder(("out", *_BUFFERS, "offsets"), _DEQUANTIZE.tensors)
+_dequantize_options = reorder((*_BLOCKS, "dtype", "engine"), _DEQUANTIZE.options)
+_FORMAT, _AXIS, _LENGTH = map(_QUANTIZE.options.index, ("format", "axis", "length"))
+
+# A `Quantized` keeps its axis as the extension's word. PyTorch's tracer takes a string for a
+# constant, where it would make a symbol of an integer.
+_AXES: dict[str, Axis] = {"row": -1, "column": -2, "both": (-2, -1)}
+_TRANSPOSED = {"row": "column", "column": "row", "both": "both"}
+
+# A GPU reads rows at full speed if they are a multiple of this many bytes apart.
+_ROW_BYTES = 128
+
+
+class Quantized(Holder):
+    """A matrix (R, C), or a stack (G, R, C), in a block-scaled format.
+
+    `quantize` makes one. The constructor wraps buffers that exist, in any strides and with no copy.
+    It checks their types, devices and sizes, and reads none of their values. It can be a factor of
+    any product, and has no gradient.
+
+    Args:
+        data: The codes, in any one-byte type but bool. It has the values' shape, except that the
+            blocked axis counts bytes.
+        scales: One byte a block, or float32 for "fp8_block". GGUF's formats have none.
+        format, axis, scale_layout, offsets: As for `quantize`. `format` may also be GGUF's "q8_0",
+            "q4_0", "q4_k", "q5_k", "q6_k" or "iq4_nl".
+        length: The elements along the blocked axis. The default is all that `data` holds.
+        tensor_scale: One float32, which divides every value. For "nvfp4" alone.
+        dtype: What `dequantize` gives by default, and a product that has no plain factor. The
+            default is float32.
+
+    Raises:
+        TypeError, ValueError: An argument is bad. The message names it, and the size expected.
+        Unsupported: The format is unknown.
+    """
+
+    __module__ = "instride"
+
+    data: Any
+    scales: Any
+    tensor_scale: Any
+    offsets: Any
+    format: str
+    scale_layout: ScaleLayout
+    dtype: Any
+    _axis: str
+    _length: int
+
+    def __init__(
+        self,
+        data: Any,
+        scales: Any = None,
+        *,
+        format: str,
+        axis: Axis = -1,
+        length: int | None = None,
+        scale_layout: ScaleLayout = "plain",
+        tensor_scale: Any = None,
+        offsets: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        adapter = adapter_for(data, "data")
+        format, word = to_format(format), _to_word(axis)
+        if length is None:
+            elements, size, _ = FORMATS[format]
+            length = _line_size(data, word) // size * elements
+        buffers = data, scales, tensor_scale, offsets
+        # Traced buffers are checked when the program reads them.
+        if not adapter.is_tracing(*buffers):
+            options = _dequantize_options(format, word, length, scale_layout, dtype, None)
+            adapter.explain(_DEQUANTIZE, _to_dequantize(None, *buffers), options)
+            length = int(length)
+        self._hold(buffers, format, word, length, scale_layout, adapter.dtype_or_float32(dtype))
+
+    def _hold(
+        self, buffers: Values, format: str, axis: str, length: int, layout: ScaleLayout, dtype: Any
+    ) -> "Quantized":
+        self.data, self.scales, self.tensor_scale, self.offsets = buffers
+        self.format, self._axis, self._length = format, axis, length
+        self.scale_layout, self.dtype = layout, dtype
+        return self
+
+    def _held(self) -> Any:
+        return self.data
+
+    def _buffers(self) -> Values:
+        return self.data, self.scales, self.tensor_scale, self.offsets
+
+    def _with(self, buffers: Values, dtype: Any) -> "Quantized":
+        layout = self.scale_layout
+        return blank()._hold(buffers, self.format, self._axis, self._length, layout, dtype)
+
+    def _typed(self, dtype: Any) -> "Quantized":
+        return self if dtype == self.dtype else self._with(self._buffers(), dtype)
+
+    @property
+    def axis(self) -> Axis:
+        """-1 or -2, along which a block runs, or (-2, -1) for squares."""
+        return _AXES[self._axis]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the values."""
+        *groups, rows, columns = self.data.shape
+        if self._axis == "column":
+            return *groups, self._length, columns
+        return *groups, rows, self._length
+
+    @property
+    def mT(self) -> "Quantized":
+        """A view with the last two axes swapped. Its blocks hold the same elements."""
+        data, scales, axis = self.data.swapaxes(-2, -1), self.scales, _TRANSPOSED[self._axis]
+        # Packed scales are addressed by line and block, whichever way the lines run.
+        if scales is not None and self.scale_layout == "plain":
+            scales = scales.swapaxes(-2, -1)
+        length = data.shape[-1] if axis == "both" else self._length
+        buffers = data, scales, self.tensor_scale, self.offsets
+        return blank()._hold(buffers, self.format, axis, length, self.scale_layout, self.dtype)
+
+    @property
+    def T(self) -> "Quantized":
+        """`mT`, for a matrix."""
+        check_matrix(self)
+        return self.mT
+
+    def dequantize(self, dtype: Any = None, *, out: Any = None, engine: str | None = None) -> Any:
+        """The values, computed in float32 and rounded once. They carry no gradient.
+
+        Args:
+            dtype: bfloat16, float16 or float32. The default is that of `out`, or else `self.dtype`.
+            out: Receives the result, in any layout that overlaps neither itself nor a buffer.
+            engine: As for `matmul`.
+
+        Returns:
+            `out`, of shape `self.shape` and compact if it is new.
+        """
+        tensors, options = _pack_dequantize(self, dtype, out, engine)
+        return adapter_for(self.data, "data").run(_DEQUANTIZE, tensors, options)[0]
+
+    def __repr__(self) -> str:
+        groups = "" if self.offsets is None else f", groups={self.offsets.shape[0]}"
+        layout = "" if self.scale_layout == "plain" else f", scale_layout={self.scale_layout!r}"
+        return (
+            f"Quantized(format={self.format!r}, shape={self.shape}, axis={self.axis}{layout}"
+            f"{groups}, dtype={self.dtype}, device='{getattr(self.data, 'device', 'cpu')}')"
+        )
+
+
+def quantize(
+    x: Any,
+    format: str,
+    *,
+    axis: Axis = -1,
+    scale_layout: ScaleLayout = "plain",
+    offsets: Any = None,
+    out: Quantized | None = None,
+    engine: str | None = None,
+) -> Quantized:
+    """Quantises a matrix, or a stack of them, to the same bits on every engine.
+
+    Tensors, errors and `engine` are as for `matmul`. The result carries no gradient.
+
+    Args:
+        x: (R, C) or (G, R, C). bfloat16, float16 or float32.
+        format: "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4" or "fp8_block", in any letter case.
+        axis: -1 or -2, along which a block runs, or (-2, -1) for the squares of "fp8_block".
+        scale_layout: "plain" is x's shape with each blocked axis counting blocks. "packed" is the
+            128 x 4 tiles of cuDNN and TransformerEngine, for one-byte scales.
+        offsets: (G,) int32 or int64: the end of each group along the blocked axis. Blocks restart
+            at each group. For a matrix in an 8-bit format, and not in squares.
+        out: Its buffers receive the result. It must have this format, axis and scale layout. It
+            keeps its own offsets unless `offsets` replaces them.
+
+    Returns:
+        `out`, or else a `Quantized` with compact buffers and x's dtype.
+    """
+    adapter = adapter_for(x, "x")
+    tensors, options = _pack_quantize(x, format, axis, scale_layout, offsets, out, engine)
+    buffers = adapter.run(_QUANTIZE, tensors, options)
+    if out is None:
+        format, word, length = options[_FORMAT], options[_AXIS], options[_LENGTH]
+        return blank()._hold((*buffers, offsets), format, word, length, scale_layout, x.dtype)
+    if adapter.IMMUTABLE:
+        out.data, out.scales, out.tensor_scale = buffers
+    if offsets is not None:
+        out.offsets = offsets
+    return out
+
+
+def quantize_aligned(
+    x: Any, format: str, axis: str, layout: ScaleLayout, by_columns: bool, offsets: Any = None
+) -> Quantized:
+    """As `quantize`, with data whose rows, or else columns, start at aligned addresses."""
+    if by_columns:
+        return quantize_aligned(
+            x.swapaxes(-2, -1), format, _TRANSPOSED[axis], layout, False, offsets
+        ).mT
+    adapter, (elements, size, _) = adapter_for(x, "w"), FORMATS[format]
+    length, shape = _line_size(x, axis), list(x.shape)
+    shape[-2 if axis == "column" else -1] = (length + elements - 1) // elements * size
+    data = None
+    if shape[-1] % _ROW_BYTES != 0 and not adapter.IMMUTABLE:
+        stride = (shape[-1] // _ROW_BYTES + 1) * _ROW_BYTES
+        data = adapter.empty_bytes(x, *shape[:-1], stride)[..., : shape[-1]]
+    options = _quantize_options(format, axis, length, layout, None)
+    buffers = adapter.run(_QUANTIZE, _to_quantize(data, None, None, x, offsets), options)
+    return blank()._hold((*buffers, offsets), format, axis, length, layout, x.dtype)
+
+
+def _pack_quantize(
+    x: Any, format: str, axis: Axis, layout: ScaleLayout, offsets: Any, out: Any, engine: Any
+) -> tuple[Values, Values]:
+    format, word = to_format(format), _to_word(axis)
+    if out is None:
+        options = _quantize_options(format, word, _line_size(x, word), layout, engine)
+        return _to_quantize(None, None, None, x, offsets), options
+    if not isinstance(out, Quantized):
+        raise TypeError(f"out must be a Quantized, not {type(out).__name__}")
+    for name, theirs, ours in (
+        ("format", out.format, format),
+        ("axis", out.axis, _AXES[word]),
+        ("scale_layout", out.scale_layout, layout),
+    ):
+        if theirs != ours:
+            raise ValueError(f"out has {name} {theirs!r}, but {name} is {ours!r}")
+    offsets = out.offsets if offsets is None else offsets
+    tensors = _to_quantize(out.data, out.scales, out.tensor_scale, x, offsets)
+    return tensors, _quantize_options(format, word, out._length, layout, engine)
+
+
+def _pack_dequantize(x: Quantized, dtype: Any, out: Any, engine: Any) -> tuple[Values, Values]:
+    if dtype is None and out is None:
+        dtype = x.dtype
+    options = _dequantize_options(x.format, x._axis, x._length, x.scale_layout, dtype, engine)
+    return _to_dequantize(out, *x._buffers()), options
+
+
+_QUANTIZE.pack, _DEQUANTIZE.pack = _pack_quantize, _pack_dequantize
+_DEQUANTIZE.public_name = "instride.Quantized.dequantize"
+
+
+def blank() -> Quantized:
+    """For buffers that need no check."""
+    return object.__new__(Quantized)
+
+
+def check_matrix(x: Any) -> None:
+    if len(x.shape) != 2:
+        raise ValueError(f"T is for a matrix, and this is a stack {x.shape}; use mT")
+
+
+def to_format(format: object) -> str:
+    if not isinstance(format, str):
+        raise TypeError(f"format must be a string, not {type(format).__name__}")
+    name = format.lower()
+    if name not in FORMATS:
+        raise Unsupported(f"format is {format!r}; the known formats are {', '.join(FORMATS)}")
+    return name
+
+
+def _to_word(axis: object) -> str:
+    if isinstance(axis, (int, Integral)):
+        if axis == -1:
+            return "row"
+        if axis == -2:
+            return "column"
+    elif not isinstance(axis, tuple):
+        raise TypeError(f"axis must be an int or a tuple, not {type(axis).__name__}")
+    elif axis == (-2, -1):
+        return "both"
+    raise ValueError(f"axis is {axis!r}; it must be -1, -2 or (-2, -1)")
+
+
+def _line_size(matrix: Any, axis: str) -> int:
+    """0 for anything but a matrix or a stack, which is left for the extension to refuse."""
+    shape = getattr(matrix, "shape", ())
+    size: int = 0 if len(shape) < 2 else shape[-2 if axis == "column" else -1]
+    return size
+
+
+class _Quantize(Rule):
+    residuals = _QUANTIZE.outputs
+
+    def made(self, tensors: Values, options: Values) -> Flags:
+        _, _, has_tensor_scale = FORMATS[options[_FORMAT]]
+        return tuple([name != "tensor_scale" or has_tensor_scale for name in _QUANTIZE.outputs])
+
+
+class _Dequantize(Rule):
+    residuals = _DEQUANTIZE.outputs
+
+
+RULES: dict[str, type[Rule]] = {"quantize": _Quantize, "dequantize": _Dequantize}
