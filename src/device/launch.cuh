@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "core/compiled.hpp"
 #include "core/cuda_status.hpp"
 #include "core/launch.hpp"
 #include "core/try.hpp"
@@ -36,11 +37,16 @@ inline constexpr int kPortableBytes = detail::bytes_within<Storage, 99 * 1024>()
 template <class Storage>
 inline constexpr int kHopperBytes = detail::bytes_within<Storage, 227 * 1024>();
 
-/// Calls `function<T>()` with the device's type for a 16-bit `dtype`.
+/// Calls `function<T>()` with the device's type for a 16-bit `dtype`, if the build holds that type.
 template <class Function>
 Status with_element_type(DType dtype, Function function) {
-  return dtype == DType::bfloat16 ? function.template operator()<BFloat16>()
-                                  : function.template operator()<Float16>();
+  if constexpr (is_compiled(DType::bfloat16)) {
+    if (dtype == DType::bfloat16) return function.template operator()<BFloat16>();
+  }
+  if constexpr (is_compiled(DType::float16)) {
+    if (dtype != DType::bfloat16) return function.template operator()<Float16>();
+  }
+  return left_out();
 }
 
 /// `grid.shared_bytes` is the same on every launch of one kernel.

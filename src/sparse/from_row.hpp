@@ -6,12 +6,12 @@
 
 namespace instride::sparse {
 
-inline Array from_row(Array array, int row) {
-  if (array.present()) {
-    array.data =
-        static_cast<std::byte*>(array.data) + array.index(row) * element_bytes(array.dtype);
+template <int Rank>
+Strided<Rank> from_row(Strided<Rank> view, int row) {
+  if (view.present()) {
+    view.data = static_cast<std::byte*>(view.data) + view.offset(row) * element_bytes(view.dtype);
   }
-  return array;
+  return view;
 }
 
 inline Integers from_row(Integers vector, int row) {

@@ -1,4 +1,5 @@
-// The engines' entry points and limits. The support table sends each only what it serves.
+// The GPU kernels' launchers. host/kernels.cpp names them, and sends each only what it serves.
+// `Heads` is how many heads of a row one block takes, and `D` the head size.
 #pragma once
 
 #include "core/launch.hpp"
@@ -6,15 +7,10 @@
 
 namespace instride::sparse {
 
-/// What both GPU engines share. 16-bit types, and for `topk` also float32, in any layout. A
-/// forward, `scores` and `topk` need no workspace.
+/// What both GPU engines share. 16-bit types, and for `topk` also float32, in any layout.
 namespace gpu {
 Status topk(const Topk& problem, const Launch& launch);
-std::size_t backward_workspace_bytes(const AttentionBackward& problem, const DeviceFacts& device);
-std::size_t scores_backward_workspace_bytes(const ScoresBackward& problem,
-                                            const DeviceFacts& device);
 Status scores_backward(const ScoresBackward& problem, const Launch& launch);
-std::size_t loss_workspace_bytes(const Loss& problem, const DeviceFacts& device);
 Status loss(const Loss& problem, const Launch& launch);
 }  // namespace gpu
 
@@ -22,16 +18,22 @@ Status loss(const Loss& problem, const Launch& launch);
 /// the indexer's k are positive and below `kMaxStride`. Other tensors may have any layout.
 namespace sm90 {
 inline constexpr std::int64_t kMaxStride = std::int64_t{1} << 39;
-inline constexpr int kMostIndexerHeads = 128;
-Status forward(const Attention& problem, const Launch& launch);
+inline constexpr int kMaxIndexerHeads = 128;
+template <int Heads, int D>
+Status forward(const Attention& p, const Launch& launch);
+template <int Heads, int D>
 Status backward(const AttentionBackward& problem, const Launch& launch);
+template <int Heads, bool E4m3>
 Status scores(const Scores& problem, const Launch& launch);
 }  // namespace sm90
 
 /// Compute capability 8.0 and later, in any layout.
 namespace sm80 {
+template <int Heads>
 Status forward(const Attention& problem, const Launch& launch);
+template <int Heads>
 Status backward(const AttentionBackward& problem, const Launch& launch);
+template <bool E4m3>
 Status scores(const Scores& problem, const Launch& launch);
 }  // namespace sm80
 

@@ -1,15 +1,20 @@
 // Validated calls of the sparse family, as the engines receive them. At least one output has an
 // element, but any other size may be 0.
+//
+// Views have their public tensors' axes. An axis of size 1, like every axis of an empty tensor, has
+// stride 1 if it is the last, and 0 otherwise.
 #pragma once
 
 #include <instride/core.hpp>
 #include <limits>
 
 #include "core/integers.hpp"
+#include "core/strided.hpp"
 
 namespace instride::sparse {
 
-inline constexpr int kValueSize = 512, kMostHeadSize = 576, kIndexSize = 128;
+/// An MLA key is the 512 latent columns that are also its value, and may add 64 RoPE columns.
+inline constexpr int kValueSize = 512, kMaxHeadSize = 576, kIndexSize = 128;
 inline constexpr float kNotANumber = std::numeric_limits<float>::quiet_NaN();
 
 /// What top-k leaves in a bad row. Any other index outside the keys is skipped, which would hide
@@ -24,44 +29,12 @@ INSTRIDE_PORTABLE float checked_scale(float scale) {
   return std::bit_cast<float>(min(std::bit_cast<std::uint32_t>(scale), 0x7fffffffU));
 }
 
-/// A tensor of up to three axes, with strides in elements. An axis that it lacks or that has size 1
-/// has the stride 0, or 1 for `column`, as has every axis of an empty tensor. Null when absent.
-///
-/// (T, H, D) uses all three; (S, D), (T, K) and (T, S) `row` and `column`; (T, H) `row` and `head`;
-/// (H,) `head`; and (S,) `row`.
-struct Array {
-  void* data = nullptr;
-  DType dtype = DType::float32;
-  std::int64_t row = 0, head = 0, column = 1;
-
-  INSTRIDE_PORTABLE bool present() const { return data != nullptr; }
-
-  INSTRIDE_PORTABLE std::int64_t index(int row_index, int head_index = 0,
-                                       int column_index = 0) const {
-    // No index that is used is negative, and unsigned ones multiply faster on a GPU.
-    return static_cast<unsigned>(row_index) * row + static_cast<unsigned>(head_index) * head +
-           static_cast<unsigned>(column_index) * column;
-  }
-
-  template <class T>
-  INSTRIDE_PORTABLE T* at(int row_index, int head_index = 0, int column_index = 0) const {
-    return static_cast<T*>(data) + index(row_index, head_index, column_index);
-  }
-
-  /// Whether each run of columns is contiguous and starts on a 16-byte boundary.
-  INSTRIDE_PORTABLE bool has_aligned_rows() const {
-    const int per_chunk = dtype == DType::uint8 ? 16 : dtype == DType::float32 ? 4 : 8;
-    return column == 1 && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
-           (row | head) % per_chunk == 0;
-  }
-};
-
 /// The keys that each row names.
 struct Slots {
-  Array indices;     ///< int32 or int64.
-  Integers lengths;  ///< Null when every slot counts.
-  int count = 0;     ///< K.
-  int keys = 0;      ///< S.
+  Strided<2> indices;  ///< (T, K), int32 or int64.
+  Integers lengths;    ///< Null when every slot counts.
+  int count = 0;       ///< K.
+  int keys = 0;        ///< S.
 
   static constexpr int kSkipped = -1, kBad = -2;
 
@@ -85,8 +58,8 @@ struct Slots {
   INSTRIDE_PORTABLE int key(int row, int slot, int row_length) const {
     if (slot >= row_length) return kSkipped;
     const std::int64_t index = indices.dtype == DType::int64
-                                   ? *indices.at<const std::int64_t>(row, 0, slot)
-                                   : *indices.at<const std::int32_t>(row, 0, slot);
+                                   ? *indices.at<const std::int64_t>(row, slot)
+                                   : *indices.at<const std::int32_t>(row, slot);
     if (index >= 0 && index < keys) return static_cast<int>(index);
     return index == kBadIndex ? kBad : kSkipped;
   }
@@ -119,24 +92,32 @@ struct Ranges {
 struct Attention {
   DType dtype = DType::bfloat16;
   int rows = 0, heads = 0, head_size = 0;
-  Array q, kv, out;
-  Array lse, sinks;  ///< Either may be absent, but for `lse` in backward.
+  Strided<3> q;
+  Strided<2> kv;
+  Strided<3> out;
+  Strided<2> lse;    ///< May be absent in forward.
+  Strided<1> sinks;  ///< May be absent.
   Slots slots;
   float scale = 1;  ///< Finite, of any sign.
 };
 
 struct AttentionBackward {
   Attention forward;
-  Array dout, dq, dkv;
-  Array dsinks, dlse;  ///< Either may be absent.
+  Strided<3> dout, dq;
+  Strided<2> dkv;
+  Strided<1> dsinks;  ///< May be absent, as may `dlse`.
+  Strided<2> dlse;
   bool deterministic = false;
+  bool sorts_slots = false;  ///< Set by the choice of kernels.
 };
 
 struct Indexer {
   DType dtype = DType::bfloat16;  ///< The description's. q and k have it, or else uint8.
   int rows = 0, heads = 0;
-  Array q, k, weights;       ///< With fewer than two keys, k's row stride is `kIndexSize`.
-  Array q_scales, k_scales;  ///< Either may be absent.
+  Strided<3> q;
+  Strided<2> k, weights;  ///< With fewer than two keys, k's row stride is `kIndexSize`.
+  Strided<2> q_scales;    ///< May be absent, as may `k_scales`.
+  Strided<1> k_scales;
   Ranges ranges;
   float scale = 1;
 
@@ -145,33 +126,34 @@ struct Indexer {
 
 struct Scores {
   Indexer indexer;
-  Array scores;
+  Strided<2> scores;
   bool fills = true;  ///< If not, what lies outside a row's range need not be written.
 };
 
 struct IndexerGradients {
-  Array dq, dk, dweights;
+  Strided<3> dq;
+  Strided<2> dk, dweights;
   bool deterministic = false;
 };
 
 struct ScoresBackward {
   Indexer indexer;
-  Array dscores;
+  Strided<2> dscores;
   IndexerGradients gradients;
 };
 
 /// Indices count from column 0, not from the range's start.
 struct Topk {
   int rows = 0, count = 0;
-  Array scores, values, indices;
+  Strided<2> scores, values, indices;
   Ranges ranges;
 };
 
-/// Scores and then top-k, which `chunks.hpp` composes from an engine's own.
+/// Scores and then top-k, which host/indexer_topk.cpp composes from an engine's own.
 struct IndexerTopk {
   Indexer indexer;
   int count = 0;
-  Array values, indices;
+  Strided<2> values, indices;
 };
 
 struct Loss {

@@ -1,4 +1,4 @@
-// Which sparse calls are refused, and which engine serves the others on a made-up card.
+// Which sparse calls are refused, and which engine serves the others on a made-up GPU.
 #include <cmath>
 
 #include "sparse/host/kernels.hpp"
@@ -73,7 +73,7 @@ constexpr Fault kFaults[] = {
           c.indexer.q.dtype = c.indexer.k.dtype = DType::uint8),
     FAULT(kScores, kValue, "ends has shape ()", reshape(*c.indexer.ends, {})),
     FAULT(kScores, kValue, "scores has shape (5, 8)", reshape(c.scores, {5, 8})),
-    FAULT(kScoresBackward, kUnsupported, "q holds E4M3 codes",
+    FAULT(kScoresBackward, kUnsupported, "q is in E4M3",
           c.indexer.q.dtype = c.indexer.k.dtype = DType::uint8),
     FAULT(kScoresBackward, kValue, "dk has shape (8, 128)", reshape(c.gradients.dk, {8, 128})),
     FAULT(kTopk, kValue, "scores has shape (9,); it must have rank 2", reshape(c.dscores, {9})),
@@ -137,8 +137,7 @@ class SparseSupport : public testing::Test {
   std::string answer(const Tensors&... tensors) {
     std::vector<Choice::Declined> declined;
     auto problem = sparse::lower(description, tensors...);
-    const auto support = sparse::choose(site, sparse::request_for<decltype(problem)>(description),
-                                        sparse::factors_of(problem), &declined);
+    const auto support = sparse::choose(site, description, &problem, &declined);
     if (!support.ok()) return support.status().message();
     if ((*support)->engine != Engine::sm80) return name((*support)->engine);
     return text(declined.at(0).operand, ": ", declined.at(0).reason);
@@ -203,7 +202,9 @@ TEST_F(SparseSupport, IndexerTopkHoldsABoundedChunkButAtLeastOneRow) {
     indexer.q.shape[0] = rows;
     indexer.k.shape[0] = keys;
     const auto problem = sparse::lower(description, IndexerTopkTensors{indexer, {}});
-    return sparse::workspace_bytes(sparse::support_table().front(), problem, site.facts);
+    const auto& sm90 = sparse::support_table().front();
+    return sparse::Kernels<sparse::IndexerTopk>::choose(sm90, problem, site, nullptr)
+        .workspace_bytes(problem, site.facts);
   };
   EXPECT_EQ(bytes(7, 50), 7U * 64 * 4);
   EXPECT_EQ(bytes(1 << 17, 1 << 17), 256U << 20);

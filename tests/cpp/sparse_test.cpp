@@ -1,10 +1,10 @@
-// The sparse plans on the CPU, against plain formulas in double and their slopes.
+// The sparse plans on the CPU, against plain formulas in double and their derivatives.
 #include <cmath>
 #include <functional>
 #include <map>
 #include <numeric>
 
-#include "sparse/gpu/key_grad_layout.hpp"
+#include "sparse/gpu/fixed_point.hpp"
 #include "sparse/host/kernels.hpp"
 #include "sparse/host/lower.hpp"
 #include "sparse_call.hpp"
@@ -113,9 +113,9 @@ class Sparse : public testing::Test, public SparseCall {
     EXPECT_TRUE(std::ranges::equal(actual, expected, near));
   }
 
-  /// That `gradient` gives the slope of `function` along a random change of `input`.
-  void expect_slope(const Tensor& input, const Tensor& gradient,
-                    const std::function<double()>& function) {
+  /// That `gradient` gives the derivative of `function` along a random change of `input`.
+  void expect_derivative(const Tensor& input, const Tensor& gradient,
+                         const std::function<double()>& function) {
     constexpr double kStep = 1e-6;
     const Doubles start = exact(input), direction = exact(random_like(input));
     const auto moved = [&](double step) {
@@ -123,18 +123,19 @@ class Sparse : public testing::Test, public SparseCall {
                              [&](double x, double d) { return x + step * d; });
       return function();
     };
-    const double slope = (moved(kStep) - moved(-kStep)) / (2 * kStep);
+    const double derivative = (moved(kStep) - moved(-kStep)) / (2 * kStep);
     exact(input) = start;
     const std::vector<float> g = values(gradient);
     const double norm = std::sqrt(std::inner_product(g.begin(), g.end(), g.begin(), 0.0));
     EXPECT_GT(norm, 0);
-    EXPECT_NEAR(std::inner_product(g.begin(), g.end(), direction.begin(), 0.0), slope, 1e-4 * norm);
+    EXPECT_NEAR(std::inner_product(g.begin(), g.end(), direction.begin(), 0.0), derivative,
+                1e-4 * norm);
   }
 
-  void expect_indexer_slopes(const std::function<double()>& function) {
-    expect_slope(indexer.q, gradients.dq, function);
-    expect_slope(indexer.k, gradients.dk, function);
-    expect_slope(indexer.weights, gradients.dweights, function);
+  void expect_indexer_derivatives(const std::function<double()>& function) {
+    expect_derivative(indexer.q, gradients.dq, function);
+    expect_derivative(indexer.k, gradients.dk, function);
+    expect_derivative(indexer.weights, gradients.dweights, function);
   }
 
   /// That `top` holds the largest of `source` in each row's range.
@@ -175,9 +176,9 @@ TEST_F(Sparse, AttentionAndItsGradients) {
     }
     return sum;
   };
-  expect_slope(attention.q, attention_gradients.dq, function);
-  expect_slope(attention.kv, attention_gradients.dkv, function);
-  expect_slope(*attention.sinks, *attention_gradients.dsinks, function);
+  expect_derivative(attention.q, attention_gradients.dq, function);
+  expect_derivative(attention.kv, attention_gradients.dkv, function);
+  expect_derivative(*attention.sinks, *attention_gradients.dsinks, function);
 }
 
 TEST_F(Sparse, ScoresAndTheirGradients) {
@@ -189,7 +190,7 @@ TEST_F(Sparse, ScoresAndTheirGradients) {
   expect_near(scores, expected);
 
   ASSERT_TRUE(succeeded(run(kScoresBackward)));
-  expect_indexer_slopes([&] {
+  expect_indexer_derivatives([&] {
     double sum = 0;
     for (int row = 0; row < kRows; ++row) {
       for (const int key : range_of(row))
@@ -210,7 +211,7 @@ TEST_F(Sparse, LossAndItsGradientsOverRangesAndOverSlots) {
     ASSERT_TRUE(succeeded(run(kLoss)));
     expect_near(loss, {plain_loss()});
     ASSERT_TRUE(succeeded(run(kLossBackward)));
-    expect_indexer_slopes([&] { return exact(dloss)[0] * plain_loss(); });
+    expect_indexer_derivatives([&] { return exact(dloss)[0] * plain_loss(); });
   }
 }
 
@@ -225,10 +226,10 @@ TEST_F(Sparse, TopkGivesTiesToTheLowerIndex) {
 TEST_F(Sparse, IndexerTopkIsTopkOfTheScoresInChunksOfAnySize) {
   for (const bool e4m3 : {false, true}) {
     if (e4m3) {
-      for (Tensor* codes : {&indexer.q, &indexer.k}) {
-        codes->dtype = DType::uint8;
-        auto* first = static_cast<std::uint8_t*>(codes->data);
-        std::for_each_n(first, bytes(*codes).size(), [](auto& code) { code &= 0xbf; });
+      for (Tensor* operand : {&indexer.q, &indexer.k}) {
+        operand->dtype = DType::uint8;
+        auto* first = static_cast<std::uint8_t*>(operand->data);
+        std::for_each_n(first, bytes(*operand).size(), [](auto& code) { code &= 0xbf; });
       }
       indexer.q_scales = filled({kRows, kIndexHeads}, 0);
       std::ranges::copy(std::array{1, 2, 3, 4, 5, 6, 7, 8, 9, 10},
@@ -237,13 +238,16 @@ TEST_F(Sparse, IndexerTopkIsTopkOfTheScoresInChunksOfAnySize) {
     ASSERT_TRUE(succeeded(run(kScores)));
     ASSERT_TRUE(succeeded(run(kIndexerTopk)));
     expect_top_of(scores);
-    sparse::Support support = sparse::support_table().back();
-    for (const int most : {1, 64, 128}) {  // Chunks of 1, 2 and 4 rows.
+    const auto problem_of = [&] {
+      return sparse::lower(description, IndexerTopkTensors{indexer, top});
+    };
+    auto kernels = sparse::Kernels<sparse::IndexerTopk>::choose(sparse::support_table().back(),
+                                                                problem_of(), {}, nullptr);
+    for (const int max_scores : {1, 64, 128}) {  // Chunks of 1, 2 and 4 rows.
       top = {untouched_like(top.values), zeros({kRows, kTop}, DType::int32)};
-      support.most_chunk_scores = most;
-      const auto problem = sparse::lower(description, IndexerTopkTensors{indexer, top});
-      const Workspace scratch = garbage(sparse::workspace_bytes(support, problem, {}));
-      ASSERT_TRUE(succeeded(sparse::run(support, problem, {{}, scratch.data})));
+      kernels.max_chunk_scores = max_scores;
+      const Workspace scratch = garbage(kernels.workspace_bytes(problem_of(), {}));
+      ASSERT_TRUE(succeeded(kernels.launch(problem_of(), {{}, scratch.data})));
       expect_top_of(scores);
     }
   }

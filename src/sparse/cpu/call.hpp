@@ -63,12 +63,12 @@ class Call {
     }
     each(threads_, [&](Kernel& kernel, int part) {
       const Share share{part, threads_};
-      kernel.key_sums().clear(share);
+      kernel.key_grads().clear(share);
       for (int row = 0; row < rows; ++row) {
         stop_if_interrupted();
         kernel.differentiate(row, {alone, true, share});
       }
-      kernel.key_sums().write(share);
+      kernel.key_grads().write(share);
     });
   }
 

@@ -1,29 +1,50 @@
 // The `cpu` engine: any type and layout. Results have the same bits for any number of threads.
 #pragma once
 
+#include "core/isa.hpp"
 #include "core/launch.hpp"
 #include "sparse/problem.hpp"
 
 namespace instride::sparse::cpu {
 
-std::size_t forward_workspace_bytes(const Attention& problem, const DeviceFacts& device);
-Status forward(const Attention& problem, const Launch& launch);
+template <class Problem>
+struct Operation {
+  std::size_t (*workspace_bytes)(const Problem& problem);
+  void (*run)(const Problem& problem, void* workspace);
+};
 
-std::size_t backward_workspace_bytes(const AttentionBackward& problem, const DeviceFacts& device);
-Status backward(const AttentionBackward& problem, const Launch& launch);
+struct Operations {
+  Operation<Attention> forward;
+  Operation<AttentionBackward> backward;
+  Operation<Scores> scores;
+  Operation<ScoresBackward> scores_backward;
+  Operation<Loss> loss, loss_backward;
+};
 
-/// Never grows when the problem loses rows.
-std::size_t scores_workspace_bytes(const Scores& problem, const DeviceFacts& device);
-Status scores(const Scores& problem, const Launch& launch);
+// kernels.hpp, compiled for each instruction set. The last two exist on x86-64 only.
+namespace baseline {
+extern const Operations kOperations;
+}
+namespace avx2 {
+extern const Operations kOperations;
+}
+namespace avx512 {
+extern const Operations kOperations;
+}
 
-std::size_t scores_backward_workspace_bytes(const ScoresBackward& problem,
-                                            const DeviceFacts& device);
-Status scores_backward(const ScoresBackward& problem, const Launch& launch);
+/// These two reach a `Member` of `Operations`, in the widest instruction set that runs here.
+template <auto Member, class Problem>
+std::size_t workspace_bytes(const Problem& problem, const DeviceFacts& /*device*/) {
+  return (INSTRIDE_WIDEST(kOperations).*Member).workspace_bytes(problem);
+}
+
+template <auto Member, class Problem>
+Status launch(const Problem& problem, const Launch& where) {
+  (INSTRIDE_WIDEST(kOperations).*Member).run(problem, where.workspace);
+  return {};
+}
 
 /// Needs no workspace.
 Status topk(const Topk& problem, const Launch& launch);
-
-std::size_t loss_workspace_bytes(const Loss& problem, const DeviceFacts& device);
-Status loss(const Loss& problem, const Launch& launch);
 
 }  // namespace instride::sparse::cpu

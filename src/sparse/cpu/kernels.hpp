@@ -1,7 +1,7 @@
 // One instruction set's kernels, for every type.
 #pragma once
 
-#include "sparse/cpu/operations.hpp"
+#include "sparse/cpu/engine.hpp"
 #include "sparse/loss/cpu/loss.hpp"
 
 namespace instride::sparse::cpu::INSTRIDE_ISA {

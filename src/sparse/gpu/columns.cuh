@@ -1,4 +1,4 @@
-// What the loss and the indexer's gradients run over in each row, and totals over a row.
+// What the loss and the indexer's gradients run over in each row, and reductions over a row.
 #pragma once
 
 #include "device/numeric.cuh"
@@ -47,7 +47,7 @@ struct Columns {
 };
 
 /// In shared memory. Every thread of the block makes each call, and all get the same bits.
-class BlockTotals {
+class BlockReduce {
  public:
   INSTRIDE_DEVICE float sum(float value) {
     return combine(value, [](float a, float b) { return a + b; });

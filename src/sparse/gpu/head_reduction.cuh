@@ -1,4 +1,4 @@
-// Sums over heads, where products have keys for rows and heads for columns.
+// The reduction over heads of a GEMM whose rows are keys and whose columns are heads.
 #pragma once
 
 #include "device/tile.cuh"
@@ -12,7 +12,7 @@ INSTRIDE_DEVICE float add_across(float low, float high, int bit) {
 }
 
 /// Of a warp's 32 keys.
-class HeadSums {
+class HeadReduction {
  public:
   /// The warp's key whose sum `finish` gives this thread.
   static INSTRIDE_DEVICE int own_key() {
@@ -20,17 +20,17 @@ class HeadSums {
   }
 
   /// Takes in the first `heads` columns. `term_of(column)` gives the function from a sum and a
-  /// product to the next sum.
+  /// q . k to the next sum.
   template <int Columns, class TermOf>
-  INSTRIDE_DEVICE void add(const device::Accumulator<Columns> (&products)[2], int heads,
+  INSTRIDE_DEVICE void add(const device::Accumulator<Columns> (&dots)[2], int heads,
                            TermOf term_of) {
 #pragma unroll
     for (int entry = 0; entry < Columns / 4; ++entry) {
-      const int column = products[0].column(entry);
+      const int column = dots[0].column(entry);
       const auto term = term_of(column);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (column < heads) sums_[i] = term(sums_[i], products[i / 2].at(i % 2, entry));
+        if (column < heads) sums_[i] = term(sums_[i], dots[i / 2].at(i % 2, entry));
       }
     }
   }
@@ -46,12 +46,12 @@ class HeadSums {
   float sums_[4] = {};  ///< Sum i is of key 8 i + lane / 4.
 };
 
-/// A head's part in the indexer's score.
+/// A head's term of the indexer's score: weight * ReLU(q . k).
 struct ScoreTerm {
   float weight;
 
-  INSTRIDE_DEVICE float operator()(float sum, float product) const {
-    return fmaf(weight, device::at_least(product, 0), sum);
+  INSTRIDE_DEVICE float operator()(float sum, float dot) const {
+    return fmaf(weight, device::at_least(dot, 0), sum);
   }
 };
 

@@ -1,16 +1,16 @@
-// The sums of the keys' gradients, to which many blocks add at once.
+// The accumulators of dkv or dk in global memory, to which many blocks add with atomics.
 #pragma once
 
 #include "device/chunk.cuh"
 #include "device/tile.cuh"
-#include "sparse/gpu/key_grad_layout.hpp"
+#include "sparse/gpu/fixed_point.hpp"
 
 namespace instride::sparse {
 
 /// A compact matrix with a row for each key, of float32 or 64-bit integers. Each slice of 16
 /// columns is ordered so that one instruction of a quad adds to whole sectors of L2, which set the
 /// pace.
-struct KeySums {
+struct KeyGrads {
   enum class Mode : int {
     float32,
     measure,  ///< Terms only raise the `bounds`.
@@ -111,7 +111,8 @@ struct KeySums {
     }
   }
 
-  /// L2 adds whole lines a fifth faster than half lines, so two quads take their rows in turn.
+  /// L2 adds whole lines a fifth faster than half lines, so two quads add first one's row, then the
+  /// other's.
   template <int Columns>
   INSTRIDE_DEVICE void warp_add_lines(const device::Accumulator<Columns>& source,
                                       const int (&keys)[2], int first_column) const {

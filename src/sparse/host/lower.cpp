@@ -7,25 +7,20 @@
 namespace instride::sparse {
 namespace {
 
-using Axes = std::initializer_list<std::int64_t Array::*>;
-
-/// `axes` has the stride that each axis of the tensor becomes.
-Array array_of(const Tensor& tensor, Axes axes) {
-  if (is_empty(tensor)) return {stand_in(), tensor.dtype};
-  Array array{data_of(tensor), tensor.dtype};
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] > 1) array.*axes.begin()[axis] = tensor.strides[axis];
+template <int Rank>
+Strided<Rank> strided(const Tensor& tensor) {
+  Strided<Rank> view{is_empty(tensor) ? stand_in() : data_of(tensor), tensor.dtype};
+  view.stride[Rank - 1] = 1;
+  for (int axis = 0; axis < tensor.rank && !is_empty(tensor); ++axis) {
+    if (tensor.shape[axis] > 1) view.stride[axis] = tensor.strides[axis];
   }
-  return array;
+  return view;
 }
 
-Array array_of(const std::optional<Tensor>& tensor, Axes axes) {
-  return tensor ? array_of(*tensor, axes) : Array{};
+template <int Rank>
+Strided<Rank> strided(const std::optional<Tensor>& tensor) {
+  return tensor ? strided<Rank>(*tensor) : Strided<Rank>{};
 }
-
-constexpr Axes kQueries = {&Array::row, &Array::head, &Array::column};
-constexpr Axes kMatrix = {&Array::row, &Array::column};
-constexpr Axes kRowsOfHeads = {&Array::row, &Array::head};
 
 Integers integers_of(const std::optional<Tensor>& tensor) {
   return tensor ? integers_in(*tensor) : Integers{};
@@ -39,9 +34,9 @@ Attention attention_of(const Tensors& t, std::optional<float> scale) {
   p.rows = size_of(t.q, -3);
   p.heads = size_of(t.q, -2);
   p.head_size = size_of(t.q, -1);
-  p.q = array_of(t.q, kQueries);
-  p.kv = array_of(t.kv, kMatrix);
-  p.lse = array_of(t.lse, kRowsOfHeads);
+  p.q = strided<3>(t.q);
+  p.kv = strided<2>(t.kv);
+  p.lse = strided<2>(t.lse);
   p.slots.lengths = integers_of(t.lengths);
   p.slots.keys = size_of(t.kv, -2);
   p.scale = scale.value_or(static_cast<float>(1 / std::sqrt(p.head_size)));
@@ -49,7 +44,7 @@ Attention attention_of(const Tensors& t, std::optional<float> scale) {
 }
 
 void set_indices(Slots& slots, const Tensor& indices) {
-  slots.indices = array_of(indices, kMatrix);
+  slots.indices = strided<2>(indices);
   slots.count = size_of(indices, -1);
 }
 
@@ -57,22 +52,21 @@ Indexer indexer_of(const SparseDescription& description, const instride::Indexer
   Indexer p{.dtype = description.dtype,
             .rows = size_of(t.q, -3),
             .heads = size_of(t.q, -2),
-            .q = array_of(t.q, kQueries),
-            .k = array_of(t.k, kMatrix),
-            .weights = array_of(t.weights, kRowsOfHeads),
-            .q_scales = array_of(t.q_scales, kRowsOfHeads),
-            .k_scales = array_of(t.k_scales, {&Array::row}),
+            .q = strided<3>(t.q),
+            .k = strided<2>(t.k),
+            .weights = strided<2>(t.weights),
+            .q_scales = strided<2>(t.q_scales),
+            .k_scales = strided<1>(t.k_scales),
             .ranges = {integers_of(t.starts), integers_of(t.ends), size_of(t.k, -2)},
             .scale = t.scale};
   // A tensor map needs a positive stride even where there is no second key to reach.
-  if (p.ranges.keys <= 1) p.k.row = kIndexSize;
+  if (p.ranges.keys <= 1) p.k.stride[0] = kIndexSize;
   return p;
 }
 
 IndexerGradients gradients_of(const SparseDescription& description,
                               const instride::IndexerGradients& g) {
-  return {array_of(g.dq, kQueries), array_of(g.dk, kMatrix), array_of(g.dweights, kRowsOfHeads),
-          description.deterministic};
+  return {strided<3>(g.dq), strided<2>(g.dk), strided<2>(g.dweights), description.deterministic};
 }
 
 Loss loss_of(const SparseDescription& description, const IndexerLossInputs& t) {
@@ -88,45 +82,45 @@ Loss loss_of(const SparseDescription& description, const IndexerLossInputs& t) {
 Attention lower(const SparseDescription& /*description*/, const SparseAttentionTensors& tensors) {
   Attention p = attention_of(tensors, tensors.scale);
   set_indices(p.slots, tensors.indices);
-  p.out = array_of(tensors.out, kQueries);
-  p.sinks = array_of(tensors.sinks, {&Array::head});
+  p.out = strided<3>(tensors.out);
+  p.sinks = strided<1>(tensors.sinks);
   return p;
 }
 
 AttentionBackward lower(const SparseDescription& description, const SparseAttentionTensors& tensors,
                         const SparseAttentionGradients& gradients) {
   return {.forward = lower(description, tensors),
-          .dout = array_of(gradients.dout, kQueries),
-          .dq = array_of(gradients.dq, kQueries),
-          .dkv = array_of(gradients.dkv, kMatrix),
-          .dsinks = array_of(gradients.dsinks, {&Array::head}),
-          .dlse = array_of(gradients.dlse, kRowsOfHeads),
+          .dout = strided<3>(gradients.dout),
+          .dq = strided<3>(gradients.dq),
+          .dkv = strided<2>(gradients.dkv),
+          .dsinks = strided<1>(gradients.dsinks),
+          .dlse = strided<2>(gradients.dlse),
           .deterministic = description.deterministic};
 }
 
 Scores lower(const SparseDescription& description, const IndexerScoresTensors& tensors) {
-  return {indexer_of(description, tensors.indexer), array_of(tensors.scores, kMatrix)};
+  return {indexer_of(description, tensors.indexer), strided<2>(tensors.scores)};
 }
 
 ScoresBackward lower(const SparseDescription& description, const IndexerBackwardTensors& tensors) {
-  return {indexer_of(description, tensors.indexer), array_of(tensors.dscores, kMatrix),
+  return {indexer_of(description, tensors.indexer), strided<2>(tensors.dscores),
           gradients_of(description, tensors.gradients)};
 }
 
 Topk lower(const SparseDescription& /*description*/, const TopkTensors& tensors) {
   return {.rows = size_of(tensors.scores, -2),
           .count = size_of(tensors.top.values, -1),
-          .scores = array_of(tensors.scores, kMatrix),
-          .values = array_of(tensors.top.values, kMatrix),
-          .indices = array_of(tensors.top.indices, kMatrix),
+          .scores = strided<2>(tensors.scores),
+          .values = strided<2>(tensors.top.values),
+          .indices = strided<2>(tensors.top.indices),
           .ranges = {{}, integers_of(tensors.lengths), size_of(tensors.scores, -1)}};
 }
 
 IndexerTopk lower(const SparseDescription& description, const IndexerTopkTensors& tensors) {
   return {.indexer = indexer_of(description, tensors.indexer),
           .count = size_of(tensors.top.values, -1),
-          .values = array_of(tensors.top.values, kMatrix),
-          .indices = array_of(tensors.top.indices, kMatrix)};
+          .values = strided<2>(tensors.top.values),
+          .indices = strided<2>(tensors.top.indices)};
 }
 
 Loss lower(const SparseDescription& description, const IndexerLossTensors& tensors) {

@@ -8,35 +8,29 @@
 namespace instride {
 namespace {
 
-template <class... Tensors>
-constexpr const char* kRangeName = "instride::sparse_attention";
-template <>
-constexpr const char* kRangeName<SparseAttentionTensors, SparseAttentionGradients> =
-    "instride::sparse_attention_backward";
-template <>
-constexpr const char* kRangeName<IndexerScoresTensors> = "instride::indexer_scores";
-template <>
-constexpr const char* kRangeName<IndexerBackwardTensors> = "instride::indexer_scores_backward";
-template <>
-constexpr const char* kRangeName<TopkTensors> = "instride::topk";
-template <>
-constexpr const char* kRangeName<IndexerTopkTensors> = "instride::indexer_topk";
-template <>
-constexpr const char* kRangeName<IndexerLossTensors> = "instride::indexer_loss";
-template <>
-constexpr const char* kRangeName<IndexerLossBackwardTensors> = "instride::indexer_loss_backward";
+const char* name_of(const SparseAttentionTensors&) { return "instride::sparse_attention"; }
+const char* name_of(const SparseAttentionTensors&, const SparseAttentionGradients&) {
+  return "instride::sparse_attention_backward";
+}
+const char* name_of(const IndexerScoresTensors&) { return "instride::indexer_scores"; }
+const char* name_of(const IndexerBackwardTensors&) { return "instride::indexer_scores_backward"; }
+const char* name_of(const TopkTensors&) { return "instride::topk"; }
+const char* name_of(const IndexerTopkTensors&) { return "instride::indexer_topk"; }
+const char* name_of(const IndexerLossTensors&) { return "instride::indexer_loss"; }
+const char* name_of(const IndexerLossBackwardTensors&) { return "instride::indexer_loss_backward"; }
 
 }  // namespace
 
 template <class... Tensors>
-struct plan::OperationOf<SparseDescription, Tensors...> : plan::OneAlgorithm<sparse::Support> {
+struct plan::OperationOf<SparseDescription, Tensors...> {
   using Problem = decltype(sparse::lower(SparseDescription{}, std::declval<Tensors>()...));
   using Support = sparse::Support;
+  using Kernels = sparse::Kernels<Problem>;
 
-  static const char* range_name(const Tensors&... /*tensors*/) { return kRangeName<Tensors...>; }
+  static const char* range_name(const Tensors&... tensors) { return name_of(tensors...); }
 
   static Status check_description(const SparseDescription& description) {
-    return check_floating(sparse::request_for<Problem>(description).name, description.dtype);
+    return check_floating(sparse::kTypedTensor<Problem>, description.dtype);
   }
 
   static auto arguments(const Tensors&... tensors) { return sparse::arguments_of(tensors...); }
@@ -54,44 +48,38 @@ struct plan::OperationOf<SparseDescription, Tensors...> : plan::OneAlgorithm<spa
   static Result<const Support*> choose(const Site& site, const SparseDescription& description,
                                        const Problem* call,
                                        std::vector<Choice::Declined>* declined) {
-    return sparse::choose(site, sparse::request_for<Problem>(description),
-                          call != nullptr ? sparse::factors_of(*call) : sparse::Factors{},
-                          declined);
+    return sparse::choose(site, description, call, declined);
   }
 
-  static std::size_t workspace_bytes(const Support& support, const Problem& call,
+  static constexpr auto choose_kernels = Kernels::choose;
+
+  static std::size_t workspace_bytes(const Kernels& kernels, const Problem& call,
                                      const DeviceFacts& facts) {
-    return sparse::workspace_bytes(support, call, facts);
+    return kernels.workspace_bytes(call, facts);
   }
 
+  /// `create` has seen that an engine serves the description. Both GPU engines need the same.
   static std::size_t largest_workspace(const Site& site, const SparseDescription& description,
                                        const Problem& call) {
-    // `create` has seen that an engine serves the description.
-    return workspace_bytes(**choose(site, description, nullptr, nullptr), call, site.facts);
+    const Support& support = **choose(site, description, nullptr, nullptr);
+    return choose_kernels(support, call, site, nullptr).workspace_bytes(call, site.facts);
   }
 
-  static Status launch(const Support& support, const Problem& call, const Launch& where) {
-    return sparse::run(support, call, where);
+  static Status launch(const Kernels& kernels, const Problem& call, const Launch& where) {
+    return kernels.launch(call, where);
   }
 };
 
-template class Plan<SparseDescription, SparseAttentionTensors>;
-template class Plan<SparseDescription, SparseAttentionTensors, SparseAttentionGradients>;
-template class Plan<SparseDescription, IndexerScoresTensors>;
-template class Plan<SparseDescription, IndexerBackwardTensors>;
-template class Plan<SparseDescription, TopkTensors>;
-template class Plan<SparseDescription, IndexerTopkTensors>;
-template class Plan<SparseDescription, IndexerLossTensors>;
-template class Plan<SparseDescription, IndexerLossBackwardTensors>;
-
-template class plan::CheckedCall<SparseDescription, SparseAttentionTensors>;
-template class plan::CheckedCall<SparseDescription, SparseAttentionTensors,
-                                 SparseAttentionGradients>;
-template class plan::CheckedCall<SparseDescription, IndexerScoresTensors>;
-template class plan::CheckedCall<SparseDescription, IndexerBackwardTensors>;
-template class plan::CheckedCall<SparseDescription, TopkTensors>;
-template class plan::CheckedCall<SparseDescription, IndexerTopkTensors>;
-template class plan::CheckedCall<SparseDescription, IndexerLossTensors>;
-template class plan::CheckedCall<SparseDescription, IndexerLossBackwardTensors>;
+#define INSTRIDE_SPARSE_PLAN(...)                      \
+  template class Plan<SparseDescription, __VA_ARGS__>; \
+  template class plan::CheckedCall<SparseDescription, __VA_ARGS__>
+INSTRIDE_SPARSE_PLAN(SparseAttentionTensors);
+INSTRIDE_SPARSE_PLAN(SparseAttentionTensors, SparseAttentionGradients);
+INSTRIDE_SPARSE_PLAN(IndexerScoresTensors);
+INSTRIDE_SPARSE_PLAN(IndexerBackwardTensors);
+INSTRIDE_SPARSE_PLAN(TopkTensors);
+INSTRIDE_SPARSE_PLAN(IndexerTopkTensors);
+INSTRIDE_SPARSE_PLAN(IndexerLossTensors);
+INSTRIDE_SPARSE_PLAN(IndexerLossBackwardTensors);
 
 }  // namespace instride

@@ -15,7 +15,7 @@ Status check_queries(Argument q) {
   const std::int64_t rows = q.tensor->shape[0], heads = q.tensor->shape[1];
   INSTRIDE_TRY(check_count(q.name, rows, "rows", kMaxSize));
   INSTRIDE_TRY(check_count(q.name, heads, "heads", kMaxHeads));
-  return check_count(q.name, rows * heads, "heads in all its rows", kMaxPieces);
+  return check_count(q.name, rows * heads, "heads in all its rows", kMaxWorkItems);
 }
 
 Status check_keys(Argument keys, const Tensor& q) {
@@ -34,15 +34,15 @@ Status check_rows(Argument argument, std::initializer_list<DType> dtypes, std::i
   INSTRIDE_TRY(check_count(argument.name, rows, "rows", kMaxSize));
   INSTRIDE_TRY(check_count(argument.name, columns, "columns", kMaxSize));
   return check_count(argument.name, rows * ceil_div(columns, kRun), "runs of 64 columns",
-                     kMaxPieces);
+                     kMaxWorkItems);
 }
 
 Status check_attention(DType dtype, const Tensor& q, const Tensor& kv, Argument lse) {
   INSTRIDE_TRY(check_dtype({"q", q}, {dtype}));
   INSTRIDE_TRY(check_queries({"q", q}));
-  if (q.shape[2] != kValueSize && q.shape[2] != kMostHeadSize) {
+  if (q.shape[2] != kValueSize && q.shape[2] != kMaxHeadSize) {
     return invalid_value("q has head size ", q.shape[2], "; it must be ", kValueSize, " or ",
-                         kMostHeadSize);
+                         kMaxHeadSize);
   }
   INSTRIDE_TRY(check_keys({"kv", kv}, q));
   return check_tensor(lse, {DType::float32}, {q.shape[0], q.shape[1]}, "(rows, heads)");
@@ -67,7 +67,7 @@ Status check_indexer(DType dtype, const instride::Indexer& t, IndexerNames names
                             "(rows, heads)"));
   if (t.q.dtype != DType::uint8 && (t.q_scales || t.k_scales)) {
     return invalid_value(t.q_scales ? "q_scales" : "k_scales", " is given, but ", q.name,
-                         " has dtype ", dtype, "; only E4M3 codes have scales");
+                         " has dtype ", dtype, "; only E4M3 tensors have scales");
   }
   INSTRIDE_TRY(
       check_tensor({"q_scales", t.q_scales}, {DType::float32}, {rows, heads}, "(rows, heads)"));
@@ -80,7 +80,7 @@ Status check_indexer(DType dtype, const instride::Indexer& t, IndexerNames names
 Status check_trainable(DType dtype, const instride::Indexer& t, IndexerNames names = {}) {
   INSTRIDE_TRY(check_indexer(dtype, t, names));
   if (t.q.dtype != DType::uint8) return {};
-  return unsupported(names.q, " holds E4M3 codes; the indexer's loss and gradients need bfloat16, ",
+  return unsupported(names.q, " is in E4M3; the indexer's loss and gradients need bfloat16, ",
                      "float16 or float32");
 }
 

@@ -12,7 +12,7 @@ inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 29;
 /// Fits any axis of a grid.
 inline constexpr std::int64_t kMaxHeads = 1 << 15;
 /// Of rows times heads, and of rows times the runs of `kRun` in a row of scores or indices.
-inline constexpr std::int64_t kMaxPieces = std::int64_t{1} << 30, kRun = 64;
+inline constexpr std::int64_t kMaxWorkItems = std::int64_t{1} << 30, kRun = 64;
 
 /// What an indexer's q and k are called. The loss has the attention's q beside them.
 struct IndexerNames {

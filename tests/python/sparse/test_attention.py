@@ -6,6 +6,7 @@ import torch
 import instride
 from instride._reference import check_attention, check_gradients
 from support.harness import INF, NAN, same_bits
+from support.kernels import running
 from support.sparse import attention, many_rows, mixed_lengths, randint, slots
 
 sizes = pytest.mark.parametrize("d", [512, 576])
@@ -163,24 +164,26 @@ class TestLogits:
 
 
 @pytest.mark.parametrize(("rows", "count"), [(5, 300), (700, 8000)], ids=["at once", "in chunks"])
-@pytest.mark.parametrize("deterministic", [False, True], ids=["float32", "integers"])
-def test_sums_that_outgrow_l2(gpu_engine, rows, count, deterministic):
-    """The slots are then put in order, for as many rows as half of dkv's bytes hold."""
+@pytest.mark.parametrize("deterministic", [False, True], ids=["float32", "fixed point"])
+def test_sorted_slots(gpu_engine, rows, count, deterministic):
+    """They are sorted for as many rows at a time as half of dkv's bytes hold."""
     keys, used = 16_000, 300
     indices = slots(gpu_engine, rows, used, keys)
     lengths = mixed_lengths(gpu_engine, rows, used)
     call = attention(gpu_engine, rows, 3, used, keys=keys, indices=indices, lengths=lengths)
     call = call.backward(deterministic=deterministic)
     longer = torch.nn.functional.pad(call.arguments["indices"], (0, count - used))
-    sums = keys * 576 * (8 if deterministic else 4)
-    assert call.explain(indices=longer).workspace_bytes > sums + 4 * count * min(rows, 200)
-    assert call.agree(call.check(indices=longer), call.run(indices=longer))
+    accumulators = keys * 576 * (8 if deterministic else 4)
+    call = call.changed(indices=longer)
+    with running(call, "sparse_sort_slots"):
+        assert call.explain().workspace_bytes > accumulators + 4 * count * min(rows, 200)
+        assert call.agree(call.check(), call.run())
 
 
 @pytest.mark.parametrize(
     ("rows", "heads", "count"), [(930, 3, 100), (350, 70, 100), (1300, 3, 6000)], ids=str
 )
-def test_sums_that_pass_all_of_l2(gpu_engine, rows, heads, count):
+def test_accumulators_that_pass_all_of_l2(gpu_engine, rows, heads, count):
     """sm90 launches two waves of rows at a time. The last shape has two chunks of several."""
     keys, used = 30_000, 100
     indices = slots(gpu_engine, rows, used, keys)

@@ -1,15 +1,14 @@
-// What both engines' backward kernels share, and the steps before and after them.
+// What both engines' backward kernels share, and their preprocess and postprocess.
 #pragma once
 
-#include "core/launch.hpp"
 #include "sparse/gpu/access.cuh"
-#include "sparse/gpu/key_grads.cuh"
+#include "sparse/gpu/key_grad_passes.cuh"
 
 namespace instride::sparse {
 
-/// Of one head of one row.
-struct alignas(8) RowStatistics {
-  /// Minus the lse with the sink, in base 2. -inf for a head that an engine's kernel leaves out.
+/// What the preprocess leaves for one head of one row.
+struct alignas(8) LseDelta {
+  /// Minus the LSE with the sink, in base 2. -inf for a head that an engine's kernel leaves out.
   float shift;
   float delta;  ///< out . dout, less the part of dlse. NaN if `shift` is.
 
@@ -23,7 +22,7 @@ struct alignas(8) RowStatistics {
 
 template <class T>
 INSTRIDE_DEVICE float sink_of(const Attention& p, int head) {
-  return p.sinks.present() ? read_number<T>(p.sinks, 0, head) : -device::kInfinity;
+  return p.sinks.present() ? read_number<T>(p.sinks, head) : -device::kInfinity;
 }
 
 INSTRIDE_DEVICE float dlse_of(const AttentionBackward& problem, int row, int head) {
@@ -32,17 +31,22 @@ INSTRIDE_DEVICE float dlse_of(const AttentionBackward& problem, int row, int hea
 
 struct BackwardWork {
   AttentionBackward problem;
-  const RowStatistics* statistics;  ///< (T, H), compact.
-  KeySums sums;                     ///< Cleared.
+  const LseDelta* lse_delta;  ///< (T, H), compact.
+  KeyGrads dkv;               ///< Cleared.
 };
 
-/// Queues an engine's kernel, which writes all of dq and adds to the sums. There are rows and
-/// heads. A head whose statistics are NaN gets a dq of NaN, unless its row's length is 0.
+/// Queues an engine's kernel, which writes all of dq and adds to dkv. There are rows and
+/// heads. A head whose `LseDelta` is NaN gets a dq of NaN, unless its row's length is 0.
 using BackwardKernel = Status (*)(const BackwardWork& work, const Launch& launch);
 
-/// Fills the statistics, runs `kernel`, and writes dkv and dsinks. `wave_rows` is how many rows the
-/// card takes at once, for a kernel with one block on a multiprocessor, and 0 for any other.
+/// Runs the preprocess and `kernel`, and writes dkv and dsinks. `wave_rows` is how many rows the
+/// GPU takes at once, for a kernel with one block on an SM, and 0 for any other.
 Status run_backward(const AttentionBackward& problem, BackwardKernel kernel, const Launch& launch,
                     int wave_rows = 0);
+
+/// Replaces the slots of up to `space.sorted_rows` rows by their valid ones, roughly in the order
+/// of their keys. With no `wave_rows` all rows go in one direction.
+Status sort_slots(Attention& p, int wave_rows, const BackwardWorkspace& space,
+                  const Launch& launch);
 
 }  // namespace instride::sparse

@@ -1,5 +1,10 @@
+// Puts rows' slots in the order of their keys, roughly.
+//
+// Where the accumulators of dkv outgrow L2, nearly every atomic goes to memory and back. Blocks
+// that all sweep the keys in one direction add to the same part of dkv at the same time. Each wave
+// of blocks turns back from where the last one ended.
 #include "device/launch.cuh"
-#include "sparse/attention/gpu/backward_workspace.hpp"
+#include "sparse/attention/gpu/backward.cuh"
 
 namespace instride::sparse {
 namespace {
@@ -16,12 +21,13 @@ struct Params {
 };
 
 /// A warp for each row, and a lane for each bucket of a stable counting sort.
-__global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(32 * kWarps)
+    sort_slots_kernel(const __grid_constant__ Params params) {
   __shared__ int of_warps[kWarps][kBuckets];
   const int warp = warp_index(), lane = lane_index(), row = blockIdx.x * kWarps + warp;
   if (row >= params.rows) return;
   const int length = params.slots.length(row);
-  const int turn = row / params.wave_rows % 2 * (kBuckets - 1);
+  const int reversal = row / params.wave_rows % 2 * (kBuckets - 1);
   const auto each_key = [&](auto visit) {
     constexpr int kAtOnce = 8;
     for (int first = 0; first < length; first += 32 * kAtOnce) {
@@ -30,11 +36,13 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
       for (int i = 0; i < kAtOnce; ++i)
         keys[i] = params.slots.key(row, first + 32 * i + lane, length);
 #pragma unroll
-      for (const int key : keys) visit(key, key < 0 ? -1 : params.bucket_keys.divide(key) ^ turn);
+      for (const int key : keys)
+        visit(key, key < 0 ? -1 : params.bucket_keys.divide(key) ^ reversal);
     }
     __syncwarp();
   };
 
+  // Count each bucket's keys, and find where it starts.
   int* places = of_warps[warp];
   places[lane] = 0;
   __syncwarp();
@@ -43,21 +51,22 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
   });
   int before = 0;
   for (int bucket = 0; bucket < lane; ++bucket) before += places[bucket];
-  int* ordered = params.keys + std::int64_t{row} * params.slots.count;
+  int* sorted = params.keys + std::int64_t{row} * params.slots.count;
   if (lane == kBuckets - 1) {
-    // A row that had slots keeps one, through which a NaN in its statistics reaches dq.
+    // A row that had slots keeps one, through which a NaN in its LSE reaches dq.
     const int valid = before + places[lane];
-    if (valid == 0) ordered[0] = Slots::kSkipped;
+    if (valid == 0) sorted[0] = Slots::kSkipped;
     params.lengths[row] = max(valid, min(length, 1));
   }
   __syncwarp();
   places[lane] = before;
   __syncwarp();
 
+  // Scatter.
   each_key([&](int key, int bucket) {
     const unsigned peers = __match_any_sync(kWholeWarp, bucket);
     const int rank = __popc(peers & ((1U << lane) - 1));
-    if (key >= 0) ordered[places[bucket] + rank] = key;
+    if (key >= 0) sorted[places[bucket] + rank] = key;
     __syncwarp();
     if (key >= 0 && rank == 0) places[bucket] += __popc(peers);
     __syncwarp();
@@ -66,30 +75,16 @@ __global__ void __launch_bounds__(32 * kWarps) order_kernel(const __grid_constan
 
 }  // namespace
 
-OrderedSlots::OrderedSlots(const Attention& p, const SumsSpace& sums, const DeviceFacts& device)
-    : count_(p.slots.count), passes_l2_(sums.bytes() > static_cast<std::size_t>(device.l2_bytes)) {
-  const int wave = device.sm_count;
-  if (2 * sums.bytes() <= static_cast<std::size_t>(device.l2_bytes) || count_ == 0) return;
-  const std::int64_t room = std::int64_t{sums.keys} * sums.columns / sizeof(int) / (count_ + 1);
-  // Each launch ends with multiprocessors idle, so it takes whole waves, and several.
-  if (room >= p.rows) {
-    rows_ = p.rows;
-  } else if (room >= 2 * wave) {
-    rows_ = static_cast<int>(room) / wave * wave;
-  }
-}
-
-Status OrderedSlots::order(Attention& p, int wave_rows, void* scratch, const Launch& launch) const {
-  auto* lengths = static_cast<int*>(scratch);
-  const Params params{p.slots,
-                      p.rows,
-                      wave_rows > 0 ? wave_rows : p.rows,
-                      Divisor(ceil_div(p.slots.keys, kBuckets)),
-                      lengths + rows_,
-                      lengths};
-  p.slots.indices = {params.keys, DType::int32, count_};
+Status sort_slots(Attention& p, int wave_rows, const BackwardWorkspace& space,
+                  const Launch& launch) {
+  int *lengths = space.sorted, *keys = lengths + space.sorted_rows;
+  const Divisor bucket_keys(ceil_div(p.slots.keys, kBuckets));
+  const Params params{p.slots,     p.rows, wave_rows > 0 ? wave_rows : p.rows,
+                      bucket_keys, keys,   lengths};
+  p.slots.indices = {keys, DType::int32, {p.slots.count, 1}};
   p.slots.lengths = {lengths, 1};
-  return launch_kernel<order_kernel>({dim3(ceil_div(p.rows, kWarps)), 32 * kWarps}, params, launch);
+  return launch_kernel<sort_slots_kernel>({dim3(ceil_div(p.rows, kWarps)), 32 * kWarps}, params,
+                                          launch);
 }
 
 }  // namespace instride::sparse

@@ -7,7 +7,7 @@
 
 namespace instride::sparse::sm90 {
 
-constexpr int kQueryThreads = 2 * kWarpgroupThreads;
+constexpr int kDqThreads = 2 * kWarpgroupThreads;
 
 template <class T, int Heads, int D>
 struct BackwardStorage {
@@ -16,12 +16,12 @@ struct BackwardStorage {
   SharedTile<T, Heads, kValueSize> dout;
   SharedTile<T, Heads, kTileKeys> p;
   SharedTile<T, Heads, kTileKeys> ds;  ///< Without the scale, under which float16 would underflow.
-  alignas(16) RowStatistics statistics[Heads];
+  alignas(16) LseDelta lse_delta[Heads];
   int keys[2][kTileKeys];
-  Pipeline<1> ring;
+  Pipeline<1> pipeline;
 };
 
-/// Waits for all the warps that hold dq.
-INSTRIDE_DEVICE void meet_query_warps() { named_sync<kQueryThreads>(2); }
+/// Waits for all the warps that hold dQ.
+INSTRIDE_DEVICE void sync_dq_warps() { named_sync<kDqThreads>(2); }
 
 }  // namespace instride::sparse::sm90

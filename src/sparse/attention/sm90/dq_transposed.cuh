@@ -1,4 +1,4 @@
-// P, dS and dq of a block of 16 or 32 heads. Keys are the rows of every product and heads its
+// P, dS and dQ of a block of 16 or 32 heads. Keys are the rows of every GEMM and heads its
 // columns, so nothing is padded. Each warpgroup takes half of the heads.
 #pragma once
 
@@ -27,15 +27,15 @@ INSTRIDE_DEVICE void warp_store_transposed(SharedTile<T, Rows, Columns>& tile, i
 }
 
 template <class T, int Heads, int D>
-class DqOfFewHeads {
+class TransposedDq {
  public:
   using Shared = BackwardStorage<T, Heads, D>;
 
-  INSTRIDE_DEVICE DqOfFewHeads(const AttentionBackward& problem, Shared& shared, int warp)
+  INSTRIDE_DEVICE TransposedDq(const AttentionBackward& problem, Shared& shared, int warp)
       : problem_(problem), p_(problem.forward), shared_(shared), warp_(warp) {}
 
-  INSTRIDE_DEVICE void step(const int* keys, PipelineState<1> cursor) {
-    hand_over_slopes(keys, cursor);
+  INSTRIDE_DEVICE void step(const int* keys, PipelineState<1> state) {
+    compute_p_and_ds(keys, state);
     named_sync<kWarpgroupThreads>(warp_ / 4);
     add_to_dq();
   }
@@ -48,14 +48,14 @@ class DqOfFewHeads {
       warp_store_transposed(shared_.kv, own_heads(), panel * kPanelColumns + warp_ % 4 * 16,
                             dq_[panel]);
     }
-    meet_query_warps();
-    const Array& target = problem_.dq;
+    sync_dq_warps();
+    const Strided<3>& target = problem_.dq;
     const int chunks = min(Heads, p_.heads - first_head) * (D / 8);
-    for (int i = 32 * warp_ + lane_index(); i < chunks; i += kQueryThreads) {
+    for (int i = 32 * warp_ + lane_index(); i < chunks; i += kDqThreads) {
       const int head = i / (D / 8), column = i % (D / 8) * 8;
       const auto chunk = Chunk<T>::load(shared_.kv.bytes + shared_.kv.offset(head, column / 8));
-      chunk.store_global(target.at<T>(row, first_head + head, column), target.column,
-                         target.has_aligned_rows());
+      chunk.store_global(target.at<T>(row, first_head + head, column), target.stride[2],
+                         target.has_aligned_rows(2));
     }
   }
 
@@ -65,31 +65,33 @@ class DqOfFewHeads {
 
   INSTRIDE_DEVICE int own_heads() const { return warp_ / 4 * kOwnHeads; }
 
-  INSTRIDE_DEVICE void hand_over_slopes(const int* keys, PipelineState<1> cursor) {
-    // The registers that wgmma can write hold only one of the two products.
-    Result product, p, ds;
+  INSTRIDE_DEVICE void compute_p_and_ds(const int* keys, PipelineState<1> state) {
+    // The registers that wgmma can write hold only one of S and dP.
+    Result tile, p, ds;
     const int first_key = warp_ % 4 * 16;
     const bool valid[2] = {keys[first_key + p.row(0)] >= 0, keys[first_key + p.row(1)] >= 0};
-    const auto statistics = [&](int entry) {
-      return shared_.statistics[own_heads() + p.column(entry)];
+    const auto lse_delta = [&](int entry) {
+      return shared_.lse_delta[own_heads() + p.column(entry)];
     };
-    wgmma_start(product, k_major(shared_.kv).unhoisted(), own_rows(shared_.q), false);
-    wgmma_wait<0>(product);
+    // S^T = K Q^T, and P = exp(S - LSE).
+    wgmma_start(tile, k_major(shared_.kv).unhoisted(), own_rows(shared_.q), false);
+    wgmma_wait<0>(tile);
 #pragma unroll
     for (int i = 0; i < 2 * p.kPerRow; ++i) {
-      const float weight =
-          statistics(i / 2).probability(product.at(i % 2, i / 2), p_.scale * kLog2E);
-      p.at(i % 2, i / 2) = valid[i % 2] && statistics(i / 2).is_used() ? weight : 0;
+      const float probability =
+          lse_delta(i / 2).probability(tile.at(i % 2, i / 2), p_.scale * kLog2E);
+      p.at(i % 2, i / 2) = valid[i % 2] && lse_delta(i / 2).is_used() ? probability : 0;
     }
     pin(p);
-    wgmma_start(product, k_major(shared_.kv).unhoisted(), own_rows(shared_.dout), false);
-    wgmma_wait<0>(product);
+    // dP^T = V dO^T, and dS = P (dP - delta).
+    wgmma_start(tile, k_major(shared_.kv).unhoisted(), own_rows(shared_.dout), false);
+    wgmma_wait<0>(tile);
 #pragma unroll
     for (int i = 0; i < 2 * p.kPerRow; ++i) {
-      const float slope = product.at(i % 2, i / 2) - statistics(i / 2).delta;
-      ds.at(i % 2, i / 2) = p.at(i % 2, i / 2) * slope;
+      const float dp = tile.at(i % 2, i / 2) - lse_delta(i / 2).delta;
+      ds.at(i % 2, i / 2) = p.at(i % 2, i / 2) * dp;
     }
-    Barrier& full = shared_.ring.acquire(cursor);
+    Barrier& full = shared_.pipeline.acquire(state);
     warp_store_transposed(shared_.p, own_heads(), first_key, p);
     warp_store_transposed(shared_.ds, own_heads(), first_key, ds);
     fence_for_async_reads();

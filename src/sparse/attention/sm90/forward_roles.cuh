@@ -1,16 +1,16 @@
-// What Hopper's two forward kernels share: their stages, the loader and the scorer. forward.cu
-// describes them.
+// What Hopper's two forward kernels share: their stages, the producer and the QK consumer.
+// forward.cu describes them.
 #pragma once
 
 #include "device/pipeline.cuh"
-#include "device/store.cuh"
 #include "device/wgmma.cuh"
+#include "sparse/attention/gpu/epilogue.cuh"
 #include "sparse/attention/sm90/gather.cuh"
 
 namespace instride::sparse::sm90 {
 
-inline constexpr int kHeads = 64, kStages = 3, kLoaderWarps = 8;
-/// Of q, in the scorer's registers. wgmma reads none of the first 24, so no more fit.
+inline constexpr int kHeads = 64, kStages = 3, kProducerWarps = 8;
+/// Of Q, in the QK consumer's registers. wgmma reads none of the first 24, so no more fit.
 inline constexpr int kHeldColumns = 496;
 
 struct ForwardParams {
@@ -26,35 +26,35 @@ struct ForwardParams {
 
 template <class T, int D>
 struct ForwardStorage {
-  SharedTile<T, kTileKeys, kMostHeadSize> stages[kStages];
+  SharedTile<T, kTileKeys, kMaxHeadSize> stages[kStages];
   SharedTile<T, D - kHeldColumns, kHeads> q_rest;  ///< Transposed, since that needs no padding.
-  /// On each head's output so far. Those that come with a q finish the item before.
+  /// The rescale of each head's O. Those that come with a Q finish the item before.
   float factors[kStages][kHeads];
   /// A bit for each slot. One that is bad, or in a row of a bad length, is not valid. A warp
   /// whose slots are all valid leaves its byte of `bad` stale.
-  alignas(8) std::uint8_t valid[kStages][kLoaderWarps], bad[kStages][kLoaderWarps];
+  alignas(8) std::uint8_t valid[kStages][kProducerWarps], bad[kStages][kProducerWarps];
   int is_last[kStages];
-  Barrier loaded[kStages], weighed[kStages], freed[kStages];
+  Barrier full[kStages], p_ready[kStages], empty[kStages];
 
   INSTRIDE_DEVICE void block_initialize() {
     if (threadIdx.x < kStages) {
-      loaded[threadIdx.x].initialize((32 + 1) * kLoaderWarps);
-      weighed[threadIdx.x].initialize(kWarpgroupThreads);
-      freed[threadIdx.x].initialize(kWarpgroupThreads);
+      full[threadIdx.x].initialize((32 + 1) * kProducerWarps);
+      p_ready[threadIdx.x].initialize(kWarpgroupThreads);
+      empty[threadIdx.x].initialize(kWarpgroupThreads);
     }
     __syncthreads();
   }
 
-  INSTRIDE_DEVICE Tile64<T>& weights(int stage) {
+  INSTRIDE_DEVICE Tile64<T>& p(int stage) {
     return reinterpret_cast<Tile64<T>*>(stages[stage].bytes)[kValueSize / kPanelColumns];
   }
 };
 
-/// Walks through the block's tiles, three ahead of the products.
-template <class T, int D, bool Few = false>
-class Loader {
+/// Walks through the block's tiles, three ahead of the GEMMs.
+template <class T, int D, bool Transposed = false>
+class Producer {
  public:
-  INSTRIDE_DEVICE Loader(const ForwardParams& params, ForwardStorage<T, D>& shared, int warp)
+  INSTRIDE_DEVICE Producer(const ForwardParams& params, ForwardStorage<T, D>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   INSTRIDE_DEVICE bool done() const { return item_ >= params_.items; }
@@ -62,9 +62,9 @@ class Loader {
   /// An item has at least one tile of keys.
   INSTRIDE_DEVICE void fill(int stage) {
     if (done()) {
-      // The scorer still needs a stage for the last item's factors.
-      shared_.loaded[stage].arrive();
-      shared_.loaded[stage].warp_arrive();
+      // The QK consumer still needs a stage for the last item's factors.
+      shared_.full[stage].arrive();
+      shared_.full[stage].warp_arrive();
       return;
     }
     const Attention& p = params_.p;
@@ -77,8 +77,9 @@ class Loader {
     // Loads return in order, so this one must not queue behind the copies.
     key_.fetch(p.slots, row, own_slot(next_slot_, warp_), max(length_, 0));
     warp_gather<D>(shared_.stages[stage], warp_, is_q ? p.q.at<const T>(row) : p.kv.at<const T>(0),
-                   is_q ? p.q.head : p.kv.row, index);
-    shared_.loaded[stage].arrive_after_copies();
+                   is_q ? p.q.stride[1] : p.kv.stride[0], index);
+    shared_.full[stage].arrive_after_copies();
+    // Publish the tile's mask.
     const unsigned valid = __ballot_sync(kWholeWarp, index >= 0);
     if (valid != ~0U) {
       const unsigned bad = __ballot_sync(kWholeWarp, length_ < 0 || key.is_bad(p.slots));
@@ -87,7 +88,7 @@ class Loader {
     if (lane_index() == 0) {
       shared_.valid[stage][warp_] = static_cast<std::uint8_t>(valid);
       if (warp_ == 0) shared_.is_last[stage] = is_last;
-      shared_.loaded[stage].arrive();
+      shared_.full[stage].arrive();
     }
     __syncwarp();
     next_slot_ = is_last ? 0 : next_slot_ + kTileKeys;
@@ -96,7 +97,7 @@ class Loader {
 
  private:
   INSTRIDE_DEVICE int head() const {
-    if (Few) return warp_ % 2 == 0 ? head_to_gather(params_.p, 0, warp_ / 2) : -1;
+    if (Transposed) return warp_ % 2 == 0 ? head_to_gather(params_.p, 0, warp_ / 2) : -1;
     return head_to_gather(params_.p, params_.first_head_of(item_), warp_);
   }
 
@@ -108,14 +109,14 @@ class Loader {
   PendingKey key_;
 };
 
-template <class T, int D, bool Few = false>
-class Scorer {
+template <class T, int D, bool Transposed = false>
+class QkConsumer {
  public:
-  INSTRIDE_DEVICE Scorer(const ForwardParams& params, ForwardStorage<T, D>& shared, int warp)
+  INSTRIDE_DEVICE QkConsumer(const ForwardParams& params, ForwardStorage<T, D>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   INSTRIDE_DEVICE void run() {
-    shared_.loaded[0].wait(0);
+    shared_.full[0].wait(0);
     for (int item = blockIdx.x; item < params_.items; item += gridDim.x) {
       take_q();
       OnlineSoftmax softmax;
@@ -123,10 +124,11 @@ class Scorer {
 #pragma unroll 1
       for (bool is_last = false; !is_last;) {
         Accumulator<kTileKeys> scores;
-        score(scores);
-        is_last = shared_.is_last[cursor_.stage()] != 0;
-        has_keys |= weigh(scores, softmax);
+        start_qk(scores);
+        is_last = shared_.is_last[state_.stage()] != 0;
+        has_keys |= softmax_step(scores, softmax);
       }
+      // Epilogue: write the LSE, and hand over 1 / row sum with the next item's Q.
       next_stage().arrive();
       float factors[2];
 #pragma unroll
@@ -135,28 +137,28 @@ class Scorer {
         factors[half] = finish_row<T>(params_.p, softmax, half, params_.row_of(item),
                                       params_.first_head_of(item) + head, has_keys);
       }
-      shared_.loaded[cursor_.stage()].wait(cursor_.parity());
-      put(factors);
+      shared_.full[state_.stage()].wait(state_.parity());
+      put_factors(factors);
     }
     next_stage().arrive();
   }
 
  private:
-  static constexpr int kWarpHeads = Few ? 8 : 16;
+  static constexpr int kWarpHeads = Transposed ? 8 : 16;
 
   /// Returns the barrier that hands over the stage before.
   INSTRIDE_DEVICE Barrier& next_stage() {
-    return shared_.weighed[std::exchange(cursor_, cursor_.next()).stage()];
+    return shared_.p_ready[std::exchange(state_, state_.next()).stage()];
   }
 
-  INSTRIDE_DEVICE void put(const float (&factors)[2]) {
-    float* own = shared_.factors[cursor_.stage()] + kWarpHeads * warp_ + lane_index() / 4;
+  INSTRIDE_DEVICE void put_factors(const float (&factors)[2]) {
+    float* own = shared_.factors[state_.stage()] + kWarpHeads * warp_ + lane_index() / 4;
     if (lane_index() % 4 == 0) own[0] = factors[0];
-    if (lane_index() % 4 == 0 && !Few) own[8] = factors[1];
+    if (lane_index() % 4 == 0 && !Transposed) own[8] = factors[1];
   }
 
   INSTRIDE_DEVICE void take_q() {
-    const auto& stage = shared_.stages[cursor_.stage()];
+    const auto& stage = shared_.stages[state_.stage()];
 #pragma unroll
     for (int slice = kHeldColumns / 16; slice < D / 16; ++slice) {
       std::uint32_t words[4];
@@ -172,16 +174,16 @@ class Scorer {
     named_sync<kWarpgroupThreads>();
   }
 
-  /// The weights before are handed over only once this product is under way. Theirs then runs
-  /// beside the next softmax, which would otherwise leave the tensor cores idle. With few heads
-  /// the copies set the pace, so the weights do not wait for keys that are late.
-  INSTRIDE_DEVICE void score(Accumulator<kTileKeys>& scores) {
+  /// S = Q K^T. The previous P is handed over only once this GEMM is under way. P V then runs
+  /// beside the next softmax, which would otherwise leave the tensor cores idle. With few heads the
+  /// gather sets the pace, so P does not wait for keys that are late.
+  INSTRIDE_DEVICE void start_qk(Accumulator<kTileKeys>& scores) {
     Barrier& before = next_stage();
-    const auto& keys = shared_.stages[cursor_.stage()];
-    Barrier& loaded = shared_.loaded[cursor_.stage()];
-    const bool late = Few && warp_any(!loaded.is_complete(cursor_.parity()));
+    const auto& keys = shared_.stages[state_.stage()];
+    Barrier& full = shared_.full[state_.stage()];
+    const bool late = Transposed && warp_any(!full.is_complete(state_.parity()));
     if (late) before.arrive();
-    loaded.wait(cursor_.parity());
+    full.wait(state_.parity());
     fence_for_async_reads();
     wgmma_fence();
     wgmma<kHeldColumns / 16>(scores, q_, k_major(keys).unhoisted(), false);
@@ -191,11 +193,12 @@ class Scorer {
     wgmma_commit();
   }
 
-  /// Returns whether the tile has a key.
-  INSTRIDE_DEVICE bool weigh(Accumulator<kTileKeys>& scores, OnlineSoftmax& softmax) {
-    const int stage = cursor_.stage();
+  /// Turns S into P. Returns whether the tile has a key.
+  INSTRIDE_DEVICE bool softmax_step(Accumulator<kTileKeys>& scores, OnlineSoftmax& softmax) {
+    const int stage = state_.stage();
     const auto valid = reinterpret_cast<const uint2&>(shared_.valid[stage]);
     wgmma_wait<0>(scores);
+    // Mask.
     bool has_key = true;
     if ((valid.x & valid.y) != ~0U) {
       has_key = (valid.x | valid.y) != 0;
@@ -211,23 +214,25 @@ class Scorer {
     }
     // Constants in the padding let the compiler drop its share of the softmax.
 #pragma unroll
-    for (int entry = 0; Few && entry < scores.kPerRow; ++entry) scores.at(1, entry) = 0;
-    put(softmax.update_max<false>(scores, params_.p.scale).factors);
-    Fragment<T, kTileKeys> weights;
+    for (int entry = 0; Transposed && entry < scores.kPerRow; ++entry) scores.at(1, entry) = 0;
+    // Row max, rescale and exp.
+    put_factors(softmax.update_max<false>(scores, params_.p.scale).factors);
+    Fragment<T, kTileKeys> p;
     StepSums sums;
-    softmax.exponentiate<0, weights.kSlices>(weights, sums, scores, params_.p.scale);
+    softmax.exponentiate<0, p.kSlices>(p, sums, scores, params_.p.scale);
     softmax.add_sums(sums);
+    // Store P over the RoPE columns, once every warp has read them.
     if constexpr (D > kValueSize) named_sync<kWarpgroupThreads>();
-    Tile64<T>& target = shared_.weights(stage);
-    if constexpr (Few) {
+    Tile64<T>& target = shared_.p(stage);
+    if constexpr (Transposed) {
 #pragma unroll
-      for (int i = 0; i < weights.kSlices; i += 2) {
-        const auto &low = weights.slices[i], &high = weights.slices[i + 1];
+      for (int i = 0; i < p.kSlices; i += 2) {
+        const auto &low = p.slices[i], &high = p.slices[i + 1];
         const int own = target.offset(8 * warp_ + lane_index() % 8, 2 * i + lane_index() / 8);
         store_matrices(target.address() + own, {low[0], low[2], high[0], high[2]});
       }
     } else {
-      warp_store(target, 16 * warp_, weights);
+      warp_store(target, 16 * warp_, p);
     }
     fence_for_async_reads();
     return has_key;
@@ -236,7 +241,7 @@ class Scorer {
   const ForwardParams& params_;
   ForwardStorage<T, D>& shared_;
   const int warp_;
-  PipelineState<kStages> cursor_;
+  PipelineState<kStages> state_;
   Fragment<T, kHeldColumns> q_;
 };
 

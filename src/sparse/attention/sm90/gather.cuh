@@ -1,10 +1,9 @@
-// How Hopper's attention kernels bring rows into shared memory. TMA cannot gather, so each warp
-// copies eight rows of a tile with cp.async.
+// The wgmma kernels' gathered KV source. TMA cannot gather, so each warp copies eight rows of a
+// tile with cp.async.
 #pragma once
 
 #include "device/copy.cuh"
-#include "device/launch.cuh"
-#include "sparse/gpu/access.cuh"
+#include "sparse/attention/gpu/pending_key.cuh"
 
 namespace instride::sparse::sm90 {
 
@@ -41,15 +40,6 @@ INSTRIDE_DEVICE void warp_gather(SharedTile<T, Rows, TileColumns>& tile, int war
 INSTRIDE_DEVICE int head_to_gather(const Attention& p, int first_head, int warp) {
   const int head = first_head + kWarpRows * warp + lane_index() % kWarpRows;
   return head < p.heads ? head : -1;
-}
-
-/// Calls `function<T, D>()` for the call's type and head size.
-template <class Function>
-Status with_shape(const Attention& p, Function function) {
-  return with_element_type(p.dtype, [&]<class T>() {
-    return p.head_size == kValueSize ? function.template operator()<T, kValueSize>()
-                                     : function.template operator()<T, kMostHeadSize>();
-  });
 }
 
 }  // namespace instride::sparse::sm90

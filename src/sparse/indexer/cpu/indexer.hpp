@@ -10,7 +10,7 @@ inline double score_multiplies(const Indexer& p, int slots) {
   return (p.heads + 1.0) * p.rows * (slots + double{kTileKeys}) * kIndexSize;
 }
 
-/// One row of the indexer, and its products with a tile of keys.
+/// One row of the indexer, and its q . k with a tile of keys.
 template <class Real>
 struct IndexerRow {
   using T = Tiles<Real, kIndexSize>;
@@ -20,21 +20,21 @@ struct IndexerRow {
   typename T::Keys k;
   typename T::Heads q;
   typename T::PerHead weights;
-  Real* products;
+  Real* dots;
 
   IndexerRow(const Indexer& indexer, Carver& carver, bool backward)
       : p(indexer),
         k(carver, kIndexSize),
         q(carver, p.heads, kIndexSize, backward),
         weights(carver, p.heads),
-        products(carver.array<Real>(std::int64_t{q.panels()} * kTileKeys * T::kLanes)) {}
+        dots(carver.array<Real>(std::int64_t{q.groups()} * kTileKeys * T::kLanes)) {}
 
-  Vector* products_of(int panel) const {
-    return reinterpret_cast<Vector*>(products) + std::int64_t{panel} * kTileKeys;
+  Vector* dots_of(int group) const {
+    return reinterpret_cast<Vector*>(dots) + std::int64_t{group} * kTileKeys;
   }
 
   /// NaN stays.
-  INSTRIDE_SIMD static Vector rectified(Vector x) { return x < 0 ? Vector{} : x; }
+  INSTRIDE_SIMD static Vector relu(Vector x) { return x < 0 ? Vector{} : x; }
 
   void load(int row) const {
     q.load(p.q, row);
@@ -47,16 +47,16 @@ struct IndexerRow {
 
   void multiply(const Selection& keys) {
     k.load(p.k, keys);
-    for (int panel = 0; panel < q.panels(); ++panel) q.dot(panel, k, products_of(panel));
+    for (int group = 0; group < q.groups(); ++group) q.dot(group, k, dots_of(group));
   }
 
   /// After `multiply`. Without the key's scale.
   INSTRIDE_ISA_TARGET Real score(int place) const {
     Vector sum{};
-    for (int panel = 0; panel < q.panels(); ++panel) {
-      // A lane without a head has the weight 0, but a NaN product with an infinite key.
-      Vector terms = weights.panel(panel) * rectified(products_of(panel)[place]);
-      for (int lane = p.heads - panel * T::kLanes; lane < T::kLanes; ++lane) terms[lane] = 0;
+    for (int group = 0; group < q.groups(); ++group) {
+      // A lane without a head has the weight 0, but a NaN q . k with an infinite key.
+      Vector terms = weights.group(group) * relu(dots_of(group)[place]);
+      for (int lane = p.heads - group * T::kLanes; lane < T::kLanes; ++lane) terms[lane] = 0;
       sum += terms;
     }
     return T::sum_of_lanes(sum) * p.scale;
@@ -65,59 +65,65 @@ struct IndexerRow {
 
 /// Turns the gradients of a row's scores into those of the indexer.
 template <class Real>
-class IndexerSums {
+class IndexerAccumulator {
   using T = Tiles<Real, kIndexSize>;
   using Vector = typename Simd<Real>::Vector;
 
  public:
-  IndexerSums(const Indexer& p, const IndexerGradients& gradients, Memory& memory)
+  IndexerAccumulator(const Indexer& p, const IndexerGradients& gradients, Memory& memory)
       : p_(p),
         gradients_(gradients),
         dq_(memory.own, p.heads, kIndexSize),
         dk_(memory, gradients.dk, p.ranges.keys, kIndexSize),
         dweights_(memory.own, p.heads) {}
 
-  const typename T::KeySums& keys() const { return dk_; }
+  const typename T::KeyGrads& keys() const { return dk_; }
 
-  void start_row(Pass pass) const {
-    if (!pass.queries) return;
-    dq_.clear();
-    dweights_.fill(0);
-  }
-
-  /// Overwrites the row's products.
-  INSTRIDE_ISA_TARGET void add_tile(const IndexerRow<Real>& row, const Selection& keys,
-                                    const Real* dscores, Pass pass) const {
-    for (int panel = 0; panel < row.q.panels(); ++panel) {
-      Vector* u = row.products_of(panel);
-      Vector dweight{};
-      for (int i = 0; i < keys.count(); ++i) {
-        const Real dscore = dscores[i] * p_.scale;
-        dweight += dscore * row.rectified(u[i]);
-        u[i] = dscore * (u[i] <= 0 ? Vector{} : row.weights.panel(panel));
-      }
-      if (pass.queries) {
-        dweights_.panel(panel) += dweight;
-        dq_.add(panel, row.k, u);
-      }
-      if (pass.keys) dk_.add(row.q, panel, row.k, u);
+  /// `dscores_of(keys, dscores)` gives a tile's dI, and leaves its q . k in `indexer`.
+  template <class DscoresOf>
+  void add_row(const IndexerRow<Real>& indexer, int row, Selection keys, bool bad, Pass pass,
+               const DscoresOf& dscores_of) const {
+    if (pass.queries) {
+      dq_.clear();
+      dweights_.fill(0);
     }
-    if (pass.keys) dk_.scatter(keys, row.k);
-  }
-
-  void finish_row(int row, Pass pass, bool bad) const {
-    const Real factor = bad ? kNotANumber : 1;
+    for (; !keys.done(); keys.advance()) {
+      Real dscores[kTileKeys];
+      dscores_of(keys, dscores);
+      add_tile(indexer, keys, dscores, pass);
+    }
+    const Real factor = bad || keys.bad() ? kNotANumber : 1;
     for (int head = 0; pass.queries && head < p_.heads; ++head) {
       dq_.write(gradients_.dq, row, head, factor);
-      write(gradients_.dweights, row, head, 0, factor * dweights_[head]);
+      write(factor * dweights_[head], gradients_.dweights, row, head);
     }
   }
 
  private:
+  /// Overwrites the row's `dots`.
+  INSTRIDE_ISA_TARGET void add_tile(const IndexerRow<Real>& row, const Selection& keys,
+                                    const Real* dscores, Pass pass) const {
+    for (int group = 0; group < row.q.groups(); ++group) {
+      Vector* u = row.dots_of(group);
+      Vector dweight{};
+      for (int i = 0; i < keys.count(); ++i) {
+        const Real dscore = dscores[i] * p_.scale;
+        dweight += dscore * row.relu(u[i]);
+        u[i] = dscore * (u[i] <= 0 ? Vector{} : row.weights.group(group));
+      }
+      if (pass.queries) {
+        dweights_.group(group) += dweight;
+        dq_.add(group, row.k, u);
+      }
+      if (pass.keys) dk_.add(row.q, group, row.k, u);
+    }
+    if (pass.keys) dk_.scatter(keys, row.k);
+  }
+
   const Indexer& p_;
   const IndexerGradients& gradients_;
-  typename T::HeadSums dq_;
-  typename T::KeySums dk_;
+  typename T::RowAccumulator dq_;
+  typename T::KeyGrads dk_;
   typename T::PerHead dweights_;
 };
 
@@ -153,7 +159,7 @@ class ScoresForward {
     if (p_.fills) {
       for (const Range outside : {Range{part.begin, inside.begin}, Range{inside.end, part.end}}) {
         for (int key = outside.begin; key < outside.end; ++key) {
-          write(p_.scores, row, 0, key, bad ? kNotANumber : -kInfinity);
+          write(bad ? kNotANumber : -kInfinity, p_.scores, row, key);
         }
       }
     }
@@ -162,7 +168,7 @@ class ScoresForward {
       row_.multiply(keys);
       for (int i = 0; i < keys.count(); ++i) {
         const float k_scale = checked_scale(read_or(1, p_.indexer.k_scales, keys[i]));
-        write(p_.scores, row, 0, keys[i], row_.score(i) * k_scale);
+        write(row_.score(i) * k_scale, p_.scores, row, keys[i]);
       }
     }
   }
@@ -177,7 +183,7 @@ class ScoresGradients {
   using Problem = ScoresBackward;
 
   ScoresGradients(const Problem& p, Memory& memory)
-      : p_(p), row_(p.indexer, memory.own, true), sums_(p.indexer, p.gradients, memory) {}
+      : p_(p), row_(p.indexer, memory.own, true), accumulator_(p.indexer, p.gradients, memory) {}
 
   static double multiplies(const Problem& p) {
     return 3 * score_multiplies(p.indexer, p.indexer.ranges.keys);
@@ -187,32 +193,28 @@ class ScoresGradients {
     call.differentiate(p.indexer.rows);
   }
 
-  const auto& key_sums() const { return sums_.keys(); }
+  const auto& key_grads() const { return accumulator_.keys(); }
 
   void differentiate(int row, Pass pass) {
     const bool bad = p_.indexer.ranges.is_bad(row);
-    const auto dscore = [&](int key) { return bad ? kNotANumber : read(p_.dscores, row, 0, key); };
+    const auto dscore = [&](int key) { return bad ? kNotANumber : read(p_.dscores, row, key); };
     // A row without a gradient may be padding, so nothing else of it is used.
     Range range = p_.indexer.ranges.of(row);
     int first = range.begin;
     while (first < range.end && dscore(first) == 0) ++first;
     if (first == range.end) range = {};
-    Selection keys(range, pass.share);
-    if (!keys.done()) row_.load(row);
-    sums_.start_row(pass);
-    for (; !keys.done(); keys.advance()) {
+    const Selection selected(range, pass.share);
+    if (!selected.done()) row_.load(row);
+    accumulator_.add_row(row_, row, selected, bad, pass, [&](const Selection& keys, Real* dscores) {
       row_.multiply(keys);
-      Real dscores[kTileKeys];
       for (int i = 0; i < keys.count(); ++i) dscores[i] = dscore(keys[i]);
-      sums_.add_tile(row_, keys, dscores, pass);
-    }
-    sums_.finish_row(row, pass, bad);
+    });
   }
 
  private:
   const Problem& p_;
   IndexerRow<Real> row_;
-  IndexerSums<Real> sums_;
+  IndexerAccumulator<Real> accumulator_;
 };
 
 }  // namespace instride::sparse::cpu::INSTRIDE_ISA

@@ -9,10 +9,8 @@
 // A u of NaN counts as positive, as in PyTorch, and reaches dweights.
 #include "sparse/indexer/gpu/backward.cuh"
 
-#include "device/copy.cuh"
 #include "device/launch.cuh"
 #include "device/mma.cuh"
-#include "device/store.cuh"
 #include "sparse/gpu/access.cuh"
 #include "sparse/launchers.hpp"
 
@@ -25,9 +23,9 @@ constexpr int kThreads = kIndexSize, kKeys = 64, kHeads = 64;
 
 struct Params {
   IndexerBackward problem;
-  Array dscores;  ///< Row `blockIdx.x` is the block's.
+  Strided<2> dscores;  ///< Row `blockIdx.x` is the block's.
   int first_row = 0;
-  KeySums sums;
+  KeyGrads key_grads;
 
   INSTRIDE_DEVICE float factor() const {
     const float on_device = problem.device_factor != nullptr ? *problem.device_factor : 1;
@@ -35,7 +33,7 @@ struct Params {
   }
 
   INSTRIDE_DEVICE float dscore(int column) const {
-    return *dscores.at<const float>(static_cast<int>(blockIdx.x), 0, column);
+    return *dscores.at<const float>(static_cast<int>(blockIdx.x), column);
   }
 };
 
@@ -74,7 +72,7 @@ struct Storage {
   SharedTile<T, kKeys, kIndexSize> k[2];
   TileSlots slots[3];     ///< Of the tile in use, the one being copied, and the one after.
   float weights[kHeads];  ///< Normalised. 0 past the last head.
-  BlockTotals totals;
+  BlockReduce reduce;
 };
 
 /// Of a warp's 16 heads, but for their factors.
@@ -85,64 +83,65 @@ struct HeadGradients {
   template <class T>
   INSTRIDE_DEVICE void add(const Storage<T>& storage, int stage, const TileSlots& slots,
                            int first_head) {
-    Accumulator<kKeys> products[1] = {};
-    warp_mma_nt(products, storage.q, first_head, storage.k[stage]);
+    Accumulator<kKeys> dots[1] = {};
+    warp_mma_nt(dots, storage.q, first_head, storage.k[stage]);
     // The zeros of a slot without a key give NaN with an infinite query.
     if (warp_any((slots.keys[lane_index()] | slots.keys[32 + lane_index()]) < 0)) {
 #pragma unroll
       for (int entry = 0; entry < kKeys / 4; ++entry) {
-        if (slots.keys[products[0].column(entry)] >= 0) continue;
-        products[0].at(0, entry) = products[0].at(1, entry) = 0;
+        if (slots.keys[dots[0].column(entry)] >= 0) continue;
+        dots[0].at(0, entry) = dots[0].at(1, entry) = 0;
       }
     }
 #pragma unroll
     for (int entry = 0; entry < kKeys / 4; ++entry) {
-      const float dscore = slots.dscores[products[0].column(entry)];
+      const float dscore = slots.dscores[dots[0].column(entry)];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        float& product = products[0].at(half, entry);
-        dweights[half] = fmaf(dscore, at_least(product, 0), dweights[half]);
-        product = product <= 0 ? 0 : dscore;
+        float& dot = dots[0].at(half, entry);
+        dweights[half] = fmaf(dscore, at_least(dot, 0), dweights[half]);
+        dot = dot <= 0 ? 0 : dscore;
       }
     }
-    Fragment<T, kKeys> left;
-    left.round_from(products[0]);
-    warp_mma_nn<1>(&dq, &left, storage.k[stage]);
+    Fragment<T, kKeys> a;
+    a.round_from(dots[0]);
+    warp_mma_nn<1>(&dq, &a, storage.k[stage]);
   }
 };
 
-/// Adds to the sums of the 16 keys from the tile's `first_key`.
+/// Adds to dk of the 16 keys from the tile's `first_key`.
 template <class T>
-INSTRIDE_DEVICE void add_key_gradients(const KeySums& sums, const Storage<T>& storage, int stage,
-                                       const TileSlots& slots, int first_key, float factor) {
-  Accumulator<kHeads> products[1] = {};
-  warp_mma_nt(products, storage.k[stage], first_key, storage.q);
+INSTRIDE_DEVICE void add_key_gradients(const KeyGrads& key_grads, const Storage<T>& storage,
+                                       int stage, const TileSlots& slots, int first_key,
+                                       float factor) {
+  Accumulator<kHeads> dots[1] = {};
+  warp_mma_nt(dots, storage.k[stage], first_key, storage.q);
 #pragma unroll
   for (int entry = 0; entry < kHeads / 4; ++entry) {
-    const float weight = storage.weights[products[0].column(entry)];
+    const float weight = storage.weights[dots[0].column(entry)];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float& product = products[0].at(half, entry);
-      product = product <= 0 ? 0 : weight;
+      float& dot = dots[0].at(half, entry);
+      dot = dot <= 0 ? 0 : weight;
     }
   }
-  Fragment<T, kHeads> left;
-  left.round_from(products[0]);
-  const int own = first_key + products[0].row(0);
+  Fragment<T, kHeads> a;
+  a.round_from(dots[0]);
+  const int own = first_key + dots[0].row(0);
   const int keys[2] = {slots.keys[own], slots.keys[own + 8]};
   const float factors[2] = {factor * slots.dscores[own], factor * slots.dscores[own + 8]};
 #pragma unroll 1
   for (int panel = 0; panel < kIndexSize / kPanelColumns; ++panel) {
     Accumulator<kPanelColumns> dk = {};
-    warp_mma_nn<1>(&dk, &left, storage.q.template part<kPanelColumns>(panel));
+    warp_mma_nn<1>(&dk, &a, storage.q.template part<kPanelColumns>(panel));
     dk.scale_rows(factors);
-    sums.warp_add(dk, keys, panel * kPanelColumns);
+    key_grads.warp_add(dk, keys, panel * kPanelColumns);
   }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3)
-    gradients_kernel(const __grid_constant__ Params params) {
+    indexer_backward_kernel(const __grid_constant__ Params params) {
   auto& storage = shared_storage<Storage<T>>();
   const Indexer& p = params.problem.indexer;
   const Columns& columns = params.problem.columns;
@@ -150,11 +149,12 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int row = params.first_row + static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x), warp_row = thread / 32 * 16;
 
+  // Find the row's largest dI and weight, which set float16's normalisation.
   float largest_dscore = 0;
   const bool bad_column = columns.block_each(row, [&](int column) {
     largest_dscore = at_least(largest_dscore, fabsf(params.dscore(column)));
   });
-  largest_dscore = storage.totals.maximum(largest_dscore);
+  largest_dscore = storage.reduce.maximum(largest_dscore);
   const bool bad = columns.block_is_bad(row, bad_column);
   // A row without a gradient may be padding, so nothing else of it is used.
   const int used_heads = largest_dscore == 0 && !bad ? 0 : p.heads;
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   for (int head = thread; head < used_heads; head += kThreads) {
     largest_weight = at_least(largest_weight, fabsf(weight(head)));
   }
-  const Normaliser<T> dscores(largest_dscore), weights(storage.totals.maximum(largest_weight));
+  const Normaliser<T> dscores(largest_dscore), weights(storage.reduce.maximum(largest_weight));
   const float factor = bad ? kNotANumber : used_heads == 0 ? 0 : params.factor() * dscores.back;
   // Beside one that is not finite, the other gradients were not normalised.
   const bool spoils_heads = !isfinite(largest_dscore);
@@ -186,9 +186,8 @@ __global__ void __launch_bounds__(kThreads, 3)
     const int heads = p.heads - first_head;
     if (tiles > 0) {
       __syncthreads();
-      block_copy<kThreads>(storage.q, row_format(p.q, kIndexSize), [&](int i) {
-        return GlobalRow<const T>{p.q.at<const T>(row, first_head + i), i < heads};
-      });
+      block_copy_heads<kThreads>(storage.q, p.q, kIndexSize, row, first_head,
+                                 [&](int head) { return head < p.heads; });
       storage.slots[thread / kKeys].set(thread % kKeys, read_slot(thread));
       if (thread < kHeads) storage.weights[thread] = weights.there * weight(first_head + thread);
       __syncthreads();
@@ -200,16 +199,19 @@ __global__ void __launch_bounds__(kThreads, 3)
     for (unsigned tile = 0; tile < tiles; ++tile) {
       const int stage = tile % 2;
       const TileSlots& slots = storage.slots[tile % 3];
+      // Wait for this tile's keys, gather the next, and read the slots of the one after.
       block_wait_for_copies();
       if (tile + 1 < tiles) copy_keys(stage ^ 1, storage.slots[(tile + 1) % 3]);
       if (thread >= kKeys) {
         storage.slots[(tile + 2) % 3].set(thread - kKeys, read_slot((tile + 1) * kKeys + thread));
       }
       __syncwarp();
+      // dq and dweights, then dk.
       if (warp_row < heads) own.add(storage, stage, slots, warp_row);
-      add_key_gradients(params.sums, storage, stage, slots, warp_row, factor * weights.back);
+      add_key_gradients(params.key_grads, storage, stage, slots, warp_row, factor * weights.back);
     }
 
+    // Epilogue.
     const auto head_of = [&](int half) { return first_head + warp_row + own.dq.row(half); };
     const float of_dq = spoils_heads ? kNotANumber : factor;
     const float factors[2] = {of_dq * weight(head_of(0)), of_dq * weight(head_of(1))};
@@ -217,43 +219,29 @@ __global__ void __launch_bounds__(kThreads, 3)
     for (int half = 0; half < 2; ++half) {
       const float dweight = factor * quad_sum(own.dweights[half]);
       if (head_of(half) < p.heads && thread % 4 == 0) {
-        write_number<T>(out.dweights, row, head_of(half), 0, dweight);
+        write_number<T>(dweight, out.dweights, row, head_of(half));
       }
     }
-    warp_store<T>(
-        own.dq, factors, row_format(out.dq, kIndexSize),
-        [&](int half) {
-          return GlobalRow<T>{out.dq.at<T>(row, head_of(half)), head_of(half) < p.heads};
-        },
-        ShuffleTranspose{});
+    warp_store_heads<T>(own.dq, factors, out.dq, row, {first_head + warp_row, p.heads}, 0);
   }
-}
-
-IndexerBackward backward_of(const ScoresBackward& problem) {
-  return {problem.indexer, {{}, problem.indexer.ranges}, problem.gradients};
 }
 
 }  // namespace
 
-Status IndexerBackward::add(const KeySums& sums, const Array& dscores, Range rows,
+Status IndexerBackward::add(const KeyGrads& key_grads, const Strided<2>& dscores, Range rows,
                             const Launch& launch) const {
   if (rows.size() == 0 || indexer.heads == 0) return {};
-  const Params params{*this, dscores, rows.begin, sums};
+  const Params params{*this, dscores, rows.begin, key_grads};
   return with_element_type(indexer.dtype, [&]<class T>() {
     const Grid grid{dim3(rows.size()), kThreads, kPortableBytes<Storage<T>>};
-    return launch_kernel<gradients_kernel<T>>(grid, params, launch);
+    return launch_kernel<indexer_backward_kernel<T>>(grid, params, launch);
   });
 }
 
-std::size_t gpu::scores_backward_workspace_bytes(const ScoresBackward& problem,
-                                                 const DeviceFacts& /*device*/) {
-  return backward_of(problem).space().bytes();
-}
-
 Status gpu::scores_backward(const ScoresBackward& problem, const Launch& launch) {
-  const IndexerBackward backward = backward_of(problem);
-  return backward.run(launch, [&](const KeySums& sums) {
-    return backward.add(sums, problem.dscores, {0, problem.indexer.rows}, launch);
+  const IndexerBackward backward{problem.indexer, {{}, problem.indexer.ranges}, problem.gradients};
+  return backward.run(launch, [&](const KeyGrads& key_grads) {
+    return backward.add(key_grads, problem.dscores, {0, problem.indexer.rows}, launch);
   });
 }
 

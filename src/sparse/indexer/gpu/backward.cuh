@@ -6,7 +6,7 @@
 
 namespace instride::sparse {
 
-/// The sums of dk are at the start of the workspace.
+/// The accumulators of dk are at the start of the workspace.
 struct IndexerBackward {
   Indexer indexer;
   Columns columns;
@@ -15,18 +15,17 @@ struct IndexerBackward {
   float host_factor = 1;
   const float* device_factor = nullptr;
 
-  SumsSpace space() const { return {indexer.ranges.keys, kIndexSize, gradients.deterministic}; }
-
-  /// `add_rows(sums)` calls `add` once for every row, as often as `SumsSpace::accumulate` asks.
+  /// `add_rows(dk)` calls `add` once for every row, as often as `accumulate` asks.
   template <class AddRows>
   Status run(const Launch& launch, AddRows add_rows) const {
-    INSTRIDE_TRY(space().clear(launch));
-    INSTRIDE_TRY(space().accumulate(launch, add_rows));
-    return space().round_into(gradients.dk, launch);
+    const KeyGradPasses passes{dk_layout(indexer, gradients)};
+    INSTRIDE_TRY(passes.clear(launch));
+    INSTRIDE_TRY(passes.accumulate(launch, add_rows));
+    return passes.round_into(gradients.dk, launch);
   }
 
   /// Row 0 of `dscores` is the first of `rows`. Columns that have no key are not read.
-  Status add(const KeySums& sums, const Array& dscores, Range rows, const Launch& launch) const;
+  Status add(const KeyGrads& dk, const Strided<2>& dscores, Range rows, const Launch& launch) const;
 };
 
 }  // namespace instride::sparse

@@ -38,7 +38,7 @@ struct Divergence {
 /// The scores and targets of one row, a tile at a time.
 template <class Real>
 class LossRow {
-  using T = Tiles<Real, kMostHeadSize>;
+  using T = Tiles<Real, kMaxHeadSize>;
   using Vector = typename Simd<Real>::Vector;
 
  public:
@@ -82,10 +82,10 @@ class LossRow {
     indexer_.multiply(keys);
     kv_.load(a_.kv, keys);
     Vector z[kTileKeys], sums[kTileKeys] = {};
-    for (int panel = 0; panel < q_.panels(); ++panel) {
-      q_.dot(panel, kv_, z);
+    for (int group = 0; group < q_.groups(); ++group) {
+      q_.dot(group, kv_, z);
       for (int i = 0; i < keys.count(); ++i) {
-        const Vector shift = shifts_.panel(panel);
+        const Vector shift = shifts_.group(group);
         const Vector exponent = shift == kInfinity ? none : z[i] * a_.scale - shift;
         peaks = Simd<Real>::maximum(exponent, peaks);
         sums[i] += T::probability(exponent, offsets);
@@ -102,12 +102,12 @@ class LossRow {
 
   /// An LSE that was taken over other keys can put every term of the target out of range.
   void find_divergence(int row) {
-    constexpr Real kLeastPeak = -20;
+    constexpr Real kMinPeak = -20;
     load(row);
     const Real peak = sum_row(row, 0);
     if (peak == kInfinity) {
       divergences_[row].mass = kNotANumber;
-    } else if (peak > 0 || (peak < kLeastPeak && peak != -kInfinity)) {
+    } else if (peak > 0 || (peak < kMinPeak && peak != -kInfinity)) {
       sum_row(row, peak);
     }
   }
@@ -165,7 +165,7 @@ class LossGradients {
   using Problem = Loss;
 
   LossGradients(const Problem& p, Memory& memory)
-      : p_(p), row_(p, memory, true), sums_(p.indexer, p.gradients, memory) {}
+      : p_(p), row_(p, memory, true), accumulator_(p.indexer, p.gradients, memory) {}
 
   static double multiplies(const Problem& p) { return 2 * LossRow<Real>::multiplies(p); }
 
@@ -175,29 +175,27 @@ class LossGradients {
     call.differentiate(rows);
   }
 
-  const auto& key_sums() const { return sums_.keys(); }
+  const auto& key_grads() const { return accumulator_.keys(); }
 
   void differentiate(int row, Pass pass) {
     const Divergence& divergence = row_.divergence(row);
     const double factor = double{*p_.dloss} / p_.indexer.rows;
-    Selection keys = divergence.mass != 0 ? row_.select(row, pass.share) : Selection(Range{});
-    if (!keys.done()) row_.load(row);
-    sums_.start_row(pass);
-    for (; !keys.done(); keys.advance()) {
-      Real scores[kTileKeys], targets[kTileKeys], dscores[kTileKeys];
+    const Selection all = divergence.mass != 0 ? row_.select(row, pass.share) : Selection(Range{});
+    if (!all.done()) row_.load(row);
+    const auto dscores_of = [&](const Selection& keys, Real* dscores) {
+      Real scores[kTileKeys], targets[kTileKeys];
       row_.evaluate(keys, divergence.offset, scores, targets);
       for (int i = 0; i < keys.count(); ++i) {
         dscores[i] = static_cast<Real>(factor * divergence.derivative(scores[i], targets[i]));
       }
-      sums_.add_tile(row_.indexer(), keys, dscores, pass);
-    }
-    sums_.finish_row(row, pass, keys.bad());
+    };
+    accumulator_.add_row(row_.indexer(), row, all, /*bad=*/false, pass, dscores_of);
   }
 
  private:
   const Problem& p_;
   LossRow<Real> row_;
-  IndexerSums<Real> sums_;
+  IndexerAccumulator<Real> accumulator_;
 };
 
 }  // namespace instride::sparse::cpu::INSTRIDE_ISA

@@ -31,7 +31,7 @@ Cut find_cut(const Topk& p, int row, Range columns) {
   for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
     int counts[kDigits] = {};
     for (int column = columns.begin; column < columns.end; ++column) {
-      const std::uint32_t rank = rank_of(static_cast<float>(*p.scores.at<T>(row, 0, column)));
+      const std::uint32_t rank = rank_of(static_cast<float>(*p.scores.at<T>(row, column)));
       if ((rank & known) == cut.rank) ++counts[(rank >> shift) % kDigits];
     }
     std::uint32_t digit = kDigits - 1;
@@ -50,11 +50,11 @@ void write_row(const Topk& p, int row) {
   Cut cut = find_cut<T>(p, row, columns);
   int written = 0;
   const auto append = [&](T value, int index) {
-    *p.values.at<T>(row, 0, written) = value;
-    *p.indices.at<std::int32_t>(row, 0, written++) = index;
+    *p.values.at<T>(row, written) = value;
+    *p.indices.at<std::int32_t>(row, written++) = index;
   };
   for (int column = columns.begin; column < columns.end && written < p.count; ++column) {
-    const T score = *p.scores.at<T>(row, 0, column);
+    const T score = *p.scores.at<T>(row, column);
     const std::uint32_t rank = rank_of(static_cast<float>(score));
     if (rank > cut.rank || (rank == cut.rank && cut.ties-- > 0)) append(score, column);
   }

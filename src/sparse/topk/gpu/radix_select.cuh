@@ -1,4 +1,4 @@
-// Exact selection by one block: a radix search for the cut, and the listing of what makes it.
+// Exact radix select by one block: the search for the cut, and the listing of what makes it.
 //
 // A source has a `size`, and gives `order(i)` up to the next multiple of `kSelectBatch`. Past its
 // size the order is no better than any before. Each warp reads one run of the source.

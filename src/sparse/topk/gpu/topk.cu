@@ -1,8 +1,8 @@
-// Exact top-k, a block to a row and four blocks to a multiprocessor.
+// Exact top-k, a block to a row and four blocks to an SM.
 //
 // A sample of a long row gives a threshold that somewhat more than k scores should reach. One pass
-// copies those to a list in shared memory, in the order of their indices, and the selection runs on
-// the list. If it comes out too short or too long, or has a NaN, the selection runs on the row
+// copies those to a list in shared memory, in the order of their indices, and a radix select runs
+// on the list. If it comes out too short or too long, or has a NaN, the select runs on the row
 // itself.
 #include <cfloat>
 
@@ -78,7 +78,7 @@ INSTRIDE_DEVICE float estimate_threshold(const Row<T>& row, int count, Select& s
 
 /// A warp's part of one step through a row: a thread has a chunk in each run of 32 chunks.
 template <class T>
-struct Stretch {
+struct WarpLoad {
   static constexpr int kCount = Chunk<T>::kCount, kChunks = 16 / kCount, kSize = 32 * 16;
 
   Chunk<T> chunks[kChunks];
@@ -98,17 +98,17 @@ struct Stretch {
   }
 
   /// From element `first`, which may have wrapped below 0. What is outside the row becomes -inf.
-  static INSTRIDE_DEVICE Stretch load(const Row<T>& row, unsigned first) {
-    Stretch stretch;
+  static INSTRIDE_DEVICE WarpLoad load(const Row<T>& row, unsigned first) {
+    WarpLoad loaded;
     const unsigned size = row.size;
     if (row.stride == 1 && first < size && first + kSize <= size) {
       const auto* own = reinterpret_cast<const uint4*>(row.data + first + offset(0));
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const uint4 bits = __ldcs(own + 32 * chunk);
-        stretch.chunks[chunk] = {{bits.x, bits.y, bits.z, bits.w}};
+        loaded.chunks[chunk] = {{bits.x, bits.y, bits.z, bits.w}};
       }
-      return stretch;
+      return loaded;
     }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -118,9 +118,9 @@ struct Stretch {
         const unsigned index = first + offset(chunk) + i;
         values[i] = index < size ? row.value(index) : -kInfinity;
       }
-      stretch.chunks[chunk] = Chunk<T>::round(values);
+      loaded.chunks[chunk] = Chunk<T>::round(values);
     }
-    return stretch;
+    return loaded;
   }
 };
 
@@ -128,7 +128,7 @@ struct Stretch {
 /// one is NaN.
 template <class T>
 INSTRIDE_DEVICE int collect(const Row<T>& row, float threshold, Storage& storage) {
-  using Part = Stretch<T>;
+  using Part = WarpLoad<T>;
   // One word counts for all of a thread's chunks, so one scan serves them.
   constexpr int kFieldBits = 32 / Part::kChunks;
   constexpr unsigned kField = (1U << kFieldBits) - 1, kStep = kWarps * Part::kSize;
@@ -142,6 +142,7 @@ INSTRIDE_DEVICE int collect(const Row<T>& row, float threshold, Storage& storage
     const Part part = next;
     if (steps > 1) next = Part::load(row, first + kStep);
 
+    // Compare, and scan the counts across the warp.
     const unsigned kept = part.reaching(threshold);
     unsigned own = 0;
 #pragma unroll
@@ -162,6 +163,7 @@ INSTRIDE_DEVICE int collect(const Row<T>& row, float threshold, Storage& storage
       total += totals >> kFieldBits * chunk & kField;
     }
 
+    // Find where the warp's scores start in the list.
     int* const counts = storage.warp_counts[steps % 2];
     if (lane == 0) counts[warp] = total;
     __syncthreads();
@@ -170,6 +172,7 @@ INSTRIDE_DEVICE int collect(const Row<T>& row, float threshold, Storage& storage
     size += __reduce_add_sync(kWholeWarp, count);
     if (size > kCapacity) return 0;
 
+// Append.
 #pragma unroll
     for (int chunk = 0; chunk < Part::kChunks; ++chunk) {
       float* entry = storage.values + start + (before >> kFieldBits * chunk & kField);
@@ -198,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 4) topk_kernel(const __grid_constant
   auto& storage = shared_storage<Storage>();
   const int row_index = static_cast<int>(blockIdx.x);
   const Range range = p.ranges.is_bad(row_index) ? Range{} : p.ranges.of(row_index);
-  const Row<T> row{p.scores.at<const T>(row_index, 0, range.begin), p.scores.column, range.size()};
+  const Row<T> row{p.scores.at<const T>(row_index, range.begin), p.scores.stride[1], range.size()};
   Select select(storage.select);
 
   List list{storage.values, 0};
@@ -209,8 +212,8 @@ __global__ void __launch_bounds__(kThreads, 4) topk_kernel(const __grid_constant
   T* const values = p.values.at<T>(row_index);
   int* const indices = p.indices.at<int>(row_index);
   const auto write = [&](unsigned place, T value, int index) {
-    values[place * p.values.column] = value;
-    indices[place * p.indices.column] = index;
+    values[place * p.values.stride[1]] = value;
+    indices[place * p.indices.stride[1]] = index;
   };
   if (list.size >= p.count) {
     // The list has no NaN, so its values round to the bits that they came from.
@@ -233,7 +236,6 @@ __global__ void __launch_bounds__(kThreads, 4) topk_kernel(const __grid_constant
 }  // namespace
 
 Status topk(const Topk& problem, const Launch& launch) {
-  if (problem.rows == 0 || problem.count == 0) return {};
   const auto run = [&]<class T>() {
     return launch_kernel<topk_kernel<T>>({dim3(problem.rows), kThreads, sizeof(Storage)}, problem,
                                          launch);

@@ -1,4 +1,4 @@
-// The fixed point in which a GPU sums one key's gradient, for the same bits in any order.
+// The fixed point in which a GPU accumulates one key's gradient, for the same bits in any order.
 #pragma once
 
 #include "sparse/problem.hpp"
