@@ -1,4 +1,4 @@
-// Scaled dot-product attention over dense and packed batches.
+// Scaled dot-product attention over dense and varlen (packed) batches.
 #pragma once
 
 #include <instride/core.hpp>
@@ -23,14 +23,14 @@ struct AttentionDescription {
   std::optional<std::int64_t> window_right = {};  ///< Keys kept after the diagonal. Default: all.
   Align align = Align::bottom_right;
   std::optional<float> softcap = {};
-  float dropout = 0;  ///< The probability, below 1, that a weight is dropped.
-  /// Backward gives the same bits on every run, as forward always does. In forward, a sequence's
-  /// bits do not depend on the batch's other sequences.
+  float dropout = 0;  ///< The probability, below 1, that an entry of P is dropped.
+  /// Backward gives the same bits on every run, as forward always does. Forward is batch-invariant:
+  /// a sequence's bits do not depend on the batch's other sequences.
   bool deterministic = false;
   std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
 };
 
-/// The tensors of one call. A dense batch is (B, S, H, D); with `cu_seqlens_q` the batch is packed,
+/// The tensors of one call. A dense batch is (B, S, H, D); with `cu_seqlens_q` the batch is varlen,
 /// (T, H, D). Offsets and lengths are int32 or int64 and are read on the device alone. A bad one
 /// makes the results of its sequences NaN.
 struct AttentionTensors {
@@ -43,7 +43,7 @@ struct AttentionTensors {
   std::optional<Tensor> seqlens_k = {};
   std::optional<Tensor> sinks = {};         ///< (H,) logits, float32 or q's type.
   std::optional<Tensor> alibi_slopes = {};  ///< (H,) or (B, H), float32 or q's type.
-  /// Broadcasts to (B, H, Sq, Sk): float32 or q's type to add, or boolean to keep. In a packed
+  /// Broadcasts to (B, H, Sq, Sk): float32 or q's type to add, or boolean to keep. In a varlen
   /// batch the last two axes count from each sequence's start, and a position past an axis's end
   /// reads its last entry.
   std::optional<Tensor> bias = {};
@@ -52,10 +52,10 @@ struct AttentionTensors {
   std::uint64_t seed = 0;
   std::optional<Tensor> seed_offset = {};
   /// (B, pages a sequence), int32 or int64. k and v are then (pages, page size, Hk, D), whether q
-  /// is dense or packed, and there is no `cu_seqlens_k`. A key whose entry names no page reads as
+  /// is dense or varlen, and there is no `cu_seqlens_k`. A key whose entry names no page reads as
   /// NaN.
   std::optional<Tensor> page_table = {};
-  /// k and v may both be uint8 that holds E4M3 codes, with these float32 factors: one, or (Hk,).
+  /// k and v may both be uint8 that holds E4M3, with these float32 scales: one, or (Hk,).
   /// Default: 1. Neither pages nor E4M3 have a backward.
   std::optional<Tensor> k_scale = {}, v_scale = {};
 };

@@ -1,4 +1,4 @@
-// What serving needs around attention: writing to a cache, and merging partial results.
+// What serving needs around attention: writing to a KV cache, and merging partial results.
 #pragma once
 
 #include <instride/plan.hpp>
@@ -18,7 +18,7 @@ struct CacheDescription {
 struct AppendTensors {
   Tensor k, v;  ///< (B, Sq, Hk, D), or (T, Hk, D) with `cu_seqlens_q`.
   /// (pages, page size, Hk, D), or (B, Sk, Hk, D) with no table. Both of k's type, or both uint8 to
-  /// hold E4M3 codes: of the value over its scale, rounded to nearest even and saturated.
+  /// hold E4M3: the value over its scale, rounded to nearest even and saturated.
   Tensor k_cache, v_cache;
   Tensor seqlens_k;  ///< (B,) lengths, with the new rows.
   /// These five are as in `AttentionTensors`.

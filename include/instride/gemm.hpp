@@ -25,8 +25,8 @@ struct MatmulDescription {
   DType dtype = DType::bfloat16;      ///< Of `a` and `b`, or of their values.
   std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
   /// Each operand that is not yet quantised is quantised first, in blocks along K that restart at
-  /// each group. In `fp8_block` a weight has squares. `b` is one, unless the groups divide K, which
-  /// needs an 8-bit format.
+  /// each group. In `fp8_block` a weight has 128 x 128 blocks. `b` is one, unless the groups divide
+  /// K, which needs an 8-bit format.
   std::optional<Format> precision = {};
 };
 

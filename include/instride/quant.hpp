@@ -26,7 +26,7 @@ const char* name(Format format);
 enum class BlockAxis : std::uint8_t {
   row,     ///< Along the last axis. A line is a row.
   column,  ///< Along the axis before it. A line is a column.
-  both,    ///< Squares, for `fp8_block` alone.
+  both,    ///< 128 x 128, for `fp8_block` alone.
 };
 
 enum class ScaleLayout : std::uint8_t {
@@ -38,18 +38,18 @@ enum class ScaleLayout : std::uint8_t {
 struct Quantized {
   Format format = Format::mxfp8;
   BlockAxis axis = BlockAxis::row;
-  std::int64_t length = 0;  ///< Of a line, in elements. With squares, of a row.
+  std::int64_t length = 0;  ///< Of a line, in elements. With 128 x 128 blocks, of a row.
   /// uint8, in any strides. The values' shape, but that the blocked axis counts bytes. In the
   /// 4-bit formats the even elements of a line take the low halves.
   Tensor data;
   std::optional<Tensor> scales = {};  ///< uint8, or float32 for `fp8_block`. Absent for GGUF.
   ScaleLayout scale_layout = ScaleLayout::plain;
   std::optional<Tensor> tensor_scale = {};  ///< One float32, for `nvfp4` alone.
-  /// For a matrix in an 8-bit format, not in squares: (G,) int32 or int64 on the device, the ends
-  /// of groups along the blocked axis. Blocks restart at each group, and the groups' scales follow
-  /// one another: `length / block + G` for each line, or one packed matrix for each group. What
-  /// lies past the last group is 0. From the first offset that falls or lies outside the axis on,
-  /// the values are NaN.
+  /// For a matrix in an 8-bit format, not in 128 x 128 blocks: (G,) int32 or int64 on the device,
+  /// the ends of groups along the blocked axis. Blocks restart at each group, and the groups'
+  /// scales follow one another: `length / block + G` for each line, or one packed matrix for each
+  /// group. What lies past the last group is 0. From the first offset that falls or lies outside
+  /// the axis on, the values are NaN.
   std::optional<Tensor> offsets = {};
 };
 

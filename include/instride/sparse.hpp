@@ -1,4 +1,4 @@
-// DeepSeek sparse attention: the attention itself, its indexer, top-k, and the indexer's loss.
+// DeepSeek sparse attention (MLA as MQA), its indexer, top-k, and the indexer's loss.
 //
 // Indices, lengths and ranges are int32 or int64, and are read on the device alone. A bad length or
 // range makes its row's results NaN, and the gradients of the keys that the row could reach.
@@ -10,7 +10,7 @@ namespace instride {
 
 struct SparseDescription {
   Device device;
-  DType dtype = DType::bfloat16;  ///< Of the queries and keys, unless those are E4M3 codes.
+  DType dtype = DType::bfloat16;  ///< Of the queries and keys, unless those are in E4M3.
   /// The keys' gradients have the same bits on every run. All other results always do.
   bool deterministic = false;
   std::optional<Engine> engine = {};  ///< Default: the fastest that serves each call.
@@ -20,7 +20,7 @@ struct SparseDescription {
 /// A length is bad if it is negative, or past both K and S.
 struct SparseAttentionTensors {
   Tensor q;        ///< (T, H, D), where D is 512 or 576.
-  Tensor kv;       ///< (S, D). The values are its first 512 columns.
+  Tensor kv;       ///< (S, D), shared by all heads. The values are its first 512 columns.
   Tensor indices;  ///< (T, K).
   Tensor out;      ///< (T, H, 512).
   /// (T, H) float32, without the sink. A row with no valid slot has -inf.
@@ -41,10 +41,10 @@ struct SparseAttentionGradients {
 
 /// Key j scores scale * sum over h of weights[t, h] * max(q[t, h] . k[j], 0) in row t.
 struct Indexer {
-  Tensor q;        ///< (T, Hi, 128), of the description's type, or uint8 that holds E4M3 codes.
+  Tensor q;        ///< (T, Hi, 128), of the description's type, or uint8 that holds E4M3.
   Tensor k;        ///< (S, 128), of q's type.
   Tensor weights;  ///< (T, Hi), float32 or the description's type.
-  /// (T, Hi) and (S,) float32 factors on E4M3 codes. A negative one is NaN. Default: 1.
+  /// (T, Hi) and (S,) float32 scales of E4M3. A negative one is NaN. Default: 1.
   std::optional<Tensor> q_scales = {}, k_scales = {};
   /// (T,). Row t has the keys from starts[t] up to, but without, ends[t]. Default: all.
   /// A range is bad unless 0 <= start <= end <= S.

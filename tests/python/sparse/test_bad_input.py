@@ -90,11 +90,11 @@ def test_scores(engine):
 
 
 def test_e4m3_has_no_gradients_and_no_loss(engine):
-    codes = FORMS["scores_e4m3"](engine).arguments
+    e4m3 = FORMS["scores_e4m3"](engine).arguments
     with Refusals(FORMS["scores_backward"](engine)) as (refuses, _):
-        refuses(Unsupported, "^q .*E4M3", q=codes["q"], k=codes["k"])
+        refuses(Unsupported, "^q .*E4M3", q=e4m3["q"], k=e4m3["k"])
     with Refusals(FORMS["dense_loss"](engine)) as (refuses, _):
-        refuses(Unsupported, "^index_q .*E4M3", index_q=codes["q"][:, :8], index_k=codes["k"])
+        refuses(Unsupported, "^index_q .*E4M3", index_q=e4m3["q"][:, :8], index_k=e4m3["k"])
 
 
 @pytest.mark.parametrize(("form", "name"), [("topk", "k"), ("indexer_topk", "count")])

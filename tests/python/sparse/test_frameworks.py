@@ -268,8 +268,8 @@ class TestE4M3:
         q, k = arguments["q"], arguments["k"]
         scales = {"q_scales": q.scales[..., 0], "k_scales": k.scales[:, 0]}
         for dtype in (torch.uint8, torch.float8_e4m3fn):
-            codes = {"q": q.data.view(dtype), "k": k.data.view(dtype)}
-            assert same_bits(call(name, arguments | codes | scales), expected)
+            data = {"q": q.data.view(dtype), "k": k.data.view(dtype)}
+            assert same_bits(call(name, arguments | data | scales), expected)
         signed = Quantized(q.data.view(torch.int8), q.scales, format="fp8_block")
         assert same_bits(call(name, arguments | {"q": signed}), expected)
 
@@ -277,8 +277,8 @@ class TestE4M3:
         arguments = self.quantized(cpu, "indexer_scores")
         arrays = to_numpy(arguments)
         for x in "qk":
-            codes, arrays[x + "_scales"] = arguments[x].data, arguments[x].scales.numpy()[..., 0]
-            arrays[x] = codes.numpy().view(ml_dtypes.float8_e4m3fn)
+            data, arrays[x + "_scales"] = arguments[x].data, arguments[x].scales.numpy()[..., 0]
+            arrays[x] = data.numpy().view(ml_dtypes.float8_e4m3fn)
         scores = instride.indexer_scores(**arrays)
         assert same_bits(to_torch(scores), instride.indexer_scores(**arguments))
         with pytest.raises(TypeError, match="k has dtype float8_e5m2"):
@@ -286,10 +286,10 @@ class TestE4M3:
 
     def test_what_is_refused(self, cpu):
         arguments = self.quantized(cpu, "indexer_scores")
-        plain, codes = cpu.randn(S, 128), arguments["k"].data
+        plain, data = cpu.randn(S, 128), arguments["k"].data
         for error, pattern, changes in [
-            (TypeError, "k has dtype torch.int8", {"k": codes.view(torch.int8)}),
-            (TypeError, "k has dtype torch.float8_e5m2", {"k": codes.view(torch.float8_e5m2)}),
+            (TypeError, "k has dtype torch.int8", {"k": data.view(torch.int8)}),
+            (TypeError, "k has dtype torch.float8_e5m2", {"k": data.view(torch.float8_e5m2)}),
             (TypeError, "k has dtype bfloat16", {"k": plain}),
             (ValueError, "k_scales is given", {"k_scales": plain[:, 0].float()}),
             (Unsupported, "k is in mxfp8", {"k": quantize(plain, "mxfp8")}),

@@ -83,7 +83,7 @@ class TestNanAndInfinity:
         assert_close(dk[8:], expected[8:])
 
     @pytest.mark.parametrize("name", ["q", "k", "q_scales", "k_scales"])
-    def test_nan_codes_and_scales_that_are_nan_or_negative(self, engine, name):
+    def test_e4m3_nans_and_scales_that_are_nan_or_negative(self, engine, name):
         for value in [NAN, -1.0] if "scales" in name else [E4M3_NAN, 0xFF]:
             call = scores(engine, 3, 4, 70, e4m3=True)
             x = call.arguments[name]

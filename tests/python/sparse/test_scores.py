@@ -58,12 +58,12 @@ def test_e4m3_with_fewer_scales_and_each_type_of_weights(engine, scales, side):
     assert_exact(scores(engine, 5, 24, 150, e4m3=True, whole=True, scales=scales, side=side))
 
 
-def test_e4m3_codes_from_the_least_to_the_largest(engine):
-    """One column has each code in turn, so each score is a single exact product."""
+def test_e4m3_values_from_the_least_to_the_largest(engine):
+    """One column has each bit pattern in turn, so each score is a single exact product."""
     call = scores(engine, 2, 1, 256, e4m3=True, scales=(), scale=1.0)
     q, k, weights = call.tensors().values()
     q.zero_()[:, 0, 77] = engine.ints([0x38, 0xB8])  # 1 and -1.
-    k.zero_()[:, 77] = engine.ints([code * (code & 0x7F != E4M3_NAN) for code in range(256)])
+    k.zero_()[:, 77] = engine.ints([bits * (bits & 0x7F != E4M3_NAN) for bits in range(256)])
     weights.fill_(1)
     assert_exact(call)
     typed = {"q": q.view(torch.float8_e4m3fn), "k": k.view(torch.float8_e4m3fn)}
@@ -135,7 +135,7 @@ class TestGradients:
         scores(engine, many_rows(engine), 24, 330, kind).backward().check()
 
     @pytest.mark.parametrize("deterministic", [False, True])
-    def test_a_product_of_zero_passes_no_gradient(self, engine, deterministic):
+    def test_a_dot_product_of_zero_passes_no_gradient(self, engine, deterministic):
         call = scores(engine, 6, 70, 150, "scattered", whole=True)
         dscores = engine.host_randn(6, 150).round().clamp(-2, 2)
         assert_exact(call.backward(dscores, deterministic=deterministic))

@@ -1,6 +1,6 @@
 """A short tour of the sparse kernels' paths, for running under compute-sanitizer.
 
-As in test_products_small.py, the tensors have no guard bands, so the sanitizer sees their ends.
+As in gemm/test_small.py, the tensors have no guard bands, so the sanitizer sees their ends.
 """
 
 import pytest
