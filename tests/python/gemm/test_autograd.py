@@ -1,4 +1,4 @@
-"""The products in PyTorch's autograd: what is recorded, saved and allocated, and autocast."""
+"""The GEMMs in PyTorch's autograd: what is recorded, saved and allocated, and autocast."""
 
 import gc
 import weakref

@@ -1,4 +1,4 @@
-"""Each bad call of the product family names its argument, writes nothing and harms no later one."""
+"""Each bad call of the GEMM family names its argument, writes nothing and harms no later one."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The products under torch.compile and torch.export."""
+"""The GEMMs under torch.compile and torch.export."""
 
 import pytest
 import torch

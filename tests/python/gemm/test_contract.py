@@ -1,4 +1,4 @@
-"""The seven promises of docs/contract.md, each observed on every form of the product family."""
+"""The seven promises of docs/contract.md, each observed on every form of the GEMM family."""
 
 import numpy as np
 import pytest
@@ -18,14 +18,14 @@ grouped_forms = pytest.mark.parametrize("form", GROUPED)
 some_forms = pytest.mark.parametrize("form", ["matmul", *ROUTED])
 
 
-def depth_of(form):
-    """A dense product with this depth is worth splitting."""
+def k_of(form):
+    """A dense GEMM with this K is worth splitting."""
     return 4104 if form == "matmul" else 72
 
 
 def busy_call(engine, form):
     """Has every optional tensor, and no input compact."""
-    call = Call(engine, form, SIZES, depth_of(form), 40, rest=20)
+    call = Call(engine, form, SIZES, k_of(form), 40, rest=20)
     inputs = [name for name in call.tensor_names() if name not in call.output_names]
     layouts = {name: {"pad": 8} if name in call.operands else STRIDED for name in inputs}
     return call.laid_out(**layouts | {"w1": TRANSPOSED} if "w1" in layouts else layouts)
@@ -43,7 +43,7 @@ class TestNoAllocationAndNoStagingCopy:
     @forms
     def test_a_graph_holds_only_kernels(self, gpu_engine, form):
         kernels = observers.launched_kernels(busy_call(gpu_engine, form))
-        if gpu_engine.name == "sm80":  # Some cards have no more shared memory.
+        if gpu_engine.name == "sm80":  # Some GPUs have no more shared memory.
             assert max(kernel.sharedMemBytes for kernel in kernels) <= 99 * 1024
 
     def test_the_process_does_not_grow_by_a_broadcast_operand(self):
@@ -62,9 +62,9 @@ class TestNoAllocationAndNoStagingCopy:
     def test_the_workspace_may_hold_anything(self, engine, form):
         observers.assert_workspace_may_hold_anything(busy_call(engine, form))
 
-    def test_so_may_that_of_a_product_in_parts(self, engine):
+    def test_so_may_that_of_a_gemm_with_split_k(self, engine):
         """With a 16-bit result it would need none on sm90."""
-        call = Call(engine, "matmul", SIZES, depth_of("matmul"), 40, sums=torch.float32)
+        call = Call(engine, "matmul", SIZES, k_of("matmul"), 40, sums=torch.float32)
         assert call.explain().workspace_bytes > 0
         observers.assert_workspace_may_hold_anything(call)
 
@@ -85,7 +85,7 @@ class TestNoHostRoundTrip:
     @forms
     def test_a_graph_replays_with_new_offsets_and_ids(self, engine, form):
         """On the CPU, a call with the same buffers stands for the graph."""
-        call = Call(engine, form, [1, 1, 1], depth_of(form), 40, rest=597)
+        call = Call(engine, form, [1, 1, 1], k_of(form), 40, rest=597)
         outputs, workspace = call.blank_outputs(), observers.guarded_workspace(call)
 
         def replay():
@@ -94,7 +94,7 @@ class TestNoHostRoundTrip:
         if engine.device.type == "cuda":
             replay = observers.capture(replay)[0].replay
         for sizes in ([300, 1, 299], [0, 0, 0], [0, 590, 0], [17, 130, 5]):
-            new = Call(engine, form, sizes, depth_of(form), 40, rest=600 - sum(sizes))
+            new = Call(engine, form, sizes, k_of(form), 40, rest=600 - sum(sizes))
             for name in call.arguments.keys() & call.axes.keys():
                 call.arguments[name].copy_(new.arguments[name])
             for output in outputs.values():
@@ -154,14 +154,14 @@ class TestUnusedMemoryHasNoEffect:
         call = Call(engine, form, [70, 141, 9], 67, 43, k=1)
         own = {name: call.used_by([1], name).to(engine.device) for name in call.tensor_names()}
 
-        def own_parts(results):
+        def own_results(results):
             return tuple(x.where(own[name], 0) for name, x in results._asdict().items())
 
-        expected = own_parts(call.check())
+        expected = own_results(call.check())
         for poison in POISONS:
             for name in call.arguments.keys() & own.keys() - {"offsets", "expert_ids"}:
                 call.arguments[name].masked_fill_(~own[name], poison)
-            assert same_bits(own_parts(call.run_into(**call.blank_outputs())), expected), poison
+            assert same_bits(own_results(call.run_into(**call.blank_outputs())), expected), poison
 
     @forms
     @pytest.mark.parametrize(("h", "i"), [(3, 130), (131, 5)])
@@ -251,7 +251,7 @@ class TestNoFavouriteFramework:
         calls = [busy_call(engine, form) for _ in range(4)]
         observers.assert_threads_and_streams_run_at_once(calls, 10)
 
-    def test_a_threads_first_cuda_work_may_be_a_product(self, gpu_engine):
+    def test_a_threads_first_cuda_work_may_be_a_gemm(self, gpu_engine):
         observers.assert_may_be_a_threads_first_cuda_work(busy_call(gpu_engine, "mlp"))
 
     def test_other_threads_run_while_the_cpu_engine_works(self):

@@ -1,4 +1,4 @@
-"""Inputs that have broken other libraries' products, and sizes of 0 and 1."""
+"""Inputs that have broken other libraries' GEMMs, and sizes of 0 and 1."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Tensors of the product family in any layout, and the engine that serves each."""
+"""Tensors of the GEMM family in any layout, and the engine that serves each."""
 
 import warnings
 

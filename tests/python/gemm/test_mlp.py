@@ -1,4 +1,4 @@
-"""The MLP in both directions: whole, product by product, and with routing."""
+"""The MLP in both directions: whole, GEMM by GEMM, and with routing."""
 
 import functools
 import random
@@ -134,7 +134,7 @@ def test_accumulating_into_float32_keeps_what_16_bits_would_lose(engine, form):
 @pytest.mark.parametrize(
     "options", [{}, {"activation": "swiglu_oai", "interleave": 1}, {"activation": "srelu"}], ids=str
 )
-def test_the_six_products_chained_give_the_mlp(engine, options):
+def test_the_six_gemms_chained_give_the_mlp(engine, options):
     forward = Call(engine, "mlp", SIZES, 136, 72, rest=9, **options)
     backward = Call(engine, "mlp_backward", SIZES, 136, 72, rest=9, **options)
     x, w1, w2, b1, b2, probs, offsets = (

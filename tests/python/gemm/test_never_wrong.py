@@ -1,4 +1,4 @@
-"""Products that are right or NaN: sums that cancel, float16's range, and numbers that are not."""
+"""GEMMs that are right or NaN: sums that cancel, float16's range, and numbers that are not."""
 
 import pytest
 import torch
@@ -17,8 +17,8 @@ def on(engine, dtype, *tensors):
     return [embed(x.to(engine.device, dtype), align=8) for x in tensors]
 
 
-def factors(engine, dtype, m, k, n):
-    """Every element of their product is LARGE + 1."""
+def operands(engine, dtype, m, k, n):
+    """Every element of their GEMM is LARGE + 1."""
     a, b = torch.zeros(m, k), torch.ones(k, n)
     a[:, 0], a[:, 1], b[2] = LARGE, 1, 448
     return on(engine, dtype, a, b)
@@ -38,7 +38,7 @@ class TestSumsAreRoundedOnce:
 
     @exact_precisions
     def test_a_bias_under_probs(self, engine, dtype, precision):
-        a, b = factors(engine, dtype, 300, 128, 264)
+        a, b = operands(engine, dtype, 300, 128, 264)
         out = instride.grouped_matmul(
             a, b[None], engine.ints([300]), bias=full(engine, dtype, -LARGE / 2, 1, 264),
             probs=full(engine, dtype, 2, 300), precision=precision, engine=engine.name,
@@ -50,12 +50,12 @@ class TestSumsAreRoundedOnce:
     def test_beta(self, engine, dtype, precision, m, k, n):
         """A GPU splits the last along K."""
         out = full(engine, dtype, LARGE / 2, m, n)
-        a, b = factors(engine, dtype, m, k, n)
+        a, b = operands(engine, dtype, m, k, n)
         instride.matmul(a, b, out=out, beta=-2, precision=precision, engine=engine.name)
         assert (out == 1).all()
 
     def test_a_weight_gradient_and_its_bias_gradient_that_are_added_to(self, engine, dtype):
-        dy, x = factors(engine, dtype, 136, 72, 264)
+        dy, x = operands(engine, dtype, 136, 72, 264)
         x[2] = 1
         out, dbias = full(engine, dtype, -LARGE, 1, 264, 136), full(engine, dtype, -LARGE, 1, 136)
         options = {"out": out, "dbias": dbias, "beta": 1, "engine": engine.name}
@@ -65,7 +65,7 @@ class TestSumsAreRoundedOnce:
     @exact_precisions
     @pytest.mark.parametrize("interleave", [None, 1, 3])
     def test_the_first_bias(self, engine, dtype, precision, interleave):
-        x, w1 = factors(engine, dtype, 300, 128, 288)
+        x, w1 = operands(engine, dtype, 300, 128, 288)
         c = full(engine, dtype, NAN, 300, 288)
         out = instride.grouped_glu(
             x, w1[None], engine.ints([300]), b1=full(engine, dtype, -LARGE, 1, 288), c=c,

@@ -1,4 +1,4 @@
-"""The products on NumPy arrays."""
+"""The GEMMs on NumPy arrays."""
 
 import ml_dtypes
 import numpy as np
@@ -100,7 +100,7 @@ def test_a_training_step(dtype, routed):
     judge(results, backward, dout, x, w1, w2, c=c, **rest)
 
 
-def test_the_six_products_one_by_one_make_the_mlp():
+def test_the_six_gemms_one_by_one_make_the_mlp():
     x, w1, w2 = layer(np.float32)
     probs, dout = randn(M), randn(H, M).T
     c, again = np.empty((M, 2 * N), np.float32), np.empty((M, N), np.float32)

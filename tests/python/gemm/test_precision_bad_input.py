@@ -1,4 +1,4 @@
-"""Each bad quantised factor, precision or copy is named, and the call writes nothing."""
+"""Each bad quantised operand, precision or copy is named, and the call writes nothing."""
 
 import copy
 
@@ -38,7 +38,7 @@ def test_a_bad_precision(cpu, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_factor_with_a_wrong_shape_or_buffer(cpu, form):
+def test_each_operand_with_a_wrong_shape_or_buffer(cpu, form):
     trial = trial_of(cpu, form, without="all")
     names = [n for n in trial.call.operands if n != "dout" or form == "glu_backward"]
     for name in names:
@@ -71,7 +71,7 @@ def test_an_output_that_overlaps_a_buffer(cpu, part):
     assert trial.did_no_harm()
 
 
-def test_offsets_that_a_factor_may_not_have(cpu):
+def test_offsets_that_an_operand_may_not_have(cpu):
     trial = trial_of(cpu, "weight_gradient", a="mxfp8", w="mxfp8", without="all")
     offsets, a = trial.good["offsets"], trial.good["a"]
     other = with_members(a, offsets=offsets.clone())

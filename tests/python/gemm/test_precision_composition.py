@@ -1,4 +1,4 @@
-"""`precision`, which has the bits of `quantize` and single products, and `QuantizedWeight`."""
+"""`precision`, which has the bits of `quantize` and single GEMMs, and `QuantizedWeight`."""
 
 import pytest
 import torch
@@ -45,7 +45,7 @@ def test_each_activation_and_interleave(engine, form, precision, activation, int
 @layers
 @trained
 def test_any_layout_of_the_inputs_gives_the_same_bits(engine, form, precision):
-    """The products read copies, so sm90 serves these too."""
+    """The GEMMs read copies, so sm90 serves these too."""
     call = ScaledCall(engine, form, SIZES, 136, 72, rest=9, precision=precision)
     expected = call.check()
     for layout in (TRANSPOSED, STRIDED):
@@ -88,7 +88,7 @@ def test_the_second_bias_meets_the_16_bit_gradient(engine, precision):
     ],
     ids=str,
 )
-def test_a_factor_that_is_already_quantised_stays_as_it_is(engine, form, precision, kinds):
+def test_an_operand_that_is_already_quantised_stays_as_it_is(engine, form, precision, kinds):
     ScaledCall(engine, form, SIZES, 160, 72, rest=9, precision=precision, **kinds).check()
 
 
@@ -106,7 +106,7 @@ NOISE = {"mxfp8": 0.027, "fp8_block": 0.026, "mxfp8_e5m2": 0.053, "mxfp4": 0.115
 
 @pytest.mark.parametrize(("form", "precision"), [pair for pair in SERVED if pair[0] in LAYERS])
 def test_results_differ_from_float64_by_the_noise_of_the_format(engine, form, precision):
-    """Independent noise adds in squares. A result has that of 2 factors, or of up to about 6."""
+    """Independent noise adds in squares. A result has that of 2 operands, or of up to about 6."""
     call = ScaledCall(engine, form, [130, 70], 256, 128, without="all", precision=precision)
     arguments = {n: x.cpu() if torch.is_tensor(x) else x for n, x in call.arguments.items()}
     exact = product(call.function, dtype=torch.float64, **arguments)

@@ -1,4 +1,4 @@
-"""The promises of docs/contract.md, observed on products of quantised factors."""
+"""The promises of docs/contract.md, observed on GEMMs of quantised operands."""
 
 import warnings
 
@@ -32,7 +32,7 @@ fastest = pytest.mark.parametrize("engine", engines("cpu", "sm90"), indirect=Tru
 
 def busy_call(engine, name, sizes=SIZES, rest=20):
     form, options = CALLS[name]
-    h = 4096 if form == "matmul" else 136  # A GPU splits this depth.
+    h = 4096 if form == "matmul" else 136  # A GPU splits this K.
     without = "all" if form == "weight_gradient" else ()
     return ScaledCall(engine, form, sizes, h, 72, rest=rest, without=without, **options)
 
@@ -51,12 +51,12 @@ def test_a_call_is_only_kernels_and_never_waits(gpu_engine, name):
     observers.assert_device_allocator_sees_only_workspace(call)
     observers.assert_sync_debug_mode_finds_nothing(call)
     kernels = observers.launched_kernels(call)
-    if gpu_engine.name == "sm80":  # Some cards have no more shared memory.
+    if gpu_engine.name == "sm80":  # Some GPUs have no more shared memory.
         assert max(kernel.sharedMemBytes for kernel in kernels) <= 99 * 1024
 
 
 @pytest.mark.parametrize("b", ["mxfp8", "nvfp4", "q6_k"])
-def test_no_expanded_copy_goes_to_the_workspace(engine, b):
+def test_no_dequantised_copy_goes_to_the_workspace(engine, b):
     call = matmul(engine, 2, 512, 256, None, b)
     plain = call.explain(b=torch.empty(512, 256, dtype=call.dtype, device=engine.device))
     assert call.explain().workspace_bytes < plain.workspace_bytes + 512 * 256

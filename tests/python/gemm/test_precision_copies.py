@@ -1,4 +1,4 @@
-"""The quantised copies that the two activating products write beside their results."""
+"""The quantised copies that the two activating GEMMs write beside their results."""
 
 import pytest
 import torch
@@ -78,7 +78,7 @@ def test_each_arrangement_of_c(engine, form, format, interleave, i):
 @forms
 @pytest.mark.parametrize("format", ["mxfp8", "fp8_block"])
 @pytest.mark.parametrize("weights", [None, "mxfp4"], ids=["16-bit", "mxfp4"])
-def test_copies_of_a_product_in_another_format(engine, form, format, weights):
+def test_copies_of_a_gemm_in_another_format(engine, form, format, weights):
     kinds = {"w1" if form == "glu" else "w2": weights}
     check_copies(activating(engine, form, 128, **kinds), format)
 

@@ -1,4 +1,4 @@
-"""Products of quantised factors, one feature at a time. Run these first after a change."""
+"""GEMMs of quantised operands, one feature at a time. Run these first after a change."""
 
 import pytest
 import torch
@@ -36,7 +36,7 @@ def test_each_format_in_each_type(engine, dtype, a, b):
     "fp8_block*fp8_block-squares-stored_across",
     "fp8_block-stored_across*fp8_block-squares",
 )
-def test_data_stored_across_the_depth(engine, a, b):
+def test_data_stored_across_k(engine, a, b):
     matmul(engine, 72, 256, 256, a, b, **exact_if_possible(a, b)).check()
 
 
@@ -53,7 +53,7 @@ def test_groups_of_rows(engine, a, b):
 
 @pytest.mark.parametrize("format", EIGHT_BIT)
 @pytest.mark.parametrize("sizes", [[256], [128, 384], [70, 201]], ids=str)
-def test_groups_of_depth(engine, format, sizes):
+def test_groups_along_k(engine, format, sizes):
     options = {"a": format, "w": format, **exact_if_possible()}
     ScaledCall(engine, "weight_gradient", sizes, 128, 256, **options).check()
 

@@ -1,4 +1,4 @@
-"""Products of quantised factors as Python sees them: types, weights, autograd and tracing."""
+"""GEMMs of quantised operands as Python sees them: types, weights, autograd and tracing."""
 
 import copy
 import gc
@@ -70,7 +70,7 @@ class TestTypes:
             (torch.float32, torch.float32, None),
         ],
     )
-    def test_with_no_plain_factor(self, engine, a, b, expected):
+    def test_with_no_plain_operand(self, engine, a, b, expected):
         a = quantize(engine.randn(8, 64).to(a), "mxfp8")
         b = quantize(engine.randn(16, 64).to(b), "mxfp8").T
         expected = expected or (torch.float32 if engine.name == "cpu" else torch.bfloat16)
@@ -79,7 +79,7 @@ class TestTypes:
         )
         assert instride.matmul(a, b).dtype == compiled(a, b).dtype == expected
 
-    def test_a_plain_factor_decides(self, cpu):
+    def test_a_plain_operand_decides(self, cpu):
         x, q = cpu.randn(64, 64, dtype=torch.float16), quantize(cpu.randn(64, 64), "mxfp8")
         assert instride.matmul(x, q).dtype == instride.matmul(q, x).dtype == torch.float16
         assert instride.matmul(q, x, out_dtype=torch.float32).dtype == torch.float32

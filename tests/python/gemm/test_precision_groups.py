@@ -1,4 +1,4 @@
-"""Groups of rows and of depth with quantised factors: ragged, empty, and beside poison.
+"""Groups of rows and of K with quantised operands: ragged, empty, and beside poison.
 
 Every call has NaN in the codes and scales of its empty groups and unused rows, and 0xFF in every
 byte that stands for nothing.
@@ -9,7 +9,7 @@ import torch
 
 from support.harness import INF, NAN, Engine, same_bits
 from support.observers import INT32_MAX
-from support.precision import EIGHT_BIT, MADE, SAME, WEIGHTS, ScaledCall, depth_for, pairs
+from support.precision import EIGHT_BIT, MADE, SAME, WEIGHTS, ScaledCall, k_for, pairs
 
 RAGGED = [70, 0, 133, 1, 0, 300, 31, 33]
 TRAINED = ["mxfp8", "fp8_block"]
@@ -17,7 +17,7 @@ TRAINED = ["mxfp8", "fp8_block"]
 
 @pairs(*WEIGHTS, *SAME, "mxfp8-packed*mxfp8-packed-stored_across", "nvfp4-flat*nvfp4-flat")
 def test_ragged_groups_of_rows(engine, a, b):
-    ScaledCall(engine, "grouped_matmul", RAGGED, depth_for(b, 200), 139, rest=50, a=a, w=b).check()
+    ScaledCall(engine, "grouped_matmul", RAGGED, k_for(b, 200), 139, rest=50, a=a, w=b).check()
 
 
 @pairs("mxfp4", "q4_k", "mxfp8*mxfp8", "fp8_block*fp8_block-squares")
@@ -33,14 +33,14 @@ def test_a_few_rows_in_each_group_as_in_decoding(engine, a, b):
     "mxfp8-packed*fp8_block",
 )
 @pytest.mark.parametrize("sums", [None, torch.float32], ids=["narrow", "float32"])
-def test_ragged_groups_of_depth(engine, a, b, sums):
+def test_ragged_groups_along_k(engine, a, b, sums):
     options = {"dtype": torch.float16, "alpha": 0.3, "beta": 1} if sums else {}
     options |= {"sums": sums, "without": "all", "a": a, "w": b}
     ScaledCall(engine, "weight_gradient", RAGGED, 139, 200, rest=50, **options).check()
 
 
 @pytest.mark.parametrize("format", TRAINED)
-def test_groups_of_every_depth(engine, format):
+def test_groups_of_every_k(engine, format):
     sizes, options = [*range(36), 63, 64, 65, 127, 128, 129], {"whole": True, "without": "all"}
     ScaledCall(engine, "weight_gradient", sizes, 24, 40, a=format, w=format, **options).check()
 
@@ -57,7 +57,7 @@ def test_groups_of_every_depth(engine, format):
         ("fp8_block-squares", "fp8_block-ungrouped"),
     ],
 )
-def test_any_factors_may_be_split_by_depth(any_layout_engine, a, w):
+def test_any_operands_may_be_grouped_along_k(any_layout_engine, a, w):
     options = {"a": a, "w": w, "without": "all" if w else ()}
     ScaledCall(any_layout_engine, "weight_gradient", RAGGED, 67, 139, rest=50, **options).check()
 
@@ -81,14 +81,14 @@ def test_with_a_precision_poison_in_the_other_groups(engine, form, precision):
     call = ScaledCall(engine, form, [70, 141, 9], 136, 72, k=1, precision=precision)
     own = {name: call.used_by([1], name).to(engine.device) for name in call.tensor_names()}
 
-    def own_parts(results):
+    def own_results(results):
         return tuple(x.where(own[name], 0) for name, x in results._asdict().items())
 
-    expected = own_parts(call.check())
+    expected = own_results(call.check())
     for poison in (NAN, INF, 6e4):
         for name in call.arguments.keys() & own.keys() - {"offsets", "expert_ids"}:
             call.arguments[name].masked_fill_(~own[name], poison)
-        assert same_bits(own_parts(call.run_into(**call.blank_outputs())), expected), poison
+        assert same_bits(own_results(call.run_into(**call.blank_outputs())), expected), poison
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_results_are_nan_from_the_first_bad_offset_on(engine, form, precision):
 
 
 @pytest.mark.parametrize("kind", ["mxfp8", "mxfp8-flat", "fp8_block"])
-def test_a_bad_offset_of_a_quantised_factor(engine, kind):
+def test_a_bad_offset_of_a_quantised_operand(engine, kind):
     options = {"a": kind, "w": kind, "without": "all"}
     call = ScaledCall(engine, "weight_gradient", [0, 150, 0, 150], 72, 40, **options)
     expected = call.check().out

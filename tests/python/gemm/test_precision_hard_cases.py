@@ -1,4 +1,4 @@
-"""Inputs that have broken other libraries' products of quantised factors, and sizes of 0 and 1."""
+"""Inputs that have broken other libraries' GEMMs of quantised operands, and sizes of 0 and 1."""
 
 import pytest
 import torch
@@ -83,11 +83,11 @@ def test_small_inputs_keep_their_relative_accuracy(engine, dtype, form, precisio
 
 @pytest.mark.parametrize("precision", MADE)
 def test_precision_may_quantise_the_activations_alone(engine, precision):
-    factors = dict.fromkeys(("x", "w1", "w2"), precision)
-    ScaledCall(engine, "mlp", [70, 0, 33], 128, 64, precision=precision, **factors).check()
+    operands = dict.fromkeys(("x", "w1", "w2"), precision)
+    ScaledCall(engine, "mlp", [70, 0, 33], 128, 64, precision=precision, **operands).check()
 
 
-def test_a_first_factor_in_gguf_with_no_depth_gives_zeros(engine):
+def test_a_first_operand_in_gguf_with_no_k_gives_zeros(engine):
     call = matmul(engine, 4, 0, 8, "q8_0", "mxfp8")
     if engine.name == "sm90":
         assert call.explain(engine=None).engine == "sm80"

@@ -1,4 +1,4 @@
-"""Quantised factors in any layout, and the options of a product."""
+"""Quantised operands in any layout, and the options of a GEMM."""
 
 import pytest
 import torch
@@ -11,9 +11,9 @@ from support.precision import (
     SAME,
     WEIGHTS,
     ScaledCall,
-    depth_for,
     exact_if_possible,
     format_of,
+    k_for,
     matmul,
     pairs,
     shapes,
@@ -71,8 +71,8 @@ def test_data_in_any_strides_give_the_same_bits(any_layout_engine, a, b):
 @pytest.mark.parametrize("format", [*MADE, "q8_0", "q5_k"])
 @pytest.mark.parametrize("side", "ab")
 @pytest.mark.parametrize("words", ["blocks_across", "blocks_across-stored_across"])
-def test_blocks_across_the_depth(any_layout_engine, format, side, words):
-    kind, size = f"{format}-{words}", depth_for(format, 141)
+def test_blocks_across_k(any_layout_engine, format, side, words):
+    kind, size = f"{format}-{words}", k_for(format, 141)
     ScaledCall(any_layout_engine, "matmul", [size], 75, size, **{side: kind}).check()
 
 
@@ -97,7 +97,7 @@ def test_alpha_beta_and_any_layout_of_out(engine, a, b, sums):
 
 @pairs(*MAIN, "nvfp4*nvfp4")
 def test_a_bias_is_not_scaled(engine, a, b):
-    k = depth_for(b, 136)
+    k = k_for(b, 136)
     ScaledCall(engine, "grouped_matmul", [70, 0, 9], k, 139, rest=5, a=a, w=b, alpha=2).check()
 
 

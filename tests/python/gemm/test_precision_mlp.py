@@ -1,25 +1,25 @@
-"""The MLP with factors that are already quantised, and no `precision`."""
+"""The MLP with operands that are already quantised, and no `precision`."""
 
 import pytest
 import torch
 
 from support.gemm import ACTIVATIONS
-from support.precision import SAME, WEIGHTS, ScaledCall, depth_for, pairs
+from support.precision import SAME, WEIGHTS, ScaledCall, k_for, pairs
 
 SIZES = [70, 0, 133, 1]
 FP8 = "fp8_block*fp8_block-squares"
 
 
-def first_product(engine, form, a, b, i, **options):
+def first_gemm(engine, form, a, b, i, **options):
     kinds = {"x": a, "w1": b} if form == "glu" else {"dout": a, "w2": b}
-    return ScaledCall(engine, form, SIZES, depth_for(b, 136), i, rest=9, **kinds, **options)
+    return ScaledCall(engine, form, SIZES, k_for(b, 136), i, rest=9, **kinds, **options)
 
 
 @pytest.mark.parametrize("form", ["mlp", "moe"])
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_weights_alone_in_each_format(engine, form, kind):
     dtype = torch.float16 if WEIGHTS.index(kind) % 2 == (form == "moe") else torch.bfloat16
-    h, i = depth_for(kind, 136), depth_for(kind, 72)
+    h, i = k_for(kind, 136), k_for(kind, 72)
     ScaledCall(engine, form, SIZES, h, i, rest=9, dtype=dtype, w1=kind, w2=kind).check()
 
 
@@ -40,7 +40,7 @@ def test_backward_reads_the_weights_that_forward_did(any_layout_engine, form, ki
 @pairs("mxfp4", "nvfp4*nvfp4", FP8)
 def test_each_activation(engine, form, activation, a, b):
     without = ["b2"] if a else []
-    first_product(engine, form, a, b, 139, activation=activation, without=without).check()
+    first_gemm(engine, form, a, b, 139, activation=activation, without=without).check()
 
 
 @pairs("mxfp4", "q4_k", "mxfp8-packed", "mxfp8*mxfp8-stored_across", FP8)
@@ -49,13 +49,13 @@ def test_each_activation(engine, form, activation, a, b):
 )
 def test_each_arrangement_of_gate_and_up(engine, a, b, interleave, i):
     """The up half of a tile starts inside a square, or a packed tile of scales."""
-    first_product(engine, "glu", a, b, i, interleave=interleave).check()
+    first_gemm(engine, "glu", a, b, i, interleave=interleave).check()
 
 
 @pairs("mxfp4", FP8)
 @pytest.mark.parametrize(("interleave", "i"), [(1, 139), (3, 141), (32, 160)])
 def test_each_arrangement_backward(engine, a, b, interleave, i):
-    first_product(engine, "glu_backward", a, b, i, interleave=interleave, without=["b2"]).check()
+    first_gemm(engine, "glu_backward", a, b, i, interleave=interleave, without=["b2"]).check()
 
 
 @pairs(*SAME)

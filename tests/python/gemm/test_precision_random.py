@@ -1,4 +1,4 @@
-"""Products of random kinds of factor, or in a random precision, on random sizes and options."""
+"""GEMMs of random kinds of operand, or in a random precision, on random sizes and options."""
 
 import random
 

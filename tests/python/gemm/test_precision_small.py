@@ -1,4 +1,4 @@
-"""A short tour of the paths that quantised factors take, for running under compute-sanitizer.
+"""A short tour of the paths that quantised operands take, for running under compute-sanitizer.
 
 With PYTORCH_NO_CUDA_MEMORY_CACHING=1 each tensor is an allocation of its own. These have no guard
 bands, so the sanitizer sees their ends.
@@ -9,7 +9,7 @@ import torch
 
 from gemm.test_precision_copies import check_copies
 from support.gemm import TRANSPOSED
-from support.precision import SAME, WEIGHTS, ScaledCall, depth_for, matmul, pairs
+from support.precision import SAME, WEIGHTS, ScaledCall, k_for, matmul, pairs
 
 pytestmark = pytest.mark.small
 SIZES = [150, 0, 17, 1]
@@ -29,7 +29,7 @@ def tight(*arguments, **options):
     "mxfp8-packed-stored_across*mxfp8_e5m2-packed-stored_across",
     "fp8_block-stored_across*fp8_block-scales_strided",
 )
-def test_each_kind_of_factor(engine, a, b):
+def test_each_kind_of_operand(engine, a, b):
     dtype = torch.float16 if len(b) % 2 else torch.bfloat16
     matmul(engine, 67, 330, 131, a, b, dtype=dtype, guard=0).check()
 
@@ -40,14 +40,14 @@ def test_compact_rows_of_odd_length(any_layout_engine, a, b):
 
 
 @pairs("q4_k", "nvfp4", FP8)
-def test_a_split_depth_and_no_depth(engine, a, b):
+def test_split_k_and_no_k(engine, a, b):
     call = matmul(engine, 9, 2050, 40, a, b, sums=torch.float32, beta=1, guard=0)
     (call if a else call.laid_out(a=TRANSPOSED)).check()
     matmul(engine, 9, 0, 40, a, b, guard=0).check()
 
 
 @pytest.mark.parametrize("kind", ["mxfp8", "mxfp8-flat", "fp8_block"])
-def test_groups_of_depth(engine, kind):
+def test_groups_along_k(engine, kind):
     tight(engine, "weight_gradient", SIZES, 67, 131, rest=5, a=kind, w=kind, without="all").check()
 
 
@@ -56,7 +56,7 @@ def test_groups_of_depth(engine, kind):
     [("moe", "mxfp4", 1), ("mlp", "q8_0", None), ("moe_backward", "mxfp8-stored_across", 8)],
 )
 def test_weights_alone(engine, form, kind, interleave):
-    h, i = depth_for(kind, 72), depth_for(kind, 40)
+    h, i = k_for(kind, 72), k_for(kind, 40)
     tight(engine, form, SIZES, h, i, rest=5, w1=kind, w2=kind, interleave=interleave).check()
 
 

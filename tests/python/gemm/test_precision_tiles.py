@@ -1,4 +1,4 @@
-"""Sizes at the edges of the blocks and of the engines' tiles, with quantised factors."""
+"""Sizes at the edges of the blocks and of the engines' tiles, with quantised operands."""
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ from support.precision import (
     SAME,
     WEIGHTS,
     ScaledCall,
-    depth_for,
     exact_if_possible,
+    k_for,
     matmul,
     pairs,
     shapes,
@@ -35,7 +35,7 @@ def test_partial_blocks_and_steps(engine, a, b, k):
 
 @pairs("mxfp8", "mxfp8*mxfp8_e5m2", FP8, "mxfp4", "nvfp4*nvfp4")
 @pytest.mark.parametrize("k", [1, 129], ids="k{}".format)
-def test_odd_depths(engine, a, b, k):
+def test_odd_k(engine, a, b, k):
     """The spare half byte of a 4-bit line holds 0xF. sm90 leaves such lines to sm80."""
     call = matmul(engine, 37, k, 139, a, b, sums=torch.float32, **exact_if_possible())
     if engine.name == "sm90" and "fp4" in b:
@@ -47,7 +47,7 @@ def test_odd_depths(engine, a, b, k):
 @pairs(*WEIGHTS[5:])
 @pytest.mark.parametrize("blocks", [0, 1, 3, 9], ids="blocks{}".format)
 def test_any_number_of_gguf_blocks(engine, a, b, blocks):
-    matmul(engine, 37, blocks * depth_for(b, 1), 139, a, b).check()
+    matmul(engine, 37, blocks * k_for(b, 1), 139, a, b).check()
 
 
 @pairs(*MAIN, ACROSS)
@@ -61,13 +61,13 @@ def test_odd_and_even_numbers_of_column_tiles(engine, a, b, n):
 def test_groups_of_every_height(engine, a, b, short):
     sizes = [height - short for height in [*HEIGHTS, 272, 300]]
     options = {"rest": short, "a": a, "w": b, **exact_if_possible(b)}
-    ScaledCall(engine, "grouped_matmul", sizes, depth_for(b, 136), 40, **options).check()
+    ScaledCall(engine, "grouped_matmul", sizes, k_for(b, 136), 40, **options).check()
 
 
 @pairs("mxfp4", "mxfp8*mxfp8", FP8)
 @pytest.mark.parametrize("height", HEIGHTS[1::2], ids="rows{}".format)
 def test_tiles_of_every_height(engine, a, b, height):
-    """Each group is one tile, since they fill a Hopper card once and shorter tiles would not."""
+    """Each group is one tile, since they fill a Hopper GPU once and shorter tiles would not."""
     height -= 8 * (a is None and height % 32 == 0 and height < 256)
     sizes = [height - g % 8 for g in range(sized(engine, gpu=56, cpu=2))]
     options = {"sums": torch.float32 if height % 48 else None, **exact_if_possible()}
@@ -76,7 +76,7 @@ def test_tiles_of_every_height(engine, a, b, height):
 
 @pytest.mark.parametrize("m", [1, 63, 127, 190, 256, 300], ids="m{}".format)
 @pytest.mark.parametrize("format", ["mxfp8", "fp8_block"])
-def test_wide_results_of_factors_stored_across_the_depth(engine, format, m):
+def test_wide_results_of_operands_stored_across_k(engine, format, m):
     """They are wide, so that tall tiles are worth taking."""
     n, options = sized(engine, gpu=128 * 131 - 8, cpu=40), exact_if_possible()
     ScaledCall(engine, "weight_gradient", [40], m, n, a=format, w=format, **options).check()
@@ -85,8 +85,8 @@ def test_wide_results_of_factors_stored_across_the_depth(engine, format, m):
 
 @pairs(*MAIN, "nvfp4*nvfp4", "q8_0", "mxfp4-packed-stored_across")
 @shapes((1, 8200, 130), (16, 4096, 264), (70, 3010, 40))
-def test_few_rows_and_a_long_depth(engine, a, b, m, k, n):
-    """A GPU splits the depth."""
+def test_few_rows_and_a_long_k(engine, a, b, m, k, n):
+    """A GPU splits K."""
     options = {"sums": torch.float32, "alpha": 0.5, "beta": -2} if m == 16 else {}
     matmul(engine, m, k, n, a, b, **options, **exact_if_possible(b)).check()
 

@@ -1,4 +1,4 @@
-"""Every code and every scale, read through a product with the identity matrix."""
+"""Every code and every scale, read through a GEMM with the identity matrix."""
 
 import pytest
 import torch
@@ -7,27 +7,27 @@ import instride
 from instride._reference import gguf
 from instride._reference.formats import COLUMNS, FORMATS, ROWS
 from support.harness import NAN
-from support.precision import GGUF, MADE, Factor, gguf_values
+from support.precision import GGUF, MADE, Operand, gguf_values
 
 MX = ["mxfp8", "mxfp8_e5m2", "mxfp4"]
 sides = pytest.mark.parametrize("side", ["a", "b", "b-stored_across"])
 
 
 def read(engine, buffers, format, side, dtype):
-    """The values of buffers whose lines are rows, as that side of a product reads them."""
+    """The values of buffers whose lines are rows, as that side of a GEMM reads them."""
     name, *words = side.split("-")
-    factor = Factor("-".join([format, *words]), ROWS)
-    length = Factor(format, ROWS).values(buffers, None).shape[1]
-    q = factor.wrap(engine, buffers, length, dtype)
+    operand = Operand("-".join([format, *words]), ROWS)
+    length = Operand(format, ROWS).values(buffers, None).shape[1]
+    q = operand.wrap(engine, buffers, length, dtype)
     identity = torch.eye(length, dtype=dtype)
     options = {"out_dtype": torch.float32, "engine": engine.name}
     if name == "b":
         return instride.matmul(identity.to(engine.device), q.T, **options).T.cpu()
-    # sm90 needs a quantised b, and two factors in fp8_block take its FP8 kernel.
+    # sm90 needs a quantised b, and two operands in fp8_block take its FP8 kernel.
     partner = "fp8_block" if format == "fp8_block" else "mxfp8"
     ones = {"data": identity.to(torch.float8_e4m3fn).view(torch.uint8)}
     ones["scales"] = unit_scales(partner, length, length)
-    identity = Factor(partner, COLUMNS).wrap(engine, turned(ones), length, dtype)
+    identity = Operand(partner, COLUMNS).wrap(engine, turned(ones), length, dtype)
     return instride.matmul(q, identity, **options).cpu()
 
 
@@ -54,7 +54,7 @@ def every_code_under(format, scales, dtype):
     count = 16 if FORMATS[format].element.per_byte == 2 else 256
     codes = ((torch.arange(256) + torch.arange(len(scales))[:, None]) % count).byte()
     scales = scales[:, None].repeat(1, 256 // FORMATS[format].block)
-    values = Factor(format, ROWS).values(buffers_of(format, codes, scales), None)
+    values = Operand(format, ROWS).values(buffers_of(format, codes, scales), None)
     return buffers_of(format, codes * values.to(dtype).isfinite(), scales)
 
 
@@ -76,7 +76,7 @@ def assert_reads(result, values, dtype, exactly):
 
 def check_codes(engine, format, scales, side, dtype):
     buffers = every_code_under(format, scales, dtype)
-    values = Factor(format, ROWS).values(buffers, None)
+    values = Operand(format, ROWS).values(buffers, None)
     assert values.any(1).float().mean() > 0.5
     assert_reads(read(engine, buffers, format, side, dtype), values, dtype, format in MX)
 
@@ -128,7 +128,7 @@ def test_nan_and_infinity_reach_their_own_line_alone(engine, dtype, side, format
     expected = read(engine, buffers, format, side, dtype)
     buffers[part][17, 1] = bits
     result = read(engine, buffers, format, side, dtype)
-    values = Factor(format, ROWS).values(buffers, None)
+    values = Operand(format, ROWS).values(buffers, None)
     special = ~values.isfinite()
     torch.testing.assert_close(result[special], values[special], equal_nan=True)
     others = torch.arange(40) != 17

@@ -1,4 +1,4 @@
-"""The product family on random sizes, groups, strides and options."""
+"""The GEMM family on random sizes, groups, strides and options."""
 
 import itertools
 import random

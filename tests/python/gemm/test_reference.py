@@ -1,4 +1,4 @@
-"""The product family's plain formulas and its accuracy rule, by which its other tests judge."""
+"""The GEMM family's plain formulas and its accuracy rule, by which its other tests judge."""
 
 import math
 
@@ -68,12 +68,12 @@ def test_both_forms_of_grouped_matmul_agree_with_slices():
     options = {"probs": probs, "alpha": 2, "beta": 3, "dtype": x.dtype}
     offsets = torch.tensor([20, 20, 45, 47])
     by_rows = product(instride.grouped_matmul, x, w, offsets, out=dout, bias=bias, **options)
-    by_depth = product(instride.grouped_matmul, x.T, dout, offsets, out=w, dbias=bias, **options)
+    k_grouped = product(instride.grouped_matmul, x.T, dout, offsets, out=w, dbias=bias, **options)
     for g, rows in enumerate([slice(20), slice(0), slice(20, 45), slice(45, 47)]):
         expected = 2 * x[rows] @ w[g] + 3 * dout[rows] + probs[rows, None] * bias[g]
         torch.testing.assert_close(by_rows["out"][rows], expected)
-        torch.testing.assert_close(by_depth["out"][g], 2 * x[rows].T @ dout[rows] + 3 * w[g])
-        torch.testing.assert_close(by_depth["dbias"][g], probs[rows] @ dout[rows] + 3 * bias[g])
+        torch.testing.assert_close(k_grouped["out"][g], 2 * x[rows].T @ dout[rows] + 3 * w[g])
+        torch.testing.assert_close(k_grouped["dbias"][g], probs[rows] @ dout[rows] + 3 * bias[g])
     assert not by_rows["out"][47:].any()
 
 
@@ -106,7 +106,7 @@ def test_a_sum_that_cancels_may_keep_float32_noise_and_no_more():
         check_product({"out": torch.tensor([[1e-6]])}, instride.matmul, a, b)
 
 
-def test_the_baseline_rounds_the_values_of_a_quantised_factor():
+def test_the_baseline_rounds_the_values_of_a_quantised_operand():
     torch.manual_seed(0)
     a, b = torch.randn(1, 300).bfloat16(), torch.randn(300, 1)
     b -= a.T * (a.float() @ b) / a.float().square().sum()  # The sum cancels.

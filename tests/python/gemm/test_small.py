@@ -1,4 +1,4 @@
-"""A short tour of the product kernels' paths, for running under compute-sanitizer.
+"""A short tour of the GEMM kernels' paths, for running under compute-sanitizer.
 
 With PYTORCH_NO_CUDA_MEMORY_CACHING=1 each tensor is an allocation of its own. These have no guard
 bands, so the sanitizer sees their ends. They are small enough to be judged on the CPU.
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from support.gemm import FORMS, GROUPED, STRIDED, TRANSPOSED, Call
+from support.kernels import running
 
 pytestmark = pytest.mark.small
 forms = pytest.mark.parametrize("form", FORMS)
@@ -56,11 +57,20 @@ def test_adding_to_outputs(engine, sums):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k"),
-    [(37, 139, 577), (70, 67, 2100), (60, 8500, 72), (1000, 1101, 8), (3, 17_001, 72)],
-    ids=["4 parts", "8 parts", "wide tiles", "large tiles", "persistent"],
-)
-def test_each_kernel_of_a_dense_product(engine, m, n, k):
+    "names",
+    ["gemm_small tile_64x64 split_k_cluster_4", "gemm_small tile_128x64 split_k_cluster_8",
+     "gemm_small tile_64x128", "gemm_small tile_128x128", "gemm_small split_k_reduce",
+     "gemm_16bit", "gemm_16bit split_k_reduce"],
+)  # fmt: skip
+def test_each_kernel_of_a_dense_gemm(sm90, names):
+    call = tight(sm90, "matmul", [133], 577, 139)
+    with running(call, *names.split()):
+        call.check()
+        call.laid_out(a=TRANSPOSED, b=TRANSPOSED, out=TRANSPOSED).check()
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(37, 139, 577), (70, 67, 2100), (3, 17_001, 72)])
+def test_dense_gemms_in_both_orders(engine, m, n, k):
     call = tight(engine, "matmul", [m], k, n)
     call.check()
     call.laid_out(a=TRANSPOSED, b=TRANSPOSED, out=TRANSPOSED).check()
@@ -87,6 +97,6 @@ def test_the_tallest_tiles(engine):
 
 
 @pytest.mark.parametrize("form", ["grouped_matmul", "mlp_backward", "moe_backward"])
-def test_no_rows_and_no_depth(engine, form):
+def test_no_rows_and_no_k(engine, form):
     tight(engine, form, [0, 0], 40, 24).check()
     tight(engine, form, [5, 3], 0, 24).check()

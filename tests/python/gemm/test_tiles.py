@@ -1,10 +1,10 @@
 """Sizes at the edges of the engines' tiles.
 
-sm90 has tiles of 128 columns, taken in pairs, by 8 to 256 rows. It stages them in pieces of 128
-rows, or 64 in float32, and splits the depth of a dense product with few tiles. sm80 has tiles of
-128 by 128. Both take 64 of the depth at a step. Matmuls here are of whole numbers, so that one
-missing term shows. Small dense products with 16-bit results have a kernel of their own on sm90,
-which test_products_paths.py covers.
+sm90 has tiles of 128 columns, taken by clusters of two, by 8 to 256 rows. It stages them in
+subtiles of 128 rows, or 64 in float32, and uses split-K for a dense GEMM with few tiles. sm80 has
+tiles of 128 by 128. Both take 64 of K at a step. Matmuls here are of whole numbers, so that one
+missing term shows. Small dense GEMMs with 16-bit results have a kernel of their own on sm90, which
+test_paths.py covers.
 """
 
 import pytest
@@ -35,7 +35,7 @@ def test_groups_of_every_height(engine, form, short):
 @pytest.mark.parametrize("height", HEIGHTS[12:])
 @pytest.mark.parametrize("form", ["grouped_matmul", "mlp", "moe", "mlp_backward"])
 def test_tall_tiles_of_groups(engine, form, height):
-    """Each group is one tile, since they fill a Hopper card once and shorter tiles would not."""
+    """Each group is one tile, since they fill a Hopper GPU once and shorter tiles would not."""
     sizes = [height - g % 8 for g in range(sized(engine, gpu=56, cpu=2))]
     adding = {"sums": torch.float32, "beta": height // 16 % 2, "whole": True}
     Call(engine, form, sizes, 72, 72, **adding if form in MATMULS else {}).check()
@@ -48,7 +48,7 @@ def test_results_of_every_height(engine, form, height):
     m, n = height - height // 8 % 3, sized(engine, gpu=128 * 131 - 8, cpu=40)
     options = {"sums": torch.float32 if height % 48 else None, **exact_if_possible(form)}
     if form == "matmul":
-        # Adding to a 16-bit result keeps the product from the small kernel.
+        # Adding to a 16-bit result keeps the GEMM from the small kernel.
         call = Call(engine, form, [m], 72, n, beta=int(height in (48, 96)), **options)
         call.laid_out(a=TRANSPOSED).check()
         call.laid_out(b=TRANSPOSED).check()
@@ -64,7 +64,7 @@ def test_odd_and_even_numbers_of_column_tiles(engine, form, n):
 
 
 @pytest.mark.parametrize("k", [1, 7, 16, 63, 64, 65, 128, 200, 577, 1100])
-def test_depths(engine, k):
+def test_each_k(engine, k):
     """From part of one step to more steps than a pipeline has stages."""
     options = {"whole": True, "without": "all", "sums": torch.float32}
     dense = Call(engine, "matmul", [37], k, 139, **options)
@@ -79,7 +79,7 @@ def test_depths(engine, k):
     ("m", "n", "k"),
     [(1, 1, 20_000), (1, 640, 4096), (16, 128, 8200), (70, 257, 4033), (300, 136, 3000)],
 )
-def test_few_tiles_and_a_long_depth(engine, sums, m, n, k):
+def test_few_tiles_and_a_long_k(engine, sums, m, n, k):
     Call(engine, "matmul", [m], k, n, sums=sums, whole=True).check()
     call = Call(engine, "matmul", [m], k, n, dtype=torch.float16, sums=sums, alpha=0.1, beta=-3)
     call.laid_out(b=TRANSPOSED, out=TRANSPOSED).check()

@@ -1,4 +1,4 @@
-"""Makes calls of the product family for an engine, lays them out in memory, and judges them."""
+"""Makes calls of the GEMM family for an engine, lays them out in memory, and judges them."""
 
 import collections
 import copy
@@ -65,7 +65,7 @@ def optional_names(form):
     return [word.split("?")[0] for word in " ".join(_FORMS[form][1:]).split() if "?" in word]
 
 
-def judge_product(results, function, arguments, exactly=False, **rule):
+def judge_gemm(results, function, arguments, exactly=False, **rule):
     """Small calls are judged on the CPU, where parallel workers do not wait for one another."""
     tensors = [x for x in (*results.values(), *arguments.values()) if torch.is_tensor(x)]
     if sum(x.numel() for x in tensors) <= 1 << 21:
@@ -237,7 +237,7 @@ class Call:
         self._judge(results, self.arguments | (self._old if self._adds else {}))
 
     def _judge(self, results, arguments):
-        judge_product(results, self.function, arguments, exactly=self.whole)
+        judge_gemm(results, self.function, arguments, exactly=self.whole)
 
     def check(self, **changes):
         """Runs the call, judges its results and their guard bands, and returns them."""

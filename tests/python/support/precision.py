@@ -1,10 +1,10 @@
-"""Makes calls of the product family with quantised factors or a `precision`, and judges them.
+"""Makes calls of the GEMM family with quantised operands or a `precision`, and judges them.
 
-A factor's kind is its format and then any of these words, such as "mxfp8-packed-stored_across":
+An operand's kind is its format and then any of these words, such as "mxfp8-packed-stored_across":
 
-squares, blocks_across        Its blocks, which otherwise run along the depth.
-ungrouped                     They do not restart at the groups that divide the depth.
-stored_along, stored_across   How its data are contiguous. The default is along the depth, but
+squares, blocks_across        Its blocks, which otherwise run along K.
+ungrouped                     They do not restart at the groups that divide K.
+stored_along, stored_across   How its data are contiguous. The default is along K, but
                               across one that groups divide. sm90 serves both defaults.
 compact, unaligned, strided   Its data, which otherwise have aligned rows.
 packed, flat                  Packed scales, in cuDNN's shape or as a vector.
@@ -25,7 +25,7 @@ from instride._reference import gguf
 from instride._reference.composition import Composition
 from instride._reference.formats import COLUMNS, ROWS, SQUARES
 from support.formats import assert_same
-from support.gemm import Call, judge_product
+from support.gemm import Call, judge_gemm
 from support.harness import NAN, embed
 
 MADE = list(oracle.FORMATS)
@@ -55,9 +55,9 @@ def block_of(kind):
     return gguf.BLOCKS[format].elements if format in GGUF else oracle.FORMATS[format].block
 
 
-def depth_for(kind, depth):
+def k_for(kind, k):
     """The nearest that a line of this kind can have: GGUF has only whole blocks."""
-    return oracle.up(depth, block_of(kind)) if format_of(kind) in GGUF else depth
+    return oracle.up(k, block_of(kind)) if format_of(kind) in GGUF else k
 
 
 def pairs(*kinds):
@@ -67,7 +67,7 @@ def pairs(*kinds):
     return pytest.mark.parametrize(("a", "b"), both, ids=ids)
 
 
-# One for each way in which a kernel reads its factors.
+# One for each way in which a kernel reads its operands.
 SAME = ["mxfp8*mxfp8", "mxfp4*mxfp4", "nvfp4*nvfp4", "fp8_block*fp8_block-squares"]
 MAIN = ["mxfp8", "nvfp4", "q4_k", "mxfp8*mxfp8", "fp8_block*fp8_block-squares"]
 
@@ -91,19 +91,21 @@ def gguf_values(data, format):
     return torch.from_numpy(values)
 
 
-class Factor:
-    """A kind, for the side of a product whose depth is the axis `depth`."""
+class Operand:
+    """A kind, for an operand whose K is the axis `k_axis`."""
 
-    def __init__(self, kind, depth, splits_depth=False):
+    def __init__(self, kind, k_axis, k_grouped=False):
         self.format, *words = kind.split("-")
         self.words = set(words)
         assert self.words <= _WORDS
-        across = ROWS if depth == COLUMNS else COLUMNS
-        self.axis = SQUARES if "squares" in words else across if "blocks_across" in words else depth
-        self.grouped = splits_depth and self.axis == depth and self.format in EIGHT_BIT
+        across = ROWS if k_axis == COLUMNS else COLUMNS
+        self.axis = (
+            SQUARES if "squares" in words else across if "blocks_across" in words else k_axis
+        )
+        self.grouped = k_grouped and self.axis == k_axis and self.format in EIGHT_BIT
         self.grouped &= "ungrouped" not in words
-        is_across = "stored_across" in words or (splits_depth and "stored_along" not in words)
-        self.contiguous = across if is_across else depth
+        is_across = "stored_across" in words or (k_grouped and "stored_along" not in words)
+        self.contiguous = across if is_across else k_axis
         self.suits_fp8_cores = self.format == "fp8_block" and not is_across
         self.scale_layout = "packed" if self.words & {"packed", "flat"} else "plain"
 
@@ -180,7 +182,7 @@ class Factor:
 
 
 class ScaledCall(Call):
-    """A `Call` that also takes a kind for any factor, by the factor's name.
+    """A `Call` that also takes a kind for any operand, by the operand's name.
 
     A call with a `precision` is judged by its composition, and any other by the accuracy rule.
     """
@@ -188,13 +190,13 @@ class ScaledCall(Call):
     def __init__(self, engine, form, sizes, h, i, *, dtype=torch.bfloat16, **options):
         kinds = {name: options.pop(name, None) for name in ("a", "b", "w", "x", "w1", "w2", "dout")}
         super().__init__(engine, form, sizes, h, i, dtype=dtype, **options)
-        self.dtype, self._factors, self._drawn, self._values = dtype, {}, {}, {}
+        self.dtype, self._quantized, self._drawn, self._values = dtype, {}, {}, {}
         self._quantize(kinds)
 
     def with_kinds(self, **kinds):
-        """The same call. Kinds that differ only in layout give a factor the same values."""
+        """The same call. Kinds that differ only in layout give an operand the same values."""
         other = copy.copy(self)
-        for name in ("arguments", "_factors", "_drawn", "_values"):
+        for name in ("arguments", "_quantized", "_drawn", "_values"):
             setattr(other, name, dict(getattr(self, name)))
         other._quantize(kinds)
         return other
@@ -205,21 +207,21 @@ class ScaledCall(Call):
                 continue
             if name not in self._drawn:
                 self._drawn[name] = self.arguments[name].cpu().float()
-            splits_depth = self.form == "weight_gradient" or (name == "x" and self.form in BACKWARD)
+            k_grouped = self.form == "weight_gradient" or (name == "x" and self.form in BACKWARD)
             is_right = name in ("b", "w") or (name in ("w1", "w2") and self.form not in BACKWARD)
-            depth = COLUMNS if is_right or (name == "x" and splits_depth) else ROWS
-            self._factors[name] = factor = Factor(kind, depth, splits_depth and not self.routed)
-            x, offsets = self._drawn[name], self.arguments["offsets"] if factor.grouped else None
-            ends, length = None if offsets is None else offsets.tolist(), factor.length_of(x)
-            buffers = factor.encode(x, ends, self.whole, zlib.crc32(name.encode()))
-            self._values[name] = factor.values(buffers, length, ends)
-            wrapped = factor.wrap(self.engine, buffers, length, self.dtype, offsets, self.guard)
+            k_axis = COLUMNS if is_right or (name == "x" and k_grouped) else ROWS
+            self._quantized[name] = operand = Operand(kind, k_axis, k_grouped and not self.routed)
+            x, offsets = self._drawn[name], self.arguments["offsets"] if operand.grouped else None
+            ends, length = None if offsets is None else offsets.tolist(), operand.length_of(x)
+            buffers = operand.encode(x, ends, self.whole, zlib.crc32(name.encode()))
+            self._values[name] = operand.values(buffers, length, ends)
+            wrapped = operand.wrap(self.engine, buffers, length, self.dtype, offsets, self.guard)
             self.arguments[name] = wrapped
 
     def buffers(self):
-        """Every input tensor, those inside the quantised factors too."""
+        """Every input tensor, those inside the quantised operands too."""
         found = {name: x for name, x in self.arguments.items() if torch.is_tensor(x)}
-        for name in self._factors:
+        for name in self._quantized:
             parts = ("data", "scales", "tensor_scale")
             found |= {f"{name}.{part}": getattr(self.arguments[name], part) for part in parts}
         return {name: x for name, x in found.items() if x is not None}
@@ -227,15 +229,15 @@ class ScaledCall(Call):
     def _judge(self, results, arguments):
         if arguments.get("precision"):
             return self._judge_by_composition(results, self._stand_ins | arguments)
-        fit = [name for name in self.operands[:2] if name in self._factors]
-        short_sums = sum(self._factors[name].suits_fp8_cores for name in fit) == 2
+        fit = [name for name in self.operands[:2] if name in self._quantized]
+        short_sums = sum(self._quantized[name].suits_fp8_cores for name in fit) == 2
         on_device = sum(x.numel() for x in (*results.values(), *self._values.values())) > 1 << 20
         values = {n: x.to(self.engine.device) if on_device else x for n, x in self._values.items()}
         rule = {"input_type": self.dtype, "short_sums": short_sums and self.engine.name == "sm90"}
         if not on_device:
             results = {name: x.cpu() for name, x in results.items()}
             arguments = {n: x.cpu() if torch.is_tensor(x) else x for n, x in arguments.items()}
-        judge_product(results, self.function, arguments | values, self.whole, **rule)
+        judge_gemm(results, self.function, arguments | values, self.whole, **rule)
 
     def _judge_by_composition(self, results, arguments):
         composition = Composition(self.function, self.dtype, **arguments)
@@ -248,7 +250,7 @@ class ScaledCall(Call):
             if "dbias" in judged and "out" not in step.names:  # A stand-in, which may overflow.
                 judged = {"dbias": judged["dbias"]}
             rule = {"input_type": self.dtype, "short_sums": step.short_sums}
-            judge_product(judged, step.function, step.values(), **rule)
+            judge_gemm(judged, step.function, step.values(), **rule)
         assert results.keys() <= composition.results.keys()
         for name in sorted(results.keys() & expected.keys()):
             result = results[name][: len(expected[name]) if name == "c" else None]
@@ -257,8 +259,8 @@ class ScaledCall(Call):
 
 
 def matmul(engine, m, k, n, a, b, **options):
-    """A dense product, with the depth rounded up to whole blocks for GGUF."""
-    k = max(depth_for(kind, k) for kind in (a, b) if kind)
+    """A dense GEMM, with K rounded up to whole blocks for GGUF."""
+    k = max(k_for(kind, k) for kind in (a, b) if kind)
     return ScaledCall(engine, "matmul", [m], k, n, a=a, b=b, **options)
 
 
