@@ -28,7 +28,7 @@ struct Kernel {
 void force_kernels(std::vector<std::string> names);
 
 /// The engine's first row that serves the call and wins. `explained`, if given, receives its name
-/// and the reasons of the rows before it. A row is a `Kernel`, or derives from one.
+/// and the reasons of the rows before it. A row is a `Kernel`, or has its first four members.
 template <class Table, class... Call>
 const auto& choose_kernel(const Table& table, Engine engine, const Site& site, Choice* explained,
                           const Call&... call) {

@@ -281,7 +281,7 @@ TEST(Precision, TakesAnySizeOfZero) {
          {MlpSizes{.tokens = 0}, {.hidden = 0}, {.width = 0}, {.choices = 0}}) {
       if (rows == Rows::grouped && sizes.choices == 0) continue;
       for (const Format format : kEightBits) {
-        // No GEMM then has both a K and a result that counts, so rounding changes nothing.
+        // No GEMM then has both a K above 0 and a result that counts, so rounding changes nothing.
         Mlp exact(rows, sizes), call(rows, sizes);
         call.description.precision = format;
         EXPECT_TRUE(both_directions(call) == both_directions(exact)) << name(format);

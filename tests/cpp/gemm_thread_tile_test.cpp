@@ -99,7 +99,7 @@ TEST(QuantizerBatch, MakesTheCopiesOfAStep) {
   }
 }
 
-/// The `sm80` kernel's tiles, with float32 squares.
+/// The `sm80` kernel's tiles, with float32 panels.
 class Tiles {
  public:
   int whole_tiles = 0, other_tiles = 0;

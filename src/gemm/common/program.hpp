@@ -112,11 +112,6 @@ struct EpilogueOperands {
   }
 };
 
-template <bool EpilogueTraits::*Trait>
-INSTRIDE_PORTABLE bool has(const EpilogueOperands& operands) {
-  return has_trait<Trait>(operands.epilogue_kind);
-}
-
 /// M, N and K.
 struct Shape {
   int rows, columns, k;

@@ -50,8 +50,10 @@ consteval unsigned epilogues_where(bool EpilogueTraits::*trait, bool value = tru
   return set;
 }
 
-template <bool EpilogueTraits::*Trait>
-INSTRIDE_PORTABLE bool has_trait(Epilogue kind) {
+/// Of an `EpilogueOperands`.
+template <bool EpilogueTraits::*Trait, class Operands>
+INSTRIDE_PORTABLE bool has(const Operands& operands) {
+  const Epilogue kind = operands.epilogue_kind;
   // One comparison is the cheapest test, where it will do.
   constexpr unsigned kWith = epilogues_where(Trait), kWithout = epilogues_where(Trait, false);
   constexpr bool kIsRare = std::has_single_bit(kWith);

@@ -17,38 +17,29 @@ bool addresses(const char* name, const Matrix& matrix, Need need, std::int64_t m
   // A line of one element is contiguous.
   const std::int64_t along_rows = matrix.columns > 1 ? matrix.column_stride() : 1;
   const std::int64_t along_columns = matrix.rows > 1 ? matrix.row_stride() : 1;
-  const auto has_rows = [&](Decline say) {
+  const auto has = [&](Need lines, Decline say) {
+    const bool rows = lines == Need::rows;
     return are_aligned({.tensor = name,
                         .data = matrix.data,
-                        .kind = "rows",
-                        .along = {"last", along_rows},
-                        .across = {{"row", matrix.row_stride()}, {"group", matrix.group_stride()}},
+                        .kind = rows ? "rows" : "columns",
+                        .along = {rows ? "last" : "second-last", rows ? along_rows : along_columns},
+                        .across = {{rows ? "row" : "column", matrix.stride[rows ? 1 : 2]},
+                                   {"group", matrix.group_stride()}},
                         .element_bytes = bytes,
                         .member = member},
                        max_stride, say);
   };
-  const auto has_columns = [&](Decline say) {
-    return are_aligned(
-        {.tensor = name,
-         .data = matrix.data,
-         .kind = "columns",
-         .along = {"second-last", along_columns},
-         .across = {{"column", matrix.column_stride()}, {"group", matrix.group_stride()}},
-         .element_bytes = bytes,
-         .member = member},
-        max_stride, say);
-  };
-  if (need != Need::either) return need == Need::rows ? has_rows(decline) : has_columns(decline);
+  if (need != Need::either) return has(need, decline);
 
-  if (has_rows(decline.silently()) || has_columns(decline.silently())) return true;
+  if (has(Need::rows, decline.silently()) || has(Need::columns, decline.silently())) return true;
   if (along_rows != 1 && along_columns != 1) {
     return decline.layout(name, name, member, " has strides ", matrix.row_stride(), " and ",
                           matrix.column_stride(),
                           " along its last two axes; the engine needs 1 along either");
   }
   // The reason concerns the order in which the caller stored it.
-  return matrix.row_stride() == 1 && matrix.column_stride() != 1 ? has_columns(decline)
-                                                                 : has_rows(decline);
+  const bool by_columns = matrix.row_stride() == 1 && matrix.column_stride() != 1;
+  return has(by_columns ? Need::columns : Need::rows, decline);
 }
 
 /// a or b, in the orientation of the tensor that it is named after.

@@ -30,22 +30,15 @@ INSTRIDE_PORTABLE int k_end_of(const Schedule& schedule, const Tile& tile) {
 }
 
 INSTRIDE_PORTABLE OperandTile a_tile_of(const Work& work, const Tile& tile) {
-  return {work.a,
-          tile,
-          tile.first_row,
-          tile.first_row + 64,
-          tile.first_row + tile.rows,
-          k_end_of(work.schedule, tile)};
+  const int row = tile.first_row;
+  return {work.a, tile, row, row + 64, row + tile.rows, k_end_of(work.schedule, tile)};
 }
 
 INSTRIDE_PORTABLE OperandTile b_tile_of(const Work& work, const Tile& tile) {
-  const Matrix& b = work.b.matrix;
-  return {work.b,
-          tile,
-          work.epilogue.b_column(tile.column, 0),
-          work.epilogue.b_column(tile.column, 1),
-          work.b.mn_major ? b.columns : b.rows,
-          k_end_of(work.schedule, tile)};
+  const int first = work.epilogue.b_column(tile.column, 0);
+  const int second = work.epilogue.b_column(tile.column, 1);
+  const int end = work.b.mn_major ? work.b.matrix.columns : work.b.matrix.rows;
+  return {work.b, tile, first, second, end, k_end_of(work.schedule, tile)};
 }
 
 }  // namespace instride::gemm::sm80

@@ -18,7 +18,7 @@ def on(engine, dtype, *tensors):
 
 
 def operands(engine, dtype, m, k, n):
-    """Every element of their GEMM is LARGE + 1."""
+    """Every element of a @ b is LARGE + 1."""
     a, b = torch.zeros(m, k), torch.ones(k, n)
     a[:, 0], a[:, 1], b[2] = LARGE, 1, 448
     return on(engine, dtype, a, b)

@@ -14,7 +14,7 @@ sides = pytest.mark.parametrize("side", ["a", "b", "b-stored_across"])
 
 
 def read(engine, buffers, format, side, dtype):
-    """The values of buffers whose lines are rows, as that side of a GEMM reads them."""
+    """The values of buffers whose lines are rows, as that operand of a GEMM reads them."""
     name, *words = side.split("-")
     operand = Operand("-".join([format, *words]), ROWS)
     length = Operand(format, ROWS).values(buffers, None).shape[1]

@@ -99,9 +99,8 @@ class Operand:
         self.words = set(words)
         assert self.words <= _WORDS
         across = ROWS if k_axis == COLUMNS else COLUMNS
-        self.axis = (
-            SQUARES if "squares" in words else across if "blocks_across" in words else k_axis
-        )
+        block_axis = across if "blocks_across" in words else k_axis
+        self.axis = SQUARES if "squares" in words else block_axis
         self.grouped = k_grouped and self.axis == k_axis and self.format in EIGHT_BIT
         self.grouped &= "ungrouped" not in words
         is_across = "stored_across" in words or (k_grouped and "stored_along" not in words)
