@@ -109,9 +109,9 @@ int allocations_in_plan(Memory& memory, const Description& description, const Te
   return count;
 }
 
-TEST(Allocation, NoneInAnyProductOnceTheThreadsExist) {
+TEST(Allocation, NoneInAnyGemmOnceTheThreadsExist) {
   share_work(thread_count(), [](int /*worker*/) {});
-  for (const Form form : {Form::dense, Form::split_rows, Form::split_depth}) {
+  for (const Form form : {Form::dense, Form::m_grouped, Form::k_grouped}) {
     Matmul call(form);
     EXPECT_EQ(allocations_in_plan(call, call.description, call.tensors), 0);
   }

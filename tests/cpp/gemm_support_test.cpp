@@ -236,7 +236,7 @@ TEST(BuildInfo, SaysWhatEachEngineServesOfGemms) {
           return built.engine == support.engine &&
                  built.serves.find(gemm::summary(support)) != std::string::npos;
         });
-    EXPECT_EQ(listed, support.run != nullptr ? 1 : 0) << name(support.engine);
+    EXPECT_EQ(listed, is_built(support.engine, built_targets()) ? 1 : 0) << name(support.engine);
   }
 }
 
