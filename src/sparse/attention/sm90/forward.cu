@@ -93,21 +93,22 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
 
 template <int Heads, int D>
 Status forward(const Attention& p, const Launch& launch) {
-  const int head_blocks = ceil_div(p.heads, kHeads);
-  const ForwardParams params{p, Divisor(head_blocks), p.rows * head_blocks};
-  const dim3 blocks(min(params.items, launch.device.sm_count));
-  return with_element_type(p.dtype, [&]<class T>() {
-    constexpr int kBytes = kHopperBytes<ForwardStorage<T, D>>;
-    if constexpr (!is_compiled_head_size(D)) {
-      return left_out();
-    } else if constexpr (Heads == kTransposedHeads) {
-      return launch_kernel<transposed_forward_kernel<T, D>>({blocks, 4 * kWarpgroupThreads, kBytes},
-                                                            params, launch);
-    } else {
-      return launch_kernel<forward_kernel<T, D>>({blocks, 3 * kWarpgroupThreads, kBytes}, params,
-                                                 launch);
-    }
-  });
+  if constexpr (is_compiled_head_size(D)) {
+    const int head_blocks = ceil_div(p.heads, kHeads);
+    const ForwardParams params{p, Divisor(head_blocks), p.rows * head_blocks};
+    const dim3 blocks(min(params.items, launch.device.sm_count));
+    return with_element_type(p.dtype, [&]<class T>() {
+      const Grid grid{blocks, (Heads == kTransposedHeads ? 4 : 3) * kWarpgroupThreads,
+                      kHopperBytes<ForwardStorage<T, D>>};
+      if constexpr (Heads == kTransposedHeads) {
+        return launch_kernel<transposed_forward_kernel<T, D>>(grid, params, launch);
+      } else {
+        return launch_kernel<forward_kernel<T, D>>(grid, params, launch);
+      }
+    });
+  } else {
+    return left_out();
+  }
 }
 
 template Status forward<32, 512>(const Attention&, const Launch&);
