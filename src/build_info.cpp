@@ -1,7 +1,6 @@
 // Gathers what every family's support table says about this build.
 #include "attention/host/support.hpp"
 #include "build_config.hpp"
-#include "cache/host/support.hpp"
 #include "gemm/host/support.hpp"
 #include "quant/host/support.hpp"
 #include "sparse/host/support.hpp"
@@ -23,7 +22,6 @@ BuildInfo build_info() {
   for (const Engine engine : {Engine::sm90, Engine::sm80, Engine::cpu}) {
     if (!is_built(engine, targets)) continue;
     info.engines.push_back({engine, text(summary_in(attention::support_table(), engine), ". ",
-                                         summary_in(cache::support_table(), engine), ". ",
                                          summary_in(gemm::support_table(), engine), ". ",
                                          summary_in(quant::quantize_table(), engine), ". ",
                                          summary_in(sparse::support_table(), engine))});

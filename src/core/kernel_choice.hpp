@@ -27,27 +27,43 @@ struct Kernel {
 /// they win. No call may be running.
 void force_kernels(std::vector<std::string> names);
 
-/// The engine's first row that serves the call and wins. `explained`, if given, receives its name
-/// and the reasons of the rows before it. A row is a `Kernel`, or has its first four members.
+inline bool is_forced(const char* kernel, const Site& site) {
+  return std::ranges::find(site.forced_kernels, kernel) != site.forced_kernels.end();
+}
+
+inline constexpr auto kAlways = [](const auto& /*row*/, Decline /*decline*/) { return true; };
+
+/// The first row for which `serves(row, decline)` and `wins(row, decline)` hold, or null.
+/// `explained`, if given, receives its `name` and the reasons of the rows before it.
+template <class Table, class Serves, class Wins>
+const auto* first_kernel(const Table& table, Engine engine, const Site& site, Choice* explained,
+                         const Serves& serves, const Wins& wins) {
+  auto row = std::ranges::find_if(table, [&](const auto& each) {
+    return is_forced(each.name, site) && serves(each, Decline(engine, nullptr));
+  });
+  if (row == std::ranges::end(table)) {
+    row = std::ranges::find_if(table, [&](const auto& each) {
+      const Decline decline(engine, explained ? &explained->declined_kernels : nullptr, each.name);
+      return serves(each, decline) && wins(each, decline);
+    });
+  }
+  const auto* chosen = row == std::ranges::end(table) ? nullptr : &*row;
+  if (chosen != nullptr && explained != nullptr) explained->kernels.emplace_back(chosen->name);
+  return chosen;
+}
+
+/// The same among the engine's rows, each of which has the first four members of a `Kernel`.
 template <class Table, class... Call>
 const auto& choose_kernel(const Table& table, Engine engine, const Site& site, Choice* explained,
                           const Call&... call) {
-  const auto holds = [&](auto rule, Decline decline) {
-    return rule == nullptr || rule(call..., site.facts, decline);
-  };
-  const auto forced = [&](const auto& row) {
+  const auto serves = [&](const auto& row, Decline decline) {
     return row.engine == engine &&
-           std::ranges::find(site.forced_kernels, row.name) != site.forced_kernels.end() &&
-           holds(row.serves, Decline(engine, nullptr));
+           (row.serves == nullptr || row.serves(call..., site.facts, decline));
   };
-  const auto best = [&](const auto& row) {
-    const Decline decline(engine, explained ? &explained->declined_kernels : nullptr, row.name);
-    return row.engine == engine && holds(row.serves, decline) && holds(row.wins, decline);
+  const auto wins = [&](const auto& row, Decline decline) {
+    return row.wins == nullptr || row.wins(call..., site.facts, decline);
   };
-  auto row = std::ranges::find_if(table, forced);
-  if (row == std::ranges::end(table)) row = std::ranges::find_if(table, best);
-  if (explained != nullptr) explained->kernels.emplace_back(row->name);
-  return *row;
+  return *first_kernel(table, engine, site, explained, serves, wins);
 }
 
 }  // namespace instride

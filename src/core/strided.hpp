@@ -15,6 +15,7 @@ struct Strided {
   std::int64_t stride[Rank] = {};
 
   INSTRIDE_PORTABLE bool present() const { return data != nullptr; }
+  INSTRIDE_PORTABLE bool is_float32() const { return dtype == DType::float32; }
 
   /// Takes indices for the leading axes. None that is used is negative, and unsigned ones multiply
   /// faster on a GPU.

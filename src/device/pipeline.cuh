@@ -241,6 +241,10 @@ class Pipeline {
     return empty_[state.stage()].is_complete(state.parity() ^ 1);
   }
 
+  INSTRIDE_DEVICE bool is_full(PipelineState<Stages> state) const {
+    return full_[state.stage()].is_complete(state.parity());
+  }
+
   INSTRIDE_DEVICE void wait(PipelineState<Stages> state) const {
     full_[state.stage()].wait(state.parity());
   }

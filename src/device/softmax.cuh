@@ -1,9 +1,14 @@
 // The online softmax of a warp's 16 rows.
 #pragma once
 
+#include "core/lse_merge.hpp"
 #include "device/tile.cuh"
 
 namespace instride::device {
+
+INSTRIDE_DEVICE LseMerge<float> fast_lse_merge(float max_a, float max_b) {
+  return LseMerge<float>::of(max_a, max_b, [](float x) { return fast_exp2(x * kLog2E); });
+}
 
 /// A finished row.
 struct RowResult {
@@ -110,10 +115,7 @@ class OnlineSoftmax {
 
   /// As above, with one more logit that has no value. It may be infinite.
   INSTRIDE_DEVICE RowResult finish(int half, float scale, float sink) const {
-    const float row_max = max_[half] * scale;
-    const float top = fmaxf(row_max, sink);
-    const float share = row_max == top ? 1.0f : fast_exp2((row_max - top) * kLog2E);
-    const float sink_share = sink == top ? 1.0f : fast_exp2((sink - top) * kLog2E);
+    const auto [top, share, sink_share] = fast_lse_merge(max_[half] * scale, sink);
     const float total = fmaf(quad_sum(sum_[half]), share, sink_share);
     return {share * fast_reciprocal(total), fmaf(fast_log2(total), kLn2, top)};
   }

@@ -40,14 +40,15 @@ TEST(Backward, AgreesWithFiniteDifferencesOfForward) {
                                         {t.v, g.dv},
                                         {*t.sinks, *g.dsinks},
                                         {*t.bias, *g.dbias}}) {
-    const std::vector<float> slopes = Call::values(gradient);
-    for (std::size_t i = 0; i < slopes.size(); ++i) {
+    const std::vector<float> derivatives = Call::values(gradient);
+    for (std::size_t i = 0; i < derivatives.size(); ++i) {
       float& value = static_cast<float*>(input.data)[i];
       const float original = value;
       value = original + kStep;
       const double above = loss();
       value = original - kStep;
-      ASSERT_NEAR(slopes[i], (above - loss()) / (2 * kStep), 1e-3) << i << " of " << slopes.size();
+      ASSERT_NEAR(derivatives[i], (above - loss()) / (2 * kStep), 1e-3)
+          << i << " of " << derivatives.size();
       value = original;
     }
   }

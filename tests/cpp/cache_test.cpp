@@ -126,16 +126,16 @@ TEST_F(Cache, InterleavedCachesTakeCopiesOrCodes) {
   constexpr int kHeads = 17, kRoom = 5, kNew = 2;
   const int lengths[] = {5, 3};
   for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
-    for (const auto& [codes, size, step] :
+    for (const auto& [e4m3, size, step] :
          {std::tuple{false, 80, 1}, {false, 21, 2}, {true, 80, 1}, {true, 21, 2}}) {
-      const Tensor both = memory_.zeros({2, kRoom, kHeads, 160}, codes ? DType::uint8 : dtype);
+      const Tensor both = memory_.zeros({2, kRoom, kHeads, 160}, e4m3 ? DType::uint8 : dtype);
       AppendTensors t{.k = random({2, kNew, kHeads, size}, dtype),
                       .v = slice(random({2, kNew, kHeads, 80}, dtype), 3, 0, size - 3, step),
                       .k_cache = slice(both, 3, 0, size, step),
                       .v_cache = slice(both, 3, step == 1 ? 80 : 1, size - 3, step),
                       .seqlens_k = memory_.integers({lengths[0], lengths[1]})};
-      if (codes) t.k_scale = memory_.random({kHeads});
-      if (codes) t.v_scale = floats({}, {0.013F});
+      if (e4m3) t.k_scale = memory_.random({kHeads});
+      if (e4m3) t.v_scale = floats({}, {0.013F});
       ASSERT_TRUE(succeeded(run(dtype, t)));
 
       for (const auto& [rows, cache, scale] :
@@ -152,7 +152,7 @@ TEST_F(Cache, InterleavedCachesTakeCopiesOrCodes) {
             const float scaled = expected / get(*scale, i / columns % kHeads);
             expected = quant::E4M3::decode(quant::E4M3::encode(scaled));
           }
-          ASSERT_EQ(get(cache, i), expected) << name(dtype) << codes << size << " at " << i;
+          ASSERT_EQ(get(cache, i), expected) << name(dtype) << e4m3 << size << " at " << i;
         }
       }
     }

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "attention/cpu/task_scheduler.hpp"
 #include "attention/cpu/scratch.hpp"
+#include "attention/cpu/task_scheduler.hpp"
 #include "attention/host/lower.hpp"
 #include "call.hpp"
 #include "quant/elements.hpp"
@@ -143,7 +143,7 @@ TEST(Pages, TheSizeOfTheTasksChangesNoBit) {
     const attention::Problem problem = attention::lower(call.description, call.tensors);
     const std::size_t bytes = cpu::scratch_bytes<cpu::ForwardScratch>(8, 8);
     const Team team(1, call.garbage(Team::workspace_bytes(1, bytes)).data, bytes);
-    team.share(cpu::TaskCursor(problem, cpu::Axis::queries, size),
+    team.share(cpu::TaskScheduler(problem, cpu::Axis::queries, size),
                [&](const cpu::Task& task, void* scratch) {
                  cpu::baseline::kKernels.out(problem, task, scratch);
                });
@@ -158,8 +158,8 @@ TEST(Pages, DecodingTakesAGroupsHeadsInOneTask) {
   Call call = uneven(1);
   paginate(call, 16, false);
   const attention::Problem problem = attention::lower(call.description, call.tensors);
-  attention::cpu::TaskCursor tasks(problem, attention::cpu::Axis::queries,
-                                   attention::cpu::kMinTaskRows);
+  attention::cpu::TaskScheduler tasks(problem, attention::cpu::Axis::queries,
+                                      attention::cpu::kMinTaskRows);
   std::vector<int> rows;
   while (const auto task = tasks.seek(std::ssize(rows))) rows.push_back(task->count);
   EXPECT_EQ(rows, std::vector(3 * 2, 2));
@@ -202,10 +202,10 @@ TEST(E4M3Cache, EveryCodeExpandsExactly) {
   std::iota(&element<std::uint8_t>(call.tensors.v, {}),
             &element<std::uint8_t>(call.tensors.v, {}) + 256, 0);
   ASSERT_TRUE(succeeded(call.run()));
-  for (int code = 0; code < 256; ++code) {
-    const float value = element<float>(call.tensors.out, {0, 0, code / 128 * 2, code % 128});
-    const float expected = quant::E4M3::decode(code);
-    EXPECT_TRUE(std::isnan(expected) ? std::isnan(value) : value == expected) << code;
+  for (int bits = 0; bits < 256; ++bits) {
+    const float value = element<float>(call.tensors.out, {0, 0, bits / 128 * 2, bits % 128});
+    const float expected = quant::E4M3::decode(bits);
+    EXPECT_TRUE(std::isnan(expected) ? std::isnan(value) : value == expected) << bits;
   }
 }
 
@@ -221,17 +221,17 @@ TEST(E4M3Cache, HoldsCodesTimesTheirScales) {
 
   // Rounds `values` in place. The scales are powers of two, so both calls round alike.
   const auto encode = [&](const Tensor& values, const Tensor& scales) {
-    Tensor codes = values;
-    codes.dtype = DType::uint8;
-    codes = call.untouched_like(codes);
+    Tensor quantized = values;
+    quantized.dtype = DType::uint8;
+    quantized = call.untouched_like(quantized);
     for (std::int64_t i = 0; i < values.shape[0] * values.strides[0]; ++i) {
       const float scale = static_cast<float*>(scales.data)[scales.rank * (i / (7 * 8) % 2)];
       float& value = static_cast<float*>(values.data)[i];
-      const std::uint32_t code = quant::E4M3::encode(value / scale);
-      static_cast<std::uint8_t*>(codes.data)[i] = code;
-      value = quant::E4M3::decode(code) * scale;
+      const std::uint32_t bits = quant::E4M3::encode(value / scale);
+      static_cast<std::uint8_t*>(quantized.data)[i] = bits;
+      value = quant::E4M3::decode(bits) * scale;
     }
-    return codes;
+    return quantized;
   };
   coded.k = encode(call.tensors.k, *coded.k_scale);
   coded.v = encode(call.tensors.v, *coded.v_scale);

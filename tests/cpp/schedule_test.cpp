@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "attention/common/key_blocks.hpp"
 #include "attention/sm90/backward/pre_post_tasks.hpp"
 
 namespace instride::attention {
@@ -16,20 +17,20 @@ namespace {
 /// A random problem that owns its offsets and lengths.
 class Case {
  public:
-  Case(unsigned seed, bool corrupt, int parts = 1) : random_(seed), corrupt_(corrupt) {
-    const bool packed = pick(0, 1) == 1;
-    problem.batch = pick(packed ? 0 : 1, 6);
+  Case(unsigned seed, bool corrupt, int splits = 1) : random_(seed), corrupt_(corrupt) {
+    const bool varlen = pick(0, 1) == 1;
+    problem.batch = pick(varlen ? 0 : 1, 6);
     problem.kv_heads = pick(1, 3);
     problem.heads = problem.kv_heads * std::array{1, 2, 3, 4, 7, 8, 71}[pick(0, 6)];
     problem.head_size = problem.value_size = 64;
-    problem.queries = side(packed, 1, values_[0], values_[1]);
-    problem.keys = side(packed, 0, values_[2], values_[3]);
+    problem.queries = side(varlen, 1, values_[0], values_[1]);
+    problem.keys = side(varlen, 0, values_[2], values_[3]);
     problem.window = {pick(0, 1) == 1 ? kMaxRows : pick(0, 90),
                       pick(0, 1) == 1 ? kMaxRows : pick(0, 1) * pick(0, 90), pick(0, 1) == 1};
     tile_rows = std::array{32, 64, 128, 192}[pick(0, 3)];
     Tiling tiling{tile_rows, 16 * pick(1, 8), pick(0, 3) > 0, pick(0, 1) == 1, pick(0, 1) == 1};
-    if (!tiling.common_steps) tiling.key_unit = 1 << 4 * pick(0, 1);
-    tiling.parts = parts;
+    if (!tiling.common_grid) tiling.key_unit = 1 << 4 * pick(0, 1);
+    tiling.splits = splits;
     schedule = Schedule::make(problem, tiling, {0, 90, pick(1, 132), 1 << pick(14, 22)});
   }
 
@@ -40,10 +41,10 @@ class Case {
  private:
   int pick(int low, int high) { return std::uniform_int_distribution<int>(low, high)(random_); }
 
-  Side side(bool packed, int least_rows, std::vector<int>& offsets, std::vector<int>& lengths) {
+  Side side(bool varlen, int least_rows, std::vector<int>& offsets, std::vector<int>& lengths) {
     Side result;
     result.rows = pick(least_rows, 200);
-    if (packed) {
+    if (varlen) {
       offsets.push_back(pick(0, 1) * pick(0, 70));
       for (int b = 0; b < problem.batch; ++b) {
         offsets.push_back(offsets.back() + pick(0, 1) * pick(0, 150));
@@ -69,9 +70,9 @@ class Case {
   std::array<std::vector<int>, 4> values_;
 };
 
-/// The row of the whole tensor, for dense and packed batches alike.
+/// The row of the whole tensor, for dense and varlen batches alike.
 int flat_row(const Side& side, int outer, int row) {
-  return (side.packed() ? outer : outer * side.rows) + row;
+  return (side.varlen() ? outer : outer * side.rows) + row;
 }
 
 void expect_keys_covered(const Case& c, const Tile& tile, int query) {
@@ -79,10 +80,10 @@ void expect_keys_covered(const Case& c, const Tile& tile, int query) {
   if (seen.size() > 0) {
     EXPECT_LE(seen.end, tile.key_end);
     EXPECT_EQ(tile.key_end % c.schedule.key_unit, 0);
-    if (c.schedule.common_steps) {
-      EXPECT_EQ((tile.mask.keys - tile.key_end) % c.schedule.step_keys.value(), 0);
+    if (c.schedule.common_grid) {
+      EXPECT_EQ((tile.mask.keys - tile.key_end) % c.schedule.block_n.value(), 0);
     }
-    EXPECT_GE(seen.begin, tile.key_end - tile.steps * c.schedule.step_keys.value());
+    EXPECT_GE(seen.begin, tile.key_end - tile.steps * c.schedule.block_n.value());
   }
   if (tile.unmasked.size() > 0) {
     EXPECT_LE(seen.begin, tile.unmasked.begin);
@@ -127,34 +128,34 @@ TEST(Schedule, TilesAndGapsWriteEveryRowOnceAndCoverItsKeys) {
 std::vector<int> step_ends(const Schedule& schedule, const Tile& tile) {
   std::vector<int> ends;
   for (int step = 0; step < tile.steps; ++step) {
-    const int end = tile.key_end - step * schedule.step_keys.value();
+    const int end = tile.key_end - step * schedule.block_n.value();
     if (end > 0) ends.push_back(end);
   }
   return ends;
 }
 
-TEST(Schedule, PartsHaveTheirTilesRowsAndTakeEachOfItsStepsOnce) {
+TEST(Schedule, SplitsHaveTheirTilesRowsAndTakeEachOfItsStepsOnce) {
   const auto rows_of = [](const Tile& tile) {
     return std::array{tile.batch, tile.query_outer, tile.first_query, tile.first_used,
                       tile.first_head};
   };
   for (unsigned seed = 0; seed < 600; ++seed) {
     SCOPED_TRACE(seed);
-    const int parts = 1 + static_cast<int>(seed % 9);
-    const Case whole(seed, seed % 4 == 0), cut(seed, seed % 4 == 0, parts);
-    ASSERT_EQ(cut.schedule.tiles, parts * whole.schedule.tiles);
+    const int splits = 1 + static_cast<int>(seed % 9);
+    const Case whole(seed, seed % 4 == 0), shared(seed, seed % 4 == 0, splits);
+    ASSERT_EQ(shared.schedule.tiles, splits * whole.schedule.tiles);
     for (int number = 0; number < whole.schedule.tiles; ++number) {
       const Tile tile = whole.schedule.tile(whole.problem, number);
       std::vector<int> ends;
-      for (int index = 0; index < parts; ++index) {
-        const Tile part = cut.schedule.part(cut.problem, number * parts + index);
-        // A part with nothing to add still writes its zeros.
-        ASSERT_EQ(part.steps > 0, tile.steps > 0);
-        if (part.steps == 0) continue;
-        ASSERT_EQ(part.part, index);
-        ASSERT_EQ(rows_of(part), rows_of(tile));
-        ASSERT_LE(part.steps, ceil_div(tile.steps, parts));
-        std::ranges::copy(step_ends(cut.schedule, part), std::back_inserter(ends));
+      for (int index = 0; index < splits; ++index) {
+        const Tile split = shared.schedule.split(shared.problem, number * splits + index);
+        // A split with nothing to add still writes its zeros.
+        ASSERT_EQ(split.steps > 0, tile.steps > 0);
+        if (split.steps == 0) continue;
+        ASSERT_EQ(split.split, index);
+        ASSERT_EQ(rows_of(split), rows_of(tile));
+        ASSERT_LE(split.steps, ceil_div(tile.steps, splits));
+        std::ranges::copy(step_ends(shared.schedule, split), std::back_inserter(ends));
       }
       ASSERT_EQ(ends, step_ends(whole.schedule, tile));
     }
@@ -172,44 +173,44 @@ TEST(Schedule, CorruptOffsetsAndLengthsStayInsideTheTensors) {
       ASSERT_GE(min(tile.query_outer, tile.key_outer), 0);
       const int query_end = tile.first_query + c.schedule.tile_queries.value();
       ASSERT_LE(flat_row(p.queries, tile.query_outer, query_end), p.queries.total_rows(p.batch));
-      // The loader drops what rounding up to the unit adds.
+      // The producer drops what rounding up to the unit adds.
       ASSERT_LT(tile.key_end, tile.mask.keys + c.schedule.key_unit);
       ASSERT_LE(flat_row(p.keys, tile.key_outer, tile.mask.keys), p.keys.total_rows(p.batch));
-      ASSERT_LE(tile.steps, p.keys.rows / c.schedule.step_keys.value() + 1);
+      ASSERT_LE(tile.steps, p.keys.rows / c.schedule.block_n.value() + 1);
     }
   }
 }
 
-/// Every chore of a KV head's queries lies in what its tiles wait for, and no other does.
-void expect_needed_by_its_own_keys(const sm90::ChoreList& list, int number) {
-  const Tile tile = list.schedule.tile(list.problem, number);
+/// Every preprocess task of a KV head's queries lies in what its tiles wait for, and no other does.
+void expect_needed_by_its_own_keys(const sm90::PrePostTasks& tasks, int number) {
+  const Tile tile = tasks.schedule.tile(tasks.problem, number);
   if (tile.steps == 0) return;
-  for (int job = 0; job < list.problem.batch * list.problem.kv_heads; ++job) {
-    const int batch = job / list.problem.kv_heads, kv_head = job % list.problem.kv_heads;
-    const Range needed = list.needed_by(batch, kv_head);
+  for (int job = 0; job < tasks.problem.batch * tasks.problem.kv_heads; ++job) {
+    const int batch = job / tasks.problem.kv_heads, kv_head = job % tasks.problem.kv_heads;
+    const Range needed = tasks.needed_by(batch, kv_head);
     EXPECT_EQ(number >= needed.begin && number < needed.end,
               batch == tile.batch && kv_head == tile.kv_head);
   }
 }
 
-TEST(ChoreList, ATileWaitsForItsOwnChoresAndOnlyForOnesThatExist) {
+TEST(PrePostTasks, ATileWaitsForItsOwnTasksAndOnlyForOnesThatExist) {
   for (unsigned seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     const bool corrupt = seed % 2 == 1;
     const Case c(seed, corrupt);
     const Problem& p = c.problem;
     const DeviceFacts device{0, 90, 7, 1 << 20};
-    std::vector<int> counters(sm90::ChoreList::counter_count(p, device));
-    const auto list = sm90::ChoreList::of(p, device, counters.data());
-    ASSERT_GE((list.finished - list.prepared) * list.kRun, list.schedule.tiles);
-    ASSERT_EQ(list.finished_of(p.batch, 0), list.rounded);
-    ASSERT_EQ(list.rounded + list.warps, counters.data() + counters.size());
+    std::vector<int> counters(sm90::PrePostTasks::counter_count(p, device));
+    const auto tasks = sm90::PrePostTasks::of(p, device, counters.data());
+    ASSERT_GE((tasks.finished - tasks.preprocessed) * tasks.kRun, tasks.schedule.tiles);
+    ASSERT_EQ(tasks.finished_of(p.batch, 0), tasks.postprocessed);
+    ASSERT_EQ(tasks.postprocessed + tasks.warps, counters.data() + counters.size());
     for (int batch = 0; batch < p.batch; ++batch) {
-      ASSERT_GE(list.needed_by(batch, 0).begin, 0);
-      ASSERT_LE(list.needed_by(batch, p.kv_heads - 1).end, list.schedule.tiles);
+      ASSERT_GE(tasks.needed_by(batch, 0).begin, 0);
+      ASSERT_LE(tasks.needed_by(batch, p.kv_heads - 1).end, tasks.schedule.tiles);
     }
-    for (int number = 0; number < list.schedule.tiles && !corrupt; ++number) {
-      expect_needed_by_its_own_keys(list, number);
+    for (int number = 0; number < tasks.schedule.tiles && !corrupt; ++number) {
+      expect_needed_by_its_own_keys(tasks, number);
     }
   }
 }
@@ -228,6 +229,40 @@ TEST(Schedule, CausalTilesComeLongestFirst) {
     EXPECT_LE(schedule.tile(p, number).steps, schedule.tile(p, number - 1).steps);
   }
   EXPECT_EQ(schedule.tile(p, schedule.tiles - 1).first_query, -24);
+}
+
+template <class Blocks>
+std::vector<int> first_keys(Blocks blocks) {
+  std::vector<int> keys;
+  for (; blocks.more(); blocks.advance()) keys.push_back(blocks.current().first_key);
+  return keys;
+}
+
+TEST(KeyBlocks, EitherWayTheyAreTheTilesOwn) {
+  Tile tile{};
+  tile.steps = 3;
+  tile.key_end = 150;
+  EXPECT_EQ(first_keys(KeyBlocks<64>(tile)), (std::vector{86, 22, -42}));
+  EXPECT_EQ(first_keys(KeyBlocks<64, true>(tile, true)), (std::vector{-42, 22, 86}));
+  EXPECT_EQ(first_keys(KeyBlocks<64, true>(Range{5, 134})), (std::vector{5, 69, 133}));
+  EXPECT_EQ(KeyBlocks<64>::before(tile).ahead(1).first_key, 86);
+  EXPECT_TRUE(KeyBlock<64>{22}.is_unmasked({22, 86}));
+  EXPECT_FALSE(KeyBlock<64>{22}.is_unmasked({23, 86}) || KeyBlock<64>{22}.is_unmasked({22, 85}));
+}
+
+TEST(KeyBlocks, AWalkSkipsExactlyTheBlocksOutsideARange) {
+  Tile tile{};
+  tile.steps = 5;
+  tile.key_end = 20;
+  for (int trial = 0; trial < 2 * 20 * 20; ++trial) {
+    const Range keys{trial / 2 % 20, trial / 40 + 1};
+    if (keys.size() <= 0) continue;
+    for (KeyBlocks<4, true> blocks(tile, trial % 2 == 1); blocks.more(); blocks.advance()) {
+      const int first = blocks.current().first_key;
+      EXPECT_EQ(!blocks.is_short_of(keys) && blocks.reaches(keys),
+                first < keys.end && first + 4 > keys.begin);
+    }
+  }
 }
 
 TEST(Divisor, MatchesDivision) {

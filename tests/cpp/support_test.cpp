@@ -1,4 +1,4 @@
-// The support table, on made-up cards and builds.
+// The support table, on made-up GPUs and builds.
 #include "attention/host/support.hpp"
 
 #include "attention/common/engines.hpp"
@@ -65,16 +65,16 @@ TEST_F(Support, OnlyAnEngineThatCouldRunCountsAsFaster) {
   EXPECT_FALSE(has_faster_engine(Engine::sm80, site, {}));
 }
 
-TEST_F(Support, OtherCardsTakeSm80) {
-  for (const int card : {80, 86, 89, 100, 120}) {
-    site.facts.compute_capability = card;
+TEST_F(Support, OtherGpusTakeSm80) {
+  for (const int capability : {80, 86, 89, 100, 120}) {
+    site.facts.compute_capability = capability;
     expect_fallback("", "the engine needs 9.0");
   }
   site.facts.compute_capability = 75;
   EXPECT_TRUE(refused(choose().status(), kUnsupported, {"capability 7.5", "8.0 or later"}));
 }
 
-TEST_F(Support, ABuildNeedsCodeForTheCard) {
+TEST_F(Support, ABuildNeedsCodeForTheGpu) {
   site.targets = {kAmpere, kAmpere};
   expect_fallback("", "[80+PTX]; build with INSTRIDE_CUDA_ARCHS=90");
   site.targets = {kAmpere, {}};
@@ -133,13 +133,13 @@ TEST_F(Support, Sm90ServesExactlyTheRowsThatItsKernelCallsAligned) {
     for (int stride = 0; stride <= 17; ++stride) {
       reshape(2, 100, 128);
       tensors.k.strides[axis] = stride;
-      const bool aligned = attention::lower(description, tensors).k.has_aligned_rows();
+      const bool aligned = attention::lower(description, tensors).k.has_aligned_rows(2);
       EXPECT_EQ(chosen(), aligned ? "sm90" : "sm80") << "axis " << axis << ", stride " << stride;
     }
   }
 }
 
-TEST_F(Support, Sm90NeedsSixteenBytesOfCodesAndNamesThePageAxis) {
+TEST_F(Support, Sm90NeedsSixteenBytesOfE4m3AndNamesThePageAxis) {
   tensors.k = tensors.v = Tensor::compact(nullptr, DType::uint8, site.device, {9, 16, 8, 128});
   tensors.page_table = Tensor::compact(nullptr, DType::int32, site.device, {2, 4});
   EXPECT_EQ(chosen(), "sm90");
@@ -179,7 +179,7 @@ TEST_F(Support, GpuEnginesHaveALimitOnRowsTimesHeads) {
   reshape(16, rows + 1, 8);
   EXPECT_TRUE(refused(choose().status(), kUnsupported, {"at most 34359738368"}));
 
-  // A packed batch counts its rows once, also before its offsets have a buffer.
+  // A varlen batch counts its rows once, also before its offsets have a buffer.
   const Tensor packed = Tensor::compact(nullptr, DType::bfloat16, site.device, {rows + 1, 8, 8});
   tensors = {packed, packed, packed, packed};
   tensors.cu_seqlens_q = Tensor::compact(nullptr, DType::int32, site.device, {17});
@@ -207,7 +207,7 @@ TEST_F(Support, BackwardAlsoAsksSm90ForAnAlignedDoutAndCountsTheKeys) {
                       kUnsupported, {"k has 4294967296 rows"}));
 }
 
-TEST_F(Support, GpuEnginesHaveALimitOnThePiecesOfDbias) {
+TEST_F(Support, GpuEnginesHaveALimitOnTheRegionsOfDbias) {
   const auto choose_with = [&](std::int64_t keys) {
     reshape(2, 64 * 1023 + 1, 8);
     tensors.k = tensors.v = Tensor::compact(nullptr, DType::bfloat16, site.device, {2, keys, 8, 8});
@@ -224,7 +224,7 @@ TEST_F(Support, GpuEnginesHaveALimitOnThePiecesOfDbias) {
   const std::int64_t keys = 64 * ((1 << 17) - 2) + 1;
   EXPECT_TRUE(succeeded(choose_with(keys)));
   EXPECT_TRUE(refused(choose_with(keys + 1), kUnsupported,
-                      {"sm80: dbias has 2147483648 pieces", "the limit is 2147483647"}));
+                      {"sm80: dbias has 2147483648 regions", "the limit is 2147483647"}));
   site = {Device::cpu(), {}, {}};
   EXPECT_TRUE(succeeded(choose_with(keys + 1)));
 }
@@ -240,14 +240,14 @@ TEST_F(Support, WorkspaceCoversEveryEngineThatMayServe) {
   EXPECT_EQ(largest(1000, Engine::sm80), 0U);
 }
 
-TEST_F(Support, BothGpuEnginesAskForTheSplitKernelsWorkspace) {
+TEST_F(Support, BothGpuEnginesAskForDecodesWorkspace) {
   reshape(2, 1, 128);
   tensors.k = tensors.v = Tensor::compact(nullptr, DType::bfloat16, site.device, {9, 16, 8, 128});
   tensors.page_table = Tensor::compact(nullptr, DType::int32, site.device, {2, 512});
   const attention::Problem problem = attention::lower(description, tensors);
   for (const Engine engine : {Engine::sm90, Engine::sm80}) {
     description.engine = engine;
-    // Two pieces of each sequence's result, at the least.
+    // Two splits of each sequence's result, at the least.
     EXPECT_GE(attention::largest_workspace(site, description, problem), 2U * 2 * 8 * 128 * 4);
   }
 }
@@ -258,8 +258,7 @@ TEST(BuildInfo, ListsTheEnginesThatCanBeCalled) {
     const auto listed =
         std::count_if(info.engines.begin(), info.engines.end(),
                       [&](const auto& built) { return built.engine == support.engine; });
-    EXPECT_EQ(support.backward != nullptr, support.forward != nullptr);
-    EXPECT_EQ(listed, support.forward != nullptr ? 1 : 0) << name(support.engine);
+    EXPECT_EQ(listed, is_built(support.engine, built_targets()) ? 1 : 0) << name(support.engine);
   }
   EXPECT_EQ(info.cuda_targets.empty(), info.engines.size() == 1);
   EXPECT_EQ(devices().front().device, Device::cpu());

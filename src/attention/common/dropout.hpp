@@ -1,5 +1,5 @@
-// Which weights dropout keeps: a function of the seed and the position alone, so that every engine,
-// tiling and direction agrees.
+// The dropout mask: a function of the seed and the position alone, so that every engine, tiling and
+// direction agrees.
 #pragma once
 
 #include "core/portable.hpp"
@@ -12,7 +12,7 @@ struct DropoutStream {
   std::uint32_t threshold;
 
   /// Each position gives an odd factor, by steps of an irrational share of 2^32. Their product is
-  /// folded, and mixed by one more. A hash for each weight suits a tile of any alignment and its
+  /// folded, and mixed by one more. A hash for each entry suits a tile of any alignment and its
   /// transpose alike, and this one takes four instructions.
   INSTRIDE_PORTABLE bool keeps(int query, int key) const {
     const std::uint32_t left = query_salt + static_cast<std::uint32_t>(query) * 0x9E3779BAU;
@@ -33,7 +33,7 @@ struct DropoutStream {
 
 struct Dropout {
   std::uint32_t threshold = 0;  ///< The probability of dropping, times 2^32. 0 is off.
-  float gain = 1;               ///< Multiplies the kept weights.
+  float gain = 1;               ///< Multiplies the kept entries of P.
   std::uint64_t seed = 0;
   const std::int64_t* seed_offset = nullptr;  ///< On the device. May be null.
 

@@ -20,7 +20,7 @@ class Faults {
  public:
   /// Whether the problem has offsets or lengths at all.
   static INSTRIDE_PORTABLE bool are_possible(const Problem& p) {
-    return p.queries.packed() || p.queries.lengths.data != nullptr ||
+    return p.queries.varlen() || p.queries.lengths.data != nullptr ||
            p.keys.lengths.data != nullptr;
   }
 
@@ -56,7 +56,7 @@ class Faults {
     const Side& side = of_keys ? p.keys : p.queries;
     const Range shared = of_keys ? shared_keys_ : shared_queries_;
     INSTRIDE_ROLLED
-    for (int index = 0; index < p.batch + (side.packed() ? 2 : 0); ++index) {
+    for (int index = 0; index < p.batch + (side.varlen() ? 2 : 0); ++index) {
       const Gap unused = Gap::of(side, p.batch, index);
       int nan_end = 0;
       if (index >= p.batch) {
@@ -75,30 +75,28 @@ class Faults {
     }
   }
 
-  /// Calls `spoil(data, index, is_float32)` for every `step`-th element from `first` of what
-  /// spoiled sequences add to in dsinks and dbias.
+  /// Calls `spoil(gradient, index)` for every `step`-th element from `first` of what spoiled
+  /// sequences add to in dsinks and dbias.
   template <class Spoil>
-  INSTRIDE_PORTABLE void for_each_sum(const Problem& p, const HeadValues& dsinks, const Bias& dbias,
-                                      std::int64_t first, std::int64_t step,
-                                      const Spoil& spoil) const {
+  INSTRIDE_PORTABLE void for_each_reduced(const Problem& p, const Operand& dsinks,
+                                          const Bias& dbias, std::int64_t first, std::int64_t step,
+                                          const Spoil& spoil) const {
     const std::int64_t keys = dbias.last_key + 1, matrix = keys * (dbias.last_query + 1);
     const std::int64_t entries =
-        dbias.data == nullptr ? 0 : matrix * (dbias.head != 0 ? p.heads : 1);
+        !dbias.present() ? 0 : matrix * (dbias.stride[kHead] != 0 ? p.heads : 1);
     INSTRIDE_ROLLED
     for (int index = 0; index < p.batch; ++index) {
       if (!spoils(p, index)) continue;
       INSTRIDE_ROLLED
-      for (std::int64_t head = first; head < p.heads && dsinks.data != nullptr; head += step) {
-        spoil(dsinks.data, head * dsinks.head, dsinks.is_float32);
+      for (std::int64_t head = first; head < p.heads && dsinks.present(); head += step) {
+        spoil(dsinks, head * dsinks.stride[kHead]);
       }
       INSTRIDE_ROLLED
       for (std::int64_t i = first; i < entries; i += step) {
-        spoil(dbias.data,
-              index * dbias.batch + i / matrix * dbias.head + i % matrix / keys * dbias.query +
-                  i % keys * dbias.key,
-              dbias.dtype == DType::float32);
+        spoil(dbias, index * dbias.stride[kBatch] + i / matrix * dbias.stride[kHead] +
+                         i % matrix / keys * dbias.stride[kQuery] + i % keys * dbias.stride[kKey]);
       }
-      if (dbias.batch == 0) return;
+      if (dbias.stride[kBatch] == 0) return;
     }
   }
 
@@ -115,7 +113,7 @@ class Faults {
   /// Spans every fall of the offsets.
   static INSTRIDE_PORTABLE Range shared_rows(const Side& side, int batch) {
     Range rows{side.rows, 0};
-    if (!side.packed()) return rows;
+    if (!side.varlen()) return rows;
     if (side.offsets.read(0) > side.rows) return {0, side.rows};
     INSTRIDE_ROLLED
     for (int index = 0; index < batch; ++index) {
@@ -126,7 +124,7 @@ class Faults {
   }
 
   static INSTRIDE_PORTABLE bool owns_rows(const Side& side, Range shared, int index) {
-    return !side.packed() || (side.has_valid_offsets(index) &&
+    return !side.varlen() || (side.has_valid_offsets(index) &&
                               !overlap({side.offset(index), side.offset(index + 1)}, shared));
   }
 

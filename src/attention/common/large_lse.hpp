@@ -11,7 +11,8 @@ namespace instride::attention {
 inline constexpr float kLargeLse = 1024;
 
 /// Whether the recomputed LSE, which is `excess` above the given one, is that one before it was
-/// rounded. If not, the given one also covers keys of other calls, as in a ring, and must stand.
+/// rounded. If not, the given one also covers keys of other calls, as in ring attention, and must
+/// stand.
 INSTRIDE_PORTABLE bool is_rounding_of(float lse, float excess) {
   const float bound = 0x1p-21F * max(lse, -lse);
   return -bound <= excess && excess <= bound;

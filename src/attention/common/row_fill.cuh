@@ -2,37 +2,36 @@
 #pragma once
 
 #include "attention/common/row_fill.hpp"
-#include "device/numeric.cuh"
+#include "attention/common/row_format.cuh"
 
 namespace instride::attention {
 
 /// With zeros and an LSE of -inf, or with ones in every bit, which is NaN in every type.
 INSTRIDE_DEVICE void warp_fill_row(const GappedOutput& output, int outer, int row, bool is_nan) {
   const Operand& rows = output.rows;
-  const unsigned lane = device::lane_index(), bits = is_nan ? ~0u : 0u;
-  const bool in_chunks = !rows.wide && rows.has_aligned_rows() && output.columns % 8 == 0;
-  const unsigned pieces = in_chunks ? output.columns / 8 : output.columns;
+  const unsigned lane = lane_index(), bits = is_nan ? ~0u : 0u;
+  const bool in_chunks = !rows.is_float32() && rows.has_aligned_rows(2) && output.columns % 8 == 0;
+  const unsigned items = in_chunks ? output.columns / 8 : output.columns;
 #pragma unroll 1
-  for (unsigned piece = lane; piece < output.heads * pieces; piece += 32) {
-    const unsigned head = piece / pieces, own = piece % pieces;
+  for (unsigned item = lane; item < output.heads * items; item += 32) {
+    const unsigned head = item / items, own = item % items;
     if (in_chunks) {
       reinterpret_cast<uint4*>(rows.at<std::uint16_t>(outer, row, head))[own] = {bits, bits, bits,
                                                                                  bits};
-    } else if (rows.wide) {
-      rows.at<unsigned>(outer, row, head)[own * rows.column] = bits;
+    } else if (rows.is_float32()) {
+      rows.at<unsigned>(outer, row, head)[own * rows.stride[kColumn]] = bits;
     } else {
-      rows.at<std::uint16_t>(outer, row, head)[own * rows.column] = bits;
+      rows.at<std::uint16_t>(outer, row, head)[own * rows.stride[kColumn]] = bits;
     }
   }
-  if (output.lse.data == nullptr) return;
+  if (!output.lse.present()) return;
 #pragma unroll 1
   for (int head = lane; head < output.heads; head += 32) {
-    *output.lse.at<unsigned>(outer, row, head) = __float_as_uint(-device::kInfinity) | bits;
+    *output.lse.at<unsigned>(outer, row, head) = __float_as_uint(-kInfinity) | bits;
   }
 }
 
-/// The share of warp number `warp` among `warps`. Few gaps are each
-/// split between several warps.
+/// The share of warp number `warp` among `warps`. If gaps are few, several warps share each.
 INSTRIDE_DEVICE void warp_clear_gaps(const Problem& problem, const GappedOutput& output,
                                      unsigned warp, unsigned warps) {
   const Side& side = output.side(problem);

@@ -1,4 +1,5 @@
-// The small kernel that runs before or after a GPU engine's main ones.
+// The small kernel that runs before or after a GPU engine's main ones. It fills the output rows of
+// no sequence with zeros, and those that bad metadata governs with NaN.
 #pragma once
 
 #include <algorithm>
@@ -24,19 +25,19 @@ struct GappedOutput {
 };
 
 /// The results that the main kernels leave unwritten, or may write wrongly under bad metadata.
-struct Leftovers {
+struct RowFill {
   Problem problem;
   GappedOutput outputs[3];
   int output_count = 0;
-  HeadValues dsinks;
+  Operand dsinks;
   Bias dbias;
   bool gaps_are_clear = false;  ///< Only a fault leaves something to do.
 
-  static Leftovers of_forward(const Problem& p) {
+  static RowFill of_forward(const Problem& p) {
     return {p, {GappedOutput::of_forward(p)}, 1, {}, {}};
   }
 
-  static Leftovers of_backward(const BackwardProblem& problem) {
+  static RowFill of_backward(const BackwardProblem& problem) {
     const Problem& p = problem.forward;
     return {p,
             {{false, p.heads, p.head_size, problem.dq},
@@ -60,12 +61,12 @@ struct Counters {
   std::int64_t count = 1;
 };
 
-/// An ordinary launch that zeroes the counters, and writes the leftovers of a call whose main
-/// kernel marks the spoiled sequences. Launches nothing without counters or gaps.
-Status prepare(Counters counters, const Leftovers& leftovers, const Launch& launch);
+/// An ordinary launch that zeroes the counters, and fills the rows of a call whose main kernel
+/// marks the spoiled sequences. Launches nothing without counters or gaps.
+Status fill_before(Counters counters, const RowFill& fill, const Launch& launch);
 
-/// Writes the leftovers over whatever the kernels before have written. Launches nothing for a call
-/// without offsets or lengths.
-Status conclude(const Leftovers& leftovers, const Launch& launch);
+/// Fills over whatever the kernels before have written. Launches nothing for a call without offsets
+/// or lengths.
+Status fill_after(const RowFill& fill, const Launch& launch);
 
 }  // namespace instride::attention

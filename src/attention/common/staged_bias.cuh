@@ -1,4 +1,4 @@
-// A warp's piece of the bias for one step, copied to shared memory a step ahead.
+// A warp's rows of the bias for one step, copied to shared memory a step ahead.
 //
 // A line is a run of real keys for one real query. It is copied in whole 16-byte chunks, and so
 // starts at the same offset in its first chunk as it does in global memory.
@@ -7,7 +7,7 @@
 // Those are read into registers instead, and as a rule they do nothing or mask.
 #pragma once
 
-#include "attention/common/problem.hpp"
+#include "attention/common/row_format.cuh"
 #include "device/copy.cuh"
 
 namespace instride::attention {
@@ -25,10 +25,9 @@ struct alignas(16) SharedBias {
     const int skew = skew_of(source);
 #pragma unroll
     for (int first = 0; first < kPitch; first += 16 * Lanes) {
-      const int own = first + device::lane_index() % Lanes * 16;
+      const int own = first + lane_index() % Lanes * 16;
       if (own < skew + count) {
-        device::copy_async(device::shared_address(bytes) + line * kPitch + own,
-                           source - skew + own);
+        copy_async(shared_address(bytes) + line * kPitch + own, source - skew + own);
       }
     }
   }
@@ -40,7 +39,7 @@ struct alignas(16) SharedBias {
 
 enum class BiasStaging { none, lines, padding };
 
-/// Where the piece lies, if the step has one. Other steps read the bias from global memory.
+/// Where a step's bias lies, if it is staged. Other steps read the bias from global memory.
 struct StagedBias {
   BiasStaging form = BiasStaging::none;
   const unsigned char* bytes = nullptr;
@@ -50,19 +49,21 @@ struct StagedBias {
 
   /// `packs_heads` says that a warp's rows may be of several heads.
   static BiasStaging form_for(const Bias& bias, bool packs_heads) {
-    if (bias.data == nullptr) return BiasStaging::none;
-    if (bias.query == 0 && (bias.head == 0 || !packs_heads)) return BiasStaging::padding;
+    if (!bias.present()) return BiasStaging::none;
+    if (bias.stride[kQuery] == 0 && (bias.stride[kHead] == 0 || !packs_heads))
+      return BiasStaging::padding;
     // The start of a line's first chunk is then inside the tensor too. One line for all the queries
     // is better read through L1.
-    const bool in_chunks = bias.dtype != DType::float32 && bias.key == 1 &&
+    const bool in_chunks = bias.dtype != DType::float32 && bias.stride[kKey] == 1 &&
                            reinterpret_cast<std::uintptr_t>(bias.data) % 16 == 0 &&
-                           bias.query > 0 && (bias.batch | bias.head) >= 0;
+                           bias.stride[kQuery] > 0 &&
+                           (bias.stride[kBatch] | bias.stride[kHead]) >= 0;
     return in_chunks ? BiasStaging::lines : BiasStaging::none;
   }
 
   template <class Stored, int Keys, bool Transposed>
   INSTRIDE_DEVICE Stored at(int half, int entry) const {
-    using Scores = device::Accumulator<Keys>;
+    using Scores = Accumulator<Keys>;
     constexpr int kPitch = SharedBias<Keys, Transposed>::kPitch;
     if constexpr (Transposed) {
       const int skew = (words[0] + Scores::column(entry % 4) * words[1]) & 15;

@@ -1,20 +1,20 @@
 // The backward kernels.
 //
 // Each gradient has a pass of its own, in which a task owns some of its elements and recomputes the
-// scores that add to them, in a fixed order. dq, dk and dv then cost seven products instead of
+// scores that add to them, in a fixed order. dq, dk and dv then cost seven GEMMs instead of
 // five, but no thread waits for another, and the bits do not depend on the threads.
 //
 //   dP[key] = Σ V[key][column] · dO[column]          lanes are rows, as for the scores
-//   dq[column] += Σ K[key][column] · dx[key]         lanes are rows
-//   dk[key] += Σ dx[key][row] · q[row]               lanes are columns; dv likewise
+//   dq[column] += Σ K[key][column] · dS[key]         lanes are rows
+//   dk[key] += Σ dS[key][row] · q[row]               lanes are columns; dv likewise
 #pragma once
 
 #include <algorithm>
 #include <functional>
 
-#include "attention/cpu/scores.hpp"
 #include "attention/common/engines.hpp"
 #include "attention/common/large_lse.hpp"
+#include "attention/cpu/scores.hpp"
 
 namespace instride::attention::cpu::INSTRIDE_ISA {
 
@@ -22,17 +22,17 @@ template <class T, class Real>
 class Backward {
   using Math = Simd<Real>;
   using Vector = typename Math::Vector;
-  using Scores = Scorer<T, Real>;
+  using StackLogits = Logits<T, Real>;
   static constexpr int kLanes = Math::kLanes;
-  static constexpr int kPanelRows = Scores::kPanelRows;
+  static constexpr int kPanelRows = StackLogits::kPanelRows;
   static constexpr int kRows = Scratch<Real>::kRows;
   static constexpr int kKeys = Scratch<Real>::kKeys;
   /// Where lanes are columns, rows are cut into strips as wide as a panel is tall.
   static constexpr int kStrip = kPanelRows;
 
-  /// A row that gives no key any weight has a `peak` of +inf, and 0 for q, dout and `delta`.
-  struct Panel : Scores::Panel {
-    Vector peak[kPanelVectors], log_total[kPanelVectors], delta[kPanelVectors];
+  /// A row that gives no key any weight has a `row_max` of +inf, and 0 for q, dout and `delta`.
+  struct Panel : StackLogits::Panel {
+    Vector row_max[kPanelVectors], log_sum[kPanelVectors], delta[kPanelVectors];
     Vector* dout;  ///< [value_size][width]
     Vector* dq;    ///< [head_size][width]
   };
@@ -50,7 +50,7 @@ class Backward {
       : problem_(problem),
         forward_(problem.forward),
         stack_(stack),
-        scores_(forward_, stack),
+        logits_(forward_, stack),
         layout_(forward_.head_size, forward_.value_size),
         scratch_(static_cast<Real*>(scratch)) {}
 
@@ -58,7 +58,7 @@ class Backward {
   INSTRIDE_ISA_TARGET void write_dq(std::int64_t first, std::int64_t end) const {
     const std::int64_t used_end = clamp(stack_.used_rows(), first, end);
     for (std::int64_t row = used_end; row < end; ++row) {
-      scores_.clear(problem_.dq, stack_.place(row), forward_.head_size);
+      logits_.clear(problem_.dq, stack_.place(row), forward_.head_size);
     }
     for (; first < used_end; first += kRows) {
       Panel panels[kRows / kPanelRows];
@@ -70,7 +70,7 @@ class Backward {
       sweep_keys(panels, count, {0, kMaxRows}, nullptr);
       for (int i = 0; i < count; ++i) {
         for (int row = 0; row < panels[i].rows; ++row) {
-          scores_.store(panels[i], row, panels[i].dq, forward_.scale, problem_.dq,
+          logits_.store(panels[i], row, panels[i].dq, forward_.scale, problem_.dq,
                         forward_.head_size);
         }
       }
@@ -80,7 +80,7 @@ class Backward {
   /// `keys` starts a tile.
   INSTRIDE_ISA_TARGET void write_dk_and_dv(Range keys) const {
     const std::int64_t rows = stack_.used_rows();
-    const Range seen = rows == 0 ? Range{} : scores_.seen_by_any(0, rows);
+    const Range seen = rows == 0 ? Range{} : logits_.seen_by_any(0, rows);
     for (int first = keys.begin; first < keys.end; first += kKeys) {
       const Range held{first, min(first + kKeys, keys.end)};
       const Range used = common(held, seen);
@@ -107,7 +107,7 @@ class Backward {
     const Range rows = readers(sums.task.queries, problem_.dbias.last_query, stack_.queries.length);
     const Range keys = readers(sums.task.keys, problem_.dbias.last_key, stack_.keys.length);
     for (int first = rows.begin; first < rows.end; first += kRows) {
-      const Range seen = scores_.seen_by_any(first, min(kRows, rows.end - first));
+      const Range seen = logits_.seen_by_any(first, min(kRows, rows.end - first));
       if (common(seen, keys).size() <= 0) continue;
       Panel panels[kRows / kPanelRows];
       sweep_keys(panels, start_all(panels, first, rows.end), keys, &sums);
@@ -116,7 +116,7 @@ class Backward {
 
   /// The stack has one head. No scratch is used.
   INSTRIDE_ISA_TARGET double dsink() const {
-    const float sink = scores_.head_value(forward_.sinks, stack_.first_head, -kInfinity);
+    const float sink = logits_.head_value(forward_.sinks, stack_.first_head, -kInfinity);
     double sum = 0;
     for (int query = 0; query < stack_.queries.length && sink != -kInfinity; ++query) {
       const Place at{query, stack_.first_head};
@@ -125,33 +125,33 @@ class Backward {
       } else {
         Row dout;
         read(problem_.dout, at, forward_.value_size, dout);
-        const auto [peak, log_total] = normalizer_of(at);
-        sum -= std::exp(std::min(sink - peak - log_total, 0.0)) * delta_of(at, dout);
+        const auto [row_max, log_sum] = normalizer_of(at);
+        sum -= std::exp(std::min(sink - row_max - log_sum, 0.0)) * delta_of(at, dout);
       }
     }
     return sum;
   }
 
  private:
-  float lse_of(Place at) const { return *scores_.template row_of<const float>(forward_.lse, at); }
+  float lse_of(Place at) const { return *logits_.template row_of<const float>(forward_.lse, at); }
 
   Normalizer& normalizer_of(Place at) const {
-    return *scores_.template row_of<Normalizer>(problem_.normalizers, at);
+    return *logits_.template row_of<Normalizer>(problem_.normalizers, at);
   }
 
   float dlse_of(Place at) const {
-    if (problem_.dlse.data == nullptr) return 0;
-    return *scores_.template row_of<const float>(problem_.dlse, at);
+    if (!problem_.dlse.present()) return 0;
+    return *logits_.template row_of<const float>(problem_.dlse, at);
   }
 
   bool is_idle(Place at) const {
-    return scores_.seen_by(at.query).size() <= 0 || std::isinf(lse_of(at));
+    return logits_.seen_by(at.query).size() <= 0 || std::isinf(lse_of(at));
   }
 
   INSTRIDE_SIMD void read(const Operand& operand, Place at, int columns, Row& row) const {
     row.count = ceil_div(columns, kStrip) * kPanelVectors;
     for (int i = row.count - kPanelVectors; i < row.count; ++i) row.vectors[i] = Vector{};
-    convert(scores_.template row_of<const T>(operand, at), operand.column, columns,
+    convert(logits_.template row_of<const T>(operand, at), operand.stride[kColumn], columns,
             reinterpret_cast<Real*>(row.vectors));
   }
 
@@ -192,8 +192,8 @@ class Backward {
 
   INSTRIDE_ISA_TARGET void load(const Tile& tile, Range keys) const {
     for (int key = keys.begin; key < keys.end; ++key) {
-      scores_.load(forward_.k, key, tile.k);
-      scores_.load(forward_.v, key, tile.v);
+      logits_.load(forward_.k, key, tile.k);
+      logits_.load(forward_.v, key, tile.v);
     }
   }
 
@@ -202,10 +202,10 @@ class Backward {
                                  std::ptrdiff_t offset) const {
     Real* q = scratch_ + layout_.q + offset * forward_.head_size;
     Real* dout = scratch_ + layout_.dout + offset * forward_.value_size;
-    scores_.start(panel, first, rows, q);
-    panel.dout = Scores::zeroed(panel, dout, forward_.value_size);
-    for (Vector& peak : panel.peak) peak = Math::splat(kInfinity);
-    for (Vector& log_total : panel.log_total) log_total = Vector{};
+    logits_.start(panel, first, rows, q);
+    panel.dout = StackLogits::zeroed(panel, dout, forward_.value_size);
+    for (Vector& row_max : panel.row_max) row_max = Math::splat(kInfinity);
+    for (Vector& log_sum : panel.log_sum) log_sum = Vector{};
     for (Vector& delta : panel.delta) delta = Vector{};
 
     const std::ptrdiff_t pitch = panel.pitch();
@@ -226,9 +226,9 @@ class Backward {
   }
 
   INSTRIDE_SIMD void take_normalizer(Panel& panel, int row) const {
-    const auto [peak, log_total] = normalizer_of(stack_.place(panel.first + row));
-    panel.peak[row / kLanes][row % kLanes] = peak;
-    panel.log_total[row / kLanes][row % kLanes] = log_total;
+    const auto [row_max, log_sum] = normalizer_of(stack_.place(panel.first + row));
+    panel.row_max[row / kLanes][row % kLanes] = row_max;
+    panel.log_sum[row / kLanes][row % kLanes] = log_sum;
   }
 
   /// Whether the rounding of a row's LSE shows in its gradients. Small problems take no chance.
@@ -236,7 +236,7 @@ class Backward {
     constexpr Real kLeast = std::is_same_v<Real, double> ? 0
                             : std::is_same_v<T, float>   ? kLargeLse / 16
                                                          : kLargeLse;
-    const Real size = std::abs(panel.peak[row / kLanes][row % kLanes]);
+    const Real size = std::abs(panel.row_max[row / kLanes][row % kLanes]);
     return size >= kLeast && size < kInfinity;
   }
 
@@ -248,14 +248,14 @@ class Backward {
     }
     if (std::none_of(wanted, wanted + count, std::identity())) return;
 
-    typename Scores::Softmax softmaxes[kRows / kPanelRows];
+    typename StackLogits::Softmax softmaxes[kRows / kPanelRows];
     for (int i = 0; i < count; ++i) softmaxes[i].start();
     const Range keys{panels[0].seen_by_any.begin, panels[count - 1].seen_by_any.end};
     const ChunkedTile<Real> k = tile_for(0).k;
     for (int first = tile_of(keys.begin); first < keys.end; first += kTileKeys) {
       stop_if_interrupted();
       const Range held = within(keys, first);
-      for (int key = held.begin; key < held.end; ++key) scores_.load(forward_.k, key, k);
+      for (int key = held.begin; key < held.end; ++key) logits_.load(forward_.k, key, k);
       for (int i = 0; i < count; ++i) {
         const Range seen = within(panels[i].seen_by_any, first);
         if (!wanted[i] || seen.size() <= 0) continue;
@@ -274,21 +274,21 @@ class Backward {
   }
 
   template <int kWidth>
-  INSTRIDE_SIMD void add_logits(typename Scores::Softmax& softmax, const Panel& panel,
+  INSTRIDE_SIMD void add_logits(typename StackLogits::Softmax& softmax, const Panel& panel,
                                 ChunkedTile<Real> k, Range keys) const {
     Vector carry[kWidth];
-    scores_.template make_logits<kWidth>(panel, k, keys, vectors_at(layout_.weights));
-    softmax.template weigh<kWidth>(keys.size(), vectors_at(layout_.weights), carry);
+    logits_.template make_logits<kWidth>(panel, k, keys, vectors_at(layout_.p));
+    softmax.template update<kWidth>(keys.size(), vectors_at(layout_.p), carry);
   }
 
-  INSTRIDE_SIMD void adopt(const typename Scores::Softmax& softmax, Panel& panel, int row) const {
+  INSTRIDE_SIMD void adopt(const typename StackLogits::Softmax& softmax, Panel& panel,
+                           int row) const {
     const Place at = stack_.place(panel.first + row);
-    const double sink = scores_.head_value(forward_.sinks, at.head, -kInfinity);
-    const double peak = softmax.peak[row / kLanes][row % kLanes], top = max(peak, sink);
-    const double log_total = std::log(
-        softmax.total[row / kLanes][row % kLanes] * std::exp(peak - top) + std::exp(sink - top));
-    if (!is_rounding_of(lse_of(at), static_cast<float>(top - lse_of(at) + log_total))) return;
-    normalizer_of(at) = {top, log_total};
+    const double sink = logits_.head_value(forward_.sinks, at.head, -kInfinity);
+    const auto [merge, row_sum] = softmax.with_sink(row, sink);
+    const double top = merge.row_max, log_sum = std::log(row_sum);
+    if (!is_rounding_of(lse_of(at), static_cast<float>(top - lse_of(at) + log_sum))) return;
+    normalizer_of(at) = {top, log_sum};
     take_normalizer(panel, row);
   }
 
@@ -298,40 +298,40 @@ class Backward {
     for (int offset = 0; offset < rows; offset += kPanelRows) {
       Panel& panel = panels[offset / kPanelRows];
       start(panel, first + offset, min(kPanelRows, rows - offset), offset);
-      panel.dq = Scores::zeroed(panel, scratch_ + layout_.dq + offset * forward_.head_size,
-                                forward_.head_size);
+      panel.dq = StackLogits::zeroed(panel, scratch_ + layout_.dq + offset * forward_.head_size,
+                                     forward_.head_size);
     }
     return ceil_div(rows, kPanelRows);
   }
 
-  /// Fills the scratch's `weights`, after dropout, and `dx`. Both are [key][kWidth].
+  /// Fills the scratch's `p`, after dropout, and `ds`. Both are [key][kWidth].
   template <int kWidth>
   INSTRIDE_ISA_TARGET void differentiate(const Panel& panel, const Tile& tile, Range keys) const {
-    Vector* weights = vectors_at(layout_.weights);
-    Vector* dx = vectors_at(layout_.dx);
+    Vector* p = vectors_at(layout_.p);
+    Vector* ds = vectors_at(layout_.ds);
     Vector* gains = vectors_at(layout_.gains);
-    scores_.template make_logits<kWidth>(panel, tile.k, keys, weights,
-                                         vectors_at(layout_.softcap_slopes));
-    Scores::template dot<kWidth>(tile.v, keys, panel.dout, dx);
+    logits_.template make_logits<kWidth>(panel, tile.k, keys, p,
+                                         vectors_at(layout_.softcap_derivatives));
+    StackLogits::template dot<kWidth>(tile.v, keys, panel.dout, ds);
     const bool drops = forward_.dropout.on();
-    if (drops) scores_.template make_gains<kWidth>(panel, keys, gains);
+    if (drops) logits_.template make_dropout_gains<kWidth>(panel, keys, gains);
 
     for (int i = 0; i < keys.size() * kWidth; i += kWidth) {
       for (int w = 0; w < kWidth; ++w) {
-        const Vector excess = weights[i + w] - panel.peak[w] - panel.log_total[w];
-        const Vector p = Math::exponential(excess > 0.0F ? Vector{} : excess);
+        const Vector excess = p[i + w] - panel.row_max[w] - panel.log_sum[w];
+        const Vector own = Math::exponential(excess > 0.0F ? Vector{} : excess);
         const Vector gain = drops ? gains[i + w] : Math::splat(1);
-        weights[i + w] = p * gain;
-        dx[i + w] = p * (dx[i + w] * gain - panel.delta[w]);
+        p[i + w] = own * gain;
+        ds[i + w] = own * (ds[i + w] * gain - panel.delta[w]);
       }
     }
   }
 
   INSTRIDE_SIMD void pass_through_softcap(int count) const {
     if (forward_.softcap == 0) return;
-    Vector* dx = vectors_at(layout_.dx);
-    const Vector* slopes = vectors_at(layout_.softcap_slopes);
-    for (int i = 0; i < count; ++i) dx[i] *= slopes[i];
+    Vector* ds = vectors_at(layout_.ds);
+    const Vector* slopes = vectors_at(layout_.softcap_derivatives);
+    for (int i = 0; i < count; ++i) ds[i] *= slopes[i];
   }
 
   /// Adds the scores of `keys` to the panels' dq, or else to `dbias`.
@@ -358,13 +358,13 @@ class Backward {
   INSTRIDE_ISA_TARGET void absorb_keys(const Panel& panel, const Tile& tile, Range keys,
                                        const BiasSums* dbias) const {
     differentiate<kWidth>(panel, tile, keys);
-    if (dbias != nullptr) return add_dx(panel, keys, *dbias);
+    if (dbias != nullptr) return add_ds(panel, keys, *dbias);
     pass_through_softcap(keys.size() * kWidth);
     for (int column = 0; column < forward_.head_size; column += kChunkColumns) {
       Math::template multiply<kWidth, 1>({
           .a = tile.k.at(keys.begin, column),
           .a_step = kChunkColumns,
-          .b = vectors_at(layout_.dx),
+          .b = vectors_at(layout_.ds),
           .c = panel.dq + std::ptrdiff_t{column} * kWidth,
           .carry = Math::kOnes,
           .rows = min(kChunkColumns, forward_.head_size - column),
@@ -373,17 +373,17 @@ class Backward {
     }
   }
 
-  INSTRIDE_ISA_TARGET void add_dx(const Panel& panel, Range keys, const BiasSums& sums) const {
+  INSTRIDE_ISA_TARGET void add_ds(const Panel& panel, Range keys, const BiasSums& sums) const {
     const auto first = static_cast<int>(panel.first);
     const int last_query = problem_.dbias.last_query;
     const int own_entries = clamp(last_query - first, 0, panel.rows);  // The others share one.
-    const Real* dx = scratch_ + layout_.dx;
-    for (int key = keys.begin; key < keys.end; ++key, dx += panel.pitch()) {
+    const Real* ds = scratch_ + layout_.ds;
+    for (int key = keys.begin; key < keys.end; ++key, ds += panel.pitch()) {
       const std::ptrdiff_t entry = min(key, problem_.dbias.last_key) - sums.task.keys.begin;
       double* to = sums.data + entry * kBiasTaskQueries;
       const int skipped = sums.task.queries.begin;
-      for (int row = 0; row < own_entries; ++row) to[first + row - skipped] += dx[row];
-      for (int row = own_entries; row < panel.rows; ++row) to[last_query - skipped] += dx[row];
+      for (int row = 0; row < own_entries; ++row) to[first + row - skipped] += ds[row];
+      for (int row = own_entries; row < panel.rows; ++row) to[last_query - skipped] += ds[row];
     }
   }
 
@@ -391,12 +391,12 @@ class Backward {
   INSTRIDE_ISA_TARGET void sweep_rows(Range keys) const {
     for (int first = tile_of(keys.begin); first < keys.end; first += kTileKeys) {
       load(tile_for(first), within(keys, first));
-      clear_sums(layout_.dk, within(keys, first), forward_.head_size);
-      clear_sums(layout_.dv, within(keys, first), forward_.value_size);
+      clear_accum(layout_.dk, within(keys, first), forward_.head_size);
+      clear_accum(layout_.dv, within(keys, first), forward_.value_size);
     }
     for (std::int64_t first = 0; first < stack_.used_rows(); first += kPanelRows) {
       const auto rows = static_cast<int>(min<std::int64_t>(stack_.used_rows() - first, kPanelRows));
-      const Range seen = common(keys, scores_.seen_by_any(first, rows));
+      const Range seen = common(keys, logits_.seen_by_any(first, rows));
       if (seen.size() <= 0) continue;
       stop_if_interrupted();
       Panel panel;
@@ -413,7 +413,7 @@ class Backward {
     }
   }
 
-  INSTRIDE_SIMD void clear_sums(std::ptrdiff_t buffer, Range keys, int columns) const {
+  INSTRIDE_SIMD void clear_accum(std::ptrdiff_t buffer, Range keys, int columns) const {
     for (int column = 0; column < columns; column += kStrip) {
       Vector* sums = strip_of(buffer, keys.begin, columns, column);
       for (int i = 0; i < keys.size() * kPanelVectors; ++i) sums[i] = Vector{};
@@ -426,7 +426,7 @@ class Backward {
     for (int row = 0; row < panel.rows; ++row) {
       Row values;
       read(operand, stack_.place(panel.first + row), columns, values);
-      const bool idle = panel.peak[row / kLanes][row % kLanes] == kInfinity;
+      const bool idle = panel.row_max[row / kLanes][row % kLanes] == kInfinity;
       for (int i = 0; i < values.count; ++i) {
         strips[(i / kPanelVectors * kPanelRows + row) * kPanelVectors + i % kPanelVectors] =
             idle ? Vector{} : values.vectors[i];
@@ -438,9 +438,8 @@ class Backward {
   INSTRIDE_ISA_TARGET void absorb_rows(const Panel& panel, Range keys) const {
     differentiate<kWidth>(panel, tile_for(keys.begin), keys);
     pass_through_softcap(keys.size() * kWidth);
-    add_rows<kWidth>(panel, keys, layout_.dx, layout_.q_rows, layout_.dk, forward_.head_size);
-    add_rows<kWidth>(panel, keys, layout_.weights, layout_.dout_rows, layout_.dv,
-                     forward_.value_size);
+    add_rows<kWidth>(panel, keys, layout_.ds, layout_.q_rows, layout_.dk, forward_.head_size);
+    add_rows<kWidth>(panel, keys, layout_.p, layout_.dout_rows, layout_.dv, forward_.value_size);
   }
 
   /// sums[key] += Σ factors[key][row] · rows[row]. All three are places in the scratch.
@@ -474,7 +473,7 @@ class Backward {
   const BackwardCall& problem_;
   const Problem& forward_;
   Stack stack_;
-  Scores scores_;
+  StackLogits logits_;
   BackwardScratch<Real> layout_;
   Real* scratch_;
 };

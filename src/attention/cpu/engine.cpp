@@ -1,8 +1,8 @@
 // Picks the kernels, and shares a call's tasks among threads.
-#include "attention/cpu/task_scheduler.hpp"
-#include "attention/cpu/scratch.hpp"
 #include "attention/common/engines.hpp"
 #include "attention/common/faults.hpp"
+#include "attention/cpu/scratch.hpp"
+#include "attention/cpu/task_scheduler.hpp"
 #include "core/carver.hpp"
 #include "core/elements.hpp"
 #include "core/isa.hpp"
@@ -23,7 +23,7 @@ double total_rows(const Problem& problem, Axis axis) {
 
 int useful_threads(const Problem& problem) {
   const double sequences = max(problem.batch, 1);
-  const double keys = problem.keys.rows / (problem.keys.packed() ? sequences : 1);
+  const double keys = problem.keys.rows / (problem.keys.varlen() ? sequences : 1);
   // Loading a key costs about as much as using it in one small task.
   const double rows =
       total_rows(problem, Axis::queries) + sequences * problem.kv_heads * kMinTaskRows;
@@ -41,7 +41,7 @@ int task_size(const Problem& problem, Axis axis, int threads) {
   return size;
 }
 
-TaskCursor tasks_along(Axis axis, const Problem& problem, const Team& team) {
+TaskScheduler tasks_along(Axis axis, const Problem& problem, const Team& team) {
   return {problem, axis, task_size(problem, axis, team.threads())};
 }
 
@@ -49,13 +49,13 @@ TaskCursor tasks_along(Axis axis, const Problem& problem, const Team& team) {
 class BiasTasks {
  public:
   explicit BiasTasks(const BackwardProblem& problem)
-      : sequences_{problem.forward.batch, problem.dbias.batch != 0 ? 1 : kWhole},
-        heads_{problem.forward.heads, problem.dbias.head != 0 ? 1 : kWhole},
+      : sequences_{problem.forward.batch, problem.dbias.stride[kBatch] != 0 ? 1 : kWhole},
+        heads_{problem.forward.heads, problem.dbias.stride[kHead] != 0 ? 1 : kWhole},
         queries_{problem.dbias.last_query + 1, kBiasTaskQueries},
         keys_{problem.dbias.last_key + 1, kBiasTaskKeys} {}
 
   std::int64_t count() const {
-    return sequences_.parts() * heads_.parts() * queries_.parts() * keys_.parts();
+    return sequences_.count() * heads_.count() * queries_.count() * keys_.count();
   }
 
   BiasTask operator[](std::int64_t number) const {
@@ -66,20 +66,20 @@ class BiasTasks {
  private:
   static constexpr int kWhole = 0;
 
-  struct Cut {
+  struct Span {
     int size, step;
 
-    std::int64_t parts() const { return step == kWhole ? 1 : ceil_div<std::int64_t>(size, step); }
+    std::int64_t count() const { return step == kWhole ? 1 : ceil_div<std::int64_t>(size, step); }
 
-    /// Takes the part that the lowest digit of `number` names, and shifts that digit out.
+    /// Takes the range that the lowest digit of `number` names, and shifts that digit out.
     Range take(std::int64_t& number) const {
-      const auto begin = static_cast<int>(number % parts()) * step;
-      number /= parts();
+      const auto begin = static_cast<int>(number % count()) * step;
+      number /= count();
       return {begin, step == kWhole ? size : min(begin + step, size)};
     }
   };
 
-  Cut sequences_, heads_, queries_, keys_;
+  Span sequences_, heads_, queries_, keys_;
 };
 
 template <template <class> class Layout>
@@ -96,16 +96,16 @@ struct BackwardWorkspace {
     Carver carver(workspace);
     const std::int64_t rows = p.queries.total_rows(p.batch);
     const Operand normalizers{carver.array<Normalizer>(rows * p.heads),
-                              p.queries.packed() ? 1 : p.queries.rows, 1, rows, 1};
+                              DType::float32,
+                              {p.queries.varlen() ? 1 : p.queries.rows, 1, rows, 1}};
     void* threads = carver.array<std::byte>(
         Team::workspace_bytes(useful_threads(p), bytes_per_thread<BackwardScratch>(p)));
     return {normalizers, threads, carver.bytes()};
   }
 };
 
-void write_nan(const Problem& p, const void* data, std::int64_t index, bool is_float32) {
-  write_element(is_float32 ? DType::float32 : p.dtype, const_cast<void*>(data), index,
-                std::numeric_limits<float>::quiet_NaN());
+void write_nan(const Operand& result, std::int64_t index) {
+  write_element(result.dtype, result.data, index, std::numeric_limits<float>::quiet_NaN());
 }
 
 /// Writes NaN over the rows of a result that bad offsets or lengths govern.
@@ -115,9 +115,8 @@ void spoil_rows(const Problem& p, const Faults& faults, bool of_keys, const Oper
   faults.for_each_gap(p, of_keys, [&](const Gap& gap, bool is_nan) {
     for (int row = gap.rows.begin; row < gap.rows.end && is_nan; ++row) {
       for (int head = 0; head < (of_keys ? p.kv_heads : p.heads); ++head) {
-        const std::int64_t first = gap.outer * result.outer + row * result.row + head * result.head;
         for (int column = 0; column < columns; ++column) {
-          write_nan(p, result.data, first + column * result.column, result.wide);
+          write_nan(result, result.offset(gap.outer, row, head, column));
         }
       }
     }
@@ -126,7 +125,7 @@ void spoil_rows(const Problem& p, const Faults& faults, bool of_keys, const Oper
 
 }  // namespace
 
-std::size_t workspace_bytes(const Problem& problem, const DeviceFacts& /*device*/) {
+std::size_t workspace_bytes(const Problem& problem) {
   return Team::workspace_bytes(thread_count(), bytes_per_thread<ForwardScratch>(problem));
 }
 
@@ -143,8 +142,7 @@ Status forward(const Problem& problem, const Launch& launch) {
   return {};
 }
 
-std::size_t backward_workspace_bytes(const BackwardProblem& problem,
-                                     const DeviceFacts& /*device*/) {
+std::size_t workspace_bytes(const BackwardProblem& problem) {
   return BackwardWorkspace::carve(problem.forward, nullptr).bytes;
 }
 
@@ -157,13 +155,13 @@ Status backward(const BackwardProblem& backward, const Launch& launch) {
              [&](const Task& task, void* scratch) { kernels().dq(problem, task, scratch); });
   team.share(tasks_along(Axis::keys, problem.forward, team),
              [&](const Task& task, void* scratch) { kernels().dk_and_dv(problem, task, scratch); });
-  if (problem.dbias.data != nullptr) {
+  if (problem.dbias.present()) {
     const BiasTasks tasks(problem);
     team.share(Numbers{tasks.count()}, [&](std::int64_t number, void* scratch) {
       kernels().dbias(problem, tasks[number], scratch);
     });
   }
-  if (problem.dsinks.data != nullptr) {
+  if (problem.dsinks.present()) {
     team.share(Numbers{problem.forward.heads}, [&](std::int64_t head, void* /*scratch*/) {
       kernels().dsink(problem, static_cast<int>(head));
     });
@@ -173,10 +171,7 @@ Status backward(const BackwardProblem& backward, const Launch& launch) {
     spoil_rows(p, faults, false, problem.dq, p.head_size);
     spoil_rows(p, faults, true, problem.dk, p.head_size);
     spoil_rows(p, faults, true, problem.dv, p.value_size);
-    faults.for_each_sum(p, problem.dsinks, problem.dbias, 0, 1,
-                        [&](const void* data, std::int64_t index, bool is_float32) {
-                          write_nan(p, data, index, is_float32);
-                        });
+    faults.for_each_reduced(p, problem.dsinks, problem.dbias, 0, 1, write_nan);
   }
   return {};
 }

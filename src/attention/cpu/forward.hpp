@@ -14,21 +14,21 @@ template <class T, class Real>
 class Forward {
   using Math = Simd<Real>;
   using Vector = typename Math::Vector;
-  using Scores = Scorer<T, Real>;
+  using StackLogits = Logits<T, Real>;
   static constexpr int kLanes = Math::kLanes;
-  static constexpr int kPanelRows = Scores::kPanelRows;
+  static constexpr int kPanelRows = StackLogits::kPanelRows;
   static constexpr int kRows = Scratch<Real>::kRows;
 
-  struct Panel : Scores::Panel {
-    typename Scores::Softmax softmax;
-    Vector* out;  ///< [value_size][width], not yet divided by `total`.
+  struct Panel : StackLogits::Panel {
+    typename StackLogits::Softmax softmax;
+    Vector* out;  ///< [value_size][width], not yet divided by `row_sum`.
   };
 
  public:
   Forward(const Problem& problem, const Stack& stack, void* scratch)
       : problem_(problem),
         stack_(stack),
-        scores_(problem, stack),
+        logits_(problem, stack),
         layout_(problem.head_size, problem.value_size),
         scratch_(static_cast<Real*>(scratch)),
         k_{scratch_ + layout_.k, problem.head_size} {}
@@ -49,11 +49,11 @@ class Forward {
     for (int i = 0; i < count; ++i) {
       start(panels[i], first, i * kPanelRows, min(kPanelRows, rows - i * kPanelRows));
     }
-    const Range keys = scores_.seen_by_any(first, rows);
+    const Range keys = logits_.seen_by_any(first, rows);
     for (int tile = tile_of(keys.begin); tile < keys.end; tile += kTileKeys) {
       stop_if_interrupted();
       if (problem_.e4m3) {
-        load<Code>(within(keys, tile));
+        load<E4m3>(within(keys, tile));
       } else {
         load<T>(within(keys, tile));
       }
@@ -72,9 +72,9 @@ class Forward {
 
   INSTRIDE_SIMD void start(Panel& panel, std::int64_t first, std::ptrdiff_t offset,
                            int rows) const {
-    scores_.start(panel, first + offset, rows, scratch_ + layout_.q + offset * problem_.head_size);
-    panel.out = Scores::zeroed(panel, scratch_ + layout_.out + offset * problem_.value_size,
-                               problem_.value_size);
+    logits_.start(panel, first + offset, rows, scratch_ + layout_.q + offset * problem_.head_size);
+    panel.out = StackLogits::zeroed(panel, scratch_ + layout_.out + offset * problem_.value_size,
+                                    problem_.value_size);
     panel.softmax.start();
   }
 
@@ -85,13 +85,13 @@ class Forward {
   template <class Element>
   INSTRIDE_ISA_TARGET void load(Range keys) const {
     for (int key = keys.begin; key < keys.end; ++key) {
-      if (!scores_.has_page(key)) {
+      if (!logits_.has_page(key)) {
         load_nan(key);
         continue;
       }
-      scores_.template load<Element>(problem_.k, key, k_);
-      convert(scores_.template key_row<Element>(problem_.v, key, problem_.value_size),
-              problem_.v.column, problem_.value_size, loaded_v(key));
+      logits_.template load<Element>(problem_.k, key, k_);
+      convert(logits_.template key_row<Element>(problem_.v, key, problem_.value_size),
+              problem_.v.stride[kColumn], problem_.value_size, loaded_v(key));
     }
   }
 
@@ -103,16 +103,16 @@ class Forward {
     std::fill_n(loaded_v(key), problem_.value_size, kNan);
   }
 
-  /// Adds loaded keys to a panel's sums.
+  /// Adds loaded keys to a panel's softmax and output.
   template <int kWidth>
   INSTRIDE_ISA_TARGET void absorb(Panel& panel, Range keys) const {
     auto* scores = reinterpret_cast<Vector*>(scratch_ + layout_.scores);  // [key][kWidth]
     Vector carry[kWidth];
-    scores_.template make_logits<kWidth>(panel, k_, keys, scores);
-    panel.softmax.template weigh<kWidth>(keys.size(), scores, carry);
+    logits_.template make_logits<kWidth>(panel, k_, keys, scores);
+    panel.softmax.template update<kWidth>(keys.size(), scores, carry);
     if (problem_.dropout.on()) {
       auto* gains = reinterpret_cast<Vector*>(scratch_ + layout_.gains);
-      scores_.template make_gains<kWidth>(panel, keys, gains);
+      logits_.template make_dropout_gains<kWidth>(panel, keys, gains);
       for (int i = 0; i < keys.size() * kWidth; ++i) scores[i] *= gains[i];
     }
     Math::template multiply<kWidth, 1>({
@@ -129,38 +129,32 @@ class Forward {
   INSTRIDE_ISA_TARGET void finish(const Panel& panel) const {
     for (int row = 0; row < panel.rows; ++row) {
       const Place at = stack_.place(panel.first + row);
-      const float sink = scores_.head_value(problem_.sinks, at.head, -kInfinity);
-      const double peak = panel.softmax.peak[row / kLanes][row % kLanes];
-      double total = panel.softmax.total[row / kLanes][row % kLanes];
-      if (total == 0 || (sink == kInfinity && !std::isnan(total))) {
+      const float sink = logits_.head_value(problem_.sinks, at.head, -kInfinity);
+      const Real own_sum = panel.softmax.row_sum[row / kLanes][row % kLanes];
+      if (own_sum == 0 || (sink == kInfinity && !std::isnan(own_sum))) {
         clear(at, sink);
         continue;
       }
-      const double top = max<double>(peak, sink);
-      double factor = 1;
-      if (sink != -kInfinity) {
-        factor = std::exp(peak - top);
-        total = total * factor + std::exp(sink - top);
-      }
-      factor *= problem_.v_scale.of(stack_.kv_head);
-      scores_.store(panel, row, panel.out, factor / total, problem_.out, problem_.value_size);
-      store_lse(at, static_cast<float>(top + std::log(total)));
+      const auto [merge, row_sum] = panel.softmax.with_sink(row, sink);
+      const double factor = merge.a * problem_.v_scale.of(stack_.kv_head) / row_sum;
+      logits_.store(panel, row, panel.out, factor, problem_.out, problem_.value_size);
+      store_lse(at, static_cast<float>(merge.row_max + std::log(row_sum)));
     }
   }
 
   /// Writes a row that gives no key any weight.
   void clear(Place at, float lse) const {
-    scores_.clear(problem_.out, at, problem_.value_size);
+    logits_.clear(problem_.out, at, problem_.value_size);
     store_lse(at, lse);
   }
 
   void store_lse(Place at, float lse) const {
-    if (problem_.lse.data != nullptr) *scores_.template row_of<float>(problem_.lse, at) = lse;
+    if (problem_.lse.present()) *logits_.template row_of<float>(problem_.lse, at) = lse;
   }
 
   const Problem& problem_;
   Stack stack_;
-  Scores scores_;
+  StackLogits logits_;
   ForwardScratch<Real> layout_;
   Real* scratch_;
   ChunkedTile<Real> k_;

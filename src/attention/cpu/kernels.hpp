@@ -33,11 +33,6 @@ void with_kernel(const AnyProblem& problem, const Problem& forward, const Stack&
   }
 }
 
-/// Writes an element of dsinks or dbias. `Problem` holds their addresses as those of inputs.
-inline void store_sum(double sum, DType dtype, const void* data, std::int64_t index) {
-  write_element(dtype, const_cast<void*>(data), index, static_cast<float>(sum));
-}
-
 inline void write_out(const Problem& problem, const Task& task, void* scratch) {
   with_kernel<Forward>(problem, problem, task.stack, scratch, [&](const auto& kernel) {
     kernel.write(task.first, task.first + task.count);
@@ -70,11 +65,13 @@ inline void write_dbias(const BackwardCall& problem, const BiasTask& task, void*
     }
   }
   const Bias& dbias = problem.dbias;
-  const std::int64_t matrix = task.sequences.begin * dbias.batch + task.heads.begin * dbias.head;
   for (int query = task.queries.begin; query < task.queries.end; ++query) {
     for (int key = task.keys.begin; key < task.keys.end; ++key) {
-      store_sum(sums[(key - task.keys.begin) * kBiasTaskQueries + query - task.queries.begin],
-                dbias.dtype, dbias.data, matrix + query * dbias.query + key * dbias.key);
+      const double sum =
+          sums[(key - task.keys.begin) * kBiasTaskQueries + query - task.queries.begin];
+      write_element(dbias.dtype, dbias.data,
+                    dbias.offset(task.sequences.begin, query, task.heads.begin, key),
+                    static_cast<float>(sum));
     }
   }
 }
@@ -86,9 +83,8 @@ inline void write_dsink(const BackwardCall& problem, int head) {
     with_kernel<Backward>(problem, forward, Stack::of_head(forward, sequence, head), nullptr,
                           [&](const auto& kernel) { sum += kernel.dsink(); });
   }
-  const HeadValues& dsinks = problem.dsinks;
-  store_sum(sum, dsinks.is_float32 ? DType::float32 : forward.dtype, dsinks.data,
-            head * dsinks.head);
+  const Operand& dsinks = problem.dsinks;
+  write_element(dsinks.dtype, dsinks.data, head * dsinks.stride[kHead], static_cast<float>(sum));
 }
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): each namespace is compiled by one source file.

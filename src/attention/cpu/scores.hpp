@@ -2,7 +2,7 @@
 //
 // Each lane of a vector is one query row. A panel is two vectors of rows (one, for a short last
 // panel) and holds its queries and scores transposed. So softmax needs no sum across lanes, and the
-// product multiplies scalars of K, untransposed, into vectors:
+// GEMM multiplies scalars of K, untransposed, into vectors:
 //
 //   scores[key] = Σ K[key][column] · q[column]
 //
@@ -14,7 +14,8 @@
 #include <type_traits>
 
 #include "attention/cpu/scratch.hpp"
-#include "core/half.hpp"
+#include "core/elements.hpp"
+#include "core/lse_merge.hpp"
 #include "core/simd.hpp"
 
 namespace instride::attention::cpu::INSTRIDE_ISA {
@@ -24,8 +25,8 @@ using simd::INSTRIDE_ISA::Simd;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr int kPanelVectors = 2;
 
-/// An element of an E4M3 cache, without its scale.
-struct Code {
+/// An element of an E4M3 KV cache, without its scale.
+struct E4m3 {
   std::uint8_t bits;
 
   /// `quant::E4M3::decode` with masks for branches, so that loops over it vectorise.
@@ -58,8 +59,8 @@ INSTRIDE_SIMD void convert(const T* __restrict from, std::int64_t stride, int co
 template <class T, class Value>
 INSTRIDE_SIMD void store_row(const Operand& result, int outer, int row, int head, int first,
                              int count, const Value& value) {
-  const std::int64_t stride = result.column;
-  if (result.wide) {
+  const std::int64_t stride = result.stride[kColumn];
+  if (result.is_float32()) {
     float* to = result.at<float>(outer, row, head) + first * stride;
     for (int i = 0; i < count; ++i) to[i * stride] = static_cast<float>(value(i));
   } else {
@@ -89,7 +90,7 @@ struct ChunkedTile {
 
 /// Works on one stack. `T` is the type of q, and `Real` that of the arithmetic.
 template <class T, class Real>
-class Scorer {
+class Logits {
   using Math = Simd<Real>;
   using Vector = typename Math::Vector;
   using Ints = typename Math::Ints;
@@ -123,19 +124,25 @@ class Scorer {
 
   /// The online softmax of a panel's rows.
   struct Softmax {
-    Vector peak[kPanelVectors];   ///< The largest logit so far.
-    Vector total[kPanelVectors];  ///< The sum of e^(logit - peak).
+    Vector row_max[kPanelVectors];  ///< The largest logit so far.
+    Vector row_sum[kPanelVectors];  ///< The sum of e^(logit - row_max).
 
     INSTRIDE_SIMD void start() {
-      for (Vector& x : peak) x = Math::splat(-kInfinity);
-      for (Vector& x : total) x = Vector{};
+      for (Vector& x : row_max) x = Math::splat(-kInfinity);
+      for (Vector& x : row_sum) x = Vector{};
     }
 
-    /// Turns logits into e^(logit - peak). `carry` receives what earlier sums must shrink by.
+    /// A row's max and sum, with one more logit. The `a` is for what the row has accumulated.
+    INSTRIDE_SIMD std::pair<LseMerge<double>, double> with_sink(int row, double sink) const {
+      const auto merge = LseMerge<double>::of(row_max[row / kLanes][row % kLanes], sink);
+      return {merge, row_sum[row / kLanes][row % kLanes] * merge.a + merge.b};
+    }
+
+    /// Turns logits into e^(logit - row_max). `carry` receives what earlier sums must shrink by.
     template <int kWidth>
-    INSTRIDE_SIMD void weigh(std::ptrdiff_t keys, Vector* scores, Vector* carry) {
+    INSTRIDE_SIMD void update(std::ptrdiff_t keys, Vector* scores, Vector* carry) {
       Vector top[kWidth], base[kWidth], sum[kWidth];
-      for (int w = 0; w < kWidth; ++w) top[w] = peak[w];
+      for (int w = 0; w < kWidth; ++w) top[w] = row_max[w];
       for (std::ptrdiff_t key = 0; key < keys; ++key) {
         for (int w = 0; w < kWidth; ++w) top[w] = Math::maximum(scores[key * kWidth + w], top[w]);
       }
@@ -145,20 +152,20 @@ class Scorer {
       }
       for (std::ptrdiff_t key = 0; key < keys; ++key) {
         for (int w = 0; w < kWidth; ++w) {
-          const Vector weight = Math::exponential(scores[key * kWidth + w] - base[w]);
-          scores[key * kWidth + w] = weight;
-          sum[w] += weight;
+          const Vector p = Math::exponential(scores[key * kWidth + w] - base[w]);
+          scores[key * kWidth + w] = p;
+          sum[w] += p;
         }
       }
       for (int w = 0; w < kWidth; ++w) {
-        carry[w] = Math::exponential(peak[w] - base[w]);
-        total[w] = total[w] * carry[w] + sum[w];
-        peak[w] = top[w];
+        carry[w] = Math::exponential(row_max[w] - base[w]);
+        row_sum[w] = row_sum[w] * carry[w] + sum[w];
+        row_max[w] = top[w];
       }
     }
   };
 
-  Scorer(const Problem& problem, const Stack& stack)
+  Logits(const Problem& problem, const Stack& stack)
       : problem_(problem),
         stack_(stack),
         mask_(Mask::of(problem.window, stack.queries.length, stack.keys.length)) {
@@ -178,11 +185,11 @@ class Scorer {
     return operand.at<Element>(stack_.queries.outer, at.query, at.head);
   }
 
-  float head_value(const HeadValues& values, int head, float absent) const {
+  float head_value(const Operand& values, int head, float absent) const {
     if (values.data == nullptr) return absent;
-    const std::int64_t index = stack_.sequence * values.batch + head * values.head;
-    return values.is_float32 ? static_cast<const float*>(values.data)[index]
-                             : static_cast<float>(static_cast<const T*>(values.data)[index]);
+    const std::int64_t index =
+        stack_.sequence * values.stride[kBatch] + head * values.stride[kHead];
+    return read_element(values.dtype, values.data, index);
   }
 
   Range seen_by(int query) const { return mask_.seen_by(problem_.window, query); }
@@ -220,7 +227,7 @@ class Scorer {
       const T* from = row_of<const T>(problem_.q, at);
       for (int column = 0; column < problem_.head_size; ++column) {
         q[column * panel.pitch() + row] =
-            static_cast<float>(from[column * problem_.q.column]) * q_scale_;
+            static_cast<float>(from[column * problem_.q.stride[kColumn]]) * q_scale_;
       }
     }
   }
@@ -252,7 +259,8 @@ class Scorer {
   template <class Element>
   INSTRIDE_SIMD const Element* key_row(const Operand& operand, int key, int columns) const {
     constexpr int kAhead = 8;
-    if (operand.column == 1 && key + kAhead < stack_.keys.length && has_page(key + kAhead)) {
+    if (operand.stride[kColumn] == 1 && key + kAhead < stack_.keys.length &&
+        has_page(key + kAhead)) {
       const auto* ahead = address_of<Element>(operand, key + kAhead);
       for (int column = 0; column < columns; column += kCacheLine / sizeof(Element)) {
         __builtin_prefetch(ahead + column);
@@ -265,12 +273,13 @@ class Scorer {
   INSTRIDE_SIMD void load(const Operand& operand, int key, ChunkedTile<Real> tile) const {
     const auto* row = key_row<Element>(operand, key, tile.columns);
     for (int column = 0; column < tile.columns; column += kChunkColumns) {
-      convert(row + column * operand.column, operand.column,
+      convert(row + column * operand.stride[kColumn], operand.stride[kColumn],
               min(kChunkColumns, tile.columns - column), tile.at(key, column));
     }
   }
 
-  /// Fills `dots`, [key][kWidth], with the products of loaded keys and `rows`, [column][kWidth].
+  /// Fills `dots`, [key][kWidth], with the dot products of loaded keys and `rows`,
+  /// [column][kWidth].
   template <int kWidth>
   INSTRIDE_SIMD static void dot(ChunkedTile<Real> tile, Range keys, const Vector* rows,
                                 Vector* dots) {
@@ -287,11 +296,12 @@ class Scorer {
     }
   }
 
-  /// Fills `logits`, [key][kWidth]; hidden ones are -inf. Under a softcap `softcap_slopes`, if
+  /// Fills `logits`, [key][kWidth]; hidden ones are -inf. Under a softcap `softcap_derivatives`, if
   /// given, receives its derivatives.
   template <int kWidth>
   INSTRIDE_ISA_TARGET void make_logits(const Panel& panel, ChunkedTile<Real> k, Range keys,
-                                       Vector* logits, Vector* softcap_slopes = nullptr) const {
+                                       Vector* logits,
+                                       Vector* softcap_derivatives = nullptr) const {
     dot<kWidth>(k, keys, panel.q, logits);
     const int count = keys.size() * kWidth;
     if (const Real scale = score_scale_; scale != 1) {
@@ -301,21 +311,21 @@ class Scorer {
       for (int i = 0; i < count; ++i) {
         const Vector tangent = Math::hyperbolic_tangent(logits[i] / cap);
         logits[i] = cap * tangent;
-        if (softcap_slopes != nullptr) softcap_slopes[i] = 1.0F - tangent * tangent;
+        if (softcap_derivatives != nullptr) softcap_derivatives[i] = 1.0F - tangent * tangent;
       }
     }
-    if (problem_.alibi_slopes.data != nullptr) {
+    if (problem_.alibi_slopes.present()) {
       for (int i = 0; i < count; ++i) {
         const RowVector& vector = panel.vectors[i % kWidth];
         const Ints distance = vector.facing - (keys.begin + i / kWidth);
         logits[i] -= vector.slope * Math::magnitude(__builtin_convertvector(distance, Vector));
       }
     }
-    if (problem_.bias.data != nullptr) {
+    if (problem_.bias.present()) {
       auto* scalars = reinterpret_cast<Real*>(logits);
       if (problem_.bias.dtype == DType::boolean) {
         apply_bias<std::uint8_t>(panel, keys, scalars);
-      } else if (problem_.bias.dtype == DType::float32) {
+      } else if (problem_.bias.is_float32()) {
         apply_bias<float>(panel, keys, scalars);
       } else {
         apply_bias<T>(panel, keys, scalars);
@@ -331,9 +341,9 @@ class Scorer {
     }
   }
 
-  /// Fills `gains`, [key][kWidth], with what dropout multiplies each weight by.
+  /// Fills `gains`, [key][kWidth], with what dropout multiplies P by.
   template <int kWidth>
-  INSTRIDE_ISA_TARGET void make_gains(const Panel& panel, Range keys, Vector* gains) const {
+  INSTRIDE_ISA_TARGET void make_dropout_gains(const Panel& panel, Range keys, Vector* gains) const {
     const std::uint32_t threshold = problem_.dropout.threshold;
     const Real gain = problem_.dropout.gain;
     auto* to = reinterpret_cast<Real*>(gains);
@@ -364,10 +374,10 @@ class Scorer {
     for (int row = 0; row < panel.rows; ++row) {
       const Place at = stack_.place(panel.first + row);
       const Element* values = static_cast<const Element*>(bias.data) +
-                              stack_.sequence * bias.batch + at.head * bias.head +
-                              min(at.query, bias.last_query) * bias.query;
+                              stack_.sequence * bias.stride[kBatch] + at.head * bias.stride[kHead] +
+                              min(at.query, bias.last_query) * bias.stride[kQuery];
       for (int key = keys.begin; key < keys.end; ++key) {
-        const Element value = values[min(key, bias.last_key) * bias.key];
+        const Element value = values[min(key, bias.last_key) * bias.stride[kKey]];
         Real& logit = logits[(key - keys.begin) * pitch + row];
         if constexpr (std::is_same_v<Element, std::uint8_t>) {
           const Real choices[] = {-kInfinity, logit};  // A branch would be mispredicted.

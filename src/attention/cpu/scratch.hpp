@@ -59,7 +59,7 @@ struct BackwardScratch : Scratch<Real> {
   std::ptrdiff_t dbias;  ///< Of doubles. It comes first, so both precisions find it in one place.
   std::ptrdiff_t q, dout, dq, q_rows, dout_rows;
   std::ptrdiff_t k, v, dk, dv;
-  std::ptrdiff_t weights, dx, softcap_slopes, gains;
+  std::ptrdiff_t p, ds, softcap_derivatives, gains;
 
   constexpr BackwardScratch(int head_size, int value_size)
       : dbias(take(kBiasTaskKeys, kBiasTaskQueries * sizeof(double) / sizeof(Real))),
@@ -72,9 +72,9 @@ struct BackwardScratch : Scratch<Real> {
         v(take(kKeys, whole_chunks(value_size))),
         dk(take(kKeys, whole_chunks(head_size))),
         dv(take(kKeys, whole_chunks(value_size))),
-        weights(take(kTileKeys, kMinTaskRows)),
-        dx(take(kTileKeys, kMinTaskRows)),
-        softcap_slopes(take(kTileKeys, kMinTaskRows)),
+        p(take(kTileKeys, kMinTaskRows)),
+        ds(take(kTileKeys, kMinTaskRows)),
+        softcap_derivatives(take(kTileKeys, kMinTaskRows)),
         gains(take(kTileKeys, kMinTaskRows)) {}
 };
 

@@ -58,10 +58,10 @@ struct BiasTask {
   Range queries, keys;
 };
 
-/// A row's P is exp((logit - peak) - log_total). As a rule these are its LSE and 0; see
-/// attention/large_lse.hpp.
+/// A row's P is exp((logit - row_max) - log_sum). As a rule these are its LSE and 0; see
+/// common/large_lse.hpp.
 struct Normalizer {
-  double peak, log_total;
+  double row_max, log_sum;
 };
 
 /// The pass for dq writes each row's `Normalizer`, and the later ones read it.

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "attention/common/schedule.hpp"
 #include "attention/cpu/task.hpp"
 
 namespace instride::attention::cpu {
@@ -10,11 +11,11 @@ namespace instride::attention::cpu {
 enum class Axis : std::uint8_t { queries, keys };
 
 /// Finds tasks by number: by sequence, then KV head, then from those that take longest under a
-/// causal mask, which are the last queries and the first keys. Each thread walks its own cursor, so
+/// causal mask, which are the last queries and the first keys. Each thread walks its own copy, so
 /// no list is stored.
-class TaskCursor {
+class TaskScheduler {
  public:
-  TaskCursor(const Problem& problem, Axis axis, int task_size)
+  TaskScheduler(const Problem& problem, Axis axis, int task_size)
       : problem_(problem),
         on_queries_(axis == Axis::queries),
         side_(on_queries_ ? problem.queries : problem.keys),
@@ -24,7 +25,7 @@ class TaskCursor {
   /// `number` must not fall from one call to the next. Empty past the last task.
   std::optional<Task> seek(std::int64_t number) {
     while (tasks_per_head_ == 0 || number >= end_) {
-      if (sequence_ + 1 == problem_.batch + (side_.packed() ? 2 : 0)) return {};
+      if (sequence_ + 1 == problem_.batch + (side_.varlen() ? 2 : 0)) return {};
       enter_next_sequence();
     }
     const auto kv_head = static_cast<int>((number - begin_) / tasks_per_head_);
@@ -38,17 +39,15 @@ class TaskCursor {
   }
 
  private:
-  /// A packed batch ends with two sequences of no used rows: what lies before its first offset,
+  /// A varlen batch ends with two sequences of no used rows: what lies before its first offset,
   /// and what lies after its last.
   void enter_next_sequence() {
     if (++sequence_ < problem_.batch) {
       queries_ = problem_.queries.sequence(static_cast<int>(sequence_));
       keys_ = problem_.keys.sequence(static_cast<int>(sequence_));
     } else {
-      const bool before = sequence_ == problem_.batch;
-      const int begin = before ? 0 : side_.offset(problem_.batch);
-      const int end = before ? side_.offset(0) : side_.rows;
-      queries_ = keys_ = {.outer = begin, .length = 0, .span = end - begin};
+      const Range gap = Gap::of(side_, problem_.batch, static_cast<int>(sequence_)).rows;
+      queries_ = keys_ = {.outer = gap.begin, .length = 0, .span = gap.size()};
     }
     size_ = on_queries_ ? std::int64_t{queries_.span} * group_ : keys_.span;
     tasks_per_head_ = ceil_div(size_, task_size_);

@@ -1,62 +1,57 @@
-// What the three kernels of a split forward share: one plans, one attends, and one merges.
+// What split-KV decode's three kernels share: the plan, the decode kernel and the combine.
 #pragma once
 
+#include "attention/common/engines.hpp"
 #include "attention/common/kv_source.cuh"
 #include "attention/common/row_format.cuh"
-#include "attention/decode/decode.hpp"
+#include "attention/decode/splits.hpp"
 #include "device/launch.cuh"
 
-namespace instride::attention::split {
-
-using namespace device;
-
-/// Attending blocks on a multiprocessor: as many as can have all the registers that a thread may.
-inline constexpr int kMostResident = 8;
+namespace instride::attention::decode {
 
 struct Params {
   Problem problem;
   Packing packing;
   Schedule schedule;  ///< Only for its `row`.
-  Cutter cutter;
+  Splitter splitter;
   RowFormat q;
   ResultFormat out;
-  CachedOperand k, v;
-  int teams;    ///< Tiles of each lane that the card runs at once.
-  int workers;  ///< Blocks of the attending kernel. Each starts with the task of its own number.
+  KvRows k, v;
+  int wave_tiles;        ///< Tiles of each pack that the GPU runs at once.
+  int blocks;            ///< Of the decode kernel. Each starts with the task of its own number.
   Remainder* remainder;  ///< May be null.
-  Counts* counts;        ///< Null if no kernel plans.
-  Placement* placements;
-  Weight* weights;
-  float* values;
+  Scratch scratch;
   /// These two serve where no kernel plans, as all sequences are alike.
   Counts known_counts;
   Placement second;
 
-  INSTRIDE_DEVICE Counts read_counts() const { return counts != nullptr ? *counts : known_counts; }
-
-  INSTRIDE_DEVICE Placement placement(int batch) const {
-    if (counts != nullptr) return placements[batch];
-    return {second.cut, batch * second.first_slot, batch * second.first_tile,
-            batch * second.first_part};
+  INSTRIDE_DEVICE Counts read_counts() const {
+    return scratch.counts != nullptr ? *scratch.counts : known_counts;
   }
 
-  /// Where the first piece's weight and values lie.
+  INSTRIDE_DEVICE Placement placement(int batch) const {
+    if (scratch.counts != nullptr) return scratch.placements[batch];
+    return {second.splits, batch * second.first_slot, batch * second.first_tile,
+            batch * second.first_warp};
+  }
+
+  /// The index of the first split's result.
   INSTRIDE_DEVICE std::int64_t first_result(const Placement& placement, int query, int head) const {
-    const int pieces = placement.cut.pieces;
-    return std::int64_t{placement.first_slot + query * pieces} * problem.heads +
-           std::int64_t{head} * pieces;
+    const int splits = placement.splits.count;
+    return std::int64_t{placement.first_slot + query * splits} * problem.heads +
+           std::int64_t{head} * splits;
   }
 
   /// The last sequence whose running total `First` is at most `number`.
   template <int Placement::*First>
   INSTRIDE_DEVICE int warp_find_sequence(int number) const {
-    if (counts == nullptr) return number / (second.*First);
+    if (scratch.counts == nullptr) return number / (second.*First);
     int low = 0;
 #pragma unroll 1
     for (int count = problem.batch; count > 1;) {
       const int stride = ceil_div(count, 32);
       const int probe = lane_index() * stride;
-      const bool reached = probe < count && placements[low + probe].*First <= number;
+      const bool reached = probe < count && scratch.placements[low + probe].*First <= number;
       const int skipped = (__popc(__ballot_sync(kWholeWarp, reached)) - 1) * stride;
       low += skipped;
       count = min(stride, count - skipped);
@@ -65,14 +60,8 @@ struct Params {
   }
 };
 
-/// One variant of the attending kernel.
-struct Attender {
-  int slabs;
-  int shared_bytes;
-  Status (*launch)(const Grid& grid, const Params& params, const Launch& launch);
-};
+/// Plans on the host if it can, and then nulls `scratch.counts`. Otherwise launches the plan
+/// kernel.
+Status plan(Params& params, const Launch& launch);
 
-Attender attender_bfloat16(const Params& params);
-Attender attender_float16(const Params& params);
-
-}  // namespace instride::attention::split
+}  // namespace instride::attention::decode

@@ -1,40 +1,40 @@
-// Cuts the keys of sequences with few queries into pieces, and lays out the pieces' results.
+// Split-KV: how the keys of sequences with few queries are split, and where the splits' results
+// lie.
 #pragma once
 
-#include <cstddef>
-
 #include "attention/common/problem.hpp"
+#include "core/carver.hpp"
 
-namespace instride::attention::split {
+namespace instride::attention::decode {
 
-inline constexpr int kMostHeadSize = 256;
-/// A piece is a multiple of this many keys, so only a sequence's last step is short.
+inline constexpr int kMaxHeadSize = 256;
+/// A split is a multiple of this many keys, so only a sequence's last step is short.
 inline constexpr int kKeyUnit = 32;
 
-/// A warp's tile has one or two slabs of 16 rows, as its registers allow.
-constexpr int most_slabs(int head_size) { return head_size <= 128 ? 2 : 1; }
+/// The rows of the tallest tile that a warp's registers allow.
+constexpr int max_block_m(int head_size) { return head_size <= 128 ? 32 : 16; }
 
 /// A tile's rows are 2^query_shift queries times 2^head_shift heads of one KV head. As in
-/// `Schedule`, a lane is one such set of heads.
+/// `Schedule`, a pack is one such set of heads.
 struct Packing {
   int head_shift, query_shift;
   int group;
-  Divisor group_lanes, lanes;
+  Divisor group_packs, packs;
 
-  static Packing of(const Problem& p, int slabs) {
+  static Packing of(const Problem& p, int block_m) {
     const int group = p.heads / p.kv_heads;
-    const int row_shift = floor_log2(16 * slabs);
+    const int row_shift = floor_log2(block_m);
     int head_shift = 0;
     while (head_shift < row_shift && 1 << head_shift < group) ++head_shift;
-    const int group_lanes = ceil_div(group, 1 << head_shift);
-    return {head_shift, row_shift - head_shift, group, Divisor(group_lanes),
-            Divisor(group_lanes * p.kv_heads)};
+    const int group_packs = ceil_div(group, 1 << head_shift);
+    return {head_shift, row_shift - head_shift, group, Divisor(group_packs),
+            Divisor(group_packs * p.kv_heads)};
   }
 
   INSTRIDE_PORTABLE int tiles(int queries) const { return ((queries - 1) >> query_shift) + 1; }
 };
 
-/// What a sequence asks of the split kernels. One that is not theirs has no queries and no keys.
+/// What a sequence asks of decode. One that is the main kernel's has no queries and no keys.
 struct Request {
   int queries = 0, query_outer = 0, key_outer = 0;
   Mask mask{};
@@ -43,25 +43,25 @@ struct Request {
   static INSTRIDE_PORTABLE Request of(const Problem& p, int batch) {
     const Sequence queries = p.queries.sequence(batch);
     const Sequence keys = p.keys.sequence(batch);
-    if (queries.length == 0 || queries.length > p.most_split_queries) return {};
+    if (queries.length == 0 || queries.length > p.max_decode_queries) return {};
     const Mask mask = Mask::of(p.window, queries.length, keys.length);
     return {queries.length, queries.outer, keys.outer, mask,
             mask.seen_by_any(p.window, {0, queries.length})};
   }
 };
 
-/// Pieces of `keys` each, but for the last.
-struct Cut {
-  int pieces, keys;
+/// A sequence's splits, of `keys` each but for the last.
+struct Splits {
+  int count, keys;
 
-  /// Into equal pieces, no more than `most`.
-  static INSTRIDE_PORTABLE Cut of(int keys, int most) {
+  /// Into equal ones, no more than `most`.
+  static INSTRIDE_PORTABLE Splits of(int keys, int most) {
     if (keys == 0) return {1, 0};
     const int each = ceil_div(ceil_div(keys, most), kKeyUnit) * kKeyUnit;
     return {ceil_div(keys, each), each};
   }
 
-  INSTRIDE_PORTABLE int slots(int queries) const { return pieces > 1 ? pieces * queries : 0; }
+  INSTRIDE_PORTABLE int slots(int queries) const { return count > 1 ? count * queries : 0; }
 };
 
 /// Sums over the sequences that have keys.
@@ -81,25 +81,25 @@ struct Demand {
   }
 };
 
-/// Chooses the cuts, so that their results fit. A slot holds those of one query and one piece, for
-/// all heads. A sequence of one piece takes none.
-class Cutter {
+/// Chooses the splits, so that their results fit. A slot holds those of one query and one split,
+/// for all heads. A sequence of one split takes none.
+class Splitter {
  public:
-  static Cutter of(const Problem& p) {
-    Cutter c;
+  static Splitter of(const Problem& p) {
+    Splitter c;
     c.deterministic_ = p.deterministic;
     c.columns_ = ceil_div(p.value_size, 4) * 4;
     const std::int64_t slot_bytes = std::int64_t{4} * p.heads * (c.columns_ + 2);
     c.budget_ =
         static_cast<int>(p.deterministic ? clamp<std::int64_t>(kSequenceBytes / slot_bytes, 16, 512)
                                          : kCallBytes / slot_bytes);
-    const int queries = min(p.most_split_queries, p.queries.rows);
+    const int queries = min(p.max_decode_queries, p.queries.rows);
     const int keys = min(p.keys.rows, p.window.left + p.window.right + queries);
-    const int pieces = ceil_div(keys, p.deterministic ? kFixedKeys : kLeastKeys);
+    const int splits = ceil_div(keys, p.deterministic ? kFixedKeys : kLeastKeys);
     const std::int64_t rows = min(std::int64_t{queries} * p.batch, p.queries.total_rows(p.batch));
     const std::int64_t room = std::int64_t{c.budget_} * (p.deterministic ? p.batch : 1);
-    c.slots_ = pieces > 1
-                   ? static_cast<int>(min<std::int64_t>(min<std::int64_t>(rows, kMaxRows) * pieces,
+    c.slots_ = splits > 1
+                   ? static_cast<int>(min<std::int64_t>(min<std::int64_t>(rows, kMaxRows) * splits,
                                                         min<std::int64_t>(room, kMaxRows)))
                    : 0;
     return c;
@@ -110,31 +110,32 @@ class Cutter {
   /// Of a head's result in a slot.
   INSTRIDE_PORTABLE int columns() const { return columns_; }
 
-  /// The longest piece to allow, if `teams` tiles of each lane run at once. Not for
+  /// The longest split to allow, if `wave_tiles` tiles of each pack run at once. Not for
   /// `deterministic`.
-  INSTRIDE_PORTABLE int piece_keys(const Demand& demand, int teams) const {
+  INSTRIDE_PORTABLE int split_keys(const Demand& demand, int wave_tiles) const {
     const auto budget = static_cast<float>(budget_);
-    const auto places = static_cast<float>(teams);
-    // Pieces of like lengths run best all at once. Others must be short, to level the finish.
+    const auto places = static_cast<float>(wave_tiles);
+    // Splits of like lengths run best all at once. Others must be short, to level the finish.
     const auto longest = static_cast<float>(demand.longest);
     const float share = demand.tile_keys / places;
     float keys = max(share / 3, min(share, 256.0F));
     if (demand.tiles > 0 && demand.tiles <= places &&
         longest * demand.tiles <= 1.125F * demand.tile_keys) {
-      keys = static_cast<float>(ceil_div(demand.longest, teams / static_cast<int>(demand.tiles)));
+      keys =
+          static_cast<float>(ceil_div(demand.longest, wave_tiles / static_cast<int>(demand.tiles)));
     }
-    // Rounding up adds less than one piece to a sequence, which at most doubles its count.
+    // Rounding up adds less than one split to a sequence, which at most doubles its count.
     const float whole_slots = max(max(budget / 2, budget - demand.queries), 0.5F);
     keys = max(keys, demand.query_keys / whole_slots + 1);
     return max(static_cast<int>(min(keys, float{kMaxRows})), int{kLeastKeys});
   }
 
   /// With `deterministic`, a function of the request alone.
-  INSTRIDE_PORTABLE Cut cut(const Request& request, int piece_keys) const {
+  INSTRIDE_PORTABLE Splits split(const Request& request, int split_keys) const {
     const int keys = request.keys.size();
-    if (keys == 0) return Cut::of(0, 1);
-    const int wanted = ceil_div(keys, deterministic_ ? int{kFixedKeys} : piece_keys);
-    return Cut::of(keys, max(min(wanted, budget_ / request.queries), 1));
+    if (keys == 0) return Splits::of(0, 1);
+    const int wanted = ceil_div(keys, deterministic_ ? int{kFixedKeys} : split_keys);
+    return Splits::of(keys, max(min(wanted, budget_ / request.queries), 1));
   }
 
  private:
@@ -150,57 +151,59 @@ class Cutter {
   int columns_ = 0;
 };
 
-/// A warp merges some columns of one result. Its lanes take 4 columns each, and the more pieces
+/// A warp combines some columns of one result. Its lanes take 4 columns each, and the more splits
 /// there are, the more lanes share the same columns.
-struct Merging {
+struct CombineShape {
   int width_shift;  ///< 2^this lanes lie side by side.
-  int parts;        ///< Warps for each result.
+  int warps;        ///< For each result.
 
-  static INSTRIDE_PORTABLE Merging of(int pieces, int columns) {
-    const int width_shift = 5 - min(floor_log2(2 * ceil_div(pieces, 8) - 1), 4);
+  static INSTRIDE_PORTABLE CombineShape of(int splits, int columns) {
+    const int width_shift = 5 - min(floor_log2(2 * ceil_div(splits, 8) - 1), 4);
     return {width_shift, ((columns / 4 - 1) >> width_shift) + 1};
   }
 };
 
-/// A sequence's cut, and the running totals of those before it.
+/// A sequence's splits, and the running totals of those before it.
 struct Placement {
-  Cut cut;
+  Splits splits;
   int first_slot;
-  int first_tile;  ///< Counts each piece's tiles, in one lane.
-  int first_part;  ///< Counts `Merging::parts` of each query, for one head.
+  int first_tile;  ///< Counts each split's tiles, in one pack.
+  int first_warp;  ///< Counts `CombineShape::warps` of each query, for one head.
 
   /// With the totals of this one sequence.
-  static INSTRIDE_PORTABLE Placement after(Cut cut, int queries, const Packing& packing,
-                                           const Cutter& cutter) {
-    return {cut, cut.slots(queries), cut.pieces * packing.tiles(queries),
-            cut.pieces > 1 ? Merging::of(cut.pieces, cutter.columns()).parts * queries : 0};
+  static INSTRIDE_PORTABLE Placement after(Splits splits, int queries, const Packing& packing,
+                                           const Splitter& splitter) {
+    return {
+        splits, splits.slots(queries), splits.count * packing.tiles(queries),
+        splits.count > 1 ? CombineShape::of(splits.count, splitter.columns()).warps * queries : 0};
   }
 };
 
 struct alignas(16) Counts {
-  int next_task, tasks, merges;
+  int next_task, tasks, combines;
 };
 
-/// A piece's weights are exp(score - peak), and sum to `total`.
-struct alignas(8) Weight {
-  float peak, total;
+/// A split's P is exp(logit - row_max), and adds up to `row_sum`.
+struct alignas(8) MaxSum {
+  float row_max, row_sum;
 };
 
-/// Byte offsets in the workspace, which starts with the `Counts`. Results lie by sequence, query,
-/// head and piece.
-struct Layout {
-  std::size_t placements, weights, values, end;
+/// The workspace. Results lie by sequence, query, head and split.
+struct Scratch {
+  Counts* counts;  ///< Null if no kernel plans.
+  Placement* placements;
+  MaxSum* max_sums;
+  float* partial_out;  ///< Not yet divided by the row sum.
+  std::size_t bytes;
 
-  static Layout of(const Problem& p, const Cutter& cutter) {
-    const auto after = [](std::size_t start, std::size_t bytes) {
-      return ceil_div<std::size_t>(start + bytes, 16) * 16;
-    };
-    const std::size_t results = static_cast<std::size_t>(cutter.slots()) * p.heads;
-    const std::size_t weights = after(sizeof(Counts), sizeof(Placement) * p.batch);
-    const std::size_t values = after(weights, results * sizeof(Weight));
-    return {sizeof(Counts), weights, values,
-            after(values, results * cutter.columns() * sizeof(float))};
+  static Scratch carve(const Problem& p, void* workspace) {
+    const Splitter splitter = Splitter::of(p);
+    const std::size_t results = static_cast<std::size_t>(splitter.slots()) * p.heads;
+    Carver carver(workspace);
+    return {carver.array<Counts>(1), carver.array<Placement>(p.batch),
+            carver.array<MaxSum>(results), carver.array<float>(results * splitter.columns()),
+            carver.bytes()};
   }
 };
 
-}  // namespace instride::attention::split
+}  // namespace instride::attention::decode

@@ -8,24 +8,20 @@
 namespace instride::attention {
 namespace {
 
-HeadValues head_values_of(const std::optional<Tensor>& tensor) {
+/// (B, H) or (H,).
+Operand head_values_of(const std::optional<Tensor>& tensor) {
   if (!tensor || is_empty(*tensor)) return {};
-  return {data_of(*tensor), stride_at(*tensor, -2), stride_at(*tensor, -1),
-          tensor->dtype == DType::float32};
+  return {data_of(*tensor), tensor->dtype, {stride_at(*tensor, -2), 0, stride_at(*tensor, -1), 0}};
 }
 
 int capped(std::int64_t rows) { return static_cast<int>(std::min<std::int64_t>(rows, kMaxRows)); }
 
 Bias bias_of(const std::optional<Tensor>& tensor) {
   if (!tensor || is_empty(*tensor)) return {};
-  return {.data = data_of(*tensor),
-          .batch = stride_at(*tensor, -4),
-          .head = stride_at(*tensor, -3),
-          .query = stride_at(*tensor, -2),
-          .key = stride_at(*tensor, -1),
-          .last_query = capped(size_at(*tensor, -2) - 1),
-          .last_key = capped(size_at(*tensor, -1) - 1),
-          .dtype = tensor->dtype};
+  const auto stride = [&](int axis) { return stride_at(*tensor, axis); };
+  return {{data_of(*tensor), tensor->dtype, {stride(-4), stride(-2), stride(-3), stride(-1)}},
+          capped(size_at(*tensor, -2) - 1),
+          capped(size_at(*tensor, -1) - 1)};
 }
 
 Window window_of(const AttentionDescription& description) {
@@ -41,25 +37,17 @@ Dropout dropout_of(const AttentionDescription& description, const AttentionTenso
 
 }  // namespace
 
-Operand operand_of(const Tensor& tensor, bool packed) {
-  const bool wide = tensor.dtype == DType::float32;
-  if (is_empty(tensor)) return {.column = 1, .wide = wide};
-  return {.data = tensor.data,
-          .outer = stride_at(tensor, packed ? -3 : -4),
-          .row = stride_at(tensor, -3),
-          .head = stride_at(tensor, -2),
-          .column = size_at(tensor, -1) == 1 ? 1 : stride_at(tensor, -1),
-          .wide = wide};
+Operand operand_of(const Tensor& tensor, bool varlen) {
+  if (is_empty(tensor)) return {nullptr, tensor.dtype, {0, 0, 0, 1}};
+  const auto stride = [&](int axis) { return stride_at(tensor, axis); };
+  const std::int64_t column = size_at(tensor, -1) == 1 ? 1 : stride(-1);
+  return {tensor.data, tensor.dtype, {stride(varlen ? -3 : -4), stride(-3), stride(-2), column}};
 }
 
-Operand statistic_of(const std::optional<Tensor>& tensor, bool packed) {
+Operand lse_operand_of(const std::optional<Tensor>& tensor, bool varlen) {
   if (!tensor || is_empty(*tensor)) return {};
-  return {.data = data_of(*tensor),
-          .outer = stride_at(*tensor, packed ? -1 : -3),
-          .row = stride_at(*tensor, -1),
-          .head = stride_at(*tensor, -2),
-          .column = 1,
-          .wide = true};
+  const auto stride = [&](int axis) { return stride_at(*tensor, axis); };
+  return {data_of(*tensor), DType::float32, {stride(varlen ? -1 : -3), stride(-1), stride(-2), 1}};
 }
 
 Integers integers_of(const std::optional<Tensor>& tensor) {
@@ -85,13 +73,13 @@ Pages pages_of(const std::optional<Tensor>& table, const Tensor& cache) {
           .count = static_cast<int>(cache.shape[0])};
 }
 
-CacheScale cache_scale_of(const std::optional<Tensor>& scale) {
+KvScale kv_scale_of(const std::optional<Tensor>& scale) {
   if (!scale) return {};
-  return {static_cast<const float*>(data_of(*scale)), stride_at(*scale, -1)};
+  return {{data_of(*scale), DType::float32, {stride_at(*scale, -1)}}};
 }
 
 Problem lower(const AttentionDescription& description, const AttentionTensors& tensors) {
-  const bool packed = tensors.cu_seqlens_q.has_value();
+  const bool varlen = tensors.cu_seqlens_q.has_value();
   const auto& table = tensors.page_table;
   const auto& key_offsets = tensors.cu_seqlens_k ? tensors.cu_seqlens_k : tensors.cu_seqlens_q;
   const double default_scale = 1 / std::sqrt(static_cast<double>(description.head_size));
@@ -104,11 +92,11 @@ Problem lower(const AttentionDescription& description, const AttentionTensors& t
           .queries = side_of(tensors.q, tensors.cu_seqlens_q, tensors.seqlens_q),
           .keys = table ? paged_side_of(*table, tensors.k, tensors.seqlens_k)
                         : side_of(tensors.k, key_offsets, tensors.seqlens_k),
-          .q = operand_of(tensors.q, packed),
-          .k = operand_of(tensors.k, packed && !table),
-          .v = operand_of(tensors.v, packed && !table),
-          .out = operand_of(tensors.out, packed),
-          .lse = statistic_of(tensors.lse, packed),
+          .q = operand_of(tensors.q, varlen),
+          .k = operand_of(tensors.k, varlen && !table),
+          .v = operand_of(tensors.v, varlen && !table),
+          .out = operand_of(tensors.out, varlen),
+          .lse = lse_operand_of(tensors.lse, varlen),
           .window = window_of(description),
           .scale = description.scale.value_or(static_cast<float>(default_scale)),
           .softcap = description.softcap.value_or(0.0F),
@@ -119,19 +107,19 @@ Problem lower(const AttentionDescription& description, const AttentionTensors& t
           .deterministic = description.deterministic,
           .pages = pages_of(table, tensors.k),
           .e4m3 = tensors.k.dtype == DType::uint8,
-          .k_scale = cache_scale_of(tensors.k_scale),
-          .v_scale = cache_scale_of(tensors.v_scale)};
+          .k_scale = kv_scale_of(tensors.k_scale),
+          .v_scale = kv_scale_of(tensors.v_scale)};
 }
 
 BackwardProblem lower(const AttentionDescription& description, const AttentionTensors& tensors,
                       const AttentionGradients& gradients) {
-  const bool packed = tensors.cu_seqlens_q.has_value();
+  const bool varlen = tensors.cu_seqlens_q.has_value();
   return {.forward = lower(description, tensors),
-          .dout = operand_of(gradients.dout, packed),
-          .dq = operand_of(gradients.dq, packed),
-          .dk = operand_of(gradients.dk, packed),
-          .dv = operand_of(gradients.dv, packed),
-          .dlse = statistic_of(gradients.dlse, packed),
+          .dout = operand_of(gradients.dout, varlen),
+          .dq = operand_of(gradients.dq, varlen),
+          .dk = operand_of(gradients.dk, varlen),
+          .dv = operand_of(gradients.dv, varlen),
+          .dlse = lse_operand_of(gradients.dlse, varlen),
           .dsinks = head_values_of(gradients.dsinks),
           .dbias = bias_of(gradients.dbias)};
 }

@@ -3,20 +3,27 @@
 
 #include <instride/attention.hpp>
 
+#include "attention/host/kernels.hpp"
 #include "attention/host/lower.hpp"
 #include "attention/host/support.hpp"
 #include "attention/host/validate.hpp"
 
 namespace instride {
-namespace {
 
-using attention::BackwardProblem;
-using attention::Problem;
-using attention::Support;
+template <class... Tensors>
+struct plan::OperationOf<AttentionDescription, Tensors...> {
+  static constexpr bool kForward = sizeof...(Tensors) == 1;
+  using Problem = std::conditional_t<kForward, attention::Problem, attention::BackwardProblem>;
+  using Kernels =
+      std::conditional_t<kForward, attention::ForwardKernels, attention::BackwardKernels>;
 
-/// What the two directions share of an operation, in the sense of core/plan.hpp.
-template <class Problem, class... Tensors>
-struct Direction {
+  static constexpr auto choose = attention::choose<Problem>;
+  static constexpr auto largest_workspace = attention::largest_workspace<Problem>;
+
+  static const char* range_name(const Tensors&... /*tensors*/) {
+    return kForward ? "instride::attention" : "instride::attention_backward";
+  }
+
   static auto arguments(const Tensors&... tensors) { return attention::arguments_of(tensors...); }
 
   static Status check_views(const AttentionDescription& description, const Tensors&... tensors) {
@@ -28,54 +35,25 @@ struct Direction {
     return attention::lower(description, tensors...);
   }
 
-  static constexpr auto choose = attention::choose<Problem>;
-
-  static std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
-                                       const Problem& problem) {
-    return attention::largest_workspace(site, description, problem);
-  }
-};
-
-struct Forward : Direction<Problem, AttentionTensors>, plan::OneAlgorithm<attention::Support> {
-  static const char* range_name(const AttentionTensors& /*tensors*/) {
-    return "instride::attention";
-  }
-
-  static std::size_t workspace_bytes(const Support& support, const Problem& problem,
-                                     const DeviceFacts& facts) {
-    return support.workspace_bytes(problem, facts);
-  }
-
-  static Status launch(const Support& support, const Problem& problem, const Launch& where) {
-    return support.forward(problem, where);
-  }
-};
-
-struct Backward : Direction<BackwardProblem, AttentionTensors, AttentionGradients> {
-  static const char* range_name(const AttentionTensors& /*tensors*/,
-                                const AttentionGradients& /*gradients*/) {
-    return "instride::attention_backward";
-  }
-
-  static std::size_t workspace_bytes(const Support& support, const BackwardProblem& problem,
-                                     const DeviceFacts& facts) {
-    return support.backward_workspace_bytes(problem, facts);
-  }
-
-  static Status launch(const Support& support, const BackwardProblem& problem,
-                       const Launch& where) {
-    return support.backward(problem, where);
-  }
-
-  using Kernels = Support;
-  static Support choose_kernels(const Support& support, const BackwardProblem& problem,
+  static Kernels choose_kernels(const attention::Support& support, const Problem& problem,
                                 const Site& site, Choice* choice) {
-    if (choice != nullptr && support.backward_estimates != nullptr) {
-      choice->estimates = support.backward_estimates(problem, site.facts);
-    }
-    return support;
+    return attention::choose_kernels(support.engine, problem, site, choice);
+  }
+
+  static std::size_t workspace_bytes(const Kernels& kernels, const Problem& problem,
+                                     const DeviceFacts& facts) {
+    return attention::workspace_bytes(kernels, problem, facts);
+  }
+
+  static Status launch(const Kernels& kernels, const Problem& problem, const Launch& where) {
+    return attention::launch(kernels, problem, where);
   }
 };
+
+namespace {
+
+using Forward = plan::OperationOf<AttentionDescription, AttentionTensors>;
+using Backward = plan::OperationOf<AttentionDescription, AttentionTensors, AttentionGradients>;
 
 Status check_served(const AttentionDescription& description) {
   INSTRIDE_TRY(attention::check_description(description));
@@ -83,11 +61,6 @@ Status check_served(const AttentionDescription& description) {
 }
 
 }  // namespace
-
-template <>
-struct plan::OperationOf<AttentionDescription, AttentionTensors> : Forward {};
-template <>
-struct plan::OperationOf<AttentionDescription, AttentionTensors, AttentionGradients> : Backward {};
 
 template class plan::CheckedCall<AttentionDescription, AttentionTensors>;
 template class plan::CheckedCall<AttentionDescription, AttentionTensors, AttentionGradients>;

@@ -2,69 +2,37 @@
 
 #include <limits>
 
-#include "attention/common/engines.hpp"
+#include "attention/common/backward/workspace.hpp"
+#include "attention/host/kernels.hpp"
 #include "attention/host/validate.hpp"
-#include "build_config.hpp"
 #include "core/aligned_lines.hpp"
 
 namespace instride::attention {
 namespace {
 
-constexpr std::array<Support, 3> kTable{{
-    {.engine = Engine::sm90,
-     .takes_float32 = false,
-     .max_head_size = sm90::kMaxHeadSize,
-     .max_row_heads = kMaxGpuRowHeads,
-     .max_aligned_stride = sm90::kMaxStride,
-     .workspace_bytes = sm90::workspace_bytes,
-     .forward = INSTRIDE_WITH_SM90 ? sm90::forward : nullptr,
-     .backward_workspace_bytes = INSTRIDE_WITH_SM90 ? sm90::backward_workspace_bytes : nullptr,
-     .backward = INSTRIDE_WITH_SM90 ? sm90::backward : nullptr,
-     .backward_estimates = INSTRIDE_WITH_SM90 ? sm90::backward_estimates : nullptr},
-    {.engine = Engine::sm80,
-     .takes_float32 = false,
-     .max_head_size = sm80::kMaxHeadSize,
-     .max_row_heads = kMaxGpuRowHeads,
-     .max_aligned_stride = std::nullopt,
-     .workspace_bytes = sm80::workspace_bytes,
-     .forward = INSTRIDE_WITH_CUDA ? sm80::forward : nullptr,
-     .backward_workspace_bytes = INSTRIDE_WITH_CUDA ? sm80::backward_workspace_bytes : nullptr,
-     .backward = INSTRIDE_WITH_CUDA ? sm80::backward : nullptr},
-    {.engine = Engine::cpu,
-     .takes_float32 = true,
-     .max_head_size = cpu::kMaxHeadSize,
-     .max_row_heads = std::nullopt,
-     .max_aligned_stride = std::nullopt,
-     .workspace_bytes = cpu::workspace_bytes,
-     .forward = cpu::forward,
-     .backward_workspace_bytes = cpu::backward_workspace_bytes,
-     .backward = cpu::backward},
-}};
+constexpr Support kTable[] = {{Engine::sm90, sm90::kMaxHeadSize, sm90::kMaxStride},
+                              {Engine::sm80, sm80::kMaxHeadSize},
+                              {Engine::cpu, cpu::kMaxHeadSize}};
 
 bool serves(const Support& support, const AttentionDescription& description, Decline decline) {
-  if (!support.takes_float32 && !is_16_bit("q", description.dtype, decline)) return false;
-  const int limit = support.max_head_size;
-  if (description.head_size > limit) {
-    return decline("q has head size ", description.head_size, "; the limit is ", limit);
-  }
-  if (value_size_of(description) > limit) {
-    return decline("v has head size ", value_size_of(description), "; the limit is ", limit);
-  }
-  return true;
+  const NamedKernel widest{"", support.max_head_size, support.max_head_size};
+  return (!support.on_gpu() || is_16_bit("q", description.dtype, decline)) &&
+         fits(widest, description.head_size, value_size_of(description), decline);
 }
 
 /// `outer` names the first axis.
 bool addresses(const Support& support, const char* name, const Operand& operand, Decline decline,
                const char* outer = "batch", int element_bytes = 2) {
-  return !support.max_aligned_stride ||
-         are_aligned(
-             {.tensor = name,
-              .data = operand.data,
-              .kind = "rows",
-              .along = {"last", operand.column},
-              .across = {{"head", operand.head}, {"row", operand.row}, {outer, operand.outer}},
-              .element_bytes = element_bytes},
-             *support.max_aligned_stride, decline);
+  if (!support.max_aligned_stride) return true;
+  const auto& stride = operand.stride;
+  return are_aligned(
+      {.tensor = name,
+       .data = operand.data,
+       .kind = "rows",
+       .along = {"last", stride[kColumn]},
+       .across = {{"head", stride[kHead]}, {"row", stride[kRow]}, {outer, stride[kOuter]}},
+       .element_bytes = element_bytes},
+      *support.max_aligned_stride, decline);
 }
 
 /// Whether the engine can number the tiles of one side, which `name` stands for.
@@ -72,30 +40,25 @@ bool counts(const Support& support, const char* name, const Side& side, const Pr
             Decline decline) {
   const std::int64_t batch = problem.batch;
   const std::int64_t rows = side.total_rows(problem.batch);
-  if (!support.max_row_heads || rows + 256 * batch <= *support.max_row_heads / problem.heads) {
-    return true;
-  }
+  if (!support.on_gpu() || rows + 256 * batch <= kMaxGpuRowHeads / problem.heads) return true;
   return decline(name, " has ", rows, " rows in ", batch, " sequences, for ", problem.heads,
-                 " query heads; (rows + 256 * sequences) * heads may be at most ",
-                 *support.max_row_heads);
+                 " query heads; (rows + 256 * sequences) * heads may be at most ", kMaxGpuRowHeads);
 }
 
-bool counts_both_sides(const Support& support, const Problem& problem, Decline decline) {
-  return counts(support, "q", problem.queries, problem, decline) &&
-         counts(support, "k", problem.keys, problem, decline);
+bool counts(const Support& support, const Problem& problem, Decline decline) {
+  return counts(support, "q", problem.queries, problem, decline);
 }
 
-/// A GPU gives a block to each piece of dbias. The last row and column are pieces of their own.
+bool counts(const Support& support, const BackwardProblem& problem, Decline decline) {
+  const Problem& p = problem.forward;
+  return counts(support, p, decline) && counts(support, "k", p.keys, p, decline);
+}
+
 bool counts_dbias(const Support& support, const BackwardProblem& problem, Decline decline) {
-  constexpr std::int64_t kSide = 64, kMostPieces = std::numeric_limits<int>::max();
-  const Bias& dbias = problem.dbias;
-  if (!support.max_row_heads || dbias.data == nullptr) return true;
-  const auto along = [&](std::int64_t last) { return ceil_div(last, kSide) + 1; };
-  const std::int64_t pieces = along(dbias.last_query) * along(dbias.last_key) *
-                              (dbias.head == 0 ? 1 : problem.forward.heads) *
-                              (dbias.batch == 0 ? 1 : problem.forward.batch);
-  return pieces <= kMostPieces ||
-         decline("dbias has ", pieces, " pieces of 64 by 64; the limit is ", kMostPieces);
+  constexpr std::int64_t kMost = std::numeric_limits<int>::max();
+  const std::int64_t regions = support.on_gpu() ? dbias_regions(problem) : 0;
+  return regions <= kMost ||
+         decline("dbias has ", regions, " regions of 64 by 64; the limit is ", kMost);
 }
 
 bool addresses_inputs(const Support& support, const Problem& problem, Decline decline) {
@@ -107,25 +70,13 @@ bool addresses_inputs(const Support& support, const Problem& problem, Decline de
 }
 
 bool serves(const Support& support, const Problem& problem, Decline decline) {
-  return counts(support, "q", problem.queries, problem, decline) &&
-         addresses_inputs(support, problem, decline);
+  return counts(support, problem, decline) && addresses_inputs(support, problem, decline);
 }
 
 bool serves(const Support& support, const BackwardProblem& problem, Decline decline) {
-  return counts_both_sides(support, problem.forward, decline) &&
-         counts_dbias(support, problem, decline) &&
+  return counts(support, problem, decline) && counts_dbias(support, problem, decline) &&
          addresses_inputs(support, problem.forward, decline) &&
          addresses(support, "dout", problem.dout, decline);
-}
-
-/// The largest `bytes_of(support)` among the engines that serve the description.
-template <class BytesOf>
-std::size_t largest(const Site& site, const AttentionDescription& description,
-                    const BytesOf& bytes_of) {
-  const auto may_serve = [&](const Support& support, Decline decline) {
-    return serves(support, description, decline);
-  };
-  return largest_among(support_table(), site, description.engine, may_serve, bytes_of);
 }
 
 }  // namespace
@@ -134,9 +85,10 @@ std::span<const Support> support_table() { return kTable; }
 
 std::string summary(const Support& support) {
   return text(
-      "attention forward and backward: bfloat16, float16", support.takes_float32 ? ", float32" : "",
-      "; head sizes 1 to ", support.max_head_size, "; pages and E4M3 caches in forward; ",
-      support.max_aligned_stride ? "q, k, v and dout with 16-byte-aligned rows" : "any layout");
+      "attention forward and backward: bfloat16, float16", support.on_gpu() ? "" : ", float32",
+      "; head sizes 1 to ", support.max_head_size, "; paged and E4M3 KV caches in forward; ",
+      support.max_aligned_stride ? "q, k, v and dout with 16-byte-aligned rows" : "any layout",
+      ". appending and merging: bfloat16, float16, float32; any layout");
 }
 
 template <class AnyProblem>
@@ -154,22 +106,19 @@ template Result<const Support*> choose(const Site&, const AttentionDescription&,
 template Result<const Support*> choose(const Site&, const AttentionDescription&,
                                        const BackwardProblem*, std::vector<Choice::Declined>*);
 
+template <class AnyProblem>
 std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
-                              const Problem& problem) {
-  return largest(site, description, [&](const Support& support) {
-    return counts(support, "q", problem.queries, problem, Decline(support.engine, nullptr))
-               ? support.workspace_bytes(problem, site.facts)
-               : 0;
+                              const AnyProblem& problem) {
+  const auto may_serve = [&](const Support& support, Decline decline) {
+    return serves(support, description, decline) && counts(support, problem, decline);
+  };
+  return largest_among(support_table(), site, description.engine, may_serve, [&](const auto& row) {
+    return workspace_bytes(choose_kernels(row.engine, problem, site, nullptr), problem, site.facts);
   });
 }
 
-std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
-                              const BackwardProblem& problem) {
-  return largest(site, description, [&](const Support& support) {
-    return counts_both_sides(support, problem.forward, Decline(support.engine, nullptr))
-               ? support.backward_workspace_bytes(problem, site.facts)
-               : 0;
-  });
-}
+template std::size_t largest_workspace(const Site&, const AttentionDescription&, const Problem&);
+template std::size_t largest_workspace(const Site&, const AttentionDescription&,
+                                       const BackwardProblem&);
 
 }  // namespace instride::attention

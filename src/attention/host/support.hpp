@@ -10,22 +10,14 @@ namespace instride::attention {
 
 struct Support {
   Engine engine;
-  bool takes_float32;
   int max_head_size;
-  std::optional<std::int64_t> max_row_heads;  ///< See kMaxGpuRowHeads.
   /// When set, q, k, v and dout need aligned rows, and strides from 0 up to this.
-  std::optional<std::int64_t> max_aligned_stride;
-  std::size_t (*workspace_bytes)(const Problem&, const DeviceFacts&);
-  // These are null when the engine is not built.
-  Status (*forward)(const Problem&, const Launch&);
-  std::size_t (*backward_workspace_bytes)(const BackwardProblem&, const DeviceFacts&);
-  Status (*backward)(const BackwardProblem&, const Launch&);
-  /// Also null when the engine has one algorithm.
-  std::vector<Choice::Estimate> (*backward_estimates)(const BackwardProblem&,
-                                                      const DeviceFacts&) = nullptr;
+  std::optional<std::int64_t> max_aligned_stride = {};
+
+  bool on_gpu() const { return engine != Engine::cpu; }
 };
 
-/// Fastest first.
+/// Fastest first. Each engine also serves every valid append and merge.
 std::span<const Support> support_table();
 
 /// One line for people to read.
@@ -38,9 +30,8 @@ Result<const Support*> choose(const Site& site, const AttentionDescription& desc
                               const AnyProblem* problem, std::vector<Choice::Declined>* declined);
 
 /// The most that an engine which might be chosen for this description needs, in any layout.
+template <class AnyProblem>
 std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
-                              const Problem& problem);
-std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
-                              const BackwardProblem& problem);
+                              const AnyProblem& problem);
 
 }  // namespace instride::attention

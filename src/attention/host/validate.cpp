@@ -63,7 +63,7 @@ Status check_dtypes(DType dtype, const AttentionTensors& t) {
   return check_dtype({"bias", t.bias}, {DType::float32, dtype, DType::boolean});
 }
 
-/// That the tensors agree on whether the batch is dense or packed.
+/// That the tensors agree on whether the batch is dense or varlen.
 Status check_form(const AttentionTensors& t) {
   if (t.cu_seqlens_k && t.page_table) {
     return invalid_value(
@@ -71,15 +71,15 @@ Status check_form(const AttentionTensors& t) {
   }
   if (t.cu_seqlens_k && !t.cu_seqlens_q) {
     return invalid_value(
-        "cu_seqlens_k is given without cu_seqlens_q; a packed batch needs that too");
+        "cu_seqlens_k is given without cu_seqlens_q; a varlen batch needs that too");
   }
   // With pages, k and v have one form whatever q's.
   if (t.page_table) return check_batch_form({{"q", t.q}}, t.cu_seqlens_q);
   return check_batch_form({{"q", t.q}, {"k", t.k}, {"v", t.v}}, t.cu_seqlens_q);
 }
 
-/// In a packed batch the last two axes need not match the lengths, as long as there is an entry.
-Status check_packed_bias(const Tensor& bias, Sizes scores) {
+/// In a varlen batch the last two axes need not match the lengths, as long as there is an entry.
+Status check_varlen_bias(const Tensor& bias, Sizes scores) {
   const std::array target{scores[0], scores[1], size_at(bias, -2), size_at(bias, -1)};
   INSTRIDE_TRY(check_broadcast({"bias", bias}, target, "(batch, heads, any, any)"));
   INSTRIDE_TRY(check_count("bias", size_at(bias, -2), "rows", kMaxRows));
@@ -102,14 +102,14 @@ Status check_one_element(Argument argument) {
 }
 
 Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
-  const bool packed = t.cu_seqlens_q.has_value();
+  const bool varlen = t.cu_seqlens_q.has_value();
   const std::int64_t batch = batch_of(t);
   const std::int64_t queries = size_at(t.q, -3);
   const std::int64_t keys = t.page_table ? room_of(*t.page_table, t.k) : size_at(t.k, -3);
 
   const auto check_operand = [&](Argument argument, std::int64_t rows, std::int64_t heads,
                                  std::int64_t columns) {
-    return packed ? check_shape(argument, {rows, heads, columns}, "(tokens, heads, head size)")
+    return varlen ? check_shape(argument, {rows, heads, columns}, "(tokens, heads, head size)")
                   : check_shape(argument, {batch, rows, heads, columns},
                                 "(batch, rows, heads, head size)");
   };
@@ -123,7 +123,7 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
   INSTRIDE_TRY(check_keys({"v", t.v}, value_size_of(d)));
   INSTRIDE_TRY(check_operand({"out", t.out}, queries, d.heads, value_size_of(d)));
   INSTRIDE_TRY(
-      packed ? check_shape({"lse", t.lse}, {d.heads, queries}, "(heads, tokens)")
+      varlen ? check_shape({"lse", t.lse}, {d.heads, queries}, "(heads, tokens)")
              : check_shape({"lse", t.lse}, {batch, d.heads, queries}, "(batch, heads, rows)"));
 
   INSTRIDE_TRY(check_shape({"cu_seqlens_k", t.cu_seqlens_k}, {batch + 1}, "(batch + 1,)"));
@@ -139,7 +139,7 @@ Status check_shapes(const AttentionDescription& d, const AttentionTensors& t) {
                    : check_shape(slopes, {batch, d.heads}, "(heads,) or (batch, heads)"));
   if (!t.bias) return {};
   const std::array scores{batch, d.heads, queries, keys};
-  return packed ? check_packed_bias(*t.bias, scores)
+  return varlen ? check_varlen_bias(*t.bias, scores)
                 : check_broadcast({"bias", t.bias}, scores, "(batch, heads, queries, keys)");
 }
 
@@ -160,15 +160,15 @@ Status check_gradient_view(Argument gradient, Argument primal, const char* axes,
 
 Status check_batch_form(std::initializer_list<Argument> rows,
                         const std::optional<Tensor>& cu_seqlens_q) {
-  const bool packed = cu_seqlens_q.has_value();
+  const bool varlen = cu_seqlens_q.has_value();
   for (const Argument argument : rows) {
-    if (argument.tensor->rank == (packed ? 3 : 4)) continue;
+    if (argument.tensor->rank == (varlen ? 3 : 4)) continue;
     return invalid_value(
         argument.name, " has shape ", shape_of(*argument.tensor),
-        packed ? "; with cu_seqlens_q it must have rank 3, (tokens, heads, head size)"
+        varlen ? "; with cu_seqlens_q it must have rank 3, (tokens, heads, head size)"
                : "; without cu_seqlens_q it must have rank 4, (batch, rows, heads, head size)");
   }
-  if (packed && (cu_seqlens_q->rank != 1 || is_empty(*cu_seqlens_q))) {
+  if (varlen && (cu_seqlens_q->rank != 1 || is_empty(*cu_seqlens_q))) {
     return invalid_value("cu_seqlens_q has shape ", shape_of(*cu_seqlens_q),
                          "; it must be (batch + 1,)");
   }
@@ -186,7 +186,7 @@ Status check_cache_scale(Argument scale, Argument cache, std::int64_t kv_heads) 
   if (scale.tensor == nullptr) return {};
   if (cache.tensor->dtype != DType::uint8) {
     return invalid_value(scale.name, " is given, but ", cache.name, " has dtype ",
-                         cache.tensor->dtype, "; only E4M3 codes have a scale");
+                         cache.tensor->dtype, "; only an E4M3 KV cache has a scale");
   }
   INSTRIDE_TRY(check_dtype(scale, {DType::float32}));
   if (has_one_element(*scale.tensor)) return {};
@@ -232,8 +232,7 @@ Status check_views(const AttentionDescription& description, const AttentionTenso
   INSTRIDE_TRY(check_views(description, tensors));
   if (tensors.page_table) return unsupported("page_table is given; paged keys have no backward");
   if (tensors.k.dtype == DType::uint8) {
-    return unsupported("k and v hold E4M3 codes; backward needs them in q's type, ",
-                       description.dtype);
+    return unsupported("k and v are E4M3; backward needs them in q's type, ", description.dtype);
   }
   if (!tensors.lse) return invalid_value("lse is absent; backward needs the forward call's");
   const AttentionTensors& t = tensors;

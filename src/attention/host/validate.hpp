@@ -59,16 +59,16 @@ inline auto arguments_of(const AttentionTensors& t, const AttentionGradients& g)
       /*outputs=*/5};
 }
 
-// These four are also the rules of the calls that write a cache. The views are well formed.
+// These four are also the rules of the calls that write a KV cache. The views are well formed.
 
-/// The rank of `cu_seqlens_q`, and that each of `rows` is packed with it and dense without.
+/// The rank of `cu_seqlens_q`, and that each of `rows` is varlen with it and dense without.
 Status check_batch_form(std::initializer_list<Argument> rows,
                         const std::optional<Tensor>& cu_seqlens_q);
 
-/// That `k` and `v` both have type `dtype`, or both hold E4M3 codes.
+/// That `k` and `v` both have type `dtype`, or are both E4M3.
 Status check_cache_dtypes(Argument k, Argument v, DType dtype);
 
-/// That `scale`, if given, belongs to E4M3 codes and is float32, with one element or one a head.
+/// That `scale`, if given, belongs to an E4M3 cache and is float32, with one element or one a head.
 Status check_cache_scale(Argument scale, Argument cache, std::int64_t kv_heads);
 
 /// The type and shape of `table`, and the rank, pages and page size of `cache`.

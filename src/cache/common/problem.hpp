@@ -1,28 +1,25 @@
-// Validated calls, as the engines receive them.
+// Validated calls, as the engines receive them, and the engines' entry points.
 #pragma once
 
 #include "attention/common/problem.hpp"
+#include "core/launch.hpp"
 
 namespace instride::cache {
 
-using attention::CacheScale;
-using attention::Operand;
-using attention::Pages;
-using attention::Sequence;
-using attention::Side;
+using attention::kColumn, attention::KvScale, attention::Operand, attention::Pages,
+    attention::Sequence, attention::Side;
 
 /// Of the rows in a call, and of the elements in a row.
 inline constexpr int kMaxCount = 1 << 30;
 
 struct Array : Operand {
-  DType dtype = DType::float32;
   bool aligned = false;  ///< Each row is contiguous and starts on a 16-byte boundary.
 };
 
 /// The keys or the values of an `Append`.
 struct Transfer {
-  Array source, cache;  ///< A cache of uint8 holds E4M3 codes.
-  CacheScale scale;
+  Array source, cache;  ///< A cache of uint8 holds E4M3.
+  KvScale scale;
   int size = 0;  ///< Of a head.
 };
 
@@ -44,9 +41,9 @@ struct Append {
   Transfer transfers[2];
 
   INSTRIDE_PORTABLE Move move(int row) const {
-    const int index = fresh.packed() ? packed_sequence_of(row) : dense_rows.divide(row);
+    const int index = fresh.varlen() ? varlen_sequence_of(row) : dense_rows.divide(row);
     const Sequence sequence = fresh.sequence(index);
-    const int own = row - (fresh.packed() ? sequence.outer : index * fresh.rows);
+    const int own = row - (fresh.varlen() ? sequence.outer : index * fresh.rows);
     if (own < 0 || own >= sequence.length) return {};
 
     // Clamping a length to the room would move the new rows onto old ones.
@@ -61,7 +58,7 @@ struct Append {
   /// offset of a fall may be the bad one, so the sequences on both sides are spoiled too.
   INSTRIDE_PORTABLE bool is_spoiled(int index) const {
     const auto falls = [&](int other) {
-      return fresh.packed() && 0 <= other && other < batch &&
+      return fresh.varlen() && 0 <= other && other < batch &&
              fresh.offset(other + 1) < fresh.offset(other);
     };
     return !fresh.has_valid_offsets(index) || !fresh.has_valid_length(index) || falls(index - 1) ||
@@ -70,7 +67,7 @@ struct Append {
 
  private:
   /// The last that starts at or before `row`, or the first. Some sequence, if the offsets fall.
-  INSTRIDE_PORTABLE int packed_sequence_of(int row) const {
+  INSTRIDE_PORTABLE int varlen_sequence_of(int row) const {
     int low = 0;
     for (int high = batch; high - low > 1;) {
       const int middle = (low + high) / 2;
@@ -81,7 +78,7 @@ struct Append {
 };
 
 /// One head of one query, which is what a merge works on.
-struct Line {
+struct HeadRow {
   int outer, row, head;
 
   template <class T>
@@ -97,11 +94,11 @@ struct Part {
 
 struct Merge {
   DType narrow = DType::bfloat16;  ///< Of the arrays that are not float32, if there are any.
-  int lines = 0, size = 0;
+  int head_rows = 0, size = 0;
   Divisor heads, rows;
   Part a, b, merged;
 
-  INSTRIDE_PORTABLE Line line(int number) const {
+  INSTRIDE_PORTABLE HeadRow head_row(int number) const {
     const int query = heads.divide(number);
     const int outer = rows.divide(query);
     return {outer, query - outer * rows.value(), number - query * heads.value()};
@@ -115,5 +112,20 @@ struct MergeBackward {
   Operand dlse;  ///< Null when absent.
   Part da, db;
 };
+
+namespace gpu {
+Status append_copy(const Append& problem, const Launch& launch);
+Status append_e4m3(const Append& problem, const Launch& launch);
+template <bool Aligned>
+Status merge(const Merge& problem, const Launch& launch);
+template <bool Aligned>
+Status merge_backward(const MergeBackward& problem, const Launch& launch);
+}  // namespace gpu
+
+namespace cpu {
+Status append(const Append& problem, const Launch& launch);
+Status merge(const Merge& problem, const Launch& launch);
+Status merge_backward(const MergeBackward& problem, const Launch& launch);
+}  // namespace cpu
 
 }  // namespace instride::cache

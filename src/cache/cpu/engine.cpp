@@ -1,8 +1,7 @@
-// The `cpu` engine: plain loops, with a run of rows or lines for each task.
+// The `cpu` engine: plain loops, with a run of rows for each task.
 #include <cstring>
 
 #include "cache/common/arithmetic.hpp"
-#include "cache/common/engines.hpp"
 #include "core/elements.hpp"
 #include "core/team.hpp"
 #include "core/tensor.hpp"
@@ -25,53 +24,43 @@ void for_each(int count, std::int64_t elements, const Work& work) {
              });
 }
 
-/// The elements of one line.
-class Elements {
- public:
-  Elements(const Array& array, Line line)
-      : array_(array),
-        first_(line.outer * array.outer + line.row * array.row + line.head * array.head) {}
+/// The elements of one head of a row.
+struct Elements {
+  const Array& array;
+  HeadRow at;
 
+  std::int64_t index(int column) const { return array.offset(at.outer, at.row, at.head, column); }
   float operator[](int column) const {
-    return read_element(array_.dtype, array_.data, index(column));
+    return read_element(array.dtype, array.data, index(column));
   }
-
-  void set(int column, float value) const {
-    write_element(array_.dtype, array_.data, index(column), value);
-  }
+  void set(int column, float x) const { write_element(array.dtype, array.data, index(column), x); }
 
   std::uint8_t* address(int column) const {
-    return static_cast<std::uint8_t*>(array_.data) + index(column) * element_bytes(array_.dtype);
+    return static_cast<std::uint8_t*>(array.data) + index(column) * element_bytes(array.dtype);
   }
-
- private:
-  std::int64_t index(int column) const { return first_ + column * array_.column; }
-
-  const Array& array_;
-  std::int64_t first_;
 };
 
 void transfer_head(const Transfer& t, const Append::Move& move, int head) {
-  const Elements source(t.source, {move.from.outer, move.from.row, head});
-  const Elements cache(t.cache, {move.to.outer, move.to.row, head});
+  const Elements source{t.source, {move.from.outer, move.from.row, head}};
+  const Elements cache{t.cache, {move.to.outer, move.to.row, head}};
   if (t.cache.dtype == DType::uint8) {
     const float scale = t.scale.of(head);
     for (int i = 0; i < t.size; i += 2) {
       const int next = min(i + 1, t.size - 1);
-      const std::uint32_t codes = encode_pair(source[i], source[next], scale);
-      *cache.address(i) = static_cast<std::uint8_t>(codes);
-      *cache.address(next) = static_cast<std::uint8_t>(codes >> 8);
+      const std::uint32_t pair = quantize_pair(source[i], source[next], scale);
+      *cache.address(i) = static_cast<std::uint8_t>(pair);
+      *cache.address(next) = static_cast<std::uint8_t>(pair >> 8);
     }
     return;
   }
-  const int run = t.source.column == 1 && t.cache.column == 1 ? t.size : 1;
+  const int run = t.source.stride[kColumn] == 1 && t.cache.stride[kColumn] == 1 ? t.size : 1;
   const std::size_t bytes = static_cast<std::size_t>(run) * element_bytes(t.cache.dtype);
   for (int i = 0; i < t.size; i += run) std::memcpy(cache.address(i), source.address(i), bytes);
 }
 
 /// All ones are NaN in every type.
 void spoil_head(const Transfer& t, const Append::Move& move, int head) {
-  const Elements cache(t.cache, {move.to.outer, move.to.row, head});
+  const Elements cache{t.cache, {move.to.outer, move.to.row, head}};
   for (int i = 0; i < t.size; ++i)
     std::memset(cache.address(i), 0xff, element_bytes(t.cache.dtype));
 }
@@ -93,25 +82,25 @@ Status append(const Append& problem, const Launch& /*launch*/) {
 
 Status merge(const Merge& problem, const Launch& /*launch*/) {
   const Merge& p = problem;
-  for_each(p.lines, p.size, [&](int number) {
-    const Line line = p.line(number);
-    const Weights weights = Weights::of(p, line);
-    const Elements a(p.a.out, line), b(p.b.out, line), out(p.merged.out, line);
+  for_each(p.head_rows, p.size, [&](int number) {
+    const HeadRow at = p.head_row(number);
+    const Weights weights = Weights::of(p, at);
+    const Elements a{p.a.out, at}, b{p.b.out, at}, out{p.merged.out, at};
     for (int i = 0; i < p.size; ++i) {
       out.set(i, weights.mix(weights.a.empty ? 0 : a[i], weights.b.empty ? 0 : b[i]));
     }
-    *line.in<float>(p.merged.lse) = weights.lse;
+    *at.in<float>(p.merged.lse) = weights.lse;
   });
   return {};
 }
 
 Status merge_backward(const MergeBackward& problem, const Launch& /*launch*/) {
   const Merge& p = problem.forward;
-  for_each(p.lines, p.size, [&](int number) {
-    const Line line = p.line(number);
-    const Weights weights = Weights::of(p, line);
-    const Elements a(p.a.out, line), b(p.b.out, line), dout(problem.dout, line);
-    const Elements da(problem.da.out, line), db(problem.db.out, line);
+  for_each(p.head_rows, p.size, [&](int number) {
+    const HeadRow at = p.head_row(number);
+    const Weights weights = Weights::of(p, at);
+    const Elements a{p.a.out, at}, b{p.b.out, at}, dout{problem.dout, at};
+    const Elements da{problem.da.out, at}, db{problem.db.out, at};
     float contrast = 0;
     for (int i = 0; i < p.size; ++i) {
       const float gradient = dout[i];
@@ -119,7 +108,7 @@ Status merge_backward(const MergeBackward& problem, const Launch& /*launch*/) {
       da.set(i, weights.a.gradient(gradient));
       db.set(i, weights.b.gradient(gradient));
     }
-    write_lse_gradients(problem, line, weights, contrast);
+    write_lse_gradients(problem, at, weights, contrast);
   });
   return {};
 }

@@ -7,14 +7,10 @@
 namespace instride::cache {
 namespace {
 
-/// Rank 3 is the packed form.
+/// Rank 3 is the varlen form.
 Array array_of(const Tensor& tensor) {
   const Operand operand = attention::operand_of(tensor, tensor.rank == 3);
-  const int chunk = 16 / element_bytes(tensor.dtype);
-  const bool aligned = operand.column == 1 &&
-                       reinterpret_cast<std::uintptr_t>(operand.data) % 16 == 0 &&
-                       (operand.outer | operand.row | operand.head) % chunk == 0;
-  return {operand, tensor.dtype, aligned};
+  return {operand, operand.has_aligned_rows(element_bytes(tensor.dtype))};
 }
 
 Divisor divisor_of(const Tensor& tensor, int axis) {
@@ -23,11 +19,11 @@ Divisor divisor_of(const Tensor& tensor, int axis) {
 
 Transfer transfer_of(const Tensor& source, const Tensor& cache,
                      const std::optional<Tensor>& scale) {
-  return {array_of(source), array_of(cache), attention::cache_scale_of(scale), size_of(source, -1)};
+  return {array_of(source), array_of(cache), attention::kv_scale_of(scale), size_of(source, -1)};
 }
 
 Part part_of(const AttentionPart& part) {
-  return {array_of(part.out), attention::statistic_of(part.lse, part.out.rank == 3)};
+  return {array_of(part.out), attention::lse_operand_of(part.lse, part.out.rank == 3)};
 }
 
 }  // namespace
@@ -53,7 +49,7 @@ Append lower(const AppendTensors& tensors) {
 Merge lower(const MergeTensors& tensors) {
   const Tensor& out = tensors.a.out;
   return {.narrow = narrow_type_of(tensors),
-          .lines = static_cast<int>(size_at(out, -4) * size_at(out, -3) * size_at(out, -2)),
+          .head_rows = static_cast<int>(size_at(out, -4) * size_at(out, -3) * size_at(out, -2)),
           .size = size_of(out, -1),
           .heads = divisor_of(out, -2),
           .rows = divisor_of(out, -3),
@@ -65,7 +61,7 @@ Merge lower(const MergeTensors& tensors) {
 MergeBackward lower(const MergeTensors& tensors, const MergeGradients& gradients) {
   return {.forward = lower(tensors),
           .dout = array_of(gradients.dout),
-          .dlse = attention::statistic_of(gradients.dlse, gradients.dout.rank == 3),
+          .dlse = attention::lse_operand_of(gradients.dlse, gradients.dout.rank == 3),
           .da = part_of(gradients.da),
           .db = part_of(gradients.db)};
 }

@@ -3,16 +3,18 @@
 
 #include <instride/cache.hpp>
 
+#include "attention/host/support.hpp"
+#include "cache/host/kernel_table.hpp"
 #include "cache/host/lower.hpp"
-#include "cache/host/support.hpp"
 #include "cache/host/validate.hpp"
 
 namespace instride {
 
 template <class... Tensors>
-struct plan::OperationOf<CacheDescription, Tensors...> : plan::OneAlgorithm<cache::Support> {
+struct plan::OperationOf<CacheDescription, Tensors...> {
   using Call = decltype(cache::lower(std::declval<Tensors>()...));
-  using Support = cache::Support;
+  using Support = attention::Support;
+  using Kernels = const Kernel<Call>*;
   static constexpr bool kAppends = std::is_same_v<Call, cache::Append>;
   static constexpr bool kBackward = std::is_same_v<Call, cache::MergeBackward>;
 
@@ -39,10 +41,20 @@ struct plan::OperationOf<CacheDescription, Tensors...> : plan::OneAlgorithm<cach
   static Result<const Support*> choose(const Site& site, const CacheDescription& description,
                                        const Call* /*call*/,
                                        std::vector<Choice::Declined>* declined) {
-    return choose_engine(cache::support_table(), site, description.engine, declined);
+    return choose_engine(attention::support_table(), site, description.engine, declined);
   }
 
-  static std::size_t workspace_bytes(const Support& /*support*/, const Call& /*call*/,
+  static Kernels choose_kernels(const Support& support, const Call& call, const Site& site,
+                                Choice* choice) {
+    const auto serves = [&](const Kernel<Call>& kernel, Decline decline) {
+      return (kernel.engine != Engine::cpu) == support.on_gpu() &&
+             (kernel.serves == nullptr || kernel.serves(call, site.facts, decline));
+    };
+    const auto& table = std::get<std::array<Kernel<Call>, 3>>(cache::kTables);
+    return first_kernel(table, support.engine, site, choice, serves, kAlways);
+  }
+
+  static std::size_t workspace_bytes(Kernels /*kernel*/, const Call& /*call*/,
                                      const DeviceFacts& /*facts*/) {
     return 0;
   }
@@ -53,15 +65,12 @@ struct plan::OperationOf<CacheDescription, Tensors...> : plan::OneAlgorithm<cach
     return 0;
   }
 
-  static Status launch(const Support& support, const Call& call, const Launch& where) {
+  static Status launch(Kernels kernel, const Call& call, const Launch& where) {
     if constexpr (kAppends) {
-      // The caches have elements even when nothing is new.
-      return call.rows == 0 ? Status() : support.append(call, where);
-    } else if constexpr (kBackward) {
-      return support.merge_backward(call, where);
-    } else {
-      return support.merge(call, where);
+      // The KV cache has elements even when nothing is new.
+      if (call.rows == 0) return {};
     }
+    return kernel->launch(call, where);
   }
 };
 

@@ -291,7 +291,7 @@ def test_unaligned_input_layouts(any_layout_backward, operand):
 
 @large
 @pytest.mark.parametrize("d", [64, 128, 256])
-def test_many_more_tiles_than_multiprocessors(gpu_backward, d):
+def test_many_more_tiles_than_sms(gpu_backward, d):
     q, k, v = gpu_backward.qkv(12, 520, 520, heads=16, kv_heads=8, d=d)
     for window in [(None, None), (None, 0), (128, 0)]:
         gpu_backward.check(q, k, v, window=window)
@@ -340,7 +340,7 @@ def test_long_rows_of_few_queries(gpu_backward, d, dv):
 
 @large
 @pytest.mark.parametrize("d", [64, 128])
-def test_many_more_tiles_of_long_rows_than_multiprocessors(gpu_backward, d):
+def test_many_more_tiles_of_long_rows_than_sms(gpu_backward, d):
     q, k, v = gpu_backward.qkv(2, 330, 4200, heads=16, kv_heads=8, d=d)
     gpu_backward.check(q, k, v, causal=True)
     gpu_backward.check(q, k, v, causal=True, align="top_left")

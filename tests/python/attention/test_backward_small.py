@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.harness import embed
+from support.kernels import forcing
 
 pytestmark = pytest.mark.small
 
@@ -43,13 +44,16 @@ def test_long_rows(backward, d):
     check_on_cpu(backward, *backward.qkv(1, 70, 4100, 2, 1, d), causal=True)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(520, 40), (300, 2100)], ids=["two passes", "fused"])
-def test_tiles_of_keys_in_parts(backward, queries, keys):
-    check_on_cpu(backward, *backward.qkv(1, queries, keys, 4, 1, 60), step=2 if keys == 40 else 1)
+@pytest.mark.parametrize("kernel", ["attention_bwd_d64", "attention_bwd_d64_fused"])
+def test_tiles_of_keys_split_along_the_queries(backward, kernel):
+    queries, keys, step = (300, 2100, 1) if "fused" in kernel else (520, 40, 2)
+    with forcing(kernel, "attention_bwd_reduce_dkv"):
+        check_on_cpu(backward, *backward.qkv(1, queries, keys, 4, 1, 60), step=step)
 
 
-def test_statistics_from_the_pass_for_dq(backward):
-    check_on_cpu(backward, *backward.qkv(90, 15, 50, 16, 16, 8), use_lse=True)
+def test_the_preprocess_inside_the_dq_pass(backward):
+    with forcing("attention_bwd_d64", "attention_bwd_inline_preprocess"):
+        check_on_cpu(backward, *backward.qkv(90, 15, 50, 16, 16, 8), use_lse=True)
 
 
 def test_a_mask_whose_last_row_ends_inside_a_chunk(backward):

@@ -56,7 +56,7 @@ def long_call(engine):
 
 
 def wide_call(engine):
-    """More tiles than multiprocessors, so that blocks claim them from a counter."""
+    """More tiles than SMs, so that blocks claim them from a counter."""
     lengths = [70, 0, 9, 1] * 20
     q, k, v, offsets = engine.packed(lengths, lengths, heads=4, kv_heads=4, d=16)
     return engine.call(q, k, v, causal=True, **offsets)
@@ -77,7 +77,7 @@ class TestNoAllocationAndNoStagingCopy:
     @all_calls
     def test_a_graph_holds_only_kernels(self, gpu_engine, make_call):
         kernels = observers.launched_kernels(make_call(gpu_engine))
-        # Forward has its main kernel, one that prepares its schedule, and three for split keys.
+        # Forward has its main kernel, one that prepares its schedule, and three for split-KV.
         assert len(kernels) <= (5 if gpu_engine.direction is Forward else 8)
 
     def test_the_process_does_not_grow_by_a_broadcast_operand(self):
@@ -261,7 +261,7 @@ class TestServeOrDecline:
 
     @pytest.mark.parametrize("gpu_engine", directed_engines("sm80"), indirect=True)
     @pytest.mark.parametrize("d", [128, 256, 512])
-    def test_sm80_fits_cards_with_99_kb_of_shared_memory(self, gpu_engine, d):
+    def test_sm80_fits_gpus_with_99_kb_of_shared_memory(self, gpu_engine, d):
         q, k, v = gpu_engine.qkv(1, 300, 300, d=d)
         launches = observers.launched_kernels(gpu_engine.call(q, k, v))
         assert max(launch.sharedMemBytes for launch in launches) <= 99 * 1024

@@ -122,7 +122,7 @@ def to_numpy(x):
 
 
 @pytest.mark.parametrize("ceiling", ["baseline", "avx2", ""])
-def test_products_on_each_instruction_set_with_the_same_bits_on_any_threads(ceiling):
+def test_gemms_on_each_instruction_set_with_the_same_bits_on_any_threads(ceiling):
     """The tiles are 256 by 256, sums are folded every 4096, and thin float32 ones use double."""
     cpu, sizes = Engine("cpu"), [300, 0, 3, 41]
     calls = [

@@ -381,7 +381,7 @@ def test_head_sizes_to_512(any_layout_engine, dtype, d, dv):
 
 @pytest.mark.parametrize("d", [64, 128, 256])
 @pytest.mark.parametrize("window", [(None, None), (None, 0), (128, 0)], ids=str)
-def test_many_more_tiles_than_multiprocessors(gpu_engine, d, window):
+def test_many_more_tiles_than_sms(gpu_engine, d, window):
     gpu_engine.check(*gpu_engine.qkv(5, 1100, 1100, heads=24, kv_heads=6, d=d), window=window)
 
 

@@ -91,13 +91,13 @@ class TestHugeBias:
         assert (dv[:, kept] == 0.5).all()
 
     def test_an_lse_that_covers_other_keys_too_stands(self, backward):
-        """As in a ring, whose backward takes one block of keys at a time."""
+        """As in ring attention, whose backward takes one block of keys at a time."""
         q, k, v = (x.zero_() for x in backward.qkv(1, 1, 256, 1, 1))
         call = backward.call(q, k, v, bias=backward.floats([-2048]), dout=torch.ones_like(q))
         halves = {"k": k[:, :128], "v": v[:, :128]}
         assert (call.run(**halves)[2] == 1 / 256).all()
 
-    def test_split_keys_weigh_alike(self, engine):
+    def test_the_splits_of_split_kv_count_alike(self, engine):
         q, k, v = engine.qkv(1, 1, 4000, 1, 1)
         v[:, 3000:] += 4
         for value in (LEAST, 2.0**24 - 1, 2.0**26 - 4):
@@ -106,7 +106,7 @@ class TestHugeBias:
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
     @pytest.mark.parametrize("keys", [64, 4096])
-    def test_huge_products_that_tie_on_the_cpu(self, dtype, keys):
+    def test_huge_scores_that_tie_on_the_cpu(self, dtype, keys):
         engine = Engine("cpu", Backward)
         q, k, v = (x.fill_(2**14) for x in engine.qkv(1, 32, keys, 1, 1, dtype=dtype))
         dv = engine.run(q, k, v, dout=torch.ones_like(q))[2]

@@ -1,17 +1,16 @@
-"""Paths of sm90's attention that only some shapes take, in each direction.
-
-The shapes are for 132 multiprocessors. On such a card a test also fails if its path is not taken.
-"""
+"""Attention's named kernels, forced, and the paths inside them that only some inputs take."""
 
 import pytest
 import torch
 
+from support.attention_kernels import forward_rows, rows_of
 from support.harness import (
     GUARD,
     NAN,
     Backward,
     Deterministic,
     Engine,
+    Forward,
     directed_engines,
     embed,
     engines,
@@ -19,18 +18,15 @@ from support.harness import (
     same_bits,
     surroundings_hold,
 )
-from support.observers import (
-    assert_path,
-    guarded,
-    guarded_workspace,
-    has_132_multiprocessors,
-    launched_kernels,
-)
+from support.kernels import forcing, running
+from support.observers import guarded, guarded_workspace
 
 pytestmark = pytest.mark.usefixtures("gives_memory_back")
 
 NAN_IN_EITHER_WIDTH = 0x7FC07FC0
-PARTS, FUSED, STATISTICS = "add_parts_kernel", "round_dq_kernel", "statistics_kernel"
+REDUCE = "attention_bwd_reduce_dkv"
+PREPROCESS, INLINE = "attention_bwd_preprocess", "attention_bwd_inline_preprocess"
+ROW = ("name", "kernel", "d", "dv")
 
 
 @pytest.fixture(params=directed_engines("sm90")[:2])
@@ -44,19 +40,27 @@ def back(request):
     return Engine(request.param, Backward)
 
 
-def check(call, *, runs=(), skips=(), **layout):
-    """In a workspace full of NaN, with guard bands around it and the outputs."""
-    outputs = guarded(call.blank_outputs(), **layout)
-    workspace = guarded_workspace(call, NAN_IN_EITHER_WIDTH)
-    results = call.check(workspace=workspace, **outputs)
+def check(call, *kernels, **layout):
+    """On these kernels, in a workspace full of NaN, with guard bands around it and the outputs."""
+    with running(call, *kernels):
+        outputs = guarded(call.blank_outputs(), **layout)
+        workspace = guarded_workspace(call, NAN_IN_EITHER_WIDTH)
+        results = call.check(workspace=workspace, **outputs)
     assert guards_hold(outputs) and surroundings_hold(workspace, GUARD)
-    if runs or skips:
-        assert_path(call, runs=runs, skips=skips)
     return results
 
 
+def two_passes(call):
+    """The kernel that the call would take if it could not be fused."""
+    return call.explain(deterministic=True).kernels[1]
+
+
+def fused(d, general=False):
+    return f"attention_bwd_d{64 if d <= 64 else 128}_fused" + "_general" * general
+
+
 def with_gaps(e, spans_q, used_q, spans_k, used_k, **sizes):
-    """A packed batch with NaN before, between and after the used rows of its sequences."""
+    """A varlen batch with NaN before, between and after the used rows of its sequences."""
     q, k, v = e.qkv(None, sum(spans_q) + 8, sum(spans_k) + 8, **sizes)
     options = {}
     for side, spans, used, tensors in [("q", spans_q, used_q, [q]), ("k", spans_k, used_k, [k, v])]:
@@ -70,8 +74,35 @@ def with_gaps(e, spans_q, used_q, spans_k, used_k, **sizes):
     return q, k, v, options
 
 
-class TestTilesOfKeysInParts:
-    """Few KV heads and keys leave most of the card idle, unless the queries are shared out."""
+@pytest.mark.parametrize(
+    (*ROW, "direction"),
+    [
+        pytest.param(*row.values, direction, marks=row.marks, id=row.id)
+        for direction, rows in [
+            (Forward, forward_rows(kv_cache=False)),
+            (Backward, rows_of("kSm90Backward", "sm90") + rows_of("kSm80Backward", "sm80")),
+        ]
+        for row in rows
+    ],
+)
+def test_each_kernel_at_its_head_sizes_and_far_below(name, kernel, d, dv, direction):
+    e, softcap = Engine(name, direction), 4.0 if "general" in kernel else None
+    check(e.call(*e.qkv(2, 210, 331, 6, 2, d, dv), causal=True, softcap=softcap), kernel)
+    *tensors, offsets = e.packed([130, 0, 257, 7], [300, 5, 129, 1], d=24, dtype=torch.float16)
+    check(e.call(*tensors, **offsets), kernel)
+
+
+def test_explain_says_why_each_faster_kernel_declined(sm90):
+    explanation = sm90.explain(*sm90.qkv(2, 500, 500, d=96), softcap=4.0)
+    assert explanation.kernels == ("attention_fwd_d128_general",)
+    reasons = explanation.declined_kernels
+    assert "500 queries" in reasons["attention_decode"]
+    assert "softcap" in reasons["attention_fwd_d96"]
+    assert "head size 96" in reasons["attention_fwd_d64_general"]
+
+
+class TestTilesOfKeysSplitAlongTheQueries:
+    """Few KV heads and keys leave most of the GPU idle, unless the queries are shared out."""
 
     @pytest.mark.parametrize(
         ("d", "dv"),
@@ -81,30 +112,30 @@ class TestTilesOfKeysInParts:
     def test_two_passes(self, back, d, dv):
         dtype = torch.float16 if d % 64 else torch.bfloat16
         call = Deterministic(back, *back.qkv(1, 1100, 1030, 8, 1, d, dv, dtype), causal=d != 96)
-        check(call, runs=[PARTS], skips=[FUSED])
+        check(call, two_passes(call), REDUCE)
 
     @pytest.mark.parametrize(("d", "dv"), [(20, 20), (64, 64), (112, 77), (128, 128)])
     @pytest.mark.parametrize("window", [(None, 0), (3000, 40)], ids=str)
     def test_the_fused_pass(self, back, d, dv, window):
         dtype = torch.float16 if d % 64 else torch.bfloat16
         call = back.call(*back.qkv(1, 600, 4200, 4, 1, d, dv, dtype), window=window)
-        check(call, runs=[PARTS, FUSED])
+        check(call, fused(d), REDUCE)
 
     @pytest.mark.parametrize("align", ["bottom_right", "top_left"])
     def test_windows_and_several_kv_heads(self, back, align):
         call = Deterministic(back, *back.qkv(2, 1100, 900, 12, 2), window=(500, 30), align=align)
-        check(call, runs=[PARTS])
+        check(call, REDUCE)
 
     @pytest.mark.parametrize("d", [64, 128])
-    @pytest.mark.parametrize("fused", [False, True], ids=["two passes", "fused"])
-    def test_gaps_and_empty_sequences(self, back, fused, d):
-        """A sequence of three queries has fewer steps than parts."""
-        spans_q = [900, 0, 10, 290] if fused else [2000, 0, 10, 900]
-        spans_k = [7000, 200, 300, 500] if fused else [1500, 200, 300, 500]
+    @pytest.mark.parametrize("fuses", [False, True], ids=["two passes", "fused"])
+    def test_gaps_and_empty_sequences(self, back, fuses, d):
+        """A sequence of three queries has fewer steps than splits."""
+        spans_q = [900, 0, 10, 290] if fuses else [2000, 0, 10, 900]
+        spans_k = [7000, 200, 300, 500] if fuses else [1500, 200, 300, 500]
         lengths = spans_q, [spans_q[0] - 7, 0, 3, 280], spans_k, [spans_k[0] - 99, 130, 257, 0]
-        *tensors, options = with_gaps(back, *lengths, heads=4 if fused else 8, kv_heads=1, d=d)
-        call = back.call(*tensors, causal=True, use_lse=True, deterministic=not fused, **options)
-        check(call, runs=[PARTS] + [FUSED] * fused)
+        *tensors, options = with_gaps(back, *lengths, heads=4 if fuses else 8, kv_heads=1, d=d)
+        call = back.call(*tensors, causal=True, use_lse=True, deterministic=not fuses, **options)
+        check(call, fused(d) if fuses else two_passes(call), REDUCE)
 
     @pytest.mark.parametrize("d", [64, 128, 256])
     def test_all_options(self, back, d):
@@ -118,18 +149,20 @@ class TestTilesOfKeysInParts:
             seed=3,
             use_lse=True,
         )
-        check(call, runs=[PARTS])
+        check(call, REDUCE)
 
     @pytest.mark.parametrize("d", [64, 77])
     def test_every_run_and_layout_has_the_same_bits(self, back, d):
         call = Deterministic(back, *back.qkv(2, 1100, 300, 8, 2, d))
-        expected = check(call, runs=[PARTS])
+        expected = check(call, REDUCE)
         layouts = [{"step": 3}, {"shift": 1}, {"order": (3, 2, 1, 0)}, {"pad": 8, "align": 8}]
         for layout in layouts + [{}] * 10:
             outputs = guarded(call.blank_outputs(), **layout)
-            assert same_bits(call.run_into(**outputs), expected) and guards_hold(outputs), layout
+            with running(call, REDUCE):
+                results = call.run_into(**outputs)
+            assert same_bits(results, expected) and guards_hold(outputs), layout
 
-    @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+    @pytest.mark.parametrize("packed", [False, True], ids=["dense", "varlen"])
     def test_long_rows_in_no_sequence(self, back, packed):
         options = {"cu_seqlens_q": back.ints([4])} if packed else {}
         tensors = back.qkv(None if packed else 0, 2048, 2048)
@@ -137,8 +170,8 @@ class TestTilesOfKeysInParts:
         assert all((x == 0).all() for x in call.run_into(**call.blank_outputs()))
 
 
-class TestChoresInsideTheFusedPass:
-    """With many waves of long tiles, its idle warps prepare and round the sums of dq."""
+class TestPreprocessInsideTheFusedPass:
+    """Its idle warps preprocess and postprocess. The shapes have many waves of long tiles."""
 
     @staticmethod
     def packed(e, d, **options):
@@ -152,25 +185,29 @@ class TestChoresInsideTheFusedPass:
     def test_a_dense_batch(self, back, d, dv):
         dtype = torch.float16 if d % 64 else torch.bfloat16
         call = back.call(*back.qkv(2, 600, 8401, 12, 4, d, dv, dtype), causal=d != 64)
-        check(call, runs=[FUSED], skips=[STATISTICS])
+        check(call, fused(d), INLINE)
+
+    def test_fewer_tiles_than_sms(self, back):
+        check(back.call(*back.qkv(2, 300, 200), causal=True), fused(64), INLINE)
 
     @pytest.mark.parametrize("d", [64, 128])
     @pytest.mark.parametrize("options", [{}, {"softcap": 4.0, "dropout": 0.1, "seed": 3}], ids=str)
     def test_gaps_sinks_and_dlse(self, back, d, options):
         sinks = back.randn(6, dtype=torch.float32)
         call = self.packed(back, d, sinks=sinks, use_lse=True, **options)
-        check(call, runs=[FUSED], skips=[STATISTICS])
+        check(call, fused(d, bool(options)), INLINE)
 
     @pytest.mark.parametrize("d", [64, 128])
     def test_every_run_and_layout_agrees(self, back, d):
         call = back.call(*back.qkv(2, 600, 8401, 12, 4, d))
-        expected = check(call, skips=[STATISTICS])
+        expected = check(call, fused(d), INLINE)
         call.arguments["out"] = embed(call.arguments["out"], shift=1, step=2)
         for layout in [{"step": 3}, {"shift": 1}] + [{}] * 20:
             outputs = guarded(call.blank_outputs(), **layout)
-            workspace = guarded_workspace(call, NAN_IN_EITHER_WIDTH)
-            assert call.agree(call.run_into(workspace=workspace, **outputs), expected), layout
-            assert guards_hold(outputs)
+            with running(call, fused(d), INLINE):
+                workspace = guarded_workspace(call, NAN_IN_EITHER_WIDTH)
+                results = call.run_into(workspace=workspace, **outputs)
+            assert call.agree(results, expected) and guards_hold(outputs), layout
 
     @pytest.mark.parametrize(
         "offsets",
@@ -180,14 +217,15 @@ class TestChoresInsideTheFusedPass:
     def test_offsets_that_fall_leave_no_block_waiting(self, back, offsets):
         call = self.packed(back, 64)
         call.arguments |= {"cu_seqlens_q": back.ints(offsets), "seqlens_q": None}
-        outputs, workspace = guarded(call.blank_outputs()), guarded_workspace(call)
-        call.run_into(workspace=workspace, **outputs)
+        with running(call, fused(64), INLINE):
+            outputs, workspace = guarded(call.blank_outputs()), guarded_workspace(call)
+            call.run_into(workspace=workspace, **outputs)
         assert guards_hold(outputs) and surroundings_hold(workspace, GUARD)
 
 
 @pytest.mark.parametrize("d", [48, 128])
 @pytest.mark.parametrize("option", ["dropout", "softcap", "alibi_slopes", "bias", "scale"])
-def test_the_general_variant_of_the_fused_pass(back, d, option):
+def test_the_general_fused_kernels(back, d, option):
     options = {
         "dropout": {"dropout": 0.2, "seed": 5},
         "softcap": {"softcap": 3.0},
@@ -195,11 +233,14 @@ def test_the_general_variant_of_the_fused_pass(back, d, option):
         "bias": {"bias": back.randn(2, 6, 1, 2100)},
         "scale": {"scale": -0.1},
     }[option]
-    check(back.call(*back.qkv(2, 300, 2100, 6, 2, d), causal=d == 48, **options), runs=[FUSED])
+    check(
+        back.call(*back.qkv(2, 300, 2100, 6, 2, d), causal=d == 48, **options),
+        fused(d, general=True),
+    )
 
 
-class TestStatisticsFromThePassForDq:
-    """It computes them when many rows see few keys each."""
+class TestPreprocessInsideTheDqPass:
+    """It computes each row's delta. The shapes have many rows that see few keys each."""
 
     @staticmethod
     def call(e, group, d, dv, dtype=torch.bfloat16, **options):
@@ -217,27 +258,33 @@ class TestStatisticsFromThePassForDq:
     )  # fmt: skip
     def test_head_sizes_and_groups(self, back, group, d, dv):
         dtype = torch.float16 if d % 64 else torch.bfloat16
-        check(self.call(back, group, d, dv, dtype, use_lse=group > 1), skips=[STATISTICS])
+        call = self.call(back, group, d, dv, dtype, use_lse=group > 1)
+        check(call, two_passes(call), INLINE)
+
+    def test_fewer_tiles_than_sms(self, back):
+        check(back.call(*back.qkv(2, 300, 200), causal=True), "attention_bwd_d64", INLINE)
 
     @pytest.mark.parametrize("d", [40, 128, 200])
-    def test_dsinks_and_dbias_read_them(self, back, d):
+    def test_dsinks_and_dbias_read_its_deltas(self, back, d):
         options = {"sinks": back.randn(96, dtype=torch.float32), "bias": back.randn(530, 530)}
-        check(self.call(back, 1, d, d, use_lse=True, **options), skips=[STATISTICS])
+        check(self.call(back, 1, d, d, use_lse=True, **options), INLINE)
 
     @pytest.mark.parametrize("d", [40, 72, 128])
-    def test_they_have_the_bits_of_those_from_their_own_kernel(self, back, d):
+    def test_it_has_the_bits_of_the_preprocess_kernel(self, back, d):
         """Which an `out` with unaligned rows needs."""
         tensors = back.qkv(36, 70, 70, 64, 32, d)
         call = back.call(*tensors, sinks=back.randn(64), use_lse=True)
-        expected = check(call, skips=[STATISTICS])
-        call.arguments["out"] = embed(call.arguments["out"], shift=1)
+        kernel = two_passes(call)
+        expected = check(call, kernel, INLINE)
+        assert same_bits(check(call, kernel, PREPROCESS), expected)
         for name in ("lse", "dlse"):
             call.arguments[name] = embed(call.arguments[name], order=(2, 0, 1), step=2)
-        assert same_bits(call.run_into(**call.blank_outputs()), expected)
-        assert_path(call, runs=[STATISTICS])
-        call.arguments["out"] = embed(call.arguments["out"], order=(0, 2, 1, 3), pad=8)
-        assert same_bits(call.run_into(**call.blank_outputs()), expected)
-        assert_path(call, skips=[STATISTICS])
+        layouts = {PREPROCESS: {"shift": 1}, INLINE: {"order": (0, 2, 1, 3), "pad": 8}}
+        for preprocess, layout in layouts.items():
+            call.arguments["out"] = embed(call.arguments["out"], **layout)
+            with forcing(kernel, INLINE):
+                assert call.explain().kernels[0] == preprocess
+                assert same_bits(call.run_into(**call.blank_outputs()), expected)
 
 
 @pytest.mark.parametrize(("group", "d"), [(2, 64), (3, 128), (8, 64), (7, 96), (4, 256)])
@@ -260,24 +307,22 @@ def test_head_sizes_between_128_and_192(each_direction, d, dv):
 
 
 class TestForwardTiles:
-    """A dense batch takes tiles of 128 or of 192 rows, whichever fill the card better."""
+    """A dense batch takes tiles of 128 or of 192 rows, whichever fill the GPU better."""
 
     @staticmethod
     def check(call, rows, **layout):
-        check(call, **layout)
-        if has_132_multiprocessors():
-            # A warpgroup for each 64 rows, and one that loads.
-            assert max(kernel.blockDimX for kernel in launched_kernels(call)) == 2 * rows + 128
+        size = 64 if call.qkv[0].shape[-1] <= 64 else 128
+        check(call, f"attention_fwd_d{size}" + "_m128" * (rows == 128), **layout)
 
     @pytest.mark.parametrize(("d", "dv"), [(20, 20), (64, 64), (104, 128), (128, 128)])
     @pytest.mark.parametrize("window", [(None, None), (None, 0), (300, 20)], ids=str)
-    def test_short_ones_that_leave_multiprocessors_idle(self, sm90, d, dv, window):
+    def test_short_ones_that_leave_sms_idle(self, sm90, d, dv, window):
         dtype = torch.float16 if d % 64 else torch.bfloat16
         self.check(sm90.call(*sm90.qkv(2, 500, 1000, 6, 2, d, dv, dtype), window=window), 128)
 
     @pytest.mark.parametrize("d", [64, 128])
     @pytest.mark.parametrize(("rows", "keys"), [(128, 1000), (192, 380)])
-    def test_several_for_each_multiprocessor(self, sm90, dtype, d, rows, keys):
+    def test_several_for_each_sm(self, sm90, dtype, d, rows, keys):
         self.check(sm90.call(*sm90.qkv(33, rows - 3, keys, 12, 12, d, dtype=dtype)), rows)
 
     @pytest.mark.parametrize("d", [64, 128])
@@ -331,12 +376,12 @@ class TestBiasThroughSharedMemory:
         self.check(each_direction, tensors, shape, boolean, [{}, {"pad": 2}])
 
     @pytest.mark.parametrize("size", [(401, 403), (100, 171)], ids=["longer", "shorter"])
-    def test_a_packed_batch(self, each_direction, boolean, size):
+    def test_a_varlen_batch(self, each_direction, boolean, size):
         e, lengths = each_direction, ([1, 0, 130, 64, 257, 7], [300, 5, 130, 0, 229, 1])
         *tensors, offsets = e.packed(*lengths, d=128 if boolean else 64)
         self.check(e, tensors, (4, *size), boolean, [{}, {"pad": 3}], window=(150, 90), **offsets)
 
-    def test_several_tiles_for_each_multiprocessor(self, each_direction, boolean):
+    def test_several_tiles_for_each_sm(self, each_direction, boolean):
         tensors = each_direction.qkv(6, 390, 401, 24, 12)
         self.check(each_direction, tensors, (6, 1, 390, 401), boolean, [{}] * 3, causal=True)
 

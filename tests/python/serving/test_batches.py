@@ -94,7 +94,7 @@ def test_a_short_chunk_over_a_long_context(engine):
 
 @caches
 @pytest.mark.parametrize("chunk", [0, 70], ids=["decode", "mixed"])
-def test_more_tiles_than_multiprocessors(engine, chunk, page_size):
+def test_more_tiles_than_sms(engine, chunk, page_size):
     lengths = [(chunk if i % 9 == 0 else 1 + i % 2, (53 * i) % 140) for i in range(330)]
     served(engine, lengths, heads=4, kv_heads=4, d=16, page_size=page_size).check()
 

@@ -78,7 +78,7 @@ def with_gradients(function, tensors, used=(0, 1)):
 
 
 class TestEager:
-    def test_e4m3_codes_may_be_uint8(self, engine):
+    def test_an_e4m3_cache_may_be_uint8(self, engine):
         q, k, v, pool, shared = requests(engine, E4M3)
 
         def as_bytes(q, k, v, pool, shared):

@@ -63,7 +63,7 @@ def test_each_tensor_in_its_own_layout(engine, form, layout):
 
 @directions
 @pytest.mark.parametrize("spread", [0, 100, 1e30])
-def test_equal_and_distant_statistics(engine, form, spread):
+def test_equal_and_distant_lses(engine, form, spread):
     form(engine, parts(engine, (50, 3, 64), spread=spread)).check()
 
 

@@ -120,7 +120,7 @@ class TestE4M3:
         torch.testing.assert_close(lse.cpu().double(), expected, rtol=1e-5, atol=1e-6)
 
     @pytest.mark.parametrize("queries", [1, 90])
-    def test_codes_of_full_range_under_small_scales(self, engine, dtype, queries):
+    def test_e4m3_of_full_range_under_small_scales(self, engine, dtype, queries):
         q, k, v = engine.qkv(2, queries, 400, dtype=dtype)
         scale = engine.floats([0.008])
         k, v = (cache.encode(x, scale) for x in (k, v))

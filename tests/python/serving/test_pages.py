@@ -11,7 +11,7 @@ from support.serving import ALIGNED, MIXES, UNALIGNED, Served, draw, served
 
 PAGE_SIZES = [1, 3, 16, 64, 100, 256]
 packings = pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-# With one query a sequence is split, and with 90 it is not.
+# With one query a sequence goes to split-KV decode, and with 90 to the main kernel.
 paths = pytest.mark.parametrize("queries", [1, 90])
 
 

@@ -1,9 +1,9 @@
 // The bias's gradient, for every GPU engine.
 //
-// Warp roles. A block owns a piece of dbias, and each of its four warps 16 rows of it. The block
-// visits in turn every tile of scores that reads the piece, so the sum needs no atomics.
+// Warp roles. A block owns a region of dbias, and each of its four warps 16 rows of it. The block
+// visits in turn every tile of scores that reads the region, so the sum needs no atomics.
 //
-// Tiles. A piece is 64 x 64 entries. The last entry of an axis is a piece of its own, since it
+// Tiles. A region is 64 x 64 entries. The last entry of an axis is a region of its own, since it
 // collects every later position: all of them, if the axis is broadcast.
 //
 // Barriers. Block-wide ones around each load.
@@ -17,8 +17,8 @@ namespace {
 using namespace recompute;
 
 struct Traits : PassTraits<Pass::dq> {
-  static constexpr bool kThroughSoftcap = false;
-  static constexpr bool kPackHeads = false;
+  static constexpr int kBlockM = kSide, kBlockN = kSide;
+  static constexpr bool kThroughSoftcap = false, kPackHeads = false;
 };
 
 struct Params {
@@ -29,15 +29,15 @@ struct Params {
 template <class T>
 struct Storage : Panels<T> {
   float sums[kSide][kSide + 1];
-  SharedStatistics<kSide, true> statistics;
+  SharedLseDelta<kSide, true> lse_delta;
 };
 
-/// A piece along one axis whose last entry is `last`.
-struct Piece {
+/// A region along one axis whose last entry is `last`.
+struct Region {
   int first, last;
 
   static INSTRIDE_PORTABLE int count(int last) { return ceil_div(last, kSide) + 1; }
-  static INSTRIDE_DEVICE Piece of(int index, int last) { return {min(index * kSide, last), last}; }
+  static INSTRIDE_DEVICE Region of(int index, int last) { return {min(index * kSide, last), last}; }
 
   INSTRIDE_DEVICE bool collects() const { return first == last; }
   INSTRIDE_DEVICE int entries() const { return collects() ? 1 : min(last - first, kSide); }
@@ -59,21 +59,21 @@ INSTRIDE_DEVICE void add_tile(Accumulator<kSide>& sums, Storage<T>& shared, cons
   tile.head_end = queries.head + 1;
   tile.mask = mask;
   __syncthreads();
-  shared.statistics.template copy<kThreads>(threadIdx.x, pass.statistics, [&](int index) {
-    return GlobalRow<const Statistics>{
-        pass.statistics.at<Statistics>(queries.outer, queries.range.begin + index, queries.head),
+  shared.lse_delta.template copy<kThreads>(threadIdx.x, pass.lse_delta, [&](int index) {
+    return GlobalRow<const LseDelta>{
+        pass.lse_delta.at<LseDelta>(queries.outer, queries.range.begin + index, queries.head),
         index < queries.range.size()};
   });
-  Accumulator<kSide> scores[1] = {}, slopes[1] = {};
-  multiply(scores, shared, p.head_size, p.q, queries, p.k, keys);
-  multiply(slopes, shared, p.value_size, p.out, queries, p.v, keys);
+  Accumulator<kSide> scores[1] = {}, dp[1] = {};
+  const auto& operands = pass.operands;
+  gemm(scores, shared, p.head_size, operands.resident_s, queries, operands.streamed_s, keys);
+  gemm(dp, shared, p.value_size, operands.resident_dp, queries, operands.streamed_dp, keys);
   const WarpRows<T, true> rows{p, pass.schedule, tile, 16 * warp_index()};
-  differentiate<Traits>(
-      rows, keys.range.begin, rows.template kept_entries<kSide>(keys.range.begin, Range{}),
-      rows.template spared_entries<kSide>(keys.range.begin),
-      WarpStatistics<false>(shared.statistics, rows.first_row), scores[0], slopes[0]);
+  const KeyBlock<kSide> block{keys.range.begin};
+  differentiate<Traits>(rows, block, rows.mask_of(block, {}), rows.dropout_mask_of(block),
+                        WarpLseDelta<false>(shared.lse_delta, rows.first_row), scores[0], dp[0]);
 #pragma unroll
-  for (int i = 0; i < kSide / 2; ++i) sums.values[i] += slopes[0].values[i];
+  for (int i = 0; i < kSide / 2; ++i) sums.values[i] += dp[0].values[i];
 }
 
 template <class T>
@@ -92,10 +92,10 @@ __global__ void __launch_bounds__(kThreads) dbias_kernel(const __grid_constant__
     const int index = take(count);
     return Range{index, index + 1};
   };
-  const Piece across = Piece::of(take(Piece::count(dbias.last_key)), dbias.last_key);
-  const Piece down = Piece::of(take(Piece::count(dbias.last_query)), dbias.last_query);
-  const Range heads = one_or_all(dbias.head, p.heads);
-  const Range batches = one_or_all(dbias.batch, p.batch);
+  const Region across = Region::of(take(Region::count(dbias.last_key)), dbias.last_key);
+  const Region down = Region::of(take(Region::count(dbias.last_query)), dbias.last_query);
+  const Range heads = one_or_all(dbias.stride[kHead], p.heads);
+  const Range batches = one_or_all(dbias.stride[kBatch], p.batch);
 
   Accumulator<kSide> sums{};
   for (int batch = batches.begin; batch < batches.end; ++batch) {
@@ -107,8 +107,10 @@ __global__ void __launch_bounds__(kThreads) dbias_kernel(const __grid_constant__
     for (int query = down.first; query < query_end; query += kSide) {
       const Range rows{query, min(query + kSide, query_end)};
       const Range seen = mask.seen_by_any(p.window, rows);
-      for (int key = across.first; key < min(key_end, seen.end); key += kSide) {
-        if (key + kSide <= seen.begin) continue;
+      KeyBlocks<kSide, true> blocks(Range{across.first, min(key_end, seen.end)});
+      for (; blocks.more(); blocks.advance()) {
+        if (blocks.is_short_of(seen)) continue;
+        const int key = blocks.current().first_key;
         for (int head = heads.begin; head < heads.end; ++head) {
           add_tile(
               sums, shared, params.pass, batch, mask, {queries.outer, head, rows},
@@ -133,10 +135,11 @@ __global__ void __launch_bounds__(kThreads) dbias_kernel(const __grid_constant__
         line += shared.sums[row + i][column + j];
       total += line;
     }
-    write_value<T>(dbias.data,
-                   batches.begin * dbias.batch + heads.begin * dbias.head +
-                       (down.first + row) * dbias.query + (across.first + column) * dbias.key,
-                   dbias.dtype == DType::float32, total);
+    write_value<T>(dbias,
+                   batches.begin * dbias.stride[kBatch] + heads.begin * dbias.stride[kHead] +
+                       (down.first + row) * dbias.stride[kQuery] +
+                       (across.first + column) * dbias.stride[kKey],
+                   total);
   }
 }
 
@@ -144,14 +147,9 @@ __global__ void __launch_bounds__(kThreads) dbias_kernel(const __grid_constant__
 
 Status compute_dbias(const BackwardProblem& problem, const BackwardScratch& scratch,
                      const Launch& launch) {
-  const Bias& dbias = problem.dbias;
-  if (dbias.data == nullptr) return {};
-  const Params params{PassParams::of<Traits>(problem, scratch, kSide, kSide, launch.device), dbias};
-  const std::int64_t blocks = std::int64_t{Piece::count(dbias.last_key)} *
-                              Piece::count(dbias.last_query) *
-                              (dbias.head == 0 ? 1 : problem.forward.heads) *
-                              (dbias.batch == 0 ? 1 : problem.forward.batch);
+  const std::int64_t blocks = dbias_regions(problem);
   if (blocks == 0) return {};
+  const Params params{PassParams::of<Traits>(problem, scratch, launch.device), problem.dbias};
   return with_element_type(problem.forward.dtype, [&]<class T>() {
     return launch_kernel<dbias_kernel<T>>({dim3(blocks), kThreads, kPortableBytes<Storage<T>>},
                                           params, launch);

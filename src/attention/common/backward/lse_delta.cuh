@@ -1,7 +1,8 @@
-// Computes the rows' statistics, and brings them to the accumulators' entries.
+// Computes each query row's delta, and brings it and the row's LSE to the accumulators' entries.
 #pragma once
 
 #include "attention/common/backward/workspace.hpp"
+#include "attention/common/row_format.cuh"
 #include "attention/common/schedule.hpp"
 #include "device/chunk.cuh"
 #include "device/copy.cuh"
@@ -9,28 +10,29 @@
 namespace instride::attention {
 
 template <class T>
-INSTRIDE_DEVICE float add_dot(const device::Chunk<T>& a, const device::Chunk<T>& b, float sum) {
+INSTRIDE_DEVICE float add_dot(const Chunk<T>& a, const Chunk<T>& b, float sum) {
 #pragma unroll
   for (int i = 0; i < a.kCount; ++i) sum = fmaf(a[i], b[i], sum);
   return sum;
 }
 
-struct StatisticsWork {
-  Operand out, dout, lse, dlse, statistics;
+/// Backward's preprocess, which writes the `LseDelta`s.
+struct Preprocess {
+  Operand out, dout, lse, dlse, lse_delta;
   int columns;
   bool aligned;
-  float shift_unit;
+  float lse_unit;
 
-  static StatisticsWork of(const BackwardProblem& problem, const BackwardScratch& scratch) {
+  static Preprocess of(const BackwardProblem& problem, const BackwardScratch& scratch) {
     const Problem& p = problem.forward;
     return {p.out,
             problem.dout,
             p.lse,
             problem.dlse,
-            scratch.statistics,
+            scratch.lse_delta,
             p.value_size,
-            p.out.has_aligned_rows() && problem.dout.has_aligned_rows(),
-            Statistics::unit_of(p)};
+            p.out.has_aligned_rows(2) && problem.dout.has_aligned_rows(2),
+            LseDelta::unit_of(p)};
   }
 
   /// A row for each quad that is `present`.
@@ -39,23 +41,22 @@ struct StatisticsWork {
     float own_lse = 0, own_dlse = 0, sum = 0;
     if (present) {
       own_lse = *lse.at<float>(outer, row, head);
-      if (dlse.data != nullptr) own_dlse = *dlse.at<float>(outer, row, head);
+      if (dlse.present()) own_dlse = *dlse.at<float>(outer, row, head);
       sum = partial_dot(out.at<T>(outer, row, head), dout.at<T>(outer, row, head));
     }
-    sum = device::quad_sum(sum);
-    if (present && device::lane_index() % 4 == 0) {
-      *statistics.at<Statistics>(outer, row, head) =
-          Statistics::of(own_lse, shift_unit, sum - own_dlse);
+    sum = quad_sum(sum);
+    if (present && lane_index() % 4 == 0) {
+      *lse_delta.at<LseDelta>(outer, row, head) = LseDelta::of(own_lse, lse_unit, sum - own_dlse);
     }
   }
 
   template <class T>
   INSTRIDE_DEVICE void prefetch(int outer, int row, int head) const {
-    device::prefetch_to_l2(lse.at<float>(outer, row, head));
+    prefetch_to_l2(lse.at<float>(outer, row, head));
 #pragma unroll 1
     for (int column = 0; column < columns; column += 64) {
-      device::prefetch_to_l2(out.at<T>(outer, row, head) + column * out.column);
-      device::prefetch_to_l2(dout.at<T>(outer, row, head) + column * dout.column);
+      prefetch_to_l2(out.at<T>(outer, row, head) + column * out.stride[kColumn]);
+      prefetch_to_l2(dout.at<T>(outer, row, head) + column * dout.stride[kColumn]);
     }
   }
 
@@ -63,9 +64,8 @@ struct StatisticsWork {
   /// A thread's share of dout . out. Every layout sums in the same order.
   template <class T>
   INSTRIDE_DEVICE float partial_dot(const T* a, const T* b) const {
-    using device::Chunk;
     float sum = 0;
-    int first = device::lane_index() % 4 * 8;
+    int first = lane_index() % 4 * 8;
     if (aligned) {
 #pragma unroll 2
       for (; first + 8 <= columns; first += 32) {
@@ -77,75 +77,72 @@ struct StatisticsWork {
     };
 #pragma unroll 1
     for (; first < columns; first += 32) {
-      sum = add_dot(gather(a, out.column), gather(b, dout.column), sum);
+      sum = add_dot(gather(a, out.stride[kColumn]), gather(b, dout.stride[kColumn]), sum);
     }
     return sum;
   }
 };
 
-/// The statistics of `Count` queries in shared memory, ordered so that a thread finds its four
+/// The `LseDelta`s of `Count` queries in shared memory, ordered so that a thread finds its four
 /// columns of a slice side by side. Only `General` kernels have residuals.
 template <int Count, bool General>
-struct alignas(16) SharedStatistics {
-  float shifts[Count];
+struct alignas(16) SharedLseDelta {
+  float neg_lses[Count];
   float deltas[Count];
   float residuals[General ? Count : 1];
 
   /// By `Threads` threads; `source(i)` gives a GlobalRow. An absent query gets zeros, which with
   /// its zero operands make it add nothing.
   template <int Threads, class Source>
-  INSTRIDE_DEVICE void copy(int thread, const StatisticsRows& statistics, Source source) {
+  INSTRIDE_DEVICE void copy(int thread, const LseDeltaRows& lse_delta, Source source) {
 #pragma unroll
     for (int first = 0; first < Count; first += Threads) {
       const int index = first + thread;
       if (Count % Threads != 0 && index >= Count) break;
-      const device::GlobalRow<const Statistics> row = source(index);
-      device::copy_word_async(&shifts[device::place_by_thread(index)], &row.data->shift,
-                              row.present ? 4 : 0);
-      device::copy_word_async(&deltas[device::place_by_thread(index)], &row.data->delta,
-                              row.present ? 4 : 0);
+      const GlobalRow<const LseDelta> row = source(index);
+      copy_word_async(&neg_lses[place_by_thread(index)], &row.data->neg_lse, row.present ? 4 : 0);
+      copy_word_async(&deltas[place_by_thread(index)], &row.data->delta, row.present ? 4 : 0);
       if constexpr (General) {
-        device::copy_word_async(&residuals[device::place_by_thread(index)],
-                                statistics.residual_of(row.data),
-                                row.present && statistics.has_residuals() ? 4 : 0);
+        copy_word_async(&residuals[place_by_thread(index)], lse_delta.residual_of(row.data),
+                        row.present && lse_delta.has_residuals() ? 4 : 0);
       }
     }
   }
 
   /// Those of a tile's rows from `first_row`.
   template <int Threads>
-  INSTRIDE_DEVICE void copy_rows(int thread, const StatisticsRows& statistics,
+  INSTRIDE_DEVICE void copy_rows(int thread, const LseDeltaRows& lse_delta,
                                  const Schedule& schedule, const Tile& tile, int first_row) {
-    copy<Threads>(thread, statistics, [&](int index) {
+    copy<Threads>(thread, lse_delta, [&](int index) {
       const QueryRow row = schedule.row(tile, first_row + index);
-      return device::GlobalRow<const Statistics>{
-          statistics.at<Statistics>(tile.query_outer, row.query, row.head), row.used};
+      return GlobalRow<const LseDelta>{
+          lse_delta.at<LseDelta>(tile.query_outer, row.query, row.head), row.used};
     });
   }
 
   /// Those of a transposed step.
   template <int Threads>
-  INSTRIDE_DEVICE void copy_step(int thread, const StatisticsRows& statistics, int outer, int first,
+  INSTRIDE_DEVICE void copy_step(int thread, const LseDeltaRows& lse_delta, int outer, int first,
                                  int head) {
-    const Statistics* start = statistics.at<Statistics>(outer, 0, head) + first;
-    copy<Threads>(thread, statistics, [&](int index) {
-      return device::GlobalRow<const Statistics>{start + index, first + index >= 0};
+    const LseDelta* start = lse_delta.at<LseDelta>(outer, 0, head) + first;
+    copy<Threads>(thread, lse_delta, [&](int index) {
+      return GlobalRow<const LseDelta>{start + index, first + index >= 0};
     });
   }
 };
 
-/// One statistic for each of an accumulator's rows.
+/// One value for each of an accumulator's rows.
 struct RowValues {
   float values[2];
 
   RowValues() = default;
   INSTRIDE_DEVICE RowValues(const float* shared, int first_row)
-      : values{shared[device::place_by_thread(first_row + device::Accumulator<16>::row(0))],
-               shared[device::place_by_thread(first_row + device::Accumulator<16>::row(1))]} {}
+      : values{shared[place_by_thread(first_row + Accumulator<16>::row(0))],
+               shared[place_by_thread(first_row + Accumulator<16>::row(1))]} {}
 
   /// Replaces each entry by `function(entry, value)`.
   template <int Columns, class Function>
-  INSTRIDE_DEVICE void combine(device::Accumulator<Columns>& entries, Function function) const {
+  INSTRIDE_DEVICE void combine(Accumulator<Columns>& entries, Function function) const {
 #pragma unroll
     for (int i = 0; i < Columns / 2; ++i) {
       entries.values[i] = function(entries.values[i], values[i / 2 % 2]);
@@ -153,7 +150,7 @@ struct RowValues {
   }
 };
 
-/// One statistic for each of an accumulator's columns, which stays in shared memory.
+/// One value for each of an accumulator's columns, which stays in shared memory.
 struct ColumnValues {
   const float* shared;
 
@@ -161,11 +158,10 @@ struct ColumnValues {
   INSTRIDE_DEVICE ColumnValues(const float* values, int /*first_row*/) : shared(values) {}
 
   template <int Columns, class Function>
-  INSTRIDE_DEVICE void combine(device::Accumulator<Columns>& entries, Function function) const {
+  INSTRIDE_DEVICE void combine(Accumulator<Columns>& entries, Function function) const {
 #pragma unroll
     for (int slice = 0; slice < Columns / 16; ++slice) {
-      const float4 four =
-          reinterpret_cast<const float4*>(shared)[4 * slice + device::lane_index() % 4];
+      const float4 four = reinterpret_cast<const float4*>(shared)[4 * slice + lane_index() % 4];
       const float values[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -176,16 +172,16 @@ struct ColumnValues {
   }
 };
 
-/// The statistics of a warp's 16 rows from `first_row`, or, if `Transposed`, of a step's columns.
+/// LSE and delta of a warp's 16 rows from `first_row`, or, if `Transposed`, of a step's columns.
 template <bool Transposed>
-struct WarpStatistics {
-  std::conditional_t<Transposed, ColumnValues, RowValues> shifts, deltas, residuals;
+struct WarpLseDelta {
+  std::conditional_t<Transposed, ColumnValues, RowValues> neg_lses, deltas, residuals;
 
-  WarpStatistics() = default;
+  WarpLseDelta() = default;
 
   template <int Count, bool General>
-  INSTRIDE_DEVICE WarpStatistics(const SharedStatistics<Count, General>& shared, int first_row)
-      : shifts(shared.shifts, first_row), deltas(shared.deltas, first_row), residuals{} {
+  INSTRIDE_DEVICE WarpLseDelta(const SharedLseDelta<Count, General>& shared, int first_row)
+      : neg_lses(shared.neg_lses, first_row), deltas(shared.deltas, first_row), residuals{} {
     if constexpr (General) residuals = {shared.residuals, first_row};
   }
 };

@@ -1,9 +1,9 @@
-// Each row's residual (see `StatisticsRows`), for every GPU engine.
+// Each row's LSE residual (see `LseDeltaRows`), for every GPU engine.
 //
 // A block takes 64 queries of one head. As a rule none has a large LSE, and it writes zeros.
 // Otherwise it runs the softmax of all their keys again.
-#include "attention/common/backward/workspace.hpp"
 #include "attention/common/backward/recompute.cuh"
+#include "attention/common/backward/workspace.hpp"
 #include "attention/common/large_lse.hpp"
 #include "device/launch.cuh"
 
@@ -15,7 +15,7 @@ using namespace recompute;
 struct Params {
   Problem problem;
   Schedule schedule;
-  StatisticsRows statistics;
+  LseDeltaRows lse_delta;
 };
 
 template <class T>
@@ -24,16 +24,17 @@ INSTRIDE_DEVICE OnlineSoftmax block_softmax(const WarpRows<T, true>& rows, Range
   const Tile& tile = rows.tile;
   const Range seen = tile.mask.seen_by_any(p.window, queries);
   OnlineSoftmax softmax;
-  for (int key = seen.begin; key < seen.end; key += kSide) {
+  for (KeyBlocks<kSide, true> blocks(seen); blocks.more(); blocks.advance()) {
+    const int key = blocks.current().first_key;
     Accumulator<kSide> scores[1] = {};
-    multiply(scores, shared_storage<Panels<T>>(), p.head_size, p.q,
-             {tile.query_outer, tile.first_head, queries}, p.k,
-             {tile.key_outer, tile.kv_head, {key, min(key + kSide, seen.end)}});
-    rows.prepare(scores[0], key, rows.template kept_entries<kSide>(key, Range{}));
+    gemm(scores, shared_storage<Panels<T>>(), p.head_size, p.q,
+         {tile.query_outer, tile.first_head, queries}, p.k,
+         {tile.key_outer, tile.kv_head, {key, min(key + kSide, seen.end)}});
+    rows.make_logits(scores[0], blocks.current(), rows.mask_of(blocks.current(), {}));
     softmax.update_max<false>(scores[0], 1.0f);
-    Fragment<T, kSide> weights;
+    Fragment<T, kSide> unused;
     StepSums sums;
-    softmax.exponentiate<0, kSide / 16>(weights, sums, scores[0], 1.0f);
+    softmax.exponentiate<0, kSide / 16>(unused, sums, scores[0], 1.0f);
     softmax.add_sums(sums);
   }
   return softmax;
@@ -57,12 +58,11 @@ INSTRIDE_DEVICE void block_write_residuals(const Params& params, Tile tile) {
   float residuals[2] = {};
   if (__syncthreads_or(large[0] || large[1])) {
     const OnlineSoftmax softmax = block_softmax(rows, queries);
-    const float sink =
-        p.sinks.data != nullptr ? read_value<T>(p.sinks, 0, tile.first_head) : -kInfinity;
+    const float sink = p.sinks.present() ? read_value<T>(p.sinks, 0, tile.first_head) : -kInfinity;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float peak = softmax.running_max(half), top = fmaxf(peak, sink);
-      const float total = fmaf(softmax.row_sum(half), __expf(peak - top), __expf(sink - top));
+      const auto [top, share, sink_share] = fast_lse_merge(softmax.running_max(half), sink);
+      const float total = fmaf(softmax.row_sum(half), share, sink_share);
       const float excess = top - lses[half] + __logf(total);
       if (large[half] && is_rounding_of(lses[half], excess)) residuals[half] = -excess * kLog2E;
     }
@@ -71,9 +71,8 @@ INSTRIDE_DEVICE void block_write_residuals(const Params& params, Tile tile) {
   for (int half = 0; half < 2; ++half) {
     const int query = rows.own_row(half).query;
     if (query >= queries.end || lane_index() % 4 != 0) continue;
-    const StatisticsRows& all = params.statistics;
-    *all.residual_of(all.at<Statistics>(tile.query_outer, query, tile.first_head)) =
-        residuals[half];
+    const LseDeltaRows& all = params.lse_delta;
+    *all.residual_of(all.at<LseDelta>(tile.query_outer, query, tile.first_head)) = residuals[half];
   }
 }
 
@@ -91,10 +90,10 @@ __global__ void __launch_bounds__(kThreads)
 
 Status compute_residuals(const BackwardProblem& problem, const BackwardScratch& scratch,
                          const Launch& launch) {
-  if (!scratch.statistics.has_residuals()) return {};
+  if (!scratch.lse_delta.has_residuals()) return {};
   const Problem& p = problem.forward;
-  const Tiling tiling{.rows = kSide, .step_keys = kSide, .pack_heads = false};
-  const Params params{p, Schedule::make(p, tiling, launch.device), scratch.statistics};
+  const Tiling tiling{.block_m = kSide, .block_n = kSide, .pack_heads = false};
+  const Params params{p, Schedule::make(p, tiling, launch.device), scratch.lse_delta};
   if (params.schedule.tiles == 0) return {};
   return with_element_type(p.dtype, [&]<class T>() {
     return launch_kernel<residuals_kernel<T>>(

@@ -6,41 +6,40 @@
 
 #include "attention/common/row_fill.hpp"
 #include "core/carver.hpp"
-#include "core/launch.hpp"
-#include "core/try.hpp"
 
 namespace instride::attention {
 
 /// What backward needs to know of a query row of one head.
-struct alignas(8) Statistics {
-  float shift;  ///< -lse, in base 2 if the scores are plain; -inf for a row that sees no key.
-  float delta;  ///< dout . out - dlse.
+struct alignas(8) LseDelta {
+  float neg_lse;  ///< -lse, in base 2 if the scores are plain; -inf for a row that sees no key.
+  float delta;    ///< dout . out - dlse.
 
   static float unit_of(const Problem& problem) {
     return problem.has_plain_scores() ? std::numbers::log2e_v<float> : 1;
   }
 
-  static INSTRIDE_PORTABLE Statistics of(float lse, float unit, float delta) {
+  static INSTRIDE_PORTABLE LseDelta of(float lse, float unit, float delta) {
     const bool empty = lse == -std::numeric_limits<float>::infinity();
     return {empty ? lse : -lse * unit, empty ? 0 : delta};
   }
 };
 
-/// Where each row's `Statistics` lie, and with them its residual: what must be added to the
-/// exponents, in base 2, to make up for the rounding of a large LSE (attention/large_lse.hpp).
-struct StatisticsRows : Operand {
-  std::int64_t residual_offset = 0;  ///< In `Statistics`. 0 if no row can have a residual.
+/// Where each row's `LseDelta` lies, and with them its residual: what must be added to the
+/// exponents, in base 2, to make up for the rounding of a large LSE (common/large_lse.hpp).
+struct LseDeltaRows : Operand {
+  std::int64_t residual_offset = 0;  ///< In `LseDelta`. 0 if no row can have a residual.
 
   INSTRIDE_PORTABLE bool has_residuals() const { return residual_offset != 0; }
 
-  INSTRIDE_PORTABLE float* residual_of(const Statistics* row) const {
-    return &const_cast<Statistics*>(row)[residual_offset].shift;
+  INSTRIDE_PORTABLE float* residual_of(const LseDelta* row) const {
+    return &const_cast<LseDelta*>(row)[residual_offset].neg_lse;
   }
 };
 
-/// The float32 parts of dk or dv. For each part, KV head and run of 16 columns, the keys' runs lie
-/// end to end, each as a quad of threads holds it. A warp then stores 512 contiguous bytes.
-struct PartialSums {
+/// Each split's float32 share of dK or dV. For each split, KV head and run of 16 columns, the keys'
+/// runs lie end to end, each as a quad of threads holds it. A warp then stores 512 contiguous
+/// bytes.
+struct PartialGradient {
   static constexpr int kRun = 16;
 
   float* data = nullptr;
@@ -49,11 +48,11 @@ struct PartialSums {
   int kv_heads = 0, runs = 0;
 
   INSTRIDE_PORTABLE std::int64_t run_stride() const { return rows * kRun; }
-  INSTRIDE_PORTABLE std::int64_t part_stride() const { return run_stride() * runs * kv_heads; }
+  INSTRIDE_PORTABLE std::int64_t split_stride() const { return run_stride() * runs * kv_heads; }
 
   /// A key's first run.
-  INSTRIDE_PORTABLE float* at(int part, int outer_index, int row, int kv_head) const {
-    return data + part * part_stride() + std::int64_t{kv_head} * runs * run_stride() +
+  INSTRIDE_PORTABLE float* at(int split, int outer_index, int row, int kv_head) const {
+    return data + split * split_stride() + std::int64_t{kv_head} * runs * run_stride() +
            (outer_index * outer + row) * kRun;
   }
 
@@ -63,45 +62,46 @@ struct PartialSums {
   }
 };
 
-/// The workspace: a counter for each pass, the statistics, and what the engine asks for.
+/// The workspace: a counter for each pass, the `LseDelta`s, and what the kernels ask for.
 struct BackwardScratch {
   static constexpr int kPassCounters = 2;
 
   struct Wanted {
-    std::int64_t sum_count = 0;  ///< Of dq, a multiple of 4.
-    int parts = 1;               ///< Of each tile of keys.
-    /// The first pass computes the statistics and zeroes the sums, so they need no kernel.
-    bool statistics_in_pass = false;
-    std::int64_t counter_count = kPassCounters;  ///< Only such a pass may have more.
+    std::int64_t dq_accum_count = 0;             ///< Floats of the fused pass, a multiple of 4.
+    int splits = 1;                              ///< Of each tile of keys.
+    bool inline_preprocess = false;              ///< See `BackwardKernels`.
+    std::int64_t counter_count = kPassCounters;  ///< Only with that may there be more.
   };
 
   Wanted wanted;
   int* counters = nullptr;
   std::int64_t rows = 0;  ///< Of queries, in all the sequences.
-  StatisticsRows statistics{};
-  float* sums = nullptr;
-  PartialSums partial_dk{}, partial_dv{};  ///< With several parts.
+  LseDeltaRows lse_delta{};
+  float* dq_accum = nullptr;
+  PartialGradient partial_dk{}, partial_dv{};  ///< With several splits.
   std::size_t bytes = 0;
 
   static BackwardScratch carve(const Problem& problem, const Wanted& wanted, void* workspace) {
-    // No update of the sums is split between cache lines.
-    Carver carver(workspace, wanted.sum_count > 0 || wanted.parts > 1 ? 128 : kWorkspaceAlignment);
+    // No update of an accumulator straddles cache lines.
+    Carver carver(workspace,
+                  wanted.dq_accum_count > 0 || wanted.splits > 1 ? 128 : kWorkspaceAlignment);
     BackwardScratch scratch{wanted, carver.array<int>(wanted.counter_count)};
     const std::int64_t rows = scratch.rows = problem.queries.total_rows(problem.batch);
     const std::int64_t count = rows * problem.heads;
     const std::int64_t residuals = problem.has_additive_terms() ? count : 0;
-    scratch.statistics = {{carver.array<Statistics>(count + residuals),
-                           problem.queries.packed() ? 1 : problem.queries.rows, 1, rows, 1},
-                          residuals};
-    if (wanted.sum_count > 0) scratch.sums = carver.array<float>(wanted.sum_count);
+    scratch.lse_delta = {{carver.array<LseDelta>(count + residuals),
+                          DType::float32,
+                          {problem.queries.varlen() ? 1 : problem.queries.rows, 1, rows, 1}},
+                         residuals};
+    if (wanted.dq_accum_count > 0) scratch.dq_accum = carver.array<float>(wanted.dq_accum_count);
     const auto partial = [&](int columns) {
-      PartialSums sums{nullptr, problem.keys.packed() ? 1 : problem.keys.rows,
-                       problem.keys.total_rows(problem.batch), problem.kv_heads,
-                       ceil_div(columns, PartialSums::kRun)};
-      sums.data = carver.array<float>(wanted.parts * sums.part_stride());
+      PartialGradient sums{nullptr, problem.keys.varlen() ? 1 : problem.keys.rows,
+                           problem.keys.total_rows(problem.batch), problem.kv_heads,
+                           ceil_div(columns, PartialGradient::kRun)};
+      sums.data = carver.array<float>(wanted.splits * sums.split_stride());
       return sums;
     };
-    if (wanted.parts > 1) {
+    if (wanted.splits > 1) {
       scratch.partial_dk = partial(problem.head_size);
       scratch.partial_dv = partial(problem.value_size);
     }
@@ -110,17 +110,28 @@ struct BackwardScratch {
   }
 };
 
-/// Clears the counters. Unless a pass will, also clears the sums and computes the statistics.
-Status begin_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
-                      const Launch& launch);
+/// Clears the counters. Unless a pass will, also clears dQ's accumulator and computes the deltas.
+Status preprocess(const BackwardProblem& problem, const BackwardScratch& scratch,
+                  const Launch& launch);
 
-/// Launches nothing unless the statistics have residuals.
+/// Launches nothing unless rows can have residuals.
 Status compute_residuals(const BackwardProblem& problem, const BackwardScratch& scratch,
                          const Launch& launch);
 
-/// Adds up the parts of dk and dv, if there are any, in a fixed order.
-Status add_parts(const BackwardProblem& problem, const BackwardScratch& scratch,
-                 const Launch& launch);
+/// Adds up the splits of dK and dV, if there are any, in a fixed order.
+Status reduce_dkv(const BackwardProblem& problem, const BackwardScratch& scratch,
+                  const Launch& launch);
+
+/// Of 64 by 64 entries, each of which takes a block. The last row and column are regions of their
+/// own.
+inline std::int64_t dbias_regions(const BackwardProblem& problem) {
+  const Bias& dbias = problem.dbias;
+  if (!dbias.present()) return 0;
+  const auto along = [](int last) { return ceil_div<std::int64_t>(last, 64) + 1; };
+  return along(dbias.last_query) * along(dbias.last_key) *
+         (dbias.stride[kHead] == 0 ? 1 : problem.forward.heads) *
+         (dbias.stride[kBatch] == 0 ? 1 : problem.forward.batch);
+}
 
 /// Each launches nothing unless its gradient is wanted.
 Status compute_dsinks(const BackwardProblem& problem, const BackwardScratch& scratch,
@@ -128,18 +139,17 @@ Status compute_dsinks(const BackwardProblem& problem, const BackwardScratch& scr
 Status compute_dbias(const BackwardProblem& problem, const BackwardScratch& scratch,
                      const Launch& launch);
 
-/// An engine's main passes for one element type, which compute dq, dk and dv.
-using Passes = Status(const BackwardProblem&, const BackwardScratch&, const Launch&);
-
-inline Status run_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
-                           const Launch& launch, Passes* passes) {
-  INSTRIDE_TRY(begin_backward(problem, scratch, launch));
+/// `passes()` launches an engine's main passes, which compute dQ, dK and dV.
+template <class Passes>
+Status run_backward(const BackwardProblem& problem, const BackwardScratch& scratch,
+                    const Launch& launch, const Passes& passes) {
+  INSTRIDE_TRY(preprocess(problem, scratch, launch));
   INSTRIDE_TRY(compute_residuals(problem, scratch, launch));
-  INSTRIDE_TRY(passes(problem, scratch, launch));
-  INSTRIDE_TRY(add_parts(problem, scratch, launch));
+  INSTRIDE_TRY(passes());
+  INSTRIDE_TRY(reduce_dkv(problem, scratch, launch));
   INSTRIDE_TRY(compute_dsinks(problem, scratch, launch));
   INSTRIDE_TRY(compute_dbias(problem, scratch, launch));
-  return conclude(Leftovers::of_backward(problem), launch);
+  return fill_after(RowFill::of_backward(problem), launch);
 }
 
 }  // namespace instride::attention

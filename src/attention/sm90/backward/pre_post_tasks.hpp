@@ -1,4 +1,4 @@
-// The work before and after the fused pass, where that kernel does it itself: see chores.cuh.
+// The tasks of the fused pass's preprocess and postprocess: see pre_post.cuh.
 #pragma once
 
 #include "attention/common/schedule.hpp"
@@ -6,18 +6,18 @@
 
 namespace instride::attention::sm90 {
 
-/// Numbers the blocks of the sums, one head after another, and lays out the counters.
-struct ChoreList {
-  static constexpr int kRun = 64;   ///< Chores that share a counter.
+/// Numbers the m-blocks of dQ's accumulator, one head after another, and lays out the counters.
+struct PrePostTasks {
+  static constexpr int kRun = 64;   ///< Tasks that share a counter.
   static constexpr int kWarps = 2;  ///< Of a block, that do nothing else.
 
   /// Without its window, so that a tile's diagonal gives its sequence's length.
   Problem problem;
   Schedule schedule;
-  int* claimed = nullptr;   ///< Null if other kernels do the chores.
-  int* prepared = nullptr;  ///< For each run.
-  int* finished = nullptr;  ///< For each sequence and KV head: its tiles of keys that are done.
-  int* rounded = nullptr;   ///< For each of the `warps`: its first chore that is left.
+  int* claimed = nullptr;       ///< Null if other kernels do the tasks.
+  int* preprocessed = nullptr;  ///< For each run.
+  int* finished = nullptr;      ///< For each sequence and KV head: its tiles of keys that are done.
+  int* postprocessed = nullptr;  ///< For each of the `warps`: its first task that is left.
   int warps = 0;
 
   static std::int64_t counter_count(const Problem& p, const DeviceFacts& device) {
@@ -25,21 +25,21 @@ struct ChoreList {
   }
 
   /// `counters` may be null.
-  static ChoreList of(const Problem& p, const DeviceFacts& device, int* counters) {
+  static PrePostTasks of(const Problem& p, const DeviceFacts& device, int* counters) {
     const Tiling tiling{
-        .rows = DqSums::kQueries, .step_keys = 64, .pack_heads = false, .lane_by_lane = true};
-    ChoreList list{p, Schedule::make(p, tiling, device)};
-    list.problem.window = {};
-    if (counters == nullptr) return list;
-    list.claimed = counters;
-    list.prepared = counters + 1;
-    list.finished = list.prepared + runs(p);
-    list.rounded = list.finished + std::int64_t{p.batch} * p.kv_heads;
-    list.warps = kWarps * device.sm_count;
-    return list;
+        .block_m = DqAccum::kQueries, .block_n = 64, .pack_heads = false, .pack_by_pack = true};
+    PrePostTasks tasks{p, Schedule::make(p, tiling, device)};
+    tasks.problem.window = {};
+    if (counters == nullptr) return tasks;
+    tasks.claimed = counters;
+    tasks.preprocessed = counters + 1;
+    tasks.finished = tasks.preprocessed + runs(p);
+    tasks.postprocessed = tasks.finished + std::int64_t{p.batch} * p.kv_heads;
+    tasks.warps = kWarps * device.sm_count;
+    return tasks;
   }
 
-  /// The chores that come before a tile of keys.
+  /// The tasks that come before a tile of keys.
   INSTRIDE_PORTABLE Range needed_by(int batch, int kv_head) const {
     return schedule.numbers_of(problem, batch,
                                {kv_head * schedule.group, (kv_head + 1) * schedule.group});
@@ -53,7 +53,7 @@ struct ChoreList {
 
  private:
   static std::int64_t runs(const Problem& p) {
-    return ceil_div<std::int64_t>(std::int64_t{DqSums::of(p, nullptr).head_blocks} * p.heads, kRun);
+    return ceil_div<std::int64_t>(std::int64_t{DqAccum::of(p).head_m_blocks} * p.heads, kRun);
   }
 };
 

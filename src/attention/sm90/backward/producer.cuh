@@ -1,4 +1,4 @@
-// What the roles of the Hopper backward kernel share, and the role that loads.
+// What the roles of the Hopper backward kernel share, and its producer.
 #pragma once
 
 #include "attention/common/backward/pass.cuh"
@@ -8,68 +8,71 @@
 namespace instride::attention::sm90 {
 
 struct BackwardParams {
-  CUtensorMap q, k, v, out;
+  PassOperands<CUtensorMap> maps;
   PassParams pass;
-  Claims claims;
-  /// Forward's output, for a pass that computes the statistics. Else null.
+  TileCounter tile_counter;
+  /// Forward's output, for a dQ pass that preprocesses. Else null.
   Operand forward_out, dlse;
   bool reads_previous_kernel;
   BiasStaging bias_staging;
   /// False under a window so narrow that each consumer sees few of a tile's steps. The tile then
-  /// takes a lap for each head, and a consumer that is through one starts the next.
-  bool takes_turns;
-  ChoreParams chores;  ///< Of the fused pass.
+  /// takes a sweep for each head, and a consumer that is through one starts the next.
+  bool ping_pong;
+  PrePostParams pre_post;  ///< Of the fused pass.
 };
 
 template <class Config>
 struct BackwardStorage {
   using T = typename Config::Element;
   static constexpr int kWarpgroups = Config::kWarpgroups;
-  static constexpr int kStep = Config::kStep;
-  static constexpr int kRowGroups = Config::kRowGroups, kHeld = Config::kHeldColumns;
+  static constexpr int kBlockN = Config::kBlockN;
+  static constexpr int kResidentGroups = Config::kResidentGroups, kHeld = Config::kHeldColumns;
 
-  SharedTile<T, 64, Config::kHeadSize - kHeld> q[kRowGroups][Config::kRowStages];
-  SharedTile<T, kStep, Config::kHeadSize> k[Config::kKeyStages];
-  SharedTile<T, kStep, Config::kValueSize> v[Config::kValueStages];
-  SharedTile<T, 64, Config::kValueSize - kHeld> out[kRowGroups][Config::kRowStages];
-  Optional<Config::kFused, SharedTile<T, 64, kStep>[2][kWarpgroups]> slopes;
+  SharedTile<T, 64, Config::kHeadSize - kHeld> resident_s[kResidentGroups][Config::kResidentStages];
+  SharedTile<T, kBlockN, Config::kHeadSize> streamed_s[Config::kSStages];
+  SharedTile<T, kBlockN, Config::kValueSize> streamed_dp[Config::kDpStages];
+  SharedTile<T, 64, Config::kValueSize - kHeld> resident_dp[kResidentGroups]
+                                                           [Config::kResidentStages];
+  Optional<Config::kFused, SharedTile<T, 64, kBlockN>[2][kWarpgroups]> ds;
   Optional<Config::kFused, SharedAdder<64>[4 * kWarpgroups]> adders;
-  Optional<Config::kPaired, SharedAccumulator<kStep>[4]> weights;
+  Optional<Config::kPaired, SharedAccumulator<kBlockN>[4]> p;
   std::conditional_t<Config::kTransposeInShared, SharedTranspose, ShuffleTranspose>
       transposes[4 * kWarpgroups];
-  Optional<Config::kTransposed, SharedStatistics<kStep, Config::kGeneral>[Config::kKeyStages]>
-      statistics;
-  Optional<Config::kStagesBias, SharedBias<kStep, Config::kTransposed>[4 * kWarpgroups]> bias;
+  Optional<Config::kTransposed, SharedLseDelta<kBlockN, Config::kGeneral>[Config::kSStages]>
+      lse_delta;
+  Optional<Config::kStagesBias, SharedBias<kBlockN, Config::kTransposed>[4 * kWarpgroups]> bias;
   /// The general fused pass has no shared memory to spare.
-  TileFeed<Config::kRowStages, Config::kFused && Config::kGeneral ? Config::kRowStages + 5 : 8>
+  TileScheduler<Config::kResidentStages,
+                Config::kFused && Config::kGeneral ? Config::kResidentStages + 5 : 8>
       tiles;
-  Optional<Config::kFused, Tile[ChoreList::kWarps]> chores;
-  Pipeline<Config::kRowStages> row_ring[kRowGroups];
-  Pipeline<Config::kKeyStages> k_ring;
-  Pipeline<Config::kValueStages> v_ring;
-  Pipeline<2> slope_ring;
-  Pipeline<1> weight_ring;
-  /// For each stage of the rows: the end of the chores that its tile waits for, or 0.
-  int late_chores[Config::kRowStages];
+  Optional<Config::kFused, Tile[PrePostTasks::kWarps]> pre_post;
+  Pipeline<Config::kResidentStages> resident_pipeline[kResidentGroups];
+  Pipeline<Config::kSStages> s_pipeline;
+  Pipeline<Config::kDpStages> dp_pipeline;
+  Pipeline<2> ds_pipeline;
+  Pipeline<1> p_pipeline;
+  /// For each resident stage: the end of the preprocess tasks that its tile waits for, or 0.
+  int late_tasks[Config::kResidentStages];
   int out_of_tiles;
-  Barrier tile_added[2];  ///< For every other tile: its additions to dq are complete.
+  Barrier tile_added[2];  ///< For every other tile: its additions to dQ are complete.
 
-  static constexpr int kRowTiles = 2;
+  static constexpr int kResidentTiles = 2;
 
-  /// Each tile is one arrival. A step's statistics come as one from each loading lane. Each lane
-  /// that reads those, or the rows' dO, releases their stage.
+  /// Each tile is one arrival. A step's `LseDelta`s come as one from each producer lane. Each lane
+  /// that reads those, or a resident dO, releases their stage.
   INSTRIDE_DEVICE void initialize() {
     tiles.initialize();
-    for (auto& ring : row_ring) {
-      ring.initialize(Config::kFused || Config::kPaired ? 8
-                      : Config::kTransposed             ? 4
-                                                        : 128,
-                      kRowTiles);
+    for (auto& pipeline : resident_pipeline) {
+      pipeline.initialize(Config::kFused || Config::kPaired ? 8
+                          : Config::kTransposed             ? 4
+                                                            : 128,
+                          kResidentTiles);
     }
-    k_ring.initialize((Config::kTransposed ? 128 : 4) * kWarpgroups, Config::kTransposed ? 33 : 1);
-    v_ring.initialize(4 * kWarpgroups);
-    slope_ring.initialize(4 * kWarpgroups, 4 * kWarpgroups);
-    if (Config::kPaired) weight_ring.initialize(128, 128);
+    s_pipeline.initialize((Config::kTransposed ? 128 : 4) * kWarpgroups,
+                          Config::kTransposed ? 33 : 1);
+    dp_pipeline.initialize(4 * kWarpgroups);
+    ds_pipeline.initialize(4 * kWarpgroups, 4 * kWarpgroups);
+    if (Config::kPaired) p_pipeline.initialize(128, 128);
     out_of_tiles = 0;
     for (Barrier& barrier : tile_added) barrier.initialize(4 * kWarpgroups);
     publish_barriers();
@@ -78,50 +81,51 @@ struct BackwardStorage {
 
 /// A whole warp.
 template <class Config>
-class BackwardLoader {
+class BackwardProducer {
  public:
-  INSTRIDE_DEVICE BackwardLoader(const BackwardParams& params, BackwardStorage<Config>& shared)
+  INSTRIDE_DEVICE BackwardProducer(const BackwardParams& params, BackwardStorage<Config>& shared)
       : params_(params), shared_(shared) {}
 
   INSTRIDE_DEVICE void run() {
-    for (unsigned ordinal = 0;; ++ordinal) {
-      const Tile& tile = shared_.tiles.wait(ordinal);
+    for (unsigned nth = 0;; ++nth) {
+      const Tile& tile = shared_.tiles.wait(nth);
       if (tile.steps == 0) return stop_consumers();
-      // With one buffer the rows' operands are the last to come free, and must not hold up a step.
-      int steps_before_rows = Config::kRowStages > 1 || ordinal == 0 ? 0 : 1;
+      // A lone resident stage is the last to come free, and must not hold up a step.
+      int steps_before_resident = Config::kResidentStages > 1 || nth == 0 ? 0 : 1;
       if constexpr (Config::kPaired) prefetch_held(tile);
       if constexpr (Config::kFused) {
-        if (wait_for_chores(tile)) steps_before_rows = -1;
+        if (wait_for_preprocess(tile)) steps_before_resident = -1;
       }
-      const int laps = Config::kMayLap ? params_.pass.laps : 1;
-      for (int lap = 0; lap < laps; ++lap) {
-        StepWalk<Config, Config::kMayRise> walk(params_.pass, tile, lap);
-        const bool asks = lap + 1 == laps;
-        if (asks && walk.steps_left() < kClaimSteps) ask_for_next();
+      const int sweeps = Config::kMaySweep ? params_.pass.sweeps : 1;
+      for (int sweep = 0; sweep < sweeps; ++sweep) {
+        StepWalk<Config, Config::kMayRise> walk(params_.pass, tile, sweep);
+        const bool asks = sweep + 1 == sweeps;
+        if (asks && walk.steps_left() < kPrefetchSteps) prefetch_next();
         for (; walk.more(); walk.advance()) {
-          if (asks && walk.steps_left() == kClaimSteps) ask_for_next();
-          if (steps_before_rows-- == 0) load_rows(tile);
-          load_step(tile, walk.place());
+          if (asks && walk.steps_left() == kPrefetchSteps) prefetch_next();
+          if (steps_before_resident-- == 0) load_resident(tile);
+          load_streamed(tile, walk.step());
         }
       }
-      if (steps_before_rows == 0) load_rows(tile);
+      if (steps_before_resident == 0) load_resident(tile);
     }
   }
 
  private:
-  INSTRIDE_DEVICE void ask_for_next() {
+  INSTRIDE_DEVICE void prefetch_next() {
     __syncwarp();
-    if (elect_one()) shared_.tiles.ask_for_next();
+    if (elect_one()) shared_.tiles.prefetch_next();
   }
 
-  /// Returns whether it had to. It has then loaded the rows, with which the consumers hear of it.
-  INSTRIDE_DEVICE bool wait_for_chores(const Tile& tile) {
-    if (params_.chores.list.claimed == nullptr) return false;
-    const Chores<typename Config::Element, Config::kHeadSize> chores(params_.chores);
-    const Range needed = params_.chores.list.needed_by(tile.batch, tile.kv_head);
-    if (chores.are_prepared(needed)) return false;
-    load_rows(tile, needed.end);
-    while (!chores.are_prepared(needed)) __nanosleep(500);
+  /// Returns whether it had to. It has then loaded the resident operands, with which the consumers
+  /// hear of it.
+  INSTRIDE_DEVICE bool wait_for_preprocess(const Tile& tile) {
+    if (params_.pre_post.tasks.claimed == nullptr) return false;
+    const PrePost<typename Config::Element, Config::kHeadSize> pre_post(params_.pre_post);
+    const Range needed = params_.pre_post.tasks.needed_by(tile.batch, tile.kv_head);
+    if (pre_post.are_preprocessed(needed)) return false;
+    load_resident(tile, needed.end);
+    while (!pre_post.are_preprocessed(needed)) __nanosleep(500);
     return true;
   }
 
@@ -136,60 +140,62 @@ class BackwardLoader {
         if (column < columns)
           prefetch_to_l2(operand.at<T>(tile.query_outer, row, tile.first_head) + column);
       };
-      prefetch(p.q, p.head_size);
-      prefetch(p.out, p.value_size);
+      prefetch(params_.pass.operands.resident_s, p.head_size);
+      prefetch(params_.pass.operands.resident_dp, p.value_size);
     }
   }
 
-  INSTRIDE_DEVICE void load_rows(const Tile& tile, int late_chores = 0) {
-    const int stage = row_cursor_.stage();
+  INSTRIDE_DEVICE void load_resident(const Tile& tile, int late_tasks = 0) {
+    const int stage = resident_state_.stage();
 #pragma unroll 1
-    for (int warpgroup = 0; warpgroup < Config::kRowGroups; ++warpgroup) {
-      Barrier& full = shared_.row_ring[warpgroup].acquire(row_cursor_);
+    for (int warpgroup = 0; warpgroup < Config::kResidentGroups; ++warpgroup) {
+      Barrier& full = shared_.resident_pipeline[warpgroup].acquire(resident_state_);
       const QueryRow row = params_.pass.schedule.row(tile, 64 * warpgroup);
       const int3 at{row.head, row.query, tile.query_outer};
       __syncwarp();
       if (elect_one()) {
-        if (Config::kFused && warpgroup == 0) shared_.late_chores[stage] = late_chores;
-        load_tile(shared_.q[warpgroup][stage], params_.q, at, full);
-        load_tile(shared_.out[warpgroup][stage], params_.out, at, full);
+        if (Config::kFused && warpgroup == 0) shared_.late_tasks[stage] = late_tasks;
+        load_tile(shared_.resident_s[warpgroup][stage], params_.maps.resident_s, at, full);
+        load_tile(shared_.resident_dp[warpgroup][stage], params_.maps.resident_dp, at, full);
       }
     }
-    row_cursor_.advance();
+    resident_state_.advance();
   }
 
-  INSTRIDE_DEVICE void load_step(const Tile& tile, const StepPlace& place) {
-    const int3 at{place.head, place.first_key, tile.key_outer};
-    Barrier& k_full = shared_.k_ring.acquire(k_cursor_);
+  INSTRIDE_DEVICE void load_streamed(const Tile& tile, const Step<Config::kBlockN>& step) {
+    const int3 at{step.head, step.block.first_key, tile.key_outer};
+    Barrier& s_full = shared_.s_pipeline.acquire(s_state_);
     __syncwarp();
-    if (elect_one()) load_tile(shared_.k[k_cursor_.stage()], params_.k, at, k_full);
+    if (elect_one())
+      load_tile(shared_.streamed_s[s_state_.stage()], params_.maps.streamed_s, at, s_full);
     if constexpr (Config::kTransposed) {
-      shared_.statistics[k_cursor_.stage()].template copy_step<32>(
-          lane_index(), params_.pass.statistics, at.z, at.y, at.x);
-      k_full.arrive_after_copies();
+      shared_.lse_delta[s_state_.stage()].template copy_step<32>(
+          lane_index(), params_.pass.lse_delta, at.z, at.y, at.x);
+      s_full.arrive_after_copies();
     }
-    k_cursor_.advance();
-    Barrier& v_full = shared_.v_ring.acquire(v_cursor_);
+    s_state_.advance();
+    Barrier& dp_full = shared_.dp_pipeline.acquire(dp_state_);
     __syncwarp();
-    if (elect_one()) load_tile(shared_.v[v_cursor_.stage()], params_.v, at, v_full);
-    v_cursor_.advance();
+    if (elect_one())
+      load_tile(shared_.streamed_dp[dp_state_.stage()], params_.maps.streamed_dp, at, dp_full);
+    dp_state_.advance();
   }
 
   INSTRIDE_DEVICE void stop_consumers() {
     if (Config::kFused && lane_index() == 0) atomicExch(&shared_.out_of_tiles, 1);
-    for (auto& ring : shared_.row_ring) {
-      Barrier& full = ring.acquire(row_cursor_);
+    for (auto& pipeline : shared_.resident_pipeline) {
+      Barrier& full = pipeline.acquire(resident_state_);
       __syncwarp();
-      if (lane_index() < shared_.kRowTiles) full.arrive();
+      if (lane_index() < shared_.kResidentTiles) full.arrive();
     }
     wait_for_copies();
   }
 
   const BackwardParams& params_;
   BackwardStorage<Config>& shared_;
-  PipelineState<Config::kRowStages> row_cursor_;
-  PipelineState<Config::kKeyStages> k_cursor_;
-  PipelineState<Config::kValueStages> v_cursor_;
+  PipelineState<Config::kResidentStages> resident_state_;
+  PipelineState<Config::kSStages> s_state_;
+  PipelineState<Config::kDpStages> dp_state_;
 };
 
 }  // namespace instride::attention::sm90

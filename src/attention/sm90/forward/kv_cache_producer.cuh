@@ -1,5 +1,5 @@
-// The roles that load for the Hopper forward kernel from a paged or E4M3 cache. One warp finds
-// each step's rows and loads Q, one loads K, and one V. They use TMA where a step is whole boxes of
+// The Hopper forward kernel's producers for a paged or E4M3 KV cache. One warp locates each key
+// block's rows and loads Q, one loads K, and one V. They use TMA where a block is whole boxes of
 // pages, and otherwise cp.async.
 #pragma once
 
@@ -8,59 +8,60 @@
 namespace instride::attention::sm90 {
 
 template <class Config>
-INSTRIDE_DEVICE void find_cached_rows(const Params& params, Storage<Config>& shared) {
-  constexpr int kPasses = Config::kKeys / 32;
-  auto& found = shared.found;
-  PipelineState<Config::kQueryStages> q_cursor;
-  PipelineState<kFoundSlots> cursor;
-  for (unsigned ordinal = 0;; ++ordinal, q_cursor.advance()) {
-    const Tile& tile = shared.tiles.wait(ordinal);
+INSTRIDE_DEVICE void locate_kv_rows(const Params& params, Storage<Config>& shared) {
+  constexpr int kPerLane = Config::kBlockN / 32;
+  auto& located = shared.located;
+  PipelineState<Config::kQueryStages> q_state;
+  PipelineState<kLocatedSlots> state;
+  for (unsigned nth = 0;; ++nth, q_state.advance()) {
+    const Tile& tile = shared.tiles.wait(nth);
     const int steps = __reduce_max_sync(kWholeWarp, tile.steps);
     if (steps == 0) break;
-    const CachedKeys keys(params.problem, params.schedule, tile);
-    int first_key = tile.key_end;
+    const KvSource keys(params.problem, params.schedule, tile);
+    auto blocks = KeyBlocks<Config::kBlockN>::before(tile);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, cursor.advance()) {
-      if (step == max(steps - kClaimSteps, 0)) shared.tiles.ask_for_next();
-      first_key -= Config::kKeys;
-      Pages::Place places[kPasses];
-      keys.find(places, first_key + lane_index());
-      found.acquire(cursor);
-      auto& slot = found.slots[cursor.stage()];
+    for (int step = 0; step < steps; ++step, state.advance()) {
+      if (step == max(steps - kPrefetchSteps, 0)) shared.tiles.prefetch_next();
+      blocks.advance();
+      const int first_key = blocks.current().first_key;
+      Pages::Place places[kPerLane];
+      keys.locate(places, first_key + lane_index());
+      located.pipeline.acquire(state);
+      auto& slot = located.slots[state.stage()];
       bool lacks_page = false;
 #pragma unroll
       for (const Pages::Place& place : places) lacks_page |= !place.exists();
       const bool in_boxes = !warp_any(lacks_page) && params.page_boxes && keys.has(first_key) &&
-                            keys.has(first_key + Config::kKeys - 1);
+                            keys.has(first_key + Config::kBlockN - 1);
       if (in_boxes) {
 #pragma unroll
-        for (int i = 0; i < kPasses; ++i) {
+        for (int i = 0; i < kPerLane; ++i) {
           if (lane_index() % kBoxKeys == 0)
             slot.boxes[(32 * i + lane_index()) / kBoxKeys] = places[i];
         }
       } else {
 #pragma unroll
-        for (int i = 0; i < 2 * kPasses; ++i) {
+        for (int i = 0; i < 2 * kPerLane; ++i) {
           slot.rows[i % 2][lane_index() % 4][i / 2 * 8 + lane_index() / 4] =
-              keys.row(i % 2 == 0 ? params.cached_k : params.cached_v, places[i / 2],
+              keys.row(i % 2 == 0 ? params.k_rows : params.v_rows, places[i / 2],
                        first_key + i / 2 * 32 + lane_index());
         }
       }
       if (lane_index() == 0)
         slot.kv_head = tile.kv_head, slot.exists = true, slot.in_boxes = in_boxes;
-      found.full[cursor.stage()].arrive();
+      located.pipeline.commit(state);
       __syncwarp();
-      if (step == 0 && elect_one()) load_queries(params, shared, tile, q_cursor);
+      if (step == 0 && elect_one()) load_queries(params, shared, tile, q_state);
       __syncwarp();
     }
   }
   if (elect_one()) {
-    found.acquire(cursor);
-    found.slots[cursor.stage()].exists = false;
-    for (auto& ring : shared.q_ring) ring.acquire(q_cursor).arrive();
+    located.pipeline.acquire(state);
+    located.slots[state.stage()].exists = false;
+    for (auto& pipeline : shared.q_pipeline) pipeline.acquire(q_state).arrive();
   }
   __syncwarp();
-  found.full[cursor.stage()].arrive();
+  located.pipeline.commit(state);
 }
 
 /// Every lane arrives at `full`.
@@ -85,22 +86,22 @@ INSTRIDE_DEVICE void load_boxes(Shared& target, const CUtensorMap& map, const Sl
   __syncwarp();
 }
 
-/// `Which` is 0 for K, and 1 for V. A step stays in flight under the next one's copies, unless the
+/// `Which` is 0 for K, and 1 for V. A block stays in flight under the next one's copies, unless the
 /// warp would be idle.
 template <int Which, class Config, class Shared>
-INSTRIDE_DEVICE void copy_cached_rows(const Params& params, Storage<Config>& shared,
-                                      Shared (&stages)[Config::kStages],
-                                      Pipeline<Config::kStages>& ring) {
-  auto& found = shared.found;
-  const WarpCachedRows<Config::kKeys, false> rows{Config::kGeneral && params.problem.e4m3};
-  PipelineState<kFoundSlots> found_cursor;
-  PipelineState<Config::kStages> cursor, due;
+INSTRIDE_DEVICE void copy_kv_rows(const Params& params, Storage<Config>& shared,
+                                  Shared (&stages)[Config::kStages],
+                                  Pipeline<Config::kStages>& pipeline) {
+  auto& located = shared.located;
+  const WarpKvCopy<Config::kBlockN, false> rows{Config::kGeneral && params.problem.e4m3};
+  PipelineState<kLocatedSlots> located_state;
+  PipelineState<Config::kStages> state, due;
   bool is_due = false;
   const auto announce = [&] {
     if (!is_due) return;
-    rows.expand(stages[due.stage()]);
+    rows.dequantize(stages[due.stage()]);
     fence_for_async_reads();
-    ring.commit(due);
+    pipeline.commit(due);
   };
   const auto finish = [&] {
     wait_for_copies();
@@ -108,33 +109,30 @@ INSTRIDE_DEVICE void copy_cached_rows(const Params& params, Storage<Config>& sha
     is_due = false;
   };
 #pragma unroll 1
-  for (;; cursor.advance()) {
-    if (warp_any(!ring.is_free(cursor) ||
-                 !found.full[found_cursor.stage()].is_complete(found_cursor.parity()))) {
+  for (;; state.advance()) {
+    if (warp_any(!pipeline.is_free(state) || !located.pipeline.is_full(located_state))) {
       finish();
-      found.full[found_cursor.stage()].wait(found_cursor.parity());
-      ring.acquire(cursor);
+      located.pipeline.wait(located_state);
+      pipeline.acquire(state);
       __syncwarp();
     }
-    const auto& slot = found.slots[found_cursor.stage()];
+    const auto& slot = located.slots[located_state.stage()];
     if (!warp_any(slot.exists)) return finish();
     if (warp_any(slot.in_boxes)) {
-      load_boxes(stages[cursor.stage()], Which == 0 ? params.k : params.v, slot,
-                 ring.acquire(cursor));
-      found.empty[found_cursor.stage()].arrive();
-      found_cursor.advance();
+      load_boxes(stages[state.stage()], Which == 0 ? params.k : params.v, slot,
+                 pipeline.acquire(state));
+      located.pipeline.template warp_release<true>(located_state);
       if (is_due) finish();
       continue;
     }
     const auto* own = static_cast<const char* const*>(
         __builtin_assume_aligned(slot.rows[Which][lane_index() / 8], 16));
-    rows.copy(stages[cursor.stage()], Which == 0 ? params.cached_k : params.cached_v,
+    rows.copy(stages[state.stage()], Which == 0 ? params.k_rows : params.v_rows,
               [&](int i) { return own[i]; });
-    found.empty[found_cursor.stage()].arrive();
-    found_cursor.advance();
+    located.pipeline.template warp_release<true>(located_state);
     wait_for_earlier_copies<1>();
     announce();
-    due = cursor;
+    due = state;
     is_due = true;
   }
 }

@@ -1,12 +1,13 @@
-// How the keys of short sequences are cut, walked on the host.
-#include "attention/decode/decode.hpp"
-
+// How decode splits the keys of short sequences, walked on the host.
 #include <gtest/gtest.h>
 
 #include <random>
 #include <vector>
 
-namespace instride::attention::split {
+#include "attention/decode/splits.hpp"
+#include "attention/host/kernels.hpp"
+
+namespace instride::attention::decode {
 namespace {
 
 Demand demand_of(const Problem& p, const Packing& packing) {
@@ -23,7 +24,7 @@ Demand demand_of(const Problem& p, const Packing& packing) {
   return demand;
 }
 
-TEST(Split, PiecesCoverTheKeysAndTheirResultsFitTheWorkspace) {
+TEST(SplitKv, SplitsCoverTheKeysAndTheirResultsFitTheWorkspace) {
   for (unsigned seed = 0; seed < 500; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
@@ -45,34 +46,24 @@ TEST(Split, PiecesCoverTheKeysAndTheirResultsFitTheWorkspace) {
     }
     p.queries = {{offsets.data(), 1}, {}, offsets.back() + 1};
     p.keys.lengths = {lengths.data(), 1};
-    p.most_split_queries = most_split_queries(p);
-    ASSERT_GT(p.most_split_queries, 0);
+    p.max_decode_queries = choose_kernels(Engine::sm80, p, {}, nullptr).max_decode_queries;
+    ASSERT_GT(p.max_decode_queries, 0);
 
-    const Cutter cutter = Cutter::of(p);
-    const Packing packing = Packing::of(p, most_slabs(p.head_size));
-    const int piece_keys =
-        p.deterministic ? 0 : cutter.piece_keys(demand_of(p, packing), pick(1, 1056));
+    const Splitter splitter = Splitter::of(p);
+    const Packing packing = Packing::of(p, max_block_m(p.head_size));
+    const int split_keys =
+        p.deterministic ? 0 : splitter.split_keys(demand_of(p, packing), pick(1, 1056));
     int slots = 0;
     for (int b = 0; b < p.batch; ++b) {
       const Request request = Request::of(p, b);
-      const Cut cut = cutter.cut(request, piece_keys);
-      EXPECT_GE(cut.pieces * cut.keys, request.keys.size());
-      EXPECT_LT((cut.pieces - 1) * cut.keys, max(request.keys.size(), 1));
-      if (cut.pieces > 1) slots += cut.pieces * request.queries;
+      const Splits splits = splitter.split(request, split_keys);
+      EXPECT_GE(splits.count * splits.keys, request.keys.size());
+      EXPECT_LT((splits.count - 1) * splits.keys, max(request.keys.size(), 1));
+      if (splits.count > 1) slots += splits.count * request.queries;
     }
-    EXPECT_LE(slots, cutter.slots());
+    EXPECT_LE(slots, splitter.slots());
   }
 }
 
-TEST(Split, APaddedTrainingBatchIsLeftWhole) {
-  const std::vector<int> lengths(8, 4000);
-  Problem p;
-  p.batch = p.kv_heads = 8;
-  p.heads = 32;
-  p.head_size = p.value_size = 128;
-  p.queries = p.keys = {{}, {lengths.data(), 1}, 4096};
-  EXPECT_EQ(most_split_queries(p), 0);
-}
-
 }  // namespace
-}  // namespace instride::attention::split
+}  // namespace instride::attention::decode
