@@ -83,25 +83,29 @@ class Operation:
     ) -> tuple[_Choice, tuple[tuple[str, tuple[int, ...], tuple[int, ...]] | None, ...]]: ...
 
 class Screen:
-    """Finds out whether a call's tensors need more than the extension."""
+    """Finds out whether a call needs more than the extension. `scan` gives a sum of flags."""
 
-    # One `is_tracked`.
+    # `is_tracking()`, and a tensor `is_tracked`.
     TRACKED: int
-    # One is of `holder_type`.
+    # An argument is of `holder_type`.
     HELD: int
-    # Given alone: one is of none of the three types, or `is_unusual`.
+    # Given alone: a probe or a flag is raised, an argument has another type or `is_unusual`, or
+    # there is no tensor whose `size_of` is an `int`.
     UNUSUAL: int
 
     def __init__(
         self,
-        tensor_type: type,
-        parameter_type: type,
+        probes: tuple[Callable[[], object], ...],
+        # A module's variables, the name of one, and the very object that this usually is.
+        flags: tuple[tuple[dict[str, Any], str, object], ...],
+        tensor_types: tuple[type, ...],
         holder_type: type,
         is_unusual: Callable[[Any], bool],
+        is_tracking: Callable[[], bool],
         is_tracked: Callable[[Any], bool],
+        size_of: Callable[[Any], object],
     ) -> None: ...
-    # The sum of those flags. Without `tracks` it does not ask `is_tracked`.
-    def scan(self, tensors: _Values, tracks: bool, /) -> int: ...
+    def scan(self, tensors: _Values, /) -> int: ...
 
 OPERATIONS: dict[str, Operation]
 

@@ -35,7 +35,8 @@ def _name_dtype(dtype: Any) -> str | None:
 @functools.cache
 def _empty_typed(name: str) -> Callable[..., Tensor]:
     dtype = getattr(torch, name)
-    return lambda like, *shape: like.new_empty(shape, dtype=dtype)
+    # PyTorch parses separate sizes a microsecond faster than a tuple.
+    return lambda like, *shape: like.new_empty(*shape or ((),), dtype=dtype)
 
 
 def make_framework(exchange: object) -> _core.Framework:
@@ -59,7 +60,7 @@ def make_framework(exchange: object) -> _core.Framework:
 FRAMEWORK = make_framework(getattr(Tensor, "__dlpack_c_exchange_api__", None))
 
 # The slot of the option that follows `torch.use_deterministic_algorithms`.
-_DETERMINISTIC = {
+DETERMINISTIC = {
     operation: operation.options.index("deterministic")
     for operation in OPERATIONS.values()
     if "deterministic" in operation.options
@@ -69,9 +70,7 @@ _DETERMINISTIC = {
 
 def run_unrecorded(operation: Operation, tensors: Values, options: Values, wanted: Flags) -> Values:
     """For tensors that the extension can read, with no autocast and no derivative."""
-    if operation in _DETERMINISTIC:
-        options = follow_determinism(operation, options)
-    return operation.run(FRAMEWORK, tensors, options, wanted)
+    return operation.run(FRAMEWORK, tensors, follow_determinism(operation, options), wanted)
 
 
 def ask(question: str, like: Any, *sizes: int) -> int:
@@ -89,8 +88,8 @@ def autocast(rule: Rule, tensors: Values) -> Values:
 
 
 def follow_determinism(operation: Operation, options: Values) -> Values:
-    if operation in _DETERMINISTIC and is_deterministic():
-        return replaced(options, _DETERMINISTIC[operation], True)
+    if operation in DETERMINISTIC and is_deterministic():
+        return replaced(options, DETERMINISTIC[operation], True)
     return options
 
 

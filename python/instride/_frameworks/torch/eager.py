@@ -14,9 +14,18 @@ from ..._ops.rule import Rule
 from . import direct
 from .arguments import check_tensors
 from .autograd import Path, apply, record
-from .direct import autocast, follow_determinism, has_stand_in, is_tracing, run_unrecorded
+from .direct import (
+    DETERMINISTIC,
+    autocast,
+    follow_determinism,
+    has_stand_in,
+    is_tracing,
+    run_unrecorded,
+)
 from .origins import TorchOrigin
 from .private import (
+    WATCH_FLAGS,
+    WATCH_PROBES,
     is_any_autocast_enabled,
     is_deterministic,
     is_only_profiled,
@@ -28,8 +37,19 @@ from .tensors import RULES, needs_gradient
 
 IMMUTABLE = False
 
+_AUTOCAST = {rule.operation for rule in RULES.values() if rule.operands}
+
 _requires_grad: Any = Tensor.requires_grad
-_scan = Screen(Tensor, Parameter, Quantized, Tensor.is_neg, _requires_grad.__get__).scan
+_scan = Screen(
+    WATCH_PROBES,
+    WATCH_FLAGS,
+    tensor_types=(Tensor, Parameter),
+    holder_type=Quantized,
+    is_unusual=Tensor.is_neg,
+    is_tracking=is_grad_enabled,
+    is_tracked=_requires_grad.__get__,
+    size_of=Tensor.numel,
+).scan
 _TRACKED, _HELD, _UNUSUAL = Screen.TRACKED, Screen.HELD, Screen.UNUSUAL
 
 
@@ -42,17 +62,17 @@ def run(
 ) -> Values:
     """Only gradient rules pass `wanted`, and their calls are not autocast."""
     # Every call pays for these tests, so they only find out whether there is more to do.
-    if is_watched() and not is_labelled:
-        return _run_watched(operation, tensors, options, wanted)
-    found = _scan(tensors, is_grad_enabled())
-    may_have_weights = found == _UNUSUAL
-    if may_have_weights and (found := _scan_closely(operation, tensors)) == _UNUSUAL:
-        return _run_as_operator(operation, tensors, options, wanted)
-    if is_deterministic():
+    found = _scan(tensors)
+    if is_unusual := found == _UNUSUAL:
+        if is_watched() and not is_labelled:
+            return _run_watched(operation, tensors, options, wanted)
+        if (found := _scan_closely(operation, tensors)) == _UNUSUAL:
+            return _run_as_operator(operation, tensors, options, wanted)
+    if operation in DETERMINISTIC and is_deterministic():
         options = follow_determinism(operation, options)
     try:
-        read = with_current_weights(tensors) if may_have_weights else tensors
-        if is_any_autocast_enabled() and not wanted and not operation.is_backward:
+        read = with_current_weights(tensors) if is_unusual else tensors
+        if operation in _AUTOCAST and is_any_autocast_enabled() and not wanted:
             read = autocast(RULES[operation.name], read)
         if not found & _TRACKED:
             return operation.run(direct.FRAMEWORK, read, options, wanted)

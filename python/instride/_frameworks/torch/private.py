@@ -49,10 +49,7 @@ _count_pre_dispatch_modes: Callable[[], int] = torch._ops._len_torch_dispatch_st
 
 
 def is_watched() -> object:
-    """True-ish if anything but a functorch transform must see this thread's calls as operators.
-
-    Every call asks, so the tests are written out, with no call of a Python function.
-    """
+    """True-ish if anything but a functorch transform must see this thread's calls as operators."""
     return (
         _len_torch_dispatch_stack()
         or _is_tracing()
@@ -61,6 +58,15 @@ def is_watched() -> object:
         # Tracing ahead of the dispatcher has a stack of its own, and always a torch function mode.
         or (_is_torch_function_mode_enabled() and _count_pre_dispatch_modes())
     )
+
+
+# The same tests for a `Screen`, which must find every watched call unusual. It knows a
+# `torch.jit.trace` by sizes that are tensors, since `_is_tracing` would add 4% to a small call.
+WATCH_PROBES = _len_torch_dispatch_stack, _is_torch_function_mode_enabled
+WATCH_FLAGS = (
+    (vars(profiler), "_is_profiler_enabled", False),
+    (vars(forward_ad), "_current_level", -1),
+)
 
 
 def is_only_profiled() -> bool:
@@ -161,8 +167,8 @@ def has_values(tensor: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or is_traced() or is_stand_in(tensor))
 
 
-def scaled_mm(*operands: Tensor, out_dtype: torch.dtype) -> Tensor:
-    return torch._scaled_mm(*operands, out_dtype=out_dtype)  # type: ignore[arg-type]
+def scaled_mm(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return torch._scaled_mm(a, b, of_a, of_b, out_dtype=out_dtype)
 
 
 def allowing_graphs(count: int) -> Any:
