@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 import instride
-from instride._bench.suite import match_cpu_threads, why_no_gpu
+from common import match_cpu_threads, why_no_gpu
 
 HEADS, KV_HEADS, HEAD_SIZE = 8, 2, 64
 SLOTS = 8  # Requests at once.

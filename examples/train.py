@@ -19,8 +19,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import instride
-from instride._bench.suite import match_cpu_threads, why_no_gpu
-from instride._bench.text import paragraphs
+from common import match_cpu_threads, paragraphs, why_no_gpu
 
 LAYERS, WIDTH, HEADS, KV_HEADS, HEAD_SIZE = 2, 128, 4, 2, 64
 LONGEST = 512  # Bytes in a document.
@@ -101,8 +100,8 @@ class Model(nn.Module):
 def make_batches(count: int, tokens: int, device: torch.device) -> list[Batch]:
     documents = itertools.cycle(paragraph[:LONGEST] for paragraph in paragraphs())
 
-    def to_device(pieces: list[bytes]) -> Tensor:
-        return torch.frombuffer(bytearray().join(pieces), dtype=torch.uint8).to(device).long()
+    def to_device(texts: list[bytes]) -> Tensor:
+        return torch.frombuffer(bytearray().join(texts), dtype=torch.uint8).to(device).long()
 
     batches = []
     for _ in range(count):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import instride
-from instride._bench.suite import match_cpu_threads, why_no_gpu
+from common import match_cpu_threads, why_no_gpu
 
 WIDTH, HEADS, HEAD_SIZE, INDEX_HEADS, INDEX_SIZE = 16, 4, 576, 8, 128
 INDEX_SCALE = (INDEX_HEADS * INDEX_SIZE) ** -0.5

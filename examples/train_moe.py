@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import instride
-from instride._bench.suite import match_cpu_threads, why_no_gpu
-from instride._bench.text import paragraphs
+from common import match_cpu_threads, paragraphs, why_no_gpu
 
 PRECISIONS = {"bfloat16": None, "mxfp8": "mxfp8", "fp8_block": "fp8_block"}
 CONTEXT, WIDTH, INNER, LAYERS, EXPERTS, CHOICES = 8, 128, 128, 2, 8, 2

@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor
 
 import instride.transformers  # noqa: F401
-from instride._bench.suite import match_cpu_threads, why_no_gpu
+from common import match_cpu_threads, why_no_gpu
 
 MODELS: dict[str, dict[str, Any]] = {
     "Llama 3 8B": {

@@ -1,4 +1,4 @@
-// Runs causal attention and a matrix product through the C API, and checks both.
+// Runs causal attention and a GEMM through the C API, and checks both.
 #include <instride/instride.h>
 #include <math.h>
 

@@ -1,4 +1,4 @@
-// A grouped product with uneven groups and padded rows: on a GPU if there is one, else the CPU.
+// A grouped GEMM with uneven groups and padded rows: on a GPU if there is one, else the CPU.
 #include <algorithm>
 #include <instride/gemm.hpp>
 
@@ -44,7 +44,7 @@ void multiply(const instride::DeviceInfo& info) {
       .out = Tensor::compact(out.get(), DType::float32, device, {kRows, kColumns}),
       .offsets = Tensor::compact(offsets.get(), DType::int32, device, {kGroups})};
 
-  // The plan holds no size: keep it for every product of this type.
+  // The plan holds no size: keep it for every GEMM of this type.
   const auto plan = instride::MatmulPlan::create({.device = device, .dtype = DType::bfloat16});
   check(plan.status());
   const std::size_t bytes = plan->workspace_bytes(tensors);

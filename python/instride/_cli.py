@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         "--mode",
         action="append",
         choices=["both", "weights", "precision", "reused"],
-        help="keeps only the quantised products with both factors already quantised, with the "
+        help="keeps only the quantised GEMMs with both operands already quantised, with the "
         "weights alone, with precision=, or with that and reused weights; repeatable "
         "(default: all)",
     )
@@ -123,7 +123,7 @@ def _info() -> int:
         count = device["processors"]
         facts = f"{count} thread{'s' * (count != 1)}"
         if major:
-            facts = f"compute capability {major}.{minor}, {count} multiprocessors"
+            facts = f"compute capability {major}.{minor}, {count} SMs"
         print(f"  {device['device']:<7} {device['name']}, {facts}")
     if reason := _core.why_no_gpu():
         print(f"  No GPU: {reason}")

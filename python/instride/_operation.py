@@ -21,7 +21,7 @@ class Operation:
     def __init__(self, name: str) -> None:
         self.name = name
         self.core = core = _core.OPERATIONS[name]
-        self.run = core.run
+        self.run: Callable[..., Values] = core.run
         # The table's columns, in plain attributes that Dynamo can read. `_core.pyi` has meanings.
         self.outputs, self.likes, self.dtype_options = zip(*core.outputs, strict=True)
         self.options, self.kinds, self.defaults = zip(*core.options, strict=True)

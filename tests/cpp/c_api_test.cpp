@@ -1,4 +1,5 @@
 // The C API's own rules: names, options, tensors, errors and threads.
+#include <instride/attention.hpp>
 #include <thread>
 
 #include "bindings/calls/operation.hpp"
@@ -73,7 +74,7 @@ TEST(CPlan, EveryOperationTakesAnyEngineAndFitsTheSlots) {
 
 class CRun : public testing::Test, public Memory {
  protected:
-  CCall product(const COptions& options = {}) const {
+  CCall matmul(const COptions& options = {}) const {
     return CCall("matmul", options, {{"a", a_}, {"out", out_}});
   }
 
@@ -85,10 +86,10 @@ class CRun : public testing::Test, public Memory {
     return gave(found, status, words);
   }
 
-  /// A product whose b has been through `change`.
+  /// A GEMM whose b has been through `change`.
   template <class Change>
   CCall changed(const Change& change) const {
-    CCall call = product();
+    CCall call = matmul();
     change(call.give("b", b_));
     return call;
   }
@@ -98,7 +99,7 @@ class CRun : public testing::Test, public Memory {
 };
 
 TEST_F(CRun, RefusesNullPointers) {
-  const CCall call = product();
+  const CCall call = matmul();
   EXPECT_TRUE(gave(instride_plan_create("matmul", nullptr, 0, nullptr), kValue, "plan is null"));
   instride_plan* plan = nullptr;
   EXPECT_TRUE(gave(instride_plan_create("matmul", nullptr, 1, &plan), kValue, "options is null"));
@@ -113,11 +114,11 @@ TEST_F(CRun, RefusesNullPointers) {
 
 TEST_F(CRun, RefusesBadNames) {
   const auto with = [&](const char* name) {
-    CCall call = product();
+    CCall call = matmul();
     call.give(name, b_);
     return call;
   };
-  EXPECT_TRUE(refuses(product(), kValue, "matmul needs the argument b"));
+  EXPECT_TRUE(refuses(matmul(), kValue, "matmul needs the argument b"));
   EXPECT_TRUE(refuses(with("w"), kValue, "matmul has no argument 'w'; it has out, a, b"));
   EXPECT_TRUE(refuses(with("out.rows"), kValue, "no argument 'out.rows'"));
   EXPECT_TRUE(refuses(with("a"), kValue, "a is given twice"));
@@ -151,7 +152,7 @@ TEST_F(CRun, RefusesBadTensors) {
 TEST_F(CRun, RefusesBadQuantisedArguments) {
   const Quantized q = *quantized_like(b_, Format::mxfp8, BlockAxis::column);
   const auto with = [&](auto member, auto value) {
-    CCall call = product();
+    CCall call = matmul();
     call.give("b", q).*member = value;
     return call;
   };
@@ -181,10 +182,10 @@ TEST_F(CRun, RefusesBadQuantisedArguments) {
 }
 
 TEST_F(CRun, RefusesAnEngineThatDoesNotServeAndAShortWorkspace) {
-  CCall forced = product({word("engine", "sm90")});
+  CCall forced = matmul({word("engine", "sm90")});
   forced.give("b", b_);
   EXPECT_TRUE(refuses(forced, INSTRIDE_UNSUPPORTED, "engine is set to sm90"));
-  CCall quantising = product({word("precision", "mxfp8")});
+  CCall quantising = matmul({word("precision", "mxfp8")});
   quantising.give("b", b_);
   EXPECT_TRUE(gave(quantising.run({}), kValue, "workspace"));
   EXPECT_TRUE(is_untouched(out_));
@@ -216,6 +217,25 @@ TEST_F(CRun, ExplainsBeforeAnyBufferExists) {
   EXPECT_EQ(explanation.outputs[0].type_bits, 16);
 }
 
+TEST_F(CRun, NamesTheKernelsThatTheCppApiDoes) {
+  const Tensor x = Tensor::compact(nullptr, DType::bfloat16, Device::cpu(), {2, 9, 4, 8});
+  const auto plan = AttentionPlan::create(
+      {.device = x.device, .dtype = x.dtype, .heads = 4, .kv_heads = 4, .head_size = 8});
+  const Result<Choice> choice = plan->explain({x, x, x, x});
+  ASSERT_EQ(choice->kernels.size(), 1);
+
+  const CCall call("attention", {}, {{"q", x}, {"k", x}, {"v", x}});
+  const auto ask = [&](std::size_t count, instride_kernels* kernels) {
+    return instride_explain_kernels(call.plan(), call.arguments.data(), count, kernels);
+  };
+  instride_kernels kernels;
+  ASSERT_TRUE(gave(ask(3, &kernels), INSTRIDE_OK));
+  EXPECT_EQ(kernels.names, choice->kernels[0] + "\n");
+  EXPECT_STREQ(kernels.declined, "");
+  EXPECT_TRUE(gave(ask(2, &kernels), kValue, "needs the argument v"));
+  EXPECT_TRUE(gave(ask(3, nullptr), kValue, "kernels is null"));
+}
+
 TEST_F(CRun, ReadsStridesAndByteOffsets) {
   const Tensor storage = filled({2}, 3);
   *static_cast<float*>(storage.data) = 0;
@@ -230,7 +250,7 @@ TEST_F(CRun, ReadsStridesAndByteOffsets) {
 
 TEST_F(CRun, APlanKeepsNoPointerToItsOptions) {
   std::string engine = "cpu";
-  CCall call = product({word("engine", engine.c_str())});
+  CCall call = matmul({word("engine", engine.c_str())});
   engine = "bad";
   call.give("b", b_);
   EXPECT_TRUE(gave(call.run(), INSTRIDE_OK));

@@ -231,10 +231,10 @@ TEST_F(COperations, GroupedMatmulOverRowsAndOverDepth) {
               {{"out", rows.out}});
 
   const Tensor left = random({4, 6}), right = random({6, 5});
-  const MatmulTensors depth{left, right, zeros({3, 4, 5}), offsets_, {}, zeros({3, 5})};
-  run<MatmulPlan>(MatmulDescription{kCpu, kFloat}, depth);
+  const MatmulTensors wgrad{left, right, zeros({3, 4, 5}), offsets_, {}, zeros({3, 5})};
+  run<MatmulPlan>(MatmulDescription{kCpu, kFloat}, wgrad);
   expect_same(CCall("grouped_matmul", {}, {{"a", left}, {"w", right}, {"offsets", offsets_}}),
-              {{"out", depth.out}, {"dbias", *depth.dbias}});
+              {{"out", wgrad.out}, {"dbias", *wgrad.dbias}});
 }
 
 TEST_F(COperations, GroupedMlpAndMoeAndTheirBackwards) {

@@ -18,9 +18,9 @@ from instride._bench import (
     attention_inputs,
     attention_peers,
     formats,
-    products,
-    products_inputs,
-    products_peers,
+    gemm,
+    gemm_inputs,
+    gemm_peers,
     quantized,
     serving,
     serving_inputs,
@@ -40,19 +40,19 @@ SMALL = {
     "decode": Shape("one row", 4, 1, d=16, causal=False, batch=2, seq=90, queries=1),
 }
 
-Product = products_inputs.Shape
-EXPERTS = Product("experts", "grouped_mlp", k=32, n=16, rows=[30, 0, 70, 9, 11])
-PRODUCTS = {
-    "padded": Product("rows", "matmul", k=40, n=24, rows=[150], row_stride=48, dtype="float16"),
+Gemm = gemm_inputs.Shape
+EXPERTS = Gemm("experts", "grouped_mlp", k=32, n=16, rows=[30, 0, 70, 9, 11])
+GEMMS = {
+    "padded": Gemm("rows", "matmul", k=40, n=24, rows=[150], row_stride=48, dtype="float16"),
     "first": replace(EXPERTS, function="grouped_matmul"),
     "mlp": EXPERTS,
     "moe": replace(EXPERTS, function="moe", choices=3),
     "few": replace(EXPERTS, decoding=[[1, 1], [1, 64]]),
     "step": replace(EXPERTS, from_python=True),
 }
-QUANTIZED = PRODUCTS | {
-    "padded": replace(PRODUCTS["padded"], k=256, row_stride=272),
-    "few": Product("few", "matmul", k=256, n=24, decoding=[[1, 1], [64, 64]]),
+QUANTIZED = GEMMS | {
+    "padded": replace(GEMMS["padded"], k=256, row_stride=272),
+    "few": Gemm("few", "matmul", k=256, n=24, decoding=[[1, 1], [64, 64]]),
 }
 # The GPU's rows, on small shapes.
 QUANTIZED_ROWS = {
@@ -91,8 +91,8 @@ def bench(monkeypatch, capsys, tmp_path):
     """Runs the command on small workloads. Gives its status, its output and its JSON results."""
     monkeypatch.setattr(family, "shapes", lambda device: SMALL)
     monkeypatch.setattr(family, "_HOST_CALLS", 6)
-    monkeypatch.setattr(products, "shapes", lambda device: PRODUCTS)
-    monkeypatch.setattr(products, "_HOST_SAMPLES", 3)
+    monkeypatch.setattr(gemm, "shapes", lambda device: GEMMS)
+    monkeypatch.setattr(gemm, "_HOST_SAMPLES", 3)
     monkeypatch.setitem(formats.SHAPES, "cpu", {"Q": (300, 160)})
     monkeypatch.setattr(quantized, "shapes", lambda device: QUANTIZED)
     monkeypatch.setitem(quantized.ROWS, "cpu", QUANTIZED_ROWS)
@@ -131,6 +131,20 @@ def test_info_says_why_it_sees_no_gpu():
     command = [sys.executable, "-m", "instride", "info"]
     printed = subprocess.run(command, env=hidden, capture_output=True, text=True, check=True).stdout
     assert re.search(r"No GPU: .*(driver|build|device)", printed)
+
+
+def test_rows_name_their_kernels_and_load_without_them(bench, tmp_path):
+    status, printed, results = bench("P1", "--peer", "none")
+    x = torch.ones(8, 8)
+    (kernel,) = instride.explain(instride.matmul, x, x).kernels
+    assert status == 0 and {result["kernels"] for result in results} == {kernel}
+    assert f"P1: cpu forward runs {kernel}" in printed
+
+    document = json.loads((tmp_path / "results.json").read_text())
+    for result in document["results"]:
+        del result["kernels"]
+    (tmp_path / "unnamed.json").write_text(json.dumps(document))
+    assert main(["bench", "--load", str(tmp_path / "unnamed.json")]) == 0
 
 
 def test_bench_reports_a_table_json_and_a_plot(bench, tmp_path):
@@ -246,7 +260,7 @@ def test_list_names_the_built_in_workloads(capsys):
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
     assert names == [
         *attention_inputs.shapes("cpu"),
-        *products_inputs.shapes("cpu"),
+        *gemm_inputs.shapes("cpu"),
         *formats.SHAPES["cpu"],
         *(f"{name}q" for name in quantized.ROWS["cpu"]),
         *sparse.shapes("cpu"),
@@ -275,7 +289,7 @@ def test_layouts_change_strides_and_no_value():
         assert all(map(torch.equal, (stored.q, stored.k, stored.v), (x.q, x.k, x.v)))
 
 
-def test_products_are_reported_in_both_layouts_with_their_own_figures(bench, tmp_path):
+def test_gemms_are_reported_in_both_layouts_with_their_own_figures(bench, tmp_path):
     plot = tmp_path / "plot.svg"
     status, printed, results = bench("dense", "products", "--plot", str(plot), direction=None)
     assert status == 0
@@ -323,18 +337,16 @@ def test_each_way_of_taking_a_step_uses_autograd_as_its_row_says(bench, monkeypa
 
     seen, threaded = [], []
     monkeypatch.setattr(torch.autograd, "grad", grad)
-    monkeypatch.setattr(products, "median_lone_time", watched)
+    monkeypatch.setattr(gemm, "median_lone_time", watched)
     assert bench("step", direction="backward")[0] == 0
     assert seen == [(True,)] * 8 + [(False,)] * 8 + [()] * 4
     assert torch.autograd.is_multithreading_enabled()
 
 
-def test_products_take_a_type_and_compile_only_for_a_peer(bench, monkeypatch):
+def test_gemms_take_a_type_and_compile_only_for_a_peer(bench, monkeypatch):
     compiled = []
-    monkeypatch.setattr(products_peers, "_COMPILES_ON", ("cpu",))
-    monkeypatch.setattr(
-        products_peers, "_compiled_swiglu", products_peers._compiled_swiglu.__wrapped__
-    )
+    monkeypatch.setattr(gemm_peers, "_COMPILES_ON", ("cpu",))
+    monkeypatch.setattr(gemm_peers, "_compiled_swiglu", gemm_peers._compiled_swiglu.__wrapped__)
     monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(1) or function)
     status, printed, results = bench(
         "products", "--dtype", "bfloat16", "--peer", "none", direction=None
@@ -354,8 +366,8 @@ def test_a_wrong_product_is_not_timed(bench, monkeypatch, workload):
         out[-1, -1] += 0.1
         return out
 
-    name = PRODUCTS[workload].function
-    monkeypatch.setitem(products.FUNCTIONS, name, spoiled)
+    name = GEMMS[workload].function
+    monkeypatch.setitem(gemm.FUNCTIONS, name, spoiled)
     status, printed, results = bench(workload, "--engine", "cpu")
     assert status == 1
     for result in results:
@@ -367,13 +379,13 @@ def test_a_wrong_product_is_not_timed(bench, monkeypatch, workload):
 @pytest.mark.parametrize("workload", ["mlp", "moe"])
 @pytest.mark.parametrize("index", range(4), ids=["dx", "dw1", "dw2", "dprobs"])
 def test_the_check_of_a_step_sees_each_gradient(workload, index):
-    x = products_inputs.Inputs.random(PRODUCTS[workload], torch.device("cpu"), torch.float32)
-    step = products.step(None, x)
+    x = gemm_inputs.Inputs.random(GEMMS[workload], torch.device("cpu"), torch.float32)
+    step = gemm.step(None, x)
     outputs = step.output(step.run())
-    assert 0 < products.check(x, outputs, 1) < 1e-4
+    assert 0 < gemm.check(x, outputs, 1) < 1e-4
     outputs[1 + index][-1] *= 1.001
     with pytest.raises(AssertionError, match="has error"):
-        products.check(x, outputs, 1)
+        gemm.check(x, outputs, 1)
 
 
 def test_a_failure_while_timing_or_making_inputs_loses_no_other_row(bench, monkeypatch):
@@ -381,8 +393,8 @@ def test_a_failure_while_timing_or_making_inputs_loses_no_other_row(bench, monke
         results = [torch.matmul(x.x, *x.weights)]
         return timing.Call(results.pop)
 
-    monkeypatch.setattr(products_peers, "call", works_once)
-    monkeypatch.setitem(PRODUCTS, "first", replace(PRODUCTS["first"], k=-1))
+    monkeypatch.setattr(gemm_peers, "call", works_once)
+    monkeypatch.setitem(GEMMS, "first", replace(GEMMS["first"], k=-1))
     status, printed, results = bench("first", "padded")
     assert status == 1
     assert [result["status"] for result in results] == ["failed", *["ok", "failed"] * 2]
@@ -391,11 +403,11 @@ def test_a_failure_while_timing_or_making_inputs_loses_no_other_row(bench, monke
 
 
 def test_moe_gives_each_expert_the_load_of_its_shape():
-    shapes = products_inputs.shapes("cuda")
+    shapes = gemm_inputs.shapes("cuda")
     assert shapes["moe"].out_shape == (16384, 2048)
     assert shapes["moe"].operations == shapes["M2"].operations == 1.5 * shapes["G4"].operations
     narrow = replace(shapes["moe"], k=1, n=1)
-    x = products_inputs.Inputs.random(narrow, torch.device("cpu"), torch.float32)
+    x = gemm_inputs.Inputs.random(narrow, torch.device("cpu"), torch.float32)
     assert x.groups.shape == (16384, 8)
     assert x.groups.flatten().bincount().tolist() == shapes["M2"].rows
 
@@ -432,7 +444,7 @@ def test_a_wrong_quantiser_is_not_timed(bench, monkeypatch, name):
     assert f"{name} has wrong bits" in printed.out
 
 
-def test_quantised_products_stand_beside_the_unquantised_one(bench):
+def test_quantised_gemms_stand_beside_the_unquantised_one(bench):
     status, printed, results = bench("quantized", "--dtype", "bfloat16", direction=None)
     assert [r["reason"] for r in results if r["status"] != "ok"] == []
     assert status == 0 and "of unquantised" in printed.out
@@ -467,10 +479,10 @@ def test_formats_and_modes_choose_rows(bench):
 @pytest.mark.parametrize("workload", ["padded", "first", "mlp"])
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
 def test_the_check_of_a_quantised_row_sees_each_result(workload, format):
-    x = products_inputs.Inputs.random(QUANTIZED[workload], torch.device("cpu"), torch.bfloat16)
+    x = gemm_inputs.Inputs.random(QUANTIZED[workload], torch.device("cpu"), torch.bfloat16)
     trains = workload == "mlp" and format == "fp8_block"
     x = quantized._quantized(x, format, "reused" if trains else "both")
-    call = (products.step if trains else products.forward)(None, x)
+    call = (gemm.step if trains else gemm.forward)(None, x)
     outputs = call.output(call.run())
     assert quantized.check(x, None, outputs, 1) > 0
     for result in outputs if trains else [outputs]:
@@ -614,7 +626,7 @@ def test_an_interrupted_run_keeps_its_results(bench, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(products, "speed", interrupt)
+    monkeypatch.setattr(gemm, "speed", interrupt)
     status, printed, results = bench("dense", "matmul/*")
     assert (status, {r["workload"] for r in results}) == (1, {"dense"})
     assert "Interrupted" in printed.err
@@ -642,7 +654,7 @@ def test_the_sweep_spans_its_axes_on_a_gpu():
     assert all(shape.heads % shape.kv_heads == 0 for shape in attention)
     # PyTorch aligns a causal mask otherwise, and takes no bias beside one.
     assert not any(shape.causal and (shape.queries or shape.bias) for shape in attention)
-    mlps = [shape for shape in shapes if isinstance(shape, Product) and shape.is_mlp]
+    mlps = [shape for shape in shapes if isinstance(shape, Gemm) and shape.is_mlp]
     assert {4, 512} <= {len(shape.rows) for shape in mlps}
 
 

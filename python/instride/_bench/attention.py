@@ -122,9 +122,9 @@ def _host_time(settings: Settings) -> Iterator[Case]:
     """Calls that are too small to keep a GPU busy: at one length, then each at a new one."""
     settings = replace(settings, layouts=("compact",))
 
-    def inputs(packed: bool, length: int) -> Inputs:
+    def inputs(is_varlen: bool, length: int) -> Inputs:
         shape = Shape("", heads=4, kv_heads=4, d=128, causal=True, batch=1, seq=length)
-        if packed:
+        if is_varlen:
             shape = replace(shape, lengths=(length // 3, length - length // 3))
         return Inputs.random(shape, settings.device, settings.dtype)
 
@@ -137,9 +137,9 @@ def _host_time(settings: Settings) -> Iterator[Case]:
             times.append(median_host_time([callers[name](x) for x in series], settings.device))
         return times
 
-    for form, packed in (("dense", False), ("packed", True)):
-        fixed = inputs(packed, _HOST_LENGTH)
-        fresh = [inputs(packed, _HOST_LENGTH + 1 + i) for i in range(_HOST_CALLS)]
+    for form, is_varlen in (("dense", False), ("packed", True)):
+        fixed = inputs(is_varlen, _HOST_LENGTH)
+        fresh = [inputs(is_varlen, _HOST_LENGTH + 1 + i) for i in range(_HOST_CALLS)]
         for lengths, series in (("one length", [fixed] * _HOST_CALLS), ("new lengths", fresh)):
             yield Case(
                 f"{form}, {lengths}",

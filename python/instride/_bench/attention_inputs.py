@@ -13,7 +13,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Shape:
-    """A dense batch has `batch` and `seq`, a packed one `lengths`."""
+    """A dense batch has `batch` and `seq`, a varlen one `lengths`."""
 
     what: str
     heads: int
@@ -29,7 +29,7 @@ class Shape:
     dtype: str | None = None
     # `attention_checks.like` is the only check that knows of these two.
     dropout: float = 0.0
-    bias: str | None = None  # "additive", "boolean" or "padding". Not of a causal or packed batch.
+    bias: str | None = None  # "additive", "boolean" or "padding". Not of a causal or varlen batch.
 
     @property
     def key_lengths(self) -> Sequence[int]:
@@ -37,7 +37,7 @@ class Shape:
 
     @property
     def starts(self) -> list[int]:
-        """Of a packed batch: each sequence's first row, then the end."""
+        """Of a varlen batch: each sequence's first row, then the end."""
         return [0, *itertools.accumulate(self.lengths)]
 
     @property
@@ -49,7 +49,7 @@ class Shape:
     def operations(self, direction: str) -> int:
         """A multiplication and an addition for each column of each pair that the mask keeps.
 
-        Forward has two products. Backward counts five, however many a kernel does.
+        Forward has two GEMMs. Backward counts five, however many a kernel does.
         """
         pairs = 0
         for keys in self.key_lengths:

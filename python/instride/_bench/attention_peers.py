@@ -38,7 +38,7 @@ def witness(x: Inputs) -> Call:
 def _sdpa(x: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
     shape = x.shape
     if q.dim() == 3 or shape.window_left is not None:
-        raise Unsupported("scaled_dot_product_attention has no packed batches or windows")
+        raise Unsupported("scaled_dot_product_attention has no varlen batches or windows")
     return partial(
         scaled_dot_product_attention,
         q.transpose(1, 2),

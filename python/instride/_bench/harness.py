@@ -1,14 +1,17 @@
 """Checks and times contenders, whatever the operation."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
 from .._errors import Unsupported
 from .._explain import explain
+from .._operation import OPERATIONS, Operation
 from .timing import Call, synchronize
 
 # A peer only has to compute the same thing. PyTorch's float32 can miss the accuracy rule a little.
@@ -100,6 +103,7 @@ class Result:
     speedup: float | None = None  # The best peer's time on this layout, over this time.
     ratio: float | None = None  # This time, over that of the layout which it is relative to.
     gain: float | None = None  # The time with nothing quantised, over this time.
+    kernels: str | None = None  # Those of instride's that ran, with commas between.
 
     def fail(self, error: Exception) -> None:
         self.status = "unsupported" if isinstance(error, Unsupported) else "failed"
@@ -180,10 +184,34 @@ def check_whole(name: str, result: torch.Tensor, shape: Sequence[int]) -> None:
         raise AssertionError(f"{name} is not finite")
 
 
+@contextmanager
+def _naming_kernels() -> Iterator[list[str]]:
+    """Explains each call that reaches the extension, those that autograd makes included."""
+    kernels: list[str] = []
+
+    def explain_and_run(operation: Operation, run: Callable[..., Any], *arguments: Any) -> Any:
+        *_, chosen, _declined = operation.core.explain(*arguments)
+        kernels.extend(chosen)
+        return run(*arguments)
+
+    usual = {operation: operation.run for operation in OPERATIONS.values()}
+    try:
+        for operation, run in usual.items():
+            operation.run = partial(explain_and_run, operation, run)
+        yield kernels
+    finally:
+        for operation, run in usual.items():
+            operation.run = run
+
+
 def _checked(contender: Contender, case: Case, result: Result, device: torch.device) -> Call | None:
     call = contender.prepare()
     with call.context():
-        out = call.output(call.run())
+        with _naming_kernels() as kernels:
+            returned = call.run()
+        out = call.output(returned)
+    if not contender.peer:
+        result.kernels = ",".join(dict.fromkeys(kernels)) or None
     synchronize(device)
     try:
         result.error = (contender.check or case.check)(out, _PEER_SLACK if contender.peer else 1)

@@ -1,4 +1,4 @@
-"""The product workloads again, with quantised factors. Weights are stored (N, K)."""
+"""The GEMM workloads again, with quantised operands. Weights are stored (N, K)."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +11,9 @@ from torch import Tensor
 from .. import Quantized, quantize, quantize_weight
 from .._frameworks.torch.private import scaled_mm
 from .._reference import gguf
-from . import products
+from . import gemm
+from .gemm_inputs import Inputs, Shape, shapes
 from .harness import Case, Contender, Settings, Workload, check_copy
-from .products_inputs import Inputs, Shape, shapes
 from .quantized_checks import check
 from .timing import Call, median_times
 
@@ -57,7 +57,7 @@ def workloads(settings: Settings) -> list[Workload]:
             shape = next(replace(shape, decoding=[[_DECODING_ROWS] * 2]).cases())
         rows = {
             direction: _chosen(formats, direction, settings)
-            for direction in products.directions(shape, settings)
+            for direction in gemm.directions(shape, settings)
         }
         cases = partial(_cases, shape, rows, settings)
         found.append(Workload(f"{name}q", f"{shape.what}, quantised", cases, any(rows.values())))
@@ -80,25 +80,25 @@ def _cases(
 ) -> Iterator[Case]:
     if not any(rows.values()):
         return
-    plain = products.inputs(shape, settings).stored("(N,K)")
+    plain = gemm.inputs(shape, settings).stored("(N,K)")
     for direction, chosen in rows.items():
         variants = {_PLAIN: plain}
         variants |= {f"{f}, {MODES[mode]}": _quantized(plain, f, mode) for f, mode in chosen}
         if shape.from_python:
             usual, explicit = (
                 [c for row, x in variants.items() for c in _ours(row, x, settings, prepare)]
-                for prepare in (products.step, products.explicit_step)
+                for prepare in (gemm.step, gemm.explicit_step)
             )
-            yield from products.host_cases(usual, explicit, partial(check, plain, None), settings)
+            yield from gemm.host_cases(usual, explicit, partial(check, plain, None), settings)
         elif chosen:
-            prepare = products.forward if direction == "forward" else products.step
+            prepare = gemm.forward if direction == "forward" else gemm.step
             contenders = []
             for row, x in variants.items():
                 contenders += _ours(row, x, settings, prepare) + _peers(row, x, settings)
             yield Case(
                 plain.shape.what,
                 direction,
-                products.operations(shape, direction),
+                gemm.operations(shape, direction),
                 contenders,
                 partial(check, plain, None),
                 lambda calls: median_times(list(calls.values()), settings.device),
@@ -121,9 +121,9 @@ def _weight(w: Tensor, format: str) -> Quantized:
     """GGUF's is random, as it cannot be made from `w`."""
     if format not in gguf.BLOCKS:
         return quantize(w.mT, format, axis=(-2, -1) if format == "fp8_block" else -1).mT
-    *lines, depth = w.mT.shape
-    sizes = torch.full(lines, depth**-0.5, device=w.device)
-    data = gguf.random_lines(format, sizes, depth, torch.Generator(w.device).manual_seed(0))
+    *lines, k = w.mT.shape
+    sizes = torch.full(lines, k**-0.5, device=w.device)
+    data = gguf.random_lines(format, sizes, k, torch.Generator(w.device).manual_seed(0))
     return Quantized(data, format=format, dtype=w.dtype).mT
 
 
@@ -134,7 +134,7 @@ def _ours(
     weight_bytes = sum(t.nbytes for t in stored) if x.shape.decoding else None
     return [
         Contender(
-            engine or products.engine_for(x),
+            engine or gemm.engine_for(x),
             False,
             row,
             partial(prepare, engine, x),

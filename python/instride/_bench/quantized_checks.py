@@ -1,4 +1,4 @@
-"""Judges a workload with quantised factors product by product, on samples of a group or two."""
+"""Judges a workload with quantised operands GEMM by GEMM, on samples of a group or two."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +9,10 @@ from torch import Tensor
 from .. import grouped_mlp_backward
 from .._reference import check_product
 from .._reference.composition import Composition, Step
-from . import products
+from . import gemm
+from .gemm_checks import some
+from .gemm_inputs import Inputs
 from .harness import check_whole
-from .products_checks import some
-from .products_inputs import Inputs
 
 _SAMPLED_LINES = 64
 _BY_GROUP = {"w", "w1", "w2"}
@@ -25,8 +25,8 @@ def check(
     tensors = outputs if isinstance(outputs, tuple) else (outputs,)
     results = dict(zip(("out", "dx", "dw1", "dw2", "dprobs"), tensors, strict=False))
     arguments, options = x.arguments()
-    options["engine"], dtype = engine or products.engine_for(x), x.dout.dtype
-    forward = Composition(products.FUNCTIONS[x.shape.function], dtype, *arguments, **options)
+    options["engine"], dtype = engine or gemm.engine_for(x), x.dout.dtype
+    forward = Composition(gemm.FUNCTIONS[x.shape.function], dtype, *arguments, **options)
     steps = forward.steps
     if "dx" in results:
         arguments = x.dout, *arguments, forward.results["c"]
@@ -42,7 +42,7 @@ def check(
             try:
                 errors = check_product(sample, step.function, **given, **rule)
             except AssertionError as error:
-                where = f"group {group} of the product that gives {', '.join(step.names.values())}"
+                where = f"group {group} of the GEMM that gives {', '.join(step.names.values())}"
                 raise AssertionError(f"in {where}, {error}") from None
             largest = max(largest, *(error.largest for error in errors.values()))
     return largest

@@ -124,6 +124,9 @@ def table(results: Sequence[Result], setup: dict[str, Any]) -> str:
         if result.status != "ok":
             reason = f"{result.contender} {result.status}: {result.reason}"
             reasons.setdefault(reason, {})[result.workload] = None
+        elif result.kernels and result.family != "sweep":
+            ran = f"{result.contender} {result.direction} runs {result.kernels.replace(',', ', ')}"
+            reasons.setdefault(ran, {})[result.workload] = None
     notes = [f"{', '.join(workloads)}: {reason}" for reason, workloads in reasons.items()]
     legend = "Medians. The speed-up is over the best peer in the row."
     others = [result for result in results if result.family != "serving"]

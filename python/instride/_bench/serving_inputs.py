@@ -1,4 +1,4 @@
-"""The shapes of the serving workloads, their caches, and checks of samples of their results."""
+"""The shapes of the serving workloads, their KV caches, and checks of samples of their results."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ from .harness import Settings, check_whole
 Arguments = dict[str, Any]
 
 _SAMPLED_ROWS = 160  # More than a tile, so that each sample crosses an edge.
-_E4M3_SCALE = 0.015  # Normal values then fill the range of the codes.
+_E4M3_SCALE = 0.015  # Normal values then fill the range of E4M3.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Shape:
 
 
 def shapes(device: str) -> dict[str, Shape]:
-    """An entry that is "like" a packed attention workload takes its sizes from that."""
+    """An entry that is "like" a varlen attention workload takes its sizes from that."""
     listed = json.loads(Path(__file__).with_name("serving.json").read_text())[device]
     for fields in listed.values():
         if "like" in fields:
@@ -47,7 +47,7 @@ def _starts(lengths: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Batch:
-    """Causal sequences, packed, from which each form of cache is made."""
+    """A causal varlen batch, from which each form of KV cache is made."""
 
     queries: Sequence[int]
     keys: Sequence[int]

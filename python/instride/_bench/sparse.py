@@ -43,7 +43,7 @@ class Shape:
     also_deterministic: bool = False  # Its backward has a second row.
 
     def operations(self, direction: str) -> int:
-        """Of the matrix products, with those that backward repeats."""
+        """Of the GEMMs, with those that backward repeats."""
         forward, pairs = direction == "forward", self.queries * self.topk
         if self.kind == "attention":
             columns = self.d + VALUE_SIZE if forward else 3 * self.d + 2 * VALUE_SIZE

@@ -12,8 +12,8 @@ from torch import Tensor
 from .. import indexer_loss, indexer_scores
 from .._reference import check_sparse, check_topk
 from .._reference.sparse import of_rows
+from .gemm_checks import some
 from .harness import check_whole
-from .products_checks import some
 
 Arguments = dict[str, Any]
 Results = tuple[Tensor, ...]

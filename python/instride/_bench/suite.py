@@ -14,8 +14,8 @@ from . import (
     attention,
     attention_peers,
     formats,
-    products,
-    products_peers,
+    gemm,
+    gemm_peers,
     quantized,
     report,
     serving,
@@ -27,7 +27,7 @@ from .harness import Result, Settings, UsageError, Workload, measure
 # Each family of operations lists its workloads here.
 _FAMILIES = {
     "attention": attention.workloads,
-    "products": products.workloads,
+    "products": gemm.workloads,
     "formats": formats.workloads,
     "quantized": quantized.workloads,
     "sparse": sparse.workloads,
@@ -66,7 +66,7 @@ def settings_for(
     for engine in engines or ():
         if (engine == "cpu") != (device == "cpu"):
             raise UsageError(f"--engine {engine} does not run on the device, which is {device}")
-    of_families = attention_peers.installed(device) + products_peers.installed(device)
+    of_families = attention_peers.installed(device) + gemm_peers.installed(device)
     installed = dict.fromkeys([*of_families, sparse.PEERS[device]])
     for peer in peers or ():
         if peer not in (*installed, "none"):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from . import attention, attention_inputs, products
+from . import attention, attention_inputs, gemm
 from .harness import Settings, Workload
 from .sweep_rows import rows
 
@@ -20,8 +20,6 @@ def workloads(settings: Settings) -> list[Workload]:
             cases = partial(attention.speed, shape, replace(settings, directions=directions))
             found.append(Workload(name, shape.what, cases, bool(directions)))
         else:
-            cases = partial(products.speed, shape, settings)
-            found.append(
-                Workload(name, shape.what, cases, bool(products.directions(shape, settings)))
-            )
+            cases = partial(gemm.speed, shape, settings)
+            found.append(Workload(name, shape.what, cases, bool(gemm.directions(shape, settings))))
     return found

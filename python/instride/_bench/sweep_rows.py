@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from .attention_inputs import Shape as Attention
-from .products_inputs import Shape as Product
+from .gemm_inputs import Shape as Gemm
 
-Rows = dict[str, Attention | Product]
+Rows = dict[str, Attention | Gemm]
 
 
 def rows(device: str) -> Rows:
@@ -85,7 +85,7 @@ def _attention() -> Rows:
 
 def _dense(kind: str, sizes: Iterable[tuple[int, int, int]], dtype: str | None = None) -> Rows:
     return {
-        _name(f"matmul/{kind}", {"m": m, "n": n, "k": k}): Product(
+        _name(f"matmul/{kind}", {"m": m, "n": n, "k": k}): Gemm(
             f"{m} x {n} x {k}", "matmul", k, n, [m], dtype=dtype
         )
         for m, n, k in sizes
@@ -112,7 +112,7 @@ def _grouped(function: str, experts: int, mean: int, k: int = 2048, n: int = 512
     chance = random.Random(0)
     loads = [chance.randint(mean - mean // 2, mean + mean // 2) for _ in range(experts)]
     name = _name(function, {"experts": experts, "rows": mean, "k": k, "n": n})
-    return {name: Product(f"{sum(loads)} rows in {experts} groups", function, k, n, loads)}
+    return {name: Gemm(f"{sum(loads)} rows in {experts} groups", function, k, n, loads)}
 
 
 def _experts() -> Rows:
@@ -128,9 +128,9 @@ def _experts() -> Rows:
         (60, 77, 2040, 1400),
         (7, 1001, 1000, 328),
     ]
-    products = [(4, 64), (64, 256), (512, 16), (13, 333, 1000, 328)]
+    gemms = [(4, 64), (64, 256), (512, 16), (13, 333, 1000, 328)]
     found: Rows = {}
-    for function, all_sizes in (("grouped_matmul", products), ("grouped_mlp", mlps)):
+    for function, all_sizes in (("grouped_matmul", gemms), ("grouped_mlp", mlps)):
         for sizes in all_sizes:
             found |= _grouped(function, *sizes)
     return found

@@ -14,7 +14,7 @@ _GPU_CALLS = 10
 _CPU_CALLS = 5
 _PAUSE_MS = 15
 _BRIEF = 2, 3  # Rounds, and calls in each.
-_FLUSH_BYTES = 256 << 20  # Several times any card's L2.
+_FLUSH_BYTES = 256 << 20  # Several times any GPU's L2.
 
 
 @dataclass(frozen=True)

@@ -57,32 +57,33 @@ def attention(
     Args:
         q: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`. bfloat16 or float16; on the CPU also
             float32.
-        k: (B, Sk, Hk, D) or (Tk, Hk, D), where Hk divides H; with `page_table`,
-            (pages, page size, Hk, D). Of q's type, or E4M3 codes as float8_e4m3fn or uint8.
+        k: (B, Sk, Hk, D) or (Tk, Hk, D), where Hk divides H (GQA); with `page_table`, a paged KV
+            cache (pages, page size, Hk, D). Of q's type, or E4M3 as float8_e4m3fn or uint8.
         v: As `k`, with its own head size Dv.
         causal: Hides the keys after the diagonal.
         scale: Multiplies the logits. The default is D ** -0.5.
         window: How many keys each query sees before and after the diagonal. None is all.
         align: The corner of the score matrix that the diagonal passes through.
-        cu_seqlens_q: (B + 1,) int32 or int64: each sequence's first row, then the last one's end.
+        cu_seqlens_q: (B + 1,) int32 or int64, for a varlen (packed) batch: each sequence's first
+            row, then the last one's end.
         cu_seqlens_k: The same for `k` and `v`. The default is `cu_seqlens_q`.
         seqlens_q: (B,) int32 or int64: how many query rows of each sequence are used.
         seqlens_k: The same for `k` and `v`. The default is every row.
         page_table: (B, pages a sequence) int32 or int64. Key j of sequence b is row j % page size
             of page `page_table[b, j // page size]`. There is then no `cu_seqlens_k`.
-        k_scale, v_scale: Multiply E4M3 codes: float32, one element or (Hk,). The default is 1.
+        k_scale, v_scale: Multiply E4M3 k and v: float32, one element or (Hk,). The default is 1.
         softcap: Replaces each logit x by softcap * tanh(x / softcap).
         sinks: (H,) logits that join each softmax and have no value.
         bias: Broadcasts to (B, H, Sq, Sk). Added to the logits or, if boolean, True keeps a key.
         alibi_slopes: (H,) or (B, H): subtracts slope * distance from the diagonal.
-        dropout: The probability, below 1, that a weight is dropped. The rest are scaled up.
-        seed: Decides which weights are dropped: an integer, or a one-element int64 tensor beside
+        dropout: The probability, below 1, that an entry of P is dropped. The rest are scaled up.
+        seed: Decides which are dropped: an integer, or a one-element int64 tensor beside
             `q`. The default comes from PyTorch's or Paddle's generator, and for CuPy and NumPy from
             the system. JAX has none.
         deterministic: Makes backward give the same bits on every run, as forward always does, and
-            a sequence's bits in forward independent of the rest of the batch.
+            forward batch-invariant: a sequence's bits do not depend on the rest of the batch.
             `torch.use_deterministic_algorithms` turns it on too.
-        return_lse: Also returns the log of each softmax's sum: float32, (B, H, Sq) or (H, T).
+        return_lse: Also returns the log of each softmax's sum, LSE: float32, (B, H, Sq) or (H, T).
         out: Receives the result, in any layout that overlaps neither itself nor an input.
         engine: Forces "sm90", "sm80" or "cpu". The default is the fastest that serves the call.
 

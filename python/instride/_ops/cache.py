@@ -1,4 +1,4 @@
-"""What serving needs around attention: writing to a cache, and merging partial results."""
+"""What serving needs around attention: writing to a KV cache, and merging partial results."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def append_to_cache(
     v_scale: Any = None,
     engine: str | None = None,
 ) -> Any:
-    """Writes each sequence's new keys and values into the caches, as its last rows.
+    """Writes each sequence's new keys and values into the KV cache, as its last rows.
 
     An `attention` call with the same table, offsets, lengths and scales then reads them. Nothing
     else in the caches changes, and no gradient is recorded. A row is dropped if its position lies
@@ -33,7 +33,7 @@ def append_to_cache(
             float32.
         v: As `k`, with its own head size Dv.
         k_cache, v_cache: (B, Sk, Hk, D), or (pages, page size, Hk, D) with `page_table`. Of k's
-            type, or float8_e4m3fn or uint8 for E4M3 codes: of each value over its scale, rounded to
+            type, or float8_e4m3fn or uint8 for E4M3: each value over its scale, rounded to
             nearest even and saturated.
         seqlens_k: (B,) int32 or int64: each sequence's length, counting the new rows.
         page_table, cu_seqlens_q, seqlens_q, k_scale, v_scale: As in `attention`.

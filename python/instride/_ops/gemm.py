@@ -1,4 +1,4 @@
-"""Matrix products, dense and grouped, and the mixture-of-experts MLP."""
+"""GEMMs, dense and grouped, and the mixture-of-experts (MoE) MLP."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -34,20 +34,20 @@ def matmul(
     GPU work is queued on the framework's current stream. Where the framework has an autograd, the
     result is differentiable. In JAX, given outputs are returned as for `attention`.
 
-    Either factor may be a `Quantized`, and a weight a `QuantizedWeight`. "a's type" then means that
-    of a plain factor; with none, the first 16-bit `dtype` among them; and failing that, float32 on
-    the CPU and bfloat16 on a GPU.
+    Either operand may be a `Quantized`, and a weight a `QuantizedWeight`. "a's type" then means
+    that of a plain operand; with none, the first 16-bit `dtype` among them; and failing that,
+    float32 on the CPU and bfloat16 on a GPU.
 
     Args:
         a: (M, K). bfloat16 or float16; on the CPU also float32.
         b: (K, N), of a's type. Pass a weight that is stored (N, K) as its transposed view.
         out: Receives the result: a's type or float32, in any layout that overlaps neither itself
             nor an input.
-        alpha: Multiplies the product.
+        alpha: Multiplies a @ b.
         beta: Multiplies the old values of `out`, which it needs. With 0 they are never read.
         out_dtype: The result's type: a's, which is the default, or float32.
-        precision: A format of `quantize`. Each factor that is still plain is quantised first, in
-            blocks along the summed axis, and so are those of backward, which needs 8 bits.
+        precision: A format of `quantize`. Each operand that is still plain is quantised first, in
+            blocks along K, and so are those of backward, which needs 8 bits.
         engine: Forces "sm90", "sm80" or "cpu". The default is the fastest that serves the call.
 
     Returns:
@@ -76,11 +76,11 @@ def grouped_matmul(
     precision: str | None = None,
     engine: str | None = None,
 ) -> Any:
-    """As `matmul`, with one product for each group. The rank of `w` says what the groups divide.
+    """As `matmul`, with one GEMM for each group. The rank of `w` says what the groups divide.
 
     With w (G, K, N) they divide M: out[rows] = a[rows] @ w[g] + probs[rows] * bias[g], and rows of
     no group become 0. With w (K, N) they divide K: out[g] = a[:, rows] @ w[rows], which is a
-    weight's gradient.
+    weight's gradient (wgrad).
 
     Args:
         a: (M, K).
@@ -89,7 +89,7 @@ def grouped_matmul(
         bias: (G, N), float32 or a's type, where the groups divide M.
         dbias: (G, N), float32 or a's type, where they divide K. Receives `beta` times itself, plus
             the sum of probs * w over each group's rows.
-        probs: One factor for each row that the groups divide, for `bias` or `dbias`. It has no
+        probs: One weight for each row that the groups divide, for `bias` or `dbias`. It has no
             gradient.
 
     Returns:
@@ -117,7 +117,7 @@ def grouped_mlp(
 ) -> Any:
     """Computes probs * (activation(x @ w1 + b1) @ w2 + b2), each row with its own group's weights.
 
-    Tensors, quantised factors, `precision`, `engine` and errors are as for `matmul`. The result is
+    Tensors, quantised operands, `precision`, `engine` and errors are as for `matmul`. The result is
     differentiable with respect to x, the weights, the biases and probs.
 
     Args:
@@ -269,7 +269,7 @@ def grouped_glu(
     a_copies: Copies | None = None,
     engine: str | None = None,
 ) -> Any:
-    """Computes the first product of `grouped_mlp` alone: probs * activation(x @ w1 + b1).
+    """Computes the first GEMM of `grouped_mlp` alone: probs * activation(x @ w1 + b1).
 
     It takes that function's arguments, and has no derivative.
 
@@ -302,7 +302,7 @@ def grouped_glu_backward(
     precision: str | None = None,
     engine: str | None = None,
 ) -> Any:
-    """Computes the first product of `grouped_mlp_backward` alone: the gradient of `c`.
+    """Computes the first GEMM of `grouped_mlp_backward` alone: the gradient of `c`.
 
     Args:
         dout: (M, H), the gradient of the MLP's result.

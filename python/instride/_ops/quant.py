@@ -35,18 +35,18 @@ class Quantized(Holder):
     """A matrix (R, C), or a stack (G, R, C), in a block-scaled format.
 
     `quantize` makes one. The constructor wraps buffers that exist, in any strides and with no copy.
-    It checks their types, devices and sizes, and reads none of their values. It can be a factor of
-    any product, and has no gradient.
+    It checks their types, devices and sizes, and reads none of their values. It can be an operand
+    of any GEMM, and has no gradient.
 
     Args:
-        data: The codes, in any one-byte type but bool. It has the values' shape, except that the
+        data: The elements, in any one-byte type but bool. It has the values' shape, except that the
             blocked axis counts bytes.
         scales: One byte a block, or float32 for "fp8_block". GGUF's formats have none.
         format, axis, scale_layout, offsets: As for `quantize`. `format` may also be GGUF's "q8_0",
             "q4_0", "q4_k", "q5_k", "q6_k" or "iq4_nl".
         length: The elements along the blocked axis. The default is all that `data` holds.
         tensor_scale: One float32, which divides every value. For "nvfp4" alone.
-        dtype: What `dequantize` gives by default, and a product that has no plain factor. The
+        dtype: What `dequantize` gives by default, and a GEMM that has no plain operand. The
             default is float32.
 
     Raises:
@@ -115,7 +115,7 @@ class Quantized(Holder):
 
     @property
     def axis(self) -> Axis:
-        """-1 or -2, along which a block runs, or (-2, -1) for squares."""
+        """-1 or -2, along which a block runs, or (-2, -1) for square blocks."""
         return _AXES[self._axis]
 
     @property
@@ -183,11 +183,11 @@ def quantize(
     Args:
         x: (R, C) or (G, R, C). bfloat16, float16 or float32.
         format: "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4" or "fp8_block", in any letter case.
-        axis: -1 or -2, along which a block runs, or (-2, -1) for the squares of "fp8_block".
+        axis: -1 or -2, along which a block runs, or (-2, -1) for "fp8_block"'s square blocks.
         scale_layout: "plain" is x's shape with each blocked axis counting blocks. "packed" is the
             128 x 4 tiles of cuDNN and TransformerEngine, for one-byte scales.
         offsets: (G,) int32 or int64: the end of each group along the blocked axis. Blocks restart
-            at each group. For a matrix in an 8-bit format, and not in squares.
+            at each group. For a matrix in an 8-bit format, and not in square blocks.
         out: Its buffers receive the result. It must have this format, axis and scale layout. It
             keeps its own offsets unless `offsets` replaces them.
 

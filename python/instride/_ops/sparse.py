@@ -133,7 +133,7 @@ def indexer_scores(
         weights: (T, Hi), float32 or q's type. With E4M3, any of the three floating types.
         starts, ends: (T,) int32 or int64: each row's first key, and the one after its last. The
             defaults are 0 and S. Unless 0 <= start <= end <= S, the row is NaN.
-        q_scales, k_scales: (T, Hi) and (S,) float32 factors on E4M3 tensors. A negative one is NaN.
+        q_scales, k_scales: (T, Hi) and (S,) float32 scales of E4M3 tensors. A negative one is NaN.
         deterministic: As for `sparse_attention`, for k's gradient.
         out: Receives the result.
 

@@ -11,9 +11,9 @@ from .quant import Quantized, ScaleLayout, check_matrix, quantize, quantize_alig
 class QuantizedWeight(Holder):
     """A weight (K, N), or a stack (G, K, N), with quantised copies that many calls can share.
 
-    `quantize_weight` makes one. It goes wherever a weight goes, and each product reads the copy
-    whose blocks run along the axis that it sums over. Once `weight` has changed, each call
-    quantises it for itself, with a warning, until `update` is called.
+    `quantize_weight` makes one. It goes wherever a weight goes, and each GEMM reads the copy whose
+    blocks run along its K. Once `weight` has changed, each call quantises it for itself, with a
+    warning, until `update` is called.
 
     Args:
         weight: Receives the gradient, and is what `update` reads. It may be float32 in a 16-bit
@@ -165,7 +165,7 @@ def quantize_weight(w: Any, format: str, *, scale_layout: ScaleLayout = "plain")
 
     Args:
         w: (K, N) or (G, K, N). It is kept, not copied.
-        format, scale_layout: As for `quantize`. In "fp8_block" the blocks are squares.
+        format, scale_layout: As for `quantize`. In "fp8_block" the blocks are square.
 
     Returns:
         A `QuantizedWeight` whose copies are laid out for the fastest kernels.

@@ -105,7 +105,7 @@ class Call:
     ) -> None:
         if dropout and seed is None:
             raise ValueError(f"dropout is {dropout}, so the reference needs the seed that was used")
-        self._packed = cu_seqlens_q is not None
+        self._is_varlen = cu_seqlens_q is not None
         self.query_side = Side.of(q, cu_seqlens_q, seqlens_q)
         if page_table is None:
             offsets = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
@@ -123,8 +123,8 @@ class Call:
         self._missing_keys = None
         if page_table is not None:
             lengths = [len(rows) for rows in self._keys]
-            k, v, self._missing_keys = gather(k, v, page_table, lengths, self._packed)
-            if self._packed:
+            k, v, self._missing_keys = gather(k, v, page_table, lengths, self._is_varlen)
+            if self._is_varlen:
                 self._keys = [range(*ends) for ends in pairwise([0, *accumulate(lengths)])]
         k, v = decode(k, k_scale), decode(v, v_scale)
         self.q, self.k, self.v, self.sinks, self.bias = q, k, v, sinks, bias
@@ -180,7 +180,7 @@ class Call:
         lengths = list(zip(self._queries, self._keys, strict=True))
         first = 0
         for end in range(1, len(lengths) + 1):
-            if self._packed or end == len(lengths) or lengths[end] != lengths[first]:
+            if self._is_varlen or end == len(lengths) or lengths[end] != lengths[first]:
                 yield range(first, end)
                 first = end
 
@@ -212,7 +212,7 @@ class Call:
             dropped = ~keep_mask(self._dropout, self._seed, run, everywhere[1], i, j)
         return Block(
             sequences,
-            slice(1) if self._packed else sequences,
+            slice(1) if self._is_varlen else sequences,
             slice(rows.start + queries.start, rows.start + queries.stop),
             slice(columns.start + keys.start, columns.start + keys.stop),
             queries,

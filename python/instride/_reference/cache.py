@@ -1,4 +1,4 @@
-"""Paged and E4M3 caches: what they hold, and what appending makes of them."""
+"""Paged and E4M3 KV caches: what they hold, and what appending makes of them."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from torch import Tensor
 
 from .sequences import Side
 
-_CODES = (torch.uint8, torch.float8_e4m3fn)
+_E4M3_TYPES = (torch.uint8, torch.float8_e4m3fn)
 _LARGEST = 448
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def decode(x: Tensor, scale: Tensor | None) -> Tensor:
-    """The values of (..., Hk, D): in float64 if `x` holds E4M3 codes, else `x` itself."""
-    if x.dtype not in _CODES:
+    """The values of (..., Hk, D): in float64 if `x` holds E4M3 data, else `x` itself."""
+    if x.dtype not in _E4M3_TYPES:
         return x
     values = x.view(torch.float8_e4m3fn).double()
     return values if scale is None else values * scale.reshape(-1, 1).double()
 
 
 def encode(x: Tensor, scale: Tensor | None) -> Tensor:
-    """The E4M3 codes of (..., Hk, D), as uint8."""
+    """The E4M3 data of (..., Hk, D), as uint8."""
     x = x.float().masked_fill(x.isinf(), math.nan)
     if scale is not None:
         x = x / scale.masked_fill(scale == 0, math.nan).reshape(-1, 1)
@@ -36,14 +36,14 @@ def room_of(k: Tensor, page_table: Tensor) -> int:
 
 
 def gather(
-    k: Tensor, v: Tensor, page_table: Tensor, lengths: list[int], packed: bool
+    k: Tensor, v: Tensor, page_table: Tensor, lengths: list[int], varlen: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The k and v of the same call with no pages, and which of their rows have no page."""
     pages, page_size = k.shape[:2]
     keys = torch.arange(max(lengths, default=0), device=k.device)
     page = page_table[:, keys // page_size].long()
     row = (keys % page_size).expand_as(page)
-    if packed:
+    if varlen:
         used = keys < keys.new_tensor(lengths)[:, None]
         page, row = page[used], row[used]
     missing = (page < 0) | (page >= pages)
@@ -82,11 +82,11 @@ def append(
     source, page, slot, nan = torch.tensor(moves, dtype=torch.int64, device=k.device).view(-1, 4).T
     for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         new = new.flatten(0, -3)[source]
-        new = encode(new, scale) if cache.dtype in _CODES else new
+        new = encode(new, scale) if cache.dtype in _E4M3_TYPES else new
         new.view(_INTEGERS[new.element_size()])[nan.bool()] = -1  # NaN in every type.
         _bytes(cache)[page, slot] = new
 
 
 def _bytes(x: Tensor) -> Tensor:
     """PyTorch does not index float8 on every device."""
-    return x.view(torch.uint8) if x.dtype in _CODES else x
+    return x.view(torch.uint8) if x.dtype in _E4M3_TYPES else x

@@ -22,14 +22,14 @@ class Element(NamedTuple):
     type: Any
     largest: int
     per_byte: int
-    nan: int  # The code that a NaN becomes. E2M1 has none, and leaves it to the scale.
+    nan: int  # The bits that a NaN becomes. E2M1 has none, and leaves it to the scale.
 
     def encode(self, x: Array) -> Array:
-        codes = x.clip(-self.largest, self.largest).astype(self.type).view(np.uint8)
-        return np.where(np.isnan(x), np.uint8(self.nan), codes)
+        data = x.clip(-self.largest, self.largest).astype(self.type).view(np.uint8)
+        return np.where(np.isnan(x), np.uint8(self.nan), data)
 
-    def decode(self, codes: Array) -> Array:
-        return np.asarray(codes.view(self.type), np.float32)
+    def decode(self, data: Array) -> Array:
+        return np.asarray(data.view(self.type), np.float32)
 
 
 E4M3 = Element(ml_dtypes.float8_e4m3fn, 448, 1, 0x7F)
@@ -76,7 +76,7 @@ def quantize(
     """`unused` fills the bytes that stand for nothing. `largest` is that of all, if x is a part.
 
     x is float16 if the tensor is, and otherwise float32.
-    `alter` takes a group's lines, codes and scales, and gives the codes and scales to lay out.
+    `alter` takes a group's lines, data and scales, and gives the data and scales to lay out.
     """
     element, block, _ = FORMATS[format]
     lines = _turned(x.astype(np.float32), axis)
@@ -91,16 +91,16 @@ def quantize(
         ratio = min(np.float32(2688) / top, np.finfo(np.float32).max)
         tensor_scale = np.array(ratio if top else 1, np.float32)
 
-    codes: Array = np.full(lines.shape, unused, np.uint8)
-    codes[..., faulty_rows(length, offsets)] = element.nan
+    data: Array = np.full(lines.shape, unused, np.uint8)
+    data[..., faulty_rows(length, offsets)] = element.nan
     groups = []
     for rows in spans(length, offsets):
         encoded = _encode(lines[..., rows], format, axis, tensor_scale, limit)
-        codes[..., rows], scales = alter(lines[..., rows], *encoded) if alter else encoded
+        data[..., rows], scales = alter(lines[..., rows], *encoded) if alter else encoded
         groups.append(scales)
     if element.per_byte == 2:
-        codes = _extended(codes, up(length, 2), unused & 0xF)
-        codes = codes[..., 0::2] | codes[..., 1::2] << 4
+        data = _extended(data, up(length, 2), unused & 0xF)
+        data = data[..., 0::2] | data[..., 1::2] << 4
 
     if scale_layout == "packed":
         scales = np.concatenate([_packed(group, unused) for group in groups])
@@ -111,7 +111,7 @@ def quantize(
         if offsets is not None:
             scales = _extended(scales, length // block + len(offsets), unused)
         scales = _turned(scales, axis)
-    return Buffers(_turned(codes, axis), scales, tensor_scale)
+    return Buffers(_turned(data, axis), scales, tensor_scale)
 
 
 @np.errstate(all="ignore")
@@ -125,15 +125,15 @@ def dequantize(
     offsets: Sequence[int] | None = None,
 ) -> Array:
     element, block, _ = FORMATS[format]
-    codes = _turned(buffers.data, axis)
+    data = _turned(buffers.data, axis)
     if element.per_byte == 2:
-        pairs = np.stack([codes & 0xF, codes >> 4], -1)
-        codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])[..., :length]
+        pairs = np.stack([data & 0xF, data >> 4], -1)
+        data = pairs.reshape(*data.shape[:-1], 2 * data.shape[-1])[..., :length]
 
-    values, first = np.zeros(codes.shape, np.float32), 0
-    values[..., faulty_rows(codes.shape[-1], offsets)] = np.nan
-    for rows in spans(codes.shape[-1], offsets):
-        q = element.decode(codes[..., rows])
+    values, first = np.zeros(data.shape, np.float32), 0
+    values[..., faulty_rows(data.shape[-1], offsets)] = np.nan
+    for rows in spans(data.shape[-1], offsets):
+        q = element.decode(data[..., rows])
         blocks = -(-q.shape[-1] // block)
         if scale_layout == "packed":
             places, size = _packed_places((*q.shape[:-1], blocks))
@@ -190,7 +190,7 @@ def block_maxima(lines: Array, format: str, axis: Axis) -> Array:
 def _encode(
     x: Array, format: str, axis: Axis, tensor_scale: Array | None, limit: np.float32
 ) -> tuple[Array, Array]:
-    """The codes and the scales of lines. `limit` is the largest mx number that x's type holds."""
+    """The data and the scales of lines. `limit` is the largest mx number that x's type holds."""
     element, block, _ = FORMATS[format]
     a = block_maxima(abs(x), format, axis)
     a = np.where(np.isinf(a), np.nan, a)

@@ -79,8 +79,8 @@ class Forward:
         self.lse = rounded(torch.logsumexp(x, dim=-1, keepdim=True))
         self.softmax = rounded(torch.softmax(x, dim=-1))  # With the sink's column, if there is one.
         self.p = self.softmax[..., : len(block.keys)].masked_fill(self.lse.isinf(), 0)
-        self.weights = self.after_dropout(self.p)
-        self.out = rounded(by_kv_head(self.weights, self.v))
+        self.p_dropped = self.after_dropout(self.p)
+        self.out = rounded(by_kv_head(self.p_dropped, self.v))
 
     def after_dropout(self, x: Tensor) -> Tensor:
         if self.block.dropped is None:
@@ -102,7 +102,7 @@ class Backward(Forward):
         self.q = self.q.masked_fill(idle_rows, 0)
         self.dout = rounded(block.of_queries(dout)).masked_fill(idle_rows, 0)
 
-        summed_in = torch.promote_types(rounded.storage, torch.float32)  # As matrix products are.
+        summed_in = torch.promote_types(rounded.storage, torch.float32)  # As GEMMs are.
         self.delta = rounded((self.dout.to(summed_in) * self.out).sum(-1, keepdim=True))
         if dlse is not None:
             self.delta = rounded(self.delta - rounded(block.of_rows(dlse)))
@@ -147,7 +147,7 @@ def backward(
             dz = rounded(dz * rounded(1 - rounded(step.tanh**2))).masked_fill(step.idle, 0)
         block.of_queries(sums["q"]).add_(rounded(by_kv_head(dz, step.k)), alpha=call.scale)
         block.of_keys(sums["k"]).add_(rounded(over_rows(dz, step.q, kv_heads)), alpha=call.scale)
-        block.of_keys(sums["v"]).add_(rounded(over_rows(step.weights, step.dout, kv_heads)))
+        block.of_keys(sums["v"]).add_(rounded(over_rows(step.p_dropped, step.dout, kv_heads)))
         if step.sink_p is not None:
             sums["sinks"] -= rounded(step.sink_p * step.delta).double().sum((0, 2, 3))
         if "bias" in sums:

@@ -39,14 +39,14 @@ def gradient_noise(
             in_delta += error.sum(-1, keepdim=True).abs().nan_to_num(0, 0, 0)
         in_dp = _FLOAT32 * by_kv_head(dout_size, _norm(step.v).mT)
         in_p = (_FLOAT32 * (1 + step.lse.nan_to_num(0, 0, 0).abs())).clamp(max=1)
-        in_dx = step.p * in_delta + step.weights * in_dp + in_p * step.dx.abs()
+        in_dx = step.p * in_delta + step.p_dropped * in_dp + in_p * step.dx.abs()
         in_dx = in_dx.masked_fill(step.idle, 0)
 
         in_dz = in_dx * call.scale
         block.of_queries(squares["q"]).add_(by_kv_head(in_dz, step.k.abs()) ** 2)
         block.of_keys(squares["k"]).add_(over_rows(in_dz**2, step.q**2, kv_heads))
-        in_weights = in_p * step.weights
-        block.of_keys(squares["v"]).add_(over_rows(in_weights**2, step.dout**2, kv_heads))
+        in_p_dropped = in_p * step.p_dropped
+        block.of_keys(squares["v"]).add_(over_rows(in_p_dropped**2, step.dout**2, kv_heads))
         if step.sink_p is not None:
             in_dsink = step.sink_p * (in_delta + in_p * step.delta.abs())
             squares["sinks"] += (in_dsink**2).sum((0, 2, 3))

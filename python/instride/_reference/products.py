@@ -189,7 +189,7 @@ class _Call:
         """Where a bad offset makes an output NaN. Broadcasts to it."""
         rows = self.rows
         first = rows.good_groups if name in _BY_GROUP or self.splits_depth else len(rows.token)
-        faulty = (torch.arange(len(result), device=result.device) >= first) & rows.faulty
+        faulty: Tensor = (torch.arange(len(result), device=result.device) >= first) & rows.faulty
         return faulty.view(len(faulty), *[1] * (result.dim() - 1))
 
     def matmul(self, t: dict[str, Tensor]) -> dict[str, Tensor]:

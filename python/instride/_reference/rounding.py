@@ -25,7 +25,7 @@ def rounding_spread(
 ) -> dict[str, Tensor]:
     """Each element's root-mean-square error, if `formula` rounded to `dtype`.
 
-    A matrix product also errs by up to `sum_error` times the root of the sum of its squared terms.
+    A GEMM also errs by up to `sum_error` times the root of the sum of its squared terms.
     """
     squares = {name: torch.zeros_like(x) for name, x in exact.items()}
     errors = _RandomErrors(dtype, sum_error, next(iter(exact.values())).device)

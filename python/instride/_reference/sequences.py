@@ -14,7 +14,7 @@ class Side:
     def __init__(
         self, batch: int, rows: int, offsets: Tensor | None, lengths: Tensor | None
     ) -> None:
-        self.rows, self.packed = rows, offsets is not None
+        self.rows, self.is_varlen = rows, offsets is not None
         self.spans, self.valid_offsets = [range(rows)] * batch, [True] * batch
         self.falls = [range(0)] * batch  # The rows that each sequence's offsets go back over.
         self.shared, self.ends = range(0), [range(0)] * 2
@@ -48,14 +48,14 @@ class Side:
 
     def nan_rows(self, spoiled: list[bool], device: torch.device) -> Tensor:
         """A mask over the axes before the heads."""
-        mask = torch.zeros((1 if self.packed else len(spoiled), self.rows), dtype=torch.bool)
+        mask = torch.zeros((1 if self.is_varlen else len(spoiled), self.rows), dtype=torch.bool)
         for index, (span, used) in enumerate(zip(self.spans, self.used, strict=True)):
             if spoiled[index] or not self.owns_rows(index):
                 rows = used if self.owns_rows(index) and self.valid_lengths[index] else span
-                mask[0 if self.packed else index, rows.start : rows.stop] = True
+                mask[0 if self.is_varlen else index, rows.start : rows.stop] = True
         for rows in filter(self.is_shared, self.ends):
             mask[0, rows.start : rows.stop] = True
-        return (mask[0] if self.packed else mask).to(device)
+        return (mask[0] if self.is_varlen else mask).to(device)
 
 
 def spoiled_sequences(queries: Side, keys: Side) -> list[bool]:

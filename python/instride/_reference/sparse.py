@@ -89,7 +89,7 @@ class _Run:
 
     The plain formula can be exact by luck, as where one key makes two equal terms cancel. A kernel
     sums each term apart, recomputes probabilities from a float32 logarithm, and may see either
-    sign in a product that is within rounding of 0.
+    sign in a dot product that is within rounding of 0.
     """
 
     def __init__(self, arguments: Mapping[str, Any], rounded: Precision, rows: int, noise: bool):
@@ -194,7 +194,7 @@ def _attention_backward(
 
 
 def _decoded(x: Tensor) -> Tensor:
-    """E4M3 codes as bfloat16, which holds them exactly. Other types stay."""
+    """E4M3 data as bfloat16, which holds them exactly. Other types stay."""
     return x.view(torch.float8_e4m3fn).bfloat16() if x.element_size() == 1 else x
 
 

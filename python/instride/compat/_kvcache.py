@@ -46,7 +46,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Writes k and v into the caches, then attends to the caches. It records no gradient.
+    """Writes k and v into the KV cache, then attends to it. It records no gradient.
 
     Args:
         q: (B, Sq, H, D).

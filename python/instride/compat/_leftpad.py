@@ -1,4 +1,4 @@
-"""Attention over a cache whose sequences start after some padding.
+"""Attention over a KV cache whose sequences start after some padding.
 
 Each row of the cache is viewed as a page, and a table lists a sequence's rows from its first real
 one. Unlike a mask, this never reads the padding.

@@ -18,7 +18,7 @@ from ._blocks import Block, Window, blocks
 from ._chunks import check_shard, shard, spans_of
 from ._peers import Peers, untraced
 
-# The axis of positions, dense or packed: in q, k, v and out, and in lse.
+# The axis of positions, dense or varlen: in q, k, v and out, and in lse.
 _ROWS, _LSE_ROWS = -3, -1
 
 

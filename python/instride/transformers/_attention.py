@@ -21,7 +21,7 @@ _UNSERVED = {
     "indices": "a selection of keys for each query",
     "block_indices": "a selection of key blocks for each query",
     "sinks": "a sink for each token",
-    "block_table": "the paged cache of continuous batching",
+    "block_table": "the paged KV cache of continuous batching",
     "head_mask": "a mask of heads",
 }
 
@@ -49,7 +49,7 @@ def _is_head_major(x: Tensor) -> bool:
 def _keys_end_to_end(q: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, int]:
     """k and v as (T, Hk, D), and how many of those rows lie between two batch entries.
 
-    A head-major cache has such a view too: its heads overlap, and the offsets skip the rows that
+    A head-major KV cache has such a view too: its heads overlap, and the offsets skip the rows that
     are not the first head's. A gradient or a cast of that view would be Hk times too large.
     """
     batch, heads, length, _ = key.shape
@@ -136,13 +136,13 @@ def attention_forward(
         if cu_seq_lens_q is None and (given.is_pattern or causal):
             mask = mask.divided(extras.get("position_ids"), module)
             cu_seq_lens_q = cu_seq_lens_k = mask.offsets if mask.explicit is None else None
-        packed = cu_seq_lens_q is not None
+        is_varlen = cu_seq_lens_q is not None
         if (
             mask.explicit is not None
             or mask.shape != (batch, 1, queries, keys)
-            or (packed and mask.used_k is not None)
-            # A packed call's bias counts from each sequence's start.
-            or (bias is not None and (packed or mask.rows is not None))
+            or (is_varlen and mask.used_k is not None)
+            # A varlen call's bias counts from each sequence's start.
+            or (bias is not None and (is_varlen or mask.rows is not None))
         ):
             bias, mask = _both(bias, mask.kept()), None
         else:
@@ -160,7 +160,7 @@ def attention_forward(
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         if bias is None:
             if mask is not None and mask.window[1] == 0 and mask.align == "top_left":
-                k, v = k[:, :queries], v[:, :queries]  # A new static cache has more rows.
+                k, v = k[:, :queries], v[:, :queries]  # A new static KV cache has more rows.
             q, k, v = (x.flatten(0, 1) for x in (q, k, v))
             options.update(cu_seqlens_q=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k)
         elif queries == keys:

@@ -1,4 +1,4 @@
-"""The experts function: `moe` where it has the module's activation, else two grouped products."""
+"""The experts function: `moe` where it has the module's activation, else two grouped GEMMs."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _TANH_GELU = (activations.GELUTanh, activations.NewGELUActivation)
 
 
 def _fused_activation(module: Any) -> dict[str, Any] | None:
-    """The options with which `moe` computes what the module does between its products."""
+    """The options with which `moe` computes what the module does between its GEMMs."""
     if getattr(module, "has_post_expert_norm", False) or "_apply_gate" in module.__dict__:
         return None
     function = getattr(module, "act_fn", None)

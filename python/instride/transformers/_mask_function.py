@@ -90,7 +90,7 @@ def reverse_causality(mask: Mask) -> Mask:
         return mask.reversed
     (batch, _, queries, keys), left, padding = mask.shape, mask.window[0], mask.padding
     end = mask.diagonal + queries
-    if mask.is_causal and (isinstance(end, Tensor) or end != keys):  # A cache has unused rows.
+    if mask.is_causal and (isinstance(end, Tensor) or end != keys):  # A KV cache has unused rows.
         used = torch.arange(keys, device=mask.device) < end
         padding = used.expand(batch, -1) if padding is None else padding & used
     window = left, left if mask.is_causal else 0

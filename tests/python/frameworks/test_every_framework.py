@@ -182,7 +182,7 @@ def test_merge_autograd(autograd):
     check_merge_gradients(gradients, list(parts.values()), merged, dout, dlse)
 
 
-# Products
+# GEMMs
 
 OFFSETS = ints(17, 17, 50)  # An empty group, and 6 rows of none.
 
@@ -430,13 +430,13 @@ def test_indexer_scores_autograd(autograd):
 
 def test_indexer_of_quantised_operands(fw):
     tensors, options, _ = indexer_case()
-    arguments, codes = fw.put(tensors | options), {}
+    arguments, e4m3 = fw.put(tensors | options), {}
     for name in "qk":
         arguments[name] = instride.quantize(arguments[name], "fp8_block")
         data, scales, _ = formats.quantize(to_numpy(tensors[name]), "fp8_block")
-        codes |= {name: from_numpy(data), f"{name}_scales": from_numpy(scales[..., 0])}
+        e4m3 |= {name: from_numpy(data), f"{name}_scales": from_numpy(scales[..., 0])}
     out = instride.indexer_scores(**arguments)
-    check_sparse({"out": fw.get(out)}, "indexer_scores", tensors | options | codes)
+    check_sparse({"out": fw.get(out)}, "indexer_scores", tensors | options | e4m3)
 
 
 def test_indexer_topk(fw):

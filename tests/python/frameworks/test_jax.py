@@ -88,14 +88,12 @@ def test_quantised_weights_are_pytrees(platform):
 
 def test_a_paged_e4m3_cache(platform):
     q, k, v = qkv(platform, 2, 5)
-    codes, scale = jnp.zeros((4, 4, 2, 64), jnp.float8_e4m3fn), platform.put([2**-6], jnp.float32)
+    e4m3, scale = jnp.zeros((4, 4, 2, 64), jnp.float8_e4m3fn), platform.put([2**-6], jnp.float32)
     batch = {"page_table": platform.put([[3, 0], [1, 2]], jnp.int32), "k_scale": scale}
     batch |= {"seqlens_k": platform.put([5, 5], jnp.int32), "v_scale": scale}
-    caches = instride.append_to_cache(k, v, codes, codes, **batch)
+    caches = instride.append_to_cache(k, v, e4m3, e4m3, **batch)
     assert caches[0].dtype == jnp.float8_e4m3fn
-    rounded = [
-        platform.put(to_numpy((np.asarray(x) * 64).astype(codes.dtype)) / 64) for x in (k, v)
-    ]
+    rounded = [platform.put(to_numpy((np.asarray(x) * 64).astype(e4m3.dtype)) / 64) for x in (k, v)]
     platform.assert_close(instride.attention(q, *caches, **batch), instride.attention(q, *rounded))
 
 

@@ -222,8 +222,8 @@ def test_a_float32_master_weight_gets_a_float32_gradient(platform):
 def test_a_product_has_a_second_derivative(platform):
     a, b = platform.normal(40, 64) / 4, platform.normal(64, 32) / 4
 
-    def second(product):
-        first = jax.grad(lambda a, b: (product(a, b) ** 2).sum())
+    def second(matmul):
+        first = jax.grad(lambda a, b: (matmul(a, b) ** 2).sum())
         return jax.jit(jax.grad(lambda b: (first(a, b) ** 2).sum()))(b)
 
     platform.assert_close(second(instride.matmul), second(jnp.matmul))

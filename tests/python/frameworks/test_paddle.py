@@ -36,7 +36,7 @@ def qkv():
     return tuple(randn(2, 20, 2, 16, dtype=F32, seed=seed) for seed in range(3))
 
 
-def factors():
+def operands():
     return randn(8, 32, dtype=F32), randn(32, 24, dtype=F32)
 
 
@@ -86,14 +86,14 @@ def test_numel_does_raise_in_these_tests(fw):
 def test_views_are_read_and_written_in_place(fw):
     """Paddle's own copy of a view would hide its overlap with the output."""
     buffer = fw.put(randn(8, 64, dtype=F32))
-    b = fw.put(factors()[1])
+    b = fw.put(operands()[1])
     with pytest.raises(ValueError, match="overlap"):
         instride.matmul(buffer[:, :32], b, out=buffer[:, 8:32])
     before = fw.get(buffer)
     a = buffer[:4, ::2]
     instride.matmul(a, b, out=buffer[4:, 8:32])
     after = fw.get(buffer)
-    check_product({"out": after[4:, 8:32]}, instride.matmul, before[:4, ::2], factors()[1])
+    check_product({"out": after[4:, 8:32]}, instride.matmul, before[:4, ::2], operands()[1])
     after[4:, 8:32] = before[4:, 8:32]
     assert torch.equal(after, before)
 
@@ -117,20 +117,20 @@ def test_gradients_of_a_fused_buffer(fw):
 def test_gradients_of_different_layouts_add_up(fw, paddle, ours_first):
     a, weight = randn(8, 32, dtype=F32).round(), randn(24, 32, dtype=F32).round()
     (leaf,) = leaves(fw, weight)
-    products = [instride.matmul, paddle.matmul][:: 1 if ours_first else -1]
+    matmuls = [instride.matmul, paddle.matmul][:: 1 if ours_first else -1]
     for _ in range(2):
         b = leaf.T
-        sum(product(fw.put(a), b).sum() for product in [*products, instride.matmul]).backward()
+        sum(matmul(fw.put(a), b).sum() for matmul in [*matmuls, instride.matmul]).backward()
     assert torch.equal(fw.get(leaf.grad), 6 * a.sum(0).expand(24, 32))
 
 
 def test_a_layer_trains_as_with_paddles_product(fw, paddle):
-    def train(product):
+    def train(matmul):
         paddle.seed(0)
         layer = paddle.nn.Linear(32, 24)
         optimizer = paddle.optimizer.SGD(0.1, parameters=layer.parameters())
         for _ in range(3):
-            (product(fw.put(factors()[0]), layer.weight) + layer.bias).square().mean().backward()
+            (matmul(fw.put(operands()[0]), layer.weight) + layer.bias).square().mean().backward()
             optimizer.step()
             optimizer.clear_grad()
         return fw.get(layer.weight)
@@ -139,7 +139,7 @@ def test_a_layer_trains_as_with_paddles_product(fw, paddle):
 
 
 def test_only_what_needs_a_gradient_is_recorded(fw, paddle):
-    (a,), b = leaves(fw, factors()[0]), fw.put(factors()[1])
+    (a,), b = leaves(fw, operands()[0]), fw.put(operands()[1])
     assert not instride.matmul(a, b).stop_gradient
     assert instride.matmul(a.detach(), b).stop_gradient
     assert instride.topk(a, 2)[1].stop_gradient
@@ -149,7 +149,7 @@ def test_only_what_needs_a_gradient_is_recorded(fw, paddle):
 
 
 def test_tracked_integers_and_masks_get_no_gradient(fw, paddle):
-    a, w, counts = leaves(fw, factors()[0], randn(2, 32, 24, dtype=F32), torch.full([2], 4.0))
+    a, w, counts = leaves(fw, operands()[0], randn(2, 32, 24, dtype=F32), torch.full([2], 4.0))
     ends = paddle.cumsum(counts.astype("int64"))
     assert not ends.stop_gradient
     assert instride.grouped_matmul(a.detach(), w.detach(), ends).stop_gradient
@@ -207,7 +207,7 @@ def test_hooks_see_the_saved_tensors(fw, paddle):
 
 
 def test_a_saved_tensor_that_was_overwritten_is_noticed(fw):
-    (a,), b = leaves(fw, factors()[0]), fw.put(factors()[1])
+    (a,), b = leaves(fw, operands()[0]), fw.put(operands()[1])
     out = instride.matmul(a, b)
     instride.matmul(*fw.put((randn(32, 8, dtype=F32), randn(8, 24, dtype=F32))), out=b)
     with pytest.raises(OSError, match="gradient of matmul needs was changed in place"):
@@ -231,14 +231,14 @@ def test_recompute(fw, paddle):
 
 
 def test_a_second_backward_is_refused(fw):
-    loss = instride.matmul(*leaves(fw, *factors())).sum()
+    loss = instride.matmul(*leaves(fw, *operands())).sum()
     loss.backward(retain_graph=True)
     with pytest.raises(OSError, match="through matmul only once"):
         loss.backward()
 
 
 def test_the_second_derivative_of_a_product(fw, paddle):
-    values = [x.round() for x in factors()]
+    values = [x.round() for x in operands()]
     a, b = leaves(fw, *values)
     (da,) = paddle.grad(instride.matmul(a, b), a, create_graph=True)
     da.square().sum().backward()
@@ -247,7 +247,7 @@ def test_the_second_derivative_of_a_product(fw, paddle):
 
 
 def test_an_input_that_a_gradient_does_not_depend_on_gets_zeros(fw, paddle):
-    a, b = leaves(fw, *factors())
+    a, b = leaves(fw, *operands())
     sums = paddle.cumsum(b, 1)  # Its backward crashes on None.
     (gradient,) = paddle.grad(instride.matmul(a, sums).sum(), sums, create_graph=True)
     gradient.sum().backward()
@@ -263,7 +263,7 @@ def test_another_second_derivative_is_refused(fw, paddle):
 
 
 def test_a_given_output_is_refused_where_it_would_need_a_gradient(fw, paddle):
-    (a, b), out = leaves(fw, *factors()), paddle.zeros([8, 24])
+    (a, b), out = leaves(fw, *operands()), paddle.zeros([8, 24])
     for call in (instride.matmul, lambda *x, **y: instride.explain(instride.matmul, *x, **y)):
         with pytest.raises(instride.Unsupported, match="out is given in a call that needs a grad"):
             call(a, b, out=out)
@@ -273,7 +273,7 @@ def test_a_given_output_is_refused_where_it_would_need_a_gradient(fw, paddle):
 
 
 def test_types_may_be_given_by_name(fw, paddle):
-    a, b = (x.astype("bfloat16") for x in fw.put(factors()))
+    a, b = (x.astype("bfloat16") for x in fw.put(operands()))
     assert instride.matmul(a, b, out_dtype="float32").dtype == paddle.float32
     q = instride.quantize(a, "mxfp8")
     assert (
@@ -285,7 +285,7 @@ def test_types_may_be_given_by_name(fw, paddle):
 
 
 def test_tensors_with_no_dense_memory_are_refused(fw, paddle):
-    a, b = fw.put(factors())
+    a, b = fw.put(operands())
     with pytest.raises(TypeError, match=r"^b is a sparse"):
         instride.matmul(a, b.to_sparse_coo(2))
     with pytest.raises(ValueError, match=r"^b has shape"):
@@ -303,7 +303,7 @@ def autocast(paddle, monkeypatch):
 
 
 def test_autocast_leaves_the_cpu_alone(fw, paddle, autocast):
-    assert instride.matmul(*fw.put(factors())).dtype == paddle.float32
+    assert instride.matmul(*fw.put(operands())).dtype == paddle.float32
 
 
 def test_autocast_casts_operands_on_a_gpu(fw, paddle, autocast, monkeypatch):
@@ -324,14 +324,14 @@ def linear(a, b):
 
 @pytest.mark.filterwarnings("ignore")
 def test_to_static_breaks_its_graph_around_a_call(fw, paddle):
-    a, b = leaves(fw, *factors())
+    a, b = leaves(fw, *operands())
     out = paddle.jit.to_static(linear, full_graph=False)(a, b)
-    check_product({"out": fw.get(out)}, instride.matmul, *factors())
+    check_product({"out": fw.get(out)}, instride.matmul, *operands())
     out.sum().backward()
-    check_product({"out": fw.get(a.grad)}, instride.matmul, torch.ones(8, 24), factors()[1].T)
+    check_product({"out": fw.get(a.grad)}, instride.matmul, torch.ones(8, 24), operands()[1].T)
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_static_graph_is_refused(fw, paddle):
     with pytest.raises(instride.Unsupported, match="a belongs to a static graph"):
-        paddle.jit.to_static(linear, full_graph=True)(*fw.put(factors()))
+        paddle.jit.to_static(linear, full_graph=True)(*fw.put(operands()))

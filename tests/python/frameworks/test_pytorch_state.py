@@ -137,7 +137,7 @@ def device(request, monkeypatch):
     return "cuda" if request.param == "sm90" else "cpu"
 
 
-def factors(device="cpu"):
+def operands(device="cpu"):
     return randn(8, 64).to(device), torch.nn.Parameter(randn(64, 64).to(device))
 
 
@@ -152,7 +152,7 @@ def stale():
 class TestQuantizedWeight:
     @pytest.mark.parametrize("change", CHANGES)
     def test_a_call_reads_the_new_weight(self, device, change, monkeypatch):
-        x, w = factors(device)
+        x, w = operands(device)
         weight = quantize_weight(w, "mxfp8")
         old = instride.matmul(x, weight)
         CHANGES[change](w)
@@ -166,7 +166,7 @@ class TestQuantizedWeight:
         assert ran == ["matmul"]
 
     def test_on_the_cpu_a_write_that_no_version_counts_is_seen(self):
-        x, w = factors()
+        x, w = operands()
         weight = quantize_weight(w, "mxfp8")
         w.data[63, 63] += 1
         with stale():
@@ -174,14 +174,14 @@ class TestQuantizedWeight:
 
     def test_an_inference_tensor(self, device):
         with torch.inference_mode():
-            x, w = factors(device)[0], randn(64, 64).to(device).clone()
+            x, w = operands(device)[0], randn(64, 64).to(device).clone()
             weight = quantize_weight(w, "mxfp8")
             w.mul_(2)
             with stale():
                 assert_equal(instride.matmul(x, weight), fresh(x, w))
 
     def test_backward_reads_the_new_weight_too(self, device):
-        x, w = factors(device)
+        x, w = operands(device)
         weight, leaves = quantize_weight(w, "fp8_block"), (x.requires_grad_(), w)
         w.detach().neg_()
         with stale():
@@ -189,7 +189,7 @@ class TestQuantizedWeight:
         assert_equal(found, gradients_of(loss_of([instride.matmul(x, weight.update())]), leaves))
 
     def test_wrapped_copied_and_pickled_weights_are_followed(self, device):
-        x, w = factors(device)
+        x, w = operands(device)
         made = quantize_weight(w, "mxfp8")
         wrapped = QuantizedWeight(w, made.forward)
         for weight in (copy.deepcopy(made), pickle.loads(pickle.dumps(made)), wrapped):
@@ -200,7 +200,7 @@ class TestQuantizedWeight:
                     assert_equal(instride.matmul(x, changed), fresh(x, weight.weight))
 
     def test_a_weight_that_is_dropped_is_freed(self):
-        x, w = factors()
+        x, w = operands()
         weight, expected, kept = quantize_weight(w, "mxfp8"), fresh(x, w).detach(), weakref.ref(w)
         weight.weight = w = None
         assert kept() is None
@@ -208,7 +208,7 @@ class TestQuantizedWeight:
 
     @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
     def test_a_compiled_call_reads_the_new_weight(self, device, backend, monkeypatch):
-        x, w = factors(device)
+        x, w = operands(device)
         weight, leaves = quantize_weight(w, "mxfp8"), (x.requires_grad_(), w)
 
         def train(function):
@@ -233,7 +233,7 @@ class TestQuantizedWeight:
             outer.weight.copy_(instride.matmul(outer.weight, outer.weight))
             return before, instride.matmul(x, outer), instride.matmul(x, inner), inner
 
-        x, w = (t.detach() for t in factors(device))
+        x, w = (t.detach() for t in operands(device))
         old, compiled = fresh(x, w), torch.compile(function, fullgraph=True)
         with stale():
             *found, inner = compiled(x, quantize_weight(w, "mxfp8"))
@@ -242,7 +242,7 @@ class TestQuantizedWeight:
 
     @pytest.mark.parametrize("tracer", ["jit", "make_fx"])
     def test_a_traced_program_reads_the_new_weight(self, tracer):
-        x, w = (t.detach() for t in factors())
+        x, w = (t.detach() for t in operands())
         weight = quantize_weight(w, "mxfp8")
         traced = TRACERS[tracer](lambda x: instride.matmul(x, weight), (x,))
         w.neg_()
@@ -279,7 +279,7 @@ class TestArgumentsAfterForward:
 
     @pytest.mark.parametrize("part", ["data", "scales", "tensor_scale"])
     def test_each_part_of_a_quantised_factor(self, part):
-        x, w = factors()
+        x, w = operands()
         leaves, q = [x.requires_grad_()], instride.quantize(w, "nvfp4", axis=-2)
         first, second, third = (loss_of([instride.matmul(x, q)]) for _ in range(3))
         expected, buffer = gradients_of(first, leaves), getattr(q, part)
@@ -290,7 +290,7 @@ class TestArgumentsAfterForward:
             third.backward()
 
     def test_quantising_into_a_factor_counts_for_each_part(self):
-        x, _ = factors()
+        x, _ = operands()
         q = instride.quantize(x, "nvfp4")
         before = [part._version for part in (q.data, q.scales, q.tensor_scale)]
         instride.quantize(x, "nvfp4", out=q)

@@ -24,7 +24,7 @@ from support.ranks import World, on_every_rank
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CPU_WORLDS = [pytest.param((size, "gloo", "cpu"), id=f"{size}-gloo-cpu") for size in (2, 4)]
-# NCCL refuses two ranks on one card.
+# NCCL refuses two ranks on one GPU.
 NCCL_WORLD = pytest.param((1, "nccl", "cuda"), id="1-nccl-cuda", marks=GPU)
 SHARED_CARD = pytest.param((2, "gloo", "cuda"), id="2-gloo-cuda", marks=GPU)
 
@@ -101,7 +101,7 @@ def test_a_rank_holds_a_chunk_and_its_mirror(world):
 
 @on_every_rank
 def test_tensors_are_passed_on_in_order_and_on_the_current_stream(world):
-    """A lone rank sends to itself, which is all of NCCL's sends that one card can run."""
+    """A lone rank sends to itself, which is all of NCCL's sends that one GPU can run."""
     with torch.cuda.stream(torch.cuda.Stream() if world.device == "cuda" else None):
         peers, waits = Peers(None), []
         for turn in range(3):
@@ -532,7 +532,7 @@ def test_bad_calls_are_refused_before_anything_is_sent(world):
     if world.rank != 0:
         return
     q = randn(world, 1, 8, 2, 16)
-    codes = q.to(torch.float8_e4m3fn)
+    e4m3 = q.to(torch.float8_e4m3fn)
     given = draw_experts(world, torch.bfloat16, 8)
 
     def attend(q=q, k=q, v=q, **options):
@@ -545,7 +545,7 @@ def test_bad_calls_are_refused_before_anything_is_sent(world):
         (TypeError, "q must be a torch.Tensor", attend(q=q.float().numpy())),
         (ValueError, "q has 7 positions", attend(*[q[:, :7]] * 3)),
         (instride.Unsupported, "k has 4 positions", attend(q, q[:, :4], q[:, :4])),
-        (instride.Unsupported, "k is torch.float8_e4m3fn", attend(q, codes, codes)),
+        (instride.Unsupported, "k is torch.float8_e4m3fn", attend(q, e4m3, e4m3)),
         (ValueError, "window", attend(window=(-1, 0))),
         (ValueError, "sinks", attend(sinks=torch.zeros(3))),
         (ValueError, "cu_seqlens", attend(cu_seqlens=torch.tensor([0, 16]))),
@@ -568,8 +568,8 @@ def test_bad_calls_are_refused_before_anything_is_sent(world):
 # FSDP2
 
 
-def parameter(*shape, depth=WIDTH):
-    return nn.Parameter(torch.randn(shape) * depth**-0.5)
+def parameter(*shape, fan_in=WIDTH):
+    return nn.Parameter(torch.randn(shape) * fan_in**-0.5)
 
 
 class Layer(nn.Module):
@@ -577,7 +577,7 @@ class Layer(nn.Module):
 
     def __init__(self, experts):
         super().__init__()
-        self.qkv, self.sinks = parameter(2 * WIDTH, WIDTH), parameter(4, depth=1)
+        self.qkv, self.sinks = parameter(2 * WIDTH, WIDTH), parameter(4, fan_in=1)
         self.router, self.latent = parameter(experts, WIDTH), parameter(2, WIDTH, 512)
         self.w1, self.b1 = parameter(experts, 2 * INNER, WIDTH), parameter(experts, 2 * INNER)
         self.w2, self.b2 = parameter(experts, INNER, WIDTH), parameter(experts, WIDTH)

@@ -61,6 +61,7 @@ def directed_engines(*names, forward=True):
 
 def load_example(name, monkeypatch):
     path = Path(__file__).parents[3] / "examples" / f"{name}.py"
+    monkeypatch.syspath_prepend(path.parent)
     spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -54,7 +54,7 @@ class Call:
         leaves, tree = tree_util.tree_flatten((tensors, seed))
         arrays: list[Any] = []
         places: list[Any] = []
-        # The engines know a quantised factor's offsets for the call's own by their address.
+        # The engines know a quantised operand's offsets for the call's own by their address.
         vectors: dict[int, int] = {}
         for leaf in leaves:
             if not isinstance(leaf, jax.Array) and leaf is not seed:

@@ -36,7 +36,7 @@ def lower(platform: str, context: Any, *values: Any, call: Call, kept: Flags) ->
         if x.dtype != dtype:
             raise Unsupported(
                 f"{call.operation.outputs[slot]} was traced as {dtype}, but on {platform} it is "
-                f"{x.dtype}; give the quantised factors a 16-bit dtype"
+                f"{x.dtype}; give the quantised operands a 16-bit dtype"
             )
 
     # An output's old values are an operand only if they matter. Its result then aliases them.

@@ -1,4 +1,4 @@
-"""The product workloads."""
+"""The GEMM workloads."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import QuantizedWeight, grouped_matmul, grouped_mlp, grouped_mlp_backward, matmul, moe
-from . import products_peers
+from . import gemm_peers
+from .gemm_checks import check
+from .gemm_inputs import LAYOUTS, Inputs, Shape, shapes
 from .harness import Case, Check, Contender, Settings, Workload, fastest_engine
-from .products_checks import check
-from .products_inputs import LAYOUTS, Inputs, Shape, shapes
 from .timing import Call, median_lone_time, median_times
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -130,9 +130,9 @@ def _contenders(x: Inputs, settings: Settings, direction: str) -> list[Contender
                     Contender(name, False, base, prepare(ours, rows), partial(check, rows))
                 ]
             contenders += [Contender(name, False, layout, prepare(ours, stored), relative_to=base)]
-        peer = products_peers.name_for(x.shape, settings.device.type)
+        peer = gemm_peers.name_for(x.shape, settings.device.type)
         if peer is not None and peer in settings.peers:
-            theirs = partial(products_peers.call, any_shape=settings.brief)
+            theirs = partial(gemm_peers.call, any_shape=settings.brief)
             contenders += [Contender(peer, True, layout, prepare(theirs, stored))]
     return contenders
 

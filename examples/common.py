@@ -1,6 +1,11 @@
-"""Generated text for the training examples, the same on every machine."""
+"""What the examples share: the choice of a device, and generated text to train on."""
 
+import os
 import random
+
+import torch
+
+import instride
 
 # One word of each line, in this order, makes a sentence.
 _GRAMMAR = (
@@ -17,8 +22,26 @@ _GRAMMAR = (
 )
 
 
+def why_no_gpu() -> str | None:
+    if not torch.cuda.is_available():
+        return "PyTorch sees no GPU"
+    x = torch.empty(1, 1, 1, 64, device="cuda", dtype=torch.bfloat16)
+    try:
+        instride.explain(instride.attention, x, x, x)
+    except (RuntimeError, ValueError) as error:
+        return f"instride cannot use the GPU: {error}"
+    return None
+
+
+def match_cpu_threads() -> None:
+    """Gives PyTorch as many threads as the `cpu` engine takes."""
+    chosen = os.environ.get("INSTRIDE_NUM_THREADS", "")
+    count = int(chosen) if chosen.isdecimal() else 0
+    torch.set_num_threads(count or len(os.sched_getaffinity(0)))
+
+
 def paragraphs() -> list[bytes]:
-    """A thousand, each of 2 to 8 sentences."""
+    """A thousand, each of 2 to 8 sentences, and the same on every machine."""
     chance = random.Random(0)  # Only its `random` keeps one sequence in every version of Python.
     lines = [line.split() for line in _GRAMMAR]
 

@@ -1,4 +1,4 @@
-"""Applies the accuracy rule to samples of a product workload's results."""
+"""Applies the accuracy rule to samples of a GEMM workload's results."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import grouped_mlp, grouped_mlp_backward, matmul, moe, moe_backward
 from .._reference import check_product
+from .gemm_inputs import Inputs
 from .harness import check_whole
-from .products_inputs import Inputs
 
 _SAMPLED_ROWS = 128
 _SAMPLED_TOKENS = 16  # Each brings its experts' weights along.

@@ -1,4 +1,4 @@
-"""PyTorch's matrix products, and the MLP made of them."""
+"""PyTorch's GEMMs, and the MLP made of them."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, silu
 
 from .._frameworks.torch.private import allowing_graphs
-from .products_inputs import Inputs, Shape
+from .gemm_inputs import Inputs, Shape
 from .timing import Call
 
 # On the CPU the activation's share of the time is small, and compiling it needs a C++ compiler.

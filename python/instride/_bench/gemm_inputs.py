@@ -1,4 +1,4 @@
-"""The shapes of the product workloads, and tensors for them."""
+"""The shapes of the GEMM workloads, and tensors for them."""
 
 import itertools
 import json
@@ -65,7 +65,7 @@ class Shape:
 
 
 def shapes(device: str) -> dict[str, Shape]:
-    text = resources.files(__package__).joinpath("products.json").read_text()
+    text = resources.files(__package__).joinpath("gemm.json").read_text()
     entries = json.loads(text)[device]
 
     def fields(name: str) -> dict[str, Any]:
