@@ -134,11 +134,11 @@ def test_info_says_why_it_sees_no_gpu():
 
 
 def test_rows_name_their_kernels_and_load_without_them(bench, tmp_path):
-    status, printed, results = bench("P1", "--peer", "none")
+    status, printed, results = bench("mlp", "--peer", "none")
     x = torch.ones(8, 8)
     (kernel,) = instride.explain(instride.matmul, x, x).kernels
     assert status == 0 and {result["kernels"] for result in results} == {kernel}
-    assert f"P1: cpu forward runs {kernel}" in printed
+    assert f"mlp: cpu forward runs {kernel}" in printed.out
 
     document = json.loads((tmp_path / "results.json").read_text())
     for result in document["results"]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import grouped_mlp, grouped_mlp_backward, matmul, moe, moe_backward
-from .._reference import check_product
+from .._reference import check_gemm
 from .gemm_inputs import Inputs
 from .harness import check_whole
 
@@ -30,7 +30,7 @@ def check(x: Inputs, outputs: Tensor | tuple[Tensor, ...], slack: float) -> floa
     samples = _of_moe if x.shape.function == "moe" else _of_groups
     for where, sample, function, arguments, options in samples(x, results):
         try:
-            errors = check_product(sample, function, *arguments, slack=slack, **options)
+            errors = check_gemm(sample, function, *arguments, slack=slack, **options)
         except AssertionError as error:
             raise AssertionError(f"in {where}, {error}") from None
         largest = max(largest, *(error.largest for error in errors.values()))

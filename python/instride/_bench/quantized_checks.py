@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import grouped_mlp_backward
-from .._reference import check_product
+from .._reference import check_gemm
 from .._reference.composition import Composition, Step
 from . import gemm
 from .gemm_checks import some
@@ -37,10 +37,14 @@ def check(
         for own, name in step.names.items():
             if name in results:
                 check_whole(name, results[name], step.results[own].shape)
-        rule: dict[str, Any] = {"input_type": dtype, "short_sums": step.short_sums, "slack": slack}
+        rule: dict[str, Any] = {
+            "input_type": dtype,
+            "fp8_accumulator": step.fp8_accumulator,
+            "slack": slack,
+        }
         for group, sample, given in _samples(x, step, step.results_in(results)):
             try:
-                errors = check_product(sample, step.function, **given, **rule)
+                errors = check_gemm(sample, step.function, **given, **rule)
             except AssertionError as error:
                 where = f"group {group} of the GEMM that gives {', '.join(step.names.values())}"
                 raise AssertionError(f"in {where}, {error}") from None
@@ -57,7 +61,7 @@ def _samples(
     for group in sorted({used[0], used[-1]}):
         start = sum(x.shape.rows[:group])
         stop = start + x.shape.rows[group]
-        if step.splits_depth:
+        if step.divides_k:
             lines, count = some(0, len(values["a"]), _SAMPLED_LINES, device), stop - start
             sample = {"out": results["out"][group : group + 1, lines]}
             given = {"a": values["a"][lines, start:stop], "w": values["w"][start:stop]}

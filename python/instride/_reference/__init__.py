@@ -3,17 +3,17 @@
 from .checks import check_attention, check_gradients
 from .dropout import keep_mask
 from .formulas import attention, attention_backward
-from .products import check_product, product
+from .gemm import check_gemm, gemm_formula
 from .sparse_checks import check_sparse, check_topk
 
 __all__ = [
     "attention",
     "attention_backward",
     "check_attention",
+    "check_gemm",
     "check_gradients",
-    "check_product",
     "check_sparse",
     "check_topk",
+    "gemm_formula",
     "keep_mask",
-    "product",
 ]

@@ -1,7 +1,7 @@
-"""What `precision` means: `quantize`, and single products of quantised factors.
+"""What `precision` means: `quantize`, and single GEMMs of quantised operands.
 
 A formula for the whole call would make a poor judge, since a last bit of an intermediate can change
-its code by a whole step. Each product here is judged by itself, at the factors that it was given.
+its quantised value by a whole step. Each GEMM here is judged by itself, at its own operands.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ from .. import (
     matmul,
     quantize,
 )
-from .products import Rows
+from .gemm import Rows
 
-_ALIGNMENT = 16  # Of the rows of a factor, in elements of any type.
+_ALIGNMENT = 16  # Of the rows of an operand, in elements of any type.
 
 
 @dataclass(frozen=True)
 class Step:
-    """One product."""
+    """One GEMM."""
 
     function: Callable[..., Any]
     arguments: dict[str, Any]  # With the old values of the outputs that it adds to.
@@ -38,17 +38,17 @@ class Step:
     names: dict[str, str]  # The whole call's, for the results that are also its own.
 
     @property
-    def splits_depth(self) -> bool:
+    def divides_k(self) -> bool:
         return "w" in self.arguments and len(self.arguments["w"].shape) == 2
 
     @property
-    def short_sums(self) -> bool:
-        """Whether the whole call sums this product on FP8 tensor cores."""
+    def fp8_accumulator(self) -> bool:
+        """Whether the whole call runs this GEMM on FP8 tensor cores."""
         formats = [x.format for x in self.arguments.values() if isinstance(x, Quantized)]
         return self.arguments["engine"] == "sm90" and formats == ["fp8_block"] * 2
 
     def values(self) -> dict[str, Any]:
-        """The arguments, as `check_product` takes them."""
+        """The arguments, as `check_gemm` takes them."""
         return {
             name: x.dequantize(torch.float32) if isinstance(x, Quantized) else x
             for name, x in self.arguments.items()
@@ -60,7 +60,7 @@ class Step:
 
 
 class Composition:
-    """Runs a call product by product. It names its `engine`, and its outputs are only read."""
+    """Runs a call GEMM by GEMM. It names its `engine`, and its outputs are only read."""
 
     def __init__(
         self, function: Callable[..., Any], dtype: torch.dtype, /, *args: Any, **options: Any
@@ -88,8 +88,8 @@ class Composition:
         options = self._chosen("alpha", "beta", "bias", "probs")
         if "b" in given:
             out = self._output("out", given["a"].shape[0], given["b"].shape[1])
-            factors = {"a": self._rows(given["a"]), "b": self._weight(given["b"])}
-            self._run(matmul, factors | options, {"out": out}, {"out": "out"})
+            operands = {"a": self._rows(given["a"]), "b": self._weight(given["b"])}
+            self._run(matmul, operands | options, {"out": out}, {"out": "out"})
         elif len(given["w"].shape) == 3:
             self._times("out", given["a"], self._weight(given["w"]), options)
         else:
@@ -100,15 +100,15 @@ class Composition:
     def _forward(self) -> None:
         given = self._given
         w1, rows = self._weight(given["w1"]), given["x"].shape[0]
-        parts = 1 if given.get("activation") == "srelu" else 2
-        a, c = self._new(rows, w1.shape[-1] // parts), self._new(rows, w1.shape[-1])
+        halves = 1 if given.get("activation") == "srelu" else 2
+        a, c = self._new(rows, w1.shape[-1] // halves), self._new(rows, w1.shape[-1])
         arguments = {"x": self._rows(given["x"]), "w1": w1} | self._glu_options("b1")
         names = {"c": "c"} if "w2" in given else {"c": "c", "out": "out"}
-        weighs_out = self._short_range and "w2" in given and "probs" in given
-        if weighs_out:
+        scales_out = self._short_range and "w2" in given and "probs" in given
+        if scales_out:
             del arguments["probs"]
         self._run(grouped_glu, arguments, {"out": a, "c": c}, names)
-        if weighs_out:
+        if scales_out:
             self._weighted_times(a, self._weight(given["w2"]))
         elif "w2" in given:
             bias = {"bias": given["b2"]} | self._chosen("probs") if "b2" in given else {}
@@ -181,19 +181,19 @@ class Composition:
         self._run(grouped_matmul, arguments, {"out": out}, {"out": name})
 
     def _weighted_times(self, a: Tensor, w2: Any) -> None:
-        """The MLP's second product, with the probs applied to its float32 sums."""
+        """The MLP's second GEMM, with the probs applied to its float32 accumulator."""
         given = self._given
-        sums = self._new(len(a), w2.shape[-1], dtype=torch.float32)
+        accumulator = self._new(len(a), w2.shape[-1], dtype=torch.float32)
         arguments = {"a": self._rows(a), "w": w2, "offsets": given["offsets"]}
         arguments |= {"bias": given["b2"]} if "b2" in given else {}
-        self._run(grouped_matmul, arguments, {"out": sums}, {})
+        self._run(grouped_matmul, arguments, {"out": accumulator}, {})
         used = len(Rows(given, len(a), a.device).token)
-        out = sums.clone()
+        out = accumulator.clone()
         out[:used] *= given["probs"][:used, None]
         self.results["out"] = out.to(self._row_type)
 
     def _scaled_gradient(self, first: dict[str, Any], dout: Tensor, beta: dict[str, Any]) -> None:
-        """dw2, with a power of two for each group that divides its probs and multiplies its sums.
+        """dw2, with a power of two for each group that divides its probs and scales its result.
 
         `first` has the arguments of `grouped_glu_backward`.
         """
@@ -208,13 +208,13 @@ class Composition:
         grouped_glu_backward(**first | self._chosen("engine") | {"probs": probs / by_row}, a=a)
 
         old = self._output("dw2", len(offsets), a.shape[1], dout.shape[1])
-        sums = torch.empty_like(old, dtype=torch.float32)
-        factors = (a, a.float() * by_row[:, None], dout)
-        scaled, true, w = (self._quantized(factor, -2, -1, offsets) for factor in factors)
+        accumulator = torch.empty_like(old, dtype=torch.float32)
+        operands = (a, a.float() * by_row[:, None], dout)
+        scaled, true, w = (self._quantized(operand, -2, -1, offsets) for operand in operands)
         arguments = {"a": scaled.mT, "w": w, "offsets": offsets}
-        self._run(grouped_matmul, arguments, {"out": sums}, {"out": "dw2"})
-        sums *= scales[:, None, None]
-        self.results["dw2"] = dw2 = (sums + old if beta else sums).to(old.dtype)
+        self._run(grouped_matmul, arguments, {"out": accumulator}, {"out": "dw2"})
+        accumulator *= scales[:, None, None]
+        self.results["dw2"] = dw2 = (accumulator + old if beta else accumulator).to(old.dtype)
         step = self.steps.pop()
         arguments = step.arguments | {"a": true.mT} | (beta | {"out": old} if beta else {})
         self.steps.append(replace(step, arguments=arguments, results={"out": dw2}))
@@ -222,12 +222,12 @@ class Composition:
     def _gradient(self, name: str, x: Any, dy: Any, options: dict[str, Any]) -> None:
         offsets = self._given["offsets"]
         out = self._output(name, len(offsets), x.shape[1], dy.shape[1])
-        a, w = (self._quantized(factor, -2, -1, offsets) for factor in (x, dy))
+        a, w = (self._quantized(operand, -2, -1, offsets) for operand in (x, dy))
         arguments = {"a": a.mT, "w": w, "offsets": offsets} | options
         self._run(grouped_matmul, arguments, {"out": out}, {"out": name})
 
     def _bias_gradient(self, name: str, dy: Tensor, options: dict[str, Any]) -> None:
-        """Comes with a product, which is kept narrow."""
+        """Comes with a GEMM, which is kept narrow."""
         dy, offsets = _aligned(dy), self._given["offsets"]
         a = dy[:, :8].T
         outputs = {"out": dy.new_zeros(len(offsets), len(a), dy.shape[1])}
@@ -257,11 +257,11 @@ class Composition:
     def _weight(self, w: Any, backward: bool = False) -> Any:
         if isinstance(w, QuantizedWeight):
             return w.backward if backward else w.forward
-        depth = -1 if backward else -2
+        k_axis = -1 if backward else -2
         if self._precision == "fp8_block":
-            return self._quantized(w, (-2, -1), depth)
+            return self._quantized(w, (-2, -1), k_axis)
         stored_by_columns = isinstance(w, Tensor) and w.stride(-2) < w.stride(-1)
-        return self._quantized(w, depth, -2 if stored_by_columns else -1)
+        return self._quantized(w, k_axis, -2 if stored_by_columns else -1)
 
     def _quantized(self, x: Any, axis: Any, contiguous: int, offsets: Any = None) -> Any:
         if self._precision is None or isinstance(x, Quantized):

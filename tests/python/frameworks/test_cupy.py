@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention, check_gradients, check_product
+from instride._reference import check_attention, check_gemm, check_gradients
 from support import frameworks
 from support.frameworks import ints, randn
 
@@ -104,7 +104,7 @@ def test_results_and_workspace_come_from_the_pool(fw):
 def test_negative_strides(fw):
     a, b = randn(40, 64), randn(64, 48)
     out = instride.matmul(fw.put(a)[::-1], fw.put(b)[::-1, ::-1])
-    check_product({"out": fw.get(out)}, instride.matmul, a.flip(0), b.flip(0, 1))
+    check_gemm({"out": fw.get(out)}, instride.matmul, a.flip(0), b.flip(0, 1))
 
 
 def test_a_stride_within_an_element_is_refused(fw):

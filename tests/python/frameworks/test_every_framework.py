@@ -10,8 +10,8 @@ import instride
 from instride._reference import (
     cache,
     check_attention,
+    check_gemm,
     check_gradients,
-    check_product,
     check_sparse,
     check_topk,
     formats,
@@ -191,10 +191,10 @@ def test_matmul(fw):
     a, weight, old = randn(40, 64), randn(48, 64), randn(40, 48, dtype=F32)
     out = instride.matmul(fw.put(a), fw.put(weight).T, out_dtype=fw.dtype(F32))
     assert fw.get(out).dtype == F32
-    check_product({"out": fw.get(out)}, instride.matmul, a, weight.T)
+    check_gemm({"out": fw.get(out)}, instride.matmul, a, weight.T)
     options = {"out": old, "alpha": 0.5, "beta": 2.0}
     out = instride.matmul(fw.put(a), fw.put(weight).T, **fw.put(options))
-    check_product({"out": fw.get(out)}, instride.matmul, a, weight.T, **options)
+    check_gemm({"out": fw.get(out)}, instride.matmul, a, weight.T, **options)
 
 
 def test_matmul_autograd(autograd):
@@ -203,8 +203,8 @@ def test_matmul_autograd(autograd):
 
     a, weight, dout = randn(40, 64), randn(48, 64), randn(40, 48)
     found = differentiate(autograd, linear, {"a": a, "weight": weight}, (dout,))
-    check_product({"out": found["da"]}, instride.matmul, dout, weight, alpha=0.5)
-    check_product({"out": found["dweight"]}, instride.matmul, dout.T, a, alpha=0.5)
+    check_gemm({"out": found["da"]}, instride.matmul, dout, weight, alpha=0.5)
+    check_gemm({"out": found["dweight"]}, instride.matmul, dout.T, a, alpha=0.5)
 
 
 def grouped_case():
@@ -215,11 +215,11 @@ def grouped_case():
 def test_grouped_matmul_in_both_forms(fw):
     tensors, dout, rows = grouped_case()
     out = instride.grouped_matmul(**fw.put(tensors | rows))
-    check_product({"out": fw.get(out)}, instride.grouped_matmul, **tensors, **rows)
+    check_gemm({"out": fw.get(out)}, instride.grouped_matmul, **tensors, **rows)
     a, dbias = tensors["a"], fw.put(garbage(tensors["bias"]))
     out = instride.grouped_matmul(fw.put(a).T, fw.put(dout), dbias=dbias, **fw.put(rows))
     results = dict(zip(("out", "dbias"), fw.get(fw.written(out, dbias)), strict=True))
-    check_product(results, instride.grouped_matmul, a.T, dout, **rows)
+    check_gemm(results, instride.grouped_matmul, a.T, dout, **rows)
 
 
 @pytest.mark.parametrize("names", [("a", "w", "bias"), ("bias",)], ids="-".join)
@@ -228,18 +228,18 @@ def test_grouped_matmul_autograd(autograd, names):
     a, w = tensors["a"], tensors["w"]
     inputs = {name: tensors.pop(name) for name in names}
     found = differentiate(autograd, instride.grouped_matmul, inputs, (dout,), **tensors, **rows)
-    check_product({"dbias": found["dbias"]}, instride.grouped_matmul, a.T, dout, **rows)
+    check_gemm({"dbias": found["dbias"]}, instride.grouped_matmul, a.T, dout, **rows)
     if "a" in names:
-        check_product({"out": found["da"]}, instride.grouped_matmul, dout, w.mT, OFFSETS)
-        check_product({"out": found["dw"]}, instride.grouped_matmul, a.T, dout, OFFSETS)
+        check_gemm({"out": found["da"]}, instride.grouped_matmul, dout, w.mT, OFFSETS)
+        check_gemm({"out": found["dw"]}, instride.grouped_matmul, a.T, dout, OFFSETS)
 
 
 def test_autograd_where_groups_divide_the_sum(autograd):
     a, w, dout = randn(64, 56), randn(56, 48), randn(3, 64, 48)
     inputs = {"a": a, "w": w}
     found = differentiate(autograd, instride.grouped_matmul, inputs, (dout,), offsets=OFFSETS)
-    check_product({"out": found["da"].T}, instride.grouped_matmul, w, dout.mT, OFFSETS)
-    check_product({"out": found["dw"]}, instride.grouped_matmul, a.T, dout, OFFSETS)
+    check_gemm({"out": found["da"].T}, instride.grouped_matmul, w, dout.mT, OFFSETS)
+    check_gemm({"out": found["dw"]}, instride.grouped_matmul, a.T, dout, OFFSETS)
 
 
 def coarse(*shape):
@@ -274,11 +274,11 @@ def test_mlp_and_its_backward(fw, routed):
     forward, backward, tensors, options, rows = mlp_case(routed)
     arguments, c, dout = fw.put(tensors | options), fw.put(randn(rows, 128)), randn(56, 64, seed=1)
     out, c = fw.written(forward(**arguments, c=c), c)
-    check_product(fw.get({"out": out, "c": c}), forward, **tensors, **options)
+    check_gemm(fw.get({"out": out, "c": c}), forward, **tensors, **options)
     given = fw.put({"d" + name: garbage(x) for name, x in list(tensors.items())[3:]})
     results = fw.written(backward(fw.put(dout), c=c, **arguments, **given), *given.values())
     found = {"d" + name: x for name, x in zip(tensors, fw.get(results), strict=True)}
-    check_product(found, backward, dout, c=fw.get(c), **tensors, **options)
+    check_gemm(found, backward, dout, c=fw.get(c), **tensors, **options)
 
 
 @each_mlp
@@ -292,18 +292,18 @@ def test_mlp_autograd(autograd, routed, format):
 
     dout = randn(56, 64, seed=1)
     found = differentiate(autograd, call, tensors, (dout,), **options)
-    check_product(found, backward, dout, c=None, **tensors, **options)
+    check_gemm(found, backward, dout, c=None, **tensors, **options)
 
 
 def test_glu_and_its_backward(fw):
     x, w1, w2, dout = randn(56, 64), coarse(3, 64, 128), coarse(3, 64, 64), randn(56, 64, seed=1)
     rows, c = {"offsets": OFFSETS, "probs": randn(56, dtype=F32)}, fw.put(randn(56, 128))
     out, c = fw.written(instride.grouped_glu(*fw.put((x, w1)), c=c, **fw.put(rows)), c)
-    check_product(fw.get({"out": out, "c": c}), instride.grouped_glu, x, w1, **rows)
+    check_gemm(fw.get({"out": out, "c": c}), instride.grouped_glu, x, w1, **rows)
     given = fw.put({"a": garbage(x), "dprobs": garbage(rows["probs"])})
     dc = instride.grouped_glu_backward(*fw.put((dout, w2)), c=c, **fw.put(rows), **given)
     found = dict(zip(("dc", *given), fw.get(fw.written(dc, *given.values())), strict=True))
-    check_product(found, instride.grouped_glu_backward, dout, w2, c=fw.get(c), **rows)
+    check_gemm(found, instride.grouped_glu_backward, dout, w2, c=fw.get(c), **rows)
 
 
 # Formats
@@ -331,9 +331,9 @@ def test_quantize_and_dequantize(fw, format):
 
 
 def check_scaled(fw, out, a, b, format=None):
-    short_sums = fw.on_gpu and format == "fp8_block"
-    options = {"input_type": torch.bfloat16, "short_sums": short_sums}
-    check_product({"out": out}, instride.matmul, a, b, **options)
+    fp8_accumulator = fw.on_gpu and format == "fp8_block"
+    options = {"input_type": torch.bfloat16, "fp8_accumulator": fp8_accumulator}
+    check_gemm({"out": out}, instride.matmul, a, b, **options)
 
 
 def test_quantised_factors(fw):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention, check_gradients, check_product
+from instride._reference import check_attention, check_gemm, check_gradients
 from support import frameworks
 from support.frameworks import ints, output_of, randn
 
@@ -93,7 +93,7 @@ def test_views_are_read_and_written_in_place(fw):
     a = buffer[:4, ::2]
     instride.matmul(a, b, out=buffer[4:, 8:32])
     after = fw.get(buffer)
-    check_product({"out": after[4:, 8:32]}, instride.matmul, before[:4, ::2], operands()[1])
+    check_gemm({"out": after[4:, 8:32]}, instride.matmul, before[:4, ::2], operands()[1])
     after[4:, 8:32] = before[4:, 8:32]
     assert torch.equal(after, before)
 
@@ -326,9 +326,9 @@ def linear(a, b):
 def test_to_static_breaks_its_graph_around_a_call(fw, paddle):
     a, b = leaves(fw, *operands())
     out = paddle.jit.to_static(linear, full_graph=False)(a, b)
-    check_product({"out": fw.get(out)}, instride.matmul, *operands())
+    check_gemm({"out": fw.get(out)}, instride.matmul, *operands())
     out.sum().backward()
-    check_product({"out": fw.get(a.grad)}, instride.matmul, torch.ones(8, 24), operands()[1].T)
+    check_gemm({"out": fw.get(a.grad)}, instride.matmul, torch.ones(8, 24), operands()[1].T)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import instride
 from instride._frameworks.torch import direct
-from instride._reference import check_product
+from instride._reference import check_gemm
 from support.harness import Operators, blank_like, same_bits
 from support.observers import record_operations
 
@@ -68,7 +68,7 @@ def judge(form, found, dout, t):
     t = {name: x.detach() if torch.is_tensor(x) else x for name, x in t.items()}
     if form in MLPS:
         results = {"d" + name: x for name, x in found.items()}
-        check_product(results, getattr(instride, form + "_backward"), dout, c=None, **t)
+        check_gemm(results, getattr(instride, form + "_backward"), dout, c=None, **t)
         return
     a, b = t["a"], t.get("b", t.get("w"))
     function, rest = instride.matmul, ()
@@ -77,12 +77,12 @@ def judge(form, found, dout, t):
     for name, x in found.items():
         if name == "bias":
             arguments = a.T, dout, *rest
-            check_product({"dbias": x}, function, *arguments, probs=t["probs"])
+            check_gemm({"dbias": x}, function, *arguments, probs=t["probs"])
             continue
         operands = (dout, b.mT) if name == "a" else (a.T, dout)
         if form == "weight_gradient" and name == "a":
             x, operands = x.T, (b, dout.mT)
-        check_product({"out": x}, function, *operands, *rest, alpha=t["alpha"])
+        check_gemm({"out": x}, function, *operands, *rest, alpha=t["alpha"])
 
 
 def formula(form, t):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_product
+from instride._reference import check_gemm
 from support.gemm import FORMS, GROUPED, TRANSPOSED, Call
 from support.harness import INF, NAN, embed, same_bits
 
@@ -104,7 +104,7 @@ def test_an_activation_with_row_stride_6208_gives_the_bits_of_the_compact_call(e
     padded, out = embed(a, pad=64), embed(a.new_full((m, n), NAN), pad=64)
     assert padded.stride(0) == 6208
     expected = instride.matmul(a, b, engine=engine.name)
-    check_product({"out": expected}, instride.matmul, a, b)
+    check_gemm({"out": expected}, instride.matmul, a, b)
     assert same_bits(instride.matmul(padded, b, engine=engine.name), expected)
     assert same_bits(instride.matmul(padded, b, out=out, engine=engine.name), expected)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_product, product
+from instride._reference import check_gemm, gemm_formula
 from support.harness import INF, NAN, embed
 from support.precision import EIGHT_BIT, MADE
 
@@ -145,16 +145,16 @@ class TestTheRangeOfFloat16:
     @pytest.mark.parametrize("routed", [False, True])
     def test_results_are_as_good_as_the_plain_formula(self, engine, routed, sizes):
         for results, function, given in self.run(*self.layer(engine, routed, sizes)):
-            plain = product(function, dtype=torch.float16, **given)
+            plain = gemm_formula(function, dtype=torch.float16, **given)
             assert all(plain[name].isfinite().all() for name in results)
-            check_product(results, function, **given)
+            check_gemm(results, function, **given)
 
     @cases
     @pytest.mark.parametrize("precision", ["mxfp8", "fp8_block"])
     def test_so_they_are_in_a_precision(self, engine, precision, sizes):
         calls = self.run(*self.layer(engine, True, sizes), precision=precision)
         for results, function, given in calls:
-            exact = product(function, dtype=torch.float64, **given)
+            exact = gemm_formula(function, dtype=torch.float64, **given)
             for name, x in results.items():
                 assert (x - exact[name]).norm() < 0.1 * exact[name].norm(), name
 

@@ -7,7 +7,7 @@ import torch
 
 import instride
 from frameworks.test_numpy import each_type, randn, to_torch
-from instride._reference import check_product
+from instride._reference import check_gemm
 
 M, H, N, G = 37, 24, 10, 3
 OFFSETS = np.array([5, 5, 33])
@@ -15,7 +15,7 @@ IDS = np.arange(2 * M, dtype=np.int32).reshape(M, 2) % 5 - 1
 
 
 def judge(results, function, *tensors, **options):
-    check_product(
+    check_gemm(
         {name: to_torch(x) for name, x in results.items()},
         function,
         *map(to_torch, tensors),

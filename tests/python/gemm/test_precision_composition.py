@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import instride
-from instride._reference import product
+from instride._reference import gemm_formula
 from support.gemm import FORMS, STRIDED, TRANSPOSED, optional_names
 from support.harness import blank_like, same_bits
 from support.precision import BACKWARD, EIGHT_BIT, MADE, ScaledCall
@@ -109,7 +109,7 @@ def test_results_differ_from_float64_by_the_noise_of_the_format(engine, form, pr
     """Independent noise adds in squares. A result has that of 2 operands, or of up to about 6."""
     call = ScaledCall(engine, form, [130, 70], 256, 128, without="all", precision=precision)
     arguments = {n: x.cpu() if torch.is_tensor(x) else x for n, x in call.arguments.items()}
-    exact = product(call.function, dtype=torch.float64, **arguments)
+    exact = gemm_formula(call.function, dtype=torch.float64, **arguments)
     for name, result in call.run()._asdict().items():
         error, truth = result.cpu() - exact[name], exact[name]
         assert 1.5 < (error.norm() / truth.norm() / NOISE[precision]) ** 2 < 7, name

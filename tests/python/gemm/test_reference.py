@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_product, product
+from instride._reference import check_gemm, gemm_formula
 
 G, H, I = 4, 24, 12  # noqa: E741
 OFFSETS = torch.tensor([20, 20, 45, 47])  # Group 1 is empty, and 3 of 50 rows have no group.
@@ -56,10 +56,10 @@ def test_moe_agrees_with_a_loop_over_tokens(options, activate):
     expected = dict(zip(names, torch.autograd.grad(out, leaves, dout), strict=True))
 
     arguments, options = (x, w1, w2, ids, weights), options | {"b1": b1, "b2": b2, "dtype": x.dtype}
-    forward = product(instride.moe, *arguments, **options)
+    forward = gemm_formula(instride.moe, *arguments, **options)
     torch.testing.assert_close(forward["out"], out, rtol=0, atol=1e-11)
     for c in (forward["c"], None):
-        gradients = product(instride.moe_backward, dout, *arguments, c, **options)
+        gradients = gemm_formula(instride.moe_backward, dout, *arguments, c, **options)
         torch.testing.assert_close(gradients, expected, rtol=0, atol=1e-10)
 
 
@@ -67,8 +67,10 @@ def test_both_forms_of_grouped_matmul_agree_with_slices():
     dout, x, w, _, bias, _, probs = inputs(torch.float64).values()
     options = {"probs": probs, "alpha": 2, "beta": 3, "dtype": x.dtype}
     offsets = torch.tensor([20, 20, 45, 47])
-    by_rows = product(instride.grouped_matmul, x, w, offsets, out=dout, bias=bias, **options)
-    k_grouped = product(instride.grouped_matmul, x.T, dout, offsets, out=w, dbias=bias, **options)
+    by_rows = gemm_formula(instride.grouped_matmul, x, w, offsets, out=dout, bias=bias, **options)
+    k_grouped = gemm_formula(
+        instride.grouped_matmul, x.T, dout, offsets, out=w, dbias=bias, **options
+    )
     for g, rows in enumerate([slice(20), slice(0), slice(20, 45), slice(45, 47)]):
         expected = 2 * x[rows] @ w[g] + 3 * dout[rows] + probs[rows, None] * bias[g]
         torch.testing.assert_close(by_rows["out"][rows], expected)
@@ -80,14 +82,16 @@ def test_both_forms_of_grouped_matmul_agree_with_slices():
 def test_the_rule_accepts_right_results_and_no_spoiled_ones(dtype):
     given = inputs(dtype) | {"offsets": OFFSETS, "limit": 3.0}
     dout = given.pop("dout")
-    c = product(instride.grouped_mlp, **given, dtype=dtype)["c"]
+    c = gemm_formula(instride.grouped_mlp, **given, dtype=dtype)["c"]
     backward = given | {"dout": dout, "c": c}
     for function, call in [
         (instride.grouped_mlp, given),
         (instride.grouped_mlp_backward, backward),
     ]:
-        right = {k: x.to(dtype) for k, x in product(function, **call, dtype=torch.float64).items()}
-        check_product(right, function, **call)
+        right = {
+            k: x.to(dtype) for k, x in gemm_formula(function, **call, dtype=torch.float64).items()
+        }
+        check_gemm(right, function, **call)
         for name, x in right.items():
             first = (0,) * x.dim()
             unused = (1 if len(x) == G else 49, *first[1:])
@@ -96,14 +100,14 @@ def test_the_rule_accepts_right_results_and_no_spoiled_ones(dtype):
                 spoiled = x.clone()
                 spoiled[at] += change
                 with pytest.raises(AssertionError, match=f"{name} has error"):
-                    check_product({name: spoiled}, function, **call)
+                    check_gemm({name: spoiled}, function, **call)
 
 
 def test_a_sum_that_cancels_may_keep_float32_noise_and_no_more():
     a, b = torch.tensor([[1.0, -1.0]]), torch.ones(2, 1)
-    check_product({"out": torch.tensor([[1e-7]])}, instride.matmul, a, b)
+    check_gemm({"out": torch.tensor([[1e-7]])}, instride.matmul, a, b)
     with pytest.raises(AssertionError, match="out has error"):
-        check_product({"out": torch.tensor([[1e-6]])}, instride.matmul, a, b)
+        check_gemm({"out": torch.tensor([[1e-6]])}, instride.matmul, a, b)
 
 
 def test_the_baseline_rounds_the_values_of_a_quantised_operand():
@@ -111,9 +115,9 @@ def test_the_baseline_rounds_the_values_of_a_quantised_operand():
     a, b = torch.randn(1, 300).bfloat16(), torch.randn(300, 1)
     b -= a.T * (a.float() @ b) / a.float().square().sum()  # The sum cancels.
     rounded = {"out": a.float() @ b.bfloat16().float()}
-    check_product(rounded, instride.matmul, a, b, input_type=a.dtype)
+    check_gemm(rounded, instride.matmul, a, b, input_type=a.dtype)
     with pytest.raises(AssertionError, match="out has error"):
-        check_product({"out": rounded["out"] + 0.3}, instride.matmul, a, b, input_type=a.dtype)
+        check_gemm({"out": rounded["out"] + 0.3}, instride.matmul, a, b, input_type=a.dtype)
 
 
 def with_13_bits(a, b):
@@ -137,8 +141,8 @@ def test_short_sums_admit_13_bits_in_a_block_and_no_missing_term(m, k, n):
     a, b = ((100 * torch.randn(s)).to(torch.float8_e4m3fn).double() / 128 for s in ((m, k), (k, n)))
     a, b = a.nan_to_num(), b.nan_to_num()
     out = sum(map(with_13_bits, a.split(128, 1), b.split(128))).float()
-    rule = {"input_type": torch.float16, "short_sums": True}
-    check_product({"out": out}, instride.matmul, a.float(), b.float(), **rule)
+    rule = {"input_type": torch.float16, "fp8_accumulator": True}
+    check_gemm({"out": out}, instride.matmul, a.float(), b.float(), **rule)
     with pytest.raises(AssertionError, match="out has error"):
         spoiled = {"out": out - (a[:, :1] @ b[:1]).float()}
-        check_product(spoiled, instride.matmul, a.float(), b.float(), **rule)
+        check_gemm(spoiled, instride.matmul, a.float(), b.float(), **rule)

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import instride
 from instride import distributed
-from instride._reference import check_attention, check_gradients, check_product
+from instride._reference import check_attention, check_gemm, check_gradients
 from instride.distributed import shard, unshard
 from instride.distributed._peers import Peers
 from support.ranks import World, on_every_rank
@@ -390,8 +390,8 @@ def test_moe_equals_that_with_all_the_experts(world, case):
             if "precision" not in options:
                 c = dout.new_empty(sum(counts) * choices, whole["w1"].size(2))
                 instride.moe(**whole, c=c, **options)
-                check_product({"out": ours.pop("out")}, instride.moe, **whole, **options)
-                check_product(ours, instride.moe_backward, dout, **whole, c=c, **options)
+                check_gemm({"out": ours.pop("out")}, instride.moe, **whole, **options)
+                check_gemm(ours, instride.moe_backward, dout, **whole, c=c, **options)
 
 
 @on_every_rank

@@ -11,7 +11,7 @@ import torch
 import instride
 from instride._frameworks.torch.direct import FRAMEWORK
 from instride._operation import pack
-from instride._reference import check_product, product
+from instride._reference import check_gemm, gemm_formula
 from support.harness import GUARD, NAN, embed, guards_hold, same_bits
 
 # Each form's function, inputs and outputs. The axes are m for rows or tokens, g for groups, h for
@@ -72,9 +72,9 @@ def judge_gemm(results, function, arguments, exactly=False, **rule):
         results = {name: x.cpu() for name, x in results.items()}
         arguments = {n: x.cpu() if torch.is_tensor(x) else x for n, x in arguments.items()}
     if not exactly:
-        check_product(results, function, **arguments, **rule)
+        check_gemm(results, function, **arguments, **rule)
         return
-    exact = product(function, dtype=torch.float64, **arguments)
+    exact = gemm_formula(function, dtype=torch.float64, **arguments)
     expected = {name: exact[name].to(x.dtype) for name, x in results.items()}
     torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
 

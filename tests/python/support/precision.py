@@ -229,10 +229,13 @@ class ScaledCall(Call):
         if arguments.get("precision"):
             return self._judge_by_composition(results, self._stand_ins | arguments)
         fit = [name for name in self.operands[:2] if name in self._quantized]
-        short_sums = sum(self._quantized[name].suits_fp8_cores for name in fit) == 2
+        fp8_accumulator = sum(self._quantized[name].suits_fp8_cores for name in fit) == 2
         on_device = sum(x.numel() for x in (*results.values(), *self._values.values())) > 1 << 20
         values = {n: x.to(self.engine.device) if on_device else x for n, x in self._values.items()}
-        rule = {"input_type": self.dtype, "short_sums": short_sums and self.engine.name == "sm90"}
+        rule = {
+            "input_type": self.dtype,
+            "fp8_accumulator": fp8_accumulator and self.engine.name == "sm90",
+        }
         if not on_device:
             results = {name: x.cpu() for name, x in results.items()}
             arguments = {n: x.cpu() if torch.is_tensor(x) else x for n, x in arguments.items()}
@@ -243,12 +246,12 @@ class ScaledCall(Call):
         expected = dict(composition.results)
         for step in composition.steps:
             judged = step.results
-            if step.short_sums and step.splits_depth:  # A caller's copies take another kernel.
+            if step.fp8_accumulator and step.divides_k:  # A caller's copies take another kernel.
                 judged = step.results_in(results)
                 del expected[step.names["out"]]
             if "dbias" in judged and "out" not in step.names:  # A stand-in, which may overflow.
                 judged = {"dbias": judged["dbias"]}
-            rule = {"input_type": self.dtype, "short_sums": step.short_sums}
+            rule = {"input_type": self.dtype, "fp8_accumulator": step.fp8_accumulator}
             judge_gemm(judged, step.function, step.values(), **rule)
         assert results.keys() <= composition.results.keys()
         for name in sorted(results.keys() & expected.keys()):

@@ -1,4 +1,4 @@
-"""The plain formulas of the product family, in any type, and the accuracy rule applied to them.
+"""The plain formulas of the GEMM family, in any type, and the accuracy rule applied to them.
 
 A call is given as for `explain`: the public function, then its arguments. Gradients come from
 PyTorch's autograd. They are taken at the given `c`, which is rounded, since an unrounded one can
@@ -25,12 +25,12 @@ from .rule import Error, Output, distance, judge, largest
 _LEAST_SPREADS = 5
 # FP8 tensor cores keep 13 bits of a block's running sum, so each of its 128 terms loses up to 2^-13
 # of that sum. The losses have random signs, and those of the blocks add up as the blocks' sums do.
-_SHORT_SUM_ERROR = math.sqrt(128) * 2**-13
+_FP8_ACCUMULATOR_ERROR = math.sqrt(128) * 2**-13
 _BY_GROUP = {"dw1", "dw2", "db1", "db2", "dbias"}
 _FACTORS = {"a", "b", "w", "x", "w1", "w2", "dout"}
 
 
-def product(
+def gemm_formula(
     function: Callable[..., Any], /, *args: Any, dtype: torch.dtype, **options: Any
 ) -> dict[str, Tensor]:
     """All that `function(*args, **options)` can write, by name, evaluated in `dtype`.
@@ -43,27 +43,27 @@ def product(
     return {name: x.masked_fill(call.faulty(name, x), math.nan) for name, x in results.items()}
 
 
-def check_product(
+def check_gemm(
     results: Mapping[str, Tensor],
     function: Callable[..., Any],
     /,
     *args: Any,
     slack: float = 1,
     input_type: torch.dtype | None = None,
-    short_sums: bool = False,
+    fp8_accumulator: bool = False,
     **options: Any,
 ) -> dict[str, Error]:
-    """Raises AssertionError unless `results`, any of those of `product`, meet the accuracy rule.
+    """Raises AssertionError unless `results`, any of `gemm_formula`'s, meet the accuracy rule.
 
     Rows of no group, empty groups and skipped entries must be exact, and what a bad offset governs
     must be NaN. Under `beta` or `accumulate` the arguments must hold the outputs' old values.
     `slack` multiplies the limits.
 
-    A quantised factor is given as its values in float32. The baseline rounds them to `input_type`,
-    which is the call's. `short_sums` is for a product that FP8 tensor cores have summed.
+    A quantised operand is given as its values in float32. The baseline rounds them to `input_type`,
+    which is the call's. `fp8_accumulator` is for a GEMM on FP8 tensor cores.
     """
     call = _Call(function, args, options, input_type)
-    sum_error = _SHORT_SUM_ERROR * short_sums
+    sum_error = _FP8_ACCUMULATOR_ERROR * fp8_accumulator
     exact, plain = call.evaluate(torch.float64), call.evaluate(call.dtype)
     if not results or not results.keys() <= exact.keys():
         raise ValueError(f"results has the keys {list(results)}; choose from {list(exact)}")
@@ -146,12 +146,12 @@ class _Call:
             self.given[name] = torch.tensor(self.given[name], dtype=torch.float32).item()
         first = next(iter(arguments.values()))
         self.dtype: torch.dtype = input_type or first.dtype
-        self.splits_depth = "w" in self.given and self.given["w"].dim() == 2
-        self.rows = Rows(self.given, first.shape[self.splits_depth], first.device)
+        self.divides_k = "w" in self.given and self.given["w"].dim() == 2
+        self.rows = Rows(self.given, first.shape[self.divides_k], first.device)
         self.probs_name = "expert_weights" if self.rows.routed else "probs"
         self.formula: Callable[[dict[str, Tensor]], dict[str, Tensor]] = {
             "matmul": self.matmul,
-            "grouped_matmul": self.weight_gradient if self.splits_depth else self.matmul,
+            "grouped_matmul": self.weight_gradient if self.divides_k else self.matmul,
             "grouped_glu": self.forward,
             "grouped_mlp": self.forward,
             "moe": self.forward,
@@ -167,14 +167,14 @@ class _Call:
             if isinstance(x, Tensor) and x.is_floating_point()
         }
         for name in sorted(inputs.keys() & _FACTORS):
-            if (x := self.given[name]).dtype != self.dtype:  # `rounding_spread` rounds a product.
+            if (x := self.given[name]).dtype != self.dtype:  # `rounding_spread` rounds a GEMM.
                 inputs[name] = inputs[name].where(x.to(self.dtype) == x, inputs[name] * 1)
         with torch.enable_grad(), torch.autocast(self.rows.group.device.type, enabled=False):
             return {name: x.detach() for name, x in self.formula(inputs).items()}
 
     def unused(self, name: str, result: Tensor) -> Tensor:
         """Where nothing adds to an output. Broadcasts to it."""
-        if name in _BY_GROUP or self.splits_depth:
+        if name in _BY_GROUP or self.divides_k:
             unused = self.rows.counts == 0
         elif name == "dexpert_weights":
             everywhere = result.new_ones(result.numel(), dtype=torch.bool)
@@ -188,7 +188,7 @@ class _Call:
     def faulty(self, name: str, result: Tensor) -> Tensor:
         """Where a bad offset makes an output NaN. Broadcasts to it."""
         rows = self.rows
-        first = rows.good_groups if name in _BY_GROUP or self.splits_depth else len(rows.token)
+        first = rows.good_groups if name in _BY_GROUP or self.divides_k else len(rows.token)
         faulty: Tensor = (torch.arange(len(result), device=result.device) >= first) & rows.faulty
         return faulty.view(len(faulty), *[1] * (result.dim() - 1))
 
