@@ -74,7 +74,8 @@ def main() -> int:
         rate = operations / times[-1] / 1e6
         print(f"  {name:<9}{times[-1]:10.0f} µs  {rate:6.3g} TFLOP/s  error {errors[-1]:.1e}")
     print(f"  instride runs at {times[1] / times[0]:.2f} times PyTorch's speed")
-    return 0 if errors[0] <= 2 * errors[1] + torch.finfo(dtype).eps else 1
+    one_rounding = torch.finfo(dtype).eps * exact.abs().max().item()
+    return 0 if errors[0] <= 2 * errors[1] + one_rounding else 1
 
 
 if __name__ == "__main__":
