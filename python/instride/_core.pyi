@@ -98,7 +98,8 @@ class Screen:
         probes: tuple[Callable[[], object], ...],
         # A module's variables, the name of one, and the very object that this usually is.
         flags: tuple[tuple[dict[str, Any], str, object], ...],
-        tensor_types: tuple[type, ...],
+        tensor_type: type,
+        parameter_type: type,
         holder_type: type,
         is_unusual: Callable[[Any], bool],
         is_tracking: Callable[[], bool],

@@ -4,7 +4,6 @@
 #include "invocation.hpp"
 #include "module.hpp"
 #include "quant/formats/list.hpp"
-#include "traced_shapes.hpp"
 
 namespace instride::python {
 namespace {

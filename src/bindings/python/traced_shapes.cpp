@@ -1,5 +1,5 @@
-#include "traced_shapes.hpp"
-
+// Evaluates the table's shapes for a tracer, whose sizes may be symbols.
+#include "module.hpp"
 #include "scalars.hpp"
 
 namespace instride::python {

@@ -43,7 +43,8 @@ _requires_grad: Any = Tensor.requires_grad
 _scan = Screen(
     WATCH_PROBES,
     WATCH_FLAGS,
-    tensor_types=(Tensor, Parameter),
+    tensor_type=Tensor,
+    parameter_type=Parameter,
     holder_type=Quantized,
     is_unusual=Tensor.is_neg,
     is_tracking=is_grad_enabled,
