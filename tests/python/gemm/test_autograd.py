@@ -244,6 +244,8 @@ def test_no_rows(engine, form):
     def without_rows(x):
         return x.narrow(x.shape.index(M), 0, 0) if torch.is_tensor(x) and M in x.shape else x
 
+    if "offsets" in rest:  # Offsets past the rows would give NaN.
+        rest["offsets"] = torch.zeros_like(rest["offsets"])
     inputs = leaves({name: without_rows(x) for name, x in inputs.items()})
     out = function(**inputs, **{name: without_rows(x) for name, x in rest.items()})
     for gradient, x in zip(gradients(engine, out, inputs), inputs.values(), strict=True):
