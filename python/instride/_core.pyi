@@ -110,8 +110,15 @@ class Screen:
 
 OPERATIONS: dict[str, Operation]
 
-# The elements and the bytes of the least unit of a line's data, and whether it has a tensor scale.
-FORMATS: dict[str, tuple[int, int, bool]]
+class _Format(TypedDict):
+    elements: int  # These two are of the least unit of a line's data.
+    bytes: int
+    has_tensor_scale: bool
+    can_quantize: bool
+    allows_squares: bool
+    allows_groups: bool
+
+FORMATS: dict[str, _Format]
 
 def build_info() -> _BuildInfo: ...
 def devices() -> list[_DeviceInfo]: ...

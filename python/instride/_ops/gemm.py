@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypeAlias
 
 from .._adapter import Holder, adapter_for
+from .._core import FORMATS
 from .._errors import Unsupported
 from .._operation import OPERATIONS, Flags, Names, Operation, Values, reorder, replaced
 from .binding import bound
@@ -372,12 +373,18 @@ _grouped = reorder(("a", "w", "layout", "offsets", "bias", "probs"), _GROUPED.te
 _pick_grouped = reorder(_GROUPED.inputs, ("a", "w", "bias", "probs", "offsets"))
 
 
+# The precisions. In a backward, the blocks of wgrad must be able to restart at each group.
+_MADE = {name: facts for name, facts in FORMATS.items() if facts["can_quantize"]}
+_TRAINED = tuple(name for name, facts in _MADE.items() if facts["allows_groups"])
+_FORWARD_ONLY = tuple(name for name in _MADE if name not in _TRAINED)
+_SQUARED = tuple(name for name, facts in _MADE.items() if facts["allows_squares"])
+
+
 def _for_gradients(options: Values) -> Values:
     precision = options[_PRECISION]
-    if precision is not None and (precision := precision.lower()) in ("mxfp4", "nvfp4"):
-        raise Unsupported(
-            f"precision is {precision}; a backward needs mxfp8, mxfp8_e5m2 or fp8_block"
-        )
+    if precision is not None and (precision := precision.lower()) in _FORWARD_ONLY:
+        needed = f"{', '.join(_TRAINED[:-1])} or {_TRAINED[-1]}"
+        raise Unsupported(f"precision is {precision}; a backward needs {needed}")
     return _override(0.0, None, precision, *options)
 
 
@@ -417,7 +424,7 @@ class _Matmul(Gemm):
         da = db = None
         if wants_a:
             (da,) = run(_DENSE, _dense(dout, b.T, plain_of(a)), options, (True,))
-        if wants_b and options[_PRECISION] != "fp8_block":
+        if wants_b and options[_PRECISION] not in _SQUARED:
             (db,) = run(_DENSE, _dense(a.T, dout, plain_of(b)), options, (True,))
         elif wants_b:
             # A dense GEMM would take dout for a weight, and give it square blocks.

@@ -42,8 +42,8 @@ class Quantized(Holder):
         data: The elements, in any one-byte type but bool. It has the values' shape, except that the
             blocked axis counts bytes.
         scales: One byte a block, or float32 for "fp8_block". GGUF's formats have none.
-        format, axis, scale_layout, offsets: As for `quantize`. `format` may also be GGUF's "q8_0",
-            "q4_0", "q4_k", "q5_k", "q6_k" or "iq4_nl".
+        format, axis, scale_layout, offsets: As for `quantize`. `format` may also be one of GGUF's
+            types, such as "q8_0" or "q4_k". docs/formats.md lists them.
         length: The elements along the blocked axis. The default is all that `data` holds.
         tensor_scale: One float32, which divides every value. For "nvfp4" alone.
         dtype: What `dequantize` gives by default, and a GEMM that has no plain operand. The
@@ -82,8 +82,8 @@ class Quantized(Holder):
         adapter = adapter_for(data, "data")
         format, word = to_format(format), _to_word(axis)
         if length is None:
-            elements, size, _ = FORMATS[format]
-            length = _line_size(data, word) // size * elements
+            facts = FORMATS[format]
+            length = _line_size(data, word) // facts["bytes"] * facts["elements"]
         buffers = data, scales, tensor_scale, offsets
         # Traced buffers are checked when the program reads them.
         if not adapter.is_tracing(*buffers):
@@ -215,7 +215,8 @@ def quantize_aligned(
         return quantize_aligned(
             x.swapaxes(-2, -1), format, _TRANSPOSED[axis], layout, False, offsets
         ).mT
-    adapter, (elements, size, _) = adapter_for(x, "w"), FORMATS[format]
+    adapter = adapter_for(x, "w")
+    elements, size = FORMATS[format]["elements"], FORMATS[format]["bytes"]
     length, shape = _line_size(x, axis), list(x.shape)
     shape[-2 if axis == "column" else -1] = (length + elements - 1) // elements * size
     data = None
@@ -302,7 +303,7 @@ class _Quantize(Rule):
     residuals = _QUANTIZE.outputs
 
     def made(self, tensors: Values, options: Values) -> Flags:
-        _, _, has_tensor_scale = FORMATS[options[_FORMAT]]
+        has_tensor_scale = FORMATS[options[_FORMAT]]["has_tensor_scale"]
         return tuple([name != "tensor_scale" or has_tensor_scale for name in _QUANTIZE.outputs])
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._adapter import Holder, adapter_for
+from .._core import FORMATS
 from .._errors import warn_of_old_copies
 from .._origins import UNRECORDED, Origin
 from .quant import Quantized, ScaleLayout, check_matrix, quantize, quantize_aligned, to_format
@@ -179,7 +180,7 @@ def quantize_weight(w: Any, format: str, *, scale_layout: ScaleLayout = "plain")
         )
 
     row, column = adapter.strides(w)[-2:]
-    if format == "fp8_block":
+    if FORMATS[format]["allows_squares"]:
         forward = quantize_aligned(w, format, "both", scale_layout, True)
         backward = quantize_aligned(w, format, "both", scale_layout, False)
     else:

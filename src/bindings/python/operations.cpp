@@ -80,9 +80,15 @@ nb::dict describe_formats() {
   nb::dict formats;
   for (const quant::FormatInfo& format : quant::kFormats) {
     const auto [elements, bytes] = format.block;
-    const int parts = quant::is_gguf(format.format) ? 1 : bytes;
-    formats[format.name] =
-        nb::make_tuple(elements / parts, bytes / parts, quant::has_tensor_scale(format.format));
+    const int parts = format.is_gguf ? 1 : bytes;
+    nb::dict facts;
+    facts["elements"] = elements / parts;
+    facts["bytes"] = bytes / parts;
+    facts["has_tensor_scale"] = format.has_tensor_scale;
+    facts["can_quantize"] = format.can_quantize;
+    facts["allows_squares"] = format.allows_squares;
+    facts["allows_groups"] = format.allows_groups;
+    formats[format.name] = facts;
   }
   return formats;
 }

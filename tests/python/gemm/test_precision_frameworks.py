@@ -33,7 +33,8 @@ from gemm.test_compile import layer_inputs, step
 from instride import Quantized, QuantizedWeight, Unsupported, quantize, quantize_weight
 from instride._frameworks.torch import traced
 from instride._operation import OPERATIONS, pack
-from quant.test_frameworks import SQUARES, buffers
+from instride._reference.formats import SQUARES
+from support.formats import buffers
 from support.harness import Operators, engines, same_bits
 from support.observers import record_operations
 

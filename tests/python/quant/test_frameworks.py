@@ -15,13 +15,13 @@ from frameworks.test_numpy import each_type, randn, to_torch
 from instride import Quantized, Unsupported, quantize
 from instride._frameworks.torch import direct, traced
 from instride._operation import pack
+from instride._reference.formats import SQUARES
+from support.formats import buffers
 from support.harness import Operators, engines, same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
 R, C = 131, 165
-SQUARES = (-2, -1)
-
 # Each way that the shapes of the buffers can follow from the arguments.
 FORMS = {
     "rows": {"format": "mxfp8"},
@@ -37,10 +37,6 @@ each_form = pytest.mark.parametrize("form", FORMS)
 
 def options_of(form, ints=torch.tensor):
     return {name: ints(x) if name == "offsets" else x for name, x in FORMS[form].items()}
-
-
-def buffers(q):
-    return tuple(x for x in (q.data, q.scales, q.tensor_scale) if x is not None)
 
 
 def rewrap(q, **changes):
@@ -299,7 +295,7 @@ class TestTracing:
             function(q.data, q.scales[:, :1])
 
 
-def codes(*shape):
+def zero_bytes(*shape):
     return torch.zeros(shape, dtype=torch.uint8)
 
 
@@ -319,18 +315,18 @@ BAD_CALLS = [
     (ValueError, r"x has shape \(64,\)", {"x": torch.zeros(64)}),
     (Unsupported, "format is q8_0.*not made", {"format": "q8_0"}),
     (ValueError, "engine is 'gpu'", {"engine": "gpu"}),
-    (TypeError, "out must be a Quantized, not Tensor", {"out": codes(4, 64)}),
+    (TypeError, "out must be a Quantized, not Tensor", {"out": zero_bytes(4, 64)}),
 ]
 BAD_WRAPS = [
     (TypeError, r"data must be a torch\.Tensor or .*, not bytes", {"data": b"0"}),
-    (TypeError, r"data has dtype torch\.int16; quantised data is", {"data": codes(4, 64).short()}),
-    (TypeError, "data has dtype bool", {"data": codes(4, 64).bool()}),
-    (ValueError, r"data has shape \(64,\)", {"data": codes(64)}),
-    (TypeError, r"scales must be a torch\.Tensor.*not numpy", {"scales": codes(4, 2).numpy()}),
+    (TypeError, r"data has dtype torch\.int16; quantised data is", {"data": zero_bytes(4, 64).short()}),
+    (TypeError, "data has dtype bool", {"data": zero_bytes(4, 64).bool()}),
+    (ValueError, r"data has shape \(64,\)", {"data": zero_bytes(64)}),
+    (TypeError, r"scales must be a torch\.Tensor.*not numpy", {"scales": zero_bytes(4, 2).numpy()}),
     (ValueError, "scales is missing", {"scales": None}),
-    (ValueError, r"scales has shape \(4, 3\).*\(4, 2\)", {"scales": codes(4, 3)}),
-    (ValueError, "511 bytes.*must have 512", {"scales": codes(511), "scale_layout": "packed"}),
-    (ValueError, "tensor_scale is missing", {"format": "nvfp4", "scales": codes(4, 8)}),
+    (ValueError, r"scales has shape \(4, 3\).*\(4, 2\)", {"scales": zero_bytes(4, 3)}),
+    (ValueError, "511 bytes.*must have 512", {"scales": zero_bytes(511), "scale_layout": "packed"}),
+    (ValueError, "tensor_scale is missing", {"format": "nvfp4", "scales": zero_bytes(4, 8)}),
     (ValueError, r"data has shape \(4, 64\).*length of 63 takes 63", {"length": 63}),
     (ValueError, "length is -1", {"length": -1}),
     (Unsupported, "elements in a line; the limit is", {"length": 2**70}),
@@ -353,7 +349,10 @@ class TestBadArguments:
     @pytest.mark.parametrize(("error", "pattern", "changes"), BAD_OPTIONS + BAD_WRAPS)
     def test_wrapping(self, error, pattern, changes):
         with pytest.raises(error, match=pattern):
-            Quantized(**{"data": codes(4, 64), "scales": codes(4, 2), "format": "mxfp8"} | changes)
+            Quantized(
+                **{"data": zero_bytes(4, 64), "scales": zero_bytes(4, 2), "format": "mxfp8"}
+                | changes
+            )
 
     @pytest.mark.parametrize(
         ("pattern", "changes"),
@@ -365,7 +364,7 @@ class TestBadArguments:
         ],
     )
     def test_an_out_that_does_not_match(self, pattern, changes):
-        out = Quantized(codes(4, 32), codes(4, 2), format="mxfp4")
+        out = Quantized(zero_bytes(4, 32), zero_bytes(4, 2), format="mxfp4")
         with pytest.raises(ValueError, match=pattern):
             quantize(**{"x": torch.ones(4, 64), "format": "mxfp4"} | changes, out=out)
         assert not out.data.any() and not out.scales.any()
@@ -376,7 +375,7 @@ class TestBadArguments:
             q.dequantize(torch.float16, out=out)
         assert not out.any()
 
-    def test_only_a_factor_may_be_quantised(self):
+    def test_only_an_operand_may_be_quantised(self):
         q = quantize(torch.ones(4, 32), "mxfp8")
         with pytest.raises(TypeError, match=r"x must be a torch\.Tensor.*not instride\.Quantized"):
             quantize(q, "mxfp8")

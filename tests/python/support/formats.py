@@ -50,6 +50,10 @@ def along(axis, lines):
     return lines.mT.contiguous() if axis == COLUMNS else lines
 
 
+def buffers(q):
+    return tuple(x for x in (q.data, q.scales, q.tensor_scale) if x is not None)
+
+
 def random_bytes(*shape):
     return torch.from_numpy(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
 
