@@ -319,7 +319,8 @@ BAD_CALLS = [
 ]
 BAD_WRAPS = [
     (TypeError, r"data must be a torch\.Tensor or .*, not bytes", {"data": b"0"}),
-    (TypeError, r"data has dtype torch\.int16; quantised data is", {"data": zero_bytes(4, 64).short()}),
+    (TypeError, r"data has dtype torch\.int16; quantised data is",
+     {"data": zero_bytes(4, 64).short()}),
     (TypeError, "data has dtype bool", {"data": zero_bytes(4, 64).bool()}),
     (ValueError, r"data has shape \(64,\)", {"data": zero_bytes(64)}),
     (TypeError, r"scales must be a torch\.Tensor.*not numpy", {"scales": zero_bytes(4, 2).numpy()}),
