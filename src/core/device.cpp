@@ -52,6 +52,7 @@ Result<Cards> query_cards() {
     INSTRIDE_TRY(read(cudaDevAttrComputeCapabilityMinor, minor));
     INSTRIDE_TRY(read(cudaDevAttrMultiProcessorCount, card.sm_count));
     INSTRIDE_TRY(read(cudaDevAttrL2CacheSize, card.l2_bytes));
+    INSTRIDE_TRY(read(cudaDevAttrMaxSharedMemoryPerMultiprocessor, card.shared_bytes));
     card.index = index;
     card.compute_capability = 10 * major + minor;
   }

@@ -12,6 +12,7 @@ struct DeviceFacts {
   int compute_capability = 0;  ///< 90 for 9.0.
   int sm_count = 0;
   int l2_bytes = 0;
+  int shared_bytes = 0;  ///< Of an SM. Each block takes 1 KB of it beside its own.
 };
 
 /// For a GPU engine `device` is already the current device.

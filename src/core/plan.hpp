@@ -34,19 +34,6 @@ Status check_served(const Description& description) {
   return Operation::choose(*site, description, nullptr, nullptr).status();
 }
 
-/// The base of an operation that has no table of kernels yet.
-template <class Row>
-struct OneAlgorithm {
-  struct Kernels {
-    const Row* row = nullptr;
-    operator const Row&() const { return *row; }
-  };
-  template <class... Any>
-  static Kernels choose_kernels(const Row& row, const Any&... /*any*/) {
-    return {&row};
-  }
-};
-
 /// All that `explain` does, and the first half of `run`, so that the two cannot disagree. It ends
 /// in `finish(arguments, engine, kernels, call, site, workspace bytes)`.
 template <class Operation, class Description, class Finish, class... Tensors>

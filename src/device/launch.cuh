@@ -20,6 +20,7 @@ struct Grid {
   /// results.
   bool overlap_previous = false;
   int cluster = 1;  ///< Hopper and later: the blocks along x that run together.
+  int most_shared_bytes = shared_bytes;  ///< Of any launch of this kernel on this device.
 };
 
 namespace detail {
@@ -49,7 +50,6 @@ Status with_element_type(DType dtype, Function function) {
   return left_out();
 }
 
-/// `grid.shared_bytes` is the same on every launch of one kernel.
 template <auto Kernel, class Params>
 Status launch_kernel(const Grid& grid, const Params& params, const Launch& launch) {
   // For each device, the context in which the kernel was last set up, and in bit 0 whether it can
@@ -62,7 +62,7 @@ Status launch_kernel(const Grid& grid, const Params& params, const Launch& launc
     INSTRIDE_TRY(cuda_status(cudaFuncGetAttributes(&built, Kernel), "load a kernel"));
     INSTRIDE_TRY(
         cuda_status(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         grid.shared_bytes),
+                                         grid.most_shared_bytes),
                     "reserve shared memory"));
     // Code built for Ampere has no means to wait, also when it runs on a later GPU.
     last = state = 2 * (launch.context_id + 1) + (built.ptxVersion >= 90 ? 1 : 0);

@@ -5,25 +5,29 @@
 
 namespace instride::device {
 
+/// Adds a 16 x 16 by 16 x 8 product to the four accumulators at `d`.
+template <class T>
+INSTRIDE_DEVICE void mma_16x8(float* d, const std::uint32_t (&a)[4], std::uint32_t b0,
+                              std::uint32_t b1) {
+#define INSTRIDE_MMA(types)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32" types                          \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kIsBFloat16<T>) {
+    INSTRIDE_MMA(".bf16.bf16");
+  } else {
+    INSTRIDE_MMA(".f16.f16");
+  }
+#undef INSTRIDE_MMA
+}
+
 /// Adds a 16 x 16 by 16 x 16 product to the columns of `d` from 16 * `block`.
 template <class T, int N>
 INSTRIDE_DEVICE void mma_16x16(Accumulator<N>& d, int block, const std::uint32_t (&a)[4],
                                const std::uint32_t (&b)[4]) {
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    float* c = d.values + 8 * block + 4 * side;
-#define INSTRIDE_MMA(types)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32" types                          \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * side]), "r"(b[2 * side + 1]))
-    if constexpr (kIsBFloat16<T>) {
-      INSTRIDE_MMA(".bf16.bf16");
-    } else {
-      INSTRIDE_MMA(".f16.f16");
-    }
-#undef INSTRIDE_MMA
-  }
+  mma_16x8<T>(d.values + 8 * block, a, b[0], b[1]);
+  mma_16x8<T>(d.values + 8 * block + 4, a, b[2], b[3]);
 }
 
 /// d += a * transpose(b), for the rows of `a` from `first_row`. The tile of an operand that is

@@ -1,4 +1,4 @@
-// Hopper's synchronisation: mbarriers, pipelines, ping-pong and warp specialisation.
+// Synchronisation: mbarriers and pipelines, and Hopper's clusters and warp specialisation.
 #pragma once
 
 #include "device/tile.cuh"
@@ -148,6 +148,9 @@ class Barrier {
   };
 
   INSTRIDE_DEVICE bool try_wait(int parity) const {
+#if __CUDA_ARCH__ < 900
+    return is_complete(parity);
+#else
     std::uint32_t done;
     asm volatile(
         "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
@@ -156,6 +159,7 @@ class Barrier {
         : "r"(address()), "r"(parity)
         : "memory");
     return done != 0;
+#endif
   }
 
   std::uint64_t state_;
@@ -254,6 +258,12 @@ class Pipeline {
   }
 
   INSTRIDE_DEVICE void commit(PipelineState<Stages> state) { full_[state.stage()].arrive(); }
+  /// A whole warp makes 33 arrivals: for each thread's `cp.async` copies, and for ordinary stores.
+  INSTRIDE_DEVICE void commit_copies_and_stores(PipelineState<Stages> state) {
+    full_[state.stage()].arrive_after_copies();
+    __syncwarp();
+    if (lane_index() == 0) commit(state);
+  }
   INSTRIDE_DEVICE void warp_commit(PipelineState<Stages> state) {
     full_[state.stage()].warp_arrive();
   }
@@ -287,6 +297,10 @@ class Pipeline {
 template <int Threads>
 INSTRIDE_DEVICE void named_sync(int which = 0) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + which), "n"(Threads) : "memory");
+}
+
+INSTRIDE_DEVICE void named_sync(int which, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + which), "r"(threads) : "memory");
 }
 
 /// Warpgroups that use the tensor cores in rotation, so that one's GEMMs run under the others'
