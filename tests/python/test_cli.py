@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import instride
-from instride import _core, _reference
+from instride import _core
 from instride._bench import attention as family
 from instride._bench import (
     attention_inputs,
@@ -32,6 +32,7 @@ from instride._bench import (
 )
 from instride._bench.attention_inputs import Inputs, Shape
 from instride._cli import main
+from support import reference
 
 SMALL = {
     "dense": Shape("causal", heads=4, kv_heads=2, d=16, causal=True, batch=2, seq=200),
@@ -274,7 +275,7 @@ def test_list_names_the_built_in_workloads(capsys):
 @pytest.mark.parametrize("shape", SMALL.values(), ids=SMALL)
 def test_operations_count_the_pairs_that_the_mask_keeps(shape):
     x = Inputs.random(shape, torch.device("cpu"), torch.float32)
-    _, lse = _reference.attention(
+    _, lse = reference.attention(
         x.q, x.k, x.v, dtype=torch.float64, scale=0, cu_seqlens_q=x.cu_seqlens, **shape.mask
     )
     pairs = round(lse.exp().sum().item())

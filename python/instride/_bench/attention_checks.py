@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .._reference import check_attention, check_gradients
+from .._reference import blocks, checks
 from .attention_inputs import Inputs
 from .harness import Check, check_whole
 from .timing import Call
@@ -31,8 +31,8 @@ def check_forward(x: Inputs, out: Tensor, slack: float) -> float:
         keys = slice(queries.stop if x.shape.causal else None)
         o, q, k, v = o[:, queries], q[:, queries], k[:, keys], v[:, keys]
         with sample.located(first):
-            errors = check_attention(o, None, q, k, v, slack=slack, **x.shape.mask)
-        largest = max(largest, errors.out.largest)
+            (error,) = checks.check_forward(blocks.Call(q, k, v, **x.shape.mask), o, None, slack)
+        largest = max(largest, error.largest)
     return largest
 
 
@@ -45,8 +45,8 @@ def check_backward(x: Inputs, gradients: tuple[Tensor, Tensor, Tensor], slack: f
         dq, dout, q = sample.of_queries(gradients[0], x.dout, x.q)
         dk, dv, k, v = sample.of_keys(*gradients[1:], x.k, x.v)
         with sample.located(0):
-            named = {"q": dq, "k": dk, "v": dv}
-            errors = check_gradients(named, dout, q, k, v, slack=slack, **x.shape.mask)
+            call = blocks.Call(q, k, v, **x.shape.mask)
+            errors = checks.check_backward(call, {"q": dq, "k": dk, "v": dv}, dout, slack=slack)
         largest = max(largest, *(error.largest for error in errors.values()))
         scores += q.shape[1] * q.shape[2] * k.shape[1]
         if scores >= _ENOUGH_SCORES[q.device.type]:

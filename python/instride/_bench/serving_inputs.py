@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._reference import cache, check_attention
+from .._reference import blocks, cache, checks
 from . import attention_inputs
 from .harness import Settings, check_whole
 
@@ -140,10 +140,9 @@ class Batch:
             rows = slice(end - min(len(one.q), _SAMPLED_ROWS), end)
             o, q = (x[None, rows].narrow(2, kv_head * group, group) for x in (out, self.q))
             k, v = (x[None].narrow(2, kv_head, 1) for x in (one.k, one.v))
-            errors = check_attention(
-                o, None, q, k, v, causal=True, k_scale=self.scale, v_scale=self.scale, slack=slack
-            )
-            largest = max(largest, errors.out.largest)
+            call = blocks.Call(q, k, v, causal=True, k_scale=self.scale, v_scale=self.scale)
+            (error,) = checks.check_forward(call, o, None, slack)
+            largest = max(largest, error.largest)
         return largest
 
     def last_rows(self, x: Tensor) -> Tensor:

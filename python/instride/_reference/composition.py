@@ -4,8 +4,6 @@ A formula for the whole call would make a poor judge, since a last bit of an int
 its quantised value by a whole step. Each GEMM here is judged by itself, at its own operands.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -73,11 +71,11 @@ class Composition:
         self._row_type = dtype  # Of `out` and `dx`, or of the rows that `moe` adds up to them.
         self.steps: list[Step] = []
         self.results: dict[str, Tensor] = {}
-        name = function.__name__
+        self._compose(function.__name__)
+
+    def _compose(self, name: str) -> None:
         if name.endswith("matmul"):
             self._matmul()
-        elif name.startswith("moe"):
-            self._routed(self._backward if name.endswith("backward") else self._forward)
         elif name.endswith("backward"):
             self._backward()
         else:
@@ -90,12 +88,8 @@ class Composition:
             out = self._output("out", given["a"].shape[0], given["b"].shape[1])
             operands = {"a": self._rows(given["a"]), "b": self._weight(given["b"])}
             self._run(matmul, operands | options, {"out": out}, {"out": "out"})
-        elif len(given["w"].shape) == 3:
-            self._times("out", given["a"], self._weight(given["w"]), options)
         else:
-            self._gradient("out", given["a"].mT, given["w"], self._chosen("alpha", "beta"))
-            if "dbias" in given:
-                self._bias_gradient("dbias", given["w"], self._chosen("beta", "probs"))
+            self._times("out", given["a"], self._weight(given["w"]), options)
 
     def _forward(self) -> None:
         given = self._given
@@ -127,7 +121,7 @@ class Composition:
         if "probs" in given and "b2" in given:  # Only a 16-bit dout may meet b2.
             self.results["dprobs"] = dprobs = torch.empty_like(given["probs"])
             again = arguments | self._chosen("b2", "precision", "engine")
-            again["dout"] = _aligned(dout)
+            again["dout"] = aligned(dout)
             grouped_glu_backward(**again, dprobs=dprobs)
         if "x" not in given:
             return
@@ -138,42 +132,6 @@ class Composition:
             self._scaled_gradient(arguments, dout, beta)
         else:
             self._gradient("dw2", a, dout, beta)
-        if "db1" in given:
-            self._bias_gradient("db1", dc, beta)
-        if "db2" in given:
-            self._bias_gradient("db2", dout, beta | self._chosen("probs"))
-
-    def _routed(self, grouped: Callable[[], None]) -> None:
-        given = self._given
-        ids = given["expert_ids"]
-        rows = Rows(given, len(ids), ids.device)
-        given |= {name: given[name][rows.token] for name in given.keys() & {"x", "dout"}}
-        given["offsets"] = rows.counts.cumsum(0)
-        if "c" in given:
-            given["c"] = given["c"][: len(rows.token)]
-        if "expert_weights" in given:
-            given["probs"] = given["expert_weights"].flatten()[rows.entry]
-        for name in given.keys() & {"expert_ids", "out", "dx"}:
-            del given[name]
-        if self._short_range or given["engine"] == "cpu":
-            self._row_type = torch.float32
-        grouped()
-
-        def by_entry(x: Tensor) -> Tensor:
-            entries = x.new_zeros(ids.numel(), *x.shape[1:]).index_copy(0, rows.entry, x)
-            return entries.view(*ids.shape, *x.shape[1:])
-
-        if "dprobs" in self.results:
-            self.results["dexpert_weights"] = by_entry(self.results.pop("dprobs"))
-        for name in self.results.keys() & {"out", "dx"}:
-            # Each engine adds in the order of the choices, the CPU's in float64.
-            wide = torch.float64 if given["engine"] == "cpu" else torch.float32
-            choices = by_entry(self.results[name]).to(wide)
-            total = sum(choices.unbind(1), torch.zeros_like(choices.sum(1)))
-            self.results[name] = total.to(self._dtype)
-        for step in self.steps:
-            for own in [own for own, name in step.names.items() if not name.startswith("dw")]:
-                del step.names[own]
 
     def _times(self, name: str, a: Any, w: Any, options: dict[str, Any]) -> None:
         out = self._output(name, a.shape[0], w.shape[-1], dtype=self._row_type)
@@ -226,15 +184,6 @@ class Composition:
         arguments = {"a": a.mT, "w": w, "offsets": offsets} | options
         self._run(grouped_matmul, arguments, {"out": out}, {"out": name})
 
-    def _bias_gradient(self, name: str, dy: Tensor, options: dict[str, Any]) -> None:
-        """Comes with a GEMM, which is kept narrow."""
-        dy, offsets = _aligned(dy), self._given["offsets"]
-        a = dy[:, :8].T
-        outputs = {"out": dy.new_zeros(len(offsets), len(a), dy.shape[1])}
-        outputs["dbias"] = self._given[name].clone()
-        arguments = {"a": a, "w": dy, "offsets": offsets} | options
-        self._run(grouped_matmul, arguments, outputs, {"dbias": name})
-
     def _run(
         self,
         function: Callable[..., Any],
@@ -267,7 +216,7 @@ class Composition:
         if self._precision is None or isinstance(x, Quantized):
             return x
         q = quantize(x, self._precision, axis=axis, offsets=offsets, engine=self._given["engine"])
-        q.data = _aligned(q.data) if contiguous == -1 else _aligned(q.data.mT).mT
+        q.data = aligned(q.data) if contiguous == -1 else aligned(q.data.mT).mT
         return q
 
     def _glu_options(self, *more: str) -> dict[str, Any]:
@@ -290,5 +239,5 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     return torch.empty(*shape[:-1], stride, dtype=dtype, device=device)[..., : shape[-1]]
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     return _empty(x.shape, x.dtype, x.device).copy_(x)

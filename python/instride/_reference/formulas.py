@@ -1,36 +1,12 @@
 """The plain formulas of attention and of its gradients, in any precision."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .blocks import Block, Call
-
-
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, dtype: torch.dtype, **options: Any
-) -> tuple[Tensor, Tensor]:
-    """Returns (out, lse), both in `dtype`, for the options of `instride.attention`."""
-    return forward(Call(q, k, v, **options), Precision(dtype))
-
-
-def attention_backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    dtype: torch.dtype,
-    dlse: Tensor | None = None,
-    **options: Any,
-) -> dict[str, Tensor]:
-    """The gradients of "q", "k" and "v", and of any "sinks" and additive "bias", in `dtype`."""
-    return backward(Call(q, k, v, **options), Precision(dtype), dout, dlse)
 
 
 @dataclass(frozen=True)

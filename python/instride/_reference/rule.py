@@ -4,8 +4,6 @@ Against float64, an output's largest error may be twice that of the plain formul
 input type (the baseline), plus one rounding of the largest output. A gradient's may be three times.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

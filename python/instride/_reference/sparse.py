@@ -3,8 +3,6 @@
 A formula takes a run of rows, and the arguments of the public function by name.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import Any

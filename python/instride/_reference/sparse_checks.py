@@ -1,7 +1,5 @@
 """Applies the accuracy rule to the sparse family."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

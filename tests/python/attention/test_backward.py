@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_gradients
 from support.harness import INF, NAN, Operators, blank_like, embed, same_bits, surroundings_hold
+from support.reference import check_gradients
 
 both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 both_aligns = pytest.mark.parametrize("align", ["bottom_right", "top_left"])

@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import instride
-from instride._reference import check_gradients
 from support.harness import Operators, same_bits
 from support.observers import deterministic_algorithms, record_option
+from support.reference import check_gradients
 
 
 def leaves(*tensors):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_gradients
 from support.harness import NAN, Deterministic, blank_like, embed
+from support.reference import check_gradients
 
 large = pytest.mark.usefixtures("gives_memory_back")
 may_fall_back = pytest.mark.filterwarnings("ignore::instride.LayoutWarning")

@@ -12,9 +12,9 @@ import torch
 from torch.utils._pytree import tree_map
 
 import instride
-from instride._reference import check_attention, check_gradients
 from support.gemm import Call
 from support.harness import Engine
+from support.reference import check_attention, check_gradients
 
 # The thread count and the instruction set are fixed for a process, so each needs its own.
 ATTEND = """

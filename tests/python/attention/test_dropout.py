@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import instride
-from instride._reference import keep_mask
+from support.dropout import keep_mask
 from support.harness import same_bits
 from support.observers import capture
 

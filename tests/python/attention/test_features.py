@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention
 from support.harness import INF, NAN, embed, lse_shape, same_bits, surroundings_hold
+from support.reference import check_attention
 
 both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 both_aligns = pytest.mark.parametrize("align", ["bottom_right", "top_left"])

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention
 from support.harness import INF, NAN, same_bits
+from support.reference import check_attention
 
 
 def test_empty_sequences_between_single_queries(engine):

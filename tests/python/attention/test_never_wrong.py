@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import instride
-from instride._reference import attention_backward
 from support import observers
 from support.harness import (
     GUARD,
@@ -20,6 +19,7 @@ from support.harness import (
     same_bits,
 )
 from support.observers import INT32_MAX, guarded
+from support.reference import attention_backward
 from support.serving import NAN_CODE, served
 
 LEAST = torch.finfo(torch.bfloat16).min

@@ -7,8 +7,8 @@ sees its ends. The reference runs on the CPU, where the sanitizer does not slow 
 import pytest
 import torch
 
-from instride._reference import check_attention
 from support.harness import NAN, embed
+from support.reference import check_attention
 
 pytestmark = pytest.mark.small
 

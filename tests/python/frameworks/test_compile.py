@@ -8,9 +8,9 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 import instride
-from instride._frameworks.torch import traced
 from instride._operation import pack
 from support.harness import Engine, blank_like, engines, same_bits
+from support.operators import operator_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
@@ -193,10 +193,10 @@ def test_opcheck(form):
     incoming = {"out": out, "lse": lse, "dout": e.randn(*out.shape), "dlse": torch.ones_like(lse)}
     wanted = (True, True, True, form == "dense", form == "dense")
     packed = pack(instride.attention_backward, arguments | incoming)
-    backward = traced.operator_arguments(*packed, wanted)
+    backward = operator_arguments(*packed, wanted)
     torch.library.opcheck(torch.ops.instride.attention_backward.default, backward)
 
-    shared = traced.operator_arguments(*pack(instride.attention, arguments))
+    shared = operator_arguments(*pack(instride.attention, arguments))
     is_real = [torch.is_tensor(x) and x.is_floating_point() for x in shared]
     leaves = [
         x.detach().requires_grad_() if real else x for x, real in zip(shared, is_real, strict=True)

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention, check_gemm, check_gradients
+from instride._reference import check_gemm
 from support import frameworks
 from support.frameworks import ints, randn
+from support.reference import check_attention, check_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::instride.LayoutWarning")
 

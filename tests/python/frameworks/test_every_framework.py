@@ -7,19 +7,16 @@ import pytest
 import torch
 
 import instride
-from instride._reference import (
-    cache,
-    check_attention,
-    check_gemm,
-    check_gradients,
-    check_sparse,
-    check_topk,
-    formats,
-    sparse,
-)
-from instride._reference.merge import check_merge, check_merge_gradients
+from instride._reference import check_gemm, check_sparse, check_topk, formats, sparse
+from instride._reference.merge import check_merge
 from support import frameworks
 from support.frameworks import from_numpy, ints, output_of, randn, to_numpy
+from support.reference import (
+    append_to_cache,
+    check_attention,
+    check_gradients,
+    check_merge_gradients,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::instride.LayoutWarning")
 
@@ -147,7 +144,7 @@ def test_append_to_pages_and_attend(fw, dtype):
     returned = instride.append_to_cache(*fw.put((k, v)), *given, **fw.put(batch))
     assert (returned is None) != fw.is_immutable
     written = returned or given
-    cache.append(k, v, *caches, **batch)
+    append_to_cache(k, v, *caches, **batch)
     for found, expected in zip(fw.get(written), caches, strict=True):
         assert torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
     out = instride.attention(fw.put(q), *written, causal=True, **fw.put(batch))

@@ -13,7 +13,7 @@ import torch
 
 import instride
 from instride._operation import OPERATIONS
-from instride._reference import check_attention, check_gradients
+from support.reference import check_attention, check_gradients
 
 TYPES = {np.float32: torch.float32, np.float16: torch.float16, ml_dtypes.bfloat16: torch.bfloat16}
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention, check_gemm, check_gradients
+from instride._reference import check_gemm
 from support import frameworks
 from support.frameworks import ints, output_of, randn
+from support.reference import check_attention, check_gradients
 
 F32 = torch.float32
 

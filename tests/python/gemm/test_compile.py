@@ -6,9 +6,9 @@ from torch._inductor.utils import run_and_get_code
 
 import instride
 from frameworks.test_compile import fresh_compiler  # noqa: F401
-from instride._frameworks.torch import traced
 from instride._operation import pack
 from support.harness import engines, same_bits
+from support.operators import operator_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
@@ -171,4 +171,4 @@ def test_opcheck(cpu, form):
         wanted = (True, True) if "x" in arguments else ()
     packed = pack(getattr(instride, form), arguments | {"offsets": offsets, "expert_ids": ids})
     operator = getattr(torch.ops.instride, form).default
-    torch.library.opcheck(operator, traced.operator_arguments(*packed, wanted))
+    torch.library.opcheck(operator, operator_arguments(*packed, wanted))

@@ -31,12 +31,12 @@ from gemm.test_autograd import (
 )
 from gemm.test_compile import layer_inputs, step
 from instride import Quantized, QuantizedWeight, Unsupported, quantize, quantize_weight
-from instride._frameworks.torch import traced
 from instride._operation import OPERATIONS, pack
 from instride._reference.formats import SQUARES
 from support.formats import buffers
 from support.harness import Operators, engines, same_bits
 from support.observers import record_operations
+from support.operators import operator_arguments
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*torch.jit.script", "ignore:dynamo_pgo", "ignore::instride.LayoutWarning"
@@ -469,6 +469,6 @@ class TestTracing:
         t |= {"dout": t["x"], "c": cpu.randn(M, 2 * N), "x": quantize(t["x"], "nvfp4")}
         t |= {"w1": quantize_weight(t["w1"].float(), "mxfp4"), "w2": quantize(t["w2"], "mxfp8")}
         t["a_copies"] = quantize(cpu.randn(M, N), "fp8_block"), None
-        arguments = traced.operator_arguments(*pack(getattr(instride, name), t | rest))
+        arguments = operator_arguments(*pack(getattr(instride, name), t | rest))
         operator = getattr(torch.ops.instride, name).default
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

@@ -17,10 +17,11 @@ from torch.utils.checkpoint import checkpoint
 
 import instride
 from instride import distributed
-from instride._reference import check_attention, check_gemm, check_gradients
+from instride._reference import check_gemm
 from instride.distributed import shard, unshard
 from instride.distributed._peers import Peers
 from support.ranks import World, on_every_rank
+from support.reference import check_attention, check_gradients
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CPU_WORLDS = [pytest.param((size, "gloo", "cpu"), id=f"{size}-gloo-cpu") for size in (2, 4)]

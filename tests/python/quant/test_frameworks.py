@@ -13,11 +13,12 @@ import instride
 from frameworks.test_compile import fresh_compiler  # noqa: F401
 from frameworks.test_numpy import each_type, randn, to_torch
 from instride import Quantized, Unsupported, quantize
-from instride._frameworks.torch import direct, traced
+from instride._frameworks.torch import direct
 from instride._operation import pack
 from instride._reference.formats import SQUARES
 from support.formats import buffers
 from support.harness import Operators, engines, same_bits
+from support.operators import operator_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
@@ -282,7 +283,7 @@ class TestTracing:
                 pack(Quantized.dequantize, {"self": quantize(**arguments).mT}),
             ),
         ):
-            flat = traced.operator_arguments(*packed)
+            flat = operator_arguments(*packed)
             torch.library.opcheck(operator.default, flat, test_utils="test_faketensor")
 
     def test_bad_buffers_are_refused_when_the_program_runs(self, cpu):

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import instride
-from instride._reference import cache, check_attention
+from instride._reference import cache
 from support.harness import same_bits
 from support.observers import INT32_MAX
+from support.reference import check_attention
 from support.serving import LAYOUTS, NAN_CODE, Append, on_host
 
 LENGTHS = [(1, 77), (40, 100), (0, 9), (5, 5), (17, 33)]

@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_map
 import instride
 from frameworks.test_compile import fresh_compiler  # noqa: F401
 from instride import Unsupported
-from instride._frameworks.torch import traced
 from instride._operation import OPERATIONS, pack
 from support.harness import Operators, engines, same_bits
 from support.observers import deterministic_algorithms, record_option
+from support.operators import operator_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
@@ -294,7 +294,7 @@ class TestTracing:
             "merge_attention": {name: x.detach().requires_grad_() for name, x in inputs.items()},
             "merge_attention_backward": inputs | {"out": out, "lse": lse, "dout": out},
         }.items():
-            packed = traced.operator_arguments(*pack(getattr(instride, name), arguments))
+            packed = operator_arguments(*pack(getattr(instride, name), arguments))
             torch.library.opcheck(getattr(torch.ops.instride, name).default, packed)
 
 

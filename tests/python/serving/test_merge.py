@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention, check_gradients
 from support.harness import INF, NAN, blank_like, embed, guards_hold, same_bits
 from support.observers import guarded
+from support.reference import check_attention, check_gradients
 from support.serving import Merge, MergeBackward, on_host, parts
 
 directions = pytest.mark.parametrize("form", [Merge, MergeBackward], ids=["forward", "backward"])

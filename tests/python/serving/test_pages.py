@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import instride
-from instride import _reference
+from support import reference
 from support.harness import INF, Forward, embed, guards_hold, same_bits
 from support.observers import INT32_MAX, guarded
 from support.serving import ALIGNED, MIXES, UNALIGNED, Served, draw, served
@@ -83,7 +83,7 @@ def test_with_no_lengths_every_entry_is_used(engine, queries):
     out, lse = engine.run(
         q, k, v, page_table=engine.ints([[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]])
     )
-    _reference.check_attention(out, lse, q, k.view(2, 96, 2, 64), v.view(2, 96, 2, 64))
+    reference.check_attention(out, lse, q, k.view(2, 96, 2, 64), v.view(2, 96, 2, 64))
 
 
 @paths
@@ -168,5 +168,5 @@ def test_the_reference_finds_the_sequences_that_were_stored(cpu, packed):
     results = []
     for page_size in (None, 3):
         call = Served(cpu, sequences, page_size=page_size, packed=packed, gap=2, window=(30, 2))
-        results.append(_reference.attention(*call.qkv, dtype=torch.float64, **call.options))
+        results.append(reference.attention(*call.qkv, dtype=torch.float64, **call.options))
     torch.testing.assert_close(*results, rtol=0, atol=1e-12)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import instride
-from instride._reference import check_attention, check_gradients
 from support.harness import INF, NAN, same_bits
 from support.kernels import running
+from support.reference import attention_backward, check_attention, check_gradients
 from support.sparse import attention, many_rows, mixed_lengths, randint, slots
 
 sizes = pytest.mark.parametrize("d", [512, 576])
@@ -257,7 +257,7 @@ def test_over_all_keys_it_is_dense_attention(engine, d, causal):
     check_attention(out[None], lse.T[None], *dense, causal=causal)
     check_gradients({"q": dq[None]}, dout[None], *dense, causal=causal)
     exact, plain = (
-        instride._reference.attention_backward(dout[None], *dense, dtype=dtype, causal=causal)
+        attention_backward(dout[None], *dense, dtype=dtype, causal=causal)
         for dtype in (torch.float64, torch.bfloat16)
     )
     for x in (exact, plain):

@@ -13,10 +13,10 @@ import instride
 from frameworks.test_compile import compiles_once, fresh_compiler, step  # noqa: F401
 from frameworks.test_numpy import to_torch
 from instride import Quantized, Unsupported, quantize
-from instride._frameworks.torch import traced
 from instride._operation import OPERATIONS, pack
 from support.harness import NAN, Operators, blank_like, embed, engines, same_bits
 from support.observers import capture, deterministic_algorithms, record_option
+from support.operators import operator_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:dynamo_pgo")
 
@@ -367,7 +367,7 @@ class TestTracing:
     @each_function
     def test_opcheck(self, cpu, name):
         arguments = with_leaves(arguments_of(cpu, name), PRIMALS.get(name, ()))
-        packed = traced.operator_arguments(*pack(getattr(instride, name), arguments))
+        packed = operator_arguments(*pack(getattr(instride, name), arguments))
         checks = "test_schema", "test_faketensor", "test_autograd_registration"
         torch.library.opcheck(getattr(torch.ops.instride, name).default, packed, test_utils=checks)
 

@@ -17,7 +17,7 @@ import instride
 from instride import _core
 from instride._frameworks.torch.direct import FRAMEWORK
 from instride._operation import pack
-from instride._reference import check_attention, check_gradients
+from support.reference import check_attention, check_gradients
 
 NAN = math.nan
 INF = math.inf

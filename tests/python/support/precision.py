@@ -22,8 +22,8 @@ import torch
 import instride
 from instride._reference import formats as oracle
 from instride._reference import gguf
-from instride._reference.composition import Composition
 from instride._reference.formats import COLUMNS, ROWS, SQUARES
+from support.composition import FullComposition
 from support.formats import assert_same
 from support.gemm import Call, judge_gemm
 from support.harness import NAN, embed
@@ -242,7 +242,7 @@ class ScaledCall(Call):
         judge_gemm(results, self.function, arguments | values, self.whole, **rule)
 
     def _judge_by_composition(self, results, arguments):
-        composition = Composition(self.function, self.dtype, **arguments)
+        composition = FullComposition(self.function, self.dtype, **arguments)
         expected = dict(composition.results)
         for step in composition.steps:
             judged = step.results

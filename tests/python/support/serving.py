@@ -6,9 +6,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import instride
-from instride._reference import cache, check_attention
-from instride._reference.merge import check_merge, check_merge_gradients
+from instride._reference import cache
+from instride._reference.merge import check_merge
 from support.harness import INF, NAN, Forward, blank_like, embed, lse_shape, same_bits
+from support.reference import append_to_cache, check_attention, check_merge_gradients
 
 NAN_CODE = 0x7F
 # Options of `embed`. Sixteen elements are a multiple of 16 bytes in every type.
@@ -238,7 +239,7 @@ class Append:
         for name, buffer in zip(["k_cache", "v_cache"], buffers, strict=True):
             x = self.arguments[name]
             arguments[name] = buffer.as_strided(x.shape, x.stride(), x.storage_offset())
-        cache.append(**arguments)
+        append_to_cache(**arguments)
         return buffers
 
     def check(self, **changes):

@@ -8,7 +8,6 @@ from attention import test_random
 from gemm import test_precision_random
 from gemm import test_random as test_products_random
 from instride._reference.formats import COLUMNS, ROWS
-from instride._reference.sequences import Side
 from quant import test_random as test_quant_random
 from serving import test_random as test_serving_random
 from sparse import test_random as test_sparse_random
@@ -26,6 +25,7 @@ from support.harness import (
 )
 from support.observers import INT32_MAX, guarded_workspace
 from support.precision import format_of, gguf_values
+from support.sequences import Side
 from support.serving import NAN_CODE, Merge, MergeBackward, poison_of
 
 _MARGIN = 1 << 15  # Elements that are added to each guard band.

@@ -16,18 +16,11 @@ from ..._ops.parts import plain_of
 from ..._ops.weight import QuantizedWeight
 from ..._origins import UNRECORDED, Origin
 from . import direct
-from .arguments import to_arguments
 from .library import call
 from .private import with_real_tensors
 from .tensors import RULES, needs_gradient
 
 IMMUTABLE = False
-
-
-def operator_arguments(
-    operation: Operation, tensors: Values, options: Values, wanted: Flags = ()
-) -> Values:
-    return to_arguments(RULES[operation.name], tensors, options, wanted)
 
 
 def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = ()) -> Values:

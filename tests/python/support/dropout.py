@@ -1,4 +1,4 @@
-"""Which weights dropout keeps: src/attention/dropout.hpp, in integer tensors."""
+"""Which weights dropout keeps: src/attention/common/dropout.hpp, in integer tensors."""
 
 import struct
 from collections.abc import Sequence
