@@ -1,38 +1,22 @@
 #include "core/text.hpp"
 
 namespace instride {
+namespace {
+
+/// `names` are in the order of the enum, whose values never move.
+template <class Enum>
+const char* name_among(std::initializer_list<const char*> names, Enum value) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < names.size() ? names.begin()[index] : "unknown";
+}
+
+}  // namespace
 
 const char* name(DType dtype) {
-  switch (dtype) {
-    case DType::bfloat16:
-      return "bfloat16";
-    case DType::float16:
-      return "float16";
-    case DType::float32:
-      return "float32";
-    case DType::int32:
-      return "int32";
-    case DType::int64:
-      return "int64";
-    case DType::uint8:
-      return "uint8";
-    case DType::boolean:
-      return "bool";
-  }
-  return "unknown";
+  return name_among({"bfloat16", "float16", "float32", "int32", "int64", "bool", "uint8"}, dtype);
 }
 
-const char* name(Engine engine) {
-  switch (engine) {
-    case Engine::sm90:
-      return "sm90";
-    case Engine::sm80:
-      return "sm80";
-    case Engine::cpu:
-      return "cpu";
-  }
-  return "unknown";
-}
+const char* name(Engine engine) { return name_among({"sm90", "sm80", "cpu"}, engine); }
 
 void append(std::string& message, Device device) {
   const bool on_cpu = device.kind == Device::Kind::cpu;

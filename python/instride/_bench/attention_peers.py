@@ -32,7 +32,7 @@ def witness(x: Inputs) -> Call:
     """The peer that needs no plan for a new shape."""
     if x.q.device.type == "cpu":
         return _pytorch(x)
-    return _efficient(x) if x.shape.bias else _fa2(x)
+    return PEERS["efficient"](x) if x.shape.bias else _fa2(x)
 
 
 def _sdpa(x: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
@@ -69,14 +69,6 @@ def _pytorch(x: Inputs) -> Call:
         lambda: [run() for run in runs],
         output=lambda outs: torch.cat([_sequence_major(out).squeeze(0) for out in outs]),
     )
-
-
-def _cudnn(x: Inputs) -> Call:
-    return _sdpa_call(x, SDPBackend.CUDNN_ATTENTION)
-
-
-def _efficient(x: Inputs) -> Call:
-    return _sdpa_call(x, SDPBackend.EFFICIENT_ATTENTION)
 
 
 def _fa2(x: Inputs) -> Call:
@@ -128,8 +120,8 @@ def _first(outputs: Tensor | tuple[Tensor, ...]) -> Tensor:
 
 PEERS: dict[str, Callable[[Inputs], Call]] = {
     "pytorch": _pytorch,
-    "cudnn": _cudnn,
+    "cudnn": partial(_sdpa_call, backend=SDPBackend.CUDNN_ATTENTION),
     "fa2": _fa2,
     "fa3": _fa3,
-    "efficient": _efficient,
+    "efficient": partial(_sdpa_call, backend=SDPBackend.EFFICIENT_ATTENTION),
 }

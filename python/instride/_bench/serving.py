@@ -148,7 +148,7 @@ def _append_in(
     x["k_cache"], x["v_cache"] = caches
 
     def check(results: tuple[Tensor, Tensor], slack: float) -> float:
-        stored = cache.gather(*results, x["page_table"], x["seqlens_k"], varlen=True)[:2]
+        stored = cache.gather(*results, x["page_table"], list(values.keys), varlen=True)[:2]
         for name, found, wanted in zip("kv", stored, (values.k, values.v), strict=True):
             if not torch.equal(values.last_rows(found), values.last_rows(wanted)):
                 raise AssertionError(f"{name}_cache does not hold the new rows")

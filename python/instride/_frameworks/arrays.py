@@ -72,7 +72,8 @@ class ArrayAdapter(ABC):
     def watch(self, weight: Any) -> Origin:
         return Origin(weight)
 
-    def dtype_or_float32(self, dtype: Any) -> Any:
+    @staticmethod
+    def dtype_or_float32(dtype: Any) -> Any:
         return np.dtype(np.float32 if dtype is None else dtype)
 
     def strides(self, tensor: Any) -> tuple[int, ...]:

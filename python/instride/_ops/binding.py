@@ -57,10 +57,8 @@ def bound(
         operation = OPERATIONS[declared.__name__]
         parameters = inspect.signature(declared).parameters
         _check(operation, parameters, returns)
-        source, file = (
-            _source(operation, parameters, returns, convert),
-            f"<{operation.public_name}>",
-        )
+        source = _source(operation, parameters, returns, convert)
+        file = f"<{operation.public_name}>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         scope: dict[str, Any] = {}
         exec(compile(source, file, "exec"), globals(), scope)

@@ -181,10 +181,8 @@ def _run(
     return_attn_probs: bool,
     options: dict[str, Any],
 ) -> Any:
-    dropout_p, deterministic = (
-        scalar("dropout_p", dropout_p),
-        scalar("deterministic", deterministic),
-    )
+    dropout_p = scalar("dropout_p", dropout_p)
+    deterministic = scalar("deterministic", deterministic)
     if return_attn_probs and dropout_p:
         raise Unsupported(
             "return_attn_probs with dropout_p asks for the matrix of weights, which is never "

@@ -72,12 +72,9 @@ def flash_attn_with_kvcache(
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     _check_caches(q, k_cache, v_cache, cache_batch_idx, cache_leftpad, block_table)
     room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    appends = k is not None or v is not None
-    new = (
-        check_shape("k", k, batch, "new rows", k_cache.shape[2], q.shape[3]).shape[1]
-        if appends
-        else 0
-    )
+    new = 0
+    if k is not None or v is not None:
+        new = check_shape("k", k, batch, "new rows", k_cache.shape[2], q.shape[3]).shape[1]
     lengths = _lengths(cache_seqlens, q, new, room)
     is_rotary = rotary_cos is not None or rotary_sin is not None
     is_autocast = autocast_dtype(q) is not None

@@ -13,24 +13,14 @@ namespace {
 
 static_assert(INSTRIDE_MAX_RANK == Tensor::kMaxRank && INSTRIDE_MAX_OUTPUTS == calls::kMaxOutputs);
 
+constexpr instride_status to_c(Status::Code code) { return static_cast<instride_status>(code); }
+static_assert(to_c(Status::Code::invalid_value) == INSTRIDE_INVALID_VALUE &&
+              to_c(Status::Code::invalid_type) == INSTRIDE_INVALID_TYPE &&
+              to_c(Status::Code::unsupported) == INSTRIDE_UNSUPPORTED &&
+              to_c(Status::Code::device_error) == INSTRIDE_DEVICE_ERROR);
+
 thread_local std::string error_text, declined_text, kernels_text, declined_kernels_text;
 thread_local const char* last_error = "";
-
-instride_status to_c(Status::Code code) {
-  switch (code) {
-    case Status::Code::ok:
-      return INSTRIDE_OK;
-    case Status::Code::invalid_value:
-      return INSTRIDE_INVALID_VALUE;
-    case Status::Code::invalid_type:
-      return INSTRIDE_INVALID_TYPE;
-    case Status::Code::unsupported:
-      return INSTRIDE_UNSUPPORTED;
-    case Status::Code::device_error:
-      return INSTRIDE_DEVICE_ERROR;
-  }
-  return INSTRIDE_HOST_ERROR;
-}
 
 instride_status report(instride_status status, const char* message) noexcept {
   try {
@@ -83,34 +73,18 @@ class DefaultArithmetic {
   std::fenv_t callers_{};
 };
 
-/// A request that ends in `finish(call, work)`.
-template <class Finish>
-class Served final : public Request {
- public:
-  Served(const instride_plan& plan, std::span<const instride_argument> arguments, bool runs,
-         const Finish& finish)
-      : Request(plan, arguments, runs), finish_(finish) {}
-
-  void serve(calls::Call& call, calls::Work& work) override {
-    settle_outputs(call);
-    finish_(call, work);
-  }
-
- private:
-  const Finish& finish_;
-};
-
 template <class Finish>
 void serve(const instride_plan* plan, const instride_argument* arguments, std::size_t count,
            bool runs, const Finish& finish) {
-  Served request(required(plan, "plan"), list_of(arguments, count, "arguments"), runs, finish);
+  // A `std::function` keeps a reference without the heap.
+  Request request(required(plan, "plan"), list_of(arguments, count, "arguments"), runs,
+                  std::cref(finish));
   calls::Call call(plan->operation(), request);
   plan->operation().body(call);
 }
 
 void check_options(const instride_plan& plan) {
-  const auto unused = [](const calls::Call& /*call*/, const calls::Work& /*work*/) {};
-  Served request(plan, {}, false, unused);
+  Request request(plan, {}, false, nullptr);
   const calls::Call call(plan.operation(), request);
   call.options().check();
   if (const auto check = plan.operation().check_options) check(call);

@@ -38,8 +38,9 @@ std::string describe(const void* object, const char* attribute) {
 
 }  // namespace
 
-Request::Request(const instride_plan& plan, std::span<const instride_argument> arguments, bool runs)
-    : plan_(plan), operation_(plan.operation()), runs_(runs) {
+Request::Request(const instride_plan& plan, std::span<const instride_argument> arguments, bool runs,
+                 Finish finish)
+    : plan_(plan), operation_(plan.operation()), runs_(runs), finish_(std::move(finish)) {
   for (const instride_argument& argument : arguments) {
     if (argument.name == nullptr) {
       fail(invalid_value("argument ", &argument - arguments.data(), " has a null name"));
@@ -106,13 +107,14 @@ bool Request::bind_seed(std::string_view name, Value value) {
   return false;
 }
 
-void Request::settle_outputs(const calls::Call& call) const {
+void Request::serve(calls::Call& call, calls::Work& work) {
   for (int slot = 0; slot < operation_.output_count(); ++slot) {
     Tensor* tensor = call.pending(slot).tensor;
     if (tensor == nullptr) continue;
     if (runs_) fail(invalid_value(operation_.name, " needs the output ", call.name_of(slot)));
     *tensor = calls::row_major(*tensor);
   }
+  finish_(call, work);
 }
 
 std::optional<bool> Request::flag(Value value) const {

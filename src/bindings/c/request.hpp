@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bitset>
+#include <functional>
 
 #include "bindings/c/plan.hpp"
 #include "bindings/calls/call.hpp"
@@ -10,11 +11,14 @@ namespace instride::c {
 
 using calls::Value;
 
-/// Each function of the API gives it a `serve`.
-class Request : public calls::Caller {
+class Request final : public calls::Caller {
  public:
+  /// What a function of the API does with the call, once that has been read.
+  using Finish = std::function<void(const calls::Call&, calls::Work&)>;
+
   /// `runs` is false if the call only asks, and then needs neither outputs nor a seed.
-  Request(const instride_plan& plan, std::span<const instride_argument> arguments, bool runs);
+  Request(const instride_plan& plan, std::span<const instride_argument> arguments, bool runs,
+          Finish finish);
   Request(const Request&) = delete;
   Request& operator=(const Request&) = delete;
 
@@ -42,11 +46,8 @@ class Request : public calls::Caller {
   std::string type_of(Value value) const override;
   std::string repr_of(Value value) const override;
 
- protected:
-  ~Request() = default;
-
-  /// Makes the outputs that are not given row-major, or refuses them if the call runs.
-  void settle_outputs(const calls::Call& call) const;
+  /// First makes the outputs that are not given row-major, or refuses them if the call runs.
+  void serve(calls::Call& call, calls::Work& work) override;
 
  private:
   void bind(const instride_argument& argument);
@@ -57,6 +58,7 @@ class Request : public calls::Caller {
   const instride_plan& plan_;
   const calls::Operation& operation_;
   bool runs_;
+  Finish finish_;
   std::array<Value, calls::kMaxSlots> arguments_;
   std::bitset<calls::kMaxSlots> named_;
   std::array<calls::Pair, calls::kMaxOutputs> copies_;

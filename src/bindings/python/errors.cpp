@@ -29,11 +29,8 @@ void translate_failures() {
 }
 
 void raise_wrong_type(const char* name, const std::string& expected, nb::handle value) {
-  calls::fail({Status::Code::invalid_type,
-               std::string(name) + " must be " + expected + ", not " + name_of_type(value.type())});
+  calls::fail(invalid_type(name, " must be ", expected, ", not ", name_of_type(value.type())));
 }
-
-std::string repr_of(nb::handle value) { return nb::repr(value).c_str(); }
 
 std::string name_of_type(nb::handle type) {
   const std::string module = nb::str(nb::getattr(type, "__module__", nb::str("builtins"))).c_str();

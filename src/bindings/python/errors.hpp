@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include "bindings/calls/failure.hpp"
+#include "core/text.hpp"
 
 namespace instride::python {
 
@@ -14,8 +15,6 @@ void translate_failures();
 
 /// Raises a TypeError: "`name` must be `expected`, not (the type of `value`)".
 [[noreturn]] void raise_wrong_type(const char* name, const std::string& expected, nb::handle value);
-
-std::string repr_of(nb::handle value);
 
 /// With its module, unless it is built in.
 std::string name_of_type(nb::handle type);

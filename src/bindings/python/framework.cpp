@@ -80,11 +80,10 @@ Tensor FrameworkCall::view(nb::handle object, const char* name, Access access, E
     source = framework_.exchange != nullptr ? exchanged(object) : exported(object, name, access);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_BufferError) && !error.matches(PyExc_RuntimeError)) throw;
-    calls::fail(
-        {Status::Code::invalid_type,
-         std::string(name) + " (dtype " + attribute_text(object, "dtype") + ", device " +
-             attribute_text(object, "device") +
-             ") is not a strided tensor in memory that DLPack can share: " + first_line(error)});
+    calls::fail(invalid_type(
+        name, " (dtype ", attribute_text(object, "dtype"), ", device ",
+        attribute_text(object, "device"),
+        ") is not a strided tensor in memory that DLPack can share: ", first_line(error)));
   }
   // The plan refuses null data if it would read or write it.
   if (views_freed_storage(object, source)) source.data = nullptr;
@@ -120,13 +119,11 @@ dlpack::Tensor FrameworkCall::exported(nb::handle object, const char* name, Acce
         PyCapsule_GetPointer(capsule, dlpack::kVersionedCapsule));
     if (managed == nullptr) throw nb::python_error();
     if (managed->version.major != dlpack::kMajorVersion) {
-      calls::fail({Status::Code::unsupported, std::string(name) + " comes in DLPack version " +
-                                                  std::to_string(managed->version.major) +
-                                                  "; only version 1 can be read"});
+      calls::fail(unsupported(name, " comes in DLPack version ", managed->version.major,
+                              "; only version 1 can be read"));
     }
     if (access == Access::write && (managed->flags & dlpack::kReadOnlyFlag) != 0) {
-      calls::fail(
-          {Status::Code::invalid_value, std::string(name) + " is read-only; it must be writable"});
+      calls::fail(invalid_value(name, " is read-only; it must be writable"));
     }
     tensor = managed->tensor;
   }

@@ -32,7 +32,12 @@ bool Invocation::wants(int slot, bool by_default) const {
 
 calls::Pair Invocation::pair(Value value, const char* name, const char* expected) {
   nb::handle both = to_handle(value);
-  check_pair(both, name, expected);
+  if (!nb::isinstance<nb::tuple>(both) && !nb::isinstance<nb::list>(both)) {
+    raise_wrong_type(name, expected, both);
+  }
+  if (nb::len(both) != 2) {
+    calls::fail(invalid_value(name, " is ", repr_of(value), "; it must be ", expected));
+  }
   if (!PyTuple_CheckExact(both.ptr())) both = framework_.keep(nb::tuple(both));
   const auto item = [&](int index) {
     PyObject* found = PyTuple_GetItem(both.ptr(), index);
@@ -148,9 +153,8 @@ Workspace Invocation::workspace(Device device, std::size_t bytes) {
   const Tensor buffer = framework_.view(workspace_, "workspace", Access::write);
   if (buffer.dtype != DType::float32 || buffer.device != device || buffer.rank != 1 ||
       (buffer.shape[0] > 1 && buffer.strides[0] != 1)) {
-    calls::fail({Status::Code::invalid_value,
-                 std::string("workspace must be a compact float32 vector beside ") +
-                     operation_.name_of(operation_.output_count())});
+    calls::fail(invalid_value("workspace must be a compact float32 vector beside ",
+                              operation_.name_of(operation_.output_count())));
   }
   return {buffer.data, static_cast<std::size_t>(buffer.shape[0]) * sizeof(float)};
 }

@@ -64,7 +64,7 @@ class Invocation final : public calls::Caller {
   Value draw_seed(int slot) override;
 
   std::string type_of(Value value) const override { return name_of_type(to_handle(value).type()); }
-  std::string repr_of(Value value) const override { return python::repr_of(to_handle(value)); }
+  std::string repr_of(Value value) const override { return nb::repr(to_handle(value)).c_str(); }
 
   void serve(calls::Call& call, calls::Work& work) override;
 

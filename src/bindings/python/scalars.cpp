@@ -68,14 +68,4 @@ std::optional<std::string_view> to_text(nb::handle value) {
   return std::string_view();
 }
 
-void check_pair(nb::handle value, const char* name, const char* expected) {
-  if (!nb::isinstance<nb::tuple>(value) && !nb::isinstance<nb::list>(value)) {
-    raise_wrong_type(name, expected, value);
-  }
-  if (nb::len(value) != 2) {
-    calls::fail({Status::Code::invalid_value,
-                 std::string(name) + " is " + repr_of(value) + "; it must be " + expected});
-  }
-}
-
 }  // namespace instride::python

@@ -24,9 +24,6 @@ std::optional<std::uint64_t> to_low_bits(nb::handle value);
 /// Empty for a string that UTF-8 cannot hold.
 std::optional<std::string_view> to_text(nb::handle value);
 
-/// Raises unless it is a tuple or a list of two. `expected` says so in the option's own words.
-void check_pair(nb::handle value, const char* name, const char* expected);
-
 template <class Items, class Convert = std::identity>
 nb::object to_tuple(const Items& items, const Convert& convert = {}) {
   nb::list list;

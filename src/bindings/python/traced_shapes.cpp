@@ -64,7 +64,7 @@ nb::object traced_output(const calls::Operation& operation, int slot, const nb::
                          const nb::tuple& options) {
   const calls::Output& output = operation.outputs.at(slot);
   if (output.compact == nullptr) {
-    calls::fail({Status::Code::invalid_value, std::string(output.name.text) + " cannot be made"});
+    calls::fail(invalid_value(output.name.text, " cannot be made"));
   }
   TracedShapes shapes(operation, tensors, options);
   const auto [shape, dtype] = output.compact(shapes);

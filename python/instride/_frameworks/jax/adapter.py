@@ -4,19 +4,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ... import _core
 from ..._operation import Operation, Values
+from ..arrays import ArrayAdapter
 from . import transforms
 from .call import Call, platform_of
 from .stand_ins import FRAMEWORK, StandIn, compact_strides
 
 IMMUTABLE = True
-
-
-def run(operation: Operation, tensors: Values, options: Values) -> Values:
-    return transforms.run(operation, tensors, options, ())
+run = transforms.run
+dtype_or_float32 = ArrayAdapter.dtype_or_float32
 
 
 def explain(operation: Operation, tensors: Values, options: Values) -> Values:
@@ -32,10 +30,6 @@ def is_tracing(*_tensors: Any) -> bool:
 
 def watch(weight: Any) -> None:
     """An array cannot change."""
-
-
-def dtype_or_float32(dtype: Any) -> Any:
-    return np.dtype(np.float32 if dtype is None else dtype)
 
 
 def strides(tensor: Any) -> tuple[int, ...]:

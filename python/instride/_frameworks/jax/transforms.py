@@ -57,7 +57,7 @@ RULES = make_rules(_Tensors())
 _WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
-def run(operation: Operation, tensors: Values, options: Values, wanted: Flags) -> Values:
+def run(operation: Operation, tensors: Values, options: Values, wanted: Flags = ()) -> Values:
     call, arrays = Call.of(operation, tensors, options, wanted)
     call = call.checked(arrays)
     RULES[operation.name].prepare(tensors, options)
