@@ -1,4 +1,4 @@
-"""The API references list all that is public and nothing else, and no page has a broken link."""
+"""The API references list all that is public and nothing else, and no page names what is gone."""
 
 import importlib
 import inspect
@@ -8,6 +8,7 @@ import pytest
 
 from test_docs import BLOCK, PAGES, ROOT
 
+PROSE = [*PAGES, ROOT / "CHANGELOG.md"]
 HEADERS = sorted((ROOT / "include" / "instride").glob("*.hpp"))
 KEYWORDS = re.compile(
     "bool|char|class|const|constexpr|default|double|enum|false|float|friend|int|nodiscard|nullptr"
@@ -74,7 +75,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PROSE, ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text()))
     broken = []
@@ -83,3 +84,18 @@ def test_links(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{path}#{anchor}")
     assert not broken
+
+
+@pytest.fixture(scope="module")
+def tree():
+    """Every path of the sources, a line each. A folder's ends with a slash."""
+    tops = [ROOT / top for top in ("cmake", "examples", "include", "python", "src", "tests")]
+    paths = [path for top in tops for path in (top, *top.rglob("*"))]
+    return "".join(f"/{path.relative_to(ROOT)}{'/' * path.is_dir()}\n" for path in paths)
+
+
+@pytest.mark.parametrize("page", PROSE, ids=lambda page: page.name)
+def test_named_sources_exist(page, tree):
+    """A page may name a file or a folder by the end of its path."""
+    named = re.findall(r"`([\w./]+(?:/|\.(?:[ch]pp|cuh?|py|cmake)))`", page.read_text())
+    assert not [name for name in named if name != "dist/" and f"/{name}\n" not in tree]
