@@ -38,6 +38,9 @@ struct MatmulDescription {
 ///     of K      (M, K)  (K, N)     (G, M, N)          (G, N)  (K,)    A wgrad.
 ///
 /// `out`, `bias`, `dbias` and `probs` are float32 or a's type. With `beta` 0 no output is read.
+///
+/// Without offsets a plain `a` may be (..., K), with any number of leading axes, and `out` is then
+/// (..., N). In each of the two those axes must fold into one of M evenly spaced rows.
 struct MatmulTensors {
   Factor a, b;
   Tensor out;

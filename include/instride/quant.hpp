@@ -18,6 +18,13 @@ enum class Format : std::uint8_t {
   q5_k,
   q6_k,
   iq4_nl,
+  q4_1,
+  q5_0,
+  q5_1,
+  q2_k,
+  q3_k,
+  iq4_xs,
+  tq2_0,
 };
 
 const char* name(Format format);

@@ -208,6 +208,15 @@ TEST_F(COperations, MatmulWithItsDefaultsAndAddingToOut) {
   EXPECT_EQ(values(out), values(t.out));
 }
 
+TEST_F(COperations, MatmulFoldsLeadingAxesAndAddsABias) {
+  const Tensor a = random({6, 7}), b = random({7, 3}), bias = random({3});
+  const MatmulTensors t{.a = a, .b = b, .out = zeros({6, 3}), .bias = bias};
+  run<MatmulPlan>(MatmulDescription{kCpu, kFloat}, t);
+  const Tensor x = Tensor::compact(a.data, kFloat, kCpu, {2, 3, 7});
+  expect_same(CCall("matmul", {}, {{"a", x}, {"b", b}, {"bias", bias}}),
+              {{"out", Tensor::compact(t.out.data, kFloat, kCpu, {2, 3, 3})}});
+}
+
 TEST_F(COperations, MatmulOfQuantisedFactors) {
   const Quantized a = quantized(random({5, 64}), Format::nvfp4);
   const Quantized b =

@@ -24,7 +24,9 @@ void expect_every_tensor_checked(typename Run::Call valid, const char* names) {
     expect(kValue, name + " is on cuda:0", [](Tensor& t) { t.device = Device::cuda(); });
     expect(kType, name + " has dtype bool", [](Tensor& t) { t.dtype = DType::boolean; });
     expect(kValue, name + " has shape", [](Tensor& t) { t.rank = 0; });
-    expect(kValue, name + " has shape", [](Tensor& t) { t.rank += 2; });
+    // A dense GEMM's a may have any leading axes, and b then disagrees with its last.
+    const bool has_any_rank = name == "a" && std::string_view(names).starts_with("a, b, bias");
+    expect(kValue, (has_any_rank ? "b" : name) + " has shape", [](Tensor& t) { t.rank += 2; });
     expect(kValue, name + " has shape", [](Tensor& t) { t.data = nullptr; });
     // Which of two tensors that disagree is named depends on the order of the checks.
     for (int axis = 0; axis < list.all[index].tensor->rank; ++axis) {
@@ -73,6 +75,14 @@ TEST(ValidateGemm, Matmul) {
                 c.tensors.b = c.zeros({3, 6, 4})),
           FAULT(kValue, "probs is given without bias", c.tensors.bias.reset()),
           FAULT(kValue, "dbias is given, but", c.tensors.dbias = c.zeros({4})),
+          FAULT(kValue, "out has shape (10, 4); it must be (..., N) = (2, 5, 4)",
+                c.tensors.a = c.zeros({2, 5, 6})),
+          FAULT(kUnsupported, "a has shape (2, 5, 6) and strides (6, 12, 1); its leading axes",
+                c.tensors.a = c.zeros({2, 5, 6}), plain(c.tensors.a).strides = {6, 12, 1},
+                c.tensors.out = c.zeros({2, 5, 4})),
+          FAULT(kUnsupported, "a has 9223372036854775807 rows", c.tensors.a = c.zeros({1, 1, 6}),
+                plain(c.tensors.a).strides = {0, 0, 1},
+                plain(c.tensors.a).shape = {1LL << 40, 1LL << 40, 6}),
           FAULT(kUnsupported, "a has 1073741825 rows",
                 plain(c.tensors.a).shape[0] = gemm::kMaxSize + 1),
           FAULT(kUnsupported, "b has 1073741825 columns",

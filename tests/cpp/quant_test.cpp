@@ -1,6 +1,8 @@
 // The block-scaled formats: their rules, the GPU kernels' index arithmetic, and bad input.
 #include <instride/quant.hpp>
 
+#include <random>
+
 #include "memory.hpp"
 #include "quant/host/lower.hpp"
 #include "quant/host/support.hpp"
@@ -39,9 +41,11 @@ void check_every_number(std::uint32_t largest, Encode encode) {
 /// Stored files and compiled callers hold these numbers.
 TEST(Formats, KeepTheirValuesAndBlocks) {
   const std::tuple<std::string, int, int> known[] = {
-      {"mxfp8", 32, 32},       {"mxfp8_e5m2", 32, 32}, {"mxfp4", 32, 16}, {"nvfp4", 16, 8},
-      {"fp8_block", 128, 128}, {"q8_0", 32, 34},       {"q4_0", 32, 18},  {"q4_k", 256, 144},
-      {"q5_k", 256, 176},      {"q6_k", 256, 210},     {"iq4_nl", 32, 18}};
+      {"mxfp8", 32, 32},       {"mxfp8_e5m2", 32, 32}, {"mxfp4", 32, 16},  {"nvfp4", 16, 8},
+      {"fp8_block", 128, 128}, {"q8_0", 32, 34},       {"q4_0", 32, 18},   {"q4_k", 256, 144},
+      {"q5_k", 256, 176},      {"q6_k", 256, 210},     {"iq4_nl", 32, 18}, {"q4_1", 32, 20},
+      {"q5_0", 32, 22},        {"q5_1", 32, 24},       {"q2_k", 256, 84},  {"q3_k", 256, 110},
+      {"iq4_xs", 256, 136},    {"tq2_0", 256, 66}};
   for (std::size_t value = 0; value < std::size(known); ++value) {
     const auto format = static_cast<Format>(value);
     const BlockShape block = info_of(format).block;
@@ -61,6 +65,58 @@ TEST(Formats, EachReachesItsOwnTraits) {
   }
   EXPECT_EQ(names_with(&FormatInfo::allows_groups), "mxfp8, mxfp8_e5m2 or fp8_block");
   EXPECT_EQ(names_with(&FormatInfo::allows_squares), "fp8_block");
+}
+
+/// A GGUF block as a thread on a GPU reads it: two neighbours, and two more that are `apart` later.
+struct BlockInFours : StridedBlock {
+  unsigned own, apart;
+
+  unsigned later(int n) const { return own + n % 2 + n / 2 * apart; }
+
+  std::uint32_t bytes(unsigned index) const {
+    EXPECT_EQ(index % 2, 0U);
+    std::uint32_t word = 0;
+    for (int n = 0; n < 4; ++n) word |= (*this)[index + later(n)] << 8 * n;
+    return word;
+  }
+};
+
+template <class Traits>
+void check_gguf_traits(StridedBlock block) {
+  for (unsigned i = 0; i < Traits::kBlockElements; ++i) {
+    const ScaleMin own = Traits::scale_min(block, i);
+    const unsigned span = Traits::kHasSlowScales ? 32 : 16;
+    const ScaleMin shared = Traits::kHasOneScale ? ScaleMin{block.float16(0)}
+                                                 : Traits::scale_min(block, i / span * span);
+    ASSERT_EQ(bits_of(own.scale), bits_of(shared.scale)) << i;
+    ASSERT_EQ(bits_of(own.minimum), bits_of(shared.minimum)) << i;
+    ASSERT_TRUE(Traits::kZero == 128 || (Traits::quants(block, i) & 0xff) < 128) << i;
+  }
+  const auto check_four = [&](BlockInFours fours, unsigned i) {
+    const std::uint32_t quants = Traits::quants(fours, i);
+    for (int n = 0; n < 4; ++n) {
+      ASSERT_EQ(quants >> 8 * n & 0xff, Traits::quants(block, i + fours.later(n)) & 0xff) << i;
+    }
+  };
+  for (unsigned i = 0; i < Traits::kBlockElements; i += 4) {
+    check_four({block, 0, 2}, i);
+    check_four({block, i % 16, 2}, i / 16 * 16);
+    check_four({block, i % 16 / 2, 8}, i / 16 * 16);  // As wgmma wants them.
+  }
+}
+
+TEST(Formats, GgufTraitsKeepWhatTheyPromiseToEveryReader) {
+  std::mt19937 random(1);
+  for (const FormatInfo& info : kFormats) {
+    SCOPED_TRACE(info.name);
+    std::vector<std::uint8_t> bytes(info.block.bytes);
+    for (int round = 0; round < 16; ++round) {
+      std::ranges::generate(bytes, [&] { return static_cast<std::uint8_t>(random()); });
+      with_format(info.format, [&]<class Traits>() {
+        if constexpr (Traits::kIsGguf) check_gguf_traits<Traits>({bytes.data(), 1});
+      });
+    }
+  }
 }
 
 TEST(Formats, CastsRoundToEvenAndSaturate) {

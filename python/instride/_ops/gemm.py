@@ -1,11 +1,12 @@
 """GEMMs, dense and grouped, and the mixture-of-experts (MoE) MLP."""
 
+import math
 from typing import Any, Literal, TypeAlias
 
 from .._adapter import Holder, adapter_for
 from .._core import FORMATS
 from .._errors import Unsupported
-from .._operation import OPERATIONS, Flags, Names, Operation, Values, reorder, replaced
+from .._operation import OPERATIONS, Flags, Operation, Values, reorder, replaced
 from .binding import bound
 from .parts import for_backward, plain_of
 from .quant import Quantized
@@ -26,10 +27,13 @@ def matmul(
     alpha: float = 1.0,
     beta: float = 0.0,
     out_dtype: Any = None,
+    bias: Any = None,
     precision: str | None = None,
     engine: str | None = None,
 ) -> Any:
-    """Computes alpha * a @ b + beta * out, reading every tensor in place through its strides.
+    """Computes alpha * a @ b + beta * out + bias, reading each tensor in place through its strides.
+
+    A linear layer is `matmul(x, weight.T, bias=bias)`.
 
     All tensors come from one framework (PyTorch, Paddle, JAX, CuPy or NumPy) and lie on one device.
     GPU work is queued on the framework's current stream. Where the framework has an autograd, the
@@ -40,19 +44,21 @@ def matmul(
     float32 on the CPU and bfloat16 on a GPU.
 
     Args:
-        a: (M, K). bfloat16 or float16; on the CPU also float32.
+        a: (..., K), or (M, K) if it is quantised. bfloat16 or float16; on the CPU also float32. Its
+            leading axes must fold into one of evenly spaced rows, and so must those of `out`.
         b: (K, N), of a's type. Pass a weight that is stored (N, K) as its transposed view.
         out: Receives the result: a's type or float32, in any layout that overlaps neither itself
             nor an input.
         alpha: Multiplies a @ b.
         beta: Multiplies the old values of `out`, which it needs. With 0 they are never read.
         out_dtype: The result's type: a's, which is the default, or float32.
+        bias: (N,), float32 or a's type. It is added to each row before the result is rounded.
         precision: A format of `quantize`. Each operand that is still plain is quantised first, in
             blocks along K, and so are those of backward, which needs 8 bits.
         engine: Forces "sm90", "sm80" or "cpu". The default is the fastest that serves the call.
 
     Returns:
-        `out`, (M, N) and compact if it is new.
+        `out`, (..., N) and compact if it is new.
 
     Raises:
         TypeError, ValueError: An argument is bad. The message names it.
@@ -369,6 +375,7 @@ _DENSE, _GROUPED = OPERATIONS["matmul"], OPERATIONS["grouped_matmul"]
 _BETA, _PRECISION = map(_DENSE.options.index, ("beta", "precision"))
 _override = reorder(("beta", "out_dtype", "precision", *_DENSE.options), _DENSE.options)
 _dense = reorder(("a", "b", "layout"), _DENSE.tensors)
+_pick_bias = reorder(_DENSE.inputs, ("bias",))
 _grouped = reorder(("a", "w", "layout", "offsets", "bias", "probs"), _GROUPED.tensors)
 _pick_grouped = reorder(_GROUPED.inputs, ("a", "w", "bias", "probs", "offsets"))
 
@@ -393,8 +400,15 @@ def _grouped_gemm(run: Run, options: Values, a: Any, w: Any, layout: Any, offset
     return out
 
 
-class _Matmul(Gemm):
-    operands: Names = ("a", "b")
+def _as_matrix(x: Any) -> Any:
+    """A view wherever the leading axes fold. Only an incoming gradient's may not."""
+    if x is None or len(x.shape) == 2:
+        return x
+    return x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+class _Bilinear(Gemm):
+    """What the dense and the grouped GEMM share."""
 
     def __init__(self, operation: Operation, tensors: Tensors) -> None:
         super().__init__(operation, tensors)
@@ -416,24 +430,39 @@ class _Matmul(Gemm):
         """A float32 result has a float32 gradient."""
         return dout if dout.dtype == other.dtype else self.tensors.cast(dout, other.dtype)
 
+
+class _Matmul(_Bilinear):
+    operands = ("a", "b")
+    addends = ("bias",)
+
+    def save(self, inputs: Values, outputs: Values, options: Values, needs: Flags) -> Values:
+        (bias,), (wants_bias,) = _pick_bias(*inputs), _pick_bias(*needs)
+        return *super().save(inputs, outputs, options, needs), bias if wants_bias else None
+
     def backward(
         self, run: Run, saved: Values, options: Values, needs: Flags, incoming: Values
     ) -> Values:
-        (a, b), (wants_a, wants_b) = saved, self._pick_operands(*needs)
-        dout, options = self._as_operand(incoming[0], b), _for_gradients(options)
-        da = db = None
+        (a, b, bias), (wants_a, wants_b) = saved, self._pick_operands(*needs)
+        leading, options = incoming[0].shape[:-1], _for_gradients(options)
+        a, dout = _as_matrix(a), _as_matrix(incoming[0])
+        da = db = dbias = None
+        if bias is not None:
+            dbias = self.tensors.cast(dout.sum(0, dtype=self.tensors.float32), bias.dtype)
+        dout = self._as_operand(dout, b)
         if wants_a:
             (da,) = run(_DENSE, _dense(dout, b.T, plain_of(a)), options, (True,))
+            if len(leading) != 1:
+                da = da.reshape((*leading, b.shape[0]))
         if wants_b and options[_PRECISION] not in _SQUARED:
             (db,) = run(_DENSE, _dense(a.T, dout, plain_of(b)), options, (True,))
         elif wants_b:
             # A dense GEMM would take dout for a weight, and give it square blocks.
             one_group = self.tensors.int32_vector(dout, dout.shape[0])
             db = _grouped_gemm(run, options, a.T, dout, plain_of(b)[None], one_group)[0]
-        return self._gradients(da, db)
+        return self._gradients(da, db, dbias)
 
 
-class _GroupedMatmul(_Matmul):
+class _GroupedMatmul(_Bilinear):
     operands = ("a", "w")
     addends = ("bias", "probs")
 

@@ -3,6 +3,7 @@
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
+from .. import _devices
 from .._adapter import Holder, adapter_for
 from .._core import FORMATS
 from .._errors import Unsupported
@@ -26,6 +27,9 @@ _FORMAT, _AXIS, _LENGTH = map(_QUANTIZE.options.index, ("format", "axis", "lengt
 # constant, where it would make a symbol of an integer.
 _AXES: dict[str, Axis] = {"row": -1, "column": -2, "both": (-2, -1)}
 _TRANSPOSED = {"row": "column", "column": "row", "both": "both"}
+
+# The extension measures a line of these in whole blocks, and of the others in one or two elements.
+_GGUF_FORMATS = [name for name, facts in FORMATS.items() if facts["elements"] > 2]
 
 # A GPU reads rows at full speed if they are a multiple of this many bytes apart.
 _ROW_BYTES = 128
@@ -92,6 +96,29 @@ class Quantized(Holder):
             length = int(length)
         self._hold(buffers, format, word, length, scale_layout, adapter.dtype_or_float32(dtype))
 
+    @staticmethod
+    def from_gguf(tensor: Any) -> "Quantized":
+        """Wraps a `gguf.ReaderTensor`: a NumPy view of the file, which `to` hands to a framework.
+
+        It has the shape of `tensor.data` with the last axis in elements, so (N, K) for a linear
+        layer and (G, N, K) for experts. A GEMM takes its `mT`.
+
+        Raises:
+            Unsupported: The tensor's type is not served. The message lists those that are.
+        """
+        if not all(hasattr(tensor, field) for field in ("name", "tensor_type", "shape", "data")):
+            raise TypeError(f"tensor must be a gguf.ReaderTensor, not {type(tensor).__name__}")
+        kind = tensor.tensor_type.name
+        if kind.lower() not in _GGUF_FORMATS:
+            raise Unsupported(
+                f"tensor {tensor.name!r} has GGUF's type {kind}; the types that are served are "
+                f"{', '.join(_GGUF_FORMATS).upper()}"
+            )
+        # The reader leaves the bytes of a block as they are in the file.
+        if not tensor.shape.dtype.isnative:
+            raise Unsupported(f"tensor {tensor.name!r} is from a big-endian file")
+        return Quantized(tensor.data, format=kind)
+
     def _hold(
         self, buffers: Values, format: str, axis: str, length: int, layout: ScaleLayout, dtype: Any
     ) -> "Quantized":
@@ -142,6 +169,17 @@ class Quantized(Holder):
         """`mT`, for a matrix."""
         check_matrix(self)
         return self.mT
+
+    def to(self, device: Any) -> "Quantized":
+        """The same bytes in the same strides, on `device`.
+
+        Args:
+            device: A device of the buffers' framework, or in PyTorch and Paddle its name. NumPy's
+                buffers go to the framework of any device, and to PyTorch for a name.
+        """
+        framework = _devices.framework_of(device, self.data)
+        moved = [x if x is None else _devices.move(x, framework, device) for x in self._buffers()]
+        return self._with(tuple(moved), _devices.dtype_in(framework, self.dtype))
 
     def dequantize(self, dtype: Any = None, *, out: Any = None, engine: str | None = None) -> Any:
         """The values, computed in float32 and rounded once. They carry no gradient.

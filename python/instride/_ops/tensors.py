@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Tensors(ABC):
-    """Rules also use a tensor's `shape`, `dtype`, `T` and `mT`, and index its first axis.
+    """Rules also use a tensor's `shape`, `dtype`, `T`, `mT`, `reshape` and `sum`, and index it.
 
     The defaults suit a framework whose tensors are immutable and have no strides.
     """

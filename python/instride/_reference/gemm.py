@@ -147,10 +147,12 @@ class _Call:
         first = next(iter(arguments.values()))
         self.dtype: torch.dtype = input_type or first.dtype
         self.divides_k = "w" in self.given and self.given["w"].dim() == 2
-        self.rows = Rows(self.given, first.shape[self.divides_k], first.device)
+        self.is_dense = function.__name__ == "matmul"
+        total = math.prod(first.shape[:-1]) if self.is_dense else first.shape[self.divides_k]
+        self.rows = Rows(self.given, total, first.device)
         self.probs_name = "expert_weights" if self.rows.routed else "probs"
         self.formula: Callable[[dict[str, Tensor]], dict[str, Tensor]] = {
-            "matmul": self.matmul,
+            "matmul": self.dense,
             "grouped_matmul": self.weight_gradient if self.divides_k else self.matmul,
             "grouped_glu": self.forward,
             "grouped_mlp": self.forward,
@@ -174,7 +176,9 @@ class _Call:
 
     def unused(self, name: str, result: Tensor) -> Tensor:
         """Where nothing adds to an output. Broadcasts to it."""
-        if name in _BY_GROUP or self.divides_k:
+        if self.is_dense:
+            unused = result.new_zeros(1, dtype=torch.bool)
+        elif name in _BY_GROUP or self.divides_k:
             unused = self.rows.counts == 0
         elif name == "dexpert_weights":
             everywhere = result.new_ones(result.numel(), dtype=torch.bool)
@@ -192,9 +196,17 @@ class _Call:
         faulty: Tensor = (torch.arange(len(result), device=result.device) >= first) & rows.faulty
         return faulty.view(len(faulty), *[1] * (result.dim() - 1))
 
+    def dense(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One group, whose rows are all the leading axes."""
+        group = {n: t[n].reshape(self.rows.total, t[n].shape[-1]) for n in t.keys() & {"a", "out"}}
+        group["w"] = t["b"][None]
+        if "bias" in t:
+            group["bias"] = t["bias"][None]
+        return {"out": self.matmul(group)["out"].view(*t["a"].shape[:-1], t["b"].shape[1])}
+
     def matmul(self, t: dict[str, Tensor]) -> dict[str, Tensor]:
         rows = self.rows
-        out = self.scaled(rows.times(rows.gather(t["a"]), t["w"] if "w" in t else t["b"][None]))
+        out = self.scaled(rows.times(rows.gather(t["a"]), t["w"]))
         if beta := self.given.get("beta"):
             out = out + beta * rows.gather(t["out"])
         if "bias" in t:

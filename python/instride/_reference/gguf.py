@@ -10,16 +10,23 @@ class Block(NamedTuple):
     elements: int
     size: int  # In bytes.
     deviation: float  # Of the values of random bytes, with these float16 fields.
-    fields: dict[int, float]  # By first byte. A second one is subtracted, and centres the values.
+    fields: dict[int, float]  # By first byte. A second one centres the values.
 
 
 BLOCKS = {
     "q8_0": Block(32, 34, 74, {0: 1}),
     "q4_0": Block(32, 18, 4.6, {0: 1}),
+    "q4_1": Block(32, 20, 4.6, {0: 1, 2: -7.5}),
+    "q5_0": Block(32, 22, 9.2, {0: 1}),
+    "q5_1": Block(32, 24, 9.2, {0: 1, 2: -15.5}),
     "iq4_nl": Block(32, 18, 67, {0: 1}),
+    "q2_k": Block(256, 84, 14, {80: 1, 82: 1.5}),
+    "q3_k": Block(256, 110, 43, {108: 1}),
     "q4_k": Block(256, 144, 260, {0: 1, 2: 7.5}),
     "q5_k": Block(256, 176, 530, {0: 1, 2: 15.5}),
     "q6_k": Block(256, 210, 1370, {208: 1}),
+    "iq4_xs": Block(256, 136, 1240, {0: 1}),
+    "tq2_0": Block(256, 66, 1.2, {64: 1}),
 }
 
 

@@ -35,6 +35,7 @@ void matmul(Call& call) {
   Operands operands(call);
   MatmulTensors t{operands.read("a", KAxis::last), operands.read("b", KAxis::before_last), {}};
   operands.settle();
+  call.optional_input("bias", t.bias);
   serve_matmul(call, operands, t);
 }
 
@@ -164,7 +165,7 @@ void check_mlp(const Call& call) {
   call.check_on_cpu<Plan>(describe(call, Device::cpu(), DType::bfloat16));
 }
 
-NewTensor new_dense(const Shapes& in) { return {{in["a"][0], in["b"][-1]}}; }
+NewTensor new_dense(const Shapes& in) { return {in["a"].with(-1, in["b"][-1])}; }
 
 NewTensor new_grouped(const Shapes& in) {
   const Size m = in["a"][0], n = in["w"][-1];
@@ -217,7 +218,7 @@ std::vector<Operation> gemm_operations() {
       {"matmul",
        matmul,
        {{"out", new_dense, kLayout, kOutDtypeOption.name}},
-       {"a", "b", "layout"},
+       {"a", "b", "layout", "bias"},
        matmul_options,
        {},
        check_matmul},

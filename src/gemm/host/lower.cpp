@@ -30,6 +30,11 @@ Matrix matrix_of(const std::optional<Tensor>& tensor) {
   return tensor ? matrix_of(*tensor) : Matrix{};
 }
 
+/// Of a view (..., C) whose leading axes fold.
+Matrix rows_of(const Tensor& tensor) {
+  return tensor.rank == 2 ? matrix_of(tensor) : matrix_of(fold_rows(tensor));
+}
+
 Matrix bias_of(const std::optional<Tensor>& tensor) {
   return tensor ? matrix_along(*tensor, -2, kNoAxis, -1) : Matrix{};
 }
@@ -299,7 +304,9 @@ Lowered lower(const MatmulDescription& description, void* workspace, const Matmu
   Lowered call;
   Program& program = call.program;
   Builder build(call, description, workspace);
-  Input a = build.input("a", t.a), b = build.input("b", t.b);
+  const Tensor* plain_a = std::get_if<Tensor>(&t.a);
+  Input a = plain_a != nullptr ? Input{"a", rows_of(*plain_a)} : build.input("a", t.a);
+  Input b = build.input("b", t.b);
   const Grouping grouping = !t.offsets          ? Grouping::none
                             : rank_of(t.b) == 2 ? Grouping::k
                                                 : Grouping::m;
@@ -321,7 +328,7 @@ Lowered lower(const MatmulDescription& description, void* workspace, const Matmu
     b = build.weight(b, kColumns);
   }
   Gemm& gemm = build.add_gemm(grouping, a, b);
-  gemm.out = matrix_of(t.out);
+  gemm.out = grouping == Grouping::k ? matrix_of(t.out) : rows_of(t.out);
   gemm.bias = bias_of(t.bias);
   gemm.alpha = t.alpha;
   gemm.beta = t.beta;

@@ -1,5 +1,7 @@
 #include "gemm/host/operands.hpp"
 
+#include <limits>
+
 #include "quant/host/validate.hpp"
 
 namespace instride::gemm {
@@ -67,6 +69,35 @@ std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies
 Tensor values_of(const Factor& operand, DType dtype) {
   const Quantized* q = quantized(operand);
   return q != nullptr ? quant::values_like(*q, dtype) : std::get<Tensor>(operand);
+}
+
+std::int64_t count_rows(const Tensor& tensor) {
+  std::int64_t rows = 1;
+  for (int axis = 0; axis < tensor.rank - 1; ++axis) {
+    if (__builtin_mul_overflow(rows, tensor.shape[axis], &rows)) {
+      rows = std::numeric_limits<std::int64_t>::max();
+    }
+  }
+  return rows;
+}
+
+std::optional<Tensor> fold_rows(const Tensor& tensor) {
+  Tensor matrix{.data = tensor.data,
+                .dtype = tensor.dtype,
+                .device = tensor.device,
+                .rank = 2,
+                .shape = {count_rows(tensor), size_at(tensor, -1)},
+                .strides = {0, stride_at(tensor, -1)}};
+  if (is_empty(tensor)) return matrix;
+  std::optional<std::int64_t> next;  // The stride that continues the axes seen so far.
+  for (int axis = tensor.rank - 2; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 1) continue;
+    const std::int64_t stride = tensor.strides[axis];
+    if (!next) matrix.strides[0] = stride;
+    if (next.value_or(stride) != stride) return std::nullopt;
+    next = stride * tensor.shape[axis];
+  }
+  return matrix;
 }
 
 Status check_operand(const Names& names, const Factor& operand, Device device, GroupedK grouped_k) {

@@ -48,6 +48,12 @@ std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies
 /// The shape and type of a valid operand's values. `dtype` is the call's.
 Tensor values_of(const Factor& operand, DType dtype);
 
+/// The rows of a valid view (..., C), or the largest int64 if there are more.
+std::int64_t count_rows(const Tensor& tensor);
+
+/// That view as a matrix, unless its rows are not evenly spaced. Its rank is 1 or more.
+std::optional<Tensor> fold_rows(const Tensor& tensor);
+
 /// An operand's K, where the call divides it into groups.
 struct GroupedK {
   const Tensor* offsets = nullptr;  ///< Null if there is no such axis.

@@ -51,16 +51,39 @@ Status check_grouped_precision(std::optional<Format> precision, const char* what
                      quant::names_with(&quant::FormatInfo::allows_groups));
 }
 
+/// For the `a` of a dense GEMM, whose leading axes count rows.
+Status check_dense_sizes(const Tensor& a, bool is_quantized) {
+  if (is_quantized && a.rank != 2) {
+    return invalid_value("a has shape ", shape_of(a), "; a quantised one must have rank 2, (M, K)");
+  }
+  if (a.rank == 0) return invalid_value("a has shape (); it must have rank 1 or more, (..., K)");
+  INSTRIDE_TRY(check_count("a", count_rows(a), "rows", kMaxSize));
+  return check_count("a", size_at(a, -1), "columns", kMaxSize);
+}
+
+Status check_folds(const char* name, const Tensor& tensor, const char* remedy) {
+  if (tensor.rank <= 2 || fold_rows(tensor)) return {};
+  return unsupported(name, " has shape ", shape_of(tensor), " and strides ", strides_of(tensor),
+                     "; its leading axes must fold into one of evenly spaced rows. ", remedy,
+                     ", or make one call for each index of its first axis");
+}
+
 // In these three, `a` and `b` have the shapes and types of the operands' values.
 
 Status check_dense(DType dtype, const Tensor& a, const Tensor& b, const MatmulTensors& t) {
   INSTRIDE_TRY(check_sizes({"b", b}, 2, "(K, N)"));
-  const std::int64_t m = a.shape[0], k = a.shape[1], n = b.shape[1];
+  const std::int64_t m = count_rows(a), k = size_at(a, -1), n = b.shape[1];
   const auto floats = {dtype, DType::float32};
-  return check_all({{{"b", b}, {dtype}, {k, n}, "(K, N)"},
-                    {{"out", t.out}, floats, {m, n}, "(M, N)"},
-                    {{"bias", t.bias}, floats, {n}, "(N,)"},
-                    {{"probs", t.probs}, floats, {m}, "(M,)"}});
+  auto of_out = a.shape;
+  of_out[a.rank - 1] = n;
+  INSTRIDE_TRY(check_tensor({"b", b}, {dtype}, {k, n}, "(K, N)"));
+  INSTRIDE_TRY(check_dtype({"out", t.out}, floats));
+  INSTRIDE_TRY(check_shape({"out", t.out}, Sizes(of_out).first(a.rank),
+                           a.rank == 2 ? "(M, N)" : "(..., N)"));
+  INSTRIDE_TRY(check_all(
+      {{{"bias", t.bias}, floats, {n}, "(N,)"}, {{"probs", t.probs}, floats, {m}, "(M,)"}}));
+  INSTRIDE_TRY(check_folds("a", a, "Pass a contiguous copy"));
+  return check_folds("out", t.out, "Pass a contiguous one");
 }
 
 Status check_m_grouped(DType dtype, const Tensor& a, const Tensor& b, const MatmulTensors& t) {
@@ -276,7 +299,8 @@ Status check_views(const MatmulDescription& description, const MatmulTensors& te
   INSTRIDE_TRY(check_operand(kB, t.b, d.device, {k_offsets, BlockAxis::column}));
   const Tensor a = values_of(t.a, d.dtype), b = values_of(t.b, d.dtype);
   INSTRIDE_TRY(check_dtype({"a", a}, {d.dtype}));
-  INSTRIDE_TRY(check_sizes({"a", a}, 2, "(M, K)"));
+  INSTRIDE_TRY(t.offsets ? check_sizes({"a", a}, 2, "(M, K)")
+                         : check_dense_sizes(a, quantized(t.a) != nullptr));
 
   if (t.offsets && b.rank != 2 && b.rank != 3) {
     return invalid_value("b has shape ", shape_of(b),
@@ -303,8 +327,8 @@ Status check_views(const MatmulDescription& description, const MatmulTensors& te
   if (!d.precision) return {};
   if (is_k_grouped)
     INSTRIDE_TRY(check_grouped_precision(d.precision, "a GEMM whose offsets divide K"));
-  const std::int64_t k = a.shape[1], restarts = is_k_grouped ? t.offsets->shape[0] : 0;
-  INSTRIDE_TRY(quant::check_tiles("a", 1, a.shape[0], k, restarts));
+  const std::int64_t k = size_at(a, -1), restarts = is_k_grouped ? t.offsets->shape[0] : 0;
+  INSTRIDE_TRY(quant::check_tiles("a", 1, count_rows(a), k, restarts));
   return quant::check_tiles("b", size_at(b, -3), size_at(b, -1), k, restarts);
 }
 

@@ -11,7 +11,7 @@
 //     block[index]           A byte.
 //     block.float16(index)   Two bytes, as a float.
 //     block.later(n)         Byte n of `quants` is of the element that lies this much after `i`,
-//                            among the same 16.
+//                            among the same 16. It does not fall as n rises.
 //     block.bytes(index)     A word whose byte n is the one at `index + later(n)`. `index` is even.
 //     block.table(word)      That constant, in a form that suits `byte_perm`.
 #pragma once
@@ -74,6 +74,20 @@ INSTRIDE_PORTABLE std::uint32_t fields(Block block, unsigned index, unsigned low
 template <class Block>
 INSTRIDE_PORTABLE std::uint32_t nibbles(Block block, unsigned index, unsigned width, unsigned i) {
   return fields(block, index + i % width, i / width * 4, 4);
+}
+
+/// Of 32 nibbles in the 16 bytes at `index`, each of which picks one of 16 uneven levels. kZero is
+/// 128.
+template <class Block>
+INSTRIDE_PORTABLE std::uint32_t uneven_levels(Block block, unsigned index, unsigned i) {
+  // Four nibbles are looked up at once, as they lie.
+  const auto levels = [&](std::uint32_t digits) {
+    return byte_perm(byte_perm(block.table(0x3f'2d'18'01), 0x76'6a'5d'4f, digits & 0x7777),
+                     byte_perm(block.table(0xa6'99'8d'81), 0xf1'd9'c5'b5, digits & 0x7777),
+                     0x3210 | (digits >> 1 & 0x4444));
+  };
+  const std::uint32_t both = block.bytes(index + i % 16);
+  return byte_perm(levels(both), levels(both >> 16), i < 16 ? 0x6420 : 0x7531);
 }
 
 /// The value of byte `n` of `quants`.

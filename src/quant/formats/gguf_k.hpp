@@ -1,9 +1,67 @@
-// GGUF's K-quants: super-blocks of 256 elements, whose sub-blocks have quantised scales.
+// GGUF's types with blocks of 256 elements. In most, the sub-blocks have quantised scales.
 #pragma once
 
 #include "quant/formats/gguf.hpp"
 
 namespace instride::quant {
+
+/// Of 256 bits in the 32 bytes at `index`, where all the lowest come first.
+template <class Block>
+INSTRIDE_PORTABLE std::uint32_t single_bits(Block block, unsigned index, Position i) {
+  return fields(block, index + i.own % 32, 2 * i.quarter + i.own / 32, 1);
+}
+
+/// Of 256 bit pairs in the 64 bytes at `index`, a half at a time.
+template <class Block>
+INSTRIDE_PORTABLE std::uint32_t bit_pairs(Block block, unsigned index, Position i) {
+  const unsigned half = i.quarter / 2, shift = i.quarter % 2 * 4;
+  return fields(block, index + half * 32 + i.own % 32, shift + i.own / 32 * 2, 2);
+}
+
+/// `unit` times a 6-bit number that is offset by 32, from the low bits of its two parts.
+INSTRIDE_PORTABLE float signed_multiple(float unit, std::uint32_t nibble, std::uint32_t pair) {
+  return unit * static_cast<float>(static_cast<int>((nibble & 0xf) | (pair & 3) << 4) - 32);
+}
+
+/// A byte for every 16 elements, whose halves are their scale and their minimum; 256 bit pairs; and
+/// the units of the two, in float16.
+struct Q2K : Gguf<256, 84> {
+  static constexpr Format kFormat = Format::q2_k;
+  static constexpr const char* kName = "q2_k";
+
+  template <class Block>
+  static INSTRIDE_PORTABLE ScaleMin scale_min(Block block, Position i) {
+    const std::uint32_t multiples = block[4 * i.quarter + i.own / 16];
+    return {block.float16(80) * static_cast<float>(multiples & 0xf),
+            block.float16(82) * static_cast<float>(multiples >> 4)};
+  }
+
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
+    return bit_pairs(block, 16, i);
+  }
+};
+
+/// 256 third bits; 256 bit pairs; a scale for every 16 elements, as 16 nibbles and then 16 upper
+/// bit pairs; and the scales' unit, in float16.
+struct Q3K : Gguf<256, 110> {
+  static constexpr Format kFormat = Format::q3_k;
+  static constexpr const char* kName = "q3_k";
+  static constexpr int kZero = 4;
+
+  template <class Block>
+  static INSTRIDE_PORTABLE ScaleMin scale_min(Block block, Position i) {
+    const unsigned part = i.own / 16;
+    return {signed_multiple(block.float16(108),
+                            block[96 + i.quarter % 2 * 4 + part] >> i.quarter / 2 * 4,
+                            block[104 + part] >> 2 * i.quarter)};
+  }
+
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
+    return single_bits(block, 0, i) * 4 + bit_pairs(block, 32, i);
+  }
+};
 
 /// The block opens with two float16 units, then 12 bytes that hold a 6-bit multiple of each for
 /// every 32 elements. The first is their scale, and the second their minimum.
@@ -40,8 +98,7 @@ struct Q5K : SixBitScales<176> {
 
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
-    return fields(block, 16 + i.own % 32, 2 * i.quarter + i.own / 32, 1) * 16 +
-           nibbles(block, 48 + i.quarter * 32, 32, i.own);
+    return single_bits(block, 16, i) * 16 + nibbles(block, 48 + i.quarter * 32, 32, i.own);
   }
 };
 
@@ -60,9 +117,46 @@ struct Q6K : Gguf<256, 210> {
 
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
-    const unsigned half = i.quarter / 2, shift = i.quarter % 2 * 4;
-    return fields(block, 128 + half * 32 + i.own % 32, shift + i.own / 32 * 2, 2) * 16 +
-           fields(block, half * 64 + i.own, shift, 4);
+    return bit_pairs(block, 128, i) * 16 +
+           fields(block, i.quarter / 2 * 64 + i.own, i.quarter % 2 * 4, 4);
+  }
+};
+
+/// The scales' unit, in float16; a scale for every 32 elements, as 8 upper bit pairs and then 8
+/// nibbles, both in order; and the quants of each 32 as in IQ4_NL.
+struct Iq4Xs : Gguf<256, 136> {
+  static constexpr Format kFormat = Format::iq4_xs;
+  static constexpr const char* kName = "iq4_xs";
+  static constexpr int kZero = 128;
+  static constexpr bool kHasSlowScales = true;
+
+  template <class Block>
+  static INSTRIDE_PORTABLE ScaleMin scale_min(Block block, Position i) {
+    const unsigned part = i.own / 32;
+    return {signed_multiple(block.float16(0), block[4 + i.quarter] >> 4 * part,
+                            block[2 + i.quarter / 2] >> (i.quarter % 2 * 4 + 2 * part))};
+  }
+
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
+    return uneven_levels(block, 8 + i.quarter * 32 + i.own / 32 * 16, i.own % 32);
+  }
+};
+
+/// Ternary: 256 bit pairs, and then their one scale, in float16.
+struct Tq2_0 : Gguf<256, 66> {
+  static constexpr Format kFormat = Format::tq2_0;
+  static constexpr const char* kName = "tq2_0";
+  static constexpr int kZero = 1;
+
+  template <class Block>
+  static INSTRIDE_PORTABLE ScaleMin scale_min(Block block, Position /*i*/) {
+    return {block.float16(64)};
+  }
+
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
+    return bit_pairs(block, 0, i);
   }
 };
 

@@ -16,7 +16,8 @@ namespace instride::quant {
 // clang-format off
 #define INSTRIDE_FORMATS(X) \
   X(Mxfp8) X(Mxfp8E5M2) X(Mxfp4) X(Nvfp4) X(Fp8Block) \
-  X(Q8_0) X(Q4_0) X(Q4K) X(Q5K) X(Q6K) X(Iq4Nl)
+  X(Q8_0) X(Q4_0) X(Q4K) X(Q5K) X(Q6K) X(Iq4Nl) \
+  X(Q4_1) X(Q5_0) X(Q5_1) X(Q2K) X(Q3K) X(Iq4Xs) X(Tq2_0)
 // clang-format on
 
 #define INSTRIDE_ROW(Traits) FormatInfo::of<Traits>(),

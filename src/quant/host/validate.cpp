@@ -177,6 +177,11 @@ Status check_quantized(const Quantized& q, Device device, Use use) {
                          line_bytes(q.format, q.length));
   }
 
+  if (!q.scales && (q.format == Format::mxfp4 || q.format == Format::nvfp4)) {
+    return invalid_value("scales is missing; ", name(q.format), " needs it. GGUF's type of that ",
+                         "name has another layout, and is not served; a GGUF type must be ",
+                         names_with(&FormatInfo::is_gguf));
+  }
   INSTRIDE_TRY(check_given({"scales", q.scales}, info_of(q.format).scale_bytes > 0, q.format));
   if (q.scales) INSTRIDE_TRY(check_scales(q, *q.scales, use));
   INSTRIDE_TRY(check_given(tensor_scale, has_tensor_scale(q.format), q.format));

@@ -57,6 +57,23 @@ def test_a_product_and_its_gradients_copy_nothing(platform, name, transposed):
     assert_only_calls(count, platform, step, platform.normal(40, 64), x, *stored)
 
 
+def test_leading_axes_that_fold_are_not_copied(platform):
+    def step(keep, x, w, bias):
+        return instride.matmul(keep(x[..., :64]), keep(w.T), bias=bias)
+
+    arguments = platform.normal(3, 8, 128), platform.normal(32, 64), platform.normal(32)
+    assert_only_calls(1, platform, step, *arguments)
+
+
+def test_leading_axes_that_do_not_fold_are_copied_and_the_weight_is_not(platform):
+    def step(x, w):
+        return instride.matmul(x[:, 1:], w.T)
+
+    x, w = platform.normal(3, 8, 64), platform.normal(32, 64)
+    assert opcodes(step, x, w) == opcodes(lambda x, b: instride.matmul(x[:, 1:], b), x, w.T)
+    platform.assert_close(jax.jit(step)(x, w), step(x, w))
+
+
 def test_head_major_attention_and_its_gradients_copy_nothing(platform):
     def step(keep, *arguments):
         def model(*stored):

@@ -50,7 +50,9 @@ def test_each_tensor_with_a_wrong_type_or_rank(engine, form):
         trial.refuses(TypeError, f"^{name} must be.*not list", **{name: [1]})
         trial.refuses(TypeError, f"^{name} has dtype torch.float64", **{name: x.double()})
         trial.refuses(TypeError, f"^{name} has dtype (int|float)32", **{name: x.to(other_kind)})
-        trial.refuses(ValueError, f"^{name} has shape", **{name: x[None, None]})
+        # matmul's a may have any leading axes, which out then lacks.
+        named = "out" if (form, name) == ("matmul", "a") else name
+        trial.refuses(ValueError, f"^{named} has shape", **{name: x[None, None]})
         trial.refuses(ValueError, rf"^{name} has shape \(\)", **{name: x[(0,) * x.dim()]})
         if name != trial.leader:
             trial.refuses(TypeError, f"^{name} has dtype float16", **{name: x.half()})

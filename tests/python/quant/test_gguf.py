@@ -6,6 +6,7 @@ import torch
 
 import instride
 from instride._reference.formats import COLUMNS, ROWS
+from instride._reference.gguf import BLOCKS
 from support.formats import DTYPES, GGUF, Dequantize, each_engine, on_gpu, random_bytes
 from support.gemm import STRIDED, TRANSPOSED, UNALIGNED
 
@@ -48,6 +49,20 @@ def test_every_value_of_every_byte_of_a_block(engine, format):
     data = ((torch.arange(256)[:, None] + 37 * torch.arange(size)) % 256).byte()
     data = torch.cat([data, torch.arange(256).byte()[:, None].expand(-1, size)])
     Dequantize(engine, {"data": data}, format, expected=by_gguf(data, format)).check()
+
+
+@each_engine
+def test_scales_that_are_zero_tiny_huge_or_no_number(engine, format):
+    """Each float16 field takes each of them with each of the other's, so zeros have both signs."""
+    sizes = torch.tensor([0, 2**-24, 1, 65504, torch.inf, torch.nan], dtype=torch.float16)
+    fields = BLOCKS[format].fields
+    cases = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * len(fields)).view(-1, len(fields))
+    data = random_bytes(len(cases), 4, GGUF[format][1])
+    data.view(torch.float16)[..., [first // 2 for first in fields]] = cases[:, None]
+    data = data.flatten(1)
+    expected = by_gguf(data, format)
+    assert expected[expected == 0].signbit().unique().tolist() == [False, True]
+    Dequantize(engine, {"data": data}, format, expected=expected).check()
 
 
 @on_gpu

@@ -44,6 +44,8 @@ _FORMS = {
     ),
 }
 FORMS = list(_FORMS)
+# Apart from the others, since it is only a matmul with a bias.
+_FORMS["linear"] = ("matmul", "a:mh b:hi bias:i", "out:mi")
 MATMULS, MLPS, GROUPED = FORMS[:3], FORMS[3:], FORMS[1:]
 ACTIVATIONS = ["swiglu", "swiglu_oai", "geglu", "srelu"]
 
@@ -135,13 +137,18 @@ class Call:
                 self.give(name, indices[name])
                 continue
             values = draw(name, side if name in SIDE_INPUTS else dtype)
-            if poison is not None and form != "matmul":
+            if poison is not None and self.function is not instride.matmul:
                 used = self.used_by([g for g, size in enumerate(sizes) if size], name)
                 values = values.where(used, poison)
             self.give(name, values)
 
         sums = sums or dtype
-        types = {"out": sums if form in MATMULS else dtype, "dbias": sums, "dw1": sums, "dw2": sums}
+        types = {
+            "out": sums if form not in MLPS else dtype,
+            "dbias": sums,
+            "dw1": sums,
+            "dw2": sums,
+        }
         types |= dict.fromkeys(["db1", "db2"], torch.promote_types(side, sums))
         types |= dict.fromkeys(["dprobs", "dexpert_weights"], side)
         self._adds = bool(options.get("beta") or options.get("accumulate"))

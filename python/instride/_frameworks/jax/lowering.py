@@ -90,10 +90,10 @@ def _choose_views(
         try:
             attempts.append(attempt(copied))
             named = {operand.partition(".")[0] for _, operand, _ in attempts[-1][1].choice[2]}
-        except Unsupported:  # Perhaps by a forced engine, for a layout.
+        except Unsupported as error:  # Perhaps for a layout, whose tensor may open the message.
             if copied >= every:
                 raise
-            named = {"?"}
+            named = {str(error).split()[0]}
         if named <= {""} or copied >= every:
             return min(attempts, key=lambda attempt: len(attempt[1].choice[2]))
         slots = zip(call.operation.tensors, places, strict=True)

@@ -64,7 +64,7 @@ def _loss(gemms: int, call: _Call) -> Any:
 
 def _gemm(left: str, right: str, call: _Call) -> Any:
     """Every row of `left`, once for each expert that it names, meets one matrix of `right`."""
-    rows = call["expert_ids"].numel() if "expert_ids" in call else call[left].shape[0]
+    rows = call["expert_ids"].numel() if "expert_ids" in call else math.prod(call[left].shape[:-1])
     return rows * math.prod(call[right].shape[-2:])
 
 

@@ -12,7 +12,7 @@ from ..._ops.attention import BY_SEQUENCE, SHARED_RANKS
 from ..._ops.rule import Rule
 from .arguments import by_name
 
-# Gives the tensors whose first axis counts independent rows or sequences, from one member's call.
+# Gives the tensors whose first axes count independent rows or sequences, from one member's call.
 _Rows: TypeAlias = Callable[[Mapping[str, Any]], set[str]]
 
 
@@ -74,12 +74,12 @@ def map_operator(
         for index in range(members):
             overload(*_member(arguments, axes, index))
         return None, None
-    if _folds(rule, arguments, axes):
+    if (rows := _rows_to_fold(rule, arguments, axes)) is not None:
         folded = [
-            x.movedim(axis, 0).flatten(0, 1) if isinstance(axis, int) else x
+            x.movedim(axis, 0).flatten(0, len(rows)) if isinstance(axis, int) else x
             for x, axis in zip(arguments, axes, strict=True)
         ]
-        return [x.unflatten(0, (members, x.shape[0] // members)) for x in overload(*folded)], 0
+        return [x.unflatten(0, (members, *rows)) for x in overload(*folded)], 0
     results = [overload(*_member(arguments, axes, index)) for index in range(members)]
     return [torch.stack(each) for each in zip(*results, strict=True)], 0
 
@@ -94,16 +94,18 @@ def _is_mapped(axis: Any) -> bool:
     return any(map(_is_mapped, axis)) if isinstance(axis, (tuple, list)) else axis is not None
 
 
-def _folds(rule: Rule, arguments: Values, axes: Values) -> bool:
-    """Whether just the tensors that have rows are mapped, and every result has rows."""
+def _rows_to_fold(rule: Rule, arguments: Values, axes: Values) -> tuple[int, ...] | None:
+    """The shape of a member's rows, if every result has them and just those tensors are mapped."""
     operation = rule.operation
     if operation.name not in _ROWS or _is_mapped(axes[len(operation.tensors) :]):
-        return False
+        return None
     call = by_name(rule, _member(arguments, axes, 0))
     mapped = {name for name, axis in zip(operation.tensors, axes, strict=False) if axis is not None}
     rows: Set[str] = _ROWS[operation.name](call)
     given = {name for name in operation.tensors if name in rows and call[name] is not None}
     if mapped != given or not call["made"] <= rows:
-        return False
-    first, *others = (call[name].shape[:1] for name in given)
-    return len(first) == 1 and all(other == first for other in others)
+        return None
+    # Every axis of matmul's a counts rows but the last, so a vector has none.
+    rank = call["a"].dim() - 1 if operation.name == "matmul" else 1
+    first, *others = (tuple(call[name].shape[:rank]) for name in given)
+    return first if len(first) == rank and all(other == first for other in others) else None

@@ -22,10 +22,23 @@
 
 namespace instride::gemm::sm90::dequant {
 
-template <class T, bool Gguf>
+/// Which kernel reads a b in this format. The time to compile grows faster than a kernel does, so
+/// GGUF's formats are dealt out to kernels of their own, from 1 up.
+constexpr int kernel_of(Format format) {
+  constexpr int kFormatsInKernel = 7;
+  if (!quant::is_gguf(format)) return 0;
+  int earlier = 0;
+  for (int i = 0; i < static_cast<int>(format); ++i) earlier += quant::kFormats[i].is_gguf ? 1 : 0;
+  return 1 + earlier / kFormatsInKernel;
+}
+
+template <class Traits>
+inline constexpr int kKernelOf = kernel_of(Traits::kFormat);
+
+template <class T, int Kernel>
 class Consumer {
  public:
-  static constexpr bool kCopies = !Gguf, kTransposed = true;
+  static constexpr bool kGguf = Kernel > 0, kCopies = !kGguf, kTransposed = true;
 
   INSTRIDE_DEVICE Consumer(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
@@ -109,7 +122,7 @@ class Consumer {
     const auto lacks = [&](const QuantizedSource& side) {
       return side.may_lack_scales && side.problem.lacks_scales(side.segment_of(tile));
     };
-    return !Gguf && (lacks(params_.a_quant) || lacks(params_.b_quant));
+    return !kGguf && (lacks(params_.a_quant) || lacks(params_.b_quant));
   }
 
   /// A branch in the loop costs as much as twenty instructions, so each case has a loop of its own.
@@ -117,9 +130,9 @@ class Consumer {
     const Range steps = steps_of(params_.work.schedule, tile);
     if (steps.size() == 0) return;
     quant::with_format(params_.b_quant.problem.format, [&]<class Traits>() INSTRIDE_INLINED {
-      if constexpr (Gguf && Traits::kIsGguf) {
+      if constexpr (kGguf && kKernelOf<Traits> == Kernel) {
         multiply<GgufDequantizer<T, Traits>>(acc, tile.rows, steps);
-      } else if constexpr (!Gguf && !Traits::kIsGguf) {
+      } else if constexpr (!kGguf && !Traits::kIsGguf) {
         if (params_.work.b.mn_major) {
           multiply<BDequantizer<T, Traits, true>>(acc, tile.rows, steps);
         } else {
@@ -203,9 +216,7 @@ class Consumer {
   PipelineState<kMaxBStages> b_state_;
 };
 
-/// GGUF's formats have a kernel of their own, as the time to compile grows faster than a kernel
-/// does.
-template <class T, bool Gguf>
+template <class T, int Kernel>
 __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     gemm_kernel(const __grid_constant__ Params params) {
   constexpr int kAtLaunch = 128, kProducerRegisters = 48, kDequantRegisters = 64;
@@ -240,11 +251,11 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     if (params.a_source == Source::gathered) gather_a(params, shared);
   } else {
     set_registers<kConsumerRegisters, kAtLaunch>();
-    Consumer<T, Gguf>(params, shared, warp - 8).run();
+    Consumer<T, Kernel>(params, shared, warp - 8).run();
   }
 }
 
-template <class T, bool Gguf>
+template <class T, int Kernel>
 Status launch_gemm(const Work& work, const Gemm& gemm, const Launch& launch) {
   using Source = Params::Source;
   Params params{};
@@ -263,7 +274,7 @@ Status launch_gemm(const Work& work, const Gemm& gemm, const Launch& launch) {
   params.b_stages = b_stages_of(params.b_quant.problem.format);
   params.b_stage_bytes = b_stage_bytes_of(params.b_quant.problem.format);
   INSTRIDE_TRY(map_out(params));
-  return launch_clusters<gemm_kernel<T, Gguf>, Storage<T>>(4, params, launch);
+  return launch_clusters<gemm_kernel<T, Kernel>, Storage<T>>(4, params, launch);
 }
 
 }  // namespace instride::gemm::sm90::dequant
