@@ -7,6 +7,8 @@ foreach(switch FAMILIES ENGINES DTYPES HEAD_SIZES)
   set(INSTRIDE_${switch} "" CACHE STRING "For a partial build, the kernels to compile. Empty: all")
 endforeach()
 option(INSTRIDE_PYTHON "Build the Python extension" OFF)
+option(INSTRIDE_GGUF_CODEBOOKS "Serve GGUF's IQ1 to IQ3, with tables from Python's gguf package"
+       ${INSTRIDE_PYTHON})
 option(INSTRIDE_TESTS "Build the C++ tests" OFF)
 option(INSTRIDE_WERROR "Fail on warnings, serialised wgmma and ignored setmaxnreg" OFF)
 option(INSTRIDE_BOUNDED_WAITS "Make the kernels' barrier waits trap instead of hanging" OFF)

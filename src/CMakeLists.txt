@@ -1,4 +1,5 @@
 include("${PROJECT_SOURCE_DIR}/cmake/sources.cmake")
+include("${PROJECT_SOURCE_DIR}/cmake/codebooks.cmake")
 file(GLOB python_sources CONFIGURE_DEPENDS bindings/python/*.cpp bindings/xla/*.cpp)
 file(GLOB c_api_sources CONFIGURE_DEPENDS bindings/c/*.cpp)
 

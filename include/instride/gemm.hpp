@@ -28,6 +28,9 @@ struct MatmulDescription {
   /// each group. In `fp8_block` a weight has 128 x 128 blocks. `b` is one, unless the groups divide
   /// K, which needs an 8-bit format.
   std::optional<Format> precision = {};
+  /// Batch-invariant: on one engine, the bits of a row do not depend on the other rows or on how
+  /// many there are. They are the same on every run without it too.
+  bool deterministic = false;
 };
 
 /// out = alpha * a * b + beta * out + probs * bias, in one of three forms.
@@ -73,6 +76,7 @@ struct MlpDescription {
   /// As in `MatmulDescription`, for every GEMM. The activations and the gradient of c are rounded
   /// to `dtype` before they are quantised. A backward needs an 8-bit format.
   std::optional<Format> precision = {};
+  bool deterministic = false;  ///< As in `MatmulDescription`.
 };
 
 /// c = x * w1 + b1;  out = probs * (activation(c) * w2 + b2), with each row's own group.

@@ -56,6 +56,8 @@ typedef struct instride_quantized {
   const char* dtype;         ///< Of the values, for a GEMM with no plain operand. May be null.
   int64_t length;            ///< Of the blocked axis, in elements.
   instride_tensor data, scales, tensor_scale, offsets;
+  instride_tensor zeros;  ///< These two are read for the int4 formats alone.
+  int64_t group_size;
 } instride_quantized;
 
 /// An input or an output, with at most one of the two pointers set. An input with neither is

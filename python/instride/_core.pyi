@@ -111,8 +111,10 @@ class Screen:
 OPERATIONS: dict[str, Operation]
 
 class _Format(TypedDict):
-    elements: int  # These two are of the least unit of a line's data.
-    bytes: int
+    elements: int  # These three are of the least unit of the data.
+    size: int  # Along a line, in bytes or in words.
+    lines: int
+    is_gguf: bool
     has_tensor_scale: bool
     can_quantize: bool
     allows_squares: bool

@@ -1,4 +1,4 @@
-// The small floating-point types. Casts round to nearest even and saturate.
+// The small types of elements and scales. Casts round to nearest even and saturate.
 #pragma once
 
 #include <cfloat>
@@ -129,6 +129,14 @@ struct E2M1 : SmallFloat<2, 1, 8> {
     const float stored = min_number(min_number(m * 2 + kBase, m + (kBase + 2)),
                                     min_number(m * 0.5F + (kBase + 4), kBase + 7));
     return bits_of(stored) - bits_of(kBase);
+  }
+};
+
+struct Int8 {
+  static constexpr int kBits = 8;
+
+  static INSTRIDE_PORTABLE float decode(std::uint32_t stored) {
+    return static_cast<std::int8_t>(stored);
   }
 };
 

@@ -29,6 +29,26 @@ struct Lines {
   }
 };
 
+/// One for the tensor, for each matrix, or for each half of a matrix's lines.
+struct TensorScale {
+  float* data = nullptr;
+  std::int64_t stack = 0, half = 0;  ///< Strides.
+  int second_half = INT_MAX;         ///< Its first line.
+  bool multiplies = false;
+
+  INSTRIDE_PORTABLE bool has_halves() const { return second_half != INT_MAX; }
+
+  INSTRIDE_PORTABLE float at(int matrix, int line) const {
+    return data[matrix * stack + (line < second_half ? 0 : half)];
+  }
+
+  /// `value`, if there is none.
+  INSTRIDE_PORTABLE float applied_to(float value, int matrix, int line) const {
+    if (data == nullptr) return value;
+    return multiplies ? value * at(matrix, line) : value / at(matrix, line);
+  }
+};
+
 /// Where a group ends, counted along a line in three units.
 struct GroupEnd {
   static constexpr int kBlock = 32;  ///< The other size that a block with groups has is a tile's.
@@ -80,10 +100,14 @@ struct Problem {
   bool lengthwise = true;
   int lines = 0, length = 0;
   Lines values, data;
-  Lines scales;                  ///< When packed, a compact vector.
-  int scale_lines = 0;           ///< With groups, the scales are this many lines
-  std::int64_t scale_count = 0;  ///< of this many. When packed, one line.
-  float* tensor_scale = nullptr;
+  Lines scales;                        ///< When packed, a compact vector.
+  int scale_lines = 0;                 ///< With groups, the scales are this many lines
+  std::int64_t scale_count = 0;        ///< of this many. When packed, one line.
+  DType scale_dtype = DType::float32;  ///< Of scales that are floats. uint8 is E8M0.
+  TensorScale tensor_scale;
+  Lines zeros;                 ///< In the int4 formats, where a line counts eight. It may be null.
+  int zero_offset = 0;         ///< What a zero point is more than the stored one.
+  Divisor blocks_in_scale{1};  ///< More than 1 in the int4 formats alone.
   Groups groups;
   Divisor block;  ///< Elements in a block.
   int tiles = 0;  ///< With groups, an upper bound.
@@ -170,6 +194,17 @@ struct Problem {
   bool may_lack_scales() const {
     const std::int64_t most = tiles_for_groups(length, groups.count) * tiles_across.value();
     return grouped && packed && most * kPackedBytes > scale_count;
+  }
+
+  /// For an int4 format: whether each line is a run of words, and each run starts on 16 bytes.
+  bool has_words_along() const {
+    return !info_of(format).packs_lines && data.along == (length > 8 ? 1 : 0) &&
+           (data.line | data.stack) % 4 == 0;
+  }
+
+  /// Whether a kernel must convert its scales, and cannot copy them as they are.
+  INSTRIDE_PORTABLE bool converts_scales() const {
+    return is_int4(format) || (has_float_scales(format) && scale_dtype != DType::float32);
   }
 
   /// Of a line's data.

@@ -59,7 +59,7 @@ class CCall {
     instride_quantized& shared = quantized_.emplace_back(instride_quantized{
         instride::name(q.format), kAxes.at(static_cast<int>(q.axis)),
         q.scale_layout == ScaleLayout::packed ? "packed" : nullptr, nullptr, q.length, part(q.data),
-        part(q.scales), part(q.tensor_scale), part(q.offsets)});
+        part(q.scales), part(q.tensor_scale), part(q.offsets), part(q.zeros), q.group_size});
     arguments.push_back({name, nullptr, &shared});
     return shared;
   }

@@ -113,7 +113,7 @@ TEST_F(GemmKernels, FormatsAndLayoutsPickAmongThePersistentKernels) {
   EXPECT_EQ(first_chosen({squares, transposed(fp8), plain}), "gemm_dequant");
   EXPECT_NE(reason_of("gemm_fp8").find("a has a scale for each 128 rows"), std::string::npos);
   EXPECT_EQ(first_chosen({plain, quantized(Format::nvfp4, kColumn), plain}), "gemm_dequant");
-  EXPECT_EQ(reason_of("gemm_fp8"), "a and b are not both in fp8_block");
+  EXPECT_EQ(reason_of("gemm_fp8"), "a and b are not both in fp8_block with float32 scales");
   EXPECT_EQ(first_chosen({plain, transposed(gguf), plain}), "gemm_dequant_gguf");
 
   engine = Engine::sm80;

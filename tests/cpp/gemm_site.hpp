@@ -59,7 +59,9 @@ class GemmSupport : public testing::Test {
     return (*support)->engine == Engine::sm80 ? declined.at(0).reason : name((*support)->engine);
   }
 
-  Site site{Device::cuda(), {.compute_capability = 90, .sm_count = 132}, {kTargets, {}}};
+  Site site{Device::cuda(),
+            {.compute_capability = 90, .sm_count = 132, .shared_bytes = 228 * 1024},
+            {kTargets, {}}};
   gemm::Request request{"a", DType::bfloat16, {}};
   std::optional<Format> precision;
   const Tensor offsets = compact({4}, DType::int32);

@@ -163,7 +163,7 @@ class Tiles {
     if (!source.present) return plain_panels(side, k);
     const quant::Segment segment = sm80::ThreadTile::segment_of(source, side.tile);
     const float divisor =
-        quant::has_tensor_scale(source.problem.format) ? *source.problem.tensor_scale : 1;
+        quant::has_tensor_scale(source.problem.format) ? *source.problem.tensor_scale.data : 1;
     for (int thread = 0; thread < 128; ++thread) {
       const sm80::ThreadTile thread_tile(source, segment, side, k, thread);
       if (thread_tile.rows() > 0) ++(thread_tile.is_whole() ? whole_tiles : other_tiles);
@@ -189,16 +189,16 @@ class Tiles {
     quant::with_format(source.problem.format, [&]<class Traits>() {
       if constexpr (Traits::kIsGguf) {
         thread_tile.dequantize_gguf<Traits>(thread_tile.block(row), values);
-      } else {
+      } else if constexpr (!Traits::kIsInt4) {
         constexpr int kBits = Traits::Element::kBits;
         sm80::Fetched fetched{};
         thread_tile.fetch(fetched);
         const std::uint64_t quants = source.lengthwise ? fetched.quants<kBits, true>(row)
                                                        : fetched.quants<kBits, false>(row);
         for (int i = 0; i < kVector; ++i) {
-          values[i] =
-              Traits::decode(quants >> kBits * i & ((1U << kBits) - 1),
-                             fetched.scale<typename Traits::Scale>(source.lengthwise ? row : i));
+          values[i] = Traits::Element::decode(quants >> kBits * i & ((1U << kBits) - 1)) *
+                      Traits::ScaleType::decode(
+                          fetched.scale<typename Traits::Scale>(source.lengthwise ? row : i));
         }
       }
     });

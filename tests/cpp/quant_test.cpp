@@ -41,11 +41,18 @@ void check_every_number(std::uint32_t largest, Encode encode) {
 /// Stored files and compiled callers hold these numbers.
 TEST(Formats, KeepTheirValuesAndBlocks) {
   const std::tuple<std::string, int, int> known[] = {
-      {"mxfp8", 32, 32},       {"mxfp8_e5m2", 32, 32}, {"mxfp4", 32, 16},  {"nvfp4", 16, 8},
-      {"fp8_block", 128, 128}, {"q8_0", 32, 34},       {"q4_0", 32, 18},   {"q4_k", 256, 144},
-      {"q5_k", 256, 176},      {"q6_k", 256, 210},     {"iq4_nl", 32, 18}, {"q4_1", 32, 20},
-      {"q5_0", 32, 22},        {"q5_1", 32, 24},       {"q2_k", 256, 84},  {"q3_k", 256, 110},
-      {"iq4_xs", 256, 136},    {"tq2_0", 256, 66}};
+      {"mxfp8", 32, 32},        {"mxfp8_e5m2", 32, 32},  {"mxfp4", 32, 16},
+      {"nvfp4", 16, 8},         {"fp8_block", 128, 128}, {"q8_0", 32, 34},
+      {"q4_0", 32, 18},         {"q4_k", 256, 144},      {"q5_k", 256, 176},
+      {"q6_k", 256, 210},       {"iq4_nl", 32, 18},      {"q4_1", 32, 20},
+      {"q5_0", 32, 22},         {"q5_1", 32, 24},        {"q2_k", 256, 84},
+      {"q3_k", 256, 110},       {"iq4_xs", 256, 136},    {"tq2_0", 256, 66},
+      {"tq1_0", 256, 54},       {"gguf_mxfp4", 32, 17},  {"gguf_nvfp4", 64, 36},
+      {"iq2_xxs", 256, 66},     {"iq2_xs", 256, 74},     {"iq2_s", 256, 82},
+      {"iq3_xxs", 256, 98},     {"iq3_s", 256, 110},     {"iq1_s", 256, 50},
+      {"iq1_m", 256, 56},       {"int4", 32, 16},        {"int4_gptq", 32, 16},
+      {"int4_awq", 32, 16},     {"int8", 128, 128},      {"fp8", 128, 128},
+      {"nvfp4_modelopt", 16, 8}};
   for (std::size_t value = 0; value < std::size(known); ++value) {
     const auto format = static_cast<Format>(value);
     const BlockShape block = info_of(format).block;
@@ -56,15 +63,15 @@ TEST(Formats, KeepTheirValuesAndBlocks) {
 
 TEST(Formats, EachReachesItsOwnTraits) {
   for (const FormatInfo& info : kFormats) {
-    with_format(info.format, [&]<class Traits>() {
-      EXPECT_EQ(Traits::kFormat, info.format);
+    with_format(info.read_as, [&]<class Traits>() {
+      EXPECT_EQ(Traits::kFormat, info.read_as);
       EXPECT_EQ(is_gguf(info.format), Traits::kIsGguf);
       EXPECT_EQ(has_tensor_scale(info.format), Traits::kHasTensorScale);
       EXPECT_EQ(has_float_scales(info.format), Traits::kScaleBytes == 4);
     });
   }
   EXPECT_EQ(names_with(&FormatInfo::allows_groups), "mxfp8, mxfp8_e5m2 or fp8_block");
-  EXPECT_EQ(names_with(&FormatInfo::allows_squares), "fp8_block");
+  EXPECT_EQ(names_with(&FormatInfo::allows_squares), "fp8_block, int8 or fp8");
 }
 
 /// A GGUF block as a thread on a GPU reads it: two neighbours, and two more that are `apart` later.
@@ -74,7 +81,6 @@ struct BlockInFours : StridedBlock {
   unsigned later(int n) const { return own + n % 2 + n / 2 * apart; }
 
   std::uint32_t bytes(unsigned index) const {
-    EXPECT_EQ(index % 2, 0U);
     std::uint32_t word = 0;
     for (int n = 0; n < 4; ++n) word |= (*this)[index + later(n)] << 8 * n;
     return word;
@@ -112,7 +118,7 @@ TEST(Formats, GgufTraitsKeepWhatTheyPromiseToEveryReader) {
     std::vector<std::uint8_t> bytes(info.block.bytes);
     for (int round = 0; round < 16; ++round) {
       std::ranges::generate(bytes, [&] { return static_cast<std::uint8_t>(random()); });
-      with_format(info.format, [&]<class Traits>() {
+      with_format(info.read_as, [&]<class Traits>() {
         if constexpr (Traits::kIsGguf) check_gguf_traits<Traits>({bytes.data(), 1});
       });
     }

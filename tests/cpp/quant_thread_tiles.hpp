@@ -46,7 +46,7 @@ void quantize_by_thread_tiles(const Problem& p, const Tile& tile) {
       const float amax =
           maxima[p.squares ? 0 : thread_tile.own_line + i][thread_tile.own_position / kBlock];
       const Encoder encoder(thread_tile.line + i < tile.nan_line ? amax : INFINITY,
-                            p.tensor_scale != nullptr ? *p.tensor_scale : 1);
+                            p.tensor_scale.data != nullptr ? *p.tensor_scale.data : 1);
       scales[i] = encoder.scale;
       quants[i] = encode_vector(encoder, x[thread][i]);
     }

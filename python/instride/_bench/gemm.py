@@ -149,7 +149,7 @@ def speed(workload: Shape, settings: Settings) -> Iterator[Case]:
                 _contenders(x, settings, direction),
                 partial(check, x),
                 lambda calls: median_times(list(calls.values()), settings.device, settings.brief),
-                weight_bytes if shape.decoding else None,
+                round(weight_bytes * shape.share_read) if shape.decoding else None,
             )
 
 

@@ -29,6 +29,7 @@ class Shape:
     choices: int = 1  # Of each token, for `moe`.
     # Each is a case with from the least to the most rows a group, in place of `rows`.
     decoding: Sequence[Sequence[int]] = ()
+    experts: int = 0  # If given, `decoding` counts tokens, which choose among these uniformly.
     from_python: bool = False  # Times training steps on the host's clock.
 
     @property
@@ -50,6 +51,11 @@ class Shape:
         """Of forward. Backward has twice as many."""
         return 2 * sum(self.rows) * sum(shape[-2] * shape[-1] for shape in self.weight_shapes)
 
+    @property
+    def share_read(self) -> float:
+        """Of the weights: those of a group with no rows are not."""
+        return sum(rows > 0 for rows in self.rows) / len(self.rows)
+
     def offsets(self, device: torch.device) -> Tensor:
         """In int32, the only type that `grouped_mm` takes."""
         return torch.tensor(list(itertools.accumulate(self.rows)), device=device, dtype=torch.int32)
@@ -59,6 +65,12 @@ class Shape:
             yield self
         for least, most in self.decoding:
             chance = random.Random(0)
+            if self.experts:
+                experts = range(self.experts)
+                ids = [i for _ in range(most) for i in chance.sample(experts, self.choices)]
+                what = f"{self.what}, {most} token{'s' * (most > 1)}"
+                yield replace(self, what=what, rows=[ids.count(i) for i in experts])
+                continue
             count = f"{least} to {most}" if least < most else str(most)
             what = f"{self.what}, {count} row{'s' * (most > 1)}{' each' * (len(self.rows) > 1)}"
             yield replace(self, what=what, rows=[chance.randint(least, most) for _ in self.rows])

@@ -28,7 +28,6 @@ _PLAIN = "unquantised"
 _EXPANDED, _TRAINED = ("mxfp8", "mxfp4", "nvfp4"), ("mxfp8", "fp8_block")
 _EIGHT_BIT = (*_TRAINED, "mxfp8_e5m2")
 _TRAINING = {"precision": _TRAINED, "reused": _TRAINED}
-_DECODING_ROWS = 16
 
 _Formats = Mapping[str, Sequence[str]]  # By mode.
 ROWS: dict[str, dict[str, _Formats]] = {
@@ -39,7 +38,11 @@ ROWS: dict[str, dict[str, _Formats]] = {
         "M1": _TRAINING,
         "M2": _TRAINING,
         "M3": _TRAINING | {"both": _EXPANDED, "weights": _EXPANDED},
-        "N1": {"weights": ("q4_k", "mxfp4")},
+        "N1": {"weights": (*_EXPANDED, "fp8_block", *gguf.BLOCKS)},
+        "N2": {"both": ("fp8_block",), "weights": ("nvfp4", "q4_k")},
+        "N5": {"weights": ("mxfp4",)},
+        "N6": {"weights": ("mxfp4",)},
+        "N7": {"weights": ("fp8_block",)},
         "step": {"precision": _EIGHT_BIT, "reused": _EIGHT_BIT},
     },
     "cpu": {
@@ -53,8 +56,6 @@ def workloads(settings: Settings) -> list[Workload]:
     found = []
     for name, formats in ROWS[settings.device.type].items():
         shape = shapes(settings.device.type)[name]
-        if shape.decoding:
-            shape = next(replace(shape, decoding=[[_DECODING_ROWS] * 2]).cases())
         rows = {
             direction: _chosen(formats, direction, settings)
             for direction in gemm.directions(shape, settings)
@@ -76,10 +77,16 @@ def _chosen(formats: _Formats, direction: str, settings: Settings) -> list[tuple
 
 
 def _cases(
+    workload: Shape, rows: Mapping[str, Sequence[tuple[str, str]]], settings: Settings
+) -> Iterator[Case]:
+    if any(rows.values()):
+        for shape in workload.cases():
+            yield from _cases_of(shape, rows, settings)
+
+
+def _cases_of(
     shape: Shape, rows: Mapping[str, Sequence[tuple[str, str]]], settings: Settings
 ) -> Iterator[Case]:
-    if not any(rows.values()):
-        return
     plain = gemm.inputs(shape, settings).stored("(N,K)")
     for direction, chosen in rows.items():
         variants = {_PLAIN: plain}
@@ -131,7 +138,7 @@ def _ours(
     row: str, x: Inputs, settings: Settings, prepare: Callable[[str | None, Inputs], Call]
 ) -> list[Contender]:
     stored = (t for w in x.weights for t in _buffers(w))
-    weight_bytes = sum(t.nbytes for t in stored) if x.shape.decoding else None
+    weight_bytes = round(sum(t.nbytes for t in stored) * x.shape.share_read)
     return [
         Contender(
             engine or gemm.engine_for(x),
@@ -140,7 +147,7 @@ def _ours(
             partial(prepare, engine, x),
             partial(check, x, engine),
             unquantised=None if row == _PLAIN else _PLAIN,
-            weight_bytes=weight_bytes,
+            weight_bytes=weight_bytes if x.shape.decoding else None,
         )
         for engine in settings.engines
     ]
@@ -162,7 +169,7 @@ def _peers(row: str, x: Inputs, settings: Settings) -> list[Contender]:
 
     if not isinstance(b, Quantized):
         return [peer(partial(torch.matmul, a, b))]
-    if b.format in gguf.BLOCKS:
+    if b.format in gguf.BLOCKS and not x.shape.decoding:
         return [peer(lambda: torch.matmul(a, b.T.dequantize().T)), _floor(b)]
     if b.format == "fp8_block" and isinstance(a, Quantized) and on_gpu:
         left, right = (q.data.view(torch.float8_e4m3fn) for q in (a, b))

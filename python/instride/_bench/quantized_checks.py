@@ -1,15 +1,16 @@
 """Judges a workload with quantised operands GEMM by GEMM, on samples of a group or two."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import grouped_mlp_backward
+from .. import Quantized, grouped_mlp_backward
 from .._reference import check_gemm
 from .._reference.composition import Composition, Step
-from . import gemm
+from . import gemm, gemm_checks
 from .gemm_checks import some
 from .gemm_inputs import Inputs
 from .harness import check_whole
@@ -22,6 +23,9 @@ def check(
     x: Inputs, engine: str | None, outputs: Tensor | tuple[Tensor, ...], slack: float
 ) -> float:
     """Takes `out`, or that and the gradients of x, w1, w2 and probs. Returns the largest error."""
+    if x.shape.function == "moe":  # Only its weights are quantised, so it is judged whole.
+        weights = (w.dequantize() if isinstance(w, Quantized) else w for w in x.weights)
+        return gemm_checks.check(replace(x, weights=tuple(weights)), outputs, slack)
     tensors = outputs if isinstance(outputs, tuple) else (outputs,)
     results = dict(zip(("out", "dx", "dw1", "dw2", "dprobs"), tensors, strict=False))
     arguments, options = x.arguments()

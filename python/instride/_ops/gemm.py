@@ -29,6 +29,7 @@ def matmul(
     out_dtype: Any = None,
     bias: Any = None,
     precision: str | None = None,
+    deterministic: bool = False,
     engine: str | None = None,
 ) -> Any:
     """Computes alpha * a @ b + beta * out + bias, reading each tensor in place through its strides.
@@ -55,6 +56,8 @@ def matmul(
         bias: (N,), float32 or a's type. It is added to each row before the result is rounded.
         precision: A format of `quantize`. Each operand that is still plain is quantised first, in
             blocks along K, and so are those of backward, which needs 8 bits.
+        deterministic: Makes the call batch-invariant: on one engine, a row's bits do not depend on
+            the other rows, or on how many there are. They are the same on every run without it too.
         engine: Forces "sm90", "sm80" or "cpu". The default is the fastest that serves the call.
 
     Returns:
@@ -81,6 +84,7 @@ def grouped_matmul(
     dbias: Any = None,
     probs: Any = None,
     precision: str | None = None,
+    deterministic: bool = False,
     engine: str | None = None,
 ) -> Any:
     """As `matmul`, with one GEMM for each group. The rank of `w` says what the groups divide.
@@ -118,6 +122,7 @@ def grouped_mlp(
     interleave: int | None = None,
     limit: float | None = None,
     precision: str | None = None,
+    deterministic: bool = False,
     out: Any = None,
     c: Any = None,
     engine: str | None = None,
@@ -161,6 +166,7 @@ def moe(
     interleave: int | None = None,
     limit: float | None = None,
     precision: str | None = None,
+    deterministic: bool = False,
     out: Any = None,
     c: Any = None,
     engine: str | None = None,
@@ -205,6 +211,7 @@ def grouped_mlp_backward(
     interleave: int | None = None,
     limit: float | None = None,
     precision: str | None = None,
+    deterministic: bool = False,
     engine: str | None = None,
 ) -> Any:
     """Computes the gradients of a `grouped_mlp` call, with no autograd.
@@ -248,6 +255,7 @@ def moe_backward(
     interleave: int | None = None,
     limit: float | None = None,
     precision: str | None = None,
+    deterministic: bool = False,
     engine: str | None = None,
 ) -> Any:
     """Computes the gradients of a `moe` call, as `grouped_mlp_backward` does.
@@ -271,6 +279,7 @@ def grouped_glu(
     interleave: int | None = None,
     limit: float | None = None,
     precision: str | None = None,
+    deterministic: bool = False,
     out: Any = None,
     c: Any = None,
     a_copies: Copies | None = None,
@@ -307,6 +316,7 @@ def grouped_glu_backward(
     interleave: int | None = None,
     limit: float | None = None,
     precision: str | None = None,
+    deterministic: bool = False,
     engine: str | None = None,
 ) -> Any:
     """Computes the first GEMM of `grouped_mlp_backward` alone: the gradient of `c`.

@@ -9,11 +9,11 @@ from .quant import Quantized, blank
 from .weight import QuantizedWeight
 
 # For each `Quantized`: its slot, its role there, and its format, axis, scale layout and dtype. Its
-# length is kept apart, since a tracer makes a symbol of that.
+# length and group size are kept apart, since a tracer makes symbols of those.
 Forms: TypeAlias = tuple[tuple[Any, ...], ...]
 
 # Of each `Quantized`, with None for those that it lacks.
-BUFFERS = 4
+BUFFERS = 5
 
 _COPIES = ("rows", "columns")
 
@@ -57,10 +57,11 @@ def take_apart(values: Values) -> tuple[Values, list[Any], list[int], Forms]:
             plain[slot] = None
             found += [(slot, _COPIES[at], q) for at, q in enumerate(value) if q is not None]
     buffers: list[Any] = []
-    lengths, forms = [], []
+    lengths: list[int] = []
+    forms = []
     for slot, role, q in found:
         buffers += q._buffers()
-        lengths.append(q._length)
+        lengths += [q._length, q.group_size]
         forms.append((slot, role, q.format, q._axis, q.scale_layout, q.dtype))
     return tuple(plain), buffers, lengths, tuple(forms)
 
@@ -71,7 +72,7 @@ def put_together(
     values = list(plain)
     for at, (slot, role, format, axis, layout, dtype) in enumerate(forms):
         own = buffers[at * BUFFERS : (at + 1) * BUFFERS]
-        q = blank()._hold(own, format, axis, lengths[at], layout, dtype)
+        q = blank()._hold(own, format, axis, lengths[2 * at], layout, dtype, lengths[2 * at + 1])
         if role in ("forward", "unchecked"):
             origin = UNRECORDED if role == "unchecked" else None
             values[slot] = QuantizedWeight._with(values[slot], q, None, origin)

@@ -19,8 +19,8 @@ _QUANTIZE, _DEQUANTIZE = OPERATIONS["quantize"], OPERATIONS["dequantize"]
 _BUFFERS, _BLOCKS = ("data", "scales", "tensor_scale"), ("format", "axis", "length", "scale_layout")
 _to_quantize = reorder((*_BUFFERS, "x", "offsets"), _QUANTIZE.tensors)
 _quantize_options = reorder((*_BLOCKS, "engine"), _QUANTIZE.options)
-_to_dequantize = reorder(("out", *_BUFFERS, "offsets"), _DEQUANTIZE.tensors)
-_dequantize_options = reorder((*_BLOCKS, "dtype", "engine"), _DEQUANTIZE.options)
+_to_dequantize = reorder(("out", *_BUFFERS, "offsets", "zeros"), _DEQUANTIZE.tensors)
+_dequantize_options = reorder((*_BLOCKS, "group_size", "dtype", "engine"), _DEQUANTIZE.options)
 _FORMAT, _AXIS, _LENGTH = map(_QUANTIZE.options.index, ("format", "axis", "length"))
 
 # A `Quantized` keeps its axis as the extension's word. PyTorch's tracer takes a string for a
@@ -28,8 +28,8 @@ _FORMAT, _AXIS, _LENGTH = map(_QUANTIZE.options.index, ("format", "axis", "lengt
 _AXES: dict[str, Axis] = {"row": -1, "column": -2, "both": (-2, -1)}
 _TRANSPOSED = {"row": "column", "column": "row", "both": "both"}
 
-# The extension measures a line of these in whole blocks, and of the others in one or two elements.
-_GGUF_FORMATS = [name for name, facts in FORMATS.items() if facts["elements"] > 2]
+# By the name of the type in a file. Two of those are also the names of formats with other layouts.
+_GGUF = {name.removeprefix("gguf_").upper(): name for name in FORMATS if FORMATS[name]["is_gguf"]}
 
 # A GPU reads rows at full speed if they are a multiple of this many bytes apart.
 _ROW_BYTES = 128
@@ -39,23 +39,29 @@ class Quantized(Holder):
     """A matrix (R, C), or a stack (G, R, C), in a block-scaled format.
 
     `quantize` makes one. The constructor wraps buffers that exist, in any strides and with no copy.
-    It checks their types, devices and sizes, and reads none of their values. It can be an operand
-    of any GEMM, and has no gradient.
+    It checks their types, devices and sizes, and reads no values but those of `g_idx`. It can be an
+    operand of any GEMM, and has no gradient.
 
     Args:
         data: The elements, in any one-byte type but bool. It has the values' shape, except that the
-            blocked axis counts bytes.
-        scales: One byte a block, or float32 for "fp8_block". GGUF's formats have none.
-        format, axis, scale_layout, offsets: As for `quantize`. `format` may also be one of GGUF's
-            types, such as "q8_0" or "q4_k". docs/formats.md lists them.
+            blocked axis counts bytes. The int4 formats have int32 words instead.
+        scales: One byte a block in the mx formats and "nvfp4", and none in GGUF's. Otherwise
+            floats. In "int8", "fp8" and the int4 formats a line or the whole tensor may share one.
+        format, axis, scale_layout, offsets: As for `quantize`. `format` may also be one that can
+            only be read, such as "int4_awq" or "q4_k". docs/formats.md lists them.
         length: The elements along the blocked axis. The default is all that `data` holds.
-        tensor_scale: One float32, which divides every value. For "nvfp4" alone.
+        tensor_scale: float32, which divides every value of "nvfp4", or multiplies that of
+            "nvfp4_modelopt". There is one, one for each matrix, or one for each half of its lines.
+        zeros: The int4 formats' zero points: int32, with a word for eight lines of each group.
+        group_size: The elements that share a scale and a zero point. The default, or -1, divides a
+            line evenly among its scales, if there is one or that gives a power of two.
+        g_idx: GPTQ's group of each element of a line. It is read once, and must be in order.
         dtype: What `dequantize` gives by default, and a GEMM that has no plain operand. The
             default is float32.
 
     Raises:
         TypeError, ValueError: An argument is bad. The message names it, and the size expected.
-        Unsupported: The format is unknown.
+        Unsupported: The format is unknown, or `g_idx` is out of order.
     """
 
     __module__ = "instride"
@@ -69,6 +75,8 @@ class Quantized(Holder):
     dtype: Any
     _axis: str
     _length: int
+    zeros: Any = None
+    group_size: int = 0
 
     def __init__(
         self,
@@ -82,19 +90,41 @@ class Quantized(Holder):
         tensor_scale: Any = None,
         offsets: Any = None,
         dtype: Any = None,
+        zeros: Any = None,
+        group_size: int | None = None,
+        g_idx: Any = None,
     ) -> None:
         adapter = adapter_for(data, "data")
         format, word = to_format(format), _to_word(axis)
         if length is None:
             facts = FORMATS[format]
-            length = _line_size(data, word) // facts["bytes"] * facts["elements"]
-        buffers = data, scales, tensor_scale, offsets
+            length = _line_size(data, word) // facts["size"] * facts["elements"]
+        buffers = data, scales, tensor_scale, offsets, zeros
+        group_size = 0 if group_size is None or group_size == -1 else group_size
         # Traced buffers are checked when the program reads them.
         if not adapter.is_tracing(*buffers):
-            options = _dequantize_options(format, word, length, scale_layout, dtype, None)
+            options = _dequantize_options(
+                format, word, length, scale_layout, group_size, dtype, None
+            )
             adapter.explain(_DEQUANTIZE, _to_dequantize(None, *buffers), options)
-            length = int(length)
-        self._hold(buffers, format, word, length, scale_layout, adapter.dtype_or_float32(dtype))
+            length, group_size = int(length), int(group_size)
+        dtype = adapter.dtype_or_float32(dtype)
+        self._hold(buffers, format, word, length, scale_layout, dtype, group_size)
+        if g_idx is not None:
+            self._check_order(g_idx.tolist())
+
+    def _check_order(self, groups: list[int]) -> None:
+        """A checkpoint that was made with `desc_act` scatters each group along its line."""
+        if self.zeros is None:
+            raise ValueError("g_idx is given, but zeros is not; GPTQ's checkpoints have both")
+        size = self.group_size or self._length // max(_line_size(self.zeros, self._axis), 1)
+        if len(groups) != self._length:
+            raise ValueError(f"g_idx has {len(groups)} entries, but a line has {self._length}")
+        if groups != [position // size for position in range(self._length)]:
+            raise Unsupported(
+                f"g_idx is not sorted into groups of {size}, as a checkpoint that was made with "
+                "desc_act has it; only groups of adjacent elements are served"
+            )
 
     @staticmethod
     def from_gguf(tensor: Any) -> "Quantized":
@@ -109,33 +139,40 @@ class Quantized(Holder):
         if not all(hasattr(tensor, field) for field in ("name", "tensor_type", "shape", "data")):
             raise TypeError(f"tensor must be a gguf.ReaderTensor, not {type(tensor).__name__}")
         kind = tensor.tensor_type.name
-        if kind.lower() not in _GGUF_FORMATS:
+        if kind not in _GGUF:
             raise Unsupported(
                 f"tensor {tensor.name!r} has GGUF's type {kind}; the types that are served are "
-                f"{', '.join(_GGUF_FORMATS).upper()}"
+                f"{', '.join(_GGUF)}"
             )
         # The reader leaves the bytes of a block as they are in the file.
         if not tensor.shape.dtype.isnative:
             raise Unsupported(f"tensor {tensor.name!r} is from a big-endian file")
-        return Quantized(tensor.data, format=kind)
+        return Quantized(tensor.data, format=_GGUF[kind])
 
     def _hold(
-        self, buffers: Values, format: str, axis: str, length: int, layout: ScaleLayout, dtype: Any
+        self,
+        buffers: Values,
+        format: str,
+        axis: str,
+        length: int,
+        layout: ScaleLayout,
+        dtype: Any,
+        group_size: int = 0,
     ) -> "Quantized":
-        self.data, self.scales, self.tensor_scale, self.offsets = buffers
+        self.data, self.scales, self.tensor_scale, self.offsets, self.zeros = buffers
         self.format, self._axis, self._length = format, axis, length
-        self.scale_layout, self.dtype = layout, dtype
+        self.scale_layout, self.dtype, self.group_size = layout, dtype, group_size
         return self
 
     def _held(self) -> Any:
         return self.data
 
     def _buffers(self) -> Values:
-        return self.data, self.scales, self.tensor_scale, self.offsets
+        return self.data, self.scales, self.tensor_scale, self.offsets, self.zeros
 
     def _with(self, buffers: Values, dtype: Any) -> "Quantized":
-        layout = self.scale_layout
-        return blank()._hold(buffers, self.format, self._axis, self._length, layout, dtype)
+        form = self.format, self._axis, self._length, self.scale_layout
+        return blank()._hold(buffers, *form, dtype, self.group_size)
 
     def _typed(self, dtype: Any) -> "Quantized":
         return self if dtype == self.dtype else self._with(self._buffers(), dtype)
@@ -149,20 +186,24 @@ class Quantized(Holder):
     def shape(self) -> tuple[int, ...]:
         """Of the values."""
         *groups, rows, columns = self.data.shape
+        lines = FORMATS[self.format]["lines"]
         if self._axis == "column":
-            return *groups, self._length, columns
-        return *groups, rows, self._length
+            return *groups, self._length, lines * columns
+        return *groups, lines * rows, self._length
 
     @property
     def mT(self) -> "Quantized":
         """A view with the last two axes swapped. Its blocks hold the same elements."""
         data, scales, axis = self.data.swapaxes(-2, -1), self.scales, _TRANSPOSED[self._axis]
-        # Packed scales are addressed by line and block, whichever way the lines run.
-        if scales is not None and self.scale_layout == "plain":
+        # Packed scales are addressed by line and block, whichever way the lines run, and so
+        # are those of a lower rank.
+        if self.scale_layout == "plain" and scales is not None and scales.ndim == data.ndim:
             scales = scales.swapaxes(-2, -1)
         length = data.shape[-1] if axis == "both" else self._length
-        buffers = data, scales, self.tensor_scale, self.offsets
-        return blank()._hold(buffers, self.format, axis, length, self.scale_layout, self.dtype)
+        zeros = None if self.zeros is None else self.zeros.swapaxes(-2, -1)
+        buffers = data, scales, self.tensor_scale, self.offsets, zeros
+        form = self.format, axis, length, self.scale_layout
+        return blank()._hold(buffers, *form, self.dtype, self.group_size)
 
     @property
     def T(self) -> "Quantized":
@@ -237,7 +278,7 @@ def quantize(
     buffers = adapter.run(_QUANTIZE, tensors, options)
     if out is None:
         format, word, length = options[_FORMAT], options[_AXIS], options[_LENGTH]
-        return blank()._hold((*buffers, offsets), format, word, length, scale_layout, x.dtype)
+        return blank()._hold((*buffers, offsets, None), format, word, length, scale_layout, x.dtype)
     if adapter.IMMUTABLE:
         out.data, out.scales, out.tensor_scale = buffers
     if offsets is not None:
@@ -254,7 +295,7 @@ def quantize_aligned(
             x.swapaxes(-2, -1), format, _TRANSPOSED[axis], layout, False, offsets
         ).mT
     adapter = adapter_for(x, "w")
-    elements, size = FORMATS[format]["elements"], FORMATS[format]["bytes"]
+    elements, size = FORMATS[format]["elements"], FORMATS[format]["size"]
     length, shape = _line_size(x, axis), list(x.shape)
     shape[-2 if axis == "column" else -1] = (length + elements - 1) // elements * size
     data = None
@@ -263,7 +304,7 @@ def quantize_aligned(
         data = adapter.empty_bytes(x, *shape[:-1], stride)[..., : shape[-1]]
     options = _quantize_options(format, axis, length, layout, None)
     buffers = adapter.run(_QUANTIZE, _to_quantize(data, None, None, x, offsets), options)
-    return blank()._hold((*buffers, offsets), format, axis, length, layout, x.dtype)
+    return blank()._hold((*buffers, offsets, None), format, axis, length, layout, x.dtype)
 
 
 def _pack_quantize(
@@ -290,7 +331,8 @@ def _pack_quantize(
 def _pack_dequantize(x: Quantized, dtype: Any, out: Any, engine: Any) -> tuple[Values, Values]:
     if dtype is None and out is None:
         dtype = x.dtype
-    options = _dequantize_options(x.format, x._axis, x._length, x.scale_layout, dtype, engine)
+    form = x.format, x._axis, x._length, x.scale_layout, x.group_size
+    options = _dequantize_options(*form, dtype, engine)
     return _to_dequantize(out, *x._buffers()), options
 
 

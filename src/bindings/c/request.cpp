@@ -1,6 +1,7 @@
 #include "bindings/c/request.hpp"
 
 #include "bindings/calls/views.hpp"
+#include "quant/formats/list.hpp"
 
 namespace instride::c {
 namespace {
@@ -170,6 +171,9 @@ calls::QuantizedParts Request::parts(Value quantized, const char* name, calls::A
   const auto word = [](const char* given, const char* otherwise) {
     return tagged(Tag::text, given != nullptr ? given : otherwise);
   };
+  // A caller that was compiled without the last two members has no format that needs them.
+  const std::optional<Format> format = calls::format_named(q.format != nullptr ? q.format : "");
+  const bool is_int4 = format && quant::is_int4(*format);
   return {.format = tagged(Tag::text, q.format),
           .axis = word(q.axis, calls::kAxes.front()),
           .length = tagged(Tag::integer, &q.length),
@@ -178,7 +182,9 @@ calls::QuantizedParts Request::parts(Value quantized, const char* name, calls::A
           .data = tagged(Tag::tensor, q.data),
           .scales = tagged(Tag::tensor, q.scales),
           .tensor_scale = tagged(Tag::tensor, q.tensor_scale),
-          .offsets = tagged(Tag::tensor, q.offsets)};
+          .offsets = tagged(Tag::tensor, q.offsets),
+          .zeros = is_int4 ? tagged(Tag::tensor, q.zeros) : Value(),
+          .group_size = is_int4 ? tagged(Tag::integer, &q.group_size) : Value()};
 }
 
 Value Request::draw_seed(int /*slot*/) {

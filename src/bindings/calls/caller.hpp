@@ -30,6 +30,7 @@ enum class KAxis : std::uint8_t { before_last, last };
 struct QuantizedParts {
   Value format, axis, length, scale_layout, dtype;
   Value data, scales, tensor_scale, offsets;
+  Value zeros, group_size;
 };
 
 /// A plan with one call's tensors. The methods that give no status throw a `Failure`.

@@ -12,7 +12,7 @@ void require_given(const Call& call, Name name, const char* cause) {
 
 MatmulDescription describe_matmul(const Call& call, Device device, DType dtype) {
   return {device, dtype, call.options().engine("engine"),
-          call.options().optional_format("precision")};
+          call.options().optional_format("precision"), call.options().flag("deterministic")};
 }
 
 /// Reads what the dense and the grouped GEMM share. The input `layout` is not public: a gradient
@@ -62,7 +62,8 @@ MlpDescription describe(const Call& call, Device device, DType dtype) {
           call.options().optional_integer("interleave"),
           call.options().optional_real("limit"),
           call.options().engine("engine"),
-          call.options().optional_format("precision")};
+          call.options().optional_format("precision"),
+          call.options().flag("deterministic")};
 }
 
 MlpDescription describe(const Call& call, const Operands& operands) {
@@ -204,12 +205,14 @@ std::vector<Operation> gemm_operations() {
                                            {"beta", Kind::real},
                                            kOutDtypeOption,
                                            kEngineOption,
-                                           kPrecisionOption};
+                                           kPrecisionOption,
+                                           {"deterministic", Kind::flag}};
   const std::vector<Option> options{{"activation", Kind::choice, kActivations},
                                     {"interleave", Kind::optional_integer},
                                     {"limit", Kind::optional_real},
                                     kEngineOption,
-                                    kPrecisionOption};
+                                    kPrecisionOption,
+                                    {"deterministic", Kind::flag}};
   const std::vector<Option> backward_options = joined(options, {{"accumulate", Kind::flag}});
   const Names grouped{"x", "w1", "w2", "probs", "b1", "b2", "offsets"};
   const Names routed{"x", "w1", "w2", "expert_weights", "b1", "b2", "expert_ids"};

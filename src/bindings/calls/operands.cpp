@@ -18,6 +18,8 @@ Quantized read_quantized(Caller& caller, const QuantizedParts& parts, const std:
   q.scales = buffer(parts.scales, ".scales", access, Elements::quantized);
   q.tensor_scale = buffer(parts.tensor_scale, ".tensor_scale", Access::read, Elements::numbers);
   q.offsets = buffer(parts.offsets, ".offsets", Access::read, Elements::numbers);
+  q.zeros = buffer(parts.zeros, ".zeros", Access::read, Elements::quantized);
+  q.group_size = to_optional_integer(caller, parts.group_size, "group_size").value_or(0);
   return q;
 }
 
@@ -27,6 +29,7 @@ Tensor values_of(const Quantized& q) {
   if (values.rank >= 2) {
     const bool in_range = q.length >= 0 && q.length <= quant::kMaxSize;
     values.shape[values.rank + quant::along_axis(q)] = in_range ? q.length : 0;
+    values.shape[values.rank + quant::across_axis(q)] = quant::count_lines(q);
   }
   return values;
 }

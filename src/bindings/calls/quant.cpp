@@ -39,6 +39,8 @@ void dequantize(Call& call) {
   call.optional_input("scales", x.scales, Elements::quantized);
   call.optional_input("tensor_scale", x.tensor_scale);
   call.optional_input("offsets", x.offsets);
+  call.optional_input("zeros", x.zeros, Elements::quantized);
+  x.group_size = call.options().optional_integer("group_size").value_or(0);
   call.output("out", t.out);
   const QuantDescription description{x.data.device, t.out.dtype, call.options().engine("engine")};
   call.serve<DequantizePlan>(description, t);
@@ -78,7 +80,8 @@ NewTensor new_scales(const Shapes& in) {
 NewTensor new_tensor_scale(const Shapes& /*in*/) { return {{}, DType::float32}; }
 
 NewTensor new_values(const Shapes& in) {
-  return {in["data"].with(along(in), in.integer("length")), DType::float32};
+  const Size lines = in["data"][across(in)] * (quant::info_of(format_of(in)).packs_lines ? 8 : 1);
+  return {in["data"].with(along(in), in.integer("length")).with(across(in), lines), DType::float32};
 }
 
 }  // namespace
@@ -97,8 +100,10 @@ std::vector<Operation> quant_operations() {
           {"dequantize",
            dequantize,
            {{.name = "out", .compact = new_values, .dtype_option = Name("dtype")}},
-           {"data", "scales", "tensor_scale", "offsets"},
-           joined(options, {{"dtype", Kind::optional_dtype}, kEngineOption})}};
+           {"data", "scales", "tensor_scale", "offsets", "zeros"},
+           joined(options, {{"dtype", Kind::optional_dtype},
+                            kEngineOption,
+                            {"group_size", Kind::optional_integer}})}};
 }
 
 }  // namespace instride::calls

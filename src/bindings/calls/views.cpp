@@ -28,8 +28,8 @@ bool holds_e4m3(dlpack::DataType type, Describer describe) {
 
 const char* known_types(Elements elements) {
   if (elements == Elements::quantized) {
-    return "quantised data is uint8, int8, a float8 type or pairs of float4, and fp8_block's "
-           "scales float32";
+    return "quantised data is uint8, int8, a float8 type or pairs of float4, or int32 in the int4 "
+           "formats; and scales are one byte, bfloat16, float16 or float32";
   }
   if (elements == Elements::numbers_or_e4m3) {
     return "values are bfloat16, float16 or float32, and E4M3 data float8_e4m3fn or uint8";

@@ -82,8 +82,10 @@ nb::dict describe_formats() {
     const auto [elements, bytes] = format.block;
     const int parts = format.is_gguf ? 1 : bytes;
     nb::dict facts;
-    facts["elements"] = elements / parts;
-    facts["bytes"] = bytes / parts;
+    facts["elements"] = format.is_int4 ? (format.packs_lines ? 1 : 8) : elements / parts;
+    facts["size"] = bytes / parts;
+    facts["lines"] = format.packs_lines ? 8 : 1;
+    facts["is_gguf"] = format.is_gguf;
     facts["has_tensor_scale"] = format.has_tensor_scale;
     facts["can_quantize"] = format.can_quantize;
     facts["allows_squares"] = format.allows_squares;

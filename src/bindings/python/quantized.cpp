@@ -8,7 +8,7 @@ namespace {
 struct Known {
   nb::handle quantized_class, weight_class;
   nb::handle data, scales, tensor_scale, offsets, format, axis, length, scale_layout, dtype;
-  nb::handle weight, forward, backward;
+  nb::handle weight, forward, backward, zeros, group_size;
 };
 
 /// Made on first use, since the package imports this module, and never released.
@@ -25,7 +25,7 @@ const Known& known() {
     found = {type("Quantized"),    type("QuantizedWeight"), word("data"),   word("scales"),
              word("tensor_scale"), word("offsets"),         word("format"), word("_axis"),
              word("_length"),      word("scale_layout"),    word("dtype"),  word("weight"),
-             word("forward"),      word("backward")};
+             word("forward"),      word("backward"),        word("zeros"),  word("group_size")};
   }
   return found;
 }
@@ -57,9 +57,9 @@ calls::QuantizedParts Invocation::parts(Value quantized, const char* name, Acces
   if (!is_a(whole, words.quantized_class)) raise_wrong_type(name, "a Quantized", whole);
   const auto part = [&](nb::handle word) { return to_value(framework_.keep(whole.attr(word))); };
   const calls::QuantizedParts found{
-      part(words.format),       part(words.axis),         part(words.length),
-      part(words.scale_layout), part(words.dtype),        part(words.data),
-      part(words.scales),       part(words.tensor_scale), part(words.offsets)};
+      part(words.format),  part(words.axis),  part(words.length),    part(words.scale_layout),
+      part(words.dtype),   part(words.data),  part(words.scales),    part(words.tensor_scale),
+      part(words.offsets), part(words.zeros), part(words.group_size)};
   for (const Value buffer : {found.data, found.scales}) {
     if (buffer && access == Access::write) written_.push_back(to_handle(buffer));
   }

@@ -181,6 +181,8 @@ const instride_quantized* Attributes::read_quantized(const Entry& entry) {
     if (member.name == "scales") q.scales = read_view(member);
     if (member.name == "tensor_scale") q.tensor_scale = read_view(member);
     if (member.name == "offsets") q.offsets = read_view(member);
+    if (member.name == "zeros") q.zeros = read_view(member);
+    if (member.name == "group_size") q.group_size = member.integer();
   });
   return &q;
 }

@@ -120,6 +120,8 @@ struct Shape {
 /// a is (rows, k) and b is (k, columns). Any of the three sizes may be 0.
 struct Gemm : EpilogueOperands {
   int rows = 0, columns = 0, k = 0;
+  int groups = 0;                ///< The program's.
+  bool batch_invariant = false;  ///< No choice that decides a row's bits may depend on `rows`.
   Grouping grouping = Grouping::none;
   Gather gather = Gather::none;
   Matrix a, b;

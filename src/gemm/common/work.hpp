@@ -69,6 +69,8 @@ inline Matrix results_of(const Gemm& gemm, void* data, DType dtype, int splits) 
 inline bool is_mn_major(const QuantizedOperand& quantized, Grouping grouping) {
   const quant::Problem& p = quantized.problem;
   if (grouping == Grouping::k) return !p.padded;
+  if (quant::info_of(p.format).packs_lines) return quantized.along_k;
+  if (quant::is_int4(p.format)) return p.has_words_along() != quantized.along_k;
   const auto are_aligned = [&](std::int64_t along, std::int64_t across) {
     return along >= 0 && along <= 1 && across % 16 == 0;
   };

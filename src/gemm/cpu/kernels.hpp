@@ -11,7 +11,7 @@ inline bool needs_double(const Program& program, const Gemm& gemm, const Tile& t
   constexpr int kThin = 4;
   constexpr std::int64_t kFewOutputs = 1 << 13;
   return program.dtype == DType::float32 &&
-         (min(tile.group_rows, gemm.columns) <= kThin ||
+         (gemm.batch_invariant || min(tile.group_rows, gemm.columns) <= kThin ||
           std::int64_t{tile.group_rows} * gemm.columns < kFewOutputs);
 }
 

@@ -68,8 +68,13 @@ bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
 bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
   // Past this the persistent kernel's larger tiles make up for its start.
   constexpr int kMaxClocks = 50000;
+  if (gemm.batch_invariant) return decline("its split-K follows M, and the call is deterministic");
   return fastest(gemm.callers_shape(), device).clocks <= kMaxClocks ||
          decline("the GEMM is too large for one short wave on ", device.sm_count, " SMs");
+}
+
+Tiling tiling(const Gemm& /*gemm*/, const DeviceFacts& device, int rows, int columns) {
+  return {columns, rows, 64, 64, 64, device.sm_count};
 }
 
 KernelConfig configure(const Gemm& gemm, const DeviceFacts& device) {
@@ -79,9 +84,9 @@ KernelConfig configure(const Gemm& gemm, const DeviceFacts& device) {
     best.clocks = Estimate().clocks;
     improve(best, {gemm.rows, gemm.columns, gemm.k}, best.splits, device);
   }
-  const Tiling tiling{best.tile_columns, best.tile_rows, 64, 64, 64, device.sm_count};
-  if (best.splits > kMaxInCluster) return {.tiling = tiling, .splits = best.splits};
-  return {.tiling = tiling, .cluster_splits = best.splits};
+  const Tiling tiles = tiling(gemm, device, best.tile_rows, best.tile_columns);
+  if (best.splits > kMaxInCluster) return {.tiling = tiles, .splits = best.splits};
+  return {.tiling = tiles, .cluster_splits = best.splits};
 }
 
 }  // namespace instride::gemm::small

@@ -9,7 +9,10 @@ namespace instride::gemm::small {
 bool serves(const Gemm& gemm, const DeviceFacts& device, Decline decline);
 bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline);
 
-/// Tiles of 64 or 128 on each side. There is a block for each tile and split, in one wave if any
+/// For tiles of 64 or 128 on each side.
+Tiling tiling(const Gemm& gemm, const DeviceFacts& device, int rows, int columns);
+
+/// There is a block for each tile and split, in one wave if any
 /// choice allows that.
 KernelConfig configure(const Gemm& gemm, const DeviceFacts& device);
 

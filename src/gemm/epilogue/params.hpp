@@ -11,7 +11,10 @@ inline constexpr int kBlockColumns = 128;
 /// Whether the activation is a kernel of its own: the tile that holds a gate cannot hold its up
 /// too, at a place that `b_column` can arrange and that starts a chunk of b.
 inline bool is_unfused(const Gemm& gemm, const Glu& glu) {
-  const int run = glu.run.value(), chunk = gemm.b_quant ? 16 : 8;
+  const int run = glu.run.value();
+  const int chunk = !gemm.b_quant                                              ? 8
+                    : quant::info_of(gemm.b_quant->problem.format).packs_lines ? 32
+                                                                               : 16;
   const bool fits = run == 1 || (run % 8 == 0 && 64 % run == 0) || run % 64 == 0 ||
                     (run == glu.width && run % chunk == 0);
   return gemm.epilogue_kind == Epilogue::glu && glu.gated && !fits;

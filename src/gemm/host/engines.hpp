@@ -56,7 +56,7 @@ Status launch_fp8(const KernelCall& call, const Launch& launch);
 template <DType Type>
 Status launch_dequant(const KernelCall& call, const Launch& launch);
 template <DType Type>
-Status launch_dequant_gguf(const KernelCall& call, const Launch& launch);
+Status launch_dequant_read_only(const KernelCall& call, const Launch& launch);
 }  // namespace sm90
 
 /// 16-bit types on compute capability 8.0 and later, in any layout.

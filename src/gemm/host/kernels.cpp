@@ -1,6 +1,7 @@
 #include "gemm/host/kernels.hpp"
 
 #include "core/compiled.hpp"
+#include "gemm/decode/decode.hpp"
 #include "gemm/decode/small.hpp"
 #include "gemm/host/gpu_workspace.hpp"
 #include "gemm/sm80/tiling.hpp"
@@ -11,6 +12,7 @@ namespace {
 
 constexpr bool kSm90 = is_compiled(Family::gemm, Engine::sm90);
 constexpr bool kSm80 = is_compiled(Family::gemm, Engine::sm80);
+constexpr bool kGpu = kSm90 || kSm80;
 constexpr bool kCpu = is_compiled(Family::gemm, Engine::cpu);
 
 /// `sm90` takes a quantised a only beside a quantised b, or where it reads neither.
@@ -29,7 +31,8 @@ bool has_quantized_operand(const Gemm& gemm, const DeviceFacts& /*device*/, Decl
 
 bool suits_fp8_wgmma(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
   if (!sm90::is_fp8_block(gemm)) {
-    return decline(gemm.a_name, " and ", gemm.b_name, " are not both in fp8_block");
+    return decline(gemm.a_name, " and ", gemm.b_name,
+                   " are not both in fp8_block with float32 scales");
   }
   if (operand_a(gemm).mn_major || operand_b(gemm).mn_major) {
     return decline(operand_a(gemm).mn_major ? gemm.a_name : gemm.b_name,
@@ -44,10 +47,18 @@ bool has_gguf_b(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline
          decline(gemm.b_name, " is not in a GGUF format");
 }
 
+bool has_integer_b(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+  const auto is_integer = [](Format format) {
+    return !quant::is_gguf(format) && !quant::info_of(format).can_quantize;
+  };
+  return (gemm.b_quant && is_integer(gemm.b_quant->problem.format)) ||
+         decline(gemm.b_name, " is not in int8 or an int4 format");
+}
+
 bool has_scaled_b(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
   if (!gemm.b_quant) return decline(gemm.b_name, " is not quantised");
-  if (has_gguf_b(gemm, device, decline.silently())) {
-    return decline(gemm.b_name, " is in a GGUF format");
+  if (const Format format = gemm.b_quant->problem.format; !quant::info_of(format).can_quantize) {
+    return decline(gemm.b_name, " is in ", quant::is_gguf(format) ? "a GGUF format" : name(format));
   }
   return gemm.grouping != Grouping::k || !suits_fp8_wgmma(gemm, device, decline.silently()) ||
          decline("the groups are padded along K for gemm_fp8");
@@ -56,7 +67,7 @@ bool has_scaled_b(const Gemm& gemm, const DeviceFacts& device, Decline decline) 
 template <Tiling (*TilingOf)(const Gemm&, const DeviceFacts&)>
 KernelConfig tiled(const Gemm& gemm, const DeviceFacts& device) {
   const Tiling tiling = TilingOf(gemm, device);
-  return {tiling, choose_splits(tiling, gemm)};
+  return {tiling, gemm.batch_invariant ? 1 : choose_splits(tiling, gemm)};
 }
 
 constexpr Variant kSmallVariants[] = {
@@ -65,10 +76,25 @@ constexpr Variant kSmallVariants[] = {
     {"split_k_cluster_8", 0, 0, 8},
 };
 
+constexpr Variant kDecodeVariants[] = {
+    {"tile_8x32", 8, 32, 0},   {"tile_8x64", 8, 64, 0},   {"tile_8x128", 8, 128, 0},
+    {"tile_16x32", 16, 32, 0}, {"tile_16x64", 16, 64, 0}, {"tile_16x128", 16, 128, 0},
+    {"tile_32x32", 32, 32, 0}, {"tile_32x64", 32, 64, 0}, {"tile_32x128", 32, 128, 0},
+    {"tile_64x32", 64, 32, 0}, {"tile_64x64", 64, 64, 0}, {"tile_64x128", 64, 128, 0},
+};
+
+constexpr GemmKernel decode_kernel(Engine engine) {
+  return {"gemm_decode",     engine,
+          decode::serves,    engine == Engine::sm90 ? decode::wins : decode::wins_on_sm80,
+          decode::configure, INSTRIDE_BY_TYPE(kGpu, decode::launch_gemm),
+          kDecodeVariants,   decode::tiling};
+}
+
 /// Fastest first. An engine's rows together serve every GEMM, also one that the engine declines.
 constexpr GemmKernel kKernels[] = {
     {"gemm_small", Engine::sm90, small::serves, small::wins, small::configure,
-     INSTRIDE_BY_TYPE(kSm90, small::launch_gemm), kSmallVariants},
+     INSTRIDE_BY_TYPE(kSm90, small::launch_gemm), kSmallVariants, small::tiling},
+    decode_kernel(Engine::sm90),
     {"gemm_16bit", Engine::sm90, has_16_bit_b, nullptr, tiled<sm90::tiling>,
      INSTRIDE_BY_TYPE(kSm90, sm90::launch_16bit)},
     {"gemm_fp8", Engine::sm90, suits_fp8_wgmma, nullptr, tiled<sm90::tiling>,
@@ -76,8 +102,11 @@ constexpr GemmKernel kKernels[] = {
     {"gemm_dequant", Engine::sm90, has_scaled_b, nullptr, tiled<sm90::tiling>,
      INSTRIDE_BY_TYPE(kSm90, sm90::launch_dequant)},
     {"gemm_dequant_gguf", Engine::sm90, has_gguf_b, nullptr, tiled<sm90::tiling>,
-     INSTRIDE_BY_TYPE(kSm90, sm90::launch_dequant_gguf)},
+     INSTRIDE_BY_TYPE(kSm90, sm90::launch_dequant_read_only)},
+    {"gemm_dequant_int", Engine::sm90, has_integer_b, nullptr, tiled<sm90::tiling>,
+     INSTRIDE_BY_TYPE(kSm90, sm90::launch_dequant_read_only)},
 
+    decode_kernel(Engine::sm80),
     {"gemm_16bit", Engine::sm80, has_16_bit_operands, nullptr, tiled<sm80::tiling>,
      INSTRIDE_BY_TYPE(kSm80, sm80::launch_16bit)},
     {"gemm_dequant", Engine::sm80, has_quantized_operand, nullptr, tiled<sm80::tiling>,
@@ -95,19 +124,19 @@ void force_variants(const GemmKernel& kernel, const Gemm& gemm, const Site& site
   const auto is_forced = [&](const char* name) {
     return std::ranges::find(site.forced_kernels, name) != site.forced_kernels.end();
   };
-  const int steps = ceil_div(gemm.k, config.tiling.step_k);
+  const auto steps = [&] { return ceil_div(gemm.k, config.tiling.step_k); };
   for (const Variant& variant : kernel.variants) {
     if (!is_forced(variant.name)) continue;
     if (variant.cluster_splits == 0) {
-      config.tiling.max_rows = variant.tile_rows;
-      config.tiling.columns = variant.tile_columns;
-    } else if (variant.cluster_splits <= steps) {
+      config.tiling = kernel.tiling(gemm, site.facts, variant.tile_rows, variant.tile_columns);
+      config.splits = min(config.splits, steps());
+    } else if (variant.cluster_splits <= steps()) {
       config = {config.tiling, 1, variant.cluster_splits};
     }
   }
-  if (is_forced(kSplitKReduce) && gemm.grouping == Grouping::none && steps > 1 &&
+  if (is_forced(kSplitKReduce) && gemm.grouping == Grouping::none && steps() > 1 &&
       result_count(gemm) <= kMaxResults) {
-    config = {config.tiling, min(steps, kMaxSplits), 1};
+    config = {config.tiling, min(steps(), kMaxSplits), 1};
   }
 }
 
@@ -150,7 +179,6 @@ std::size_t workspace_bytes(const ProgramKernels& kernels, const Program& progra
 
 Status run(const ProgramKernels& kernels, const Program& program, const Launch& launch) {
   if (kernels.engine == Engine::cpu) return if_compiled<kCpu, cpu::run>(program, launch);
-  constexpr bool kGpu = kSm90 || kSm80;
   return if_compiled<kGpu, run_on_gpu>(kernels, program, launch);
 }
 

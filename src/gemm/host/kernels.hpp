@@ -23,6 +23,7 @@ struct GemmKernel {
   KernelConfig (*configure)(const Gemm&, const DeviceFacts&) = nullptr;
   Launcher* launch = nullptr;
   std::span<const Variant> variants = {};
+  Tiling (*tiling)(const Gemm&, const DeviceFacts&, int rows, int columns) = nullptr;  ///< Of one.
 };
 
 /// Every decision about a program.

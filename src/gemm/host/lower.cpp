@@ -100,6 +100,7 @@ class Builder {
       : call_(call),
         program_(call.program),
         precision_(description.precision),
+        deterministic_(description.deterministic),
         on_cpu_(description.device.kind == Device::Kind::cpu),
         carver_(workspace, kIntermediateAlignment) {
     program_.dtype = description.dtype;
@@ -207,6 +208,8 @@ class Builder {
     gemm.rows = grouping == Grouping::m ? program_.groups.rows : a.matrix.rows;
     gemm.columns = b.matrix.columns;
     gemm.k = grouping == Grouping::k ? program_.groups.rows : a.matrix.columns;
+    gemm.groups = program_.groups.count;
+    gemm.batch_invariant = deterministic_;
     gemm.grouping = grouping;
     gemm.gather = a.gathered ? Gather::a : b.gathered ? Gather::b : Gather::none;
     gemm.a = set_quantized(gemm.a_quant, a, a.is_transposed ? BlockAxis::column : BlockAxis::row);
@@ -290,7 +293,7 @@ class Builder {
   Lowered& call_;
   Program& program_;
   std::optional<Format> precision_;
-  bool on_cpu_;
+  bool deterministic_, on_cpu_;
   Carver carver_;
   int quantization_count_ = 0;
 };

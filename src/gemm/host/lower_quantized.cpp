@@ -103,7 +103,7 @@ Problem CopyMaker::blocked(const Matrix& values, BlockAxis axis) const {
 void CopyMaker::place(Problem& p, int matrices, Order order) const {
   place_data(p, matrices, order);
   place_scales(p, matrices);
-  if (quant::has_tensor_scale(format_)) p.tensor_scale = carver_.array<float>(1);
+  if (quant::has_tensor_scale(format_)) p.tensor_scale.data = carver_.array<float>(1);
   quant::cut_into_tiles(p, matrices);
 }
 

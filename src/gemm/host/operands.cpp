@@ -9,12 +9,18 @@ namespace {
 
 using quant::Use;
 
-std::array<Argument, 3> tensors_of(const Names& names, const Quantized& q) {
-  return {{{names.data, q.data}, {names.scales, q.scales}, {names.tensor_scale, q.tensor_scale}}};
+std::array<Argument, 4> tensors_of(const Names& names, const Quantized& q) {
+  return {{{names.data, q.data},
+           {names.scales, q.scales},
+           {names.tensor_scale, q.tensor_scale},
+           {names.zeros, q.zeros}}};
 }
 
-std::array<Argument, 3> alone(const Names& names, const Tensor* tensor) {
-  return {{{names.whole, tensor}, {names.scales, nullptr}, {names.tensor_scale, nullptr}}};
+std::array<Argument, 4> alone(const Names& names, const Tensor* tensor) {
+  return {{{names.whole, tensor},
+           {names.scales, nullptr},
+           {names.tensor_scale, nullptr},
+           {names.zeros, nullptr}}};
 }
 
 Status check_members(const char* name, const Quantized& q, Device device, Use use) {
@@ -54,7 +60,7 @@ Status check_copy(const char* name, const Quantized& q, BlockAxis axis, const Te
 
 }  // namespace
 
-std::array<Argument, 3> tensors_of(const Names& names, const Factor& operand) {
+std::array<Argument, 4> tensors_of(const Names& names, const Factor& operand) {
   const Quantized* q = quantized(operand);
   return q != nullptr ? tensors_of(names, *q) : alone(names, std::get_if<Tensor>(&operand));
 }

@@ -9,7 +9,7 @@ namespace instride::gemm {
 
 /// The caller's words for such an argument and for its members.
 struct Names {
-  const char *whole, *data, *scales, *tensor_scale;
+  const char *whole, *data, *scales, *tensor_scale, *zeros;
 };
 
 struct CopyNames {
@@ -17,7 +17,7 @@ struct CopyNames {
 };
 
 #define INSTRIDE_NAMES(whole) \
-  { whole, whole ".data", whole ".scales", whole ".tensor_scale" }
+  { whole, whole ".data", whole ".scales", whole ".tensor_scale", whole ".zeros" }
 inline constexpr Names kA = INSTRIDE_NAMES("a");
 inline constexpr Names kB = INSTRIDE_NAMES("b");
 inline constexpr Names kX = INSTRIDE_NAMES("x");
@@ -42,7 +42,7 @@ inline int rank_of(const Factor& operand) {
 inline bool any(const QuantizedCopies& copies) { return copies.rows || copies.columns; }
 
 /// The tensors behind an argument, but for its offsets, which are the call's.
-std::array<Argument, 3> tensors_of(const Names& names, const Factor& operand);
+std::array<Argument, 4> tensors_of(const Names& names, const Factor& operand);
 std::array<Argument, 4> tensors_of(const CopyNames& names, const QuantizedCopies& copies);
 
 /// The shape and type of a valid operand's values. `dtype` is the call's.

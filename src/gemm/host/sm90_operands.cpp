@@ -9,11 +9,11 @@ namespace {
 /// Which lines of a matrix have to be aligned.
 enum class Need : std::uint8_t { rows, columns, either };
 
-/// `matrix` is in its caller's orientation. One of bytes is the data of a quantised operand.
+/// `matrix` is in its caller's orientation. One of integers is a quantised operand's data.
 bool addresses(const char* name, const Matrix& matrix, Need need, std::int64_t max_stride,
                Decline decline) {
   const int bytes = element_bytes(matrix.dtype);
-  const char* member = bytes == 1 ? ".data" : "";
+  const char* member = bytes != 2 ? ".data" : "";
   // A line of one element is contiguous.
   const std::int64_t along_rows = matrix.columns > 1 ? matrix.column_stride() : 1;
   const std::int64_t along_columns = matrix.rows > 1 ? matrix.row_stride() : 1;
@@ -53,12 +53,17 @@ struct CallerOperand {
   Need along_k() const { return k_is_last ? Need::rows : Need::columns; }
   Need across_k() const { return k_is_last ? Need::columns : Need::rows; }
 
-  /// The bytes of an operand that is quantised along K.
+  /// The data of an operand that is quantised along K.
   Matrix data() const {
     const quant::Problem& p = quantized->problem;
     const auto bytes = static_cast<int>(quant::line_bytes(p.format, p.length));
-    const Matrix lines{
+    Matrix lines{
         {p.data.data, DType::uint8, {p.data.stack, p.data.line, p.data.along}}, p.lines, bytes};
+    if (const quant::FormatInfo& format = quant::info_of(p.format); format.is_int4) {
+      lines.dtype = DType::int32;
+      lines.rows = format.packs_lines ? p.lines / 8 : p.lines;
+      lines.columns = format.packs_lines ? p.length : ceil_div(p.length, 8);
+    }
     return k_is_last ? lines : lines.transposed();
   }
 
@@ -90,11 +95,21 @@ bool has_usable_blocks(const Gemm& gemm, const CallerOperand& operand, Decline d
     return operand.refuse(decline, " has ", gemm.k, " elements along K; in ", name(p.format),
                           " the engine needs an even number");
   }
-  return true;
+  if (p.tensor_scale.has_halves() && p.tensor_scale.second_half % 16 != 0) {
+    return operand.refuse(decline, " has a tensor scale for each half of ", p.lines,
+                          " lines; the engine needs a multiple of 32");
+  }
+  constexpr int kMaxLines = 1 << 28;  // A row of words has fewer than 2^31 bytes.
+  return !quant::is_int4(p.format) || p.lines <= kMaxLines ||
+         decline(operand.name, " has ", p.lines, " lines; in int4 the limit is ", kMaxLines);
 }
 
-bool has_gguf_a(const Gemm& gemm) {
-  return gemm.a_quant && quant::is_gguf(gemm.a_quant->problem.format);
+/// Whether a is stored as only weights are.
+bool has_weight_as_a(const Gemm& gemm) {
+  if (!gemm.a_quant) return false;
+  const quant::Problem& p = gemm.a_quant->problem;
+  return !quant::info_of(p.format).can_quantize || p.converts_scales() ||
+         p.tensor_scale.has_halves();
 }
 
 bool are_usable_together(const Gemm& gemm, const CallerOperand& a, const CallerOperand& b,
@@ -105,9 +120,11 @@ bool are_usable_together(const Gemm& gemm, const CallerOperand& a, const CallerO
         .refuse(decline, " is quantised but ", (a.quantized ? b : a).name,
                 " is not; the engine needs both to be, as precision makes them");
   }
-  if (has_gguf_a(gemm)) {
-    return a.refuse(decline, " is in ", name(a.quantized->problem.format),
-                    "; the engine takes GGUF's formats for the second operand alone");
+  if (has_weight_as_a(gemm)) {
+    const Format format = a.quantized->problem.format;
+    return a.refuse(decline, " is in ", name(format), "; the engine takes ",
+                    quant::is_gguf(format) ? "GGUF's formats" : "its data and scales",
+                    " for the second operand alone");
   }
   if ((a.quantized && !has_usable_blocks(gemm, a, decline)) ||
       !has_usable_blocks(gemm, b, decline)) {
@@ -127,6 +144,7 @@ Need need_of(const Gemm& gemm, const CallerOperand& operand, bool is_a) {
   if (is_a && gemm.grouping == Grouping::m) return operand.along_k();
   if (!operand.quantized) return Need::either;
   const quant::Problem& p = operand.quantized->problem;
+  if (quant::info_of(p.format).packs_lines) return operand.across_k();
   // Kernels take data with both strides 0 for contiguous along K.
   const bool is_one_byte = p.data.along == 0 && p.data.line == 0;
   const bool lengthwise = quant::is_gguf(p.format) || (is_a && !quant::has_8_bits(p.format));
@@ -139,7 +157,7 @@ bool sm90_takes_operands(const Lowered& call, std::int64_t max_stride, Decline d
   for (int index = 0; index < call.program.gemm_count; ++index) {
     const Gemm& p = call.program.gemm_slots[index];
     // With K = 0 nothing is read, but the kernel for a quantised b still has a role for a's format.
-    if (p.rows == 0 || p.columns == 0 || (p.k == 0 && !has_gguf_a(p))) continue;
+    if (p.rows == 0 || p.columns == 0 || (p.k == 0 && !has_weight_as_a(p))) continue;
     const Lowered::Transposed turned = call.transposed[index];
     const CallerOperand a{p.a_name, turned.a ? p.a.transposed() : p.a, p.a_quant,
                           p.gather == Gather::a, !turned.a};

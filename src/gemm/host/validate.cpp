@@ -35,13 +35,17 @@ Status check_offsets(Argument offsets, std::int64_t groups) {
   return check_tensor(offsets, {DType::int32, DType::int64}, {groups}, "(G,)");
 }
 
-Status check_precision(std::optional<Format> precision) {
+Status check_precision(std::optional<Format> precision, bool deterministic) {
   if (!precision) return {};
   if (!quant::is_valid(*precision)) {
     return invalid_value("precision is ", static_cast<int>(*precision), ", which is no Format");
   }
-  if (quant::info_of(*precision).can_quantize) return {};
-  return invalid_value("precision is ", name(*precision), "; ", quant::why_read_only(*precision));
+  if (!quant::info_of(*precision).can_quantize) {
+    return invalid_value("precision is ", name(*precision), "; ", quant::why_read_only(*precision));
+  }
+  if (!deterministic || !quant::has_tensor_scale(*precision)) return {};
+  return unsupported("precision is ", name(*precision), ", whose tensor scale follows every row; ",
+                     "deterministic needs another");
 }
 
 /// `what` sums over each group's rows, so its blocks restart at each group.
@@ -127,6 +131,15 @@ const char* w1_axes(const MlpDescription& d) { return gated_or(d, "(G, H, 2I)", 
 const char* b1_axes(const MlpDescription& d) { return gated_or(d, "(G, 2I)", "(G, I)"); }
 const char* c_axes(const MlpDescription& d) { return gated_or(d, "(M, 2I)", "(M, I)"); }
 
+/// The two tensor scales of gate and up belong to halves, which an interleaved weight has not.
+Status check_halves(const MlpDescription& d, const Factor& w1, std::int64_t width) {
+  const Quantized* q = quantized(w1);
+  if (q == nullptr || !q->tensor_scale || d.interleave.value_or(width) == width) return {};
+  if (q->tensor_scale->rank != 2 || q->tensor_scale->shape[1] != 2) return {};
+  return invalid_value("w1.tensor_scale has one for each half of w1, but interleave is ",
+                       *d.interleave, "; gate and up must then be those halves");
+}
+
 /// `weight` is the tensor that I is read from.
 Status check_interleave(const MlpDescription& d, const char* weight, std::int64_t width) {
   if (!d.interleave || width % *d.interleave == 0) return {};
@@ -151,6 +164,7 @@ Result<Layer> check_first_gemm(const MlpDescription& d, const Tensors& t, Groupe
                          "; gate and up need an even number of columns, 2I");
   }
   INSTRIDE_TRY(check_interleave(d, "w1", l.width));
+  INSTRIDE_TRY(check_halves(d, t.w1, l.width));
   INSTRIDE_TRY(check_offsets({"offsets", t.offsets}, l.groups));
   INSTRIDE_TRY(
       check_all({{{"b1", t.b1}, {d.dtype, DType::float32}, {l.groups, l.columns}, b1_axes(d)}}));
@@ -220,18 +234,18 @@ auto inputs_of(const MlpTensors& t) {
 
 }  // namespace
 
-ArgumentList<11> arguments_of(const MatmulTensors& t) {
+ArgumentList<13> arguments_of(const MatmulTensors& t) {
   return {joined(tensors_of(kA, t.a), tensors_of(kB, t.b),
                  plain({{"offsets", t.offsets}, {"bias", t.bias}, {"probs", t.probs}}),
                  plain({{"out", t.out}, {"dbias", t.dbias}})),
           /*outputs=*/2};
 }
 
-ArgumentList<16> arguments_of(const MlpTensors& t) {
+ArgumentList<19> arguments_of(const MlpTensors& t) {
   return {joined(inputs_of(t), plain({{"out", t.out}, {"c", t.c}})), /*outputs=*/2};
 }
 
-ArgumentList<22> arguments_of(const MlpTensors& t, const MlpGradients& g) {
+ArgumentList<25> arguments_of(const MlpTensors& t, const MlpGradients& g) {
   return {joined(inputs_of(t), plain({{"c", t.c}, {"dout", g.dout}}),
                  plain({{"dx", g.dx},
                         {"dprobs", g.dprobs},
@@ -242,14 +256,14 @@ ArgumentList<22> arguments_of(const MlpTensors& t, const MlpGradients& g) {
           /*outputs=*/6};
 }
 
-ArgumentList<15> arguments_of(const GluTensors& t) {
+ArgumentList<17> arguments_of(const GluTensors& t) {
   return {joined(tensors_of(kX, t.x), tensors_of(kW1, t.w1),
                  plain({{"offsets", t.offsets}, {"probs", t.probs}, {"b1", t.b1}}),
                  plain({{"a", t.a}, {"c", t.c}}), tensors_of(kACopies, t.a_copies)),
           /*outputs=*/6};
 }
 
-ArgumentList<21> arguments_of(const GluBackwardTensors& t) {
+ArgumentList<23> arguments_of(const GluBackwardTensors& t) {
   return {joined(tensors_of(kDout, t.dout), tensors_of(kW2, t.w2),
                  plain({{"offsets", t.offsets}, {"c", t.c}, {"probs", t.probs}, {"b2", t.b2}}),
                  plain({{"dc", t.dc}, {"a", t.a}, {"dprobs", t.dprobs}}),
@@ -258,12 +272,12 @@ ArgumentList<21> arguments_of(const GluBackwardTensors& t) {
 }
 
 Status check_options(const MatmulDescription& description, Direction /*direction*/) {
-  return check_precision(description.precision);
+  return check_precision(description.precision, description.deterministic);
 }
 
 Status check_options(const MlpDescription& description, Direction direction) {
   const MlpDescription& d = description;
-  INSTRIDE_TRY(check_precision(d.precision));
+  INSTRIDE_TRY(check_precision(d.precision, d.deterministic));
   if (direction == Direction::backward) {
     INSTRIDE_TRY(check_grouped_precision(d.precision, "a backward"));
   }

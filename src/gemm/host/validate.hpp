@@ -17,11 +17,11 @@ inline int columns_per_output(const MlpDescription& description) {
 }
 
 /// Every tensor that a call reads, and then those that it writes.
-ArgumentList<11> arguments_of(const MatmulTensors& t);
-ArgumentList<16> arguments_of(const MlpTensors& t);
-ArgumentList<22> arguments_of(const MlpTensors& t, const MlpGradients& g);
-ArgumentList<15> arguments_of(const GluTensors& t);
-ArgumentList<21> arguments_of(const GluBackwardTensors& t);
+ArgumentList<13> arguments_of(const MatmulTensors& t);
+ArgumentList<19> arguments_of(const MlpTensors& t);
+ArgumentList<25> arguments_of(const MlpTensors& t, const MlpGradients& g);
+ArgumentList<17> arguments_of(const GluTensors& t);
+ArgumentList<23> arguments_of(const GluBackwardTensors& t);
 
 enum class Direction : bool { forward, backward };
 

@@ -41,4 +41,9 @@ INSTRIDE_PORTABLE OperandTile b_tile_of(const Work& work, const Tile& tile) {
   return {work.b, tile, first, second, end, k_end_of(work.schedule, tile)};
 }
 
+/// Whether `gemm_dequant` has only its slow path for an operand, whatever the strides.
+inline bool is_read_by_elements(const quant::Problem& p) {
+  return p.converts_scales() || p.tensor_scale.has_halves();
+}
+
 }  // namespace instride::gemm::sm80

@@ -30,15 +30,6 @@ inline Status map_out(QuantizedParams& params) {
                          {{{out.rows, out.row_stride(), 64}, groups, {1, 0, 1}}});
 }
 
-/// The GEMM's alpha over nvfp4's tensor scales.
-INSTRIDE_DEVICE float output_scale(const QuantizedParams& params) {
-  float scale = params.work.epilogue.alpha;
-  for (const QuantizedSource* side : {&params.a_quant, &params.b_quant}) {
-    if (side->problem.tensor_scale != nullptr) scale /= *side->problem.tensor_scale;
-  }
-  return scale;
-}
-
 /// Takes a tile's accumulators through the epilogue. `wait_for_bulk_reads` must follow the last
 /// tile. The stager knows where in the subtiles they belong:
 ///

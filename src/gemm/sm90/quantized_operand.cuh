@@ -2,7 +2,8 @@
 //
 // A slab is one step of 64 lines, as the data lie in global memory. K-major, it has a row for each
 // line. MN-major, it has rows of 64 bytes, one from each line. Rows of 128 or 64 bytes are
-// swizzled. GGUF's rows are not, and are an odd number of chunks apart instead.
+// swizzled. GGUF's rows are not, and are an odd number of chunks apart instead. MN-major, an int4
+// format has rows of its own words.
 #pragma once
 
 #include <numeric>
@@ -10,6 +11,7 @@
 #include "device/chunk.cuh"
 #include "device/copy.cuh"
 #include "gemm/sm90/tile_scheduler.cuh"
+#include "quant/dequantize.hpp"
 
 namespace instride::gemm::sm90 {
 
@@ -46,10 +48,11 @@ struct alignas(16) StepScales {
 
 struct QuantizedSource {
   quant::Problem problem;
-  int step_bytes = 0, slab_bytes = 0;
-  int scale_words = 0;       ///< Of a line's `StepScales`. GGUF has none.
-  bool word_scales = false;  ///< Each is an aligned word of global memory.
-  bool by_group = false;     ///< A tile's group picks the segment.
+  int step_bytes = 0, slab_bytes = 0;  ///< MN-major, the first counts rows.
+  int two_lines_bytes = 2;             ///< MN-major: what two lines take of a row.
+  int scale_words = 0;                 ///< Of a line's `StepScales`. GGUF has none.
+  bool word_scales = false;            ///< Each is an aligned word of global memory.
+  bool by_group = false;               ///< A tile's group picks the segment.
   bool may_lack_scales = false;
   std::int64_t word_stride = 0, byte_stride = 0;  ///< Of the scales in global memory, in bytes.
 
@@ -86,10 +89,20 @@ inline Status set_source(QuantizedSource& side, CUtensorMap& map, const Quantize
   if (schedule.k == 0) return {};
 
   const std::int64_t bytes = p.line_bytes();
-  const MapAxis stack{max(schedule.groups, 1), p.data.stack, 1}, none{1, 0, 1};
+  const quant::FormatInfo& format = quant::info_of(p.format);
+  const int word = format.is_int4 ? 4 : 1;
+  const MapAxis stack{max(schedule.groups, 1), word * p.data.stack, 1}, none{1, 0, 1};
   if (!operand.mn_major) {
     return make_tensor_map(map, p.data.data, {bytes, 1, pitch_of(p.format)},
-                           {{{p.lines, p.data.line, kSlabLines}, stack, none}}, true);
+                           {{{p.lines, word * p.data.line, kSlabLines}, stack, none}}, true);
+  }
+  if (format.is_int4) {
+    const int in_word = format.packs_lines ? 1 : 8, two_lines = side.two_lines_bytes = in_word;
+    side.step_bytes = kQuantizedStepK / in_word;
+    const MapAxis rows{ceil_div(p.length, in_word), word * p.data.along, side.step_bytes};
+    return make_tensor_map(map, p.data.data,
+                           {std::int64_t{p.lines} * two_lines / 2, 1, kSlabLines * two_lines / 2},
+                           {{rows, stack, none}}, true);
   }
   const MapAxis rows = p.grouped ? MapAxis{kGroupedBoxRows, p.data.along, kGroupedBoxRows}
                                  : MapAxis{bytes, p.data.along, side.step_bytes};
@@ -213,6 +226,65 @@ class ScaleLoader {
   int bytes_left_ = 0;
 };
 
+/// The low bits of an int4 format's word in `StepScales` have the zero point, and the others the
+/// scale. A 16-bit scale loses nothing by that.
+inline constexpr std::uint32_t kZeroBits = 0x1f;
+
+/// A `ScaleLoader` for a problem that `converts_scales`. They pass through registers.
+class ConvertingScaleLoader {
+ public:
+  INSTRIDE_DEVICE ConvertingScaleLoader(const QuantizedSource& side, const quant::Segment& segment,
+                                        int2 lines, int /*line_end*/, int first_step)
+      : side_(side),
+        first_(segment.scales.first),
+        matrix_(segment.matrix),
+        lines_(lines),
+        last_block_(side.problem.blocks_in(segment.length) - 1),
+        block_(first_step * side.scale_words) {}
+
+  INSTRIDE_DEVICE void load(std::uint32_t* own, Barrier& full) {
+#pragma unroll 1
+    for (int left = side_.scale_words; left > 0; --left, own += kBlockColumns) {
+      const int which = side_.problem.blocks_in_scale.divide(min(block_++, last_block_));
+      if (std::exchange(which_, which) != which) read();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) own[32 * i] = words_[i];
+    }
+    full.arrive();
+  }
+
+ private:
+  INSTRIDE_DEVICE void read() {
+    const quant::Problem& p = side_.problem;
+    const auto line = [&](int i) -> unsigned {
+      return min(unhoisted(i < 2 ? lines_.x : lines_.y) + i % 2 * 32 + lane_index(), p.lines - 1);
+    };
+    const auto index = [&](int i) {
+      return first_ + p.scales.index(0, p.squares ? line(i) / quant::kTile : line(i), which_);
+    };
+    quant::load_scale_bits(p.scales.data, p.scale_dtype, index, words_);
+    std::uint32_t zeros[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) zeros[i] = quant::load_zeros(p.zeros, matrix_, line(i), which_);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      words_[i] = __float_as_uint(quant::scale_from_bits(p.scale_dtype, words_[i]));
+      if (!quant::is_int4(p.format)) continue;
+      const unsigned nibble = p.format == Format::int4_awq ? quant::Int4Awq::nibble_of(line(i))
+                                                           : quant::Int4::nibble_of(line(i));
+      words_[i] = (words_[i] & ~kZeroBits) + (zeros[i] >> 4 * nibble & 0xf) + p.zero_offset;
+    }
+  }
+
+  const QuantizedSource& side_;
+  const std::int64_t first_;
+  const int matrix_;
+  const int2 lines_;
+  const int last_block_;
+  int block_, which_ = -1;
+  std::uint32_t words_[4] = {};
+};
+
 /// A whole warp: asks L2 for what the epilogue of a tile will read.
 INSTRIDE_DEVICE void prefetch_for_epilogue(const EpilogueParams& epilogue, const Tile& tile) {
   const Glu& glu = epilogue.glu;
@@ -250,13 +322,15 @@ INSTRIDE_DEVICE void load_quantized_b(const QuantizedParams& params, TileSchedul
     const SlabLoader slab_loader(params.b_quant, params.b, work.b, segment);
     ScalesLoader scale_loader(params.b_quant, segment, lines, params.b_quant.problem.lines,
                               steps.begin);
+    const int two_lines = params.b_quant.two_lines_bytes;
+    const int2 starts{lines.x / 2 * two_lines, lines.y / 2 * two_lines};
     for (int step = steps.begin; step < steps.end; ++step, state.advance_within(stages)) {
       if (steps.end - step == TileScheduler::kLookAheadSteps) tiles.warp_ask_for_next();
       Barrier& full = pipeline.acquire(state);
       __syncwarp();
       if (elect_one()) {
         full.arrive_expecting(2 * slab_bytes);
-        slab_loader.load<false>(slabs(state), slab_bytes, lines, 2, step, full);
+        slab_loader.load<false>(slabs(state), slab_bytes, starts, 2, step, full);
       }
       __syncwarp();
       if (params.b_quant.scale_words > 0) scale_loader.load(scales(state), full);

@@ -13,10 +13,11 @@ inline constexpr int kQuantizedStepK = 128;
 
 inline int clusters_of(const DeviceFacts& device) { return max(device.sm_count / 2, 1); }
 
-/// Both operands.
+/// Both operands, with float32 scales.
 inline bool is_fp8_block(const Gemm& gemm) {
   const auto is = [](const auto& operand) {
-    return operand && quant::info_of(operand->problem.format).suits_fp8_wgmma;
+    return operand && quant::info_of(operand->problem.format).suits_fp8_wgmma &&
+           !operand->problem.converts_scales();
   };
   return is(gemm.a_quant) && is(gemm.b_quant);
 }
@@ -25,7 +26,7 @@ inline Tiling tiling(const Gemm& gemm, const DeviceFacts& device) {
   Tiling tiling{2 * kBlockColumns, kMaxRows, kUnit, 2 * kUnit, kMMajorUnit, clusters_of(device)};
   if (!gemm.b_quant) return tiling;
   tiling.step_k = max(kQuantizedStepK, gemm.b_quant->problem.block.value());
-  tiling.copies = !is_fp8_block(gemm) && !quant::is_gguf(gemm.b_quant->problem.format);
+  tiling.copies = !is_fp8_block(gemm) && quant::info_of(gemm.b_quant->problem.format).can_quantize;
   tiling.unit = tiling.gathered_unit = is_fp8_block(gemm) ? kMaxRows / 2 : kCopyBlock;
   return tiling;
 }

@@ -115,7 +115,7 @@ void quantize_with_ends(const Problem& problem) {
   with_encoder(problem.format, [&]<class Encoder>() {
     float tensor_scale = 1;
     if constexpr (Encoder::kHasTensorScale) {
-      tensor_scale = *problem.tensor_scale = Encoder::tensor_scale_for(tensor_amax(problem));
+      tensor_scale = *problem.tensor_scale.data = Encoder::tensor_scale_for(tensor_amax(problem));
     }
     for_each_tile(problem,
                   [&](const Tile& tile) { quantize_tile<Encoder>(problem, tile, tensor_scale); });

@@ -9,10 +9,12 @@
 // Each engine brings its own `block`, as those on a GPU decode four elements at once:
 //
 //     block[index]           A byte.
-//     block.float16(index)   Two bytes, as a float.
+//     block.two(index)       Two bytes, from an even `index`.
+//     block.float16(index)   The same, as a float.
 //     block.later(n)         Byte n of `quants` is of the element that lies this much after `i`,
 //                            among the same 16. It does not fall as n rises.
-//     block.bytes(index)     A word whose byte n is the one at `index + later(n)`. `index` is even.
+//     block.bytes(index)     A word whose byte n is the one at `index + later(n)`. `index` is even,
+//                            unless the block has an odd number of bytes.
 //     block.table(word)      That constant, in a form that suits `byte_perm`.
 #pragma once
 
@@ -22,11 +24,13 @@ namespace instride::quant {
 
 template <int BlockElements, int BlockBytes>
 struct Gguf : DefaultTraits {
-  static_assert((BlockElements == 32 || BlockElements == 256) && BlockBytes % 2 == 0,
+  static_assert(BlockElements == 32 || BlockElements == 64 || BlockElements == 256,
                 "the GPU's readers assume this");
   static constexpr bool kIsGguf = true;
   static constexpr int kBlockElements = BlockElements, kBlockBytes = BlockBytes;
   static constexpr int kZero = 0;
+  /// A scale times 256 may overflow.
+  static constexpr bool kHasHugeScales = false;
   // These two allow faster code.
   /// The block's first float16 is the scale of all its elements, and there is no minimum.
   static constexpr bool kHasOneScale = false;
@@ -44,9 +48,10 @@ struct StridedBlock {
   }
   INSTRIDE_PORTABLE std::uint32_t operator[](unsigned index) const { return first[index * stride]; }
   INSTRIDE_PORTABLE std::uint32_t bytes(unsigned index) const { return (*this)[index]; }
-  INSTRIDE_PORTABLE float float16(unsigned index) const {
-    return Binary16::decode((*this)[index] | (*this)[index + 1] << 8);
+  INSTRIDE_PORTABLE std::uint32_t two(unsigned index) const {
+    return (*this)[index] | (*this)[index + 1] << 8;
   }
+  INSTRIDE_PORTABLE float float16(unsigned index) const { return Binary16::decode(two(index)); }
 
   static INSTRIDE_PORTABLE unsigned later(int /*n*/) { return 0; }
   static INSTRIDE_PORTABLE std::uint32_t table(std::uint32_t word) { return word; }
@@ -76,18 +81,38 @@ INSTRIDE_PORTABLE std::uint32_t nibbles(Block block, unsigned index, unsigned wi
   return fields(block, index + i % width, i / width * 4, 4);
 }
 
-/// Of 32 nibbles in the 16 bytes at `index`, each of which picks one of 16 uneven levels. kZero is
-/// 128.
+/// The quants that the 16 values of a nibble stand for, a byte each.
+struct Levels {
+  std::uint32_t from_0, from_4, from_8, from_12;
+};
+
+/// Of the low nibbles of four bytes, or else of the `high` ones.
 template <class Block>
-INSTRIDE_PORTABLE std::uint32_t uneven_levels(Block block, unsigned index, unsigned i) {
+INSTRIDE_PORTABLE std::uint32_t levels_of(Block block, Levels levels, std::uint32_t bytes,
+                                          bool high) {
   // Four nibbles are looked up at once, as they lie.
-  const auto levels = [&](std::uint32_t digits) {
-    return byte_perm(byte_perm(block.table(0x3f'2d'18'01), 0x76'6a'5d'4f, digits & 0x7777),
-                     byte_perm(block.table(0xa6'99'8d'81), 0xf1'd9'c5'b5, digits & 0x7777),
+  const auto four = [&](std::uint32_t digits) {
+    return byte_perm(byte_perm(block.table(levels.from_0), levels.from_4, digits & 0x7777),
+                     byte_perm(block.table(levels.from_8), levels.from_12, digits & 0x7777),
                      0x3210 | (digits >> 1 & 0x4444));
   };
-  const std::uint32_t both = block.bytes(index + i % 16);
-  return byte_perm(levels(both), levels(both >> 16), i < 16 ? 0x6420 : 0x7531);
+  return byte_perm(four(bytes), four(bytes >> 16), high ? 0x7531 : 0x6420);
+}
+
+/// Of 32 nibbles in the 16 bytes at `index`, each of which picks one of IQ4's levels. kZero is 128.
+template <class Block>
+INSTRIDE_PORTABLE std::uint32_t uneven_levels(Block block, unsigned index, unsigned i) {
+  return levels_of(block, {0x3f'2d'18'01, 0x76'6a'5d'4f, 0xa6'99'8d'81, 0xf1'd9'c5'b5},
+                   block.bytes(index + i % 16), i >= 16);
+}
+
+/// For a type whose quants are made for four neighbours at a time: `four(eighth, half)` gives those
+/// from element `8 * eighth + 4 * half` on.
+template <class Block, class Four>
+INSTRIDE_PORTABLE std::uint32_t from_fours(Block block, unsigned i, Four four) {
+  const unsigned at = i % 8 + block.later(0);
+  if (block.later(2) - block.later(0) != 8) return four(i / 8 + at / 8, at / 4 % 2) >> at % 4 * 8;
+  return byte_perm(four(i / 8, at / 4), four(i / 8 + 1, at / 4), 0x5410 + at % 4 * 0x1111);
 }
 
 /// The value of byte `n` of `quants`.

@@ -8,8 +8,7 @@ namespace instride::quant {
 /// Of the 32 bits at `index`, which are in the elements' order. Each is worth 16 in its byte.
 template <class Block>
 INSTRIDE_PORTABLE std::uint32_t fifth_bits(Block block, unsigned index, unsigned i) {
-  const unsigned pair = index + i / 16 * 2;
-  const std::uint32_t bits = (block[pair] | block[pair + 1] << 8) >> (i % 16 + block.later(0));
+  const std::uint32_t bits = block.two(index + i / 16 * 2) >> (i % 16 + block.later(0));
   if (block.later(3) - block.later(0) == 3) {
     // One product spreads the bits of four neighbours.
     return (bits & 0xf) * 0x02040810U & 0x10101010U;

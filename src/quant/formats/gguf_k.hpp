@@ -160,4 +160,32 @@ struct Tq2_0 : Gguf<256, 66> {
   }
 };
 
+/// Ternary: runs of 32, 16 and 4 bytes, and then their one scale, in float16. A byte is a fraction
+/// of 256, whose digits in base 3 are quants. A run's first digits come first, and the last run has
+/// four digits where the others have five.
+struct Tq1_0 : Gguf<256, 54> {
+  static constexpr Format kFormat = Format::tq1_0;
+  static constexpr const char* kName = "tq1_0";
+  static constexpr int kZero = 1;
+
+  template <class Block>
+  static INSTRIDE_PORTABLE ScaleMin scale_min(Block block, Position /*i*/) {
+    return {block.float16(52)};
+  }
+
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t quants(Block block, Position i) {
+    return from_fours(block, i.own, [&](unsigned eighth, unsigned half) {
+      const unsigned run = 4 * i.quarter + eighth / 2, own = eighth % 2 * 8 + 4 * half;
+      const unsigned first = run < 10 ? run % 2 * 16 + own : run < 15 ? 32 + own : 48;
+      const unsigned digit = run < 10 ? run / 2 : run < 15 ? run - 10 : own / 4;
+      const std::uint32_t power = byte_perm(0x1b'09'03'01, 81, 0x5550 + digit);
+      const auto digits = [&](unsigned index) {
+        return (byte_perm(block.two(index), 0, 0x4140) * power & 0x00ff00ff) * 3;
+      };
+      return byte_perm(digits(first), digits(first + 2), 0x7531);
+    });
+  }
+};
+
 }  // namespace instride::quant

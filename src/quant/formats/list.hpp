@@ -5,9 +5,13 @@
 
 #include "quant/formats/fp8_block.hpp"
 #include "quant/formats/gguf_32.hpp"
+#include "quant/formats/gguf_codebook.hpp"
+#include "quant/formats/gguf_fp4.hpp"
 #include "quant/formats/gguf_k.hpp"
+#include "quant/formats/int4.hpp"
 #include "quant/formats/mx.hpp"
 #include "quant/formats/nvfp4.hpp"
+#include "quant/formats/scaled_8bit.hpp"
 
 namespace instride::quant {
 
@@ -17,7 +21,9 @@ namespace instride::quant {
 #define INSTRIDE_FORMATS(X) \
   X(Mxfp8) X(Mxfp8E5M2) X(Mxfp4) X(Nvfp4) X(Fp8Block) \
   X(Q8_0) X(Q4_0) X(Q4K) X(Q5K) X(Q6K) X(Iq4Nl) \
-  X(Q4_1) X(Q5_0) X(Q5_1) X(Q2K) X(Q3K) X(Iq4Xs) X(Tq2_0)
+  X(Q4_1) X(Q5_0) X(Q5_1) X(Q2K) X(Q3K) X(Iq4Xs) X(Tq2_0) X(Tq1_0) X(GgufMxfp4) X(GgufNvfp4) \
+  X(Iq2Xxs) X(Iq2Xs) X(Iq2S) X(Iq3Xxs) X(Iq3S) X(Iq1S) X(Iq1M) \
+  X(Int4) X(Int4Gptq) X(Int4Awq) X(ScaledInt8) X(ScaledFp8) X(Nvfp4ModelOpt)
 // clang-format on
 
 #define INSTRIDE_ROW(Traits) FormatInfo::of<Traits>(),
@@ -48,6 +54,9 @@ INSTRIDE_PORTABLE constexpr bool has_tensor_scale(Format format) {
 INSTRIDE_PORTABLE constexpr bool has_float_scales(Format format) {
   return has<&FormatInfo::scale_bytes, 4>(format, EveryFormat{});
 }
+INSTRIDE_PORTABLE constexpr bool is_int4(Format format) {
+  return has<&FormatInfo::is_int4, true>(format, EveryFormat{});
+}
 
 constexpr bool has_8_bits(Format format) {
   return info_of(format).block.bytes == info_of(format).block.elements;
@@ -59,15 +68,18 @@ constexpr std::int64_t line_bytes(Format format, std::int64_t length) {
   return ceil_div<std::int64_t>(length * block.bytes, block.elements);
 }
 
-/// Calls `function<Traits>()`. Any one format can stand as the switch's default.
+/// Calls `function<Traits>()`, for a lowered format. Any one format can stand as the switch's
+/// default.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
 template <class Function>
 INSTRIDE_PORTABLE auto with_format(Format format, const Function& function) {
-#define INSTRIDE_CASE(Traits)                                                                    \
-  case Traits::kFormat:                                                                          \
-    if constexpr (!std::is_same_v<Traits, Iq4Nl>) return function.template operator()<Traits>(); \
+#define INSTRIDE_CASE(Traits)                                                         \
+  case Traits::kFormat:                                                               \
+    if constexpr (!std::is_same_v<Traits, Iq4Nl> && std::is_void_v<Traits::ReadAs>) { \
+      return function.template operator()<Traits>();                                  \
+    }                                                                                 \
     break;
   switch (format) { INSTRIDE_FORMATS(INSTRIDE_CASE) }
 #undef INSTRIDE_CASE

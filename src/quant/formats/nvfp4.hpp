@@ -32,4 +32,12 @@ struct Nvfp4 : BlockScaled<E2M1, E4M3, 16> {
   Divider by_scale;
 };
 
+/// As NVIDIA's Model Optimizer stores it: the tensor scale multiplies each block's scale.
+struct Nvfp4ModelOpt : BlockScaled<E2M1, E4M3, 16> {
+  static constexpr Format kFormat = Format::nvfp4_modelopt;
+  static constexpr const char* kName = "nvfp4_modelopt";
+  static constexpr bool kHasTensorScale = true;
+  using ReadAs = Nvfp4;
+};
+
 }  // namespace instride::quant

@@ -3,7 +3,7 @@
 //     kFormat, kName                   Its value in the public enum, and its name.
 //     kBlockElements, kBlockBytes      A block's elements along a line, and their bytes of data.
 //
-// The rest comes from one of two bases, `BlockScaled` below or `Gguf` in gguf.hpp.
+// The rest comes from a base: `BlockScaled` below, `Gguf` in gguf.hpp, or `Int4` in int4.hpp.
 #pragma once
 
 #include <instride/quant.hpp>
@@ -14,7 +14,12 @@ namespace instride::quant {
 
 /// A format hides the ones that hold for it.
 struct DefaultTraits {
-  static constexpr bool kIsGguf = false;
+  /// If not void, the format that it is lowered to. No kernel is then compiled for this one.
+  using ReadAs = void;
+
+  static constexpr bool kIsGguf = false, kNeedsCodebooks = false;
+  static constexpr bool kIsInt4 = false, kPacksLines = false;
+  static constexpr bool kSharesScales = false;    ///< An axis of its scales may be broadcast.
   static constexpr int kScaleBytes = 0;           ///< Of an element of `Quantized::scales`, if any.
   static constexpr bool kHasTensorScale = false;  ///< One float32 that divides every value.
   static constexpr bool kCanQuantize = false;     ///< Otherwise it can only be read.
@@ -48,11 +53,6 @@ struct BlockScaled : DefaultTraits {
   /// A group may start at any element, so each needs a byte of its own.
   static constexpr bool kAllowsGroups = Element::kBits == 8;
   static constexpr bool kHasLimit = false;
-
-  /// A tensor scale has yet to divide it.
-  static INSTRIDE_PORTABLE float decode(std::uint32_t element, Scale scale) {
-    return Element::decode(element) * ScaleType::decode(scale);
-  }
 };
 
 struct BlockShape {
@@ -67,13 +67,19 @@ struct FormatInfo {
   int scale_bytes;
   bool is_gguf, has_tensor_scale, can_quantize;
   bool allows_squares, allows_packed_scales, allows_groups, suits_fp8_wgmma;
+  bool needs_codebooks, is_int4, packs_lines, shares_scales;
+  Format read_as;
 
   template <class T>
   static constexpr FormatInfo of() {
-    return {T::kFormat,       T::kName,          {T::kBlockElements, T::kBlockBytes},
-            T::kScaleBytes,   T::kIsGguf,        T::kHasTensorScale,
-            T::kCanQuantize,  T::kAllowsSquares, T::kAllowsPackedScales,
-            T::kAllowsGroups, T::kSuitsFp8Wgmma};
+    using Read = std::conditional_t<std::is_void_v<typename T::ReadAs>, T, typename T::ReadAs>;
+    // clang-format off
+    return {T::kFormat, T::kName, {T::kBlockElements, T::kBlockBytes}, T::kScaleBytes,
+            T::kIsGguf, T::kHasTensorScale, T::kCanQuantize,
+            T::kAllowsSquares, T::kAllowsPackedScales, T::kAllowsGroups, T::kSuitsFp8Wgmma,
+            T::kNeedsCodebooks, T::kIsInt4, T::kPacksLines, T::kSharesScales,
+            Read::kFormat};
+    // clang-format on
   }
 };
 

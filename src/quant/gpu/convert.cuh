@@ -28,7 +28,13 @@ INSTRIDE_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
 /// The two 8-bit quants in one half of `quants`, in float16, which holds them exactly.
 template <class Element, int Half = 0>
 INSTRIDE_DEVICE std::uint32_t halves_of(std::uint32_t quants) {
-  static_assert(std::is_same_v<Element, E4M3> || std::is_same_v<Element, E5M2>);
+  static_assert(Element::kBits == 8);
+  if constexpr (std::is_same_v<Element, Int8>) {
+    // A byte under 0x64 is 1024 more than itself.
+    const std::uint32_t bits = __byte_perm(quants ^ 0x80808080U, 0x64, 0x4140 + Half * 0x0202);
+    const __half2 two = __hsub2(reinterpret_cast<const __half2&>(bits), __float2half2_rn(1152));
+    return reinterpret_cast<const std::uint32_t&>(two);
+  }
   if constexpr (std::is_same_v<Element, E5M2>)
     return __byte_perm(quants, 0, 0x1404 + Half * 0x2020);
 #if __CUDA_ARCH__ >= 890

@@ -37,10 +37,7 @@ INSTRIDE_DEVICE void by_chunks(const Problem& p, const Tile& tile) {
   for (int line = tile.lines.begin + threadIdx.x / kAcross; line < tile.lines.end;
        line += kThreads / kAcross) {
     typename Chunk<Element>::Values values;
-    dequantize_in_block<Traits>({p, tile.segment, line, position}, values);
-    if constexpr (Traits::kHasTensorScale) {
-      for (float& value : values) value /= *p.tensor_scale;
-    }
+    dequantize_in_block<Traits>({p, tile.segment, line, position}, kCount, values);
     Chunk<Element>::round(values).store_global_if(
         true,
         static_cast<Element*>(p.values.data) + p.values.index(tile.segment.matrix, line, position));

@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads,
   float tensor_scale = 1;
   if constexpr (Encoder::kHasTensorScale) {
     tensor_scale = Encoder::tensor_scale_for(__uint_as_float(batch.maxima[own.problem]));
-    if (own.tile == 0 && threadIdx.x == 0) *p.tensor_scale = tensor_scale;
+    if (own.tile == 0 && threadIdx.x == 0) *p.tensor_scale.data = tensor_scale;
   }
   if (!p.lengthwise) transpose(values.vectors);
   quantize_tile<Encoder>(p, kept.value, values, tensor_scale);

@@ -15,7 +15,8 @@ Lines lines_of(const Tensor& tensor, const Quantized& q) {
 
 void lower_scales(const Tensor& scales, const Quantized& q, Problem& p) {
   if (!p.packed) {
-    p.scales = lines_of(scales, q);
+    p.scales = lines_of(with_every_axis(scales, q), q);
+    p.scale_dtype = scales.dtype;
     p.scale_lines = size_of(scales, across_axis(q));
     p.scale_count = size_at(scales, along_axis(q));
     return;
@@ -26,19 +27,38 @@ void lower_scales(const Tensor& scales, const Quantized& q, Problem& p) {
   for (const std::int64_t size : shape_of(scales)) p.scale_count *= size;
 }
 
+TensorScale lower_tensor_scale(const Tensor& scale, const Quantized& q) {
+  TensorScale lowered{.data = static_cast<float*>(data_of(scale)),
+                      .multiplies = q.format == Format::nvfp4_modelopt};
+  if (q.data.rank == 3) lowered.stack = scale.rank > 0 ? stride_at(scale, -scale.rank) : 0;
+  if (scale.rank == q.data.rank - 1 && size_at(scale, -1) == 2) {
+    lowered.half = stride_at(scale, -1);
+    lowered.second_half = static_cast<int>(count_lines(q) / 2);
+  }
+  return lowered;
+}
+
+void lower_groups_of_int4(const Quantized& q, Problem& p) {
+  const std::int64_t blocks = ceil_div<std::int64_t>(group_size_of(q), Int4::kBlockElements);
+  p.blocks_in_scale = Divisor(static_cast<int>(blocks));
+  if (q.zeros) p.zeros = lines_of(*q.zeros, q);
+  p.zero_offset = q.format == Format::int4_gptq ? 1 : 0;
+}
+
 }  // namespace
 
 Problem lower(const Quantized& q, GroupEnd* ends) {
   Problem p;
-  p.format = q.format;
+  p.format = info_of(q.format).read_as;
   p.squares = q.axis == BlockAxis::both;
   p.packed = q.scale_layout == ScaleLayout::packed;
-  p.lines = size_of(q.data, across_axis(q));
+  p.lines = static_cast<int>(count_lines(q));
   p.length = static_cast<int>(q.length);
   p.data = lines_of(q.data, q);
   p.block = Divisor(info_of(q.format).block.elements);
   if (q.scales) lower_scales(*q.scales, q, p);
-  if (q.tensor_scale) p.tensor_scale = static_cast<float*>(data_of(*q.tensor_scale));
+  if (q.tensor_scale) p.tensor_scale = lower_tensor_scale(*q.tensor_scale, q);
+  if (is_int4(q.format)) lower_groups_of_int4(q, p);
   if (q.offsets) {
     p.grouped = true;
     p.groups = {integers_in(*q.offsets), size_of(*q.offsets, -1), ends};

@@ -23,6 +23,10 @@ Status check_options(const Quantized& q, Use use) {
   if (use == Use::write && !format.can_quantize) {
     return unsupported("format is ", format.name, "; ", why_read_only(q.format));
   }
+  if (format.needs_codebooks && !kHasCodebooks) {
+    return unsupported("format is ", format.name,
+                       "; it needs a build with the option INSTRIDE_GGUF_CODEBOOKS");
+  }
   if (q.axis == BlockAxis::both && !format.allows_squares) {
     return invalid_value("axis asks for square blocks, which ",
                          names_with(&FormatInfo::allows_squares), " has and ", format.name,
@@ -61,7 +65,8 @@ Status check_offsets(const Quantized& q, int rank) {
 /// `shaped` has the values' shape, but for its blocked axis.
 Status check_sizes(const Quantized& q, Argument shaped) {
   const Tensor& tensor = *shaped.tensor;
-  const std::int64_t matrices = size_at(tensor, -3), lines = size_at(tensor, across_axis(q));
+  const std::int64_t matrices = size_at(tensor, -3);
+  const std::int64_t lines = max(size_at(tensor, across_axis(q)), count_lines(q));
   if (q.length < 0) return invalid_value("length is ", q.length, "; it must be 0 or more");
   INSTRIDE_TRY(check_offsets(q, tensor.rank));
   INSTRIDE_TRY(check_count(shaped.name, matrices, "matrices", kMaxGroups));
@@ -96,9 +101,108 @@ Tensor scales_like(const Tensor& like, const Quantized& q) {
                     q.offsets ? q.length / block + groups : ceil_div(q.length, block));
 }
 
+Status check_scale_dtype(const Quantized& q, Argument scales, Use use) {
+  using enum DType;
+  if (!has_float_scales(q.format)) return check_dtype(scales, {uint8});
+  if (use == Use::write) return check_dtype(scales, {float32});
+  return is_int4(q.format) ? check_dtype(scales, {float32, bfloat16, float16})
+                           : check_dtype(scales, {float32, bfloat16, float16, uint8});
+}
+
+/// `scales` is a valid view of a valid rank.
+Status check_group_size(const Quantized& q, const Tensor& scales) {
+  const std::int64_t size = q.group_size,
+                     count = size_at(with_every_axis(scales, q), along_axis(q));
+  if (size != 0) {
+    if (size >= q.length || (size > 0 && size % Int4::kBlockElements == 0)) return {};
+    return invalid_value("group_size is ", size, "; it must be a multiple of 32, or a whole line");
+  }
+  if (count <= 1 || (q.length % count == 0 && q.length / count >= Int4::kBlockElements &&
+                     std::has_single_bit(static_cast<std::uint64_t>(q.length / count)))) {
+    return {};
+  }
+  return invalid_value("scales has shape ", shape_of(scales), ", so ", count, " for a line of ",
+                       q.length, " in ", name(q.format), ", which is no power of two from 32 up ",
+                       "for each. Give group_size, or the format and axis that the data have");
+}
+
+/// For a format that `shares_scales`.
+Status check_shared_scales(const Quantized& q, const Tensor& scales) {
+  const bool is_one = dense_count(scales) == 1;
+  // Squares have no lines, so a lower rank would not say which axis it leaves out.
+  if (!is_one && (scales.rank > q.data.rank || q.axis == BlockAxis::both)) {
+    INSTRIDE_TRY(check_rank({"scales", scales}, q.data.rank, "as data has"));
+  }
+  std::int64_t block = info_of(q.format).block.elements;
+  const std::int64_t lines = ceil_div(count_lines(q), q.axis == BlockAxis::both ? block : 1);
+  if (is_int4(q.format)) {
+    INSTRIDE_TRY(check_group_size(q, scales));
+    block = group_size_of(q);
+  }
+  const Tensor expected = lines_like(q.data, q, scales.dtype, lines, ceil_div(q.length, block));
+  const Tensor given = with_every_axis(scales, q);
+  for (int axis = -given.rank; axis < 0; ++axis) {
+    const bool may_be_one = axis != along_axis(q) || q.group_size == 0;
+    const std::int64_t size = size_at(given, axis);
+    if (size == size_at(expected, axis) || (size == 1 && may_be_one)) continue;
+    return invalid_value("scales has shape ", shape_of(scales), "; data of shape ",
+                         shape_of(q.data), " in ", name(q.format), " along that axis need ",
+                         shape_of(expected), ", or 1 where a scale is shared");
+  }
+  return {};
+}
+
+Status check_zeros(const Quantized& q) {
+  if (!q.zeros) return {};
+  const Tensor expected =
+      lines_like(q.data, q, DType::int32, ceil_div<std::int64_t>(count_lines(q), 8),
+                 ceil_div(q.length, group_size_of(q)));
+  INSTRIDE_TRY(check_dtype({"zeros", q.zeros}, {DType::int32}));
+  return check_shape({"zeros", q.zeros}, shape_of(expected), "a word for eight lines of a group");
+}
+
+Status check_tensor_scale(const Quantized& q, Use use) {
+  if (!q.tensor_scale) return {};
+  const Tensor& scale = *q.tensor_scale;
+  INSTRIDE_TRY(check_dtype({"tensor_scale", scale}, {DType::float32}));
+  if (dense_count(scale) == 1) return {};
+  const bool is_stack = q.data.rank == 3;
+  const int rank = is_stack ? 2 : 1;
+  if (use == Use::read && scale.rank <= rank && (!is_stack || scale.shape[0] == q.data.shape[0])) {
+    const std::int64_t parts = scale.rank == rank ? scale.shape[rank - 1] : 1;
+    if (parts == 1 || (parts == 2 && count_lines(q) % 2 == 0)) return {};
+  }
+  return invalid_value("tensor_scale has shape ", shape_of(scale), "; it must have one element",
+                       use == Use::write ? ""
+                       : is_stack        ? ", or be (G,), or (G, 2) for equal halves of the lines"
+                                         : ", or be (2,) for equal halves of the lines");
+}
+
+/// The size of the data along a line.
+Status check_line_size(const Quantized& q) {
+  const FormatInfo& format = info_of(q.format);
+  const std::int64_t size = size_at(q.data, along_axis(q));
+  if (format.is_gguf && size % format.block.bytes != 0) {
+    return invalid_value("data has lines of ", size, " bytes; ", format.name,
+                         " needs whole blocks, a multiple of ", format.block.bytes);
+  }
+  if (format.is_gguf && q.length % format.block.elements != 0) {
+    return invalid_value("length is ", q.length, "; ", format.name,
+                         " needs whole blocks, a multiple of ", format.block.elements);
+  }
+  const std::int64_t needed = format.is_int4
+                                  ? ceil_div<std::int64_t>(q.length, format.packs_lines ? 1 : 8)
+                                  : line_bytes(q.format, q.length);
+  if (size == needed) return {};
+  return invalid_value("data has shape ", shape_of(q.data), ", so lines of ", size,
+                       format.is_int4 ? " words; in " : " bytes; in ", format.name, " a length of ",
+                       q.length, " takes ", needed);
+}
+
 Status check_scales(const Quantized& q, const Tensor& scales, Use use) {
+  INSTRIDE_TRY(check_scale_dtype(q, {"scales", scales}, use));
+  if (info_of(q.format).shares_scales) return check_shared_scales(q, scales);
   const Tensor expected = scales_like(q.data, q);
-  INSTRIDE_TRY(check_dtype({"scales", scales}, {expected.dtype}));
   if (q.scale_layout == ScaleLayout::plain) {
     return check_shape({"scales", scales}, shape_of(expected),
                        q.offsets ? "the values' shape with length / block + G blocks"
@@ -139,6 +243,26 @@ std::string names_with(bool FormatInfo::*property) {
   return names.empty() ? last : names + " or " + last;
 }
 
+Tensor with_every_axis(const Tensor& scales, const Quantized& q) {
+  if (scales.rank == q.data.rank) return scales;
+  Tensor whole = lines_like(q.data, q, scales.dtype, 1, 1);
+  whole.data = scales.data;
+  whole.shape[0] = 1;
+  for (int axis = 0; axis < scales.rank && scales.rank < whole.rank; ++axis) {
+    const int own = axis + 2 < whole.rank ? axis : whole.rank + across_axis(q);
+    whole.shape[own] = scales.shape[axis];
+    whole.strides[own] = scales.strides[axis];
+  }
+  return whole;
+}
+
+std::int64_t group_size_of(const Quantized& q) {
+  const std::int64_t count = size_at(with_every_axis(*q.scales, q), along_axis(q));
+  const std::int64_t size =
+      q.group_size != 0 ? q.group_size : q.length / max<std::int64_t>(count, 1);
+  return clamp<std::int64_t>(size, 1, max<std::int64_t>(q.length, 1));
+}
+
 std::int64_t tiles_along(std::int64_t length, std::int64_t groups) {
   return length == 0 ? 0 : ceil_div<std::int64_t>(length, kTile) + groups;
 }
@@ -152,49 +276,36 @@ Status check_tiles(const char* name, std::int64_t matrices, std::int64_t lines, 
 
 Status check_quantized(const Quantized& q, Device device, Use use) {
   INSTRIDE_TRY(check_options(q, use));
-  const Argument data{"data", q.data}, tensor_scale{"tensor_scale", q.tensor_scale};
-  for (const Argument argument :
-       {data, {"scales", q.scales}, tensor_scale, {"offsets", q.offsets}}) {
+  const FormatInfo& format = info_of(q.format);
+  const Argument data{"data", q.data}, scales{"scales", q.scales}, zeros{"zeros", q.zeros};
+  const Argument tensor_scale{"tensor_scale", q.tensor_scale};
+  for (const Argument argument : {data, scales, zeros, tensor_scale, {"offsets", q.offsets}}) {
     INSTRIDE_TRY(check_view(argument, device));
   }
-  INSTRIDE_TRY(check_dtype(data, {DType::uint8}));
+  INSTRIDE_TRY(check_dtype(data, {format.is_int4 ? DType::int32 : DType::uint8}));
   INSTRIDE_TRY(check_matrix(data));
   INSTRIDE_TRY(check_sizes(q, data));
-
-  const BlockShape block = info_of(q.format).block;
-  const std::int64_t bytes = size_at(q.data, along_axis(q));
-  if (is_gguf(q.format) && bytes % block.bytes != 0) {
-    return invalid_value("data has lines of ", bytes, " bytes; ", name(q.format),
-                         " needs whole blocks, a multiple of ", block.bytes);
-  }
-  if (is_gguf(q.format) && q.length % block.elements != 0) {
-    return invalid_value("length is ", q.length, "; ", name(q.format),
-                         " needs whole blocks, a multiple of ", block.elements);
-  }
-  if (bytes != line_bytes(q.format, q.length)) {
-    return invalid_value("data has shape ", shape_of(q.data), ", so lines of ", bytes,
-                         " bytes; in ", name(q.format), " a length of ", q.length, " takes ",
-                         line_bytes(q.format, q.length));
-  }
+  INSTRIDE_TRY(check_line_size(q));
 
   if (!q.scales && (q.format == Format::mxfp4 || q.format == Format::nvfp4)) {
-    return invalid_value("scales is missing; ", name(q.format), " needs it. GGUF's type of that ",
-                         "name has another layout, and is not served; a GGUF type must be ",
-                         names_with(&FormatInfo::is_gguf));
+    return invalid_value("scales is missing; ", format.name,
+                         " needs it. GGUF's type of that name, ",
+                         "whose blocks hold their scales, is gguf_", format.name);
   }
-  INSTRIDE_TRY(check_given({"scales", q.scales}, info_of(q.format).scale_bytes > 0, q.format));
+  if (!format.is_int4 && q.group_size != 0 && q.group_size != format.block.elements) {
+    return invalid_value("group_size is ", q.group_size, "; ", format.name, " has blocks of ",
+                         format.block.elements);
+  }
+  INSTRIDE_TRY(check_given(scales, format.scale_bytes > 0, q.format));
   if (q.scales) INSTRIDE_TRY(check_scales(q, *q.scales, use));
-  INSTRIDE_TRY(check_given(tensor_scale, has_tensor_scale(q.format), q.format));
-  INSTRIDE_TRY(check_dtype(tensor_scale, {DType::float32}));
-  if (q.tensor_scale && dense_count(*q.tensor_scale) != 1) {
-    return invalid_value("tensor_scale has shape ", shape_of(*q.tensor_scale),
-                         "; it must have one element");
-  }
-  return {};
+  if (q.format != Format::int4) INSTRIDE_TRY(check_given(zeros, format.is_int4, q.format));
+  INSTRIDE_TRY(check_zeros(q));
+  INSTRIDE_TRY(check_given(tensor_scale, format.has_tensor_scale, q.format));
+  return check_tensor_scale(q, use);
 }
 
 Tensor values_like(const Quantized& q, DType dtype) {
-  return lines_like(q.data, q, dtype, size_at(q.data, across_axis(q)), q.length);
+  return lines_like(q.data, q, dtype, count_lines(q), q.length);
 }
 
 Status check_views(const QuantDescription& description, const QuantizeTensors& tensors) {

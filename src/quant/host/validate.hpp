@@ -4,6 +4,7 @@
 #include <instride/quant.hpp>
 
 #include "core/arguments.hpp"
+#include "core/tensor.hpp"
 #include "quant/formats/list.hpp"
 
 namespace instride::quant {
@@ -24,6 +25,18 @@ inline const char* why_read_only(Format format) {
 /// The axes that run along a line, and from line to line, counted from the last.
 inline int along_axis(const Quantized& q) { return q.axis == BlockAxis::column ? -2 : -1; }
 inline int across_axis(const Quantized& q) { return q.axis == BlockAxis::column ? -1 : -2; }
+
+/// Of a matrix, whose data have a valid rank.
+inline std::int64_t count_lines(const Quantized& q) {
+  const std::int64_t size = size_at(q.data, across_axis(q));
+  return is_valid(q.format) && info_of(q.format).packs_lines ? 8 * min(size, kMaxSize) : size;
+}
+
+/// Plain scales with the axes of the data, where a lower rank leaves some out.
+Tensor with_every_axis(const Tensor& scales, const Quantized& q);
+
+/// Of a valid matrix in an int4 format, where `q.group_size` may be 0.
+std::int64_t group_size_of(const Quantized& q);
 
 /// The most tiles that a line is cut into, whatever the offsets hold.
 std::int64_t tiles_along(std::int64_t length, std::int64_t groups);
@@ -54,6 +67,7 @@ inline auto arguments_of(const DequantizeTensors& t) {
                                                {"scales", t.x.scales},
                                                {"tensor_scale", t.x.tensor_scale},
                                                {"offsets", t.x.offsets},
+                                               {"zeros", t.x.zeros},
                                                {"out", t.out}}),
                       /*outputs=*/1};
 }

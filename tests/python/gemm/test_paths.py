@@ -61,7 +61,7 @@ def test_explain_names_the_kernel_of_each_gemm(engine):
 
 
 def test_explain_says_why_faster_kernels_declined(sm90):
-    explanation = matmul(sm90, 8, 256, 64, None, "mxfp4").explain()
+    explanation = matmul(sm90, 800, 256, 64, None, "mxfp4").explain()
     assert explanation.kernels[0] == "gemm_dequant"
     assert "a and b are not both in fp8_block" in str(explanation)
 

@@ -11,6 +11,7 @@ from support.harness import INF, NAN, Engine, same_bits
 from support.observers import INT32_MAX
 from support.precision import EIGHT_BIT, MADE, SAME, WEIGHTS, ScaledCall, k_for, pairs
 
+pytestmark = pytest.mark.usefixtures("both_weight_only_kernels")
 RAGGED = [70, 0, 133, 1, 0, 300, 31, 33]
 TRAINED = ["mxfp8", "fp8_block"]
 

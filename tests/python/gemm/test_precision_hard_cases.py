@@ -9,6 +9,7 @@ from support.gemm import FORMS, GROUPED
 from support.harness import INF, NAN, same_bits
 from support.precision import MADE, ScaledCall, matmul, pairs
 
+pytestmark = pytest.mark.usefixtures("both_weight_only_kernels")
 trained = pytest.mark.parametrize("precision", ["mxfp8", "fp8_block"])
 
 

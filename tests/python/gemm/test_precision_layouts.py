@@ -19,6 +19,8 @@ from support.precision import (
     shapes,
 )
 
+pytestmark = pytest.mark.usefixtures("both_weight_only_kernels")
+
 
 def scale_words(kind):
     plain = ["scales_turned", "scales_strided"]

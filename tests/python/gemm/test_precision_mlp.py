@@ -6,6 +6,7 @@ import torch
 from support.gemm import ACTIVATIONS
 from support.precision import SAME, WEIGHTS, ScaledCall, k_for, pairs
 
+pytestmark = pytest.mark.usefixtures("both_weight_only_kernels")
 SIZES = [70, 0, 133, 1]
 FP8 = "fp8_block*fp8_block-squares"
 

@@ -11,7 +11,7 @@ from gemm.test_precision_copies import check_copies
 from support.gemm import TRANSPOSED
 from support.precision import SAME, WEIGHTS, ScaledCall, k_for, matmul, pairs
 
-pytestmark = pytest.mark.small
+pytestmark = [pytest.mark.small, pytest.mark.usefixtures("both_weight_only_kernels")]
 SIZES = [150, 0, 17, 1]
 FP8 = "fp8_block*fp8_block-squares"
 trained = pytest.mark.parametrize("precision", ["mxfp8", "fp8_block"])

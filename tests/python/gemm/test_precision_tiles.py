@@ -17,6 +17,7 @@ from support.precision import (
     shapes,
 )
 
+pytestmark = pytest.mark.usefixtures("both_weight_only_kernels")
 HEIGHTS = range(8, 257, 8)
 FP8 = "fp8_block*fp8_block-squares"
 ACROSS = "mxfp8-stored_across*mxfp8-stored_across"

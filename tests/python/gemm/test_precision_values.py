@@ -9,6 +9,7 @@ from instride._reference.formats import COLUMNS, FORMATS, ROWS
 from support.harness import NAN
 from support.precision import GGUF, MADE, Operand, gguf_values
 
+pytestmark = pytest.mark.usefixtures("both_weight_only_kernels")
 MX = ["mxfp8", "mxfp8_e5m2", "mxfp4"]
 sides = pytest.mark.parametrize("side", ["a", "b", "b-stored_across"])
 

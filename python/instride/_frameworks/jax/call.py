@@ -128,7 +128,7 @@ class Call:
         slots, rest = {slot for slot, _, _ in self.results}, iter(results)
 
         def refill(q: Quantized | None) -> Quantized | None:
-            return q and q._with((next(rest), next(rest), q.tensor_scale, q.offsets), q.dtype)
+            return q and q._with((next(rest), next(rest), *q._buffers()[2:]), q.dtype)
 
         def take(slot: int) -> Any:
             if isinstance(tensors[slot], (tuple, list)):

@@ -131,7 +131,10 @@ def _members(q: Quantized) -> dict[str, Any]:
         "scale_layout": q.scale_layout,
         "dtype": np.dtype(q.dtype).name,
         "length": np.int64(q._length),
-        **dict(zip(("data", "scales", "tensor_scale", "offsets"), q._buffers(), strict=True)),
+        "group_size": np.int64(q.group_size),
+        **dict(
+            zip(("data", "scales", "tensor_scale", "offsets", "zeros"), q._buffers(), strict=True)
+        ),
     }
     return {name: x for name, x in members.items() if x is not None}
 

@@ -27,7 +27,7 @@ def _register(kind: type, blank: Any, children: tuple[str, ...], static: tuple[s
 _register(
     Quantized,
     blank,
-    ("data", "scales", "tensor_scale", "offsets"),
-    ("format", "_axis", "_length", "scale_layout", "dtype"),
+    ("data", "scales", "tensor_scale", "offsets", "zeros"),
+    ("format", "_axis", "_length", "scale_layout", "dtype", "group_size"),
 )
 _register(QuantizedWeight, blank_weight, ("weight", "forward", "backward"), ())

@@ -29,7 +29,7 @@ class Dequantizer {
     if (!quant::is_gguf(source_.problem.format)) return thread_tile.fetch(fetched_);
     const int own_byte = ThreadTile::chunk_of(threadIdx.x) * source_.block.bytes / 8;
 #pragma unroll
-    for (int row = 0; row < kVector; ++row) prefetch_to_l2(thread_tile.block(row).first + own_byte);
+    for (int row = 0; row < kVector; ++row) prefetch_to_l2(thread_tile.block(row) + own_byte);
   }
 
   INSTRIDE_DEVICE void finish(Tile64<T> (&panels)[2], int k) const {
@@ -40,7 +40,7 @@ class Dequantizer {
       quant::with_format(source_.problem.format, [&]<class Traits>() {
         if constexpr (Traits::kIsGguf) {
           dequantize_gguf<Traits>(thread_tile, target);
-        } else {
+        } else if constexpr (!Traits::kIsInt4) {
           source_.lengthwise ? dequantize<Traits, true>(target) : dequantize<Traits, false>(target);
         }
       });
@@ -55,10 +55,10 @@ class Dequantizer {
     for (int row = thread_tile.rows(); row < kVector; ++row) target[row] = {};
   }
 
-  /// What the accumulators have yet to be divided by.
-  INSTRIDE_DEVICE float divisor() const {
-    const quant::Problem& p = source_.problem;
-    return source_.present && quant::has_tensor_scale(p.format) ? *p.tensor_scale : 1;
+  /// What multiplies the accumulators, under the tensor scale that the values lack.
+  INSTRIDE_DEVICE float scaled(float factor) const {
+    const quant::TensorScale& scale = source_.problem.tensor_scale;
+    return scale.has_halves() ? factor : scale.applied_to(factor, segment_.matrix, 0);
   }
 
  private:

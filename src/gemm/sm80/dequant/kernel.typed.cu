@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kThreads)
   multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&acc)[4]) {
     Dequantizer<T> a(work.a_quant, a_tile_of(work, tile)), b(work.b_quant, b_tile_of(work, tile));
     main_loop<T>(acc, work, tile, max(tile.first_k, 0), a, b);
-    return work.epilogue.alpha / a.divisor() / b.divisor();
+    return b.scaled(a.scaled(work.epilogue.alpha));
   });
 }
 

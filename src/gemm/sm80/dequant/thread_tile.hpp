@@ -34,8 +34,9 @@ struct DequantSource {
     const quant::Lines& data = problem.data;
     const bool gguf = quant::is_gguf(problem.format);
     const std::uint64_t strides = data.stack | (lengthwise ? data.line : data.along);
-    const int word = gguf ? 2 : lengthwise && has_nibbles() ? 4 : 8;
+    const int word = gguf ? 2 - block.bytes % 2 : lengthwise && has_nibbles() ? 4 : 8;
     in_words =
+        !is_read_by_elements(problem) &&
         (reinterpret_cast<std::uintptr_t>(data.data) | strides) % word == 0 &&
         (lengthwise ? data.along == 1 : data.line == 1 && !gguf && operand.tokens == nullptr);
   }
@@ -55,7 +56,8 @@ INSTRIDE_PORTABLE Word load_word(const std::uint8_t* source) {
 #endif
 }
 
-/// Reads a block of GGUF that is contiguous and starts at an even address.
+/// Reads a block of GGUF that is contiguous. One of an even size starts at an even address.
+template <int Bytes>
 struct ContiguousBlock {
   const std::uint8_t* first;
 
@@ -67,6 +69,7 @@ struct ContiguousBlock {
     return quant::Binary16::decode(two(index));
   }
   INSTRIDE_PORTABLE std::uint32_t two(unsigned index) const {
+    if (Bytes % 2 != 0) return first[index] | first[index + 1] << 8;
     return load_word<std::uint16_t>(first + index);
   }
 
@@ -134,12 +137,13 @@ class ThreadTile {
            (inner_ | (source_.lengthwise ? 0 : outer_)) % kVector == 0;
   }
 
-  /// As `quant::block_scaled_value` gives it.
+  /// Without its tensor scale, unless a matrix has two.
   INSTRIDE_PORTABLE float value(int row, int column) const {
     if (column >= columns_) return 0;
     const int outer = outer_of(row), inner = inner_ + column;
-    return quant::block_scaled_value({source_.problem, segment_, source_.lengthwise ? outer : inner,
-                                      source_.lengthwise ? inner : outer});
+    return quant::dequantized({source_.problem, segment_, source_.lengthwise ? outer : inner,
+                               source_.lengthwise ? inner : outer},
+                              source_.problem.tensor_scale.has_halves());
   }
 
   /// Only starts loads: nothing here waits for the data or the scales.
@@ -177,13 +181,15 @@ class ThreadTile {
 
   /// The block of GGUF that holds a row of a whole thread tile. A row past the last repeats the
   /// last.
-  INSTRIDE_PORTABLE ContiguousBlock block(int row) const {
-    return {data(outer_of(min(row, rows_ - 1)), 0) +
-            std::int64_t{source_.problem.block.divide(inner_)} * source_.block.bytes};
+  INSTRIDE_PORTABLE const std::uint8_t* block(int row) const {
+    return data(outer_of(min(row, rows_ - 1)), 0) +
+           std::int64_t{source_.problem.block.divide(inner_)} * source_.block.bytes;
   }
 
   template <class Traits>
-  INSTRIDE_PORTABLE void dequantize_gguf(ContiguousBlock block, float (&values)[kVector]) const {
+  INSTRIDE_PORTABLE void dequantize_gguf(const std::uint8_t* first,
+                                         float (&values)[kVector]) const {
+    const ContiguousBlock<Traits::kBlockBytes> block{first};
     const unsigned i = inner_ & (Traits::kBlockElements - kVector);
     const quant::ScaleMin scale_min = Traits::scale_min(block, i);
     const std::uint32_t quants[] = {Traits::quants(block, i), Traits::quants(block, i | 4)};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/sm90/dequant/b_dequantizer.cuh"
+#include "quant/gpu/quant_map.cuh"
 
 namespace instride::gemm::sm90 {
 
@@ -52,7 +53,9 @@ class GgufDequantizer {
           pairs = mapped(Traits::quants(KeptBlock{block_at(second, 0), kept_[second]}, i),
                          kSharesMaps ? shared : map_of(block_at(second, 0), i));
         } else {
-          pairs = of_short_block(block_at(second, 2 * quarter + Half), 16 * slice);
+          constexpr unsigned kRuns = Traits::kBlockElements / 32;
+          pairs = of_short_block(block_at(second, 2 / kRuns * quarter + Half / kRuns),
+                                 Half % kRuns * 32 + 16 * slice);
         }
         result.slices[slice][second] = pairs.x;
         result.slices[slice][2 + second] = pairs.y;
@@ -64,12 +67,11 @@ class GgufDequantizer {
  private:
   static constexpr int kPitch = pitch_of(kFormat), kStepBytes = step_bytes_of(kFormat);
   static constexpr int kBlockBytes = Traits::kBlockBytes, kKeptWords = kBlockBytes / 16;
-  /// A step is one block. Otherwise a block is 32 elements.
+  /// A step is one block. Otherwise a block is 32 or 64 elements.
   static constexpr bool kLong = kQuarters == 4;
   /// Each thread of a quad unpacks one quarter's scales for all.
   static constexpr bool kSharesMaps = Traits::kHasSlowScales;
-  /// A quant becomes a number by taking a byte of this constant, to which it then adds itself.
-  static constexpr float kBase = Traits::kZero < 128 ? 128 : 32768;
+  using Map = quant::GgufMap<Traits>;
 
   /// As quant/formats/gguf.hpp asks, for the thread's four elements of a slice.
   struct Block {
@@ -84,8 +86,13 @@ class GgufDequantizer {
     INSTRIDE_DEVICE unsigned later(int n) const { return own + n % 2 + n / 2 * 8; }
 
     INSTRIDE_DEVICE std::uint32_t bytes(unsigned index) const {
-      const auto* twos = reinterpret_cast<const std::uint16_t*>(first + own + index);
-      return twos[0] + twos[4] * 0x10000U;
+      const Block from{first + own, own, zero};
+      return from.two(index) + from.two(index + 8) * 0x10000U;
+    }
+
+    INSTRIDE_DEVICE std::uint32_t two(unsigned index) const {
+      if (kBlockBytes % 2 != 0) return first[index] + first[index + 1] * 0x100U;
+      return *reinterpret_cast<const std::uint16_t*>(first + index);
     }
 
     INSTRIDE_DEVICE Float16 half(unsigned index) const {
@@ -104,18 +111,12 @@ class GgufDequantizer {
     }
   };
 
-  /// From `kBase` plus a quant to its value.
-  struct Map {
-    float scale, offset;
-  };
-
   INSTRIDE_DEVICE Block block_at(int second, unsigned index) const {
     return {first_ + 8 * second * kPitch + index * kBlockBytes, lane_ % 4 * 2, lane_ / 32};
   }
 
   static INSTRIDE_DEVICE Map map_of(const Block& block, quant::Position i) {
-    const auto [scale, minimum] = Traits::scale_min(block, i);
-    return {scale, fmaf(scale, -(kBase + Traits::kZero), -minimum)};
+    return Map::of(Traits::scale_min(block, i));
   }
 
   static INSTRIDE_DEVICE Map from_quad(const Map& own, unsigned lane) {
@@ -124,12 +125,7 @@ class GgufDequantizer {
   }
 
   static INSTRIDE_DEVICE uint2 mapped(std::uint32_t quants, const Map& map) {
-    const auto value = [&](int n) {
-      const std::uint32_t bits = __byte_perm(quants, __float_as_uint(kBase),
-                                             kBase == 128 ? 0x7044 + 0x100 * n : 0x7404 + 0x10 * n);
-      return fmaf(__uint_as_float(bits), map.scale, map.offset);
-    };
-    return {pack<T>(value(0), value(1)), pack<T>(value(2), value(3))};
+    return {pack<T>(map(quants, 0), map(quants, 1)), pack<T>(map(quants, 2), map(quants, 3))};
   }
 
   static INSTRIDE_DEVICE uint2 of_short_block(const Block& block, quant::Position i) {

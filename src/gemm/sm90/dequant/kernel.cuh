@@ -17,19 +17,20 @@
 #pragma once
 
 #include "gemm/sm90/dequant/gguf_dequantizer.cuh"
+#include "gemm/sm90/dequant/int4_dequantizer.cuh"
 #include "gemm/sm90/dequant/producers.cuh"
 #include "gemm/sm90/k_step.cuh"
 
 namespace instride::gemm::sm90::dequant {
 
 /// Which kernel reads a b in this format. The time to compile grows faster than a kernel does, so
-/// GGUF's formats are dealt out to kernels of their own, from 1 up.
+/// the integers have kernel 1, and GGUF's formats are dealt out to those from 2 up.
 constexpr int kernel_of(Format format) {
-  constexpr int kFormatsInKernel = 7;
-  if (!quant::is_gguf(format)) return 0;
+  constexpr int kFormatsInKernel = 8;
+  if (!quant::is_gguf(format)) return quant::info_of(format).can_quantize ? 0 : 1;
   int earlier = 0;
   for (int i = 0; i < static_cast<int>(format); ++i) earlier += quant::kFormats[i].is_gguf ? 1 : 0;
-  return 1 + earlier / kFormatsInKernel;
+  return 2 + earlier / kFormatsInKernel;
 }
 
 template <class Traits>
@@ -38,20 +39,19 @@ inline constexpr int kKernelOf = kernel_of(Traits::kFormat);
 template <class T, int Kernel>
 class Consumer {
  public:
-  static constexpr bool kGguf = Kernel > 0, kCopies = !kGguf, kTransposed = true;
+  static constexpr bool kCopies = Kernel == 0, kTransposed = true;
 
   INSTRIDE_DEVICE Consumer(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   INSTRIDE_DEVICE void run() {
-    const float scale = output_scale(params_);
     PipelineState<TileScheduler::kSlots> tile_state;
     for (Tile tile; (tile = shared_.tiles.warp_take(tile_state)).rows != 0;) {
       Accumulators acc = {};
       multiply(acc, tile);
       ConsumerEpilogue<T, Params, Consumer>{params_, tile, shared_.subtiles[warp_ / 4], warp_ / 4,
                                             *this}
-          .run(acc, lacks_scales(tile) ? quant::float_of(quant::kNanBits) : scale);
+          .run(acc, lacks_scales(tile) ? quant::float_of(quant::kNanBits) : scale_of(tile));
     }
     wait_for_bulk_reads();
   }
@@ -117,12 +117,22 @@ class Consumer {
     return params_.work.b.mn_major ? lane / 4 * 2 + half : lane / 4 + 8 * half;
   }
 
+  /// The GEMM's alpha under nvfp4's tensor scales. A warp's lines have the same one.
+  INSTRIDE_DEVICE float scale_of(const Tile& tile) const {
+    const EpilogueParams& epilogue = params_.work.epilogue;
+    const QuantizedSource& b = params_.b_quant;
+    const float scale = params_.a_quant.problem.tensor_scale.applied_to(epilogue.alpha, 0, 0);
+    if (Kernel != 0 || b.problem.tensor_scale.data == nullptr || tile.steps == 0) return scale;
+    const int line = epilogue.b_column(own_block(tile), warp_ / 4) + warp_ % 4 * 16;
+    return b.problem.tensor_scale.applied_to(scale, b.by_group ? tile.group : 0, line);
+  }
+
   /// The producers give zeros for such scales.
   INSTRIDE_DEVICE bool lacks_scales(const Tile& tile) const {
     const auto lacks = [&](const QuantizedSource& side) {
       return side.may_lack_scales && side.problem.lacks_scales(side.segment_of(tile));
     };
-    return !kGguf && (lacks(params_.a_quant) || lacks(params_.b_quant));
+    return Kernel < 2 && (lacks(params_.a_quant) || lacks(params_.b_quant));
   }
 
   /// A branch in the loop costs as much as twenty instructions, so each case has a loop of its own.
@@ -130,14 +140,19 @@ class Consumer {
     const Range steps = steps_of(params_.work.schedule, tile);
     if (steps.size() == 0) return;
     quant::with_format(params_.b_quant.problem.format, [&]<class Traits>() INSTRIDE_INLINED {
-      if constexpr (kGguf && kKernelOf<Traits> == Kernel) {
+      const bool across = params_.work.b.mn_major;
+      if constexpr (kKernelOf<Traits> != Kernel) {
+        return;
+      } else if constexpr (Traits::kIsGguf) {
         multiply<GgufDequantizer<T, Traits>>(acc, tile.rows, steps);
-      } else if constexpr (!kGguf && !Traits::kIsGguf) {
-        if (params_.work.b.mn_major) {
-          multiply<BDequantizer<T, Traits, true>>(acc, tile.rows, steps);
-        } else {
-          multiply<BDequantizer<T, Traits, false>>(acc, tile.rows, steps);
-        }
+      } else if constexpr (Traits::kPacksLines) {
+        multiply<Int4Dequantizer<T, Traits, true>>(acc, tile.rows, steps);
+      } else if constexpr (Traits::kIsInt4) {
+        across ? multiply<Int4Dequantizer<T, Traits, true>>(acc, tile.rows, steps)
+               : multiply<Int4Dequantizer<T, Traits, false>>(acc, tile.rows, steps);
+      } else {
+        across ? multiply<BDequantizer<T, Traits, true>>(acc, tile.rows, steps)
+               : multiply<BDequantizer<T, Traits, false>>(acc, tile.rows, steps);
       }
     });
   }
@@ -149,8 +164,8 @@ class Consumer {
     if (rows > 224) return main_loop<Source, 256>(acc, steps);
     if (rows > 192) return main_loop<Source, 224>(acc, steps);
     if (rows > 128) return main_loop<Source, 192>(acc, steps);
-    if (rows > 32) return main_loop<Source, 128>(acc, steps);
-    main_loop<Source, 32>(acc, steps);
+    if (Kernel > 0 || rows > 32) return main_loop<Source, 128>(acc, steps);
+    if constexpr (Kernel == 0) main_loop<Source, 32>(acc, steps);
   }
 
   /// Each 32 of K is dequantised while the 32 before are multiplied.
@@ -234,12 +249,11 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     if (warp == 1) {
       schedule_tiles(params.work, shared.tiles, first);
     } else if (warp == 2) {
-      load_quantized_b(
-          params, shared.tiles, shared.b_pipeline, params.b_stages,
-          [&](PipelineState<kMaxBStages> at) { return shared_address(shared.b_slabs(params, at)); },
-          [&](PipelineState<kMaxBStages> at) {
-            return shared.b_scales(params, at).words[0] + lane_index();
-          });
+      if (Kernel < 2 && params.b_quant.problem.converts_scales()) {
+        load_b<ConvertingScaleLoader>(params, shared);
+      } else {
+        load_b<ScaleLoader>(params, shared);
+      }
     } else if (params.a_source == Source::quantized && warp == 0) {
       load_quantized_a(params, shared);
     } else if (params.a_source == Source::plain && warp == 0) {

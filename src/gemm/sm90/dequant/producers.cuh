@@ -1,4 +1,4 @@
-// The producers that bring a into the dequantising kernel: by TMA, by gathering, and from quants.
+// The dequantising kernel's producers. a comes by TMA, by gathering, or from quants.
 #pragma once
 
 #include "gemm/sm90/dequant/a_dequantizer.cuh"
@@ -7,6 +7,16 @@
 #include "quant/dequantize.hpp"
 
 namespace instride::gemm::sm90::dequant {
+
+/// A whole warp.
+template <class ScalesLoader, class T>
+INSTRIDE_DEVICE void load_b(const Params& params, Storage<T>& shared) {
+  using State = PipelineState<kMaxBStages>;
+  load_quantized_b<ScalesLoader>(
+      params, shared.tiles, shared.b_pipeline, params.b_stages,
+      [&](State at) { return shared_address(shared.b_slabs(params, at)); },
+      [&](State at) { return shared.b_scales(params, at) + lane_index(); });
+}
 
 /// A whole warp. Each block loads half of a, for both.
 template <class T>
@@ -161,7 +171,7 @@ INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, unsi
 template <class T>
 INSTRIDE_DEVICE void dequantize_a(const Params& params, Storage<T>& shared, int warp) {
   quant::with_format(params.a_quant.problem.format, [&]<class Traits>() {
-    if constexpr (!Traits::kIsGguf) {
+    if constexpr (Traits::kCanQuantize) {
       params.work.a.mn_major
           ? dequantize_a<T, Traits, Traits::Element::kBits == 8>(params, shared, warp)
           : dequantize_a<T, Traits, false>(params, shared, warp);

@@ -9,7 +9,8 @@ inline constexpr int kAStages = 4, kAQuantStages = 2, kMaxBStages = 8, kBRoom = 
 
 /// A stage of b is two slabs, and then their scales.
 constexpr int b_stage_bytes_of(Format format) {
-  return 2 * kSlabLines * pitch_of(format) + (quant::is_gguf(format) ? 0 : sizeof(StepScales));
+  const int scales = quant::is_gguf(format) ? 0 : quant::is_int4(format) ? 2 : 1;
+  return 2 * kSlabLines * pitch_of(format) + scales * sizeof(StepScales);
 }
 
 constexpr int b_stages_of(Format format) {
@@ -57,8 +58,8 @@ struct Storage {
     return b + at.stage() * params.b_stage_bytes;
   }
 
-  INSTRIDE_DEVICE StepScales& b_scales(const Params& params, PipelineState<kMaxBStages> at) {
-    return *reinterpret_cast<StepScales*>(b_slabs(params, at) + 2 * params.b_quant.slab_bytes);
+  INSTRIDE_DEVICE std::uint32_t* b_scales(const Params& params, PipelineState<kMaxBStages> at) {
+    return reinterpret_cast<std::uint32_t*>(b_slabs(params, at) + 2 * params.b_quant.slab_bytes);
   }
 
   INSTRIDE_DEVICE void initialize(const Params& params) {
