@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import Quantized, quantize, quantize_weight
 from .._frameworks.torch.private import scaled_mm
-from .._reference import gguf
+from .._reference import checkpoints, gguf
 from . import gemm
 from .gemm_inputs import Inputs, Shape, shapes
 from .harness import Case, Contender, Settings, Workload, check_copy
@@ -27,6 +27,7 @@ MODES = {
 _PLAIN = "unquantised"
 _EXPANDED, _TRAINED = ("mxfp8", "mxfp4", "nvfp4"), ("mxfp8", "fp8_block")
 _EIGHT_BIT = (*_TRAINED, "mxfp8_e5m2")
+_STORED = (*checkpoints.INT4, *checkpoints.EIGHT_BIT)
 _TRAINING = {"precision": _TRAINED, "reused": _TRAINED}
 
 _Formats = Mapping[str, Sequence[str]]  # By mode.
@@ -38,7 +39,7 @@ ROWS: dict[str, dict[str, _Formats]] = {
         "M1": _TRAINING,
         "M2": _TRAINING,
         "M3": _TRAINING | {"both": _EXPANDED, "weights": _EXPANDED},
-        "N1": {"weights": (*_EXPANDED, "fp8_block", *gguf.BLOCKS)},
+        "N1": {"weights": (*_EXPANDED, "fp8_block", *_STORED, *gguf.BLOCKS)},
         "N2": {"both": ("fp8_block",), "weights": ("nvfp4", "q4_k")},
         "N5": {"weights": ("mxfp4",)},
         "N6": {"weights": ("mxfp4",)},
@@ -126,12 +127,25 @@ def _quantized(x: Inputs, format: str, mode: str) -> Inputs:
 
 def _weight(w: Tensor, format: str) -> Quantized:
     """GGUF's is random, as it cannot be made from `w`."""
+    if format in (*checkpoints.INT4, *checkpoints.EIGHT_BIT):
+        return _as_stored(w, format)
     if format not in gguf.BLOCKS:
         return quantize(w.mT, format, axis=(-2, -1) if format == "fp8_block" else -1).mT
     *lines, k = w.mT.shape
     sizes = torch.full(lines, k**-0.5, device=w.device)
     data = gguf.random_lines(format, sizes, k, torch.Generator(w.device).manual_seed(0))
     return Quantized(data, format=format, dtype=w.dtype).mT
+
+
+def _as_stored(w: Tensor, format: str) -> Quantized:
+    """In groups of 128 for 4 bits, and with a scale a line for 8."""
+    group = 128 if format in checkpoints.INT4 else w.shape[-2]
+    generator = torch.Generator(w.device).manual_seed(0)
+    buffers = checkpoints.encode(w.mT, format, w.dtype, group=group, generator=generator).buffers
+    if format not in ("int4_gptq", "int4_awq"):
+        return Quantized(**buffers, format=format, dtype=w.dtype).mT
+    by_columns = {name: x.mT.contiguous() for name, x in buffers.items()}
+    return Quantized(**by_columns, format=format, axis=-2, dtype=w.dtype)
 
 
 def _ours(
@@ -154,7 +168,11 @@ def _ours(
 
 
 def _buffers(w: Any) -> list[Tensor]:
-    return [t for t in (w.data, w.scales) if t is not None] if isinstance(w, Quantized) else [w]
+    return (
+        [t for t in (w.data, w.scales, w.zeros) if t is not None]
+        if isinstance(w, Quantized)
+        else [w]
+    )
 
 
 def _peers(row: str, x: Inputs, settings: Settings) -> list[Contender]:

@@ -11,6 +11,7 @@ class Block(NamedTuple):
     size: int  # In bytes.
     deviation: float  # Of the values of random bytes, with these float16 fields.
     fields: dict[int, float]  # By first byte. A second one centres the values.
+    other_scales: range = range(0)  # The bytes that say how large the values are, if no field does.
 
 
 BLOCKS = {
@@ -27,7 +28,22 @@ BLOCKS = {
     "q6_k": Block(256, 210, 1370, {208: 1}),
     "iq4_xs": Block(256, 136, 1240, {0: 1}),
     "tq2_0": Block(256, 66, 1.2, {64: 1}),
+    "tq1_0": Block(256, 54, 0.82, {52: 1}),
+    "iq2_xxs": Block(256, 66, 53, {0: 1}),
+    "iq2_xs": Block(256, 74, 56, {0: 1}),
+    "iq2_s": Block(256, 82, 56, {0: 1}),
+    "iq3_xxs": Block(256, 98, 142, {0: 1}),
+    "iq3_s": Block(256, 110, 140, {0: 1}),
+    "iq1_s": Block(256, 50, 7.2, {0: 1}),
+    "iq1_m": Block(256, 56, 7.2, {}, range(49, 56, 2)),
+    "gguf_mxfp4": Block(32, 17, 2.9, {}, range(1)),
+    "gguf_nvfp4": Block(64, 36, 2.9, {}, range(4)),
 }
+
+
+def type_name(format: str) -> str:
+    """As a file names it."""
+    return format.removeprefix("gguf_").upper()
 
 
 def random_lines(format: str, sizes: Tensor, length: int, generator: torch.Generator) -> Tensor:
@@ -37,8 +53,19 @@ def random_lines(format: str, sizes: Tensor, length: int, generator: torch.Gener
     data = torch.empty(*shape, block.size, dtype=torch.uint8, device=device)
     data.random_(generator=generator)
     signs = 2 * torch.randint(2, shape, device=device, generator=generator) - 1
+
+    def draw_unit() -> Tensor:
+        spread = 0.75 + torch.rand(shape, device=device, generator=generator) / 2
+        return signs * spread * sizes[..., None] / block.deviation
+
     for first, factor in block.fields.items():
-        unit = signs * (0.75 + torch.rand(shape, device=device, generator=generator) / 2)
-        field = (unit * sizes[..., None] * factor / block.deviation).half()
-        data.view(torch.float16)[..., first // 2] = field
+        data.view(torch.float16)[..., first // 2] = (draw_unit() * factor).half()
+    if format == "iq1_m":
+        bits = draw_unit().half().view(torch.int16)
+        for n, place in enumerate(block.other_scales):
+            data[..., place] = data[..., place] & 0xF | ((bits >> 4 * n & 0xF) << 4).byte()
+    else:
+        scale_type = torch.float8_e8m0fnu if format == "gguf_mxfp4" else torch.float8_e4m3fn
+        for place in block.other_scales:
+            data[..., place] = draw_unit().abs().nan_to_num(1).to(scale_type).view(torch.uint8)
     return data.flatten(-2)

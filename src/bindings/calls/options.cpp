@@ -10,14 +10,6 @@
 namespace instride::calls {
 namespace {
 
-std::optional<std::int64_t> to_optional_integer(const Caller& caller, Value value,
-                                                const char* name) {
-  if (!value) return std::nullopt;
-  const std::optional<std::int64_t> integer = caller.integer(value);
-  if (!integer) fail_wrong_type(caller, name, "an integer or None", value);
-  return integer;
-}
-
 std::string_view to_text(const Caller& caller, Value value, const char* name) {
   const std::optional<std::string_view> word = caller.text(value);
   if (!word) fail_wrong_type(caller, name, "a string", value);
@@ -63,6 +55,14 @@ DType to_dtype(const Caller& caller, Value value, const char* name) {
     if (word == instride::name(dtype)) return dtype;
   }
   fail(invalid_type(name, " is ", word, "; values are bfloat16, float16 or float32"));
+}
+
+std::optional<std::int64_t> to_optional_integer(const Caller& caller, Value value,
+                                                const char* name) {
+  if (!value) return std::nullopt;
+  const std::optional<std::int64_t> integer = caller.integer(value);
+  if (!integer) fail_wrong_type(caller, name, "an integer or None", value);
+  return integer;
 }
 
 Quantized to_blocks(const Caller& caller, Value format, Value axis, Value length,

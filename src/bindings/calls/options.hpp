@@ -53,7 +53,10 @@ std::optional<Format> format_named(std::string_view word);
 /// A type of values.
 DType to_dtype(const Caller& caller, Value value, const char* name);
 
-/// All of a `Quantized` but its tensors.
+std::optional<std::int64_t> to_optional_integer(const Caller& caller, Value value,
+                                                const char* name);
+
+/// All of a `Quantized` but its tensors and its group size.
 Quantized to_blocks(const Caller& caller, Value format, Value axis, Value length,
                     Value scale_layout);
 

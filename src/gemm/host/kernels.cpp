@@ -48,10 +48,7 @@ bool has_gguf_b(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline
 }
 
 bool has_integer_b(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
-  const auto is_integer = [](Format format) {
-    return !quant::is_gguf(format) && !quant::info_of(format).can_quantize;
-  };
-  return (gemm.b_quant && is_integer(gemm.b_quant->problem.format)) ||
+  return (gemm.b_quant && sm90::kernel_of(gemm.b_quant->problem.format) == sm90::kIntegerKernel) ||
          decline(gemm.b_name, " is not in int8 or an int4 format");
 }
 

@@ -1,6 +1,7 @@
 #include "gemm/host/sm90_operands.hpp"
 
 #include "core/aligned_lines.hpp"
+#include "gemm/sm90/tiling.hpp"
 #include "quant/host/validate.hpp"
 
 namespace instride::gemm {
@@ -112,6 +113,10 @@ bool has_weight_as_a(const Gemm& gemm) {
          p.tensor_scale.has_halves();
 }
 
+bool has_lean_kernel(const Gemm& gemm) {
+  return gemm.b_quant && sm90::is_lean(sm90::kernel_of(gemm.b_quant->problem.format));
+}
+
 bool are_usable_together(const Gemm& gemm, const CallerOperand& a, const CallerOperand& b,
                          Decline decline) {
   if (!a.quantized && !b.quantized) return true;
@@ -125,6 +130,10 @@ bool are_usable_together(const Gemm& gemm, const CallerOperand& a, const CallerO
     return a.refuse(decline, " is in ", name(format), "; the engine takes ",
                     quant::is_gguf(format) ? "GGUF's formats" : "its data and scales",
                     " for the second operand alone");
+  }
+  if (a.quantized && has_lean_kernel(gemm)) {
+    return a.refuse(decline, " is quantised; against ", name(b.quantized->problem.format),
+                    " the engine needs a plain tensor");
   }
   if ((a.quantized && !has_usable_blocks(gemm, a, decline)) ||
       !has_usable_blocks(gemm, b, decline)) {
@@ -141,7 +150,7 @@ Need need_of(const Gemm& gemm, const CallerOperand& operand, bool is_a) {
     return operand.quantized && operand.quantized->problem.padded ? operand.along_k()
                                                                   : operand.across_k();
   }
-  if (is_a && gemm.grouping == Grouping::m) return operand.along_k();
+  if (is_a && (gemm.grouping == Grouping::m || has_lean_kernel(gemm))) return operand.along_k();
   if (!operand.quantized) return Need::either;
   const quant::Problem& p = operand.quantized->problem;
   if (quant::info_of(p.format).packs_lines) return operand.across_k();
@@ -157,7 +166,8 @@ bool sm90_takes_operands(const Lowered& call, std::int64_t max_stride, Decline d
   for (int index = 0; index < call.program.gemm_count; ++index) {
     const Gemm& p = call.program.gemm_slots[index];
     // With K = 0 nothing is read, but the kernel for a quantised b still has a role for a's format.
-    if (p.rows == 0 || p.columns == 0 || (p.k == 0 && !has_weight_as_a(p))) continue;
+    const bool has_role = !has_weight_as_a(p) && !(p.a_quant && has_lean_kernel(p));
+    if (p.rows == 0 || p.columns == 0 || (p.k == 0 && has_role)) continue;
     const Lowered::Transposed turned = call.transposed[index];
     const CallerOperand a{p.a_name, turned.a ? p.a.transposed() : p.a, p.a_quant,
                           p.gather == Gather::a, !turned.a};

@@ -13,6 +13,22 @@ inline constexpr int kQuantizedStepK = 128;
 
 inline int clusters_of(const DeviceFacts& device) { return max(device.sm_count / 2, 1); }
 
+// The time to compile grows faster than a kernel does, so b's formats are dealt out to several
+// dequantising kernels. GGUF's six commonest have one, and its others those after the integers'.
+inline constexpr int kScaledKernel = 0, kCommonGgufKernel = 1, kIntegerKernel = 2;
+
+constexpr int kernel_of(Format format) {
+  constexpr int kInKernel = 6;
+  if (quant::info_of(format).can_quantize) return kScaledKernel;
+  if (!quant::is_gguf(format)) return kIntegerKernel;
+  int earlier = 0;
+  for (int i = 0; i < static_cast<int>(format); ++i) earlier += quant::kFormats[i].is_gguf ? 1 : 0;
+  return earlier < kInKernel ? kCommonGgufKernel : kIntegerKernel + earlier / kInKernel;
+}
+
+/// Such a kernel has two widths of wgmma, and needs an a that is 16-bit and K-major.
+constexpr bool is_lean(int kernel) { return kernel >= kIntegerKernel; }
+
 /// Both operands, with float32 scales.
 inline bool is_fp8_block(const Gemm& gemm) {
   const auto is = [](const auto& operand) {

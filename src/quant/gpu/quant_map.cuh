@@ -11,6 +11,7 @@ namespace instride::quant {
 template <int Zero = 0, bool HugeScales = false>
 struct QuantMap {
   static constexpr float kBase = Zero < 128 ? 128 : 32768;
+  static constexpr auto kBaseBits = std::bit_cast<std::uint32_t>(kBase);
 
   float scale, offset;
 
@@ -19,12 +20,12 @@ struct QuantMap {
   }
 
   static INSTRIDE_DEVICE QuantMap with_zero(float scale, std::uint32_t zero) {
-    return {scale, -scale * __uint_as_float(__float_as_uint(kBase) + (zero << 16))};
+    return {scale, -scale * __uint_as_float(kBaseBits + (zero << 16))};
   }
 
   /// Of byte `n`. `base` has the bits of `kBase`, for a caller that keeps them in a register.
   INSTRIDE_DEVICE float operator()(std::uint32_t quants, int n,
-                                   std::uint32_t base = __float_as_uint(kBase)) const {
+                                   std::uint32_t base = kBaseBits) const {
     const float number = __uint_as_float(
         __byte_perm(quants, base, kBase == 128 ? 0x7044 + 0x100 * n : 0x7404 + 0x10 * n));
     return HugeScales ? (number - (kBase + Zero)) * scale : fmaf(number, scale, offset);
@@ -37,7 +38,7 @@ using GgufMap = QuantMap<Traits::kZero, Traits::kHasHugeScales>;
 /// The values of a word's eight nibbles, in order.
 template <class T>
 INSTRIDE_DEVICE void pairs_of_int4(std::uint32_t word, QuantMap<> map, std::uint32_t (&pairs)[4]) {
-  const std::uint32_t base = as_table(__float_as_uint(map.kBase));
+  const std::uint32_t base = as_table(map.kBaseBits);
   const std::uint32_t even = word & 0x0f0f0f0f, odd = word >> 4 & 0x0f0f0f0f;
 #pragma unroll
   for (int i = 0; i < 4; ++i) pairs[i] = device::pack<T>(map(even, i, base), map(odd, i, base));

@@ -2,7 +2,7 @@ import pytest
 
 from support.kernels import forcing
 
-LARGE = ("gemm_fp8", "gemm_dequant", "gemm_dequant_gguf")
+LARGE = ("gemm_fp8", "gemm_dequant", "gemm_dequant_gguf", "gemm_dequant_int")
 
 
 def pytest_generate_tests(metafunc):

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import instride
-from support.gemm import STRIDED, TRANSPOSED, UNALIGNED
+from support.checkpoints import STORED
+from support.gemm import STRIDED, TRANSPOSED, UNALIGNED, Call
 from support.kernels import running
 from support.precision import GGUF, WEIGHTS, ScaledCall, exact_if_possible, k_for, matmul
 
@@ -18,12 +19,17 @@ TILES = list(itertools.product([8, 16, 32, 64], [32, 64, 128]))
 tiles = pytest.mark.parametrize("tile", [f"tile_{m}x{n}" for m, n in TILES])
 
 
-@pytest.mark.parametrize("kind", WEIGHTS)
-@pytest.mark.parametrize(("rows", "columns"), [(16, 32), (16, 128), (64, 64)], ids=str)
+@pytest.mark.parametrize("kind", [*WEIGHTS, *STORED])
+@pytest.mark.parametrize(("rows", "columns"), [(16, 64), (16, 128), (64, 64)], ids=str)
 def test_each_format_in_whole_and_half_tiles(gpu_engine, dtype, kind, rows, columns):
     """K takes more steps than there are stages, and ends inside a warp's share of one."""
-    m, k = rows + 3, 9 * 256 + 34 if columns > 32 else 5 * 1024 + 162
-    call = matmul(gpu_engine, m, k, 139, None, kind, dtype=dtype, **exact_if_possible(kind))
+    m, k, n = (
+        rows + 3,
+        9 * 256 + 34 if columns > 64 else 5 * 1024 + 162,
+        160 if kind in STORED else 139,
+    )
+    options = {} if kind in STORED else exact_if_possible(kind)
+    call = matmul(gpu_engine, m, k, n, None, kind, dtype=dtype, **options)
     with running(call, DECODE, f"tile_{rows}x{columns}"):
         call.check()
 
@@ -42,6 +48,16 @@ def test_every_layout_gives_the_same_bits(gpu_engine, format, tile):
             assert call.with_kinds(b=f"{format}-{layout}").gives(expected), layout
         for layout in [TRANSPOSED, *[UNALIGNED, STRIDED] * any_layout]:
             assert call.laid_out(a=layout, out=layout).gives(expected), layout
+
+
+@tiles
+@pytest.mark.parametrize("form", ["matmul", "grouped_matmul"])
+def test_16_bit_weights(gpu_engine, dtype, form, tile):
+    sizes, name = ([37], "b") if form == "matmul" else ([3, 0, 37], "w")
+    call = Call(gpu_engine, form, sizes, 2210, 139, dtype=dtype, whole=True)
+    call = call.laid_out(**{name: TRANSPOSED})
+    with running(call, DECODE, tile):
+        call.check()
 
 
 @tiles

@@ -109,9 +109,9 @@ def test_threads_and_streams_run_at_once(engine, name):
 @pytest.mark.parametrize("format", [*MADE, *GGUF])
 @pytest.mark.parametrize("k", [2880, 4096], ids="k{}".format)
 def test_the_fastest_engine_serves_weights_as_models_store_them(engine, format, k):
-    """Rows of GGUF blocks are aligned if they hold a multiple of 8 blocks."""
+    """Rows of GGUF blocks are aligned if they hold a multiple of 16 blocks."""
     kind = next(kind for kind in WEIGHTS if kind.split("-")[0] == format)
-    call = matmul(engine, 16, 2048 if format in GGUF and k == 2880 else k, 8, None, kind)
+    call = matmul(engine, 16, 4096 if format in GGUF else k, 8, None, kind)
     assert call.with_kinds(b=f"{kind}-compact").explain(engine=None).engine == engine.name
 
 

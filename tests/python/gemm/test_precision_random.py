@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from gemm.test_random import corrupt_groups, draw_groups, draw_large, draw_options, draw_size
+from support.checkpoints import STORED
 from support.draws import SEEDS, UNSTRAINED, print_replay
 from support.gemm import FORMS
 from support.harness import Engine
@@ -31,13 +32,23 @@ def draw_kind(rng, formats, anything, may_turn):
     return "-".join(words)
 
 
-def draw_kinds(rng, form, anything, whole_blocks):
+def draw_stored(rng, anything, may_halve):
+    kind = rng.choice([kind for kind in STORED if may_halve or "halves" not in kind])
+    words = rng.sample(["scales_turned", "scales_strided"], rng.randint(0, 1))
+    if anything:
+        words += rng.sample(["compact", "unaligned", "strided", "stored_across"], rng.randint(0, 2))
+    return "-".join([kind, *words])
+
+
+def draw_kinds(rng, form, anything, whole_blocks, is_round):
     if form == "weight_gradient":
         formats = MADE if anything else EIGHT_BIT
         return {name: draw_kind(rng, formats, anything, False) for name in "aw"}
     weights = {"matmul": ["b"], "grouped_matmul": ["w"], "glu": ["w1"], "glu_backward": ["w2"]}
     formats = MADE + GGUF * whole_blocks
     kinds = {n: draw_kind(rng, formats, anything, True) for n in weights.get(form, ["w1", "w2"])}
+    if is_round and rng.random() < 0.5:
+        return {name: draw_stored(rng, anything, may_halve=form == "matmul") for name in kinds}
     left = {"matmul": "a", "grouped_matmul": "a", "glu": "x", "mlp": "x", "glu_backward": "dout"}
     if form in left and rng.random() < 0.5:
         same = [format for format in MADE if next(iter(kinds.values())).split("-")[0] == format]
@@ -58,6 +69,9 @@ def draw_call(engine, rng, strain=UNSTRAINED):
         h, i = rng.choice([256, 512]), 256
     elif engine.name == "sm90":  # Its 4-bit lines are even.
         h, i = h + h % 2, i + i % 2
+    is_round = h * i > 0 and rng.random() < 0.3
+    if is_round:  # AWQ has whole words, and sm90 needs halves of 16 lines.
+        h, i = h + -h % 32, i + -i % 32
     options = draw_options(rng, form, i) | ({"poison": None} if strain.corrupts else {})
     kinds = {}
     if rng.random() < 0.4:
@@ -65,7 +79,7 @@ def draw_call(engine, rng, strain=UNSTRAINED):
         options["precision"] = rng.choice(EIGHT_BIT if is_8_bit else MADE)
     else:
         anything = engine.name != "sm90" and rng.random() < 0.5
-        kinds = draw_kinds(rng, form, anything, whole_blocks)
+        kinds = draw_kinds(rng, form, anything, whole_blocks, is_round)
         options |= kinds
         # Those two read a 16-bit tensor.
         options["without"] += ["dbias"] * (form == "weight_gradient") + ["b2"] * ("dout" in options)

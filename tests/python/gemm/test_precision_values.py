@@ -138,12 +138,13 @@ def test_nan_and_infinity_reach_their_own_line_alone(engine, dtype, side, format
 
 @pytest.mark.parametrize("format", GGUF)
 def test_every_value_of_every_byte_of_a_gguf_block(engine, dtype, format):
-    """But for its float16 fields, whose sizes run from subnormal ones up."""
+    """But for its scales, whose sizes run from subnormal ones up."""
     block = gguf.BLOCKS[format]
     sizes = torch.logspace(-4, 2, 256)
     data = gguf.random_lines(format, sizes, 512, torch.Generator().manual_seed(0))
     places = torch.arange(data.shape[1])
     is_field = torch.isin(places % block.size // 2 * 2, torch.tensor([*block.fields]))
+    is_field |= torch.isin(places % block.size, torch.tensor([*block.other_scales]))
     data = data.where(is_field, ((torch.arange(256)[:, None] + 37 * places) % 256).byte())
     result = read(engine, {"data": data}, format, "b", dtype)
     assert_reads(result, gguf_values(data, format), dtype, exactly=False)

@@ -38,7 +38,7 @@ class TestQuantize:
     @pytest.mark.parametrize(
         ("error", "pattern", "options"),
         [
-            (Unsupported, "format is 'iq3_s'.*mxfp8.*iq4_nl", {"format": "iq3_s"}),
+            (Unsupported, "format is 'q7_k'.*mxfp8.*iq4_nl", {"format": "q7_k"}),
             (Unsupported, "format.*q4_0", {"format": "q4_0"}),
             (TypeError, "^format", {"format": 8}),
             (ValueError, "^axis is 2", {"axis": 2}),

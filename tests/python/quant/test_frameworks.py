@@ -302,7 +302,7 @@ def zero_bytes(*shape):
 
 # fmt: off
 BAD_OPTIONS = [
-    (Unsupported, "format is 'IQ1_M'; the known formats are mxfp8, .*iq4_nl", {"format": "IQ1_M"}),
+    (Unsupported, "format is 'Q7_K'; the known formats are mxfp8, .*iq4_nl", {"format": "Q7_K"}),
     (TypeError, "format must be a string, not NoneType", {"format": None}),
     (ValueError, r"axis is 0; it must be -1, -2 or \(-2, -1\)", {"axis": 0}),
     (ValueError, r"axis is \(-1, -2\)", {"axis": (-1, -2)}),

@@ -6,7 +6,7 @@ import torch
 
 import instride
 from instride._reference.formats import COLUMNS, ROWS
-from instride._reference.gguf import BLOCKS
+from instride._reference.gguf import BLOCKS, type_name
 from support.formats import DTYPES, GGUF, Dequantize, each_engine, on_gpu, random_bytes
 from support.gemm import STRIDED, TRANSPOSED, UNALIGNED
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize("format", GGUF)
 def by_gguf(data, format):
     gguf = pytest.importorskip("gguf")
     with np.errstate(all="ignore"):
-        values = gguf.quants.dequantize(data.numpy(), gguf.GGMLQuantizationType[format.upper()])
+        values = gguf.quants.dequantize(data.numpy(), gguf.GGMLQuantizationType[type_name(format)])
     return torch.from_numpy(values)
 
 
@@ -56,6 +56,8 @@ def test_scales_that_are_zero_tiny_huge_or_no_number(engine, format):
     """Each float16 field takes each of them with each of the other's, so zeros have both signs."""
     sizes = torch.tensor([0, 2**-24, 1, 65504, torch.inf, torch.nan], dtype=torch.float16)
     fields = BLOCKS[format].fields
+    if not fields:
+        pytest.skip("it has no float16 field")
     cases = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * len(fields)).view(-1, len(fields))
     data = random_bytes(len(cases), 4, GGUF[format][1])
     data.view(torch.float16)[..., [first // 2 for first in fields]] = cases[:, None]

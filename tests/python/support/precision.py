@@ -9,6 +9,8 @@ stored_along, stored_across   How its data are contiguous. The default is along 
 compact, unaligned, strided   Its data, which otherwise have aligned rows.
 packed, flat                  Packed scales, in cuDNN's shape or as a vector.
 scales_turned, scales_strided Plain scales, which are otherwise compact and in the data's order.
+
+support/checkpoints.py has the kinds of weights that `quantize` does not make, but for GGUF's.
 """
 
 import copy
@@ -23,6 +25,7 @@ import instride
 from instride._reference import formats as oracle
 from instride._reference import gguf
 from instride._reference.formats import COLUMNS, ROWS, SQUARES
+from support.checkpoints import StoredOperand, is_stored
 from support.composition import FullComposition
 from support.formats import assert_same
 from support.gemm import Call, judge_gemm
@@ -86,7 +89,7 @@ def gguf_values(data, format):
 
     with np.errstate(all="ignore"):
         values = package.quants.dequantize(
-            data.numpy(), package.GGMLQuantizationType[format.upper()]
+            data.numpy(), package.GGMLQuantizationType[gguf.type_name(format)]
         )
     return torch.from_numpy(values)
 
@@ -209,7 +212,11 @@ class ScaledCall(Call):
             k_grouped = self.form == "weight_gradient" or (name == "x" and self.form in BACKWARD)
             is_right = name in ("b", "w") or (name in ("w1", "w2") and self.form not in BACKWARD)
             k_axis = COLUMNS if is_right or (name == "x" and k_grouped) else ROWS
-            self._quantized[name] = operand = Operand(kind, k_axis, k_grouped and not self.routed)
+            if is_stored(kind):
+                operand = StoredOperand(kind, k_axis)
+            else:
+                operand = Operand(kind, k_axis, k_grouped and not self.routed)
+            self._quantized[name] = operand
             x, offsets = self._drawn[name], self.arguments["offsets"] if operand.grouped else None
             ends, length = None if offsets is None else offsets.tolist(), operand.length_of(x)
             buffers = operand.encode(x, ends, self.whole, zlib.crc32(name.encode()))
@@ -221,7 +228,7 @@ class ScaledCall(Call):
         """Every input tensor, those inside the quantised operands too."""
         found = {name: x for name, x in self.arguments.items() if torch.is_tensor(x)}
         for name in self._quantized:
-            parts = ("data", "scales", "tensor_scale")
+            parts = ("data", "scales", "tensor_scale", "zeros")
             found |= {f"{name}.{part}": getattr(self.arguments[name], part) for part in parts}
         return {name: x for name, x in found.items() if x is not None}
 

@@ -113,7 +113,7 @@ class Int4Weights {
   }
 
   INSTRIDE_DEVICE void dequantize(int eighth, std::uint32_t (&pairs)[4][4]) const {
-    const std::uint32_t base = quant::as_table(__float_as_uint(maps_->kBase));
+    const std::uint32_t base = quant::as_table(maps_->kBaseBits);
     const auto row = [&](int k) -> std::uint32_t {
       return *reinterpret_cast<const std::uint16_t*>(first_ + (8 * eighth + k) * pitch_);
     };
@@ -188,7 +188,7 @@ class BlockWeights {
     };
     const auto map =
         quant::GgufMap<Traits>::of(Traits::scale_min(blocks_[i], position(eighth / 2 * 16)));
-    const std::uint32_t base = quant::as_table(__float_as_uint(map.kBase));
+    const std::uint32_t base = quant::as_table(map.kBaseBits);
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const std::uint32_t quants = Traits::quants(blocks_[i], position(8 * eighth + 4 * j));

@@ -23,23 +23,13 @@
 
 namespace instride::gemm::sm90::dequant {
 
-/// Which kernel reads a b in this format. The time to compile grows faster than a kernel does, so
-/// the integers have kernel 1, and GGUF's formats are dealt out to those from 2 up.
-constexpr int kernel_of(Format format) {
-  constexpr int kFormatsInKernel = 8;
-  if (!quant::is_gguf(format)) return quant::info_of(format).can_quantize ? 0 : 1;
-  int earlier = 0;
-  for (int i = 0; i < static_cast<int>(format); ++i) earlier += quant::kFormats[i].is_gguf ? 1 : 0;
-  return 2 + earlier / kFormatsInKernel;
-}
-
 template <class Traits>
 inline constexpr int kKernelOf = kernel_of(Traits::kFormat);
 
 template <class T, int Kernel>
 class Consumer {
  public:
-  static constexpr bool kCopies = Kernel == 0, kTransposed = true;
+  static constexpr bool kCopies = Kernel == kScaledKernel, kTransposed = true;
 
   INSTRIDE_DEVICE Consumer(const Params& params, Storage<T>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
@@ -122,7 +112,8 @@ class Consumer {
     const EpilogueParams& epilogue = params_.work.epilogue;
     const QuantizedSource& b = params_.b_quant;
     const float scale = params_.a_quant.problem.tensor_scale.applied_to(epilogue.alpha, 0, 0);
-    if (Kernel != 0 || b.problem.tensor_scale.data == nullptr || tile.steps == 0) return scale;
+    if (Kernel != kScaledKernel || b.problem.tensor_scale.data == nullptr || tile.steps == 0)
+      return scale;
     const int line = epilogue.b_column(own_block(tile), warp_ / 4) + warp_ % 4 * 16;
     return b.problem.tensor_scale.applied_to(scale, b.by_group ? tile.group : 0, line);
   }
@@ -132,7 +123,7 @@ class Consumer {
     const auto lacks = [&](const QuantizedSource& side) {
       return side.may_lack_scales && side.problem.lacks_scales(side.segment_of(tile));
     };
-    return Kernel < 2 && (lacks(params_.a_quant) || lacks(params_.b_quant));
+    return Kernel == kScaledKernel && (lacks(params_.a_quant) || lacks(params_.b_quant));
   }
 
   /// A branch in the loop costs as much as twenty instructions, so each case has a loop of its own.
@@ -160,12 +151,16 @@ class Consumer {
   /// Below 192 rows dequantising takes longer than multiplying, so few widths are enough there.
   template <class Source>
   INSTRIDE_DEVICE void multiply(Accumulators& acc, int rows, Range steps) {
-    if (params_.work.a.mn_major) return main_loop<Source, 256, true>(acc, steps);
-    if (rows > 224) return main_loop<Source, 256>(acc, steps);
-    if (rows > 192) return main_loop<Source, 224>(acc, steps);
-    if (rows > 128) return main_loop<Source, 192>(acc, steps);
-    if (Kernel > 0 || rows > 32) return main_loop<Source, 128>(acc, steps);
-    if constexpr (Kernel == 0) main_loop<Source, 32>(acc, steps);
+    if constexpr (is_lean(Kernel)) {
+      rows > 192 ? main_loop<Source, 256>(acc, steps) : main_loop<Source, 192>(acc, steps);
+    } else {
+      if (params_.work.a.mn_major) return main_loop<Source, 256, true>(acc, steps);
+      if (rows > 224) return main_loop<Source, 256>(acc, steps);
+      if (rows > 192) return main_loop<Source, 224>(acc, steps);
+      if (rows > 128) return main_loop<Source, 192>(acc, steps);
+      if (Kernel != kScaledKernel || rows > 32) return main_loop<Source, 128>(acc, steps);
+      if constexpr (Kernel == kScaledKernel) main_loop<Source, 32>(acc, steps);
+    }
   }
 
   /// Each 32 of K is dequantised while the 32 before are multiplied.
@@ -249,19 +244,22 @@ __global__ void __cluster_dims__(2) __launch_bounds__(4 * kWarpgroupThreads, 1)
     if (warp == 1) {
       schedule_tiles(params.work, shared.tiles, first);
     } else if (warp == 2) {
-      if (Kernel < 2 && params.b_quant.problem.converts_scales()) {
+      if (Kernel == kIntegerKernel ||
+          (Kernel == kScaledKernel && params.b_quant.problem.converts_scales())) {
         load_b<ConvertingScaleLoader>(params, shared);
       } else {
         load_b<ScaleLoader>(params, shared);
       }
-    } else if (params.a_source == Source::quantized && warp == 0) {
+    } else if (!is_lean(Kernel) && params.a_source == Source::quantized && warp == 0) {
       load_quantized_a(params, shared);
     } else if (params.a_source == Source::plain && warp == 0) {
       load_plain_a(params, shared);
     }
   } else if (warp < 8) {
     set_registers<kDequantRegisters, kAtLaunch>();
-    if (params.a_source == Source::quantized) dequantize_a(params, shared, warp - 4);
+    if constexpr (!is_lean(Kernel)) {
+      if (params.a_source == Source::quantized) dequantize_a(params, shared, warp - 4);
+    }
     if (params.a_source == Source::gathered) gather_a(params, shared);
   } else {
     set_registers<kConsumerRegisters, kAtLaunch>();

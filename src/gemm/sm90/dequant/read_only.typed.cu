@@ -7,8 +7,8 @@ namespace instride::gemm::sm90 {
 template <DType Type>
 Status launch_dequant_read_only(const KernelCall& call, const Launch& launch) {
   return quant::with_format(call.gemm.b_quant->problem.format, [&]<class Traits>() {
-    // No format of kernel 0 comes here.
-    constexpr int kKernel = max(dequant::kKernelOf<Traits>, 1);
+    // No format that can be made comes here, and their kernel is compiled elsewhere.
+    constexpr int kKernel = Traits::kCanQuantize ? kIntegerKernel : dequant::kKernelOf<Traits>;
     return dequant::launch_gemm<ElementOf<Type>, kKernel>(call.work, call.gemm, launch);
   });
 }

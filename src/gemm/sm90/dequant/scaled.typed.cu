@@ -5,7 +5,7 @@ namespace instride::gemm::sm90 {
 
 template <DType Type>
 Status launch_dequant(const KernelCall& call, const Launch& launch) {
-  return dequant::launch_gemm<ElementOf<Type>, 0>(call.work, call.gemm, launch);
+  return dequant::launch_gemm<ElementOf<Type>, kScaledKernel>(call.work, call.gemm, launch);
 }
 
 template Launcher launch_dequant<kCompiledType>;
