@@ -1,7 +1,6 @@
 """What the public functions ask of a framework, and how they find its adapter."""
 
 from collections.abc import Callable
-from sys import modules
 from typing import Any, Protocol
 
 from ._operation import Operation, Values
@@ -59,18 +58,15 @@ class Loaders:
     # Takes a tensor's type, and its name for errors.
     for_type: Callable[[type, str], Adapter]
     for_dynamo: Callable[[], Adapter]
+    # PyTorch's, once that is imported. Dynamo must not see `sys.modules`, which grows as it traces.
+    is_dynamo_compiling: Callable[[], bool] = bool
 
 
 _by_type: dict[type, Adapter] = {}
 
 
 def adapter_for(tensor: object, name: str) -> Adapter:
-    # Under `paddle.enable_compat`, "torch" may be Paddle, which has neither of these modules.
-    if (
-        "torch._dynamo" in modules
-        and "torch.compiler" in modules
-        and modules["torch.compiler"].is_dynamo_compiling()
-    ):
+    if Loaders.is_dynamo_compiling():
         # It would compile again whenever the cache below grew.
         return Loaders.for_dynamo()
     adapter = _by_type.get(type(tensor))

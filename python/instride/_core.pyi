@@ -116,6 +116,7 @@ class _Format(TypedDict):
     lines: int
     is_gguf: bool
     has_tensor_scale: bool
+    has_float_scales: bool
     can_quantize: bool
     allows_squares: bool
     allows_groups: bool

@@ -52,6 +52,6 @@ Status by_type(const Arguments&... arguments) {
 
 /// For a `template <DType> Status function(...)`.
 #define INSTRIDE_BY_TYPE(compiled, function) \
-  by_type<compiled, function<DType::bfloat16>, function<DType::float16>>
+  by_type<compiled, function<DType::bfloat16>, function<DType::float16>>  // NOLINT(bugprone-*)
 
 }  // namespace instride

@@ -127,8 +127,8 @@ auto CheckedCall<Description, Tensors...>::create(const Description& description
   const auto keep = [&](Arguments arguments, Engine engine, const auto& kernels, const auto& call,
                         const Site& site, std::size_t bytes) {
     static_assert(std::is_trivially_copyable_v<typename Operation::Kernels> &&
-                  sizeof(kernels) <= sizeof(checked.kernels_));
-    std::memcpy(checked.kernels_.data(), &kernels, sizeof(kernels));
+                  sizeof(typename Operation::Kernels) <= sizeof(checked.kernels_));
+    std::memcpy(checked.kernels_.data(), &kernels, sizeof(typename Operation::Kernels));
     checked.facts_ = site.facts;
     checked.choice_.engine = engine;
     checked.choice_.workspace_bytes = bytes;
@@ -147,7 +147,7 @@ Status CheckedCall<Description, Tensors...>::run(const Description& description,
                                                  Stream stream) const {
   using Operation = OperationOf<Description, Tensors...>;
   typename Operation::Kernels kernels;
-  std::memcpy(static_cast<void*>(&kernels), kernels_.data(), sizeof(kernels));
+  std::memcpy(static_cast<void*>(&kernels), kernels_.data(), sizeof(typename Operation::Kernels));
   const auto list = Operation::arguments(tensors...);
   // A lowered call holds addresses, so the one that was checked will not do.
   return launch<Operation>(description, Arguments(list), kernels,

@@ -45,18 +45,17 @@ inline constexpr int kVector = 8;
 /// The quants of a vector, the first in the lowest bits: as many bytes as an element has bits.
 /// Under a scale that is NaN they are NaN too. E2M1 has no NaN, and the quants of a block that
 /// `is_blank` are 0.
-template <class Encoder>
+template <bool MayBeExtreme = true, class Encoder>
 INSTRIDE_PORTABLE std::uint64_t encode_vector(const Encoder& encoder, const float (&x)[kVector]) {
   using Element = typename Encoder::Element;
+  const auto scaled = [&](float value) { return encoder.template scaled<MayBeExtreme>(value); };
   if constexpr (Element::kBits == 8) {
-    const auto pair = [&](int i) {
-      return Element::encode_pair(encoder.scaled(x[i]), encoder.scaled(x[i + 1]));
-    };
+    const auto pair = [&](int i) { return Element::encode_pair(scaled(x[i]), scaled(x[i + 1])); };
     return (pair(0) | pair(2) << 16) | std::uint64_t{pair(4) | pair(6) << 16} << 32;
   } else {
     std::uint32_t magnitudes = 0, tops = 0;
     for (int i = kVector - 1; i >= 0; --i) {
-      magnitudes = magnitudes * 16 + Element::encode_magnitude(encoder.scaled(x[i]));
+      magnitudes = magnitudes * 16 + Element::encode_magnitude(scaled(x[i]));
       tops = tops << 4 | bits_of(x[i]) >> 28;
     }
     return encoder.is_blank() ? 0 : magnitudes | (tops & 0x88888888U);

@@ -12,7 +12,8 @@ Status dequantize(const Problem& problem, const Launch& launch);
 
 // The steps of `quantize`, which the GEMMs take too.
 Status find_group_ends(const Problem& problem, const Launch& launch);
-Status clear_scales(const Problem& problem, const Launch& launch);
+/// If it `finds_ends`, the same launch does the work of `find_group_ends`.
+Status clear_scales(const Problem& problem, const Launch& launch, bool finds_ends = false);
 Status clear_maxima(unsigned* maxima, int count, const Launch& launch);
 
 /// Up to `kMaxProblems` of one type, whose groups' ends are filled. Neighbours in one format share

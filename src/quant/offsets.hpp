@@ -14,9 +14,13 @@ struct Group {
   bool faulty = false;
 };
 
+INSTRIDE_PORTABLE int offset_before(const Integers& offsets, int index, int length) {
+  return index == 0 ? 0 : offsets.read_clamped(index - 1, 0, length);
+}
+
 /// Offset `index` of an axis of `length`, or -1 if it is bad.
 INSTRIDE_PORTABLE int checked_offset(const Integers& offsets, int index, int length) {
-  const int before = index == 0 ? 0 : offsets.read_clamped(index - 1, 0, length);
+  const int before = offset_before(offsets, index, length);
   const int own = offsets.read_clamped(index, -1, length + 1);
   return own >= before && own <= length ? own : -1;
 }

@@ -1,6 +1,7 @@
 // Which kernel, tiles and split-K each GEMM gets, on made-up GPUs.
 #include <random>
 
+#include "gemm/decode/layout.hpp"
 #include "gemm_site.hpp"
 
 namespace instride::test {
@@ -122,6 +123,63 @@ TEST_F(GemmKernels, FormatsAndLayoutsPickAmongThePersistentKernels) {
   EXPECT_EQ(first_chosen({plain, transposed(gguf), plain}), "gemm_dequant");
   engine = Engine::cpu;
   EXPECT_EQ(chosen(MatmulTensors{fp8, plain, plain}), "gemm_cpu");
+}
+
+TEST_F(GemmKernels, FewRowsByQuantizedWeightsTakeTheDecodeKernel) {
+  const auto of = [&](std::int64_t m, std::int64_t n, std::int64_t k) {
+    MatmulTensors tensors = dense(m, n, k);
+    tensors.b = transposed(*quantized_like(compact({n, k}), Format::mxfp4, kRow));
+    return chosen(tensors);
+  };
+  for (const Engine gpu : {Engine::sm90, Engine::sm80}) {
+    engine = gpu;
+    EXPECT_EQ(of(1, 14336, 4096), "gemm_decode, tile_16x128");
+    EXPECT_EQ(of(20, 4096, 4096), "gemm_decode, tile_32x32");
+    EXPECT_EQ(of(1, 512, 16384), "gemm_decode, tile_16x32, split_k_reduce");
+    EXPECT_EQ(of(2048, 14336, 4096), "gemm_dequant");
+    EXPECT_NE(reason_of("gemm_decode").find("a weight meets 2048 rows"), std::string::npos);
+  }
+}
+
+TEST_F(GemmKernels, TheDecodeKernelFitsTheGpuAndHasAStepForEverySplit) {
+  namespace decode = gemm::decode;
+  constexpr std::array kFormats{Format::mxfp4, Format::nvfp4, Format::fp8_block, Format::q8_0,
+                                Format::q6_k,  Format::q2_k,  Format::iq1_s};
+  engine = Engine::sm80;
+  forced = {"gemm_decode"};
+  for (unsigned seed = 0; seed < 3000; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto size = [&](unsigned most_bits) {
+      const unsigned most = 2U << random() % most_bits;
+      return static_cast<std::int64_t>(random() % most) + 1;
+    };
+    site.facts.sm_count = kSmCounts[seed % 4];
+    site.facts.shared_bytes = std::array{100, 164, 228}[seed % 3] * 1024;
+    const Format format = kFormats[seed % kFormats.size()];
+    const quant::FormatInfo& info = quant::info_of(format);
+    const std::int64_t m = size(8) + 1, n = size(17) + 1, k = 256 * size(7);
+    MatmulTensors tensors = dense(m, n, k);
+    const std::int64_t line_bytes = k / info.block.elements * info.block.bytes;
+    tensors.b =
+        transposed(info.is_gguf ? Quantized{format, kRow, k, compact({n, line_bytes}, DType::uint8)}
+                                : *quantized_like(compact({n, k}), format, kRow));
+    const gemm::Lowered call = lowered(tensors);
+    ASSERT_TRUE(chosen(call).starts_with("gemm_decode"));
+
+    const auto shape = decode::TileShape::of(config().tiling);
+    const int blocks = config().tiling.slots / site.facts.sm_count;
+    const decode::Memory memory(shape,
+                                decode::layout_of(call.program.gemms()[0], shape).stage_bytes, 2,
+                                decode::Memory::share(site.facts, blocks));
+    ASSERT_EQ(memory.stages, 2);
+    ASSERT_TRUE(shape.rows == 16 || shape.rows == 32 || shape.rows == 64);
+    ASSERT_GE(shape.consumer_threads(), max(shape.rows, shape.columns()));
+    ASSERT_LE(blocks * (decode::kProducerThreads + shape.consumer_threads()),
+              decode::most_threads(shape.rows));
+    ASSERT_EQ(shape.step_k() % info.block.elements, 0);
+    ASSERT_LE(config().splits, ceil_div<std::int64_t>(k, shape.step_k()));
+  }
 }
 
 TEST_F(GemmKernels, EachGemmOfAProgramHasItsOwn) {

@@ -265,14 +265,18 @@ TEST(AmpereThreadTiles, ReadGguf) {
     auto* first = static_cast<std::uint8_t*>(call.garbage(count + 1).data) + (odd ? 1 : 0);
     // Without this bit at odd places every float16 is finite.
     for (int j = 0; j < count; ++j) first[j] = random() & (j % 2 == 0 ? 0xff : 0xbf);
+    // MXFP4's scale is one byte, and its blocks are read at any address.
+    const int size = quant::info_of(format).block.bytes;
+    const bool is_mxfp4 = format == Format::gguf_mxfp4;
+    for (int j = 0; j < count && is_mxfp4; j += size) first[j] = 120 + random() % 16;
     const Quantized q{
         format, BlockAxis::row, 512,
         Tensor::compact(first, DType::uint8, Device::cpu(), {Matmul::kGroups, 21, bytes})};
     call.tensors.b = along_k ? transposed(q) : q;
     Tiles tiles;
     tiles.check(Finished(call, call.description, call.tensors).program);
-    EXPECT_EQ(tiles.whole_tiles == 0, odd);
-    EXPECT_EQ(tiles.other_tiles == 0, !odd);
+    EXPECT_EQ(tiles.whole_tiles == 0, odd && !is_mxfp4);
+    EXPECT_EQ(tiles.other_tiles == 0, !odd || is_mxfp4);
   }
 }
 

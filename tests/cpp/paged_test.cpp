@@ -165,14 +165,14 @@ TEST(Pages, DecodingTakesAGroupsHeadsInOneTask) {
   EXPECT_EQ(rows, std::vector(3 * 2, 2));
 }
 
-TEST(Pages, LengthsDefaultToTheTablesRoomAndStopThere) {
+TEST(Pages, LengthsDefaultToTheTablesRoomAndAreNanPastIt) {
   Call call(1, 2, 12);
   call.tensors.seqlens_k = call.integers({12});
   call.tensors.bias = call.random({2, 12});
   const std::vector<float> expected = results(call);
   paginate(call, 4, false);
-  call.tensors.seqlens_k = call.integers({INT32_MAX});
-  EXPECT_EQ(results(call), expected);
+  call.tensors.seqlens_k = call.integers({13});
+  EXPECT_TRUE(std::ranges::all_of(results(call), [](float x) { return std::isnan(x); }));
   call.tensors.seqlens_k.reset();
   EXPECT_EQ(results(call), expected);
 
@@ -181,12 +181,15 @@ TEST(Pages, LengthsDefaultToTheTablesRoomAndStopThere) {
   EXPECT_EQ(attention::lower(call.description, call.tensors).keys.rows, attention::kMaxRows);
 }
 
-TEST(Pages, NoPagesNoSlotsOrNoEntriesGiveZeros) {
+TEST(Pages, NoPagesNoSlotsOrNoEntriesHoldOnlyEmptySequences) {
   for (const auto& [pages, size, entries] : {std::array{0, 4, 3}, {5, 0, 3}, {5, 4, 0}}) {
     Call call = Call::packed({0, 2, 6});
     call.tensors.k = call.tensors.v = call.filled({pages, size, 2, 8}, NAN);
     call.tensors.page_table = call.zeros({2, entries}, DType::int32);
     call.tensors.seqlens_k = call.integers({9, 9});
+    ASSERT_TRUE(succeeded(call.run()));
+    for (const float x : Call::values(call.tensors.out)) ASSERT_TRUE(std::isnan(x));
+    call.tensors.seqlens_k = call.integers({0, 0});
     ASSERT_TRUE(succeeded(call.run()));
     EXPECT_EQ(Call::values(call.tensors.out), std::vector<float>(192, 0));
     EXPECT_EQ(Call::values(*call.tensors.lse), std::vector<float>(24, -INFINITY));

@@ -54,7 +54,7 @@ TEST(Profiler, SeesEachProductUnderItsPythonName) {
   std::vector<std::string> seen;
   events = &seen;
   EXPECT_TRUE(Matmul(Form::dense).run().ok());
-  EXPECT_TRUE(Matmul(Form::split_rows).run().ok());
+  EXPECT_TRUE(Matmul(Form::m_grouped).run().ok());
   for (const Rows rows : {Rows::grouped, Rows::routed}) {
     Mlp call(rows);
     EXPECT_TRUE(call.run().ok() && call.run_backward().ok());

@@ -139,8 +139,8 @@ TEST(Formats, ScalesFollowTheirRules) {
   const std::pair<float, int> examples[] = {{1, 119},       {448, 127},       {450, 128}, {0, 0},
                                             {FLT_MAX, 247}, {kInfinity, 255}, {kNan, 255}};
   for (const auto& [amax, stored] : examples) EXPECT_EQ(Mxfp8(amax, 1).scale, stored);
-  EXPECT_EQ(Mxfp8::decode(0x38, 0), 0x1p-127F);
-  EXPECT_TRUE(std::isnan(Mxfp8::decode(0x38, 255)));
+  EXPECT_EQ(E8M0::decode(0), 0x1p-127F);
+  EXPECT_TRUE(std::isnan(E8M0::decode(255)));
   EXPECT_EQ(Nvfp4::tensor_scale_for(0), 1);
   EXPECT_EQ(Nvfp4::tensor_scale_for(2), 1344);
   EXPECT_EQ(Nvfp4(2, 1344).scale, 0x7e);

@@ -80,7 +80,7 @@ class Tally:
 
 
 def _serve(pipe, engines):
-    import soak_worker  # Only workers load PyTorch.
+    from support import soak_worker  # Only workers load PyTorch.
 
     soak_worker.serve(pipe, engines)
 

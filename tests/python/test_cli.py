@@ -456,12 +456,15 @@ def test_quantised_gemms_stand_beside_the_unquantised_one(bench):
         else:
             assert result["gain"] == pytest.approx(base / result["microseconds"])
     counts = {name: sum(r["workload"] == name + "q" for r in ours) for name in QUANTIZED_ROWS}
-    assert counts == {"padded": 11, "first": 2, "mlp": 11 + 5, "few": 3, "step": 6 * 7}
+    assert counts == {"padded": 28, "first": 2, "mlp": 11 + 5, "few": 66, "step": 6 * 7}
     few = [r for r in results if r["workload"] == "fewq" and r["layout"].startswith("q4_k")]
-    assert [result["contender"] for result in few] == ["cpu", "pytorch", "copy"]
-    assert "16 rows" in few[0]["what"]
+    assert [result["contender"] for result in few] == ["cpu", "cpu"]
+    padded = [r for r in results if r["workload"] == "paddedq" and r["layout"].startswith("q4_k")]
+    assert [result["contender"] for result in padded] == ["cpu", "pytorch", "copy"]
     assert few[0]["weights_gbps"] * few[0]["microseconds"] == pytest.approx(24 * 144 / 1e3)
-    assert few[0]["speedup"] == pytest.approx(few[1]["microseconds"] / few[0]["microseconds"])
+    assert padded[0]["speedup"] == pytest.approx(
+        padded[1]["microseconds"] / padded[0]["microseconds"]
+    )
 
 
 def test_formats_and_modes_choose_rows(bench):

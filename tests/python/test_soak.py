@@ -10,7 +10,7 @@ import torch
 import soak
 from instride import _core
 from support import soak_cases, soak_worker
-from support.harness import NAN, engines
+from support.harness import engines
 
 FIRST_SEED = 1_000_000  # Far from those of the random tests.
 
@@ -56,7 +56,7 @@ def first_input(case):
         (lambda case: element_before(case.workspace).zero_(), "around the workspace"),
         (lambda case: element_before(case.outputs["out"]).zero_(), "around out"),
         (lambda case: element_before(first_input(case)).zero_(), "around an input"),
-        (lambda case: case.outputs["out"].fill_(NAN), "out has error"),
+        (lambda case: case.outputs["out"].fill_(1e4), "AssertionError: out"),
     ],
     ids=["workspace", "output", "input", "values"],
 )

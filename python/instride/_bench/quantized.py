@@ -152,7 +152,7 @@ def _ours(
     row: str, x: Inputs, settings: Settings, prepare: Callable[[str | None, Inputs], Call]
 ) -> list[Contender]:
     stored = (t for w in x.weights for t in _buffers(w))
-    weight_bytes = round(sum(t.nbytes for t in stored) * x.shape.share_read)
+    read = round(sum(t.nbytes for t in stored) * x.shape.share_read) if x.shape.decoding else None
     return [
         Contender(
             engine or gemm.engine_for(x),
@@ -161,7 +161,7 @@ def _ours(
             partial(prepare, engine, x),
             partial(check, x, engine),
             unquantised=None if row == _PLAIN else _PLAIN,
-            weight_bytes=weight_bytes if x.shape.decoding else None,
+            weight_bytes=read,
         )
         for engine in settings.engines
     ]

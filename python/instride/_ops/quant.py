@@ -99,6 +99,10 @@ class Quantized(Holder):
         if length is None:
             facts = FORMATS[format]
             length = _line_size(data, word) // facts["size"] * facts["elements"]
+        # The extension sees every type of one byte as uint8, which these formats read as E8M0.
+        kind = str(getattr(scales, "dtype", "")).lower()
+        if FORMATS[format]["has_float_scales"] and ("e4m3" in kind or "e5m2" in kind):
+            raise TypeError(f"scales has dtype {kind}; in one byte, those of {format} are E8M0")
         buffers = data, scales, tensor_scale, offsets, zeros
         group_size = 0 if group_size is None or group_size == -1 else group_size
         # Traced buffers are checked when the program reads them.

@@ -1,6 +1,6 @@
 """Weights in the formats of checkpoints, which `quantize` does not make. Each line is a row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +12,15 @@ _IN_ORDER, _AS_AWQ = (0, 1, 2, 3, 4, 5, 6, 7), (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 class Weight(NamedTuple):
-    buffers: dict[str, Tensor]  # The arguments of `Quantized`.
+    buffers: dict[str, Any]  # The arguments of `Quantized`.
     values: Tensor  # In float32.
 
 
 def _to_words(nibbles: Tensor, axis: int, order: tuple[int, ...]) -> Tensor:
     """Eight along `axis` to a word. Nibble i has the one that is `order[i]` among them."""
     last = nibbles.movedim(axis, -1).int()
-    eights = torch.nn.functional.pad(last, (0, -last.shape[-1] % 8), value=15).unflatten(
-        -1, (-1, 8)
-    )
+    padded = torch.nn.functional.pad(last, (0, -last.shape[-1] % 8), value=15)
+    eights = torch.unflatten(padded, -1, (-1, 8))
     words = torch.zeros_like(eights[..., 0])
     for place, which in enumerate(order):
         words |= eights[..., which] << 4 * place
@@ -32,7 +31,9 @@ def _largest(w: Tensor, lines: int, group: int) -> Tensor:
     """Of each block of `lines` by `group`. It is NaN only where the whole block is."""
     padding = 0, -w.shape[-1] % group, 0, -w.shape[-2] % lines
     padded = torch.nn.functional.pad(w.abs().nan_to_num(-1), padding, value=-1)
-    largest = padded.unflatten(-1, (-1, group)).unflatten(-3, (-1, lines)).amax((-1, -3))
+    largest = torch.unflatten(torch.unflatten(padded, -1, (-1, group)), -3, (-1, lines)).amax(
+        (-1, -3)
+    )
     return largest.masked_fill(largest < 0, torch.nan).clamp(min=1e-3)
 
 

@@ -29,9 +29,9 @@ class Faults {
     bool any = false;
     INSTRIDE_ROLLED
     for (int index = first; index < p.batch && are_possible(p); index += step) {
-      const bool valid_offsets =
-          p.queries.has_valid_offsets(index) && p.keys.has_valid_offsets(index);
-      any |= !valid_offsets || !has_valid_lengths(p, index);
+      const Checked queries = check(p.queries, index), keys = check(p.keys, index);
+      any |= !queries.valid_offsets || !keys.valid_offsets || !queries.valid_length ||
+             (!keys.valid_length && !queries.is_empty);
     }
     return any;
   }
@@ -101,6 +101,20 @@ class Faults {
   }
 
  private:
+  struct Checked {
+    bool valid_offsets, valid_length, is_empty;  ///< The last two hold under valid offsets.
+  };
+
+  /// It reads each value once: every call runs this, before its code is in any cache.
+  static INSTRIDE_PORTABLE Checked check(const Side& side, int index) {
+    std::int64_t begin = 0, end = side.rows;
+    if (side.varlen()) begin = side.offsets.read(index), end = side.offsets.read(index + 1);
+    const bool valid_offsets = 0 <= begin && begin <= end && end <= side.rows;
+    const std::int64_t span = valid_offsets ? end - begin : 0;
+    const std::int64_t length = side.lengths.data != nullptr ? side.lengths.read(index) : span;
+    return {valid_offsets, 0 <= length && length <= span, length == 0};
+  }
+
   static INSTRIDE_PORTABLE bool overlap(Range a, Range b) {
     return a.begin < b.end && b.begin < a.end;
   }

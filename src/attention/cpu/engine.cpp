@@ -146,32 +146,32 @@ std::size_t workspace_bytes(const BackwardProblem& problem) {
   return BackwardWorkspace::carve(problem.forward, nullptr).bytes;
 }
 
-Status backward(const BackwardProblem& backward, const Launch& launch) {
-  const auto workspace = BackwardWorkspace::carve(backward.forward, launch.workspace);
-  const BackwardCall problem{backward, workspace.normalizers};
-  const Team team(useful_threads(problem.forward), workspace.threads,
-                  bytes_per_thread<BackwardScratch>(problem.forward));
-  team.share(tasks_along(Axis::queries, problem.forward, team),
-             [&](const Task& task, void* scratch) { kernels().dq(problem, task, scratch); });
-  team.share(tasks_along(Axis::keys, problem.forward, team),
-             [&](const Task& task, void* scratch) { kernels().dk_and_dv(problem, task, scratch); });
-  if (problem.dbias.present()) {
-    const BiasTasks tasks(problem);
+Status backward(const BackwardProblem& problem, const Launch& launch) {
+  const auto workspace = BackwardWorkspace::carve(problem.forward, launch.workspace);
+  const BackwardCall call{problem, workspace.normalizers};
+  const Team team(useful_threads(call.forward), workspace.threads,
+                  bytes_per_thread<BackwardScratch>(call.forward));
+  team.share(tasks_along(Axis::queries, call.forward, team),
+             [&](const Task& task, void* scratch) { kernels().dq(call, task, scratch); });
+  team.share(tasks_along(Axis::keys, call.forward, team),
+             [&](const Task& task, void* scratch) { kernels().dk_and_dv(call, task, scratch); });
+  if (call.dbias.present()) {
+    const BiasTasks tasks(call);
     team.share(Numbers{tasks.count()}, [&](std::int64_t number, void* scratch) {
-      kernels().dbias(problem, tasks[number], scratch);
+      kernels().dbias(call, tasks[number], scratch);
     });
   }
-  if (problem.dsinks.present()) {
-    team.share(Numbers{problem.forward.heads}, [&](std::int64_t head, void* /*scratch*/) {
-      kernels().dsink(problem, static_cast<int>(head));
+  if (call.dsinks.present()) {
+    team.share(Numbers{call.forward.heads}, [&](std::int64_t head, void* /*scratch*/) {
+      kernels().dsink(call, static_cast<int>(head));
     });
   }
-  if (const Problem& p = problem.forward; Faults::any_among(p, 0, 1)) {
+  if (const Problem& p = call.forward; Faults::any_among(p, 0, 1)) {
     const Faults faults = Faults::of(p);
-    spoil_rows(p, faults, false, problem.dq, p.head_size);
-    spoil_rows(p, faults, true, problem.dk, p.head_size);
-    spoil_rows(p, faults, true, problem.dv, p.value_size);
-    faults.for_each_reduced(p, problem.dsinks, problem.dbias, 0, 1, write_nan);
+    spoil_rows(p, faults, false, call.dq, p.head_size);
+    spoil_rows(p, faults, true, call.dk, p.head_size);
+    spoil_rows(p, faults, true, call.dv, p.value_size);
+    faults.for_each_reduced(p, call.dsinks, call.dbias, 0, 1, write_nan);
   }
   return {};
 }

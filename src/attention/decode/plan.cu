@@ -66,9 +66,16 @@ INSTRIDE_DEVICE void block_plan(const Params& params) {
     return Faulty ? warp_mark_faults(problem, faults, output, warp, warps)
                   : warp_clear_gaps(problem, output, warp, warps);
   }
-  const auto request_of = [&](int batch) {
+  const auto read = [&](int batch) {
     const bool asks = batch < problem.batch && !(Faulty && faults.spoils(problem, batch));
     return asks ? Request::of(problem, batch) : Request{};
+  };
+  // The kernel's time is that of fetching its code, so most calls run only this copy of `read`.
+  const Request first_request = read(static_cast<int>(threadIdx.x));
+  const auto request_of = [&](int batch) {
+    if (batch < blockDim.x) [[likely]]
+      return first_request;
+    return read(batch);
   };
   const Splitter& splitter = params.splitter;
   const int split_keys =
@@ -98,11 +105,15 @@ INSTRIDE_DEVICE void block_plan(const Params& params) {
   }
 }
 
+__device__ __noinline__ void block_plan_with_faults(const Params& params) {
+  block_plan<true>(params);
+}
+
 __global__ void __launch_bounds__(32 * kMostPlanWarps)
     plan_kernel(const __grid_constant__ Params params) {
   release_next_kernel();
-  if (!block_finds_fault(params.problem)) return block_plan<false>(params);
-  block_plan<true>(params);
+  if (block_finds_fault(params.problem)) return block_plan_with_faults(params);
+  block_plan<false>(params);
 }
 
 /// Plans here if the host knows the lengths, and one wave takes all the tasks, which then need no

@@ -237,7 +237,10 @@ BackwardKernels choose_kernels(Engine engine, const BackwardProblem& problem, co
                              : BackwardKernels{engine, first(table::kSm80Backward, sm80_serves)};
   if (!kernels.inline_preprocess) first(table::kPreprocess, kAlways);
   // The preprocess is chosen last, and runs first.
-  if (explained != nullptr) std::ranges::rotate(explained->kernels, explained->kernels.end() - 1);
+  if (explained != nullptr) {
+    auto& names = explained->kernels;
+    std::rotate(names.begin(), names.end() - 1, names.end());
+  }
   return kernels;
 }
 

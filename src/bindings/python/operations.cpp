@@ -87,6 +87,7 @@ nb::dict describe_formats() {
     facts["lines"] = format.packs_lines ? 8 : 1;
     facts["is_gguf"] = format.is_gguf;
     facts["has_tensor_scale"] = format.has_tensor_scale;
+    facts["has_float_scales"] = quant::has_float_scales(format.format);
     facts["can_quantize"] = format.can_quantize;
     facts["allows_squares"] = format.allows_squares;
     facts["allows_groups"] = format.allows_groups;

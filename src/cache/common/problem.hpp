@@ -57,12 +57,12 @@ struct Append {
   /// Whether a sequence's offsets or count are bad, so that NaN takes the place of its rows. Either
   /// offset of a fall may be the bad one, so the sequences on both sides are spoiled too.
   INSTRIDE_PORTABLE bool is_spoiled(int index) const {
-    const auto falls = [&](int other) {
-      return fresh.varlen() && 0 <= other && other < batch &&
-             fresh.offset(other + 1) < fresh.offset(other);
-    };
-    return !fresh.has_valid_offsets(index) || !fresh.has_valid_length(index) || falls(index - 1) ||
-           falls(index + 1);
+    if (!fresh.has_valid_length(index)) return true;
+    if (!fresh.varlen()) return false;
+    const std::int64_t begin = fresh.offsets.read(index), end = fresh.offsets.read(index + 1);
+    if (begin < 0 || begin > end || end > fresh.rows) return true;
+    return (index > 0 && fresh.offset(index - 1) > begin) ||
+           (index + 1 < batch && fresh.offset(index + 2) < end);
   }
 
  private:

@@ -3,6 +3,7 @@
 #include "cache/common/arithmetic.hpp"
 #include "cache/gpu/access.cuh"
 #include "device/launch.cuh"
+#include "quant/encode.hpp"
 
 namespace instride::cache::gpu {
 namespace {
@@ -48,14 +49,31 @@ struct QuantizedChunk {
     }
   }
 
-  INSTRIDE_DEVICE void store(const Transfer& t, HeadRow at, int first,
-                             std::uint32_t set_bits) const {
-    std::uint32_t words[4] = {set_bits, set_bits, set_bits, set_bits};
+  INSTRIDE_DEVICE void store(const Transfer& t, HeadRow at, int first, std::uint32_t set_bits) {
+    std::uint32_t words[4] = {};
+    const auto encode = [&](auto pair) INSTRIDE_INLINED {
 #pragma unroll
-    for (int i = 0; i < kColumns; i += 2) {
-      const Chunk<T>& chunk = chunks[i / kCount];
-      words[i / 4] |= quantize_pair(chunk[i % kCount], chunk[i % kCount + 1], scale) << i % 4 * 8;
+      for (int i = 0; i < kColumns; i += 2) {
+        const Chunk<T>& chunk = chunks[i / kCount];
+        const std::uint32_t two = pair(chunk[i % kCount], chunk[i % kCount + 1]);
+        words[i / 4] = i % 4 == 0 ? two : words[i / 4] | two << 16;
+      }
+    };
+    // A `Divider` gives the same bits far sooner, or else NaN.
+    const quant::Divider by_scale(scale >= 0x1p-64F && scale <= 0x1p64F ? scale : NAN);
+    encode([&](float a, float b) { return quant::E4M3::encode_pair(by_scale(a), by_scale(b)); });
+    std::uint32_t nans = 0;
+#pragma unroll
+    for (const std::uint32_t word : words) nans |= (word & 0x7f7f7f7f) + 0x01010101;
+    if ((nans & 0x80808080) != 0) [[unlikely]] {
+      for (Chunk<T>& chunk : chunks) {
+        for (std::uint32_t& word : chunk.words)
+          word = unhoisted(word);  // Keeps no floats for this.
+      }
+      encode([&](float a, float b) { return quantize_pair(a, b, scale); });
     }
+#pragma unroll
+    for (std::uint32_t& word : words) word |= set_bits;
     auto* start = at.in<std::uint8_t>(t.cache);
     if (t.cache.aligned && first + kColumns <= t.size) {
       store_chunk_if(true, reinterpret_cast<uint4*>(start + first), words);
@@ -77,7 +95,7 @@ struct Params {
 
 /// The grid's axes are rows, slices, and keys or values.
 template <class CacheChunk>
-__global__ void __launch_bounds__(kWarps * 32)
+__global__ void __launch_bounds__(kWarps * 32, 10)
     append_kernel(const __grid_constant__ Params params) {
   constexpr int kSlice = 32 * CacheChunk::kPerThread;
   const Append& p = params.problem;
@@ -85,6 +103,7 @@ __global__ void __launch_bounds__(kWarps * 32)
   if (row >= p.rows) return;
   const Append::Move move = p.move(row);
   if (!move.kept) return;
+  const std::uint32_t set_bits = p.is_spoiled(move.sequence) ? ~0u : 0u;  // NaN in every type.
 
   const Transfer& transfer = p.transfers[blockIdx.z];
   const Divisor head_chunks = params.head_chunks[blockIdx.z];
@@ -104,8 +123,6 @@ __global__ void __launch_bounds__(kWarps * 32)
     for_each_chunk([&](int i, int head, int first) INSTRIDE_INLINED {
       chunks[i].load(transfer, {move.from.outer, move.from.row, head}, first);
     });
-    // Asked while the loads are in flight. All ones are NaN in every type.
-    const std::uint32_t set_bits = p.is_spoiled(move.sequence) ? ~0u : 0u;
     for_each_chunk([&](int i, int head, int first) INSTRIDE_INLINED {
       chunks[i].store(transfer, {move.to.outer, move.to.row, head}, first, set_bits);
     });

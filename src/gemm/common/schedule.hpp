@@ -182,6 +182,9 @@ struct Heights {
                                         int column_tiles) {
     int best = 0;
     float least = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // The kernel that runs this spends its time fetching its code.
+#endif
     for (int i = 0; i < kCount; ++i) {
       const float cost = tiling.cost(rows, row_tiles[i], at(tiling, i), column_tiles);
       if (i > 0 && cost >= least) continue;

@@ -1,6 +1,7 @@
 #include "gemm/decode/decode.hpp"
 
-#include <cstdio>
+#include <limits>
+#include <tuple>
 
 #include "gemm/decode/layout.hpp"
 #include "gemm/sm80/tiling.hpp"
@@ -15,19 +16,39 @@ int mean_rows(const Gemm& gemm) {
 /// A group that overflows its tile reads its weights again, so there is room for twice the mean.
 int tile_rows(const Gemm& gemm) {
   const int wanted = min(2 * min(mean_rows(gemm), kMostRows), gemm.rows);
-  return static_cast<int>(std::bit_ceil<unsigned>(clamp(wanted, 8, kMostRows)));
+  return static_cast<int>(std::bit_ceil<unsigned>(clamp(wanted, kFewRows, kMostRows)));
 }
 
 /// Grouped, as many as there may be if the rows are spread evenly.
-int row_tiles(const Gemm& gemm, int rows) {
-  const int groups = gemm.grouping == Grouping::m ? min(gemm.groups, gemm.rows) : 1;
-  return max(groups, 1) * ceil_div(mean_rows(gemm), rows);
+std::int64_t tile_count(const Gemm& gemm, int rows, int columns) {
+  const std::int64_t groups = gemm.grouping == Grouping::m ? clamp(gemm.groups, 1, gemm.rows) : 1;
+  return groups * ceil_div(mean_rows(gemm), rows) * ceil_div(gemm.columns, columns);
 }
 
 /// Half of a tile must be 16 bytes of an N-major row.
 int least_columns(const Gemm& gemm) {
   const bool packs_lines = gemm.b_quant && quant::info_of(gemm.b_quant->problem.format).packs_lines;
   return packs_lines ? 2 * kWarpColumns : kWarpColumns;
+}
+
+/// A step has whole blocks, and the consumers have a thread for each row's `probs`.
+int least_warps_k(const Gemm& gemm, int columns) {
+  const int block = gemm.b_quant ? quant::info_of(gemm.b_quant->problem.format).block.elements : 1;
+  return max(ceil_div(block, kWarpK), ceil_div(kMostRows, columns));
+}
+
+/// In the time that an SM takes to dequantise one weight.
+float estimate(const Gemm& gemm, const DeviceFacts& device, int rows, int columns, int splits) {
+  constexpr float kProductPerRow = 0.025F, kCopyPerRow = 1.4F, kSecondKernel = 60000,
+                  kPartialSum = 0.33F;
+  const auto waves = static_cast<float>(
+      ceil_div<std::int64_t>(tile_count(gemm, rows, columns) * splits, device.sm_count));
+  const float per_k =
+      static_cast<float>(columns) * (1 + kProductPerRow * static_cast<float>(rows)) +
+      kCopyPerRow * static_cast<float>(min(rows, mean_rows(gemm)));
+  const float time = waves * per_k * static_cast<float>(ceil_div(gemm.k, splits));
+  if (splits == 1) return time;
+  return time + kSecondKernel + kPartialSum * static_cast<float>(result_count(gemm) * splits);
 }
 
 }  // namespace
@@ -41,7 +62,7 @@ bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
   if (gemm.k % 2 != 0) return decline("K is odd");
   if (gemm.k > kMaxK) return decline("K is above ", kMaxK);
   const std::int64_t blocks =
-      (std::int64_t{gemm.rows} / 8 + gemm.groups + 1) * ceil_div(gemm.columns, kWarpColumns);
+      (std::int64_t{gemm.rows} / kFewRows + gemm.groups + 1) * ceil_div(gemm.columns, kWarpColumns);
   if (blocks > INT_MAX) return decline("it may need more than ", INT_MAX, " blocks");
   if (!gemm.b_quant) {
     return !operand_b(gemm).mn_major || decline(gemm.b_name, " is 16-bit, and N-major");
@@ -54,12 +75,9 @@ bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
 }
 
 bool wins(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
-  const int most = gemm.grouping == Grouping::m ? 48 : 128;
-  if (const char* e = getenv("DECODE"); e && *e == 'n') return false;  // KNOB
-  if (const char* e = getenv("DECODE"); e && *e) return true;          // KNOB
+  const int most = gemm.grouping == Grouping::m ? 32 : kMostRows;
   if (!gemm.b_quant) return decline(gemm.b_name, " is not quantised");
-  if (gemm.batch_invariant) return true;
-  return mean_rows(gemm) <= most ||
+  return gemm.batch_invariant || mean_rows(gemm) <= most ||
          decline("a weight meets ", mean_rows(gemm), " rows, and it is for up to ", most);
 }
 
@@ -69,63 +87,49 @@ bool wins_on_sm80(const Gemm& gemm, const DeviceFacts& device, Decline decline) 
 }
 
 Tiling tiling(const Gemm& gemm, const DeviceFacts& device, int rows, int columns) {
-  constexpr int kWarps = 8, kLeastWarpsK = 2, kGoodStages = 3;
+  constexpr int kMostWarpsK = 8;
   columns = max(columns, least_columns(gemm));
-  // The warps along K decide the order of the sums.
+  // The warps along K decide the order of the sums, so a deterministic call's ignore its rows.
   TileShape shape{gemm.batch_invariant ? kMostRows : rows, columns / kWarpColumns, 0};
   const auto fits = [&](int blocks_per_sm) {
-    return Memory(shape, layout_of(gemm, shape).stage_bytes, kGoodStages,
-                  Memory::share(device, blocks_per_sm))
-               .stages == kGoodStages;
+    const int share = Memory::share(device, blocks_per_sm);
+    return shape.consumer_threads() * blocks_per_sm <= 32 * most_consumer_warps(shape.rows) &&
+           Memory(shape, layout_of(gemm, shape).stage_bytes, 2, share).stages == 2;
   };
-  shape.warps_k = kWarps / shape.warps_n;
-  while (shape.warps_k > kLeastWarpsK && (!fits(1) || shape.step_k() >= 2 * gemm.k)) {
+  // With more tiles than SMs, one block's start and end hide behind another's loop.
+  const bool has_waves = tile_count(gemm, rows, columns) > device.sm_count;
+  const int blocks = has_waves && !gemm.batch_invariant ? 2 : 1;
+  const int least = least_warps_k(gemm, columns);
+  shape.warps_k =
+      clamp(most_consumer_warps(shape.rows) / blocks / shape.warps_n, least, kMostWarpsK);
+  while (shape.warps_k > least && (shape.step_k() >= 2 * gemm.k || !fits(blocks))) {
     shape.warps_k /= 2;
   }
+  if (columns == kMostColumns && !fits(1)) shape.warps_n /= 2;
   shape.rows = rows;
-  const int blocks_per_sm = rows <= kFewRows && fits(2) ? 2 : 1;
-  return {columns, rows, rows, rows, rows, blocks_per_sm * device.sm_count, shape.step_k()};
+  const int blocks_per_sm = has_waves && fits(2) ? 2 : 1;
+  return {shape.columns(), rows, rows, rows, rows, blocks_per_sm * device.sm_count, shape.step_k()};
 }
 
 KernelConfig configure(const Gemm& gemm, const DeviceFacts& device) {
   const int rows = tile_rows(gemm);
-  // KNOB
-  if (const char* e = getenv("DECODE"); e && *e) {
-    if (const char* f = getenv("DECODE2"); f && *f && gemm.epilogue_kind == Epilogue::store) e = f;
-    int r, wn, wk, b, s;
-    sscanf(e, "%d,%d,%d,%d,%d", &r, &wn, &wk, &b, &s);
-    if (r == 0) r = rows;
-    const TileShape shape{r, wn, wk};
-    const int steps = ceil_div(gemm.k, shape.step_k());
-    if (Memory(shape, layout_of(gemm, shape).stage_bytes, 9, Memory::share(device, b)).stages >=
-            2 &&
-        wn * wk <= most_warps(r) && 32 * wn >= least_columns(gemm))
-      return {{32 * wn, r, r, r, r, b * device.sm_count, 128 * wk}, min(s, steps)};
-    throw std::runtime_error("no room");
-  }
-  // END KNOB
   if (gemm.batch_invariant) {
     const bool is_wide = gemm.columns > 2 * kWarpColumns * device.sm_count;
     return {tiling(gemm, device, rows, is_wide ? kMostColumns : 2 * kWarpColumns)};
   }
-  KernelConfig best;
-  float least = 0;
+  constexpr int kLeastSplitK = 4 * kWarpK;
+  const int most_splits = gemm.grouping == Grouping::none ? ceil_div(gemm.k, kLeastSplitK) : 1;
+  std::tuple best{std::numeric_limits<float>::infinity(), 0, 0};
   for (int columns = kMostColumns; columns >= least_columns(gemm); columns /= 2) {
-    const Tiling tiles = tiling(gemm, device, rows, columns);
-    const auto blocks = std::int64_t{row_tiles(gemm, rows)} * ceil_div(gemm.columns, columns);
-    const int steps = ceil_div(gemm.k, tiles.step_k);
-    const int most_splits = gemm.grouping == Grouping::none ? device.sm_count / blocks : 1;
-    for (const int splits : {1, clamp(most_splits, 1, steps)}) {
-      const float time = ceil_div<std::int64_t>(blocks * splits, device.sm_count) *
-                             (columns + min(rows, mean_rows(gemm))) * 1.0F *
-                             ceil_div(steps, splits) * tiles.step_k +
-                         (splits > 1 ? 150000 : 0);
-      if (least > 0 && time >= least) continue;
-      least = time;
-      best = {tiles, splits};
+    const auto in_one_wave = static_cast<int>(device.sm_count / tile_count(gemm, rows, columns));
+    for (const int splits : {1, clamp(in_one_wave, 1, most_splits)}) {
+      best = std::min(best, {estimate(gemm, device, rows, columns, splits), columns, splits});
     }
   }
-  return best;
+  const auto [time, columns, splits] = best;
+  Tiling tiles = tiling(gemm, device, rows, columns);
+  if (splits > ceil_div(gemm.k, tiles.step_k)) tiles.step_k = kLeastSplitK;
+  return {tiles, splits};
 }
 
 }  // namespace instride::gemm::decode

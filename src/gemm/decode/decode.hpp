@@ -11,7 +11,7 @@ bool serves(const Gemm& gemm, const DeviceFacts& device, Decline decline);
 bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline);
 bool wins_on_sm80(const Gemm& gemm, const DeviceFacts& device, Decline decline);
 
-/// For tiles of 8 to 64 rows and 32 to 128 columns, both powers of two.
+/// For tiles of 16 to 64 rows and 32 to 128 columns, both powers of two.
 Tiling tiling(const Gemm& gemm, const DeviceFacts& device, int rows, int columns);
 
 KernelConfig configure(const Gemm& gemm, const DeviceFacts& device);

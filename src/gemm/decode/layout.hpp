@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "core/launch.hpp"
 #include "gemm/common/work.hpp"
 
 namespace instride::gemm::decode {
@@ -10,14 +11,18 @@ namespace instride::gemm::decode {
 /// A consumer warp's share of a step. Each thread has `kThreadK` of K in four of the columns.
 inline constexpr int kWarpColumns = 32, kWarpK = 128, kThreadK = 32;
 inline constexpr int kMostColumns = 128, kMostRows = 64, kMostStages = 8;
-inline constexpr int kProducerThreads = 128;
-/// The kernel for tiles of up to this many rows has few enough registers for two blocks an SM.
+inline constexpr int kProducerThreads = 64;
+/// The least tile, which has a kernel of its own. A main loop reads no fewer rows of a stage.
 inline constexpr int kFewRows = 16;
-/// The barriers and what the epilogue reads, which come before the stages.
-inline constexpr int kHeaderBytes = 1536;
+/// The barriers, the lines' addresses and what the epilogue reads, which come before the stages.
+inline constexpr int kHeaderBytes = 4096;
 
-/// The consumer warps that an SM has registers for.
-INSTRIDE_PORTABLE constexpr int most_warps(int rows) { return rows <= kFewRows ? 20 : 8; }
+/// What an SM has registers for, in one block or two.
+INSTRIDE_PORTABLE constexpr int most_consumer_warps(int rows) { return rows <= kFewRows ? 16 : 8; }
+
+INSTRIDE_PORTABLE constexpr int most_threads(int rows) {
+  return 2 * kProducerThreads + 32 * most_consumer_warps(rows);
+}
 
 struct TileShape {
   int rows = 0;  ///< The most that a tile has.
@@ -66,12 +71,12 @@ struct Layout {
   bool packed = false;   ///< Of the scales.
   int thread_bytes = 0;  ///< Of data, for `kThreadK`.
   int stage_bytes = 0;
-  int block_elements = 1, block_bytes = 0;
   int block_stride = 0;  ///< In a stage, from one of a column's scales to the next.
 
-  /// A step's 16-bit elements of one line lie so that a quad's loads are adjacent.
-  static INSTRIDE_PORTABLE int a_place(int byte) {
-    return (byte & ~0xf0) | (byte & 0x30) << 2 | (byte & 0xc0) >> 2;
+  /// Where a byte of a step of 16-bit elements lies in its line. The chunks that two quads load
+  /// then meet no bank twice. cp.async is five times as slow if a chunk leaves its 128 bytes.
+  static INSTRIDE_PORTABLE int swizzled(int line, int byte) {
+    return byte ^ (line & 1) << 4 ^ (byte & 128) >> 2;
   }
 
   INSTRIDE_PORTABLE const std::uint8_t* data_line(int group, int column) const {
@@ -120,7 +125,7 @@ inline Source plain_source(const Matrix& lines, std::int64_t group_stride, int s
            2 * lines.column_stride(), 2 * lines.columns, 2 * step_k};
   s.element_shift = 1;
   choose_path(s, 16, 16, false);
-  s.pitch = s.step_bytes + 64;
+  s.pitch = s.step_bytes;
   return s;
 }
 
@@ -192,14 +197,13 @@ inline Layout layout_of(const Gemm& gemm, const TileShape& shape) {
   const int pitch = odd_pitch(step_bytes + 16 - start, 16);
   data.offset = data_offset;
   data.pitch = data.is_n_major() ? columns * data.line_bits / 8 : pitch;
-  layout.block_elements = format.block.elements;
-  layout.block_bytes = format.block.bytes;
   layout.thread_bytes = data.step_bytes * kThreadK / step_k;
   layout.stage_bytes =
       data_offset + max(columns * pitch, columns * step_bytes + 4 * shape.warps_k * kGapBytes);
   layout.scales_place = format.is_gguf            ? Scales::in_blocks
                         : format.scale_bytes == 1 ? Scales::in_stage
                                                   : Scales::in_global;
+  layout.stage_bytes = ceil_div(layout.stage_bytes, 128) * 128;
   if (layout.scales_place != Scales::in_stage) return layout;
 
   Source& scales = layout.scales = scale_source(b, grouped, step_k);

@@ -69,7 +69,11 @@ bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
   // Past this the persistent kernel's larger tiles make up for its start.
   constexpr int kMaxClocks = 50000;
   if (gemm.batch_invariant) return decline("its split-K follows M, and the call is deterministic");
-  return fastest(gemm.callers_shape(), device).clocks <= kMaxClocks ||
+  // Most GEMMs that win do so with no split-K, and then cost the host one estimate less.
+  Estimate unsplit;
+  improve(unsplit, gemm.callers_shape(), 1, device);
+  return unsplit.clocks <= kMaxClocks ||
+         fastest(gemm.callers_shape(), device).clocks <= kMaxClocks ||
          decline("the GEMM is too large for one short wave on ", device.sm_count, " SMs");
 }
 

@@ -42,7 +42,7 @@ inline constexpr EpilogueTraits kEpilogues[] = {
 /// A set of epilogues has a bit for each.
 inline constexpr unsigned kAllEpilogues = (1U << std::size(kEpilogues)) - 1;
 
-consteval unsigned epilogues_where(bool EpilogueTraits::*trait, bool value = true) {
+constexpr unsigned epilogues_where(bool EpilogueTraits::*trait, bool value = true) {
   unsigned set = 0;
   for (const EpilogueTraits& row : kEpilogues) {
     if (row.*trait == value) set |= 1U << static_cast<int>(row.kind);

@@ -74,7 +74,6 @@ constexpr Variant kSmallVariants[] = {
 };
 
 constexpr Variant kDecodeVariants[] = {
-    {"tile_8x32", 8, 32, 0},   {"tile_8x64", 8, 64, 0},   {"tile_8x128", 8, 128, 0},
     {"tile_16x32", 16, 32, 0}, {"tile_16x64", 16, 64, 0}, {"tile_16x128", 16, 128, 0},
     {"tile_32x32", 32, 32, 0}, {"tile_32x64", 32, 64, 0}, {"tile_32x128", 32, 128, 0},
     {"tile_64x32", 64, 32, 0}, {"tile_64x64", 64, 64, 0}, {"tile_64x128", 64, 128, 0},

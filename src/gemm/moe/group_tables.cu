@@ -32,7 +32,7 @@ INSTRIDE_DEVICE void find_prob_scale(const Tables& tables, int group) {
   if (threadIdx.x == 0) of_block = 0;
   begin_after_previous_kernel();
   __syncthreads();
-  const int begin = group == 0 ? 0 : groups.offsets.read_clamped(group - 1, 0, groups.rows);
+  const int begin = quant::offset_before(groups.offsets, group, groups.rows);
   const int end = groups.offsets.read_clamped(group, 0, groups.rows);
   float largest = 0;
 #pragma unroll 8
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads) tables_kernel(const __grid_constant_
     if (index < groups.count && blockIdx.x == 0) tables.ends[index] = rows.end;
     if (index <= groups.count && blockIdx.x == 0) tables.faulty[index] = group.faulty;
     if (index == groups.count) used_rows = rows.begin;
-#pragma unroll
+#pragma unroll 1
     for (int i = 0; i < Heights::kCount; ++i) {
       const int own = index < groups.count && gemm.tile_ends != nullptr
                           ? ceil_div(rows.size(), Heights::at(gemm.tiling, i))

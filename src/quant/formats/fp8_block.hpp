@@ -13,13 +13,18 @@ struct Fp8Block : BlockScaled<E4M3, Binary32, 128> {
 
   INSTRIDE_PORTABLE Fp8Block(float amax, float /*tensor_scale*/)
       : scale(amax <= FLT_MAX ? max_number(amax / E4M3::kLargest, FLT_MIN) : float_of(kNanBits)),
-        lift(scale < 0x1p-64F ? 0x1p64F : 1),
-        by_scale(scale * lift) {}
+        by_scale(scale * lift()) {}
 
-  INSTRIDE_PORTABLE float scaled(float x) const { return by_scale(x * lift); }
+  INSTRIDE_PORTABLE bool is_extreme(DType /*dtype*/) const { return scale < 0x1p-64F; }
+  /// Keeps the remainder of a division by a tiny scale from underflowing.
+  INSTRIDE_PORTABLE float lift() const { return is_extreme({}) ? 0x1p64F : 1; }
+
+  template <bool MayBeExtreme = true>
+  INSTRIDE_PORTABLE float scaled(float x) const {
+    return by_scale(MayBeExtreme ? x * lift() : x);
+  }
 
   Scale scale;
-  float lift;  ///< Keeps the remainder of a division by a tiny scale from underflowing.
   Divider by_scale;
 };
 

@@ -22,7 +22,14 @@ struct Microscaled : BlockScaled<Element, E8M0, 32> {
     return float_of(largest >> Element::kShift << Element::kShift);
   }
 
-  INSTRIDE_PORTABLE float scaled(float x) const { return x * reciprocal; }
+  INSTRIDE_PORTABLE bool is_extreme(DType dtype) const {
+    return scale >= E8M0::encode_up(limit(dtype) * (1 / Element::kLargest));
+  }
+
+  template <bool MayBeExtreme = true>
+  INSTRIDE_PORTABLE float scaled(float x) const {
+    return x * reciprocal;
+  }
   INSTRIDE_PORTABLE bool is_blank() const { return scale == 255; }
 
   E8M0::Stored scale;

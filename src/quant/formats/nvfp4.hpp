@@ -23,8 +23,13 @@ struct Nvfp4 : BlockScaled<E2M1, E4M3, 16> {
     by_scale = Divider::by_e4m3(scale);
   }
 
+  INSTRIDE_PORTABLE bool is_extreme(DType /*dtype*/) const { return false; }
+
   /// An overflow gives NaN, which saturates in E2M1.
-  INSTRIDE_PORTABLE float scaled(float x) const { return by_scale(x * tensor_scale); }
+  template <bool MayBeExtreme = true>
+  INSTRIDE_PORTABLE float scaled(float x) const {
+    return by_scale(x * tensor_scale);
+  }
   INSTRIDE_PORTABLE bool is_blank() const { return scale == 0 || scale == kNan; }
 
   Scale scale;

@@ -37,6 +37,7 @@ struct DefaultTraits {
 ///     Traits(amax, tensor_scale)   `amax` is NaN or infinite if any element is.
 ///     scale                        What is stored. It is NaN under such an `amax`.
 ///     scaled(x)                    What is cast to `Element` for x.
+///     is_extreme(dtype)            If not, `scaled<false>` will do, and no element passes `limit`.
 ///     is_blank()                   With 4 bits, which have no NaN: whether to store zeros.
 ///     limit(dtype)                 If it `kHasLimit`: the magnitude that x is first clamped to.
 ///     tensor_scale_for(amax)       If it `kHasTensorScale`: from the tensor's finite amax.

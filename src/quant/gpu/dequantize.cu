@@ -45,7 +45,8 @@ INSTRIDE_DEVICE void by_chunks(const Problem& p, const Tile& tile) {
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 4)
+    dequantize_kernel(const __grid_constant__ Problem p) {
   const Tile tile = p.tile(static_cast<int>(blockIdx.x));
   const Lines& values = p.values;
   if (p.grouped || values.along != 1 || p.data.along != 1 ||

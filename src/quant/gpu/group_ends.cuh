@@ -12,14 +12,21 @@ template <class Use>
 INSTRIDE_DEVICE void block_each_group(const Integers& offsets, int count, int length,
                                       device::BlockScan<device::Maximum>::Shared& shared, Use use) {
   device::BlockScan<device::Maximum> ends(shared), faults(shared);
-  bool any_bad = false;  // The same in every thread. Good offsets need no second scan.
+  bool any_bad = false;  // The same in every thread. Good offsets need no scan.
   for (int first = 0; first <= count; first += static_cast<int>(blockDim.x)) {
     const int index = first + static_cast<int>(threadIdx.x);
+    const int begin = index > count ? length : offset_before(offsets, index, length);
     const int end = index < count ? checked_offset(offsets, index, length) : length;
+    Group group{{begin, end}};
     any_bad = __syncthreads_or(any_bad || end < 0) != 0;
-    const bool faulty = any_bad && faults(end < 0 ? 1 : 0).through != 0;
-    const auto own = ends(faulty && index < count ? 0 : end);
-    use(index, Group{{own.before, own.through}, faulty});
+    if (any_bad) [[unlikely]] {
+      const auto bad = faults(end < 0 ? 1 : 0);
+      const int last_good = ends(bad.before != 0 ? 0 : begin).through;
+      if (bad.through != 0) {
+        group = {{index <= count ? last_good : length, index < count ? last_good : length}, true};
+      }
+    }
+    use(index, group);
   }
 }
 

@@ -19,7 +19,9 @@ __global__ void clear_maxima_kernel(unsigned* maxima) { maxima[threadIdx.x] = 0;
 
 /// Threads follow a line when there is just one, and otherwise cross the lines, as row-major scales
 /// of columns lie.
+template <bool FindsEnds>
 __global__ void __launch_bounds__(kThreads) clear_scales_kernel(const __grid_constant__ Problem p) {
+  if (FindsEnds && blockIdx.x == 0) block_fill_group_ends(p.groups, p.length);
   const std::int64_t thread = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const std::int64_t threads = std::int64_t{gridDim.x} * kThreads;
   if (p.scale_lines == 1) {
@@ -37,9 +39,10 @@ Status find_group_ends(const Problem& problem, const Launch& launch) {
   return launch_kernel<group_ends_kernel>({dim3(1), kThreads}, problem, launch);
 }
 
-Status clear_scales(const Problem& problem, const Launch& launch) {
-  const int blocks = launch.device.sm_count * 4;
-  return launch_kernel<clear_scales_kernel>({dim3(blocks), kThreads}, problem, launch);
+Status clear_scales(const Problem& problem, const Launch& launch, bool finds_ends) {
+  const Grid grid{dim3(launch.device.sm_count * 4), kThreads};
+  return finds_ends ? launch_kernel<clear_scales_kernel<true>>(grid, problem, launch)
+                    : launch_kernel<clear_scales_kernel<false>>(grid, problem, launch);
 }
 
 Status clear_maxima(unsigned* maxima, int count, const Launch& launch) {

@@ -50,14 +50,23 @@ INSTRIDE_DEVICE void quantize_tile(const Problem& p, const Tile& tile,
   // Scale and cast.
   typename Encoder::Scale scales[kVector];
   std::uint64_t quants[kVector];
+  const auto encode = [&]<bool MayBeExtreme>() INSTRIDE_INLINED {
 #pragma unroll
-  for (int line = 0; line < kVector; ++line) {
-    float x[kVector];
+    for (int line = 0; line < kVector; ++line) {
+      float x[kVector];
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) x[i] = values.template clamped_at<Encoder>(line, i);
-    const Encoder encoder = encoders[line];
-    scales[line] = encoder.scale;
-    quants[line] = encode_vector(encoder, x);
+      for (int i = 0; i < kVector; ++i) {
+        x[i] = MayBeExtreme ? values.template clamped_at<Encoder>(line, i) : values.at(line, i);
+      }
+      const Encoder encoder = encoders[line];
+      scales[line] = encoder.scale;
+      quants[line] = encode_vector<MayBeExtreme>(encoder, x);
+    }
+  };
+  if (encoders.any_extreme(RegisterTile<Element>::kType)) [[unlikely]] {
+    encode.template operator()<true>();
+  } else {
+    encode.template operator()<false>();
   }
 
   // Store.
@@ -155,10 +164,7 @@ Status quantize_together(std::span<const Problem* const> problems, unsigned* max
 
 Status quantize(const Problem& problem, const Launch& launch) {
   auto* amax = static_cast<unsigned*>(launch.workspace);
-  if (problem.grouped) {
-    INSTRIDE_TRY(find_group_ends(problem, launch));
-    INSTRIDE_TRY(clear_scales(problem, launch));
-  }
+  if (problem.grouped) INSTRIDE_TRY(clear_scales(problem, launch, /*finds_ends=*/true));
   if (has_tensor_scale(problem.format)) INSTRIDE_TRY(clear_maxima(amax, 1, launch));
   const Problem* const problems[] = {&problem};
   return quantize_together(problems, amax, false, launch);

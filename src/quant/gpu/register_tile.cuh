@@ -13,6 +13,9 @@ template <class Element>
 struct RegisterTile {
   using Chunk = device::Chunk<Element>;
   static constexpr int kWords = kVector * sizeof(Element) / 4;
+  static constexpr DType kType = Chunk::kWide           ? DType::float32
+                                 : kIsBFloat16<Element> ? DType::bfloat16
+                                                        : DType::float16;
 
   std::uint32_t vectors[kVector][kWords] = {};
 
@@ -168,6 +171,20 @@ class BlockEncoders {
 
   INSTRIDE_DEVICE Encoder operator[](int line) const {
     return kShared ? shared_[line].value : Encoder(maxima_[line], tensor_scale_);
+  }
+
+  INSTRIDE_DEVICE bool any_extreme(DType dtype) const {
+    bool any = false;
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      if constexpr (kShared) {
+        any |= shared_[i].value.is_extreme(dtype);
+      } else {
+        largest = at_least(largest, maxima_[i]);
+      }
+    }
+    return kShared ? any : Encoder(largest, tensor_scale_).is_extreme(dtype);
   }
 
  private:

@@ -136,7 +136,7 @@ def test_a_call_keeps_the_threads_context(gpu_engine, cuda, context):
     calls = every_family(gpu_engine)
     expected = {name: call().cpu() for name, call in calls.items()}
     torch.cuda.synchronize()
-    apart = cuda.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+    apart = 1  # CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, whose enum has had two names.
     own = {
         "none": lambda: cuda.CUcontext(0),
         "green": lambda: green_context(cuda, 16, 0),

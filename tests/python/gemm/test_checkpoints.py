@@ -57,16 +57,22 @@ def test_as_the_first_operand_and_with_blocks_across_k(any_layout_engine, kind):
     matmul(any_layout_engine, 24, 72, 200, None, f"{kind}-blocks_across").check()
 
 
-@pytest.mark.parametrize("b", ["fp8-line", "fp8-tensor", "fp8_block-squares-e8m0", "int4_awq"])
+@pytest.mark.parametrize("b", ["fp8-line", "fp8-tensor", "fp8_block-squares-e8m0"])
 def test_against_a_quantised_a(engine, b):
     matmul(engine, 70, 384, 160, "fp8_block", b).check()
+
+
+def test_a_quantised_a_against_integers_is_left_to_sm80(sm90):
+    call = matmul(sm90, 70, 384, 160, "fp8_block", "int4_awq")
+    assert "against int4_awq the engine needs a plain tensor" in str(call.explain(engine=None))
+    assert call.explain(engine=None).engine == "sm80"
 
 
 def test_a_tensor_scale_for_each_half_refuses_an_interleaved_weight(cpu):
     call = ScaledCall(cpu, "glu", [3, 4], 64, 32, w1="nvfp4-halves", interleave=16)
     with pytest.raises(ValueError, match=r"^w1.tensor_scale has one for each half.*interleave"):
         call.run()
-    call.check(interleave=32)
+    ScaledCall(cpu, "glu", [3, 4], 64, 32, w1="nvfp4-halves", interleave=32).check()
 
 
 @pytest.mark.filterwarnings("ignore::instride.LayoutWarning")

@@ -161,7 +161,7 @@ def test_opcheck(cpu, form):
     arguments = {"x": x, "w1": w1, "w2": w2, "b1": b1, "probs": probs}
     arguments |= {"expert_weights": cpu.randn(9, 2)}
     if form in ("matmul", "grouped_matmul"):
-        arguments = {"a": x, "b": w1[0], "w": w1, "bias": b1}
+        arguments = {"a": x, "b": w1[0], "w": w1, "bias": b1[0] if form == "matmul" else b1}
     elif form == "weight_gradient":
         form, arguments = "grouped_matmul", {"a": x.T, "w": cpu.randn(9, N)}
     elif form.endswith("backward"):

@@ -15,7 +15,7 @@ from support.kernels import running
 from support.precision import GGUF, WEIGHTS, ScaledCall, exact_if_possible, k_for, matmul
 
 DECODE = "gemm_decode"
-TILES = list(itertools.product([8, 16, 32, 64], [32, 64, 128]))
+TILES = list(itertools.product([16, 32, 64], [32, 64, 128]))
 tiles = pytest.mark.parametrize("tile", [f"tile_{m}x{n}" for m, n in TILES])
 
 
@@ -31,6 +31,23 @@ def test_each_format_in_whole_and_half_tiles(gpu_engine, dtype, kind, rows, colu
     options = {} if kind in STORED else exact_if_possible(kind)
     call = matmul(gpu_engine, m, k, n, None, kind, dtype=dtype, **options)
     with running(call, DECODE, f"tile_{rows}x{columns}"):
+        call.check()
+
+
+@pytest.mark.parametrize("kind", [*WEIGHTS, *STORED])
+def test_each_format_with_more_tiles_than_sms(gpu_engine, kind):
+    """Two blocks then share an SM, with the fewest warps along K."""
+    tiles = torch.cuda.get_device_properties().multi_processor_count + 1
+    options = {} if kind in STORED else exact_if_possible(kind)
+    call = matmul(gpu_engine, 32 * tiles // 2 + 40, 930, 160, None, kind, **options)
+    with running(call, DECODE, "tile_32x128"):
+        call.check()
+
+
+@pytest.mark.parametrize("kind", ["iq1_s", "iq2_xxs", "q2_k"])
+def test_one_row_where_the_weights_take_less_of_a_stage_than_the_rows(gpu_engine, kind):
+    call = matmul(gpu_engine, 1, 512, 256, None, kind)
+    with running(call, DECODE, "tile_16x32"):
         call.check()
 
 

@@ -10,7 +10,9 @@ from support.checkpoints import STORED
 from support.draws import SEEDS, UNSTRAINED, print_replay
 from support.gemm import FORMS
 from support.harness import Engine
-from support.precision import BACKWARD, EIGHT_BIT, GGUF, MADE, ScaledCall
+from support.precision import BACKWARD, EIGHT_BIT, GGUF, MADE, ScaledCall, format_of
+
+COMMON_GGUF = ["q8_0", "q4_0", "iq4_nl", "q4_k", "q5_k", "q6_k"]
 
 
 def draw_kind(rng, formats, anything, may_turn):
@@ -50,7 +52,9 @@ def draw_kinds(rng, form, anything, whole_blocks, is_round):
     if is_round and rng.random() < 0.5:
         return {name: draw_stored(rng, anything, may_halve=form == "matmul") for name in kinds}
     left = {"matmul": "a", "grouped_matmul": "a", "glu": "x", "mlp": "x", "glu_backward": "dout"}
-    if form in left and rng.random() < 0.5:
+    # Against the other GGUF types sm90 needs a plain tensor.
+    is_served = anything or all(format_of(kind) in (*MADE, *COMMON_GGUF) for kind in kinds.values())
+    if form in left and is_served and rng.random() < 0.5:
         same = [format for format in MADE if next(iter(kinds.values())).split("-")[0] == format]
         kinds[left[form]] = draw_kind(rng, rng.choice([same, MADE]) or MADE, anything, False)
     return kinds

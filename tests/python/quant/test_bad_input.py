@@ -117,7 +117,9 @@ class TestBuffers:
             refuses(call, (TypeError, ValueError), f"^{name} ", **{name: None})
             refuses(call, ValueError, f"^{name} has shape", **{name: x.new_zeros(2, 2, 2, 2)})
         call = making(engine, "fp8_block").inverse()
-        refuses(call, TypeError, "^scales has dtype uint8", scales=call.arguments["scales"].byte())
+        scales = call.arguments["scales"]
+        refuses(call, TypeError, "^scales has dtype int32", scales=scales.int())
+        refuses(call, TypeError, "^scales has dtype .*e4m3", scales=scales.to(torch.float8_e4m3fn))
         refuses(call, ValueError, "^tensor_scale ", tensor_scale=engine.floats(1))
 
     def test_packed_scales_with_gaps(self, engine):

@@ -132,7 +132,7 @@ def test_copies_and_pickles_keep_zeros_and_the_group_size(cpu):
 
 
 def test_a_pickle_with_neither_member_still_reads(cpu):
-    q, values = made(cpu, "fp8_block-float16-compact", 16, 300)
+    q, values = made(cpu, "nvfp4-per_matrix-compact", 16, 300)
     del q.zeros, q.group_size
     assert torch.equal(pickle.loads(pickle.dumps(q)).dequantize(), values)
 

@@ -59,11 +59,13 @@ def make_framework(exchange: object) -> _core.Framework:
 
 FRAMEWORK = make_framework(getattr(Tensor, "__dlpack_c_exchange_api__", None))
 
-# The slot of the option that follows `torch.use_deterministic_algorithms`.
+# The slot of the option that follows `torch.use_deterministic_algorithms`. A GEMM, which has a
+# precision, gives the same bits on every run without it.
 DETERMINISTIC = {
     operation: operation.options.index("deterministic")
     for operation in OPERATIONS.values()
     if "deterministic" in operation.options
+    and "precision" not in operation.options
     and (operation.is_backward or operation.name == "attention")
 }
 

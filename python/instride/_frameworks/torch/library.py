@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._adapter import Loaders
 from ..._operation import Flags, Operation, Values
 from ..._ops.rule import Rule
 from ..imports import when_imported
@@ -141,3 +142,4 @@ when_imported(
     "torch.utils.flop_counter",
     lambda: importlib.import_module(".flops", __package__),
 )
+Loaders.is_dynamo_compiling = torch.compiler.is_dynamo_compiling

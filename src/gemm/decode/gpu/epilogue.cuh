@@ -28,7 +28,7 @@ INSTRIDE_DEVICE void write_tile(const Params& p, const BlockTile& tile) {
   const bool activates = e.epilogue_kind == Epilogue::glu, gated = activates && e.glu.gated;
   const int width = p.columns.width / (gated ? 2 : 1), shift = floor_log2(width);
   const int own = threadIdx.x & (width - 1), column = tile.column * width + own;
-  if (column >= e.out.columns) return;
+  if (column >= e.out.columns || threadIdx.x >> shift == blockDim.x >> shift) return;
 
   const int gate = gated && !p.columns.spread ? e.glu.gate_column(own) : own;
   const int up = gate + (p.columns.spread ? width : e.glu.run.value());

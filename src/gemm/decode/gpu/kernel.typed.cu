@@ -1,6 +1,6 @@
 // `gemm_decode`: a few rows by weights in any format, on both GPU engines.
 //
-// A block has one tile. Four producer warps copy bytes with cp.async, and know no format. The
+// A block has one tile. Two producer warps copy bytes with cp.async, and know no format. The
 // consumer warps split the tile along N and K: each dequantises its 32 columns by 128 of K in
 // registers, as the wide operand of mma.sync. A stage has a full and an empty mbarrier. At the end
 // the warps' accumulators meet in shared memory, and are added in the order of K.
@@ -48,14 +48,17 @@ struct Share {
   int first_column, column_step;
   int run;
 
+  /// `Traits` only spares tests.
+  template <class Traits = quant::DefaultTraits>
   static INSTRIDE_DEVICE Share own(const Params& p) {
     const int thread = unhoisted(threadIdx.x) - kProducerThreads;
     const int warp = thread / 32, quad = thread / 4 % 8;
     // Either order of the columns gives the same sums. This one meets no bank twice.
     const bool adjacent =
-        p.layout.data.is_n_major() ||
-        (p.layout.thread_bytes == 16 && p.layout.scales_place != Scales::in_blocks);
-    const bool as_awq = p.layout.data.line_bits == 4;
+        !Traits::kIsGguf &&
+        (p.layout.data.is_n_major() ||
+         (p.layout.thread_bytes == 16 && p.layout.scales_place != Scales::in_blocks));
+    const bool as_awq = !Traits::kIsGguf && p.layout.data.line_bits == 4;
     const int first = as_awq ? quad / 2 * 8 + quad % 2 : adjacent ? 4 * quad : quad;
     return {(warp & (p.shape.warps_n - 1)) * kWarpColumns + first,
             as_awq     ? 2
@@ -67,39 +70,43 @@ struct Share {
   INSTRIDE_DEVICE int column(int i) const { return first_column + i * column_step; }
 };
 
-INSTRIDE_DEVICE Offsets own_offsets(const Params& p, const BlockTile& tile) {
+/// Each format's loop finds its own. Were they shared, one loop's spills would be every loop's.
+template <class Traits>
+INSTRIDE_DEVICE Offsets own_offsets(const Params& p) {
+  const BlockTile& tile = shared_storage<Header>().tile;
   const Layout& layout = p.layout;
   const Source &data = layout.data, &scales = layout.scales;
-  const Share share = Share::own(p);
-  const int block = share.run * kThreadK >> floor_log2(layout.block_elements);
-  const Scales place = layout.scales_place;
+  const Share share = Share::own<Traits>(p);
+  const int block = share.run * kThreadK / Traits::kBlockElements;
   Offsets offsets{.run = static_cast<unsigned>(share.run),
                   .group = tile.group,
                   .first_column = p.columns.existing(tile.column, share.first_column)};
-  if (data.is_n_major()) {
+  if (Traits::kScaleBytes > 0 && data.is_n_major()) {
     // AWQ's odd columns are the upper half of a word.
-    const int column = share.first_column, odd = data.line_bits == 4 ? column % 2 : 0;
+    const int column = share.first_column, odd = Traits::kPacksLines ? column % 2 : 0;
     offsets.data = data.offset + share.run * (layout.thread_bytes * data.pitch + kGapBytes) +
                    (column - odd) * data.line_bits / 8 + 2 * odd;
   } else {
     offsets.data = data.offset + share.first_column * data.pitch +
-                   (place == Scales::none        ? Layout::a_place(2 * kThreadK * share.run)
-                    : place == Scales::in_blocks ? block * layout.block_bytes
-                                                 : share.run * layout.thread_bytes);
+                   (Traits::kIsGguf ? block * Traits::kBlockBytes
+                    : Traits::kScaleBytes > 0
+                        ? share.run * layout.thread_bytes
+                        : Layout::swizzled(share.first_column, 2 * kThreadK * share.run));
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int column = p.columns.existing(tile.column, share.column(i));
-    unsigned offset = low_bits(layout.data_line(tile.group, column));
-    if (place == Scales::in_stage) {
-      offset = scales.offset + block * layout.block_stride +
-               share.column(i) * (scales.is_n_major() ? 1 : scales.pitch) +
-               skew_of(scales, low_bits(layout.scales_line(tile.group, column)), 0);
-    } else if (place == Scales::in_global) {
-      offset = (p.float_scales.squares ? column / quant::kTile : column) *
-               static_cast<int>(p.float_scales.scales.line);
+    if constexpr (Traits::kScaleBytes == 1) {
+      offsets.of_column[i] =
+          unhoisted(scales.offset + block * layout.block_stride +
+                    share.column(i) * (scales.is_n_major() ? 1 : scales.pitch) +
+                    skew_of(scales, low_bits(layout.scales_line(tile.group, column)), 0));
+    } else if constexpr (Traits::kScaleBytes == 4) {
+      offsets.of_column[i] = unhoisted((p.float_scales.squares ? column / quant::kTile : column) *
+                                       static_cast<int>(p.float_scales.scales.line));
+    } else {
+      offsets.of_column[i] = low_bits(layout.data_line(tile.group, column));
     }
-    offsets.of_column[i] = unhoisted(offset);
   }
   offsets.data = unhoisted(offsets.data);
   return offsets;
@@ -128,8 +135,7 @@ INSTRIDE_DEVICE void consume(float (&sums)[MostRows / 8][8], const Params& p, Ra
       // Multiply them by the same 8 of K in each row.
 #pragma unroll
       for (int n = 0; n < Rows / 8; ++n) {
-        const auto a = Chunk<T>::load(stage + a_offset + 8 * n * layout.a.pitch +
-                                      Layout::a_place(16 * eighth));
+        const auto a = Chunk<T>::load(stage + (a_offset ^ 16 * eighth) + 8 * n * layout.a.pitch);
 #pragma unroll
         for (int j = 0; j < 4; j += 2) {
 #pragma unroll
@@ -150,21 +156,22 @@ INSTRIDE_DEVICE void consume(float (&sums)[MostRows / 8][8], const Params& p, Ra
 /// A consumer's whole part. It leaves its accumulators over the stages.
 template <class T, int MostRows>
 INSTRIDE_DEVICE void multiply_share(const Params& p, const BlockTile& tile) {
-  const Offsets offsets = own_offsets(p, tile);
-  const unsigned a_offset =
-      unhoisted(lane_index() / 4 * p.layout.a.pitch + Layout::a_place(2 * kThreadK * offsets.run));
-  // A warp whose share of the last step lies past K leaves that step out.
-  const int first_k = __shfl_sync(kWholeWarp, offsets.run, 0) * kThreadK;
-  Range steps = tile.steps;
-  if ((steps.end - 1) * p.shape.step_k() + first_k >= p.k) --steps.end;
-
   float sums[MostRows / 8][8] = {};
   const auto consume_as = [&]<class Traits>() INSTRIDE_INLINED {
-    if (tile.rows <= MostRows / 2) {
-      consume<T, Traits, MostRows / 2, MostRows>(sums, p, steps, offsets, a_offset);
-    } else {
-      consume<T, Traits, MostRows, MostRows>(sums, p, steps, offsets, a_offset);
+    const Offsets offsets = own_offsets<Traits>(p);
+    const unsigned a_offset =
+        unhoisted(lane_index() / 4 * p.layout.a.pitch +
+                  Layout::swizzled(lane_index() / 4, 2 * kThreadK * offsets.run));
+    // A warp whose share of the last step lies past K leaves that step out.
+    const int first_k = __shfl_sync(kWholeWarp, offsets.run, 0) * kThreadK;
+    Range steps = tile.steps;
+    if ((steps.end - 1) * p.shape.step_k() + first_k >= p.k) --steps.end;
+    if constexpr (MostRows > kFewRows) {
+      if (tile.rows <= MostRows / 2) {
+        return consume<T, Traits, MostRows / 2, MostRows>(sums, p, steps, offsets, a_offset);
+      }
     }
+    consume<T, Traits, MostRows, MostRows>(sums, p, steps, offsets, a_offset);
   };
   if (p.layout.scales_place == Scales::none) {
     consume_as.template operator()<SixteenBit>();
@@ -186,17 +193,17 @@ INSTRIDE_DEVICE void multiply_share(const Params& p, const BlockTile& tile) {
 }
 
 template <class T, int MostRows>
-__global__ void __launch_bounds__(kProducerThreads + 32 * most_warps(MostRows))
+__global__ void __launch_bounds__(most_threads(MostRows))
     decode_kernel(const __grid_constant__ Params p) {
   const int consumer = static_cast<int>(threadIdx.x) - kProducerThreads;
   if (consumer == 0) {
     shared_storage<Header>().pipeline.initialize(p.shape.consumer_threads() / 32,
                                                  kProducerThreads + kProducerThreads / 32);
   }
-  __syncthreads();
   if (!p.weights_are_ready) wait_for_previous_kernel();
   const BlockTile tile = own_tile(p);
   if (consumer == 0) shared_storage<Header>().tile = tile;
+  __syncthreads();
 
   if (consumer < 0) {
     if (tile.rows > 0 && tile.steps.size() > 0) produce<MostRows>(p, tile);

@@ -54,13 +54,14 @@ struct Offsets {
   int group, first_column;  ///< Of b.
 };
 
-struct Header {
+struct alignas(16) Header {
   Pipeline<kMostStages> pipeline;
+  std::uintptr_t data_lines[kMostColumns], scale_lines[kMostColumns], rows[kMostRows];
   float bias[kMostColumns], factors[kMostColumns];
   float probs[kMostRows];
   BlockTile tile;
 };
-static_assert(sizeof(Header) <= kHeaderBytes);
+static_assert(sizeof(Header) <= kHeaderBytes && kMostRows <= kProducerThreads);
 
 INSTRIDE_DEVICE unsigned char* first_stage() {
   return &shared_storage<unsigned char>() + kHeaderBytes;

@@ -141,26 +141,28 @@ class Int4Weights {
 };
 
 /// Stands in for the traits of a format.
-struct SixteenBit : quant::DefaultTraits {};
+struct SixteenBit : quant::DefaultTraits {
+  static constexpr int kBlockElements = 1, kBlockBytes = 2;
+};
 
 template <class T>
 class PlainWeights {
  public:
   INSTRIDE_DEVICE explicit PlainWeights(const Step<SixteenBit>& step)
-      : first_(step.stage + step.offsets.data), pitch_(step.layout.data.pitch) {}
+      : stage_(step.stage), offset_(step.offsets.data), pitch_(step.layout.data.pitch) {}
 
   INSTRIDE_DEVICE void dequantize(int eighth, std::uint32_t (&pairs)[4][4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto chunk = Chunk<T>::load(first_ + 8 * i * pitch_ + Layout::a_place(16 * eighth));
+      const auto chunk = Chunk<T>::load(stage_ + (offset_ ^ 16 * eighth) + 8 * i * pitch_);
 #pragma unroll
       for (int j = 0; j < 4; ++j) pairs[i][j] = chunk.words[j];
     }
   }
 
  private:
-  const unsigned char* const first_;
-  const int pitch_;
+  const unsigned char* const stage_;
+  const int offset_, pitch_;
 };
 
 /// Of a format whose blocks hold their own scales.

@@ -37,7 +37,7 @@ class Dequantizer {
     const ThreadTile thread_tile = own_tile(k);
     const Target target{panels[ThreadTile::panel_of(threadIdx.x)], unhoisted(threadIdx.x)};
     if (thread_tile.is_whole()) {
-      quant::with_format(source_.problem.format, [&]<class Traits>() {
+      quant::with_format(source_.problem.format, [&]<class Traits>() INSTRIDE_INLINED {
         if constexpr (Traits::kIsGguf) {
           dequantize_gguf<Traits>(thread_tile, target);
         } else if constexpr (!Traits::kIsInt4) {
@@ -45,11 +45,8 @@ class Dequantizer {
         }
       });
     } else {
-#pragma unroll 1
-      for (int i = 0; i < thread_tile.rows() * kVector; ++i) {
-        reinterpret_cast<T*>(&target[i / kVector])[i % kVector] =
-            T{thread_tile.value(i / kVector, i % kVector)};
-      }
+      by_elements(source_, segment_, side_.operand, side_.tile,
+                  {side_.first_line, side_.second_line, side_.line_end, side_.k_end}, k, target);
     }
 #pragma unroll 1
     for (int row = thread_tile.rows(); row < kVector; ++row) target[row] = {};
@@ -73,6 +70,19 @@ class Dequantizer {
       return *reinterpret_cast<Chunk<T>*>(panel.bytes + offset);
     }
   };
+
+  /// Not inlined, since it has every format and four callers. It refers to none of their registers.
+  static __device__ __noinline__ void by_elements(const DequantSource& source,
+                                                  quant::Segment segment, const Operand& operand,
+                                                  Tile tile, int4 bounds, int k, Target target) {
+    const OperandTile side{operand, tile, bounds.x, bounds.y, bounds.z, bounds.w};
+    const ThreadTile thread_tile(source, segment, side, k, target.thread);
+#pragma unroll 1
+    for (int i = 0; i < thread_tile.rows() * kVector; ++i) {
+      reinterpret_cast<T*>(&target[i / kVector])[i % kVector] =
+          T{thread_tile.value(i / kVector, i % kVector)};
+    }
+  }
 
   INSTRIDE_DEVICE ThreadTile own_tile(int k) const {
     return {source_, segment_, side_, k, unhoisted(threadIdx.x)};

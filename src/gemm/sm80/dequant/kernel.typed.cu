@@ -8,7 +8,7 @@ namespace instride::gemm::sm80 {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     gemm_dequant_kernel(const __grid_constant__ DequantWork work) {
-  multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&acc)[4]) {
+  multiply_tile<T>(work, [&](const Tile& tile, Accumulator<64>(&acc)[4]) INSTRIDE_INLINED {
     Dequantizer<T> a(work.a_quant, a_tile_of(work, tile)), b(work.b_quant, b_tile_of(work, tile));
     main_loop<T>(acc, work, tile, max(tile.first_k, 0), a, b);
     return b.scaled(a.scaled(work.epilogue.alpha));

@@ -30,8 +30,7 @@ struct ForwardStorage {
   SharedTile<T, D - kHeldColumns, kHeads> q_rest;  ///< Transposed, since that needs no padding.
   /// The rescale of each head's O. Those that come with a Q finish the item before.
   float factors[kStages][kHeads];
-  /// A bit for each slot. One that is bad, or in a row of a bad length, is not valid. A warp
-  /// whose slots are all valid leaves its byte of `bad` stale.
+  /// A bit for each slot. One that is bad, or in a row of a bad length, is not valid.
   alignas(8) std::uint8_t valid[kStages][kProducerWarps], bad[kStages][kProducerWarps];
   int is_last[kStages];
   Barrier full[kStages], p_ready[kStages], empty[kStages];
@@ -73,20 +72,18 @@ class Producer {
     if (is_q) length_ = p.slots.checked_length(row);
     const int index = is_q ? head() : key_.get(p.slots);
     const bool is_last = !is_q && next_slot_ >= length_;
-    const PendingKey key = key_;
+    // Eight lanes have the warp's slots, and the next eight have them again. One vote serves both.
+    const bool vote = lane_index() < kWarpRows ? index >= 0 : length_ < 0 || key_.is_bad(p.slots);
+    const unsigned votes = __ballot_sync(kWholeWarp, vote);
     // Loads return in order, so this one must not queue behind the copies.
     key_.fetch(p.slots, row, own_slot(next_slot_, warp_), max(length_, 0));
     warp_gather<D>(shared_.stages[stage], warp_, is_q ? p.q.at<const T>(row) : p.kv.at<const T>(0),
                    is_q ? p.q.stride[1] : p.kv.stride[0], index);
     shared_.full[stage].arrive_after_copies();
     // Publish the tile's mask.
-    const unsigned valid = __ballot_sync(kWholeWarp, index >= 0);
-    if (valid != ~0U) {
-      const unsigned bad = __ballot_sync(kWholeWarp, length_ < 0 || key.is_bad(p.slots));
-      if (lane_index() == 0) shared_.bad[stage][warp_] = static_cast<std::uint8_t>(bad);
-    }
     if (lane_index() == 0) {
-      shared_.valid[stage][warp_] = static_cast<std::uint8_t>(valid);
+      shared_.valid[stage][warp_] = static_cast<std::uint8_t>(votes);
+      shared_.bad[stage][warp_] = static_cast<std::uint8_t>(votes >> kWarpRows);
       if (warp_ == 0) shared_.is_last[stage] = is_last;
       shared_.full[stage].arrive();
     }
