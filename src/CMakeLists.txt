@@ -17,6 +17,9 @@ target_include_directories(instride
          "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 find_package(Threads REQUIRED)
 target_link_libraries(instride PRIVATE Threads::Threads)
+# Otherwise GCC will not vectorise a decoder that chooses between floats. No value changes.
+set_source_files_properties(gemm/cpu/baseline.cpp gemm/cpu/avx2.cpp gemm/cpu/avx512.cpp
+                            PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 set(INSTRIDE_WITH_CUDA OFF)
 set(INSTRIDE_WITH_SM90 OFF)

@@ -33,9 +33,10 @@ INSTRIDE_PORTABLE std::uint32_t byte_perm(std::uint32_t a, std::uint32_t b, std:
 #ifdef __CUDA_ARCH__
   return __byte_perm(a, b, picks);
 #else
-  const std::uint64_t both = std::uint64_t{b} << 32 | a;
   std::uint32_t result = 0;
-  for (int i = 0; i < 4; ++i) result |= (both >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  for (int i = 0; i < 4; ++i, picks >>= 4) {
+    result |= (((picks & 4) != 0 ? b : a) >> picks % 4 * 8 & 0xff) << 8 * i;
+  }
   return result;
 #endif
 }

@@ -49,6 +49,7 @@ ROWS: dict[str, dict[str, _Formats]] = {
     "cpu": {
         "P1": {"both": ("fp8_block", "mxfp8"), "weights": ("mxfp4", "q4_k")},
         "P3": _TRAINING,
+        "P4": {"weights": ("mxfp4", "fp8_block", "int4", "q8_0", "q4_k")},
     },
 }
 

@@ -101,6 +101,27 @@ class Loader {
     }
   }
 
+  /// Each round interleaves the first half of the vectors with the second. That rotates the bits of
+  /// an element's index by one, until those of the vector and of the lane have changed places.
+  template <std::size_t... kLane>
+  INSTRIDE_SIMD static void transpose(Vector* square, std::index_sequence<kLane...> /*lanes*/) {
+    constexpr int kHalf = kLanes / 2;
+    constexpr int kRounds = std::countr_zero(unsigned{kLanes});
+#pragma GCC unroll 4
+    for (int round = 0; round < kRounds; ++round) {
+      Vector mixed[kLanes];
+#pragma GCC unroll 8
+      for (int i = 0; i < kHalf; ++i) {
+        const Vector a = square[i], b = square[i + kHalf];
+        mixed[2 * i] = __builtin_shufflevector(a, b, (kLane / 2 + kLane % 2 * kLanes)...);
+        mixed[2 * i + 1] =
+            __builtin_shufflevector(a, b, (kHalf + kLane / 2 + kLane % 2 * kLanes)...);
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+    }
+  }
+
  private:
   INSTRIDE_SIMD static Vector widen(const T* from) {
     if constexpr (std::is_same_v<T, float>) {
@@ -163,27 +184,6 @@ class Loader {
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) *to.at(row + i, vector) = square[i];
       }
-    }
-  }
-
-  /// Each round interleaves the first half of the vectors with the second. That rotates the bits of
-  /// an element's index by one, until those of the vector and of the lane have changed places.
-  template <std::size_t... kLane>
-  INSTRIDE_SIMD static void transpose(Vector* square, std::index_sequence<kLane...> /*lanes*/) {
-    constexpr int kHalf = kLanes / 2;
-    constexpr int kRounds = std::countr_zero(unsigned{kLanes});
-#pragma GCC unroll 4
-    for (int round = 0; round < kRounds; ++round) {
-      Vector mixed[kLanes];
-#pragma GCC unroll 8
-      for (int i = 0; i < kHalf; ++i) {
-        const Vector a = square[i], b = square[i + kHalf];
-        mixed[2 * i] = __builtin_shufflevector(a, b, (kLane / 2 + kLane % 2 * kLanes)...);
-        mixed[2 * i + 1] =
-            __builtin_shufflevector(a, b, (kHalf + kLane / 2 + kLane % 2 * kLanes)...);
-      }
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
     }
   }
 };

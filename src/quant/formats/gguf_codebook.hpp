@@ -39,7 +39,8 @@ INSTRIDE_PORTABLE std::uint32_t with_parity(std::uint32_t signs) {
 #ifdef __CUDA_ARCH__
   return (signs & 0x7f) + 128 * __popc(signs & 0x7f);
 #else
-  return (signs & 0x7f) + 128 * __builtin_parity(signs & 0x7f);
+  // Unlike a count of bits, this can be vectorised. Bit n of the constant is the parity of n.
+  return (signs & 0x7f) + 128 * (0x6996 >> ((signs & 0xf) ^ (signs >> 4 & 7)) & 1);
 #endif
 }
 

@@ -1,9 +1,6 @@
 """What only the `cpu` engine has: threads, instruction sets and conversions in software."""
 
 import os
-import pickle
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +11,7 @@ from torch.utils._pytree import tree_map
 import instride
 from support.gemm import Call
 from support.harness import Engine
+from support.processes import in_new_process
 from support.reference import check_attention, check_gradients
 
 # The thread count and the instruction set are fixed for a process, so each needs its own.
@@ -84,17 +82,6 @@ def call():
     }
     dout, dlse = normal(700, 6, 41), normal(6, 700)
     return dout, dlse, normal(700, 6, 72), normal(700, 2, 72), normal(700, 2, 41), options
-
-
-def in_new_process(script, call, **environment):
-    run = subprocess.run(
-        [sys.executable, "-c", script],
-        input=pickle.dumps(call),
-        stdout=subprocess.PIPE,
-        env=os.environ | environment,
-        check=True,
-    )
-    return pickle.loads(run.stdout)
 
 
 @pytest.mark.parametrize("ceiling", ["baseline", "avx2", ""])
