@@ -85,7 +85,7 @@ class Operation:
 class Screen:
     """Finds out whether a call needs more than the extension. `scan` gives a sum of flags."""
 
-    # `is_tracking()`, and a tensor `is_tracked`.
+    # `is_tracking()`, and a tensor's `tracked_attribute`.
     TRACKED: int
     # An argument is of `holder_type`.
     HELD: int
@@ -103,7 +103,7 @@ class Screen:
         holder_type: type,
         is_unusual: Callable[[Any], bool],
         is_tracking: Callable[[], bool],
-        is_tracked: Callable[[Any], bool],
+        tracked_attribute: str,
         size_of: Callable[[Any], object],
     ) -> None: ...
     def scan(self, tensors: _Values, /) -> int: ...

@@ -91,6 +91,10 @@ struct QuantizedOperand {
 
 /// Quantised copies of one of a GEMM's results, whose matrix is their problems' `values`.
 struct Copies {
+  /// Were it defaulted, GCC would clear every empty optional of a program: 2% of a small call,
+  /// twice.
+  Copies() {}
+
   std::optional<quant::Problem> rows;     ///< With `lines_in_groups`.
   std::optional<quant::Problem> columns;  ///< `grouped`.
   /// Nothing else reads the matrix, so an engine that can do without it need not write it.

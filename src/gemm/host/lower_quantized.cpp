@@ -60,7 +60,11 @@ Copies lower_copies(const QuantizedCopies& copies, const Matrix& values, Program
     p.lines_in_groups = !p.grouped;
     return p;
   };
-  return {.rows = lowered(copies.rows), .columns = lowered(copies.columns), .complete = true};
+  Copies made;
+  made.rows = lowered(copies.rows);
+  made.columns = lowered(copies.columns);
+  made.complete = true;
+  return made;
 }
 
 Problem CopyMaker::dense(const Matrix& values) const {

@@ -39,7 +39,6 @@ IMMUTABLE = False
 
 _AUTOCAST = {rule.operation for rule in RULES.values() if rule.operands}
 
-_requires_grad: Any = Tensor.requires_grad
 _scan = Screen(
     WATCH_PROBES,
     WATCH_FLAGS,
@@ -48,7 +47,7 @@ _scan = Screen(
     holder_type=Quantized,
     is_unusual=Tensor.is_neg,
     is_tracking=is_grad_enabled,
-    is_tracked=_requires_grad.__get__,
+    tracked_attribute="requires_grad",
     size_of=Tensor.numel,
 ).scan
 _TRACKED, _HELD, _UNUSUAL = Screen.TRACKED, Screen.HELD, Screen.UNUSUAL
