@@ -60,3 +60,8 @@ def _load_operators() -> None:
         # A release that the adapter cannot serve must still import. A call then gets this error.
         with contextlib.suppress(ImportError):
             importlib.import_module(".torch.library", __package__)
+            from torch.nn.attention import register_flash_attention_impl
+
+            from .torch.flash import Activation
+
+            register_flash_attention_impl("instride", register_fn=Activation)

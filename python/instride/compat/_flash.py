@@ -107,17 +107,24 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` for sequences end to end: q (Tq, H, D), k and v (Tk, Hk, D), lse (H, Tq).
 
     With `block_table`, k and v are (pages, page size, Hk, D) and there is no gradient. The
-    `max_seqlen` hints are not read.
+    `max_seqlen` hints are not read. `seqused_q` and `seqused_k` count each sequence's used rows.
+    With the latter and `block_table`, `cu_seqlens_k` may be None.
     """
     check_shape("q", q, "Tq", "H", "D")
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= _offsets(q, cu_seqlens_q, cu_seqlens_k)
+    has_lengths = block_table is not None and seqused_k is not None
+    options |= _offsets(q, cu_seqlens_q, cu_seqlens_q if has_lengths else cu_seqlens_k)
+    options |= {"seqlens_q": seqused_q, "seqlens_k": seqused_k, "page_table": block_table}
     if block_table is not None:
-        options |= {"page_table": block_table, "seqlens_k": options.pop("cu_seqlens_k").diff()}
+        offsets_k = options.pop("cu_seqlens_k")
+        options["seqlens_k"] = seqused_k if has_lengths else offsets_k.diff()
     return _run(attention, (q, k, v), dropout_p, deterministic, return_attn_probs, options)
 
 

@@ -11,14 +11,14 @@ import instride
 from .._frameworks.torch.private import base_of
 from .._torch_arguments import autocast_dtype, beside
 from .._torch_offsets import spoiled_rows
+from ._describe import reverse_causality
 from ._layer import attends_within_text, knows_if_causal
+from ._log import say_once
 from ._mask import Mask, same_document
-from ._mask_function import reverse_causality
 from ._mask_tensor import resolved
 
 # Arguments that change the result, and that `attention` has no counterpart of.
 _UNSERVED = {
-    "indices": "a selection of keys for each query",
     "block_indices": "a selection of key blocks for each query",
     "sinks": "a sink for each token",
     "block_table": "the paged KV cache of continuous batching",
@@ -75,6 +75,14 @@ def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return torch.where(b, a, -math.inf) if b.dtype == torch.bool else a + b
 
 
+def _selected(indices: Tensor, keys: int) -> Tensor:
+    """The boolean bias that keeps each query's chosen keys. An index that names none is idle."""
+    places = indices.long().where((indices >= 0) & (indices < keys), keys)
+    kept = places.new_zeros((*places.shape[:-1], keys + 1), dtype=torch.bool)
+    kept = kept.scatter_(-1, places, True)[..., :keys]
+    return kept if kept.dim() == 4 else kept[:, None]
+
+
 def _window(causal: bool, size: int | tuple[int, int] | None) -> tuple[int | None, int | None]:
     """As transformers' flash attention reads `sliding_window`."""
     sides = (-1, -1) if size is None else (size - 1, size - 1) if isinstance(size, int) else size
@@ -106,6 +114,7 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
@@ -130,6 +139,8 @@ def attention_forward(
     if cu_seq_lens_q is not None and not attends_within_text(module, causal):
         cu_seq_lens_q = cu_seq_lens_k = None
     given, mask, bias = resolved(attention_mask), None, position_bias
+    if indices is not None:
+        bias = _both(bias, _selected(indices, keys))
     if isinstance(given, Mask):
         mask = _for_layer(given, module, stated)
         # Only the layer knows whether a mask of another pattern is causal.
@@ -178,6 +189,8 @@ def attention_forward(
                 cu_seqlens_q=mask.first_q, cu_seqlens_k=mask.first_k.add(mask.rows, alpha=pitch)
             )
 
+    if bias is not None:
+        say_once(f"{type(module).__name__} has a dense mask or bias, so it runs a slower kernel")
     out: Tensor = instride.attention(q, k, v, bias=beside(q, bias), **options)
     if bias is not None and cu_seq_lens_q is not None:  # The offsets have become a part of it.
         spoiled = spoiled_rows(batch * queries, cu_seq_lens_q, cu_seq_lens_k).view(batch, -1, 1, 1)

@@ -42,7 +42,8 @@ class Mask:
     def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
         self.shape, self.device = shape, device
         self.explicit: Tensor | None = None  # Any mask at all. If it is set, it is the whole mask.
-        self.dense: Tensor | None = None  # Its values, once the model may have changed them.
+        self._dense: Tensor | None = None
+        self.whole: Mask | None = None  # The mask whose last rows it is a view of.
 
         # Whether it is causal, if a layer's is_causal may overrule that. Else None.
         self.is_causal: bool | None = None
@@ -65,6 +66,19 @@ class Mask:
         self.first_q: Tensor | None = None
         self.first_k: Tensor | None = None
         self.rows: Tensor | None = None
+
+    @property
+    def dense(self) -> Tensor | None:
+        """Its values, once the model may have changed them."""
+        if self._dense is None and self.whole is not None and self.whole.dense is not None:
+            self._dense = self.whole.dense[:, :, -self.shape[2] :]
+        return self._dense
+
+    def materialize(self, dtype: torch.dtype) -> None:
+        if self.whole is None:
+            self._dense = self.additive(dtype)
+        else:
+            self.whole.materialize(dtype)
 
     def divided(self, position_ids: Any, layer: object) -> "Mask":
         """With the documents of position ids that only the layers get. This mask stays whole."""
@@ -135,7 +149,7 @@ class Mask:
     def to(self, device: torch.device) -> "Mask":
         moved = copy.copy(self)
         vars(moved).update(tree_map_only(Tensor, lambda x: x.to(device), vars(self)))
-        moved.device, moved.reversed, moved._divided = device, None, None
+        moved.device, moved.reversed, moved._divided, moved.whole = device, None, None, None
         return moved
 
 

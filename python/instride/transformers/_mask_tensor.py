@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import Unsupported
 from .._frameworks.torch.private import has_values, tree_map_only, version_of
+from ._describe import last_rows
 from ._mask import Mask
 
 # The functions and properties of a tensor that describe its memory, which torch.compile checks.
@@ -61,6 +62,8 @@ class MaskTensor(Tensor):
                 raise Unsupported("instride's mask stores no values; take those of mask.clone()")
             if is_lazy and name in ("contiguous", "detach"):
                 return mask
+            if is_lazy and name == "__getitem__" and (count := _rows_at_end(mask, args[1])):
+                return as_tensor(last_rows(mask.described, count), mask.dtype)
             if is_lazy and name == "to" and not kwargs.get("copy"):
                 like = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
                 if (like.dtype, like.device) == (mask.dtype, mask.device):
@@ -77,13 +80,23 @@ def _is_metadata(name: str) -> bool:
     return name in _METADATA or (name.startswith("is_") and name != "is_nonzero")
 
 
+def _rows_at_end(mask: MaskTensor, index: Any) -> int:
+    """n for `[:, :, -n:, :]` of a pattern, which Gemma 4's layers that share keys get. Else 0."""
+    described = mask.described
+    if torch.compiler.is_compiling() or not described.is_pattern or described.offsets is not None:
+        return 0
+    match index:
+        case tuple([slice() as a, slice() as b, slice(start=int(n)) as rows, slice() as c]):
+            if a == b == c == slice(None) and rows == slice(n, None) and n < 0:
+                return min(-n, described.shape[2])
+    return 0
+
+
 def _values(mask: MaskTensor, keeps: bool) -> Tensor:
-    if mask.described.dense is not None:
-        return mask.described.dense
-    dense = mask.described.additive(mask.dtype)
-    if keeps:
-        mask.described.dense = dense
-    return dense
+    described = mask.described
+    if keeps and described.dense is None:
+        described.materialize(mask.dtype)
+    return described.additive(mask.dtype) if described.dense is None else described.dense
 
 
 def as_tensor(described: Mask, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,8 @@
 """Finds out what a mask function keeps, by calling it on symbols in place of indices.
 
 transformers describes a mask as a function of (batch, head, query, key). The symbols implement only
-the operations of its causal, windowed and packed masks. This reads no tensor, and Dynamo traces it.
+the operations of its causal, windowed, packed and block masks. This reads no tensor, and Dynamo
+traces it.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,12 @@ def _tighter(a: int | None, b: int | None) -> int | None:
     return b if a is None else a if b is None else min(a, b)
 
 
+def _either(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    if a is not None and b is not None:
+        raise _OtherPattern
+    return b if a is None else a
+
+
 class Pattern:
     """Keeps a window around the diagonal, within the runs of equal values of `documents`."""
 
@@ -30,24 +37,53 @@ class Pattern:
         right: int | None = None,
         documents: Tensor | None = None,
         by_position: bool = False,
+        blocks: Tensor | None = None,
     ) -> None:
         self.left, self.right, self.documents = left, right, documents
         self.by_position = by_position  # The window counts position ids, not rows.
+        # Tokens of one id, unless it is negative, see each other too. Without any, it is a pattern.
+        self.blocks = blocks
 
     def to(self, device: None) -> "Pattern":
         return self
 
-    def __and__(self, other: "Pattern") -> "Pattern":
-        if not isinstance(other, Pattern) or not (
-            self.documents is None or other.documents is None
-        ):
+    def __and__(self, other: Any) -> Any:
+        if isinstance(other, _InBlocks) and other.table is self.documents:
+            return other
+        if not isinstance(other, Pattern):
             raise _OtherPattern
         return Pattern(
             _tighter(self.left, other.left),
             _tighter(self.right, other.right),
-            other.documents if self.documents is None else self.documents,
+            _either(self.documents, other.documents),
             self.by_position or other.by_position,
+            _either(self.blocks, other.blocks),
         )
+
+    def __or__(self, other: Any) -> "Pattern":
+        if not isinstance(other, _InBlocks):
+            raise _OtherPattern
+        blocks = _either(self.blocks, other.table)
+        return Pattern(self.left, self.right, self.documents, self.by_position, blocks)
+
+
+class _InBlocks:
+    """Keeps a key only for the queries whose entry of `table` is not negative."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.table = table
+
+    def to(self, device: None) -> "_InBlocks":
+        return self
+
+
+class _Nothing:
+    """The start of a union."""
+
+    device = None
+
+    def __or__(self, other: Any) -> Any:
+        return other
 
 
 class _Symbol:
@@ -72,8 +108,8 @@ class _Symbol:
     def new_ones(self, *args: Any, **options: Any) -> Pattern:
         return Pattern()
 
-    def new_zeros(self, *args: Any, **options: Any) -> Pattern:
-        raise _OtherPattern  # The start of a union.
+    def new_zeros(self, *args: Any, **options: Any) -> _Nothing:
+        return _Nothing()
 
     def __sub__(self, other: Any) -> "_Symbol":
         if isinstance(other, int):
@@ -95,11 +131,13 @@ class _Symbol:
         self._require("key", other, "query")
         return self._window(other.shift - 1, None)
 
-    def __ge__(self, other: Any) -> Pattern:
+    def __ge__(self, other: Any) -> Pattern | _InBlocks:
         if not isinstance(other, int) or other + self.shift > 0:
             raise _OtherPattern
         self._require("query", self, "query")
-        return self._window(None, None)
+        if self.table is not None and other != 0:
+            raise _OtherPattern
+        return self._window(None, None) if self.table is None else _InBlocks(self.table)
 
     def __eq__(self, other: Any) -> Pattern:  # type: ignore[override]
         self._require("query", other, "key")
@@ -125,7 +163,7 @@ def recognise(mask_function: Callable[..., Any]) -> Pattern | None:
     try:
         with _Lookups():
             found = mask_function(*(_Symbol(axis) for axis in ("batch", "head", "query", "key")))
-    except (_OtherPattern, TypeError, AttributeError):
+    except Exception:  # A model's own function may fail on a symbol in any way.
         return None
     # Position ids rise by one a row only within a document.
     if not isinstance(found, Pattern) or (found.by_position and found.documents is None):

@@ -99,12 +99,14 @@ OPTIONS = (
 )
 LENGTHS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
 
-# Those of flash-attn 2.8.4.
+# Those of flash-attn 2.8.4, and FlashAttention-3's used lengths.
 SIGNATURES = {
     "flash_attn_func": f"(q, k, v, {OPTIONS})",
     "flash_attn_qkvpacked_func": f"(qkv, {OPTIONS})",
     "flash_attn_kvpacked_func": f"(q, kv, {OPTIONS})",
-    "flash_attn_varlen_func": f"(q, k, v, {LENGTHS}, {OPTIONS}, block_table=None)",
+    "flash_attn_varlen_func": (
+        f"(q, k, v, {LENGTHS}, {OPTIONS}, block_table=None, *, seqused_q=None, seqused_k=None)"
+    ),
     "flash_attn_varlen_qkvpacked_func": f"(qkv, cu_seqlens, max_seqlen, {OPTIONS})",
     "flash_attn_varlen_kvpacked_func": f"(q, kv, {LENGTHS}, {OPTIONS})",
     "flash_attn_with_kvcache": (
@@ -138,4 +140,8 @@ def test_signature_is_pytorchs():
 
 def test_nothing_else_is_public():
     public = {name for name in vars(compat) if not name.startswith("_")}
-    assert public == set(compat.__all__) == {*SIGNATURES, "scaled_dot_product_attention"}
+    assert (
+        public
+        == set(compat.__all__)
+        == {*SIGNATURES, "scaled_dot_product_attention", "bert_padding"}
+    )

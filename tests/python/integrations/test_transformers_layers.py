@@ -252,6 +252,7 @@ def test_offsets_skip_the_unused_rows_of_a_static_cache():
 
 EDITS = {
     "slice": lambda mask: mask[:, :, :4, :4].zero_(),
+    "last rows": lambda mask: mask[:, :, -9:, :][..., :4].zero_(),
     "assignment": lambda mask: mask.__setitem__((..., slice(4)), 0),
     "method": lambda mask: mask.masked_fill_(torch.arange(9) < 4, 0),
     "operator": lambda mask: mask.__imul__(torch.arange(9) >= 4),
@@ -275,6 +276,20 @@ def test_an_edit_of_a_mask_reaches_the_layers(edit, mode):
         kept[:, :4] = True
         assert torch.equal((mask == 0)[1, 0], kept)
         torch.testing.assert_close(attend(None, *inputs, mask)[0], formula(*inputs, kept))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("count", [1, 4, 20])
+def test_the_last_rows_of_a_mask_are_a_view(side, count):
+    (q, k, v), tokens = operands(2, 9, 9), padding([6, 9], 9, side).bool()
+    q, kept = q[:, :, -count:], torch.ones(9, 9, dtype=torch.bool).tril() & tokens[:, None, None]
+    mask = make_mask(2, 9, 9, attention_mask=tokens)
+    view = mask[:, :, -count:, :]
+    for _ in range(2):
+        assert torch.equal(view == 0, kept[:, :, -count:])
+        torch.testing.assert_close(attend(None, q, k, v, view)[0], formula(q, k, v, view == 0))
+        mask[..., 4].zero_()
+        kept[..., 4] = True
 
 
 def test_an_edit_in_a_graph_reaches_the_layers():
@@ -363,7 +378,7 @@ def test_dropout():
     assert float(first.std()) == pytest.approx(1 / 8, abs=0.02)
 
 
-@pytest.mark.parametrize("name", ["indices", "block_indices", "sinks", "block_table", "head_mask"])
+@pytest.mark.parametrize("name", ["block_indices", "sinks", "block_table", "head_mask"])
 def test_what_is_not_served_raises(name):
     with pytest.raises(instride.Unsupported, match=name):
         attend(None, *operands(1, 4, 4), None, **{name: torch.zeros(1)})

@@ -11,6 +11,7 @@ import instride
 from integrations.test_transformers_support import (
     DEVICES,
     DTYPES,
+    WINDOWS,
     assert_as_accurate,
     causal_model,
     on_each_device,
@@ -381,16 +382,62 @@ def test_an_edited_mask_gives_eagers_logits():
     torch.testing.assert_close(*outputs)
 
 
-def test_deepseek_v4_extends_its_mask():
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_models_that_select_keys(family):
+    settings = {**TEXT, "q_lora_rank": 16, "kv_lora_rank": 16, "first_k_dense_replace": 9}
+    settings.update(qk_nope_head_dim=16, qk_rope_head_dim=8, v_head_dim=16, num_key_value_heads=4)
+    settings.update(index_n_heads=16, index_head_dim=16, index_topk=5)
+    mask = padding([14, 20], 20, "left")
+    ours, stock = (
+        small_model(family, name, **settings)(tokens("cpu", 2, 20), mask).last_hidden_state
+        for name in ("instride", "eager")
+    )
+    torch.testing.assert_close(ours[mask.bool()], stock[mask.bool()])
+
+
+@pytest.mark.parametrize("has_image", [False, True])
+def test_gemma_3_has_a_dense_mask_only_for_images(has_image, calls):
+    vision = {**SMALL, "image_size": 16, "patch_size": 4}
+    text = {**TEXT, "head_dim": 8, "sliding_window": 8, "layer_types": WINDOWS["layer_types"]}
+    settings = {"vision_config": vision, "text_config": text, "mm_tokens_per_image": 4}
+    types = torch.zeros(2, 20, dtype=torch.int64)
+    types[1, 3:7] = int(has_image)
+    ours, stock = (
+        small_model("gemma3", name, **settings)(tokens("cpu", 2, 20), token_type_ids=types)[0]
+        for name in ("instride", "eager")
+    )
+    torch.testing.assert_close(ours, stock)
+    assert [options["bias"] is not None for _, options in calls["attention"]] == [has_image] * 2
+
+
+def test_gemma_4_shares_keys_with_no_dense_mask(calls):
+    settings = {**TEXT, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8}
+    settings.update(layer_types=2 * WINDOWS["layer_types"], head_dim=8, global_head_dim=16)
+    settings.update(vocab_size_per_layer_input=128, hidden_size_per_layer_input=8)
+    options = {"attention_mask": padding([14, 20], 20, "left"), "max_new_tokens": 4}
+    options.update(do_sample=False, return_dict_in_generate=True, output_logits=True)
+    ours, stock = (
+        small_model("gemma4_text", name, transformers.AutoModelForCausalLM, **settings)
+        .generate(tokens("cpu", 2, 20), **options)
+        .logits
+        for name in ("instride", "eager")
+    )
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-4)
+    assert all(options["bias"] is None for _, options in calls["attention"])
+
+
+def test_deepseek_v4_extends_its_mask_and_fuses_its_gate(calls):
     settings = {**TEXT, "head_dim": 32, "q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2}
     settings.update(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
     settings.update(sliding_window=8, index_n_heads=2, index_head_dim=16, index_topk=3)
     settings["layer_types"] = ["compressed_sparse_attention", "sliding_attention"]
     ours, stock = (
-        small_model("deepseek_v4", name, **settings)(tokens("cpu", 2, 20)).last_hidden_state
+        small_model("deepseek_v4", name, swiglu_limit=0.05, **settings)
         for name in ("instride", "eager")
     )
-    torch.testing.assert_close(ours, stock)
+    ours.set_experts_implementation("instride")
+    torch.testing.assert_close(*(model(tokens("cpu", 2, 20))[0] for model in (ours, stock)))
+    assert [options["limit"] for _, options in calls["moe"]] == [0.05] * 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -42,7 +42,7 @@ def record_calls(monkeypatch):
 
         monkeypatch.setattr(instride, name, recorder)
 
-    for name in ("attention", "moe", "grouped_matmul"):
+    for name in ("attention", "moe", "grouped_matmul", "matmul"):
         record(name, getattr(instride, name))
     return recorded
 

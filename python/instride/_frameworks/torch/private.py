@@ -36,6 +36,9 @@ is_transformed = _are_functorch_transforms_active
 is_deterministic = _get_deterministic_algorithms
 is_any_autocast_enabled = _is_any_autocast_enabled
 assert_async = torch._assert_async
+get_sdpa_priority = torch._C._get_sdp_priority_order
+set_sdpa_priority = torch._C._set_sdp_priority_order
+FLASH_FORWARD, FLASH_BACKWARD = "_flash_attention_forward", "_flash_attention_backward"
 # A decorator, which unlike `torch.compiler.disable` imports the compiler only when it is called.
 never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = _disable_dynamo
 # A Function that records at one level of a transform, as an operator's autograd kernel must. It is
