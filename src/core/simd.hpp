@@ -27,6 +27,13 @@
 
 #define INSTRIDE_SIMD INSTRIDE_ISA_TARGET [[gnu::always_inline]] inline
 
+/// Before a loop whose iterations touch none of each other's memory.
+#ifdef __clang__
+#define INSTRIDE_INDEPENDENT_LANES _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INSTRIDE_INDEPENDENT_LANES _Pragma("GCC ivdep")
+#endif
+
 namespace instride::simd::INSTRIDE_ISA {
 
 inline constexpr int kVectorBytes = INSTRIDE_ISA_BYTES;

@@ -15,7 +15,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import Unsupported
@@ -24,8 +25,10 @@ from ._log import say_once
 from ._quantized import QuantizedLinear, QuantizedMatrix
 from ._stored import Stored, check_config, is_quantized
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision")
-_HUB_OPTIONS += ("subfolder", "token", "trust_remote_code")
+_HUB_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
+    *("token", "trust_remote_code"),
+)
 _ALL_EXPERTS = re.compile(r"(.*\.experts\.\w+_proj)(?:_(blocks|scales|scale_inv))?")
 _ONE_EXPERT = re.compile(r"experts\.(\d+)\.")
 
@@ -141,6 +144,7 @@ class _Config(QuantizationConfigMixin):
 
 @register_quantizer("instride")
 class _Quantizer(HfQuantizer):
+    quantization_config: _Config
     requires_calibration = True
     is_trainable = False
     is_compileable = True

@@ -22,7 +22,7 @@ def _reordered(words: Tensor, order: Tensor) -> Tensor:
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
     nibbles = words[:, order // 8] >> shifts[order % 8] & 15
     nibbles = torch.nn.functional.pad(nibbles, (0, -len(order) % 8))
-    return (nibbles.unflatten(1, (-1, 8)) << shifts).sum(2, dtype=torch.int32)
+    return (torch.unflatten(nibbles, 1, (-1, 8)) << shifts).sum(2, dtype=torch.int32)
 
 
 def _check_joinable(parts: list[list[Stored]]) -> None:

@@ -20,8 +20,10 @@ _NAMES = {
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names}
 # Activations stay in 16 bits, so their scales are not needed.
-UNREAD = ("weight_shape", "activation_scale", "input_scale", "input_global_scale")
-UNREAD += ("input_zero_point", "output_scale", "k_scale", "v_scale")
+_UNREAD = (
+    *("weight_shape", "activation_scale", "input_scale", "input_global_scale"),
+    *("input_zero_point", "output_scale", "k_scale", "v_scale"),
+)
 
 # Settings that no tensor's shape is sure to show, and the values that are served.
 _SETTINGS = {
@@ -81,9 +83,9 @@ class Stored:
     def __init__(
         self, tensors: Mapping[str, Tensor], lines: int, length: int, config: Mapping[str, Any]
     ) -> None:
-        if unknown := tensors.keys() - {*_ROLES, *UNREAD, "bias"}:
+        if unknown := tensors.keys() - {*_ROLES, *_UNREAD, "bias"}:
             raise Unsupported(f"its tensor {min(unknown)} belongs to no format that is served")
-        buffers = {_ROLES[name]: x for name, x in tensors.items() if name in _ROLES}
+        buffers: dict[str, Any] = {_ROLES[name]: x for name, x in tensors.items() if name in _ROLES}
         if "scales" not in buffers:
             raise ValueError("it has no scales")
         groups = buffers.pop("g_idx", None)

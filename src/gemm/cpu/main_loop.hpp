@@ -28,7 +28,7 @@ class MainLoop {
   /// Up to this many rows multiply quantised weights as those are made, two rows at a time.
   static constexpr int kFewRows = 4;
   /// The vectors that one of floats becomes.
-  static constexpr int kWidening = sizeof(Real) / sizeof(float);
+  static constexpr int kWidening = std::is_same_v<Real, double> ? 2 : 1;
   static constexpr int kStripWidth = kStripVectors * kWidening;
   static constexpr int kStep = kStepBytes / sizeof(Real);
   static constexpr int kPassK = 16 * kStep;
@@ -187,8 +187,8 @@ class MainLoop {
     }
   }
 
-  Operand a_, b_;
   std::optional<Weights> weights_;  // Reads b, if its blocks run along K.
+  Operand a_, b_;
   const Tile& tile_;
   Scratch& scratch_;
   Preactivations columns_;  // Of b.

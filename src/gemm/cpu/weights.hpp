@@ -61,9 +61,9 @@ class Weights {
  public:
   /// Past its end, each range repeats its last column to a multiple of `multiple`.
   Weights(const quant::Problem& problem, int matrix, Range first, Range second, int multiple)
-      : p_(problem),
+      : words_(problem, matrix),
+        p_(problem),
         segment_(problem.segment(matrix)),
-        words_(problem, matrix),
         unpack_(quant::with_format(problem.format,
                                    []<class Traits>() { return &Weights::unpack_as<Traits>; })) {
     for (const Range range : {first, second}) {
@@ -121,7 +121,7 @@ class Weights {
         kElements > 64 ? 0 : (k - words_.first()) / 64 * (64 / kElements * kBytes);
     const Strip<std::uint32_t>* words = words_.data() + first / 4;
     quant::Levels levels{};
-#pragma GCC ivdep
+    INSTRIDE_INDEPENDENT_LANES
 #pragma GCC unroll 1
     for (int lane = 0; lane < kStripColumns; ++lane) {
 #pragma GCC unroll 16
@@ -222,7 +222,7 @@ class Weights {
     const float low = more.at(segment_.matrix, 0), high = more.at(segment_.matrix, p_.lines - 1);
     const int *columns = columns_ + first_, second_half = more.second_half;
     const bool multiplies = more.multiplies;
-#pragma GCC ivdep
+    INSTRIDE_INDEPENDENT_LANES
     for (int lane = 0; lane < kStripColumns; ++lane) {
       const float own = columns[lane] < second_half ? low : high;
       scales[lane] = multiplies ? scales[lane] * own : scales[lane] / own;
@@ -249,19 +249,19 @@ class Weights {
     }
   }
 
+  Strip<std::uint32_t> scale_bits_;
+  Strip<std::uint32_t> to_sixteen_;  // In each byte, what takes an int4 zero point there.
+  Strip<float> float_scales_;
+  Unpacked out_{};
+  WordReader words_;
   const quant::Problem& p_;
   const quant::Segment segment_;
-  WordReader words_;
   void (Weights::*const unpack_)(int);
   int count_ = 0, first_ = 0;  // Of `columns_`: all, and before the strip.
   Range step_;
   int columns_[kTileColumns];
   std::int64_t scale_lines_[kTileColumns];
   int held_scales_ = -1;
-  Strip<std::uint32_t> scale_bits_;
-  Strip<std::uint32_t> to_sixteen_;  // In each byte, what takes an int4 zero point there.
-  Strip<float> float_scales_;
-  Unpacked out_{};
 };
 
 /// Calls `use(k, v, weights)` for each vector of a strip, and each k in turn.

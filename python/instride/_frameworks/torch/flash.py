@@ -106,14 +106,14 @@ class Activation:
     """Replaces the kernels, and puts the flash back end first, until `remove`."""
 
     def __init__(self, dispatch_key: str = "CUDA") -> None:
-        self._library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-        self._undo = contextlib.ExitStack()
+        library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        self._library, self._undo = library, contextlib.ExitStack()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(FLASH_FORWARD, _forward, dispatch_key)
-            self._library.impl(FLASH_BACKWARD, _backward, dispatch_key)
+            library.impl(FLASH_FORWARD, _forward, dispatch_key)
+            library.impl(FLASH_BACKWARD, _backward, dispatch_key)
         order = get_sdpa_priority()
-        set_sdpa_priority(sorted(order, key=lambda x: x != int(SDPBackend.FLASH_ATTENTION)))
+        set_sdpa_priority(sorted(order, key=lambda x: x != SDPBackend.FLASH_ATTENTION.value))
         self._undo.callback(set_sdpa_priority, order)
         if _KEEP_ORDER not in os.environ:
             os.environ[_KEEP_ORDER] = "1"
