@@ -11,6 +11,7 @@ namespace instride::gemm::cpu::INSTRIDE_ISA {
 enum class Packing : std::uint8_t {
   bytes,        ///< In order.
   even_odd,     ///< A word has the even ones of eight, and the next word the odd ones.
+  divided,      ///< As `even_odd`, and each weight is then divided, as `dequantize` does it.
   float_halves  ///< As bfloat16. A word has the even ones of four, and the next word the odd ones.
 };
 
@@ -19,7 +20,7 @@ struct Unpacked {
   static constexpr int kSpan = 16, kSpans = kUnpackedK / kSpan;
 
   Strip<std::uint32_t> words[kUnpackedK / 2];
-  Strip<float> scales[kSpans], minima[kSpans];
+  Strip<float> scales[kSpans], minima[kSpans], divisors;
   float zero;
   Packing packing;
 
@@ -165,7 +166,8 @@ class Weights {
         } else if constexpr (Traits::Element::kBits == 4) {
           first = look_up(quant::kDoubledE2M1, even);
           second = look_up(quant::kDoubledE2M1, odd);
-          out_.describe(Packing::even_odd, 64);
+          const bool divides = Traits::kHasTensorScale && !p_.tensor_scale.multiplies;
+          out_.describe(divides ? Packing::divided : Packing::even_odd, 64);
         } else if constexpr (std::is_same_v<typename Traits::Element, quant::Int8>) {
           out_.words[i].vector(v) = word ^ 0x80808080;
           out_.describe(Packing::bytes, 128);
@@ -178,7 +180,7 @@ class Weights {
     }
   }
 
-  /// Those that lie apart from the data. A tensor scale joins them, as does the halving of E2M1.
+  /// Those that lie apart from the data. E2M1's halving joins them, as does a tensor's multiplier.
   template <class Traits>
   INSTRIDE_SIMD void load_scales(int block, int span) {
     Strip<float>& scales = out_.scales[span];
@@ -217,7 +219,7 @@ class Weights {
     }
   }
 
-  INSTRIDE_ISA_TARGET void apply_tensor_scale(Strip<float>& scales) const {
+  INSTRIDE_ISA_TARGET void apply_tensor_scale(Strip<float>& scales) {
     const quant::TensorScale& more = p_.tensor_scale;
     const float low = more.at(segment_.matrix, 0), high = more.at(segment_.matrix, p_.lines - 1);
     const int *columns = columns_ + first_, second_half = more.second_half;
@@ -225,7 +227,8 @@ class Weights {
     INSTRIDE_INDEPENDENT_LANES
     for (int lane = 0; lane < kStripColumns; ++lane) {
       const float own = columns[lane] < second_half ? low : high;
-      scales[lane] = multiplies ? scales[lane] * own : scales[lane] / own;
+      scales[lane] *= multiplies ? own : 1;
+      out_.divisors[lane] = own;
     }
   }
 
@@ -285,7 +288,10 @@ INSTRIDE_SIMD void for_each_weight(const Unpacked& from, Use& use) {
           const Words word = from.words[k / 4 + (in_order ? i / 4 : i % 2)].vector(v);
           const float base = byte % 2 == 0 ? 0x1p23F : 0x1p15F;
           const Words sum = (word >> byte / 2 * 16 & 0xffU << byte % 2 * 8) | quant::bits_of(base);
-          use(k + i, v, (Floats(sum) - (base + from.zero)) * scale - from.minima[span].vector(v));
+          const Floats scaled = (Floats(sum) - (base + from.zero)) * scale;
+          use(k + i, v,
+              kPacking == Packing::divided ? scaled / from.divisors.vector(v)
+                                           : scaled - from.minima[span].vector(v));
         }
       }
     }
@@ -296,6 +302,7 @@ template <class Use>
 INSTRIDE_SIMD void for_each_weight(const Unpacked& from, Use& use) {
   if (from.packing == Packing::bytes) return for_each_weight<Packing::bytes>(from, use);
   if (from.packing == Packing::even_odd) return for_each_weight<Packing::even_odd>(from, use);
+  if (from.packing == Packing::divided) return for_each_weight<Packing::divided>(from, use);
   for_each_weight<Packing::float_halves>(from, use);
 }
 
