@@ -120,7 +120,7 @@ TEST_F(GemmKernels, FormatsAndLayoutsPickAmongThePersistentKernels) {
   engine = Engine::sm80;
   EXPECT_EQ(first_chosen({plain, plain, plain}), "gemm_16bit");
   EXPECT_EQ(first_chosen({fp8, plain, plain}), "gemm_dequant");
-  EXPECT_EQ(first_chosen({plain, transposed(gguf), plain}), "gemm_dequant");
+  EXPECT_EQ(first_chosen({plain, transposed(gguf), plain}), "gemm_decode");
   engine = Engine::cpu;
   EXPECT_EQ(chosen(MatmulTensors{fp8, plain, plain}), "gemm_cpu");
 }
@@ -136,9 +136,11 @@ TEST_F(GemmKernels, FewRowsByQuantizedWeightsTakeTheDecodeKernel) {
     EXPECT_EQ(of(1, 14336, 4096), "gemm_decode, tile_16x128");
     EXPECT_EQ(of(20, 4096, 4096), "gemm_decode, tile_32x32");
     EXPECT_EQ(of(1, 512, 16384), "gemm_decode, tile_16x32, split_k_reduce");
-    EXPECT_EQ(of(2048, 14336, 4096), "gemm_dequant");
-    EXPECT_NE(reason_of("gemm_decode").find("a weight meets 2048 rows"), std::string::npos);
   }
+  EXPECT_EQ(of(2048, 14336, 4096), "gemm_decode, tile_64x128");
+  engine = Engine::sm90;
+  EXPECT_EQ(of(2048, 14336, 4096), "gemm_dequant");
+  EXPECT_NE(reason_of("gemm_decode").find("a weight meets 2048 rows"), std::string::npos);
 }
 
 TEST_F(GemmKernels, TheDecodeKernelFitsTheGpuAndHasAStepForEverySplit) {

@@ -4,7 +4,6 @@
 #include <tuple>
 
 #include "gemm/decode/layout.hpp"
-#include "gemm/sm80/tiling.hpp"
 
 namespace instride::gemm::decode {
 namespace {
@@ -35,6 +34,18 @@ int least_columns(const Gemm& gemm) {
 int least_warps_k(const Gemm& gemm, int columns) {
   const int block = gemm.b_quant ? quant::info_of(gemm.b_quant->problem.format).block.elements : 1;
   return max(ceil_div(block, kWarpK), ceil_div(kMostRows, columns));
+}
+
+/// Up to where it is faster than wgmma, whose kernels read some formats faster than others and
+/// take longer to start.
+int most_rows(const Gemm& gemm) {
+  constexpr std::int64_t kLargeWeight = 1 << 25;
+  const quant::FormatInfo& format = quant::info_of(gemm.b_quant->problem.format);
+  const bool is_simple_gguf = format.is_gguf && !format.needs_codebooks;
+  if (gemm.grouping == Grouping::m) {
+    return is_simple_gguf ? 8 : format.block.bytes == format.block.elements ? 24 : 48;
+  }
+  return is_simple_gguf && std::int64_t{gemm.k} * gemm.columns > kLargeWeight ? 32 : kMostRows;
 }
 
 /// In the time that an SM takes to dequantise one weight.
@@ -74,16 +85,17 @@ bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
          decline("the scales of ", gemm.b_name, " lie too far apart");
 }
 
-bool wins(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
-  const int most = gemm.grouping == Grouping::m ? 32 : kMostRows;
-  if (!gemm.b_quant) return decline(gemm.b_name, " is not quantised");
+bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
+  if (!wins_on_sm80(gemm, device, decline)) return false;
+  const int most = most_rows(gemm);
   return gemm.batch_invariant || mean_rows(gemm) <= most ||
          decline("a weight meets ", mean_rows(gemm), " rows, and it is for up to ", most);
 }
 
-bool wins_on_sm80(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
-  return (gemm.b_quant && sm80::is_read_by_elements(gemm.b_quant->problem)) ||
-         wins(gemm, device, decline);
+/// That engine's other kernel passes the dequantised weights through shared memory, which is slower
+/// for any number of rows.
+bool wins_on_sm80(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+  return gemm.b_quant || decline(gemm.b_name, " is not quantised");
 }
 
 Tiling tiling(const Gemm& gemm, const DeviceFacts& device, int rows, int columns) {
