@@ -23,7 +23,7 @@ from .. import Unsupported
 from ._experts import experts_forward
 from ._log import say_once
 from ._quantized import QuantizedLinear, QuantizedMatrix
-from ._stored import Stored, check_config, is_quantized
+from ._stored import Stored, check_config, has_only_scales, is_quantized
 
 _HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
@@ -69,7 +69,7 @@ class _Part(NamedTuple):
 
 
 def _weights_in(files: list[str]) -> dict[str, dict[str, Tensor]]:
-    """The tensors of each quantised weight, by its name. They are views of the files."""
+    """The tensors of each layer, by its weight's name. They are views of the files."""
     weights: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for file in files:
         if not file.endswith(".safetensors"):
@@ -80,7 +80,7 @@ def _weights_in(files: list[str]) -> dict[str, dict[str, Tensor]]:
             else:
                 layer, _, name = key.rpartition(".")
                 weights[f"{layer}.weight"][name] = tensor
-    return {key: tensors for key, tensors in weights.items() if is_quantized(tensors)}
+    return weights
 
 
 def _parts_of(model: Any, files: list[str]) -> dict[str, list[_Part]]:
@@ -90,6 +90,11 @@ def _parts_of(model: Any, files: list[str]) -> dict[str, list[_Part]]:
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     parts = defaultdict(list)
     for key, tensors in _weights_in(files).items():
+        if has_only_scales(tensors) and not any(x.endswith(".scales") for x in parameters):
+            layer = key.removesuffix(".weight")
+            raise Unsupported(f"{layer} has scales, and no weight in a format that is served")
+        if not is_quantized(tensors):
+            continue
         prefix = model.base_model_prefix
         target, pattern = rename_source_key(key, renamings, converters, prefix, parameters)
         if target not in parameters and key in parameters:
@@ -172,6 +177,9 @@ class _Quantizer(HfQuantizer):
             if "blocks" not in parts[0].tensors:
                 raise Unsupported(f"{type(module).__name__} stores its weights transposed")
             shape = shape[0], shape[2], shape[1]
+        biases = [part.tensors["bias"] for part in parts if "bias" in part.tensors]
+        if getattr(module, "bias", None) is None and any(bias.any() for bias in biases):
+            raise ValueError("it has a bias, and the model has no place for one")
         stored = _read(parts, shape, self.quantization_config.stored)
         matrix: QuantizedMatrix
         if type(module) is torch.nn.Linear:

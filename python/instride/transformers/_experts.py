@@ -64,8 +64,10 @@ def _projection(module: Any, name: str, length: int) -> tuple[Any, Tensor | None
         return weight.operand(), bias
     if weight.element_size() == 1:  # transformers' own FP8 experts.
         check_config({"weight_block_size": module.block_size and list(module.block_size)})
-        tensors = {"weight": weight, "scale_inv": getattr(module, f"{name}_scale_inv").detach()}
-        return Stored(tensors, weight.shape[1], length, {}).matrix.mT, bias
+        scales, lines = getattr(module, f"{name}_scale_inv").detach(), weight.shape[1]
+        if module.block_size is None:  # Gate and up have a scale each.
+            scales = scales.flatten(1).repeat_interleave(lines // scales[0].numel(), 1)
+        return Stored({"weight": weight, "scale_inv": scales}, lines, length, {}).matrix.mT, bias
     return weight if module.is_transposed else weight.mT, bias
 
 

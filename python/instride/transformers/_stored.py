@@ -56,17 +56,19 @@ def check_config(config: Mapping[str, Any]) -> None:
     for name, value in _settings(config):
         if value and name in _SETTINGS and value not in _SETTINGS[name]:
             refuse(name, value, " and ".join(map(str, _SETTINGS[name])) or "none")
-        if name == "weights" and isinstance(value, Mapping) and value.get("num_bits") == 8:
-            if value.get("symmetric") is False:
-                refuse("symmetric", False, "8-bit weights with no zero point")
-            if value.get("group_size") not in (None, -1, 32, 128):
-                refuse("group_size", value["group_size"], "8-bit groups of 128, and MXFP8")
 
 
 def is_quantized(tensors: Mapping[str, Tensor]) -> bool:
     return any(
         name in _NAMES["data"] and (x.dtype == torch.int32 or x.element_size() == 1)
         for name, x in tensors.items()
+    )
+
+
+def has_only_scales(tensors: Mapping[str, Tensor]) -> bool:
+    """As an activation that AWQ has scaled, or a weight in a sparse format."""
+    return tensors.keys().isdisjoint(_NAMES["data"]) and bool(
+        {"scales", "weight_scale"} & {*tensors}
     )
 
 
@@ -103,7 +105,7 @@ class Stored:
             self._as_4_bit_floats(tensors)
         else:
             self._as_8_bits(lines, length)
-        if self.form["format"].startswith("int4"):
+        if self.form["format"].startswith(("int", "fp8")) and "axis" not in self.form:
             count = buffers["scales"].shape[-1]
             sizes = [x for name, x in _settings(config) if name == "group_size" and x and x > 0]
             sizes = [size for size in sizes if math.ceil(length / size) == count > 1]
@@ -134,7 +136,11 @@ class Stored:
         data, scales = self.buffers["data"], self.buffers["scales"]
         if data.dtype not in (torch.int8, torch.float8_e4m3fn):
             raise Unsupported(f"it is {data.dtype}; 8-bit weights must be int8 or float8_e4m3fn")
-        self.buffers.pop("zeros", None)  # Some tools store those of a symmetric weight, all 0.
+        # Some tools store the zero points of a symmetric weight.
+        if "zeros" in self.buffers and self.buffers.pop("zeros").float().any():
+            raise Unsupported(
+                "it has zero points, which are served only with packed 4-bit integers"
+            )
         stack, format = data.shape[:-2], "int8" if data.dtype == torch.int8 else "fp8"
         if scales.numel() == math.prod(stack) or scales.dim() < data.dim():
             # A scale for each line lets gate and up be joined.

@@ -106,6 +106,13 @@ def test_casts_and_copies_keep_a_weight(writer, tmp_path):
     assert torch.equal(ours.weight, plain.model.layers[0].mlp.gate_proj.weight)
 
 
+def test_generation_gives_the_twins_tokens(tmp_path):
+    path = write(tmp_path, small("gpt_oss"), gpt_oss_mxfp4, r"experts\.\w+_proj$")
+    models = load(path, dtype=torch.float32), twin(path, torch.float32)
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
+    assert torch.equal(*(model.generate(tokens("cpu"), **options) for model in models))
+
+
 def test_gradients_reach_the_embedding(tmp_path):
     path = write(tmp_path, small("qwen3_moe"), WRITERS["gptq"])
     models = load(path, dtype=torch.float32), twin(path, torch.float32)
@@ -132,27 +139,29 @@ def test_a_step_is_one_graph(device, tmp_path):
     assert torch.equal(logits, step())
 
 
-@pytest.mark.parametrize("limit", [None, 0.5])
-def test_transformers_own_fp8_experts(device, limit, tmp_path, calls):
+@pytest.mark.parametrize(("limit", "block"), [(None, (128, 128)), (0.5, (128, 128)), (None, None)])
+def test_transformers_own_fp8_experts(device, limit, block, calls):
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
     model = small("qwen3_moe", swiglu_limit=limit)
-    block = model.model.layers[0].mlp
-    plain = block.experts
-    replace_with_fp8_linear(model, ["self_attn", "lm_head"], transformers.FineGrainedFP8Config())
-    block.experts.to_empty(device=device).config._experts_implementation = "instride"
+    config = transformers.FineGrainedFP8Config(weight_block_size=block)
+    plain = model.model.layers[0].mlp.experts
+    replace_with_fp8_linear(model, ["self_attn", "lm_head"], config)
+    experts = model.model.layers[0].mlp.experts.to_empty(device="cpu")
     for name in "gate_up_proj", "down_proj":
-        for expert, weight in enumerate(getattr(plain, name).data):
-            tensors, values, _ = block_fp8(weight.float())
-            getattr(block.experts, name).data[expert] = tensors["weight"]
-            getattr(block.experts, f"{name}_scale_inv").data[expert] = tensors["weight_scale_inv"]
-            weight.copy_(values)
+        data, scales = (getattr(experts, name + suffix).data for suffix in ("", "_scale_inv"))
+        data.copy_(torch.randn(data.shape))
+        scales.uniform_(1 / 32, 1 / 8)
+        for axis in 1, 2:
+            scales = scales.repeat_interleave(data.shape[axis] // scales.shape[axis], axis)
+        getattr(plain, name).data = data.float() * scales
+    experts.to(device).config._experts_implementation = "instride"
     x, weights = torch.randn(5, 256).bfloat16(), torch.rand(5, 3).bfloat16()
-    ours = block.experts(*(t.to(device) for t in (x, torch.arange(3).expand(5, 3), weights)))
+    ours = experts(*(t.to(device) for t in (x, torch.arange(3).expand(5, 3), weights)))
 
     def formula(dtype):
         rows = x.to(dtype) @ plain.gate_up_proj.data.to(dtype).mT
-        rows = torch.stack([block.experts._apply_gate(c) for c in rows])
+        rows = torch.stack([experts._apply_gate(c) for c in rows])
         rows = rows @ plain.down_proj.data.to(dtype).mT
         return {"out": (rows * weights.T[..., None]).sum(0)}
 
@@ -169,6 +178,10 @@ def without(*names):
 
 def setting(**changes):
     return lambda _, config: config.update(changes)
+
+
+def ones(_):
+    return torch.ones(128, 1)
 
 
 def replacing(name, change):
@@ -189,10 +202,13 @@ def replacing(name, change):
         ("fp8", replacing("weight_scale_inv", torch.Tensor.half), instride.Unsupported, "alike"),
         ("fp8", replacing("weight", lambda x: x[:64]), ValueError, "64 outputs, but .* 128"),
         ("gptq", replacing("g_idx", lambda x: x.roll(1)), instride.Unsupported, "desc_act"),
+        ("W8A8", replacing("weight_zero_point", ones), instride.Unsupported, "zero points"),
+        ("awq", replacing("bias", ones), ValueError, "it has a bias"),
+        ("awq", replacing("act.scales", ones), instride.Unsupported, "act has scales"),
         ("gptq", replacing("g_idx", torch.zeros_like), instride.Unsupported, "groups of 64"),
         (
             "fp8",
-            replacing("pre_quant_scale", lambda _: torch.ones(256)),
+            replacing("pre_quant_scale", ones),
             instride.Unsupported,
             "pre_",
         ),

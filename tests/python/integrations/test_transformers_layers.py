@@ -1,6 +1,7 @@
 """The registered mask, attention and experts functions, called as a model calls them."""
 
 import copy
+import functools
 import math
 import random
 
@@ -451,6 +452,13 @@ def gpt_oss_experts(**changes):
     return module
 
 
+def with_gate_of(family, name, **settings):
+    models = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    module = experts_module("silu", _apply_gate=getattr(models, name)._apply_gate)
+    vars(module).update(settings)
+    return module
+
+
 def up_first(self, c):
     return c[:, :24] * c[:, 24:].sigmoid()
 
@@ -466,6 +474,16 @@ EXPERTS = {
     "ungated": ("moe", lambda: experts_module("relu2", has_gate=False, has_bias=True)),
     "gpt-oss": ("moe", gpt_oss_experts),
     "another limit": ("moe", lambda: gpt_oss_experts(limit=2.0)),
+    **{
+        family: ("moe", functools.partial(with_gate_of, family, name, **settings))
+        for family, name, settings in [
+            ("deepseek_v4", "DeepseekV4Experts", {"limit": 1.0}),
+            ("glm5_next", "Glm5NextTextExperts", {"swiglu_limit": 1.0}),
+            ("hy_v4", "HYV4Experts", {"swiglu_limit": 1.0}),
+            ("minimax_m3_vl", "MiniMaxM3VLExperts", {"swiglu_limit": 1.0, "swiglu_alpha": 1.702}),
+            ("openai_privacy_filter", "OpenAIPrivacyFilterExperts", {"limit": 1.0, "alpha": 1.702}),
+        ]
+    },
     "another alpha": ("grouped_matmul", lambda: gpt_oss_experts(alpha=1.0)),
     "exact gelu": ("grouped_matmul", lambda: experts_module("gelu", has_bias=True)),
     "ungated silu": ("grouped_matmul", lambda: experts_module("silu", has_gate=False)),
