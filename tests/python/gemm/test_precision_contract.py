@@ -9,6 +9,7 @@ import instride
 from support import observers
 from support.gemm import UNALIGNED
 from support.harness import NAN, Engine, engines
+from support.kernels import forcing
 from support.precision import EIGHT_BIT, GGUF, MADE, WEIGHTS, ScaledCall, matmul
 
 SIZES = [70, 0, 141, 9]
@@ -50,8 +51,11 @@ def test_a_call_is_only_kernels_and_never_waits(gpu_engine, name):
     call = busy_call(gpu_engine, name)
     observers.assert_device_allocator_sees_only_workspace(call)
     observers.assert_sync_debug_mode_finds_nothing(call)
-    kernels = observers.launched_kernels(call)
-    if gpu_engine.name == "sm80":  # Some GPUs have no more shared memory.
+    observers.launched_kernels(call)
+    # Some GPUs have no more shared memory. `gemm_decode` takes what the GPU at hand has.
+    if gpu_engine.name == "sm80":
+        with forcing("gemm_dequant"):
+            kernels = observers.launched_kernels(call)
         assert max(kernel.sharedMemBytes for kernel in kernels) <= 99 * 1024
 
 

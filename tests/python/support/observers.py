@@ -118,21 +118,6 @@ def launched_kernels(call):
     return [ask_driver(driver.cuGraphKernelNodeGetParams, node)[0] for node in nodes]
 
 
-def has_132_multiprocessors():
-    """As the H100 and H200 have, for which tests choose the shapes that reach a path."""
-    return torch.cuda.get_device_properties("cuda").multi_processor_count == 132
-
-
-def assert_path(call, *, runs=(), skips=()):
-    """Each word is, or is not, part of the name of a kernel that the call launches."""
-    if not has_132_multiprocessors():
-        return
-    driver = pytest.importorskip("cuda.bindings.driver")
-    names = [str(ask_driver(driver.cuFuncGetName, x.func)[0]) for x in launched_kernels(call)]
-    found = [word for word in (*runs, *skips) if any(word in name for name in names)]
-    assert found == list(runs), f"the shape needs changing: it no longer takes its path in {names}"
-
-
 def assert_launches_only_kernels_that_fit(call):
     """And waits for nothing. sm80's must fit the smallest shared memory of its cards."""
     kernels = launched_kernels(call)
