@@ -1,5 +1,6 @@
-"""Checks and casts of PyTorch tensors that `compat`, `distributed` and `transformers` share."""
+"""Checks and conversions of PyTorch tensors that the integrations share."""
 
+import math
 from typing import Any
 
 import torch
@@ -37,3 +38,8 @@ def beside(operand: Tensor, x: Any) -> Any:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         return x
     return x if x.dtype == (autocast_dtype(operand) or operand.dtype) else x.float()
+
+
+def flash_lse(lse: Tensor) -> Tensor:
+    """FlashAttention marks a row that sees no key with +inf."""
+    return lse.masked_fill(lse == -math.inf, math.inf)

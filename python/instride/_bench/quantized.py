@@ -128,7 +128,7 @@ def _quantized(x: Inputs, format: str, mode: str) -> Inputs:
 
 def _weight(w: Tensor, format: str) -> Quantized:
     """GGUF's is random, as it cannot be made from `w`."""
-    if format in (*checkpoints.INT4, *checkpoints.EIGHT_BIT):
+    if format in _STORED:
         return _as_stored(w, format)
     if format not in gguf.BLOCKS:
         return quantize(w.mT, format, axis=(-2, -1) if format == "fp8_block" else -1).mT

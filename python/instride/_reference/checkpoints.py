@@ -8,7 +8,7 @@ from torch import Tensor
 INT4 = "int4", "int4_gptq", "int4_awq"
 EIGHT_BIT = "int8", "fp8"
 
-_IN_ORDER, _AS_AWQ = (0, 1, 2, 3, 4, 5, 6, 7), (0, 2, 4, 6, 1, 3, 5, 7)
+IN_ORDER, AS_AWQ = (0, 1, 2, 3, 4, 5, 6, 7), (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 class Weight(NamedTuple):
@@ -16,7 +16,7 @@ class Weight(NamedTuple):
     values: Tensor  # In float32.
 
 
-def _to_words(nibbles: Tensor, axis: int, order: tuple[int, ...]) -> Tensor:
+def to_words(nibbles: Tensor, axis: int, order: tuple[int, ...]) -> Tensor:
     """Eight along `axis` to a word. Nibble i has the one that is `order[i]` among them."""
     last = nibbles.movedim(axis, -1).int()
     padded = torch.nn.functional.pad(last, (0, -last.shape[-1] % 8), value=15)
@@ -67,11 +67,11 @@ def encode(
         stored.random_(16, generator=generator)
     zero = _spread(stored, w, lines, group) + (format == "int4_gptq")
     quants = (scaled.round() + zero).clamp(0, 15)
-    order = _AS_AWQ if format == "int4_awq" else _IN_ORDER
+    order = AS_AWQ if format == "int4_awq" else IN_ORDER
     buffers = {
-        "data": _to_words(quants, -2 if format == "int4_awq" else -1, order),
+        "data": to_words(quants, -2 if format == "int4_awq" else -1, order),
         "scales": scales,
     }
     if not symmetric:
-        buffers["zeros"] = _to_words(stored, -2, order)
+        buffers["zeros"] = to_words(stored, -2, order)
     return Weight(buffers, (quants - zero) * scale)

@@ -86,8 +86,3 @@ def score_options(
         "softcap": None if softcap <= 0 else softcap,
         "alibi_slopes": alibi_slopes,
     }
-
-
-def flash_lse(lse: Tensor) -> Tensor:
-    """FlashAttention marks a row that sees no key with +inf."""
-    return lse.masked_fill(lse == -math.inf, math.inf)

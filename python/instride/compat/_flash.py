@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from .. import Unsupported, attention
+from .._torch_arguments import flash_lse
 from ._arguments import (
     FLASH_NAMES,
     call,
     check_indices,
     check_shape,
-    flash_lse,
     scalar,
     score_options,
 )

@@ -8,13 +8,12 @@ from torch.nn.functional import threshold
 
 from .. import Unsupported, append_to_cache, attention
 from .._frameworks.torch.private import has_values
-from .._torch_arguments import autocast_dtype
+from .._torch_arguments import autocast_dtype, flash_lse
 from ._arguments import (
     FLASH_NAMES,
     call,
     check_indices,
     check_shape,
-    flash_lse,
     scalar,
     score_options,
 )

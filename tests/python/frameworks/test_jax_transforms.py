@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import instride
-from instride._frameworks.jax import transforms
+from instride._frameworks.jax import adapter, transforms
 from support.jax_calls import (
     CALLS,
     DIFFERENTIABLE,
@@ -58,7 +58,8 @@ def stack(results):
 
 def test_the_calls_cover_every_operation(monkeypatch):
     seen, run = set(), transforms.run
-    monkeypatch.setattr(transforms, "run", lambda op, *rest: seen.add(op.name) or run(op, *rest))
+    for module in adapter, transforms:
+        monkeypatch.setattr(module, "run", lambda op, *rest: seen.add(op.name) or run(op, *rest))
     for call in CALLS.values():
         jax.eval_shape(lambda *x, call=call: call.function(*x), *call.arguments(Platform("cpu")))
     assert seen == set(instride._core.OPERATIONS)

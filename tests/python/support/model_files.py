@@ -13,13 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
-
-
-def packed(nibbles, order=range(8)):
-    """Eight of the last axis in each int32."""
-    words = nibbles.unflatten(-1, (-1, 8))[..., list(order)].long() << 4 * torch.arange(8)
-    return words.sum(-1).int()
+from instride._reference.checkpoints import AS_AWQ, IN_ORDER, to_words
 
 
 def int4(weight, method, size=64, desc_act=False, **settings):
@@ -32,10 +26,14 @@ def int4(weight, method, size=64, desc_act=False, **settings):
     )
     scales = (weight.std() / 4 * (0.5 + torch.rand(zeros.shape))).half()
     if method == "awq":
-        tensors = {"qweight": packed(quants, AWQ_ORDER), "qzeros": packed(zeros, AWQ_ORDER)}
+        tensors = {"qweight": to_words(quants, 1, AS_AWQ), "qzeros": to_words(zeros, 1, AS_AWQ)}
     else:
         stored = zeros if settings.get("checkpoint_format") == "gptq_v2" else zeros - 1
-        tensors = {"qweight": packed(quants.T).T, "qzeros": packed(stored), "g_idx": groups.int()}
+        tensors = {
+            "qweight": to_words(quants, 0, IN_ORDER),
+            "qzeros": to_words(stored, 1, IN_ORDER),
+            "g_idx": groups.int(),
+        }
     config = {"quant_method": method, "bits": 4, "group_size": size, **settings}
     return (
         {**tensors, "scales": scales},

@@ -13,11 +13,8 @@ from .call import Call, platform_of
 from .stand_ins import FRAMEWORK, StandIn, compact_strides
 
 IMMUTABLE = True
+run = transforms.run
 dtype_or_float32 = ArrayAdapter.dtype_or_float32
-
-
-def run(operation: Operation, tensors: Values, options: Values) -> Values:
-    return transforms.run(operation, tensors, options)
 
 
 def explain(operation: Operation, tensors: Values, options: Values) -> Values:

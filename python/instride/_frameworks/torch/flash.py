@@ -5,7 +5,6 @@ They take (B, S, H, D), or (T, H, D) with offsets, and their diagonal ends at th
 """
 
 import contextlib
-import math
 import os
 import warnings
 from typing import Any
@@ -16,6 +15,7 @@ from torch.nn.attention import SDPBackend
 
 from ..._errors import Unsupported
 from ..._ops.attention import attention, attention_backward
+from ..._torch_arguments import flash_lse
 from .private import FLASH_BACKWARD, FLASH_FORWARD, get_sdpa_priority, set_sdpa_priority
 
 # Without this, PyTorch puts cuDNN first on Hopper at its first call, whatever order was set before.
@@ -74,7 +74,7 @@ def _forward(
         # The compiler counts on results in their operands' strides.
         out, lse = attention(q, k, v, out=torch.empty_like(q), return_lse=True, **options)
         if offsets_q is not None or seqused_k is not None or q.shape[1] > k.shape[1]:
-            lse.masked_fill_(lse == -math.inf, math.inf)  # As PyTorch marks a row that sees no key.
+            lse = flash_lse(lse)
     return out, lse, state, state.new_empty(()), q.new_empty(0)
 
 
