@@ -31,6 +31,7 @@ const Driver& driver() {
     find(d.push_context, "cuCtxPushCurrent_v2");
     find(d.pop_context, "cuCtxPopCurrent_v2");
     find(d.encode_tensor_map, "cuTensorMapEncodeTiled");
+    find(d.launch_kernel, "cuLaunchKernelEx");
     return d;
   }();
   return functions;

@@ -1,4 +1,4 @@
-// The few functions of the CUDA driver that its runtime has no equivalent of.
+// The few functions of the CUDA driver that its runtime has no equivalent of, or only a slower one.
 #pragma once
 
 #include <cuda.h>
@@ -17,6 +17,7 @@ struct Driver {
   decltype(cuCtxPushCurrent)* push_context;
   decltype(cuCtxPopCurrent)* pop_context;
   decltype(cuTensorMapEncodeTiled)* encode_tensor_map;
+  decltype(cuLaunchKernelEx)* launch_kernel;
 
   /// As `cuda_status`.
   Status status(CUresult result, const char* action) const;

@@ -35,4 +35,31 @@ INSTRIDE_DEVICE void warp_count_after_writes(int* counter) {
   __syncwarp();
 }
 
+/// A signal from one thread to one other, in a workspace that no kernel has cleared. It is raised
+/// by a 64-bit pattern made from its address, and lowered before the kernel ends, so no memory
+/// holds that pattern at any other time.
+class Flag {
+ public:
+  /// After the writes that this thread has made or has waited for.
+  INSTRIDE_DEVICE void raise() {
+    asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(&word_), "l"(pattern()) : "memory");
+  }
+
+  /// The raiser must be in a block of a lower number, which the GPU has already started.
+  INSTRIDE_DEVICE void wait_and_lower() {
+    std::uint64_t seen;
+    do {
+      asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(seen) : "l"(&word_) : "memory");
+    } while (seen != pattern());
+    word_ = 0;
+  }
+
+ private:
+  INSTRIDE_DEVICE std::uint64_t pattern() const {
+    return reinterpret_cast<std::uintptr_t>(&word_) ^ 0xc6a4'93f1'5bd2'e87dULL;
+  }
+
+  std::uint64_t word_;
+};
+
 }  // namespace instride::device

@@ -269,6 +269,9 @@ class Pipeline {
   }
   INSTRIDE_DEVICE void release(PipelineState<Stages> state) { empty_[state.stage()].arrive(); }
 
+  INSTRIDE_DEVICE Barrier& full(int stage) { return full_[stage]; }
+  INSTRIDE_DEVICE Barrier& empty(int stage) { return empty_[stage]; }
+
   /// These two make one arrival for a warp: in the block of that rank, and in `blocks` of the
   /// cluster, its own first.
   INSTRIDE_DEVICE void warp_release_in(int rank, PipelineState<Stages> state) {

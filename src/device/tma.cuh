@@ -75,7 +75,27 @@ INSTRIDE_DEVICE void load_box(std::uint32_t target, const CUtensorMap& map, int 
   }
 }
 
+/// The same for data that is read once, if `once`: L2 then gives its lines up before all others.
+INSTRIDE_DEVICE void stream_box(std::uint32_t target, const CUtensorMap& map, int column, int3 at,
+                                Barrier& full, bool once) {
+  if (!once) return load_box(target, map, column, at, full);
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], policy;}" ::"r"(target),
+      "l"(&map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address())
+      : "memory");
+}
+
 #undef INSTRIDE_LOAD_BOX
+
+/// Of the whole 16-byte chunks between two addresses.
+INSTRIDE_DEVICE void prefetch_range_to_l2(const void* first, const void* end) {
+  const auto start = (reinterpret_cast<std::uintptr_t>(first) + 15) & ~std::uintptr_t{15};
+  const int bytes = static_cast<int>(reinterpret_cast<std::uintptr_t>(end) - start) & ~15;
+  if (bytes > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
 
 /// From one thread: the reverse. What falls outside the map is not written.
 INSTRIDE_DEVICE void store_box(std::uint32_t source, const CUtensorMap& map, int column, int3 at) {

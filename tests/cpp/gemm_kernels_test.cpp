@@ -98,7 +98,7 @@ TEST_F(GemmKernels, TheSmallKernelDeclinesWhatItCannotDoEvenIfForced) {
   }
   precision = Format::mxfp8;
   EXPECT_EQ(chosen(bare), "gemm_dequant");
-  EXPECT_EQ(reason_of("gemm_small"), "an operand is quantised");
+  EXPECT_EQ(reason_of("gemm_small"), "a and b are not both in fp8_block with float32 scales");
 }
 
 TEST_F(GemmKernels, FormatsAndLayoutsPickAmongThePersistentKernels) {
@@ -125,22 +125,44 @@ TEST_F(GemmKernels, FormatsAndLayoutsPickAmongThePersistentKernels) {
   EXPECT_EQ(chosen(MatmulTensors{fp8, plain, plain}), "gemm_cpu");
 }
 
-TEST_F(GemmKernels, FewRowsByQuantizedWeightsTakeTheDecodeKernel) {
+TEST_F(GemmKernels, FewRowsByQuantizedWeightsTakeADecodeKernel) {
+  MatmulTensors tensors;
   const auto of = [&](std::int64_t m, std::int64_t n, std::int64_t k) {
-    MatmulTensors tensors = dense(m, n, k);
+    tensors = dense(m, n, k);
     tensors.b = transposed(*quantized_like(compact({n, k}), Format::mxfp4, kRow));
     return chosen(tensors);
   };
-  for (const Engine gpu : {Engine::sm90, Engine::sm80}) {
-    engine = gpu;
-    EXPECT_EQ(of(1, 14336, 4096), "gemm_decode, tile_16x128");
-    EXPECT_EQ(of(20, 4096, 4096), "gemm_decode, tile_32x32");
-    EXPECT_EQ(of(1, 512, 16384), "gemm_decode, tile_16x32, split_k_reduce");
-  }
+  const auto workspace = [&] {
+    const gemm::Lowered call = lowered(tensors);
+    return gemm::workspace_bytes(kernels, call.program, site.facts);
+  };
+  engine = Engine::sm80;
+  EXPECT_EQ(of(1, 14336, 4096), "gemm_decode, tile_16x128");
+  EXPECT_EQ(of(20, 4096, 4096), "gemm_decode, tile_32x32");
+  EXPECT_EQ(of(1, 512, 16384), "gemm_decode, tile_16x32, split_k_reduce");
   EXPECT_EQ(of(2048, 14336, 4096), "gemm_decode, tile_64x128");
+
   engine = Engine::sm90;
+  EXPECT_EQ(of(1, 14336, 4096), "gemm_stream_k, tile_16x128");
+  EXPECT_EQ(workspace(), 0U);
+  EXPECT_EQ(of(64, 14336, 4096), "gemm_stream_k, tile_64x256, split_k_cluster_2");
+  EXPECT_EQ(of(16, 256 * 140, 4096), "gemm_stream_k, tile_16x256");
+  EXPECT_GT(workspace(), 0U);
+  EXPECT_EQ(of(1, 256, 512), "gemm_decode, tile_16x32");
+  EXPECT_EQ(reason_of("gemm_stream_k"), "the weights are too few to share among 132 SMs");
   EXPECT_EQ(of(2048, 14336, 4096), "gemm_dequant");
   EXPECT_NE(reason_of("gemm_decode").find("a weight meets 2048 rows"), std::string::npos);
+}
+
+TEST_F(GemmKernels, FewRowsByAWideWeightTakeNoSecondWave) {
+  for (const int sms : kSmCounts) {
+    SCOPED_TRACE(sms);
+    site.facts.sm_count = sms;
+    const std::int64_t wave = sms;
+    EXPECT_EQ(chosen(dense(16, 128 * wave + 1, 4096)), "gemm_small, tile_64x192");
+    EXPECT_EQ(chosen(dense(64, 256 * wave, 4096)), "gemm_small, tile_64x256");
+    EXPECT_EQ(first_chosen(dense(16, 256 * wave + 1, 4096)), "gemm_stream_k");
+  }
 }
 
 TEST_F(GemmKernels, TheDecodeKernelFitsTheGpuAndHasAStepForEverySplit) {
@@ -245,13 +267,15 @@ TEST_F(GemmKernels, SplitKIgnoresTheLayoutOfOutAndTheSmallKernelTakesOneWave) {
     ASSERT_TRUE(by_rows.splits == 1 || (by_rows.splits > 8 && by_rows.cluster_splits == 1));
     ASSERT_EQ(8 % by_rows.cluster_splits, 0);
     const auto expect_fits = [&](const gemm::Tiling& t, int rows, int columns) {
-      EXPECT_TRUE((t.max_rows == 64 || t.max_rows == 128) && (t.columns == 64 || t.columns == 128));
+      EXPECT_TRUE(t.max_rows == 64 || (t.max_rows == 128 && t.columns <= 128));
+      EXPECT_TRUE(t.columns % 64 == 0 && t.columns <= 256);
       EXPECT_LE(ceil_div(rows, t.max_rows) * ceil_div(columns, t.columns) * splits,
                 site.facts.sm_count);
     };
     if (m == 1 || n == 1) continue;  // A vector is stored either way.
     expect_fits(by_rows.tiling, m, n);
-    expect_fits(by_columns.tiling, n, m);
+    const bool swaps = m > 64 || n <= 64;
+    expect_fits(by_columns.tiling, swaps ? n : m, swaps ? m : n);
   }
   EXPECT_GT(small, 500);
 }

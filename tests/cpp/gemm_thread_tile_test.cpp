@@ -106,7 +106,7 @@ class Tiles {
 
   void check(const Program& program) {
     for (const Gemm& gemm : program.gemms()) {
-      if (gemm.epilogue_kind != Epilogue::glu_backward) check(program, with_rows_contiguous(gemm));
+      if (gemm.epilogue_kind != Epilogue::glu_backward) check(program, *RowsContiguous(gemm));
     }
   }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import Quantized, quantize, quantize_weight
 from .._frameworks.torch.private import scaled_mm
 from .._reference import checkpoints, gguf
-from . import gemm
+from . import gemm, humming_peer
 from .gemm_inputs import Inputs, Shape, shapes
 from .harness import Case, Contender, Settings, Workload, check_copy
 from .quantized_checks import check
@@ -177,6 +177,16 @@ def _buffers(w: Any) -> list[Tensor]:
 
 
 def _peers(row: str, x: Inputs, settings: Settings) -> list[Contender]:
+    found = _pytorch_peers(row, x, settings)
+    if humming_peer.NAME in settings.peers and x.shape.function == "matmul":
+        a, (b,) = x.x, x.weights
+        if humming_peer.serves(a, b):
+            prepare = partial(humming_peer.call, a, b)
+            found.append(Contender(humming_peer.NAME, True, row, prepare, partial(check, x, None)))
+    return found
+
+
+def _pytorch_peers(row: str, x: Inputs, settings: Settings) -> list[Contender]:
     on_gpu = settings.device.type == "cuda"
     name = "cublas" if on_gpu else "pytorch"
     if x.shape.function != "matmul" or name not in settings.peers:

@@ -16,6 +16,7 @@ from . import (
     formats,
     gemm,
     gemm_peers,
+    humming_peer,
     quantized,
     report,
     serving,
@@ -67,7 +68,7 @@ def settings_for(
         if (engine == "cpu") != (device == "cpu"):
             raise UsageError(f"--engine {engine} does not run on the device, which is {device}")
     of_families = attention_peers.installed(device) + gemm_peers.installed(device)
-    installed = dict.fromkeys([*of_families, sparse.PEERS[device]])
+    installed = dict.fromkeys([*of_families, *humming_peer.installed(device), sparse.PEERS[device]])
     for peer in peers or ():
         if peer not in (*installed, "none"):
             raise UsageError(

@@ -21,8 +21,16 @@ inline int sort_runs(const Groups& groups) {
                min(kMaxRuns, kMaxCounts / max(groups.count, 1)));
 }
 
+/// The `Tables` of a forward whose tiles all have one height, which a routing can fill at no cost.
+struct EvenTables {
+  int* ends = nullptr;  ///< Null if they are not wanted.
+  bool* faulty = nullptr;
+  int* tile_ends[2] = {};
+  int height = 0;
+};
+
 /// Fills the routing's arrays. `counts` is workspace, with an int for each run and expert.
-Status route(const Program& program, int* counts, const Queue& queue);
+Status route(const Program& program, int* counts, const EvenTables& tables, const Queue& queue);
 
 /// What the GEMMs' schedules and the quantisers read from the device.
 struct Tables {

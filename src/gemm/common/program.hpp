@@ -2,6 +2,7 @@
 #pragma once
 
 #include <instride/core.hpp>
+#include <new>
 #include <span>
 
 #include "core/integers.hpp"
@@ -128,6 +129,7 @@ struct Gemm : EpilogueOperands {
   bool batch_invariant = false;  ///< No choice that decides a row's bits may depend on `rows`.
   Grouping grouping = Grouping::none;
   Gather gather = Gather::none;
+  int gated_run = 0;  ///< `Glu::run`, if the epilogue pairs gates with ups.
   Matrix a, b;
   std::optional<QuantizedOperand> a_quant, b_quant;
   const char *a_name = "", *b_name = "";  ///< The caller's words for them.
@@ -142,7 +144,7 @@ struct Gemm : EpilogueOperands {
   bool clears_rest = false;
   /// May overlap every GEMM back to the last that is not independent, that one included.
   bool independent = false;
-  bool swapped = false;  ///< By `with_rows_contiguous`.
+  bool swapped = false;  ///< By `RowsContiguous`.
 
   /// What split-K is chosen by, so that the layout of `out` does not change its bits.
   Shape callers_shape() const { return {swapped ? columns : rows, swapped ? rows : columns, k}; }
@@ -194,12 +196,18 @@ struct Program {
   /// Of the caller's tensors into workspace, all in one format. Bytes that no GEMM reads may be
   /// left. Two in a row that have the same `values` are its copies by rows and by columns.
   std::array<std::optional<quant::Problem>, 5> quantizations;
-  std::array<Gemm, kMaxGemms> gemm_slots;
+  /// Only `add_gemm` constructs one. To construct them all would take 3% of a small call.
+  union {
+    Gemm gemm_slots[kMaxGemms];
+  };
   int gemm_count = 0;
   Combination combination;
   ProbGradient dprobs;
   std::array<BiasGradient, 2> bias_gradients;
 
+  Program() {}
+
+  Gemm& add_gemm() { return *::new (&gemm_slots[gemm_count++]) Gemm; }
   std::span<const Gemm> gemms() const { return std::span(gemm_slots).first(gemm_count); }
 };
 

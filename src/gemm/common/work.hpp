@@ -24,7 +24,8 @@ struct Work {
   bool independent = false;
   /// The schedule reads nothing that the kernel before writes.
   bool scheduled = false;
-  bool copies = false;  ///< The epilogue writes the GEMM's `Copies`.
+  bool copies = false;        ///< The epilogue writes the GEMM's `Copies`.
+  void* workspace = nullptr;  ///< The kernel's own, if it asked for any.
 };
 
 /// What the host chooses for one GEMM, besides its kernel. At most one count of splits is above 1.
@@ -34,25 +35,40 @@ struct KernelConfig {
   int cluster_splits = 1;  ///< Split-K across a cluster, which the kernel adds up itself.
 };
 
-/// Swaps a and b if out is stored by columns, as stores go along rows.
-inline Gemm with_rows_contiguous(Gemm gemm) {
-  // A quantised weight is fastest as b.
-  const bool keeps_b = gemm.grouping == Grouping::none && (gemm.a_quant || gemm.b_quant);
-  if (gemm.grouping == Grouping::m || keeps_b || gemm.bias.present() ||
-      gemm.out.row_stride() != 1 || gemm.out.column_stride() == 1) {
-    return gemm;
+/// A GEMM with a and b swapped if out is stored by columns, as stores go along rows. Otherwise it
+/// is the one given, which is too large to copy for each call.
+class RowsContiguous {
+ public:
+  explicit RowsContiguous(const Gemm& given) : gemm_(&given) {
+    // A quantised weight is fastest as b. So is one that few rows meet, whose kernel, and with it
+    // the bits, must not depend on a layout.
+    constexpr int kFew = 64;
+    const bool keeps_b =
+        given.grouping == Grouping::none &&
+        (given.a_quant || given.b_quant || (given.rows <= kFew && given.columns > kFew));
+    if (given.grouping == Grouping::m || keeps_b || given.bias.present() ||
+        given.out.row_stride() != 1 || given.out.column_stride() == 1) {
+      return;
+    }
+    Gemm& gemm = swapped_.emplace(given);
+    std::swap(gemm.rows, gemm.columns);
+    gemm.a = std::exchange(gemm.b, gemm.a.transposed()).transposed();
+    std::swap(gemm.a_quant, gemm.b_quant);
+    std::swap(gemm.a_name, gemm.b_name);
+    gemm.swapped = true;
+    gemm.out = gemm.out.transposed();
+    if (gemm.gather != Gather::none) gemm.gather = gemm.gather == Gather::a ? Gather::b : Gather::a;
+    gemm_ = &gemm;
   }
-  std::swap(gemm.rows, gemm.columns);
-  gemm.a = std::exchange(gemm.b, gemm.a.transposed()).transposed();
-  std::swap(gemm.a_quant, gemm.b_quant);
-  std::swap(gemm.a_name, gemm.b_name);
-  gemm.swapped = true;
-  gemm.out = gemm.out.transposed();
-  if (gemm.gather != Gather::none) {
-    gemm.gather = gemm.gather == Gather::a ? Gather::b : Gather::a;
-  }
-  return gemm;
-}
+  RowsContiguous(const RowsContiguous&) = delete;
+  RowsContiguous& operator=(const RowsContiguous&) = delete;
+
+  const Gemm& operator*() const { return *gemm_; }
+
+ private:
+  const Gemm* gemm_;
+  std::optional<Gemm> swapped_;
+};
 
 /// The elements that hold a GEMM's results for a later kernel. Its operands may be swapped.
 inline std::int64_t result_count(const Gemm& gemm) {

@@ -8,22 +8,6 @@
 namespace instride::gemm::decode {
 namespace {
 
-int mean_rows(const Gemm& gemm) {
-  return gemm.grouping == Grouping::m ? ceil_div(gemm.rows, max(gemm.groups, 1)) : gemm.rows;
-}
-
-/// A group that overflows its tile reads its weights again, so there is room for twice the mean.
-int tile_rows(const Gemm& gemm) {
-  const int wanted = min(2 * min(mean_rows(gemm), kMostRows), gemm.rows);
-  return static_cast<int>(std::bit_ceil<unsigned>(clamp(wanted, kFewRows, kMostRows)));
-}
-
-/// Grouped, as many as there may be if the rows are spread evenly.
-std::int64_t tile_count(const Gemm& gemm, int rows, int columns) {
-  const std::int64_t groups = gemm.grouping == Grouping::m ? clamp(gemm.groups, 1, gemm.rows) : 1;
-  return groups * ceil_div(mean_rows(gemm), rows) * ceil_div(gemm.columns, columns);
-}
-
 /// Half of a tile must be 16 bytes of an N-major row.
 int least_columns(const Gemm& gemm) {
   const bool packs_lines = gemm.b_quant && quant::info_of(gemm.b_quant->problem.format).packs_lines;
@@ -34,18 +18,6 @@ int least_columns(const Gemm& gemm) {
 int least_warps_k(const Gemm& gemm, int columns) {
   const int block = gemm.b_quant ? quant::info_of(gemm.b_quant->problem.format).block.elements : 1;
   return max(ceil_div(block, kWarpK), ceil_div(kMostRows, columns));
-}
-
-/// Up to where it is faster than wgmma, whose kernels read some formats faster than others and
-/// take longer to start.
-int most_rows(const Gemm& gemm) {
-  constexpr std::int64_t kLargeWeight = 1 << 25;
-  const quant::FormatInfo& format = quant::info_of(gemm.b_quant->problem.format);
-  const bool is_simple_gguf = format.is_gguf && !format.needs_codebooks;
-  if (gemm.grouping == Grouping::m) {
-    return is_simple_gguf ? 8 : format.block.bytes == format.block.elements ? 24 : 48;
-  }
-  return is_simple_gguf && std::int64_t{gemm.k} * gemm.columns > kLargeWeight ? 32 : kMostRows;
 }
 
 /// In the time that an SM takes to dequantise one weight.
@@ -64,12 +36,17 @@ float estimate(const Gemm& gemm, const DeviceFacts& device, int rows, int column
 
 }  // namespace
 
-bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
-  constexpr int kMaxK = 1 << 29;  // A line's bytes are counted in an int.
+bool suits_few_rows(const Gemm& gemm, Decline decline) {
   if (gemm.a_quant) return decline(gemm.a_name, " is quantised");
   if (gemm.grouping == Grouping::k) return decline("the groups divide K");
   if (gemm.epilogue_kind == Epilogue::glu_backward) return decline("the epilogue is a backward");
   if (gemm.rows == 0 || gemm.columns == 0 || gemm.k == 0) return decline("M, N or K is 0");
+  return true;
+}
+
+bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+  constexpr int kMaxK = 1 << 29;  // A line's bytes are counted in an int.
+  if (!suits_few_rows(gemm, decline)) return false;
   if (gemm.k % 2 != 0) return decline("K is odd");
   if (gemm.k > kMaxK) return decline("K is above ", kMaxK);
   const std::int64_t blocks =
@@ -85,11 +62,11 @@ bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
          decline("the scales of ", gemm.b_name, " lie too far apart");
 }
 
+/// Its warps divide K whatever the rows are, so it fills the GPU with no split-K.
 bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
   if (!wins_on_sm80(gemm, device, decline)) return false;
-  const int most = most_rows(gemm);
-  return gemm.batch_invariant || mean_rows(gemm) <= most ||
-         decline("a weight meets ", mean_rows(gemm), " rows, and it is for up to ", most);
+  return gemm.batch_invariant || mean_rows(gemm) <= kMostRows ||
+         decline("a weight meets ", mean_rows(gemm), " rows, and it is for up to ", kMostRows);
 }
 
 /// That engine's other kernel passes the dequantised weights through shared memory, which is slower

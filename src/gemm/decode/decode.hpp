@@ -7,6 +7,9 @@
 
 namespace instride::gemm::decode {
 
+/// What both kernels for a few rows by weights need.
+bool suits_few_rows(const Gemm& gemm, Decline decline);
+
 bool serves(const Gemm& gemm, const DeviceFacts& device, Decline decline);
 bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline);
 bool wins_on_sm80(const Gemm& gemm, const DeviceFacts& device, Decline decline);

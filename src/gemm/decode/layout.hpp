@@ -1,23 +1,19 @@
 // How the decode GEMM shares a tile among its warps, and where a stage holds each operand.
 #pragma once
 
-#include <numeric>
-
 #include "core/launch.hpp"
-#include "gemm/common/work.hpp"
+#include "gemm/decode/tiles.hpp"
 
 namespace instride::gemm::decode {
 
 /// A consumer warp's share of a step. Each thread has `kThreadK` of K in four of the columns.
 inline constexpr int kWarpColumns = 32, kWarpK = 128, kThreadK = 32;
-inline constexpr int kMostColumns = 128, kMostRows = 64, kMostStages = 8;
+inline constexpr int kMostColumns = 128, kMostStages = 8;
 inline constexpr int kProducerThreads = 64;
-/// The least tile, which has a kernel of its own. A main loop reads no fewer rows of a stage.
-inline constexpr int kFewRows = 16;
 /// The barriers, the lines' addresses and what the epilogue reads, which come before the stages.
 inline constexpr int kHeaderBytes = 4096;
 
-/// What an SM has registers for, in one block or two.
+/// What an SM has registers for, in one block or two. The least tile has a kernel of its own.
 INSTRIDE_PORTABLE constexpr int most_consumer_warps(int rows) { return rows <= kFewRows ? 16 : 8; }
 
 INSTRIDE_PORTABLE constexpr int most_threads(int rows) {
@@ -93,9 +89,6 @@ struct Layout {
 
 namespace detail {
 
-/// The least odd multiple of `unit` that holds `bytes`. Lines so far apart meet different banks.
-inline int odd_pitch(int bytes, int unit) { return (ceil_div(bytes, unit) | 1) * unit; }
-
 inline bool is_aligned(const Source& s, int base, std::int64_t stride, int unit) {
   return reinterpret_cast<std::uintptr_t>(s.data) % base == 0 && s.group_stride >= 0 &&
          stride >= 0 && (s.group_stride | stride) % unit == 0;
@@ -164,9 +157,6 @@ inline Source scale_source(const quant::Problem& b, std::int64_t grouped, int st
 
 }  // namespace detail
 
-/// What a GGUF block's address in a stage is a multiple of.
-INSTRIDE_PORTABLE constexpr int alignment_of(int block_bytes) { return std::gcd(block_bytes, 16); }
-
 /// The size of a stage depends on no stride or address.
 inline Layout layout_of(const Gemm& gemm, const TileShape& shape) {
   using namespace detail;
@@ -233,24 +223,6 @@ struct Memory {
     stages = sums_bytes > room ? 0 : min(min(room / stage_bytes, kMostStages), steps);
     bytes = kHeaderBytes + kSlack + max(stages * stage_bytes, sums_bytes);
   }
-};
-
-/// Which column of b each of a tile's is. A gated activation needs each gate's up in its tile.
-struct Columns {
-  int count = 0;  ///< Of b.
-  int width = 0;  ///< Of a tile.
-  /// The tile's first half has gates and its second their ups. Otherwise its columns are adjacent.
-  bool spread = false;
-  Glu glu;
-
-  /// May be `count` or more in the last tile.
-  INSTRIDE_PORTABLE int at(int tile, int own) const {
-    if (!spread) return tile * width + own;
-    const int half = width / 2;
-    return glu.gate_column(tile * half + (own & (half - 1))) + (own < half ? 0 : glu.run.value());
-  }
-
-  INSTRIDE_PORTABLE int existing(int tile, int own) const { return min(at(tile, own), count - 1); }
 };
 
 }  // namespace instride::gemm::decode

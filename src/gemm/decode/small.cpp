@@ -1,10 +1,20 @@
 #include "gemm/decode/small.hpp"
 
+#include "gemm/decode/tiles.hpp"
+#include "gemm/sm90/tiling.hpp"
+
 namespace instride::gemm::small {
 namespace {
 
 /// More splits than this leave their accumulators in the workspace.
-constexpr int kMaxInCluster = 8;
+constexpr int kMaxInCluster = decode::kLargestCluster;
+
+/// A step has 128 bytes of each line. The cost model counts K as if it had 16 bits.
+Shape in_16_bits(const Gemm& gemm) {
+  Shape shape = gemm.callers_shape();
+  if (gemm.b_quant) shape.k = ceil_div(shape.k, 2);
+  return shape;
+}
 
 /// As it starts, it stands for a GEMM that no one wave covers.
 struct Estimate {
@@ -19,9 +29,9 @@ void improve(Estimate& best, Shape shape, int splits, const DeviceFacts& device)
                 kSecondKernel = 12000;
   const int steps = ceil_div(shape.k, kStepK);
   if (splits > steps) return;
-  // Clusters of more than two blocks cannot cover the whole GPU.
   const bool in_cluster = splits <= kMaxInCluster;
-  const int room = splits > 2 && in_cluster ? device.sm_count * 3 / 4 : device.sm_count;
+  const int room =
+      splits > 2 && in_cluster ? decode::room_for_clusters(device.sm_count) : device.sm_count;
   for (const int rows : {64, 128}) {
     for (const int columns : {64, 128}) {
       const std::int64_t blocks =
@@ -39,6 +49,14 @@ void improve(Estimate& best, Shape shape, int splits, const DeviceFacts& device)
   }
 }
 
+/// For a few 16-bit rows by a weight that tiles of 128 columns do not cover in one wave: the width
+/// that does. Otherwise 0.
+int wide_tile(const Gemm& gemm, const DeviceFacts& device) {
+  const Shape shape = gemm.callers_shape();
+  const int panels = ceil_div(ceil_div(shape.columns, 64), device.sm_count);
+  return shape.rows <= 64 && !gemm.b_quant && (panels == 3 || panels == 4) ? 64 * panels : 0;
+}
+
 Estimate fastest(Shape shape, const DeviceFacts& device) {
   Estimate best;
   for (int splits = 1; splits <= kMaxInCluster; splits *= 2) improve(best, shape, splits, device);
@@ -53,10 +71,13 @@ Estimate fastest(Shape shape, const DeviceFacts& device) {
 
 }  // namespace
 
-bool serves(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+bool serves(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
   constexpr int kMaxLines = 64 * 65535;  // A grid's y and z.
   if (gemm.grouping != Grouping::none) return decline("the GEMM is grouped");
-  if (gemm.a_quant || gemm.b_quant) return decline("an operand is quantised");
+  if (gemm.a_quant || gemm.b_quant) {
+    if (!sm90::suits_fp8_wgmma(gemm, device, decline)) return false;
+    if (!gemm.b_quant->problem.squares) return decline(gemm.b_name, " has a scale for each column");
+  }
   if (gemm.epilogue_kind != Epilogue::store || gemm.beta != 0 || gemm.bias.present()) {
     return decline("its epilogue applies alpha alone, with no beta or bias");
   }
@@ -69,20 +90,23 @@ bool wins(const Gemm& gemm, const DeviceFacts& device, Decline decline) {
   // Past this the persistent kernel's larger tiles make up for its start.
   constexpr int kMaxClocks = 50000;
   if (gemm.batch_invariant) return decline("its split-K follows M, and the call is deterministic");
+  if (gemm.b_quant && gemm.rows > 128) return decline("in fp8_block it is for up to 128 rows");
+  if (wide_tile(gemm, device) > 0) return true;
   // Most GEMMs that win do so with no split-K, and then cost the host one estimate less.
   Estimate unsplit;
-  improve(unsplit, gemm.callers_shape(), 1, device);
-  return unsplit.clocks <= kMaxClocks ||
-         fastest(gemm.callers_shape(), device).clocks <= kMaxClocks ||
+  improve(unsplit, in_16_bits(gemm), 1, device);
+  return unsplit.clocks <= kMaxClocks || fastest(in_16_bits(gemm), device).clocks <= kMaxClocks ||
          decline("the GEMM is too large for one short wave on ", device.sm_count, " SMs");
 }
 
-Tiling tiling(const Gemm& /*gemm*/, const DeviceFacts& device, int rows, int columns) {
-  return {columns, rows, 64, 64, 64, device.sm_count};
+Tiling tiling(const Gemm& gemm, const DeviceFacts& device, int rows, int columns) {
+  return {gemm.b_quant ? min(columns, 128) : columns, rows, 64, 64, 64, device.sm_count,
+          gemm.b_quant ? 2 * kStepK : kStepK};
 }
 
 KernelConfig configure(const Gemm& gemm, const DeviceFacts& device) {
-  Estimate best = fastest(gemm.callers_shape(), device);
+  if (const int columns = wide_tile(gemm, device)) return {tiling(gemm, device, 64, columns)};
+  Estimate best = fastest(in_16_bits(gemm), device);
   if (gemm.swapped) {
     // The splits stay, as they decide the bits.
     best.clocks = Estimate().clocks;

@@ -3,6 +3,7 @@
 #include "core/compiled.hpp"
 #include "gemm/decode/decode.hpp"
 #include "gemm/decode/small.hpp"
+#include "gemm/decode/stream_k.hpp"
 #include "gemm/host/gpu_workspace.hpp"
 #include "gemm/sm80/tiling.hpp"
 #include "gemm/sm90/tiling.hpp"
@@ -29,19 +30,6 @@ bool has_quantized_operand(const Gemm& gemm, const DeviceFacts& /*device*/, Decl
   return gemm.a_quant || gemm.b_quant || decline("neither operand is quantised");
 }
 
-bool suits_fp8_wgmma(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
-  if (!sm90::is_fp8_block(gemm)) {
-    return decline(gemm.a_name, " and ", gemm.b_name,
-                   " are not both in fp8_block with float32 scales");
-  }
-  if (operand_a(gemm).mn_major || operand_b(gemm).mn_major) {
-    return decline(operand_a(gemm).mn_major ? gemm.a_name : gemm.b_name,
-                   " is not contiguous along K, as FP8 wgmma needs");
-  }
-  return !gemm.a_quant->problem.squares ||
-         decline(gemm.a_name, " has a scale for each 128 rows; the kernel needs one for each row");
-}
-
 bool has_gguf_b(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
   return (gemm.b_quant && quant::is_gguf(gemm.b_quant->problem.format)) ||
          decline(gemm.b_name, " is not in a GGUF format");
@@ -57,7 +45,7 @@ bool has_scaled_b(const Gemm& gemm, const DeviceFacts& device, Decline decline) 
   if (const Format format = gemm.b_quant->problem.format; !quant::info_of(format).can_quantize) {
     return decline(gemm.b_name, " is in ", quant::is_gguf(format) ? "a GGUF format" : name(format));
   }
-  return gemm.grouping != Grouping::k || !suits_fp8_wgmma(gemm, device, decline.silently()) ||
+  return gemm.grouping != Grouping::k || !sm90::suits_fp8_wgmma(gemm, device, decline.silently()) ||
          decline("the groups are padded along K for gemm_fp8");
 }
 
@@ -69,8 +57,8 @@ KernelConfig tiled(const Gemm& gemm, const DeviceFacts& device) {
 
 constexpr Variant kSmallVariants[] = {
     {"tile_64x64", 64, 64, 0},      {"tile_64x128", 64, 128, 0},    {"tile_128x64", 128, 64, 0},
-    {"tile_128x128", 128, 128, 0},  {"split_k_cluster_2", 0, 0, 2}, {"split_k_cluster_4", 0, 0, 4},
-    {"split_k_cluster_8", 0, 0, 8},
+    {"tile_128x128", 128, 128, 0},  {"tile_64x192", 64, 192, 0},    {"tile_64x256", 64, 256, 0},
+    {"split_k_cluster_2", 0, 0, 2}, {"split_k_cluster_4", 0, 0, 4}, {"split_k_cluster_8", 0, 0, 8},
 };
 
 constexpr Variant kDecodeVariants[] = {
@@ -79,21 +67,37 @@ constexpr Variant kDecodeVariants[] = {
     {"tile_64x32", 64, 32, 0}, {"tile_64x64", 64, 64, 0}, {"tile_64x128", 64, 128, 0},
 };
 
+constexpr Variant kStreamKVariants[] = {
+    {"tile_16x64", 16, 64, 0},      {"tile_16x128", 16, 128, 0},    {"tile_16x256", 16, 256, 0},
+    {"tile_32x128", 32, 128, 0},    {"tile_32x256", 32, 256, 0},    {"tile_64x256", 64, 256, 0},
+    {"split_k_cluster_2", 0, 0, 2}, {"split_k_cluster_3", 0, 0, 3}, {"split_k_cluster_4", 0, 0, 4},
+    {"split_k_cluster_5", 0, 0, 5}, {"split_k_cluster_6", 0, 0, 6}, {"split_k_cluster_7", 0, 0, 7},
+    {"split_k_cluster_8", 0, 0, 8},
+};
+
 constexpr GemmKernel decode_kernel(Engine engine) {
-  return {"gemm_decode",     engine,
-          decode::serves,    engine == Engine::sm90 ? decode::wins : decode::wins_on_sm80,
-          decode::configure, INSTRIDE_BY_TYPE(kGpu, decode::launch_gemm),
-          kDecodeVariants,   decode::tiling};
+  return {"gemm_decode",
+          engine,
+          decode::serves,
+          engine == Engine::sm90 ? decode::wins : decode::wins_on_sm80,
+          decode::configure,
+          INSTRIDE_BY_TYPE(kGpu, decode::launch_gemm),
+          kDecodeVariants,
+          decode::tiling,
+          true};
 }
 
 /// Fastest first. An engine's rows together serve every GEMM, also one that the engine declines.
 constexpr GemmKernel kKernels[] = {
     {"gemm_small", Engine::sm90, small::serves, small::wins, small::configure,
      INSTRIDE_BY_TYPE(kSm90, small::launch_gemm), kSmallVariants, small::tiling},
+    {"gemm_stream_k", Engine::sm90, stream_k::serves, stream_k::wins, stream_k::configure,
+     INSTRIDE_BY_TYPE(kSm90, stream_k::launch_gemm), kStreamKVariants, stream_k::tiling, true,
+     stream_k::workspace_bytes},
     decode_kernel(Engine::sm90),
     {"gemm_16bit", Engine::sm90, has_16_bit_b, nullptr, tiled<sm90::tiling>,
      INSTRIDE_BY_TYPE(kSm90, sm90::launch_16bit)},
-    {"gemm_fp8", Engine::sm90, suits_fp8_wgmma, nullptr, tiled<sm90::tiling>,
+    {"gemm_fp8", Engine::sm90, sm90::suits_fp8_wgmma, nullptr, tiled<sm90::tiling>,
      INSTRIDE_BY_TYPE(kSm90, sm90::launch_fp8)},
     {"gemm_dequant", Engine::sm90, has_scaled_b, nullptr, tiled<sm90::tiling>,
      INSTRIDE_BY_TYPE(kSm90, sm90::launch_dequant)},
@@ -113,6 +117,8 @@ constexpr GemmKernel kKernels[] = {
 
 /// The kernel that adds up split-K's partial results from the workspace.
 constexpr const char* kSplitKReduce = "split_k_reduce";
+/// It can only be forced.
+constexpr const char* kNoCluster = "no_cluster";
 
 void force_variants(const GemmKernel& kernel, const Gemm& gemm, const Site& site,
                     KernelConfig& config) {
@@ -126,10 +132,12 @@ void force_variants(const GemmKernel& kernel, const Gemm& gemm, const Site& site
     if (variant.cluster_splits == 0) {
       config.tiling = kernel.tiling(gemm, site.facts, variant.tile_rows, variant.tile_columns);
       config.splits = min(config.splits, steps());
-    } else if (variant.cluster_splits <= steps()) {
+      config.cluster_splits = min(config.cluster_splits, steps());
+    } else if (variant.cluster_splits <= steps() && gemm.grouping == Grouping::none) {
       config = {config.tiling, 1, variant.cluster_splits};
     }
   }
+  if (is_forced(kNoCluster)) config.cluster_splits = 1;
   if (is_forced(kSplitKReduce) && gemm.grouping == Grouping::none && steps() > 1 &&
       result_count(gemm) <= kMaxResults) {
     config = {config.tiling, min(steps(), kMaxSplits), 1};
@@ -153,7 +161,8 @@ ProgramKernels choose_kernels(Engine engine, const Program& program, const Site&
                               Choice* explained) {
   ProgramKernels kernels{engine, {}};
   for (int i = 0; i < program.gemm_count; ++i) {
-    const Gemm gemm = with_rows_contiguous(program.gemm_slots[i]);
+    const RowsContiguous oriented(program.gemm_slots[i]);
+    const Gemm& gemm = *oriented;
     const GemmKernel& kernel = choose_kernel(kKernels, engine, site, explained, gemm);
     if (engine == Engine::cpu) continue;
     KernelConfig config = kernel.configure(gemm, site.facts);

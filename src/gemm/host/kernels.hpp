@@ -13,7 +13,7 @@ struct Variant {
   int tile_rows, tile_columns, cluster_splits;
 };
 
-/// A row of the table. Its functions get the GEMM `with_rows_contiguous`.
+/// A row of the table. Its functions get the GEMM as `RowsContiguous` has it.
 struct GemmKernel {
   const char* name;
   Engine engine;
@@ -24,6 +24,9 @@ struct GemmKernel {
   Launcher* launch = nullptr;
   std::span<const Variant> variants = {};
   Tiling (*tiling)(const Gemm&, const DeviceFacts&, int rows, int columns) = nullptr;  ///< Of one.
+  /// A group's tiles are full but for its last, and it takes none from a counter.
+  bool has_even_tiles = false;
+  std::size_t (*workspace_bytes)(const Gemm&, const KernelConfig&) = nullptr;  ///< Null for 0.
 };
 
 /// Every decision about a program.

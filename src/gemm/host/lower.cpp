@@ -204,7 +204,7 @@ class Builder {
   /// Appends a * b, for the caller to give it an epilogue.
   Gemm& add_gemm(Grouping grouping, const Input& a, const Input& b) {
     call_.transposed[program_.gemm_count] = {a.is_transposed, b.is_transposed};
-    Gemm& gemm = program_.gemm_slots[program_.gemm_count++];
+    Gemm& gemm = program_.add_gemm();
     gemm.rows = grouping == Grouping::m ? program_.groups.rows : a.matrix.rows;
     gemm.columns = b.matrix.columns;
     gemm.k = grouping == Grouping::k ? program_.groups.rows : a.matrix.columns;
@@ -224,6 +224,7 @@ class Builder {
   Gemm& add_glu(const Tensors& t, const Input& x, const Input& w1) {
     Gemm& gemm = add_gemm(Grouping::m, x, w1);
     gemm.epilogue_kind = Epilogue::glu;
+    if (program_.glu.gated) gemm.gated_run = program_.glu.run.value();
     gemm.weighted = Weighted::out;
     gemm.bias = bias_of(t.b1);
     gemm.c = matrix_of(t.c);

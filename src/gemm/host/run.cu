@@ -35,9 +35,10 @@ class Run {
         workspace_(kernels, program, launch.workspace) {}
 
   Status all_steps() {
-    if (program_.routing) INSTRIDE_TRY(route(program_, workspace_.counts, queue_));
+    const EvenTables even = even_tables();
+    if (program_.routing) INSTRIDE_TRY(route(program_, workspace_.counts, even, queue_));
     if (program_.groups.offsets.data != nullptr) {
-      INSTRIDE_TRY(fill_tables(tables(), queue_));
+      if (even.ends == nullptr) INSTRIDE_TRY(fill_tables(tables(), queue_));
       scheduled_ = false;
     } else if (workspace_.maxima != nullptr) {
       INSTRIDE_TRY(
@@ -70,6 +71,24 @@ class Run {
   }
 
  private:
+  EvenTables even_tables() const {
+    if (!program_.routing || program_.gemm_count != 2 || program_.group_ends != nullptr ||
+        program_.prob_scales != nullptr || workspace_.maxima != nullptr) {
+      return {};
+    }
+    for (int i = 0; i < 2; ++i) {
+      const Gemm& gemm = program_.gemm_slots[i];
+      if (!kernels_.of_gemm[i].kernel->has_even_tiles || gemm.clears_rest ||
+          tiling_of(i).max_rows != tiling_of(0).max_rows) {
+        return {};
+      }
+    }
+    return {workspace_.ends,
+            workspace_.faulty,
+            {workspace_.tile_ends[0], workspace_.tile_ends[1]},
+            tiling_of(0).max_rows};
+  }
+
   Tables tables() const {
     Tables tables{.groups = program_.groups,
                   .ends = workspace_.ends,
@@ -118,7 +137,8 @@ class Run {
   }
 
   Status multiply(int index, bool copies) const {
-    const Gemm gemm = with_rows_contiguous(program_.gemm_slots[index]);
+    const RowsContiguous oriented(program_.gemm_slots[index]);
+    const Gemm& gemm = *oriented;
     const auto& [kernel, config] = kernels_.of_gemm[index];
     Work work = work_of(gemm, program_, config.tiling, config.splits);
     work.schedule.ends = workspace_.ends;
@@ -129,6 +149,7 @@ class Run {
     work.independent = may_overlap_;
     work.scheduled = scheduled_;
     work.copies = copies;
+    work.workspace = workspace_.of_kernels;
     if (config.splits == 1 && !is_unfused(gemm, program_.glu)) {
       return kernel->launch({work, gemm, config}, queue_.launch);
     }

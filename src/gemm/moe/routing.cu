@@ -19,6 +19,7 @@ struct Sort {
   Divisor choices, experts_divisor;
   int entries, experts, run_entries;
   int* counts;  ///< By run, then by expert.
+  EvenTables tables;
 
   /// -1 for an entry that is skipped or does not exist.
   INSTRIDE_DEVICE int expert(int entry) const {
@@ -37,7 +38,7 @@ struct Sort {
 struct Counters {
   int totals[kMaxGpuExperts];
   int next_rows[kMaxGpuExperts];
-  BlockScan<Sum>::Shared scan;
+  BlockScan<Sum>::Shared scan, tile_scan;
 
   INSTRIDE_DEVICE void clear(int experts) {
     for (int i = threadIdx.x; i < experts; i += kSortThreads) totals[i] = next_rows[i] = 0;
@@ -82,10 +83,21 @@ __global__ void __launch_bounds__(kSortThreads) place_kernel(const __grid_consta
   begin_after_previous_kernel();
   gridDim.x == 1 ? counters.count_own_run(sort) : counters.add_up_runs(sort);
 
-  BlockScan<Sum> scan(counters.scan);
-  for (int first = 0; first < sort.experts; first += kSortThreads) {
+  const EvenTables& tables = sort.tables;
+  const bool fills_tables = tables.ends != nullptr && blockIdx.x == 0;
+  BlockScan<Sum> scan(counters.scan), tile_scan(counters.tile_scan);
+  for (int first = 0; first <= sort.experts; first += kSortThreads) {
     const int expert = first + threadIdx.x;
-    const auto rows = scan(expert < sort.experts ? counters.totals[expert] : 0);
+    const int count = expert < sort.experts ? counters.totals[expert] : 0;
+    const auto rows = scan(count);
+    if (fills_tables) {
+      const int tiles = tile_scan((count + tables.height - 1) >> floor_log2(tables.height)).through;
+      if (expert <= sort.experts) {
+        tables.tile_ends[0][expert] = tables.tile_ends[1][expert] = tiles;
+        tables.faulty[expert] = false;
+      }
+      if (expert < sort.experts) tables.ends[expert] = rows.through;
+    }
     if (expert >= sort.experts) continue;
     counters.next_rows[expert] += rows.before;
     if (blockIdx.x == 0) routing.offsets[expert] = rows.through;
@@ -154,7 +166,7 @@ __global__ void __launch_bounds__(kCombineThreads)
 
 }  // namespace
 
-Status route(const Program& program, int* counts, const Queue& queue) {
+Status route(const Program& program, int* counts, const EvenTables& tables, const Queue& queue) {
   const Routing& routing = *program.routing;
   const Groups& groups = program.groups;
   const int runs = sort_runs(groups);
@@ -164,7 +176,8 @@ Status route(const Program& program, int* counts, const Queue& queue) {
                   groups.rows,
                   groups.count,
                   ceil_div(groups.rows, runs * kSortThreads) * kSortThreads,
-                  counts};
+                  counts,
+                  tables};
   const Grid grid{dim3(runs), kSortThreads, kPortableBytes<Counters>, queue.overlaps};
   if (runs > 1) INSTRIDE_TRY(launch_kernel<count_kernel>(grid, sort, queue.launch));
   return with_element_type(program.dtype, [&]<class T>() {

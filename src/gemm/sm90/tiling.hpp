@@ -1,7 +1,8 @@
 // The tiles of the Hopper GEMM kernels.
 #pragma once
 
-#include "core/launch.hpp"
+#include "core/engine_choice.hpp"
+#include "gemm/common/work.hpp"
 #include "gemm/epilogue/mxfp8_copies.hpp"
 
 namespace instride::gemm::sm90 {
@@ -36,6 +37,19 @@ inline bool is_fp8_block(const Gemm& gemm) {
            !operand->problem.converts_scales();
   };
   return is(gemm.a_quant) && is(gemm.b_quant);
+}
+
+inline bool suits_fp8_wgmma(const Gemm& gemm, const DeviceFacts& /*device*/, Decline decline) {
+  if (!is_fp8_block(gemm)) {
+    return decline(gemm.a_name, " and ", gemm.b_name,
+                   " are not both in fp8_block with float32 scales");
+  }
+  if (operand_a(gemm).mn_major || operand_b(gemm).mn_major) {
+    return decline(operand_a(gemm).mn_major ? gemm.a_name : gemm.b_name,
+                   " is not contiguous along K, as FP8 wgmma needs");
+  }
+  return !gemm.a_quant->problem.squares ||
+         decline(gemm.a_name, " has a scale for each 128 rows; the kernel needs one for each row");
 }
 
 inline Tiling tiling(const Gemm& gemm, const DeviceFacts& device) {

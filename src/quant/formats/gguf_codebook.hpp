@@ -7,6 +7,8 @@
 
 namespace instride::quant {
 
+inline constexpr int kLongestCodebook = 2048;
+
 /// The first entry of each in the one table. An entry has a nibble for each element.
 enum class Codebook : std::uint16_t {
   iq2_xxs = 0,
@@ -15,7 +17,7 @@ enum class Codebook : std::uint16_t {
   iq3_xxs = iq2_s + 1024,
   iq3_s = iq3_xxs + 256,
   iq1 = iq3_s + 512,
-  end = iq1 + 2048,
+  end = iq1 + kLongestCodebook,
 };
 
 inline constexpr std::uint32_t kCodebooks[static_cast<int>(Codebook::end)] = {INSTRIDE_CODEBOOKS};
@@ -26,7 +28,10 @@ static __device__ const std::uint32_t kDeviceCodebooks[std::size(kCodebooks)] = 
     INSTRIDE_CODEBOOKS};
 #endif
 
-INSTRIDE_PORTABLE std::uint32_t look_up(Codebook book, unsigned index) {
+/// A kernel's `block` may bring a `codebook` of its own, which is a copy of that one.
+template <class Block>
+INSTRIDE_PORTABLE std::uint32_t look_up(Block block, Codebook book, unsigned index) {
+  if constexpr (requires { block.codebook; }) return block.codebook[index];
 #ifdef __CUDA_ARCH__
   return __ldg(kDeviceCodebooks + static_cast<int>(book) + index);
 #else
@@ -107,6 +112,7 @@ struct Iq2 : Codebooked<Traits, BlockBytes> {
 struct Iq2Xxs : Iq2<Iq2Xxs, 66> {
   static constexpr Format kFormat = Format::iq2_xxs;
   static constexpr const char* kName = "iq2_xxs";
+  static constexpr Codebook kCodebook = Codebook::iq2_xxs;
   static constexpr bool kHasSlowScales = true;
 
   template <class Block>
@@ -117,7 +123,7 @@ struct Iq2Xxs : Iq2<Iq2Xxs, 66> {
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t four(Block block, unsigned eighth, unsigned half) {
     const unsigned first = 2 + eighth / 4 * 8;
-    return half_of(block, look_up(Codebook::iq2_xxs, block[first + eighth % 4]),
+    return half_of(block, look_up(block, kCodebook, block[first + eighth % 4]),
                    signs_in_word(block, first + 4, eighth % 4), half);
   }
 };
@@ -126,6 +132,7 @@ struct Iq2Xxs : Iq2<Iq2Xxs, 66> {
 struct Iq2Xs : Iq2<Iq2Xs, 74> {
   static constexpr Format kFormat = Format::iq2_xs;
   static constexpr const char* kName = "iq2_xs";
+  static constexpr Codebook kCodebook = Codebook::iq2_xs;
 
   template <class Block>
   static INSTRIDE_PORTABLE ScaleMin scale_min(Block block, Position i) {
@@ -135,7 +142,7 @@ struct Iq2Xs : Iq2<Iq2Xs, 74> {
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t four(Block block, unsigned eighth, unsigned half) {
     const std::uint32_t both = block.two(2 + 2 * eighth);
-    return half_of(block, look_up(Codebook::iq2_xs, both % 512), with_parity(both / 512), half);
+    return half_of(block, look_up(block, kCodebook, both % 512), with_parity(both / 512), half);
   }
 };
 
@@ -143,6 +150,7 @@ struct Iq2Xs : Iq2<Iq2Xs, 74> {
 struct Iq2S : Iq2<Iq2S, 82> {
   static constexpr Format kFormat = Format::iq2_s;
   static constexpr const char* kName = "iq2_s";
+  static constexpr Codebook kCodebook = Codebook::iq2_s;
 
   template <class Block>
   static INSTRIDE_PORTABLE ScaleMin scale_min(Block block, Position i) {
@@ -152,7 +160,7 @@ struct Iq2S : Iq2<Iq2S, 82> {
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t four(Block block, unsigned eighth, unsigned half) {
     const unsigned index = block[2 + eighth] + 256 * bit_field<2>(block, 66, eighth);
-    return half_of(block, look_up(Codebook::iq2_s, index), block[34 + eighth], half);
+    return half_of(block, look_up(block, kCodebook, index), block[34 + eighth], half);
   }
 };
 
@@ -161,6 +169,7 @@ struct Iq2S : Iq2<Iq2S, 82> {
 struct Iq3Xxs : Codebooked<Iq3Xxs, 98> {
   static constexpr Format kFormat = Format::iq3_xxs;
   static constexpr const char* kName = "iq3_xxs";
+  static constexpr Codebook kCodebook = Codebook::iq3_xxs;
   static constexpr bool kHasSlowScales = true;
 
   template <class Block>
@@ -171,7 +180,7 @@ struct Iq3Xxs : Codebooked<Iq3Xxs, 98> {
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t four(Block block, unsigned eighth, unsigned half) {
     return signed_levels(block, 0x5c'54'4c'44, 0x7e'74'6c'64,
-                         look_up(Codebook::iq3_xxs, block[2 + 2 * eighth + half]),
+                         look_up(block, kCodebook, block[2 + 2 * eighth + half]),
                          signs_in_word(block, 66 + eighth / 4 * 4, eighth % 4) >> 4 * half);
   }
 };
@@ -181,6 +190,7 @@ struct Iq3Xxs : Codebooked<Iq3Xxs, 98> {
 struct Iq3S : Codebooked<Iq3S, 110> {
   static constexpr Format kFormat = Format::iq3_s;
   static constexpr const char* kName = "iq3_s";
+  static constexpr Codebook kCodebook = Codebook::iq3_s;
   static constexpr bool kHasSlowScales = true;
 
   template <class Block>
@@ -192,7 +202,7 @@ struct Iq3S : Codebooked<Iq3S, 110> {
   static INSTRIDE_PORTABLE std::uint32_t four(Block block, unsigned eighth, unsigned half) {
     const unsigned ninth = bit_field<2>(block, 66, eighth) >> half & 1;
     return signed_levels(block, 0x47'45'43'41, 0x4f'4d'4b'49,
-                         look_up(Codebook::iq3_s, block[2 + 2 * eighth + half] + 256 * ninth),
+                         look_up(block, kCodebook, block[2 + 2 * eighth + half] + 256 * ninth),
                          block[74 + eighth] >> 4 * half);
   }
 };
@@ -200,10 +210,14 @@ struct Iq3S : Codebooked<Iq3S, 110> {
 /// The levels are -8, 0 and 8, and all eight neighbours are then raised or lowered by 1.
 template <class Traits, int BlockBytes>
 struct Iq1 : Codebooked<Traits, BlockBytes> {
+  static constexpr Codebook kCodebook = Codebook::iq1;
+
  protected:
-  static INSTRIDE_PORTABLE std::uint32_t half_of(unsigned index, unsigned lowered, unsigned half) {
+  template <class Block>
+  static INSTRIDE_PORTABLE std::uint32_t half_of(Block block, unsigned index, unsigned lowered,
+                                                 unsigned half) {
     return byte_perm(0x49'41'39 - lowered * 0x02'02'02, 0,
-                     look_up(Codebook::iq1, index) >> 16 * half);
+                     look_up(block, kCodebook, index) >> 16 * half);
   }
 };
 
@@ -222,7 +236,8 @@ struct Iq1S : Iq1<Iq1S, 50> {
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t four(Block block, unsigned eighth, unsigned half) {
     const std::uint32_t upper = block.two(34 + eighth / 4 * 2);
-    return half_of(block[2 + eighth] + 256 * (upper >> eighth % 4 * 3 & 7), upper >> 15, half);
+    return half_of(block, block[2 + eighth] + 256 * (upper >> eighth % 4 * 3 & 7), upper >> 15,
+                   half);
   }
 };
 
@@ -243,7 +258,7 @@ struct Iq1M : Iq1<Iq1M, 56> {
   template <class Block>
   static INSTRIDE_PORTABLE std::uint32_t four(Block block, unsigned eighth, unsigned half) {
     const std::uint32_t upper = bit_field<4>(block, 32, eighth);
-    return half_of(block[eighth] + 256 * (upper % 8), upper / 8, half);
+    return half_of(block, block[eighth] + 256 * (upper % 8), upper / 8, half);
   }
 };
 

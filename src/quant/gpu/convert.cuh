@@ -84,6 +84,50 @@ INSTRIDE_DEVICE void pairs_of_e2m1(std::uint32_t quants, std::uint32_t (&pairs)[
   }
 }
 
+/// E2M1 in fewer instructions. A quant's bits go where they stand for a tiny multiple of its value,
+/// 2^-126 or 2^-14, and the multiplication by its scale also brings it up.
+template <class T>
+struct TinyE2M1 {
+  static constexpr bool kBrain = device::kIsBFloat16<T>;
+  /// `with_e4m3` gives this many times too little.
+  static constexpr float kE4M3Shortfall = kBrain ? 256 : 128;
+
+  /// Pair i has quants i and i + 4.
+  static INSTRIDE_DEVICE void interleaved(std::uint32_t quants, std::uint32_t factor,
+                                          std::uint32_t (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = i % 2 * 4;
+      const std::uint32_t own = quants >> i / 2 * 8 & 0x000f000fU << at;
+      // One product moves the magnitude and the sign. In float16 they would meet, so there the sum
+      // carries the sign up instead.
+      pairs[i] = multiply_pairs<T>(kBrain ? own * (0x1040 >> at) & 0x81c081c0
+                                          : (own * as_table(0x200 >> at) + 0x70007000) & 0x8e008e00,
+                                   factor);
+    }
+  }
+
+  /// Whether `with_e8m0` serves both low bytes of both words.
+  static INSTRIDE_DEVICE bool holds_e8m0(std::uint32_t first, std::uint32_t second) {
+    constexpr std::uint32_t kUpTo128 = (128 - 99) * 0x101;
+    return ((first | second | (kBrain ? 0 : ~(first + kUpTo128) | ~(second + kUpTo128))) &
+            0x8080) == 0;
+  }
+
+  /// The factor for byte `n`.
+  static INSTRIDE_DEVICE std::uint32_t with_e8m0(std::uint32_t scales, int n) {
+    constexpr std::uint32_t kOne = kBrain ? 0x00800080 : 0x04000400;
+    return __byte_perm(scales, 0, 0x4440 + n) * kOne + (kBrain ? 126 * kOne : 0 - 98 * kOne);
+  }
+
+  /// The factors for the two low bytes.
+  static INSTRIDE_DEVICE void with_e4m3(std::uint32_t scales, std::uint32_t (&factors)[2]) {
+    const std::uint32_t both = multiply_pairs<T>(from_halves<T>(halves_of<E4M3>(scales)),
+                                                 kBrain ? 0x7a807a80 : 0x58005800);
+    factors[0] = __byte_perm(both, 0, 0x1010), factors[1] = __byte_perm(both, 0, 0x3232);
+  }
+};
+
 /// The scales of the two elements of a pair. It rounds as `dequantize` does, but leaves out a
 /// tensor scale.
 template <class T, class Traits>

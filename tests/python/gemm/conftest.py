@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def both_weight_only_kernels(request):
-    """A test's few rows take `gemm_decode`, so it runs again on the kernels for many."""
+    """A test's few rows take a decode kernel, so it runs again on the kernels for many."""
     with forcing(*getattr(request, "param", ())):
         yield
 

@@ -26,6 +26,8 @@ SMALL_SHAPES = {
     "64x64 in 8": ((70, 257, 4033), "64x64", 8),
     "64x128": ((60, 12_001, 200), "64x128", 1),
     "64x128 in 2": ((300, 1500, 3001), "64x128", 2),
+    "64x192": ((60, 1001, 1500), "64x192", 1),
+    "64x256": ((3, 1001, 1500), "64x256", 1),
     "128x64": ((700, 999, 200), "128x64", 1),
     "128x64 in 4": ((70, 999, 1500), "128x64", 4),
     "128x64 in 8": ((70, 520, 3001), "128x64", 8),
@@ -80,6 +82,18 @@ def test_the_small_kernel_with_alpha_and_any_out(sm90, name):
         expected = call.check()
         for layout in (UNALIGNED, STRIDED, UNALIGNED | TRANSPOSED):
             assert call.laid_out(out=layout).gives(expected), layout
+
+
+@pytest.mark.parametrize("name", ["one row", "64x64 in 4", "64x128 in 2", "128x64", "128x128 in 4"])
+def test_the_small_kernel_in_fp8_block(sm90, dtype, name):
+    (m, n, k), tile, cluster = SMALL_SHAPES[name]
+    kinds = "fp8_block", "fp8_block-squares"
+    call = matmul(sm90, m, k, n, *kinds, dtype=dtype, **exact_if_possible(*kinds))
+    with running(call, SMALL, f"tile_{tile}", *[f"split_k_cluster_{cluster}"] * (cluster > 1)):
+        expected = call.check()
+        assert call.with_kinds(a="fp8_block-scales_turned").gives(expected)
+    with running(call, SMALL, SPLIT_K):
+        call.check()
 
 
 @pytest.mark.parametrize("name", ["64x64 in 8", "64x128 in 2", "128x64 in 4"])

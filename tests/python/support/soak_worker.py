@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from support import soak_cases
+from support.kernels import forcing
 from support.soak_crowd import Crowd
 
 _LARGE_SHARE = 0.02  # Of corrupt and of crowded cases.
@@ -32,11 +33,24 @@ def _failure(case):
     return "\n".join(line[:300] for line in lines)
 
 
+def _forced(seed):
+    """Few of the drawn shapes would reach `gemm_stream_k`, or each of its ways to share a tile."""
+    rng = random.Random(f"kernels {seed}")
+    tile = rng.choice(["16x64", "16x128", "16x256", "32x128", "64x256"])
+    sharing = rng.choice(["no_cluster", "split_k_cluster_2", "split_k_cluster_4"])
+    return ["gemm_stream_k", f"tile_{tile}", sharing] if rng.random() < 0.3 else []
+
+
 def play(round, announce=lambda names: None):
     """Returns each case's name, whether its values were judged, and its failure or None.
 
     A second result is that of `Crowd.run`. `announce` hears the names before the calls run.
     """
+    with forcing(*_forced(round.seed)):
+        return _play(round, announce)
+
+
+def _play(round, announce):
     rng, cases, in_time = random.Random(f"cases {round.seed}"), [], None
     try:
         for _ in range(round.size):

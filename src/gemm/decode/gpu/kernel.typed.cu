@@ -6,41 +6,18 @@
 // the warps' accumulators meet in shared memory, and are added in the order of K.
 #include "device/mma.cuh"
 #include "gemm/decode/decode.hpp"
-#include "gemm/decode/gpu/epilogue.cuh"
 #include "gemm/decode/gpu/producer.cuh"
 #include "gemm/decode/gpu/weights.cuh"
 
 namespace instride::gemm::decode {
 namespace {
 
-/// Every warp finds it for itself. It has no rows if there is no such tile, and no steps if its
-/// rows belong to no group.
+/// Every warp finds it for itself.
 INSTRIDE_DEVICE BlockTile own_tile(const Params& p) {
   const int row_tile = p.column_tiles.divide(blockIdx.x), split = blockIdx.z;
-  const int column = blockIdx.x - row_tile * p.column_tiles.value();
-  BlockTile tile{column, row_tile * p.shape.rows, 0, 0, {0, p.steps}};
-  int end = p.rows;
-  if (p.splits > 1) tile.steps = {split * p.steps / p.splits, (split + 1) * p.steps / p.splits};
-  if (p.ends != nullptr) {
-    // The groups that end before this tile, and the tiles and rows that they have.
-    int groups = 0, tiles = 0, begin = 0;
-#pragma unroll 4
-    for (int group = lane_index(); group <= p.groups; group += 32) {
-      const int tile_end = p.tile_ends[group], row_end = group < p.groups ? p.ends[group] : p.rows;
-      if (tile_end <= row_tile) {
-        ++groups, tiles = tile_end, begin = row_end;
-      } else {
-        end = min(end, row_end);
-      }
-    }
-    tile.group = __reduce_add_sync(kWholeWarp, groups);
-    tile.first_row = __reduce_max_sync(kWholeWarp, begin) +
-                     (row_tile - __reduce_max_sync(kWholeWarp, tiles)) * p.shape.rows;
-    end = __reduce_min_sync(kWholeWarp, end);
-    if (tile.group >= p.groups) tile.steps = {};
-  }
-  tile.rows = min(end - tile.first_row, p.shape.rows);
-  return tile;
+  Range steps{0, p.steps};
+  if (p.splits > 1) steps = {split * p.steps / p.splits, (split + 1) * p.steps / p.splits};
+  return p.row_tiles.warp_find(row_tile, blockIdx.x - row_tile * p.column_tiles.value(), steps);
 }
 
 /// A consumer thread's four columns of the tile, and its run of 32 in each step.
@@ -192,6 +169,18 @@ INSTRIDE_DEVICE void multiply_share(const Params& p, const BlockTile& tile) {
   }
 }
 
+/// The whole block adds up its warps' accumulators, and writes the tile.
+template <class T>
+INSTRIDE_DEVICE void write_tile(const Params& p) {
+  const Header& header = shared_storage<Header>();
+  const BlockTile tile = header.tile;
+  const int pitch = p.shape.sums_pitch();
+  const SharedSums sums{reinterpret_cast<const float*>(first_stage()), pitch, p.shape.warps_k,
+                        p.shape.rows * pitch};
+  header.inputs.write<T>(p.epilogue, tile, {0, tile.rows}, sums, blockIdx.z, threadIdx.x,
+                         blockDim.x);
+}
+
 template <class T, int MostRows>
 __global__ void __launch_bounds__(most_threads(MostRows))
     decode_kernel(const __grid_constant__ Params p) {
@@ -213,12 +202,12 @@ __global__ void __launch_bounds__(most_threads(MostRows))
     wait_for_previous_kernel();
     release_next_kernel();
     if (tile.rows > 0 && tile.steps.size() > 0) {
-      fetch_for_epilogue<T>(p, tile, consumer);
+      shared_storage<Header>().inputs.fetch<T>(p.epilogue, tile, consumer);
       multiply_share<T, MostRows>(p, tile);
     }
   }
   __syncthreads();
-  write_tile<T>(p, BlockTile(shared_storage<Header>().tile));
+  write_tile<T>(p);
 }
 
 }  // namespace
@@ -228,35 +217,28 @@ Status launch_gemm(const KernelCall& call, const Launch& launch) {
   using T = ElementOf<Type>;
   const auto& [work, gemm, config] = call;
   const Schedule& schedule = work.schedule;
-  const EpilogueParams& epilogue = work.epilogue;
   const TileShape shape = TileShape::of(config.tiling);
   const Layout layout = layout_of(gemm, shape);
   const int steps = ceil_div(gemm.k, shape.step_k());
   const Memory memory(shape, layout.stage_bytes, ceil_div(steps, config.splits),
                       Memory::share(launch.device, config.tiling.slots / launch.device.sm_count));
   const bool grouped = gemm.grouping == Grouping::m;
-  const bool gated = epilogue.epilogue_kind == Epilogue::glu && epilogue.glu.gated;
-  const bool spread = gated && shape.columns() / 2 % epilogue.glu.run.value() != 0;
+  const TileEpilogue epilogue = TileEpilogue::of(work, gemm, shape.columns());
   const quant::Problem b = gemm.b_quant ? gemm.b_quant->problem : quant::Problem{};
   const Params p{.shape = shape,
                  .stages = memory.stages,
                  .steps = steps,
                  .splits = config.splits,
-                 .rows = gemm.rows,
                  .k = gemm.k,
-                 .groups = schedule.groups,
                  .column_tiles = Divisor(schedule.column_tiles),
                  .format = b.format,
                  .weights_are_ready = grouped && work.scheduled,
-                 .ends = grouped ? schedule.ends : nullptr,
-                 .tile_ends = schedule.tile_ends,
+                 .row_tiles = RowTiles::of(schedule, shape.rows),
                  .tokens = work.a.tokens,
-                 .columns = {gemm.columns, shape.columns(), spread, epilogue.glu},
+                 .columns = epilogue.columns,
                  .layout = layout,
-                 .faulty = schedule.faulty,
                  .float_scales = {b.scales, b.zeros, b.scale_dtype, b.squares, b.zero_offset,
                                   b.blocks_in_scale},
-                 .tensor_scale = b.tensor_scale,
                  .epilogue = epilogue};
   const int row_tiles = grouped ? schedule.row_tiles : ceil_div(gemm.rows, shape.rows);
   const Grid grid{.blocks = dim3(schedule.column_tiles * row_tiles, 1, config.splits),

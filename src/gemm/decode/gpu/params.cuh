@@ -3,6 +3,7 @@
 
 #include "device/launch.cuh"
 #include "device/pipeline.cuh"
+#include "gemm/decode/epilogue.cuh"
 #include "gemm/decode/layout.hpp"
 
 namespace instride::gemm::decode {
@@ -22,27 +23,17 @@ struct ScaleSource {
 struct Params {
   TileShape shape;
   int stages, steps, splits;
-  int rows, k, groups;
+  int k;
   Divisor column_tiles;
   Format format;  ///< Unless the weights have no scales, and so are 16-bit.
   /// The kernel before this one writes neither the weights nor the groups' tables.
   bool weights_are_ready;
-  const int *ends, *tile_ends;  ///< As in `Schedule`. Null with no groups.
-  const int* tokens;            ///< As in `Operand`.
+  RowTiles row_tiles;
+  const int* tokens;  ///< As in `Operand`.
   Columns columns;
   Layout layout;
-  const bool* faulty;
   ScaleSource float_scales;
-  quant::TensorScale tensor_scale;
-  EpilogueParams epilogue;
-};
-
-/// A block's work.
-struct BlockTile {
-  int column;  ///< Counts tiles.
-  int first_row, rows;
-  int group;
-  Range steps;
+  TileEpilogue epilogue;
 };
 
 /// Where a consumer thread's weights lie. It keeps little else between steps but its accumulators.
@@ -57,8 +48,7 @@ struct Offsets {
 struct alignas(16) Header {
   Pipeline<kMostStages> pipeline;
   std::uintptr_t data_lines[kMostColumns], scale_lines[kMostColumns], rows[kMostRows];
-  float bias[kMostColumns], factors[kMostColumns];
-  float probs[kMostRows];
+  EpilogueInputs<kMostColumns> inputs;
   BlockTile tile;
 };
 static_assert(sizeof(Header) <= kHeaderBytes && kMostRows <= kProducerThreads);

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "device/chunk.cuh"
+#include "gemm/decode/gguf_block.cuh"
 #include "gemm/decode/gpu/scales.cuh"
-#include "quant/gpu/quant_map.cuh"
 
 namespace instride::gemm::decode {
 
@@ -140,11 +140,6 @@ class Int4Weights {
   quant::QuantMap<> maps_[4];
 };
 
-/// Stands in for the traits of a format.
-struct SixteenBit : quant::DefaultTraits {
-  static constexpr int kBlockElements = 1, kBlockBytes = 2;
-};
-
 template <class T>
 class PlainWeights {
  public:
@@ -174,74 +169,25 @@ class BlockWeights {
     const Source& data = step.layout.data;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      blocks_[i] = {step.stage + step.offsets.data + 8 * i * data.pitch +
-                    (kAligned ? 0 : skew_of(data, step.offsets.of_column[i], step.number))};
+      blocks_[i] = SharedBlock<Traits>::at(
+          step.stage + step.offsets.data + 8 * i * data.pitch +
+          (kAligned ? 0 : skew_of(data, step.offsets.of_column[i], step.number)));
     }
   }
 
   INSTRIDE_DEVICE void dequantize(int eighth, std::uint32_t (&pairs)[4][4]) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) dequantize(i, eighth, pairs[i]);
-  }
-
-  INSTRIDE_DEVICE void dequantize(int i, int eighth, std::uint32_t (&pairs)[4]) const {
-    const auto position = [&](unsigned own) {
-      return quant::Position{run_ / 2, run_ % 2 * 32 + own};
-    };
-    const auto map =
-        quant::GgufMap<Traits>::of(Traits::scale_min(blocks_[i], position(eighth / 2 * 16)));
-    const std::uint32_t base = quant::as_table(map.kBaseBits);
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const std::uint32_t quants = Traits::quants(blocks_[i], position(8 * eighth + 4 * j));
-      const auto value = [&](int n) { return map(quants, n, base); };
-      pairs[2 * j] = pack<T>(value(0), value(1));
-      pairs[2 * j + 1] = pack<T>(value(2), value(3));
+    for (int i = 0; i < 4; ++i) {
+      dequantize_eight<T, Traits>(blocks_[i], run_ / 2, run_ % 2 * 32 + 8 * eighth, pairs[i]);
     }
   }
 
  private:
   static constexpr unsigned kRuns = Traits::kBlockElements / kThreadK;
-  static constexpr int kAlignment = alignment_of(Traits::kBlockBytes);
-  static constexpr bool kAligned = kAlignment == 16;
-
-  /// As quant/formats/gguf.hpp asks, for four adjacent elements. The compiler merges the loads that
-  /// the calls have in common.
-  struct Block {
-    const unsigned char* first;
-
-    INSTRIDE_DEVICE std::uint32_t table(std::uint32_t word) const { return quant::as_table(word); }
-    INSTRIDE_DEVICE std::uint32_t operator[](unsigned index) const { return first[index]; }
-
-    INSTRIDE_DEVICE std::uint32_t two(unsigned index) const {
-      return *reinterpret_cast<const std::uint16_t*>(first + index);
-    }
-
-    INSTRIDE_DEVICE float float16(unsigned index) const {
-      return *reinterpret_cast<const Float16*>(first + index);
-    }
-
-    INSTRIDE_DEVICE unsigned later(int n) const { return n; }
-
-    INSTRIDE_DEVICE std::uint32_t bytes(unsigned index) const {
-      if (kAligned && index % 4 == 0) {
-        const uint4 four = *reinterpret_cast<const uint4*>(first + (index & ~15U));
-        const unsigned word = index % 16 / 4;
-        return word == 0 ? four.x : word == 1 ? four.y : word == 2 ? four.z : four.w;
-      }
-      if (kAlignment >= 4 && index % 4 == 0) {
-        return *reinterpret_cast<const std::uint32_t*>(first + index);
-      }
-      const unsigned address = shared_address(first) + (index & ~28U);
-      const auto* words =
-          static_cast<const std::uint32_t*>(__cvta_shared_to_generic(address & ~3U)) +
-          index % 32 / 4;
-      return __funnelshift_r(words[0], words[1], 8 * address);
-    }
-  };
+  static constexpr bool kAligned = alignment_of(Traits::kBlockBytes) == 16;
 
   const unsigned run_;
-  Block blocks_[4];
+  SharedBlock<Traits> blocks_[4];
 };
 
 template <class T, class Traits>

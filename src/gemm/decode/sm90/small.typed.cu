@@ -4,9 +4,9 @@
 // Warp roles. A block for each tile and split of K. One or two consumer warpgroups multiply and
 // store, and one more warp is the TMA producer.
 //
-// Tiles. 64 rows a warpgroup by 64 or 128 columns, 64 of K at a step. The splits of a tile are a
-// cluster. They leave their accumulators over their stages, and share out the adding by warps.
-// Splits too many for a cluster leave their accumulators in the workspace.
+// Tiles. 64 rows a warpgroup by 64 to 256 columns, 128 bytes of K at a step. The splits of a tile
+// are a cluster. They leave their accumulators over their stages, and share out the adding by
+// warps. Splits too many for a cluster leave their accumulators in the workspace.
 //
 // Barriers. A full and an empty barrier for each stage. With split-K, one for the block and two for
 // the cluster.
@@ -26,6 +26,7 @@ constexpr int kPanels = 24, kMaxStages = 8;
 struct OperandBoxes {
   bool mn_major;
   int panels;
+  bool is_read_once;
   int box_rows;  ///< Of a panel. The others keep what they held, and reach no stored result.
 };
 
@@ -33,10 +34,12 @@ struct Params {
   CUtensorMap a_map, b_map;
   OperandBoxes a, b;
   int stages, steps, longer_splits;  ///< Each split has `steps`, and the first ones one more.
+  int step_k;
   int cluster;
   float alpha;
   Matrix out;  ///< In float32, it has a group for each split.
   RowFormat format;
+  quant::Lines a_scales, b_scales;  ///< Null unless the operands are in fp8_block.
 };
 
 template <class T, int Columns>
@@ -73,9 +76,9 @@ INSTRIDE_DEVICE void produce(const Params& p, Shared& shared, const Place& place
     const auto load_operand = [&](const CUtensorMap& map, const OperandBoxes& boxes, int first) {
 #pragma unroll 1
       for (int line = first; line < first + 64 * boxes.panels; line += 64) {
-        const int k = step * kStepK;
-        load_box(panel++->address(), map, boxes.mn_major ? line : k,
-                 {boxes.mn_major ? k : line, 0, 0}, full);
+        const int k = step * p.step_k;
+        stream_box(panel++->address(), map, boxes.mn_major ? line : k,
+                   {boxes.mn_major ? k : line, 0, 0}, full, boxes.is_read_once);
       }
     };
     load_operand(p.b_map, p.b, place.column);
@@ -102,6 +105,48 @@ INSTRIDE_DEVICE void main_loop(Accumulator<Columns> (&acc)[2], const Params& p,
     state.advance_within(p.stages);
   }
   wgmma_wait<0>(acc[0]);
+}
+
+/// For operands in fp8_block. Each thread of a quad loads the scales of one step in four, four
+/// steps ahead.
+template <class T, int Columns>
+INSTRIDE_DEVICE void fp8_main_loop(Accumulator<Columns> (&acc)[2], const Params& p,
+                                   Storage<T, Columns>& shared, const Place& place, int warp) {
+  float a_next[2], b_next, scales[2];
+  const auto fetch = [&](int first) {
+    const int step = min(first + lane_index() % 4, place.steps.end - 1);
+    const auto read = [&](const quant::Lines& lines, int line) {
+      return static_cast<const float*>(lines.data)[lines.index(0, line, step)];
+    };
+    b_next = read(p.b_scales, place.column / quant::kTile);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      a_next[half] = read(p.a_scales, min(place.row + 16 * warp + acc->row(half), p.out.rows - 1));
+    }
+  };
+  fetch(place.steps.begin);
+  acc[0] = {};
+  PipelineState<kMaxStages> state;
+#pragma unroll 1
+  for (int step = 0; step < place.steps.size(); ++step) {
+    // Wait for the stage, and issue its wgmma.
+    shared.pipeline.wait(state);
+    const Tile64<T>* b = shared.panels + state.stage() * (p.a.panels + Columns / 64);
+    wgmma_start(acc[1], k_major(reinterpret_cast<const Tile64<Fp8>&>(b[Columns / 64 + warp / 4])),
+                k_major(reinterpret_cast<const Tile64<Fp8>&>(*b)), false);
+    if (step % 4 == 0) {
+      scales[0] = a_next[0] * b_next, scales[1] = a_next[1] * b_next;
+      fetch(place.steps.begin + step + 4);
+    }
+    const float own[2] = {__shfl_sync(kWholeWarp, scales[0], step, 4),
+                          __shfl_sync(kWholeWarp, scales[1], step, 4)};
+    // Wait for it, release the stage, and promote.
+    wgmma_wait<0>(acc[1]);
+    shared.pipeline.empty(state.stage()).warp_arrive();
+    state.advance_within(p.stages);
+#pragma unroll
+    for (int i = 0; i < Columns / 2; ++i) acc[0].values[i] += acc[1].values[i] * own[i / 2 % 2];
+  }
 }
 
 /// Leaves the total in the warps that are `summing`.
@@ -142,8 +187,8 @@ INSTRIDE_DEVICE void store_split(const Accumulator<Columns>& acc, const Matrix& 
   }
 }
 
-template <class T, int Columns>
-__global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
+template <class T, int Columns, bool IsFp8>
+__global__ void __launch_bounds__((Columns > 128 ? 1 : 2) * kWarpgroupThreads + 32, 1)
     gemm_kernel(const __grid_constant__ Params p) {
   auto& shared = shared_storage<Storage<T, Columns>>();
   const int warp = warp_index();
@@ -163,6 +208,8 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
   if (loads) {
     if (elect_one()) produce(p, shared, place);
     __syncwarp();
+  } else if constexpr (IsFp8) {
+    fp8_main_loop(acc, p, shared, place, warp);
   } else {
     const auto take = [&]<bool A, bool B>() {
       main_loop<A, B>(acc, p, shared, place.steps.size(), warp / 4);
@@ -197,11 +244,25 @@ __global__ void __launch_bounds__(2 * kWarpgroupThreads + 32, 1)
   if (p.cluster > 1) cluster_arrive(), cluster_wait();
 }
 
-Status map_operand(CUtensorMap& map, OperandBoxes& boxes, const Operand& operand, int lines) {
+Status map_operand(CUtensorMap& map, OperandBoxes& boxes, const Operand& operand,
+                   const std::optional<QuantizedOperand>& quantized, int lines) {
   const Matrix& m = operand.matrix;
-  boxes = {operand.mn_major, lines / 64, operand.mn_major ? 64 : min(m.rows, 64)};
-  return make_tensor_map(map, m.data, {m.columns},
-                         {{{m.rows, m.row_stride(), boxes.box_rows}, {1, 0, 1}, {1, 0, 1}}}, true);
+  boxes = {operand.mn_major, lines / 64, false, operand.mn_major ? 64 : min(m.rows, 64)};
+  const int bytes = quantized ? 1 : 2;
+  const std::int64_t stride = quantized ? quantized->problem.data.line : m.row_stride();
+  return make_tensor_map(map, quantized ? quantized->problem.data.data : m.data,
+                         {m.columns, bytes, kPanelRowBytes / bytes},
+                         {{{m.rows, stride, boxes.box_rows}, {1, 0, 1}, {1, 0, 1}}}, true);
+}
+
+template <class T, bool IsFp8>
+Status launch_for(int columns, const Grid& grid, const Params& p, const Launch& launch) {
+  if constexpr (!IsFp8) {
+    if (columns == 192) return launch_kernel<gemm_kernel<T, 192, false>>(grid, p, launch);
+    if (columns == 256) return launch_kernel<gemm_kernel<T, 256, false>>(grid, p, launch);
+  }
+  return columns == 64 ? launch_kernel<gemm_kernel<T, 64, IsFp8>>(grid, p, launch)
+                       : launch_kernel<gemm_kernel<T, 128, IsFp8>>(grid, p, launch);
 }
 
 }  // namespace
@@ -213,19 +274,23 @@ Status launch_gemm(const KernelCall& call, const Launch& launch) {
   const int rows = config.tiling.max_rows, columns = config.tiling.columns;
   const int splits = config.splits * config.cluster_splits;
   Params p;
-  INSTRIDE_TRY(map_operand(p.a_map, p.a, work.a, rows));
-  INSTRIDE_TRY(map_operand(p.b_map, p.b, work.b, columns));
+  INSTRIDE_TRY(map_operand(p.a_map, p.a, work.a, gemm.a_quant, rows));
+  INSTRIDE_TRY(map_operand(p.b_map, p.b, work.b, gemm.b_quant, columns));
+  p.b.is_read_once = gemm.rows <= rows && gemm.columns > columns;
   p.stages = min(kPanels / (p.a.panels + p.b.panels), kMaxStages);
-  p.steps = ceil_div(gemm.k, kStepK) / splits;
-  p.longer_splits = ceil_div(gemm.k, kStepK) % splits;
+  p.step_k = config.tiling.step_k;
+  if (gemm.b_quant)
+    p.a_scales = gemm.a_quant->problem.scales, p.b_scales = gemm.b_quant->problem.scales;
+  p.steps = ceil_div(gemm.k, p.step_k) / splits;
+  p.longer_splits = ceil_div(gemm.k, p.step_k) % splits;
   p.cluster = config.cluster_splits;
   p.alpha = work.epilogue.alpha;
   p.out = work.epilogue.out;
   p.format = {p.out.columns, p.out.column_stride(), p.out.has_aligned_rows()};
   const Grid grid{dim3(splits, ceil_div(gemm.columns, columns), ceil_div(gemm.rows, rows)),
                   2 * rows + 32, kHopperBytes<Storage<T, 128>>, true, p.cluster};
-  Status launched = columns == 64 ? launch_kernel<gemm_kernel<T, 64>>(grid, p, launch)
-                                  : launch_kernel<gemm_kernel<T, 128>>(grid, p, launch);
+  Status launched = gemm.b_quant ? launch_for<T, true>(columns, grid, p, launch)
+                                 : launch_for<T, false>(columns, grid, p, launch);
   if (launched.ok() || p.cluster <= 2) return launched;
   // A partition of the GPU, such as a green context's, may have no room for a large cluster.
   return launch_gemm<Type>({work, gemm, {config.tiling, 1, p.cluster / 2}}, launch);
