@@ -154,7 +154,7 @@ class BlockEncoders {
                                 const RegisterTile<Element>& values, float tensor_scale)
       : tensor_scale_(tensor_scale) {
     if (kShared && p.squares) {
-      share(thread_tile, tile_amax(values.amax()));
+      share(thread_tile, tile_amax(values.amax()), values.kType);
       return;
     }
     const int bit = ThreadTile::lane_bit_along(p);
@@ -166,7 +166,7 @@ class BlockEncoders {
       if (kBlock >= kShuffled) amax = at_least(amax, __shfl_xor_sync(kWholeWarp, amax, 2 * bit));
       maxima_[i] = amax;
     }
-    if constexpr (kShared) share(thread_tile, line_amax(thread_tile));
+    if constexpr (kShared) share(thread_tile, line_amax(thread_tile), values.kType);
   }
 
   INSTRIDE_DEVICE Encoder operator[](int line) const {
@@ -174,17 +174,14 @@ class BlockEncoders {
   }
 
   INSTRIDE_DEVICE bool any_extreme(DType dtype) const {
-    bool any = false;
-    float largest = 0;
+    if constexpr (kShared) {
+      return any_shared_extreme_;
+    } else {
+      float largest = 0;
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      if constexpr (kShared) {
-        any |= shared_[i].value.is_extreme(dtype);
-      } else {
-        largest = at_least(largest, maxima_[i]);
-      }
+      for (const float amax : maxima_) largest = at_least(largest, amax);
+      return Encoder(largest, tensor_scale_).is_extreme(dtype);
     }
-    return kShared ? any : Encoder(largest, tensor_scale_).is_extreme(dtype);
   }
 
  private:
@@ -209,16 +206,22 @@ class BlockEncoders {
     return amax;
   }
 
-  INSTRIDE_DEVICE void share(const ThreadTile& thread_tile, float amax) {
+  INSTRIDE_DEVICE void share(const ThreadTile& thread_tile, float amax, DType dtype) {
     __shared__ __align__(16) Uninitialized<Encoder> of_lines[kTile];
-    if (threadIdx.x < kTile) of_lines[threadIdx.x].value = Encoder(amax, tensor_scale_);
-    __syncthreads();
+    bool is_extreme = false;
+    if (threadIdx.x < kTile) {
+      const Encoder own(amax, tensor_scale_);
+      of_lines[threadIdx.x].value = own;
+      is_extreme = own.is_extreme(dtype);
+    }
+    any_shared_extreme_ = __syncthreads_or(is_extreme) != 0;
     shared_ = of_lines + thread_tile.own_line;
   }
 
   float tensor_scale_;
   float maxima_[kVector];
   const Uninitialized<Encoder>* shared_ = nullptr;
+  bool any_shared_extreme_ = false;
 };
 
 }  // namespace instride::quant::gpu
