@@ -201,26 +201,32 @@ __global__ void __launch_bounds__(Roles<Config::kWarpgroups>::kThreads, 1)
   using Own = Roles<Config::kWarpgroups, Config::kKvCache || Config::kShort ? 32 : 24>;
   if (warp < 4) {
     Own::become_producer();
-    if (warp == 1 && elect_one())
-      shared.tiles.run(params.problem, params.schedule, params.tile_counter);
+    // With code after these two, their loops would lose the uniform registers.
+    if (warp == 0) {
+      if constexpr (Config::kKvCache) {
+        locate_kv_rows(params, shared);
+      } else if (elect_one()) {
+        Producer<Config>(params, shared).run();
+      }
+      return;
+    }
+    if (warp == 1) {
+      if (elect_one()) shared.tiles.run(params.problem, params.schedule, params.tile_counter);
+      return;
+    }
     if constexpr (Config::kKvCache) {
-      if (warp == 0) locate_kv_rows(params, shared);
       if (warp == 2) copy_kv_rows<0>(params, shared, shared.k, shared.k_pipeline);
       if (warp == 3) copy_kv_rows<1>(params, shared, shared.v, shared.v_pipeline);
-    } else if (warp == 0) {
-      if (elect_one()) Producer<Config>(params, shared).run();
-    } else if (warp >= 2 && params.problem.max_decode_queries == 0) {
+    } else if (params.problem.max_decode_queries == 0) {
       warp_clear_gaps(params.problem, GappedOutput::of_forward(params.problem),
                       2 * blockIdx.x + warp - 2, 2 * gridDim.x);
     }
-    if (warp >= 2) {
-      __syncwarp();
-      named_sync<kConsumers + 64>(Config::kWarpgroups);
-      // Any block may have written a spoiled row, so each ends by writing NaN over all of them.
-      if (shared.faulty) {
-        warp_mark_faults(params.problem, Faults::of(params.problem),
-                         GappedOutput::of_forward(params.problem), warp - 2, 2);
-      }
+    __syncwarp();
+    named_sync<kConsumers + 64>(Config::kWarpgroups);
+    // Any block may have written a spoiled row, so each ends by writing NaN over all of them.
+    if (shared.faulty) {
+      warp_mark_faults(params.problem, Faults::of(params.problem),
+                       GappedOutput::of_forward(params.problem), warp - 2, 2);
     }
   } else {
     Own::become_consumer();
