@@ -24,6 +24,10 @@ struct AppendTensors {
   /// These five are as in `AttentionTensors`.
   std::optional<Tensor> page_table = {}, cu_seqlens_q = {}, seqlens_q = {};
   std::optional<Tensor> k_scale = {}, v_scale = {};
+  /// (T,), for k and v of (T, Hk, D): each row's page * page size + row in it. A row whose slot is
+  /// outside the cache, as -1 is, is dropped. There is then no table, and no offsets or lengths:
+  /// `seqlens_k` is not read.
+  std::optional<Tensor> slot_mapping = {};
 };
 
 /// Attention over some of the keys: (B, Sq, H, D) with (B, H, Sq), or (T, H, D) with (H, T).

@@ -13,13 +13,14 @@ def append_to_cache(
     v: Any,
     k_cache: Any,
     v_cache: Any,
-    seqlens_k: Any,
+    seqlens_k: Any = None,
     *,
     page_table: Any = None,
     cu_seqlens_q: Any = None,
     seqlens_q: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    slot_mapping: Any = None,
     engine: str | None = None,
 ) -> Any:
     """Writes each sequence's new keys and values into the KV cache, as its last rows.
@@ -37,6 +38,9 @@ def append_to_cache(
             nearest even and saturated.
         seqlens_k: (B,) int32 or int64: each sequence's length, counting the new rows.
         page_table, cu_seqlens_q, seqlens_q, k_scale, v_scale: As in `attention`.
+        slot_mapping: (T,) int32 or int64, in place of the lengths, offsets and table: each row's
+            page * page size + row in it. A row whose slot is outside the cache, as -1 is, is
+            dropped.
         engine: Forces an engine. The default is the fastest that serves the call.
 
     Returns:

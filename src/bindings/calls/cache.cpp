@@ -12,8 +12,19 @@ Tensor read_cache(Call& call, Name name) {
 }
 
 void append_to_cache(Call& call) {
-  AppendTensors t{call.input("k"), call.input("v"), read_cache(call, "k_cache"),
-                  read_cache(call, "v_cache"), call.input("seqlens_k")};
+  AppendTensors t{call.input("k"),
+                  call.input("v"),
+                  read_cache(call, "k_cache"),
+                  read_cache(call, "v_cache"),
+                  {}};
+  call.optional_input("slot_mapping", t.slot_mapping);
+  if (t.slot_mapping) {
+    std::optional<Tensor> lengths;
+    call.optional_input("seqlens_k", lengths);
+    if (lengths) fail(invalid_value("slot_mapping places every row, so it takes no seqlens_k"));
+  } else {
+    t.seqlens_k = call.input("seqlens_k");
+  }
   call.optional_input("page_table", t.page_table);
   call.optional_input("cu_seqlens_q", t.cu_seqlens_q);
   call.optional_input("seqlens_q", t.seqlens_q);
@@ -65,7 +76,8 @@ std::vector<Operation> cache_operations() {
   return {{"append_to_cache",
            append_to_cache,
            {{"k_cache"}, {"v_cache"}},
-           {"k", "v", "seqlens_k", "page_table", "cu_seqlens_q", "seqlens_q", "k_scale", "v_scale"},
+           {"k", "v", "seqlens_k", "page_table", "cu_seqlens_q", "seqlens_q", "k_scale", "v_scale",
+            "slot_mapping"},
            {kEngineOption}},
           {"merge_attention",
            merge,

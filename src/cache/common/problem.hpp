@@ -39,8 +39,10 @@ struct Append {
   int room = 0;      ///< The positions that each sequence has.
   Pages pages;
   Transfer transfers[2];
+  Integers slots;  ///< If given, these place the rows, and `pages` has no table.
 
   INSTRIDE_PORTABLE Move move(int row) const {
+    if (slots.data != nullptr) return move_to_slot(row);
     const int index = fresh.varlen() ? varlen_sequence_of(row) : dense_rows.divide(row);
     const Sequence sequence = fresh.sequence(index);
     const int own = row - (fresh.varlen() ? sequence.outer : index * fresh.rows);
@@ -66,6 +68,13 @@ struct Append {
   }
 
  private:
+  INSTRIDE_PORTABLE Move move_to_slot(int row) const {
+    const std::int64_t slot = slots.read(row), size = pages.size.value();
+    if (slot < 0 || slot >= pages.count * size) return {};
+    const std::int64_t page = slot / size;
+    return {true, {0, row}, {static_cast<int>(page), static_cast<int>(slot - page * size)}};
+  }
+
   /// The last that starts at or before `row`, or the first. Some sequence, if the offsets fall.
   INSTRIDE_PORTABLE int varlen_sequence_of(int row) const {
     int low = 0;

@@ -30,20 +30,27 @@ Part part_of(const AttentionPart& part) {
 
 Append lower(const AppendTensors& tensors) {
   const AppendTensors& t = tensors;
-  const auto batch = static_cast<int>(batch_of(t));
-  const Side fresh = attention::side_of(t.k, t.cu_seqlens_q, t.seqlens_q);
+  Append p;
+  p.heads = size_of(t.k, -2);
+  p.transfers[0] = transfer_of(t.k, t.k_cache, t.k_scale);
+  p.transfers[1] = transfer_of(t.v, t.v_cache, t.v_scale);
+  if (t.slot_mapping) {
+    p.rows = size_of(t.k, -3);
+    p.slots = attention::integers_of(t.slot_mapping);
+    p.pages.size = divisor_of(t.k_cache, -3);
+    p.pages.count = t.k_cache.shape[1] == 0 ? 0 : size_of(t.k_cache, -4);
+    return p;
+  }
+  p.batch = static_cast<int>(batch_of(t));
+  p.fresh = attention::side_of(t.k, t.cu_seqlens_q, t.seqlens_q);
+  p.rows = p.batch == 0 ? 0 : static_cast<int>(p.fresh.total_rows(p.batch));
+  p.dense_rows = divisor_of(t.k, -3);
   const Side keys = t.page_table ? attention::paged_side_of(*t.page_table, t.k_cache, t.seqlens_k)
                                  : attention::side_of(t.k_cache, {}, t.seqlens_k);
-  return {.batch = batch,
-          .heads = size_of(t.k, -2),
-          .rows = batch == 0 ? 0 : static_cast<int>(fresh.total_rows(batch)),
-          .dense_rows = divisor_of(t.k, -3),
-          .fresh = fresh,
-          .lengths = keys.lengths,
-          .room = keys.rows,
-          .pages = attention::pages_of(t.page_table, t.k_cache),
-          .transfers = {transfer_of(t.k, t.k_cache, t.k_scale),
-                        transfer_of(t.v, t.v_cache, t.v_scale)}};
+  p.lengths = keys.lengths;
+  p.room = keys.rows;
+  p.pages = attention::pages_of(t.page_table, t.k_cache);
+  return p;
 }
 
 Merge lower(const MergeTensors& tensors) {

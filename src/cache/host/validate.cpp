@@ -23,7 +23,8 @@ Status check_product(const char* name, Sizes sizes, const char* things) {
 Status check_dtypes(DType dtype, const AppendTensors& t) {
   INSTRIDE_TRY(check_dtype({"k", t.k}, {dtype}));
   INSTRIDE_TRY(check_dtype({"v", t.v}, {dtype}));
-  for (const Argument integers : {Argument{"seqlens_k", t.seqlens_k},
+  for (const Argument integers : {lengths_of(t),
+                                  {"slot_mapping", t.slot_mapping},
                                   {"cu_seqlens_q", t.cu_seqlens_q},
                                   {"seqlens_q", t.seqlens_q}}) {
     INSTRIDE_TRY(check_dtype(integers, {DType::int32, DType::int64}));
@@ -31,25 +32,45 @@ Status check_dtypes(DType dtype, const AppendTensors& t) {
   return attention::check_cache_dtypes({"k_cache", t.k_cache}, {"v_cache", t.v_cache}, dtype);
 }
 
-Status check_ranks(const AppendTensors& t) {
+Status check_slots(const AppendTensors& t) {
+  if (t.page_table || t.cu_seqlens_q || t.seqlens_q) {
+    return invalid_value(
+        "slot_mapping places every row, so it takes no page_table, cu_seqlens_q or seqlens_q");
+  }
+  INSTRIDE_TRY(check_rank({"k", t.k}, 3, "(tokens, heads, head size) with slot_mapping"));
+  INSTRIDE_TRY(check_rank({"v", t.v}, 3, "(tokens, heads, head size) with slot_mapping"));
+  INSTRIDE_TRY(check_rank({"k_cache", t.k_cache}, 4, "(pages, page size, heads, head size)"));
+  INSTRIDE_TRY(check_shape({"slot_mapping", t.slot_mapping}, {t.k.shape[0]}, "(tokens,)"));
+  INSTRIDE_TRY(check_count("k_cache", t.k_cache.shape[0], "pages", kMaxRows));
+  return check_count("k_cache", t.k_cache.shape[1], "rows in a page", kMaxRows);
+}
+
+Status check_sequences(const AppendTensors& t) {
   INSTRIDE_TRY(attention::check_batch_form({{"k", t.k}, {"v", t.v}}, t.cu_seqlens_q));
-  if (t.page_table) return {};
-  return check_rank({"k_cache", t.k_cache}, 4, "(batch, rows, heads, head size)");
+  const std::int64_t batch = batch_of(t);
+  INSTRIDE_TRY(check_count(t.cu_seqlens_q ? "cu_seqlens_q" : "k", batch, "sequences", kMaxRows));
+  if (t.page_table) {
+    INSTRIDE_TRY(attention::check_pages(*t.page_table, {"k_cache", t.k_cache}, batch));
+  } else {
+    INSTRIDE_TRY(check_rank({"k_cache", t.k_cache}, 4, "(batch, rows, heads, head size)"));
+    INSTRIDE_TRY(check_count("k_cache", t.k_cache.shape[1], "rows", kMaxRows));
+  }
+  INSTRIDE_TRY(check_shape({"seqlens_k", t.seqlens_k}, {batch}, "(batch,)"));
+  return check_shape({"seqlens_q", t.seqlens_q}, {batch}, "(batch,)");
 }
 
 Status check_shapes(const AppendTensors& t) {
-  const std::int64_t batch = batch_of(t), heads = size_at(t.k, -2);
+  const bool paged = t.page_table || t.slot_mapping;
+  const std::int64_t heads = size_at(t.k, -2);
   Tensor v_like = t.k;
   v_like.shape[t.k.rank - 1] = size_at(t.v, -1);
   INSTRIDE_TRY(check_shape({"v", t.v}, shape_of(v_like), "k's shape with any head size"));
 
-  const std::int64_t outer = t.page_table ? t.k_cache.shape[0] : batch, rows = t.k_cache.shape[1];
+  const std::int64_t outer = paged ? t.k_cache.shape[0] : batch_of(t), rows = t.k_cache.shape[1];
   const char* axes =
-      t.page_table ? "(pages, page size, heads, head size)" : "(batch, rows, heads, head size)";
+      paged ? "(pages, page size, heads, head size)" : "(batch, rows, heads, head size)";
   INSTRIDE_TRY(check_shape({"k_cache", t.k_cache}, {outer, rows, heads, size_at(t.k, -1)}, axes));
   INSTRIDE_TRY(check_shape({"v_cache", t.v_cache}, {outer, rows, heads, size_at(t.v, -1)}, axes));
-  INSTRIDE_TRY(check_shape({"seqlens_k", t.seqlens_k}, {batch}, "(batch,)"));
-  INSTRIDE_TRY(check_shape({"seqlens_q", t.seqlens_q}, {batch}, "(batch,)"));
   INSTRIDE_TRY(attention::check_cache_scale({"k_scale", t.k_scale}, {"k_cache", t.k_cache}, heads));
   return attention::check_cache_scale({"v_scale", t.v_scale}, {"v_cache", t.v_cache}, heads);
 }
@@ -81,13 +102,8 @@ Status check_views(const CacheDescription& description, const AppendTensors& ten
   const AppendTensors& t = tensors;
   INSTRIDE_TRY(Arguments(arguments_of(t)).check_views(description.device));
   INSTRIDE_TRY(check_dtypes(description.dtype, t));
-  INSTRIDE_TRY(check_ranks(t));
-  INSTRIDE_TRY(
-      check_count(t.cu_seqlens_q ? "cu_seqlens_q" : "k", batch_of(t), "sequences", kMaxRows));
+  INSTRIDE_TRY(t.slot_mapping ? check_slots(t) : check_sequences(t));
   INSTRIDE_TRY(check_count("k", size_at(t.k, -3), "rows", kMaxRows));
-  INSTRIDE_TRY(t.page_table
-                   ? attention::check_pages(*t.page_table, {"k_cache", t.k_cache}, batch_of(t))
-                   : check_count("k_cache", t.k_cache.shape[1], "rows", kMaxRows));
   INSTRIDE_TRY(check_shapes(t));
   INSTRIDE_TRY(check_product("k", shape_of(t.k).first(t.k.rank - 2), "rows"));
   INSTRIDE_TRY(check_product("k", shape_of(t.k).last(2), "elements in a row"));

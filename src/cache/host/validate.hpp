@@ -7,10 +7,16 @@
 
 namespace instride::cache {
 
+/// Absent where slots place the rows.
+inline Argument lengths_of(const AppendTensors& t) {
+  return {"seqlens_k", t.slot_mapping ? nullptr : &t.seqlens_k};
+}
+
 inline auto arguments_of(const AppendTensors& t) {
   return ArgumentList{std::to_array<Argument>({{"k", t.k},
                                                {"v", t.v},
-                                               {"seqlens_k", t.seqlens_k},
+                                               lengths_of(t),
+                                               {"slot_mapping", t.slot_mapping},
                                                {"page_table", t.page_table},
                                                {"cu_seqlens_q", t.cu_seqlens_q},
                                                {"seqlens_q", t.seqlens_q},

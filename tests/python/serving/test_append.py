@@ -141,3 +141,47 @@ def test_attention_reads_what_was_appended_chunk_by_chunk(engine, e4m3):
         k, v = cache.encode(k, shared["k_scale"]), cache.encode(v, shared["v_scale"])
     del shared["page_table"]
     check_attention(*on_host((torch.cat(outs, 1), None, q, k, v)), causal=True, **on_host(shared))
+
+
+def by_slots(call, index):
+    """The arguments of a packed, paged `Append`, with a slot for each row. Unused rows have -1."""
+    x = dict(call.arguments)
+    names = "page_table", "cu_seqlens_q", "seqlens_q", "seqlens_k"
+    table, starts, counts, ends = (x.pop(name).tolist() for name in names)
+    size, slots = x["k_cache"].shape[1], [-1] * len(x["k"])
+    for pages, start, count, end in zip(table, starts, counts, ends, strict=False):
+        for row, key in enumerate(range(end - count, end), start):
+            slots[row] = pages[key // size] * size + key % size
+    return x | {"slot_mapping": call.engine.ints(slots, index), "engine": call.engine.name}
+
+
+@types
+@pytest.mark.parametrize("index", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("page_size", "layout"), [(16, "head-major"), (3, "shifted")])
+def test_slots_write_what_the_table_does(engine, page_size, layout, index, e4m3):
+    call = Append(engine, LENGTHS, page_size=page_size, layout=layout, gap=2, e4m3=e4m3)
+    expected, x = call.expected(), by_slots(call, index)
+    unused = (x["slot_mapping"] < 0).nonzero()[:3, 0]
+    outside = [x["k_cache"][..., 0, 0].numel(), torch.iinfo(index).max, torch.iinfo(index).min]
+    x["slot_mapping"][unused] = engine.ints(outside, index)
+    instride.append_to_cache(**x)
+    assert same_bits(call.buffers(), expected)
+
+
+def test_slots_under_torch_compile(engine):
+    call = Append(engine, LENGTHS, gap=1)
+    expected, x = call.expected(), by_slots(call, torch.int64)
+    torch.compile(lambda: instride.append_to_cache(**x), backend="aot_eager", fullgraph=True)()
+    assert same_bits(call.buffers(), expected)
+
+
+def test_slots_refuse_what_contradicts_them(engine):
+    call = Append(engine, LENGTHS, gap=1)
+    x = by_slots(call, torch.int32)
+    for name in ("seqlens_k", "page_table", "cu_seqlens_q", "seqlens_q"):
+        with pytest.raises(ValueError, match=f"slot_mapping.*{name}"):
+            instride.append_to_cache(**x | {name: call.arguments[name]})
+    with pytest.raises(ValueError, match="slot_mapping has shape"):
+        instride.append_to_cache(**x | {"slot_mapping": x["slot_mapping"][1:]})
+    with pytest.raises(TypeError, match="seqlens_k"):
+        instride.append_to_cache(**x | {"slot_mapping": None})

@@ -16,7 +16,7 @@ from .private import FunctionalTensorMode, traced_base_of
 
 _APPEND = OPERATIONS["append_to_cache"]
 _NAMES: tuple[str, ...] = "k_cache", "v_cache", "k", "v", "k_scale", "v_scale"
-_NAMES += "seqlens_k", "page_table", "cu_seqlens_q", "seqlens_q"
+_NAMES += "seqlens_k", "page_table", "cu_seqlens_q", "seqlens_q", "slot_mapping"
 _to_tensors = reorder(_NAMES, _APPEND.tensors)
 _from_arguments = reorder((*_APPEND.tensors, *_APPEND.options, "made"), (*_NAMES, "engine"))
 
@@ -35,6 +35,7 @@ def _append_to_view(
     page_table: Tensor | None,
     cu_seqlens_q: Tensor | None,
     seqlens_q: Tensor | None,
+    slot_mapping: Tensor | None,
     scale: Tensor | None,
     engine: str | None,
 ) -> None:
@@ -42,7 +43,8 @@ def _append_to_view(
     # The other cache and its rows have a head size of 0.
     pairs = (cache, cache[..., :0]), (rows, rows[..., :0]), (scale, None)
     caches, new, scales = (pair[::-1] if is_v else pair for pair in pairs)
-    tensors = _to_tensors(*caches, *new, *scales, seqlens_k, page_table, cu_seqlens_q, seqlens_q)
+    batch = seqlens_k, page_table, cu_seqlens_q, seqlens_q, slot_mapping
+    tensors = _to_tensors(*caches, *new, *scales, *batch)
     run_unrecorded(_APPEND, tensors, (engine,), ())
 
 
