@@ -44,7 +44,7 @@ class BlockScan {
     return {combine(earlier, own.before), combine(earlier, own.through)};
   }
 
- private:
+  /// Over one warp's lanes alone.
   static INSTRIDE_DEVICE Totals warp_scan(int value) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -55,6 +55,7 @@ class BlockScan {
     return {lane_index() == 0 ? 0 : before, value};
   }
 
+ private:
   Shared& shared_;
   int total_ = 0;
 };

@@ -288,7 +288,7 @@ TEST(KernelTable, NoTwoRowsShareANameOrAnInstance) {
   using Table = std::span<const NamedKernel>;
   for (const Table rows :
        std::initializer_list<Table>{table::kSm90Forward, table::kSm80Forward, table::kDecode,
-                                    table::kSm90Backward, table::kSm80Backward}) {
+                                    table::kSm90Mla, table::kSm90Backward, table::kSm80Backward}) {
     std::set<std::string> names;
     std::set<std::tuple<int, int, unsigned>> instances;
     for (const NamedKernel& row : rows) {

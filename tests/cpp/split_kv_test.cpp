@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "attention/decode/splits.hpp"
+#include "attention/decode/shares.hpp"
 #include "attention/host/kernels.hpp"
 
 namespace instride::attention::decode {
@@ -62,6 +62,42 @@ TEST(SplitKv, SplitsCoverTheKeysAndTheirResultsFitTheWorkspace) {
       if (splits.count > 1) slots += splits.count * request.queries;
     }
     EXPECT_LE(slots, splitter.slots());
+  }
+}
+
+TEST(SplitKv, SharesCoverEveryKeyOnceAndAreLevel) {
+  for (unsigned seed = 0; seed < 3000; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&](int low, int high) {
+      return std::uniform_int_distribution<int>(low, high)(random);
+    };
+    const int batch = pick(1, 1 << pick(0, 7)), count = pick(1, 1 << pick(0, 11));
+    const int unit = kKeyUnit * pick(1, 2), gap = 64 * pick(1, 4), columns = 4 * pick(1, 128);
+    const Shares shares(count, batch, unit, gap);
+    const auto draw = [&] { return pick(0, kMaxRows / batch) >> pick(0, 1) * pick(0, 24); };
+    std::vector<int> lengths(batch, draw());
+    if (pick(0, 2) != 0) std::ranges::generate(lengths, draw);
+    int total = 0;
+    for (const int keys : lengths) total += shares.rounded(keys);
+    const Line line = shares.line(total, shares.rounded(std::ranges::max(lengths)));
+
+    int offset = 0, end_share = 0, end_slot = 0, warps = 0;
+    for (int b = 0; b < batch; ++b) {
+      const int keys = lengths[b], rounded = shares.rounded(keys);
+      const auto [first, splits, skip] = line.place(offset, rounded);
+      EXPECT_GE(splits.count * splits.keys - skip, keys);
+      EXPECT_LT((splits.count - 1) * splits.keys - skip, max(keys, 1));
+      EXPECT_LE(splits.keys, (total + batch * gap) / count + 64);
+      EXPECT_GE(first, line.is_aligned() ? end_share : end_share - 1);
+      EXPECT_GE(first + b, end_slot);
+      offset += line.extent(rounded);
+      end_share = first + splits.count;
+      end_slot = end_share + b;
+      warps += splits.count > 1 ? CombineShape::of(splits.count, columns).warps : 0;
+    }
+    EXPECT_LE(end_share, count);
+    EXPECT_LE(warps, CombineShape::most_warps(count + batch, batch, columns));
   }
 }
 

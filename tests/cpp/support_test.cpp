@@ -96,8 +96,8 @@ TEST_F(Support, HeadSizes) {
   description.head_size = 64;
   description.value_head_size = 264;
   expect_fallback("", "v has head size 264");
-  reshape(2, 100, 513);
-  EXPECT_TRUE(refused(choose().status(), kUnsupported, {"limit is 256", "limit is 512"}));
+  reshape(2, 100, 577);
+  EXPECT_TRUE(refused(choose().status(), kUnsupported, {"limit is 256", "limit is 576"}));
 }
 
 TEST_F(Support, Float32IsForTheCpu) {

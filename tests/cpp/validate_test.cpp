@@ -67,7 +67,7 @@ TEST(Validate, Description) {
           FAULT(kUnsupported, "q has 4294967296 heads", d.heads = std::int64_t{1} << 32),
           FAULT(kValue, "q has head size 0", d.head_size = 0),
           FAULT(kValue, "v has head size -8", d.value_head_size = -8),
-          FAULT(kUnsupported, "q has head size 513; the limit is 512", d.head_size = 513),
+          FAULT(kUnsupported, "q has head size 577; the limit is 576", d.head_size = 577),
           FAULT(kUnsupported, "v has head size 4294967304", d.value_head_size = (1LL << 32) + 8),
           FAULT(kValue, "scale is inf", d.scale = kInfinity),
           FAULT(kValue, "scale is nan", d.scale = kNan),

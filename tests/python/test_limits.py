@@ -159,7 +159,7 @@ def attention_limits():
         yield from (Limit(Calls.biased, size, 2**29, x) for size in ("rows", "columns"))
         yield Limit(Calls.attention, "heads", 2**20, x)
         for size in ("d", "dv"):
-            yield Limit(Calls.attention, size, 512, x)
+            yield Limit(Calls.attention, size, 576 if size == "d" and not x else 512, x)
             yield Limit(Calls.attention, size, 256, x, engines=SM90)
         yield Limit(Calls.attention, "batch", 2**35 // 257, x, 2**35, GPU)
         yield Limit(Calls.attention, "rows", 2**25 - 256, x | {"heads": 2**10}, 2**35, GPU)

@@ -104,6 +104,16 @@ def _decode(batch: Batch, settings: Settings) -> Iterator[Contender]:
             yield Contender(peer, True, layout, partial(attention_peers.PEERS[peer], dense))
 
 
+def _mla(batch: Batch, settings: Settings) -> Iterator[Contender]:
+    others = {"E4M3": batch.in_e4m3(), "2 queries": batch.with_queries(2)}
+    for layout, values in ({_PAGED: batch, "skewed lengths": batch.skewed()} | others).items():
+        x, base = values.paged(_PAGE_SIZE), None if layout == _PAGED else _PAGED
+        moved = values.k.nbytes
+        yield from _ours(
+            settings, attention, layout, [x], values.check, relative_to=base, moved_bytes=moved
+        )
+
+
 def _prefill(batch: Batch, settings: Settings) -> Iterator[Contender]:
     yield from _ours(settings, attention, "unpaged", [batch.unpaged()], batch.check)
     for layout, values, page_size in (
@@ -181,6 +191,7 @@ def _merge(batch: Batch, settings: Settings) -> Iterator[Contender]:
 
 _ROWS = {
     "decode": _decode,
+    "mla": _mla,
     "prefill": _prefill,
     "mixed": _mixed,
     "append": _append,

@@ -23,11 +23,12 @@ _E4M3_SCALE = 0.015  # Normal values then fill the range of E4M3.
 @dataclass(frozen=True)
 class Shape:
     what: str
-    kind: str  # "decode", "prefill", "mixed", "append" or "merge".
+    kind: str  # "decode", "mla", "prefill", "mixed", "append" or "merge".
     groups: Sequence[Sequence[int]]  # A number of sequences, then the queries and keys of each.
     heads: int
     kv_heads: int
     d: int
+    mla_value_size: int | None = None  # Then v is that many columns of k.
 
 
 def shapes(device: str) -> dict[str, Shape]:
@@ -55,6 +56,7 @@ class Batch:
     k: Tensor
     v: Tensor
     scale: Tensor | None = None  # Of E4M3 k and v.
+    is_mla: bool = False
 
     @classmethod
     def random(cls, shape: Shape, settings: Settings) -> "Batch":
@@ -66,7 +68,10 @@ class Batch:
             return x.normal_(generator=generator)
 
         k, v = (normal(sum(keys), shape.kv_heads) for _ in "kv")
-        return cls(queries, keys, normal(sum(queries), shape.heads), k, v)
+        q = normal(sum(queries), shape.heads)
+        if shape.mla_value_size is not None:
+            return cls(queries, keys, q, k, k[..., : shape.mla_value_size], is_mla=True)
+        return cls(queries, keys, q, k, v)
 
     def in_e4m3(self) -> "Batch":
         scale = torch.tensor([_E4M3_SCALE], device=self.q.device)
@@ -87,7 +92,9 @@ class Batch:
     def part(self, first: int, end: int) -> "Batch":
         rows, keys = (slice(_starts(n)[first], _starts(n)[end]) for n in (self.queries, self.keys))
         tensors = self.q[rows], self.k[keys], self.v[keys]
-        return Batch(self.queries[first:end], self.keys[first:end], *tensors, self.scale)
+        return Batch(
+            self.queries[first:end], self.keys[first:end], *tensors, self.scale, self.is_mla
+        )
 
     def operations(self) -> int:
         lengths = zip(self.queries, self.keys, strict=True)
@@ -126,12 +133,14 @@ class Batch:
             pool = values.new_zeros(len(pages), page_size, *values.shape[1:])
             pool[table[sequence, key // page_size], key % page_size] = values
             x[name] = pool.transpose(1, 2).contiguous().transpose(1, 2) if head_major else pool
+        if self.is_mla:
+            x["v"] = x["k"][..., : self.v.shape[-1]]
         return x
 
     def check(self, out: Tensor, slack: float) -> float:
         """Judges one KV head's last rows in the first, middle and last sequences."""
         out = out.flatten(0, -3)
-        check_whole("out", out, self.q.shape)
+        check_whole("out", out, (*self.q.shape[:-1], self.v.shape[-1]))
         kv_heads, last, largest = self.k.shape[1], len(self.keys) - 1, 0.0
         group = self.q.shape[1] // kv_heads
         for index, kv_head in {(0, 0), (last // 2, kv_heads // 2), (last, kv_heads - 1)}:

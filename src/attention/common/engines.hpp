@@ -11,6 +11,9 @@ namespace instride::attention {
 /// most this, and in backward so is the same of the keys.
 inline constexpr std::int64_t kMaxGpuRowHeads = std::int64_t{1} << 35;
 
+/// DeepSeek's MLA: 512 latent columns, which are also the value, and 64 for RoPE.
+inline constexpr int kMlaHeadSize = 576;
+
 struct BackwardScratch;
 
 /// Every decision about a forward call.
@@ -39,6 +42,9 @@ Status forward(const ForwardKernels& kernels, const Problem& problem, const Laun
 template <DType>
 Status backward(const NamedKernel& kernel, const BackwardProblem& problem,
                 const BackwardScratch& scratch, const Launch& launch);
+/// Past `kMaxHeadSize`, for a v that is a view of k and no dropout.
+template <DType>
+Status mla_forward(const NamedKernel& kernel, const Problem& problem, const Launch& launch);
 }  // namespace sm90
 
 /// 16-bit types on compute capability 8.0 and later, in any layout.

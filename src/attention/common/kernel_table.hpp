@@ -27,6 +27,7 @@ inline constexpr unsigned kE4m3 = 4;     ///< Reads E4M3, and nothing else.
 inline constexpr unsigned kShort = 8;    ///< The next row, with fewer rows in a tile.
 inline constexpr unsigned kFused = 16;   ///< One pass, which adds to dQ atomically.
 inline constexpr unsigned kPaired = 32;  ///< dK and dV take a warpgroup each.
+inline constexpr unsigned kMla = 64;     ///< Reads v from k's tile, and serves its own sizes alone.
 
 /// A consumer warpgroup owns 64 rows. There are three where 160 registers hold the accumulators,
 /// and a step is the widest whose S and P fit beside O without spills.
@@ -63,12 +64,14 @@ inline constexpr NamedKernel kSm80Forward[] = {
     {"attention_fwd_d128_general", 128, 128, {64, 64}, kGeneral},
     {"attention_fwd_d256_general", 256, 256, {64, 64}, kGeneral},
     {"attention_fwd_d512_general", 512, 512, {64, 16}, kGeneral},
+    {"attention_fwd_d576_v512_general", 576, 512, {64, 16}, kGeneral},
     {"attention_fwd_d64_kvcache", 64, 64, {128, 128}, kKvCache},
     {"attention_fwd_d128_kvcache", 128, 128, {128, 64}, kKvCache},
     {"attention_fwd_d256_kvcache", 256, 256, {64, 64}, kKvCache},
     {"attention_fwd_d128_kvcache_general", 128, 128, {64, 64}, kKvCache | kGeneral},
     {"attention_fwd_d256_kvcache_general", 256, 256, {64, 64}, kKvCache | kGeneral},
     {"attention_fwd_d512_kvcache_general", 512, 512, {64, 16}, kKvCache | kGeneral},
+    {"attention_fwd_d576_v512_kvcache_general", 576, 512, {64, 16}, kKvCache | kGeneral},
 };
 
 /// For both GPU engines. Each takes any scale and softcap. The general ones also take the other
@@ -82,6 +85,14 @@ inline constexpr NamedKernel kDecode[] = {
     {"attention_decode_d128_e4m3", 128, 128, {32, 32}, kE4m3},
     {"attention_decode_d256_e4m3", 256, 256, {16, 16}, kE4m3},
     {"attention_decode_d256_e4m3_general", 256, 256, {16, 16}, kE4m3 | kGeneral},
+};
+
+/// Each takes decode's place, for every sequence of a call. The general ones also read E4M3.
+inline constexpr NamedKernel kSm90Mla[] = {
+    {"attention_mla_d320_v256", 320, 256, {64, 64}, kMla},
+    {"attention_mla_d576_v512", 576, 512, {64, 64}, kMla},
+    {"attention_mla_d320_v256_general", 320, 256, {64, 64}, kMla | kGeneral},
+    {"attention_mla_d576_v512_general", 576, 512, {64, 64}, kMla | kGeneral},
 };
 
 /// A pass takes three consumers where 160 registers hold its accumulators, and then the widest step
@@ -117,7 +128,7 @@ inline constexpr NamedKernel kReduceDkv[] = {{"attention_bwd_reduce_dkv"}};
 inline constexpr NamedKernel kInlinePreprocess[] = {{"attention_bwd_inline_preprocess"}};
 inline constexpr NamedKernel kPreprocess[] = {{"attention_bwd_preprocess"}};
 
-inline constexpr NamedKernel kCpuForward[] = {{"attention_fwd", 512, 512}};
+inline constexpr NamedKernel kCpuForward[] = {{"attention_fwd", 576, 512}};
 inline constexpr NamedKernel kCpuBackward[] = {{"attention_bwd", 512, 512}};
 
 }  // namespace table

@@ -18,7 +18,8 @@ class FourRowCopy {
  public:
   /// `first_row` is a multiple of 4.
   INSTRIDE_DEVICE FourRowCopy(const Shared& target, int first_row, int lane)
-      : start_(target.address() + target.offset(first_row + lane / 8, lane % 8 * Spread)) {}
+      : start_(target.address() + target.offset(first_row + lane / 8, lane % 8 * Spread)),
+        lane_(lane) {}
 
   /// The `i`-th four rows. `bytes(offset)` is how many of the lane's 16 at `source + offset` exist.
   template <class Bytes>
@@ -26,7 +27,8 @@ class FourRowCopy {
     // Four rows on, the swizzle has flipped one bit.
     const std::uint32_t address = (start_ ^ i % 2 * 64) + 4 * i * kPanelRowBytes;
 #pragma unroll
-    for (int panel = 0; panel < Shared::kPanels / Spread; ++panel) {
+    for (int panel = 0; panel < ceil_div(Shared::kPanels, Spread); ++panel) {
+      if (panel * Spread + Spread > Shared::kPanels && lane_ % 8 >= 8 / Spread) break;
       copy_async(address + panel * Spread * Shared::kPanelBytes, source + panel * kPanelRowBytes,
                  bytes(panel * kPanelRowBytes));
     }
@@ -34,10 +36,10 @@ class FourRowCopy {
 
  private:
   std::uint32_t start_;
+  int lane_;
 };
 
-/// A warp's `Rows` of a key block, from `first_row`, for a GEMM on 16-bit elements. With E4M3 a
-/// tile's columns are a multiple of 128.
+/// A warp's `Rows` of a key block, from `first_row`, for a GEMM on 16-bit elements.
 template <int Rows, bool MayBeUnaligned>
 struct WarpKvCopy {
   bool e4m3;

@@ -12,7 +12,7 @@
 namespace instride::attention {
 
 struct alignas(128) NanRow {
-  std::uint8_t bytes[1024];  ///< Of the largest head. All ones are NaN in every type.
+  std::uint8_t bytes[1152];  ///< Of the largest head. All ones are NaN in every type.
 
   constexpr NanRow() : bytes{} {
     for (std::uint8_t& byte : bytes) byte = 0xff;
@@ -95,6 +95,22 @@ class KvSource {
   const int least_, end_, outer_, head_;
 };
 
+/// A key's entry in the page table as one word or two, which a kernel can fetch with no wait.
+struct PageEntry {
+  static INSTRIDE_DEVICE const std::uint32_t* words(const Pages& pages, int sequence, int key) {
+    const Integers table = pages.entries_of(sequence);
+    return static_cast<const std::uint32_t*>(table.data) +
+           pages.size.divide(key) * table.stride * (table.wide ? 2 : 1);
+  }
+
+  static INSTRIDE_DEVICE Pages::Place place(const Pages& pages, std::uint32_t low,
+                                            std::uint64_t high, int key) {
+    return pages.place_in(
+        pages.table.wide ? static_cast<std::int64_t>(high << 32 | low) : static_cast<int>(low),
+        key);
+  }
+};
+
 /// Decode's source, for a run of keys. Its one warp cannot wait for the page table, so each lane
 /// fetches its entry some steps ahead. Entries come by the same kind of copy as keys, so that
 /// waiting for one holds up no later copy. Lane i has a block's key i.
@@ -112,22 +128,16 @@ class PrefetchingKvSource {
   INSTRIDE_DEVICE void prefetch(KeyBlock<Keys> block, int stage) const {
     const int lane = lane_index(), key = block.first_key + lane;
     if (!pages_.present() || lane >= Keys || key >= end_) return;
-    const Integers table = pages_.entries_of(outer_);
-    const auto* source = static_cast<const std::uint32_t*>(table.data) +
-                         pages_.size.divide(key) * table.stride * (table.wide ? 2 : 1);
+    const std::uint32_t* source = PageEntry::words(pages_, outer_, key);
     copy_word_async(&entries_[stage][0][lane], source, 4);
-    if (table.wide) copy_word_async(&entries_[stage][1][lane], source + 1, 4);
+    if (pages_.table.wide) copy_word_async(&entries_[stage][1][lane], source + 1, 4);
   }
 
   /// Once the prefetch is complete. Of no use for a lane without a key.
   INSTRIDE_DEVICE Pages::Place locate(KeyBlock<Keys> block, int stage) const {
     const int lane = lane_index(), key = block.first_key + lane;
     if (!pages_.present()) return {outer_, key};
-    const std::uint32_t low = entries_[stage][0][lane];
-    const std::uint64_t high = entries_[stage][1][lane];
-    return pages_.place_in(
-        pages_.table.wide ? static_cast<std::int64_t>(high << 32 | low) : static_cast<int>(low),
-        key);
+    return PageEntry::place(pages_, entries_[stage][0][lane], entries_[stage][1][lane], key);
   }
 
  private:

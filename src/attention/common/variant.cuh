@@ -24,7 +24,7 @@ Status with_variant(const NamedKernel& kernel, const Function& function) {
     return left_out();
   } else {
     constexpr NamedKernel kOwn = Table[Index];
-    if constexpr (is_compiled_head_size(kOwn.head_size)) {
+    if constexpr (is_compiled_head_size(kOwn.has(table::kMla) ? kMlaHeadSize : kOwn.head_size)) {
       if (kernel.head_size == kOwn.head_size && kernel.value_size == kOwn.value_size &&
           kernel.traits == kOwn.traits) {
         using Own = Variant<device::ElementOf<Type>, kOwn.head_size, kOwn.value_size, kOwn.traits,

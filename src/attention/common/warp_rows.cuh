@@ -168,6 +168,14 @@ struct WarpRows {
   INSTRIDE_DEVICE void epilogue(const Accumulator<Columns>& out, const OnlineSoftmax& softmax,
                                 const ResultFormat& format, Transpose&& transpose,
                                 int first_column = 0) const {
+    float factors[2];
+    finish(softmax, factors, first_column == 0);
+    store(out, factors, problem.out, format, transpose, first_column);
+  }
+
+  /// Its first half, which gives the `factors` that normalise the output.
+  INSTRIDE_DEVICE void finish(const OnlineSoftmax& softmax, float (&factors)[2],
+                              bool writes_lse = true) const {
     const QueryRow rows[2] = {own_row(0), own_row(1)};
     RowResult results[2];
     if (!problem.sinks.present()) {
@@ -179,7 +187,7 @@ struct WarpRows {
       results[0] = softmax.finish(0, softmax_scale(), sinks[0]);
       results[1] = softmax.finish(1, softmax_scale(), sinks[1]);
     }
-    if (problem.lse.present() && first_column == 0) {
+    if (problem.lse.present() && writes_lse) {
       const int half = lane_index() % 4;
       const QueryRow row = half == 0 ? rows[0] : rows[1];
       if (half < 2 && row.used) {
@@ -188,8 +196,7 @@ struct WarpRows {
       }
     }
     const float gain = General ? problem.dropout.gain * problem.v_scale.of(tile.kv_head) : 1.0f;
-    store(out, {results[0].factor * gain, results[1].factor * gain}, problem.out, format, transpose,
-          first_column);
+    factors[0] = results[0].factor * gain, factors[1] = results[1].factor * gain;
   }
 
   INSTRIDE_DEVICE QueryRow own_row(int half) const {

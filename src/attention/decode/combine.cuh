@@ -2,14 +2,11 @@
 // lse.
 #pragma once
 
+#include "attention/common/row_fill.cuh"
 #include "attention/common/warp_rows.cuh"
-#include "attention/decode/params.cuh"
+#include "attention/decode/find.cuh"
 
 namespace instride::attention::decode {
-
-inline constexpr int kCombineWarps = 4;
-/// That is 64 registers, which the decode kernel's `kRegisters` leaves free.
-inline constexpr int kResidentCombineBlocks = 8;
 
 /// Four columns of a result over some splits, not yet divided by the row sum.
 struct Partial {
@@ -57,12 +54,11 @@ INSTRIDE_DEVICE Partial warp_add_splits(const Params& params, std::int64_t first
 }
 
 template <class T>
-INSTRIDE_DEVICE void warp_combine(const Params& params, int number) {
+INSTRIDE_DEVICE void warp_combine(const Params& params, const PlacedSequence& sequence, int place,
+                                  int head) {
   const Problem& p = params.problem;
-  const int place = number / p.heads;
-  const int head = number - place * p.heads;
-  const int batch = params.warp_find_sequence<&Placement::first_warp>(place);
-  const Placement placement = params.placement(batch);
+  const int batch = sequence.batch;
+  const Placement& placement = sequence.placement;
   const int outer = p.queries.sequence(batch).outer;
   const float gain = p.dropout.gain * p.v_scale.of(head / params.packing.group);
   const float sink = p.sinks.present() ? read_value<T>(p.sinks, batch, head) : -kInfinity;
@@ -100,17 +96,46 @@ INSTRIDE_DEVICE void warp_combine(const Params& params, int number) {
   }
 }
 
+/// Where warps plan, writes NaN over the rows of sequences with a bad length.
+INSTRIDE_DEVICE void warp_mark_bad_lengths(const Problem& p, int warp, int warps) {
+#pragma unroll 1
+  for (int row = warp; row < p.batch * p.queries.rows; row += warps) {
+    const int batch = row / p.queries.rows;
+    if (p.keys.has_valid_length(batch)) continue;
+    warp_fill_row(GappedOutput::of_forward(p), batch, row - batch * p.queries.rows, true);
+  }
+}
+
 /// It starts only once the plan is complete, so it finds its first result before it waits.
 template <class T>
 __global__ void __launch_bounds__(32 * kCombineWarps, kResidentCombineBlocks)
     combine_kernel(const __grid_constant__ Params params) {
+  __shared__ PlacedSequence found;
+  const Problem& p = params.problem;
   const int combines = params.read_counts().combines;
-  const auto warps = static_cast<int>(gridDim.x * kCombineWarps);
 #pragma unroll 1
-  for (int number = blockIdx.x * kCombineWarps + warp_index(); number < combines; number += warps) {
-    warp_combine<T>(params, number);
+  for (int number = blockIdx.x; number < combines; number += gridDim.x) {
+    const int place = number / params.head_groups;
+    if (warp_index() == 0) {
+      const PlacedSequence own = warp_find_sequence<&Placement::first_warp>(params, place);
+      if (lane_index() == 0) found = own;
+    }
+    __syncthreads();
+    const PlacedSequence sequence = found;
+    __syncthreads();
+    if (sequence.batch < 0) break;
+    const int first = (number - place * params.head_groups) * kCombineWarps + warp_index();
+#pragma unroll 1
+    for (int head = first; head < p.heads; head += params.head_groups * kCombineWarps) {
+      warp_combine<T>(params, sequence, place, head);
+      __syncwarp();
+    }
   }
+  const auto warps = static_cast<int>(gridDim.x * kCombineWarps);
+  const auto warp = static_cast<int>(blockIdx.x * kCombineWarps + warp_index());
   wait_for_previous_kernel();
+  // From the last warps, which have least to combine.
+  if (params.planner == Planner::warps) warp_mark_bad_lengths(p, warps - 1 - warp, warps);
 }
 
 }  // namespace instride::attention::decode

@@ -1,7 +1,7 @@
 // Attention of a few rows over one split of their keys, on Ampere and later. Its speed is that of
 // the memory. docs/kernels.md has its timeline.
 //
-// Warp roles. A block is one warp, which takes tasks from a counter: a tile and a split each.
+// Warp roles. A block is one warp, which takes tasks: a tile and a split each.
 // Neighbouring tasks are the heads and tiles of one split, which lie together in memory.
 //
 // Tiles. Q stays in shared memory. Each stage of K and of V is filled again as soon as it has been
@@ -11,9 +11,8 @@
 #pragma once
 
 #include "attention/common/kv_copy.cuh"
-#include "attention/common/warp_rows.cuh"
 #include "attention/decode/e4m3_mma.cuh"
-#include "attention/decode/params.cuh"
+#include "attention/decode/task.cuh"
 
 namespace instride::attention::decode {
 
@@ -30,71 +29,6 @@ struct Storage {
   Stage k[kStages], v[kStages];
   typename Source::Entries entries;
 };
-
-struct Task {
-  Tile tile;
-  int mma_tiles;
-  Placement placement;
-  int split;
-  Range keys;
-
-  static INSTRIDE_DEVICE Task warp_find(const Params& params, int number) {
-    const Problem& problem = params.problem;
-    const Packing& packing = params.packing;
-    const int place = packing.packs.divide(number);
-    const int pack = number - place * packing.packs.value();
-    Task task{};
-    Tile& tile = task.tile;
-    tile.batch = params.warp_find_sequence<&Placement::first_tile>(place);
-    task.placement = params.placement(tile.batch);
-    const Request request = Request::of(problem, tile.batch);
-    const int tiles = packing.tiles(request.queries);
-    const int local = place - task.placement.first_tile;
-    task.split = local / tiles;
-    task.keys.begin = request.keys.begin + task.split * task.placement.splits.keys;
-    task.keys.end = min(task.keys.begin + task.placement.splits.keys, request.keys.end);
-
-    tile.query_outer = request.query_outer;
-    tile.key_outer = request.key_outer;
-    tile.mask = request.mask;
-    tile.kv_head = packing.group_packs.divide(pack);
-    const int pack_in_group = pack - tile.kv_head * packing.group_packs.value();
-    tile.first_head = tile.kv_head * packing.group + (pack_in_group << packing.head_shift);
-    tile.head_end = (tile.kv_head + 1) * packing.group;
-    const int end = request.queries - ((local - task.split * tiles) << packing.query_shift);
-    const Range used{max(end - (1 << packing.query_shift), 0), end};
-    const int heads = min(tile.head_end - tile.first_head, 1 << packing.head_shift);
-    task.mma_tiles = ceil_div(((used.size() - 1) << packing.head_shift) + heads, 16);
-    tile.first_query = end - max(16 * task.mma_tiles >> packing.head_shift, 1);
-    tile.unmasked = tile.mask.seen_by_all(problem.window, used);
-    return task;
-  }
-};
-
-/// Leaves the 16 rows from `first_row` to the combine.
-template <int Size>
-INSTRIDE_DEVICE void warp_write_split(const Params& params, const Task& task, int first_row,
-                                      const Accumulator<Size>& out, const OnlineSoftmax& softmax) {
-  const int columns = params.splitter.columns();
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    // Not the LSE: beside a huge score it loses the row sum.
-    const MaxSum max_sum{softmax.running_max(half), softmax.row_sum(half)};
-    const QueryRow row = params.schedule.row(task.tile, first_row + out.row(half));
-    if (!row.used) continue;
-    const std::int64_t index =
-        params.first_result(task.placement, row.query, row.head) + task.split;
-    if (lane_index() % 4 == 0) params.scratch.max_sums[index] = max_sum;
-    float* values = params.scratch.partial_out + index * columns;
-#pragma unroll
-    for (int entry = 0; entry < out.kPerRow; entry += 2) {
-      if (out.column(entry) < columns) {
-        reinterpret_cast<float2&>(values[out.column(entry)]) = {out.at(half, entry),
-                                                                out.at(half, entry + 1)};
-      }
-    }
-  }
-}
 
 /// Once Q and the first page entries have arrived.
 template <class Config, int MmaTiles>
@@ -215,8 +149,9 @@ INSTRIDE_DEVICE void warp_run(const Params& params, const Task& task, Storage<Co
 #pragma unroll 1
   for (int m = 0; m < min(task.mma_tiles, kMmaTiles); ++m) {
     if constexpr (Config::kE4m3) warp_reorder_output(out[0]);
-    if (task.placement.splits.count > 1) {
-      warp_write_split(params, task, 16 * m, out[0], softmax[0]);
+    if (task.is_split()) {
+      warp_write_max_sums(params, task, 16 * m, softmax[0], 1.0f);
+      warp_write_partial_out(params, task, 16 * m, out[0]);
     } else {
       WarpRows<T, true>{problem, params.schedule, tile, 16 * m}.epilogue(
           out[0], softmax[0], params.out, ShuffleTranspose{});
@@ -232,13 +167,13 @@ __global__ void __maxnreg__(Config::kRegisters)
     decode_kernel(const __grid_constant__ Params params) {
   wait_for_previous_kernel();
   release_next_kernel();
-  const int tasks = params.read_counts().tasks;
 #pragma unroll 1
-  for (int number = static_cast<int>(blockIdx.x); number < tasks;) {
-    warp_run(params, Task::warp_find(params, number), shared_storage<Storage<Config>>());
-    if (tasks <= params.blocks) return;
-    if (lane_index() == 0) number = atomicAdd(&params.scratch.counts->next_task, 1);
-    number = __shfl_sync(kWholeWarp, number, 0);
+  for (TaskId id;;) {
+    const Task task = Task::warp_find<16>(params, id);
+    if (task.mma_tiles == 0) return;
+    warp_run(params, task, shared_storage<Storage<Config>>());
+    if (!TaskId::may_follow(params, task.next_batch)) return;
+    id = TaskId::warp_next(params, task.next_batch);
   }
 }
 

@@ -27,23 +27,26 @@ int resident_blocks(int shared_bytes, const DeviceFacts& device) {
   return device.sm_count * min(kilobytes * 1024 / (shared_bytes + kReservedBytes), kMostOnAnSm);
 }
 
-template <class Config>
-Status launch_decode(const Problem& p, Remainder* remainder, const Launch& launch) {
+}  // namespace
+
+template <>
+Status run<kCompiledType>(const TaskKernel& kernel, const Problem& p, Remainder* remainder,
+                          const Launch& launch) {
   Params params{};
   params.scratch = Scratch::carve(p, launch.workspace);
   params.problem = p;
-  params.packing = Packing::of(p, Config::kBlockM);
+  params.packing = Packing::of(p, kernel.tile.m);
   params.schedule.pack_shift = params.packing.head_shift;
   params.splitter = Splitter::of(p);
   params.q = format_of(p.q, p.head_size);
   params.out = ResultFormat::of(p.out, p.value_size);
   params.k = KvRows::of(p, p.k, p.head_size);
   params.v = KvRows::of(p, p.v, p.value_size);
+  params.head_groups = ceil_div(p.heads, kCombineWarps);
   params.remainder = remainder;
 
-  constexpr int kSharedBytes = kPortableBytes<Storage<Config>>;
   const int packs = params.packing.packs.value();
-  const int resident = resident_blocks(kSharedBytes, launch.device);
+  const int resident = kernel.resident;
   const std::int64_t slots = params.splitter.slots();
   const std::int64_t tiles =
       std::int64_t{p.batch} * params.packing.tiles(min(p.max_decode_queries, p.queries.rows));
@@ -51,25 +54,31 @@ Status launch_decode(const Problem& p, Remainder* remainder, const Launch& launc
   params.blocks = static_cast<int>(
       clamp<std::int64_t>(min<std::int64_t>(slots + tiles, resident) * packs, 1, resident));
 
-  INSTRIDE_TRY(plan(params, launch));
-  const bool on_host = params.scratch.counts == nullptr;
-  INSTRIDE_TRY(launch_kernel<decode_kernel<Config>>(
-      {dim3(params.blocks), 32, kSharedBytes, !on_host}, params, launch));
-  const std::int64_t combines = on_host ? params.known_counts.combines : slots * p.heads;
+  INSTRIDE_TRY(plan(params, kernel, launch));
+  const bool follows_plan = params.planner == Planner::kernel;
+  INSTRIDE_TRY(kernel.launch(
+      {dim3(params.blocks), kernel.threads, kernel.shared_bytes, follows_plan}, params, launch));
+  const std::int64_t combines =
+      follows_plan ? slots * params.head_groups : params.known_counts.combines;
   if (combines == 0) return {};
-  const dim3 blocks(min<std::int64_t>(ceil_div<std::int64_t>(combines, kCombineWarps),
-                                      kResidentCombineBlocks * launch.device.sm_count));
-  return launch_kernel<combine_kernel<typename Config::Element>>(
+  const dim3 blocks(min<std::int64_t>(combines, kResidentCombineBlocks * launch.device.sm_count));
+  return launch_kernel<combine_kernel<ElementOf<kCompiledType>>>(
       {blocks, 32 * kCombineWarps, 0, true}, params, launch);
 }
-
-}  // namespace
 
 template <>
 Status forward<kCompiledType>(const NamedKernel& kernel, const Problem& problem,
                               Remainder* remainder, const Launch& launch) {
   return with_variant<kCompiledType, table::kDecode>(kernel, [&]<class Own>() {
-    return launch_decode<DecodeConfig<Own>>(problem, remainder, launch);
+    using Config = DecodeConfig<Own>;
+    constexpr int kBytes = kPortableBytes<Storage<Config>>;
+    const TaskKernel tasks{kernel.tile,
+                           /*start_keys=*/64,
+                           resident_blocks(kBytes, launch.device),
+                           32,
+                           kBytes,
+                           launch_kernel<decode_kernel<Config>, Params>};
+    return run<kCompiledType>(tasks, problem, remainder, launch);
   });
 }
 

@@ -1,13 +1,24 @@
-// What split-KV decode's three kernels share: the plan, the decode kernel and the combine.
+// What split-KV decode's kernels share: the plan, the decode or MLA kernel, and the combine.
 #pragma once
 
 #include "attention/common/engines.hpp"
 #include "attention/common/kv_source.cuh"
 #include "attention/common/row_format.cuh"
-#include "attention/decode/splits.hpp"
+#include "attention/decode/shares.hpp"
 #include "device/launch.cuh"
 
 namespace instride::attention::decode {
+
+/// Who splits the sequences. The first two save a launch, and deal out the tasks with no counter.
+enum class Planner : std::uint8_t {
+  host,   ///< It knows the lengths, which are all alike.
+  warps,  ///< Each one for itself, as shares.hpp says.
+  kernel,
+};
+
+inline constexpr int kCombineWarps = 4;
+/// That is 64 registers, which the decode kernel's `kRegisters` leaves free.
+inline constexpr int kResidentCombineBlocks = 8;
 
 struct Params {
   Problem problem;
@@ -19,20 +30,16 @@ struct Params {
   KvRows k, v;
   int wave_tiles;        ///< Tiles of each pack that the GPU runs at once.
   int blocks;            ///< Of the decode kernel. Each starts with the task of its own number.
+  int head_groups;       ///< A block of the combine takes one of these sets of heads at a time.
   Remainder* remainder;  ///< May be null.
   Scratch scratch;
-  /// These two serve where no kernel plans, as all sequences are alike.
-  Counts known_counts;
-  Placement second;
+  Planner planner;
+  Counts known_counts;  ///< Unless a kernel plans. If warps do, they are bounds.
+  Placement second;     ///< If the host plans.
+  Shares shares;        ///< If warps do.
 
   INSTRIDE_DEVICE Counts read_counts() const {
-    return scratch.counts != nullptr ? *scratch.counts : known_counts;
-  }
-
-  INSTRIDE_DEVICE Placement placement(int batch) const {
-    if (scratch.counts != nullptr) return scratch.placements[batch];
-    return {second.splits, batch * second.first_slot, batch * second.first_tile,
-            batch * second.first_warp};
+    return planner == Planner::kernel ? *scratch.counts : known_counts;
   }
 
   /// The index of the first split's result.
@@ -41,27 +48,24 @@ struct Params {
     return std::int64_t{placement.first_slot + query * splits} * problem.heads +
            std::int64_t{head} * splits;
   }
-
-  /// The last sequence whose running total `First` is at most `number`.
-  template <int Placement::*First>
-  INSTRIDE_DEVICE int warp_find_sequence(int number) const {
-    if (scratch.counts == nullptr) return number / (second.*First);
-    int low = 0;
-#pragma unroll 1
-    for (int count = problem.batch; count > 1;) {
-      const int stride = ceil_div(count, 32);
-      const int probe = lane_index() * stride;
-      const bool reached = probe < count && scratch.placements[low + probe].*First <= number;
-      const int skipped = (__popc(__ballot_sync(kWholeWarp, reached)) - 1) * stride;
-      low += skipped;
-      count = min(stride, count - skipped);
-    }
-    return low;
-  }
 };
 
-/// Plans on the host if it can, and then nulls `scratch.counts`. Otherwise launches the plan
-/// kernel.
-Status plan(Params& params, const Launch& launch);
+/// The kernel between the plan and the combine.
+struct TaskKernel {
+  TileShape tile;
+  int start_keys;  ///< As many keys take as long as starting and ending a task does.
+  int resident;    ///< The blocks that the GPU holds at once.
+  int threads;
+  int shared_bytes;
+  Status (*launch)(const Grid&, const Params&, const Launch&);
+};
+
+/// Chooses the planner, and launches it if it is the plan kernel.
+Status plan(Params& params, const TaskKernel& kernel, const Launch& launch);
+
+/// `forward`, with any such kernel.
+template <DType>
+Status run(const TaskKernel& kernel, const Problem& problem, Remainder* remainder,
+           const Launch& launch);
 
 }  // namespace instride::attention::decode

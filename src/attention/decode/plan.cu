@@ -100,7 +100,7 @@ INSTRIDE_DEVICE void block_plan(const Params& params) {
     if (batch == problem.batch - 1) {
       *params.scratch.counts = {params.blocks,
                                 bounded(std::int64_t{tiles.through} * params.packing.packs.value()),
-                                bounded(std::int64_t{warps.through} * problem.heads)};
+                                bounded(std::int64_t{warps.through} * params.head_groups)};
     }
   }
 }
@@ -116,16 +116,12 @@ __global__ void __launch_bounds__(32 * kMostPlanWarps)
   block_plan<false>(params);
 }
 
-/// Plans here if the host knows the lengths, and one wave takes all the tasks, which then need no
-/// counter. That saves a launch.
-void try_to_plan(Params& params) {
+bool is_known(const Side& side) { return !side.varlen() && side.lengths.data == nullptr; }
+
+bool plan_on_host(Params& params) {
   const Problem& p = params.problem;
-  const auto is_known = [](const Side& side) {
-    return !side.varlen() && side.lengths.data == nullptr;
-  };
-  if (params.remainder != nullptr || !is_known(p.queries) || !is_known(p.keys)) return;
+  if (!is_known(p.keys)) return false;
   const Request request = Request::of(p, 0);
-  if (request.queries == 0) return;
   Demand demand{};
   demand.add(request, params.packing, static_cast<float>(p.batch));
   const Splits splits = params.splitter.split(
@@ -134,18 +130,47 @@ void try_to_plan(Params& params) {
       Placement::after(splits, request.queries, params.packing, params.splitter);
   const std::int64_t batch = p.batch,
                      tasks = batch * second.first_tile * params.packing.packs.value();
-  if (tasks > params.blocks || batch * second.first_slot > params.splitter.slots()) return;
-  params.scratch.counts = nullptr;
+  if (tasks > params.blocks || batch * second.first_slot > params.splitter.slots()) return false;
+  params.planner = Planner::host;
   params.second = second;
   params.blocks = static_cast<int>(tasks);
-  params.known_counts = {0, params.blocks, p.batch * second.first_warp * p.heads};
+  params.known_counts = {0, params.blocks, p.batch * second.first_warp * params.head_groups};
+  return true;
+}
+
+bool leave_to_warps(Params& params, const TaskKernel& kernel, int sm_count) {
+  const Problem& p = params.problem;
+  if (p.deterministic || p.keys.lengths.data == nullptr || p.batch > Shares::kMostSequences ||
+      std::int64_t{p.batch} * p.keys.rows > kMaxRows) {
+    return false;
+  }
+  const int queries = p.queries.rows, tiles = params.packing.tiles(queries);
+  const int wave = params.wave_tiles / tiles;
+  // Each sequence after the first can add a split to those of the shares.
+  const int shares = min(wave, params.splitter.slots() / queries - (p.batch - 1));
+  // Shares are equal, so those that do not fill the wave leave SMs idle throughout.
+  if (shares < clamp(wave, 1, p.batch) || 8 * wave * tiles < 7 * params.wave_tiles) return false;
+  params.planner = Planner::warps;
+  params.shares = Shares(shares, p.batch, max(kernel.tile.n, kKeyUnit), kernel.start_keys);
+  params.blocks = shares * tiles * params.packing.packs.value();
+  const int warps = CombineShape::most_warps(shares + p.batch, p.batch, params.splitter.columns());
+  // Finding a sequence is slow here, so a block of the combine should do it about once.
+  const int likely =
+      ceil_div(params.splitter.columns(), 128) * queries * max(min(p.batch, shares), shares / 8);
+  params.head_groups = clamp(kResidentCombineBlocks * sm_count / likely, 1, params.head_groups);
+  params.known_counts = {0, params.blocks, warps * queries * params.head_groups};
+  return true;
 }
 
 }  // namespace
 
-Status plan(Params& params, const Launch& launch) {
-  try_to_plan(params);
-  if (params.scratch.counts == nullptr) return {};
+Status plan(Params& params, const TaskKernel& kernel, const Launch& launch) {
+  const Problem& p = params.problem;
+  const bool takes_all =
+      params.remainder == nullptr && is_known(p.queries) && p.queries.rows <= p.max_decode_queries;
+  if (takes_all && (plan_on_host(params) || leave_to_warps(params, kernel, launch.device.sm_count)))
+    return {};
+  params.planner = Planner::kernel;
   const int warps = min(ceil_div(params.problem.batch, 32), kMostPlanWarps);
   const bool has_gaps = RowFill::of_forward(params.problem).has_gaps();
   const int gap_blocks = has_gaps ? ceil_div(4 * launch.device.sm_count, warps) : 1;

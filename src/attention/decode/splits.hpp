@@ -85,23 +85,32 @@ struct Demand {
 /// for all heads. A sequence of one split takes none.
 class Splitter {
  public:
+  static constexpr int kLeastKeys = 64;
+
   static Splitter of(const Problem& p) {
     Splitter c;
     c.deterministic_ = p.deterministic;
     c.columns_ = ceil_div(p.value_size, 4) * 4;
     const std::int64_t slot_bytes = std::int64_t{4} * p.heads * (c.columns_ + 2);
+    // A split of MLA has many wide heads.
+    const bool is_mla = p.head_size > kMaxHeadSize;
+    const std::int64_t call_bytes = is_mla ? 2 * kCallBytes : kCallBytes;
+    c.fixed_keys_ = is_mla ? 4 * kFixedKeys : kFixedKeys;
     c.budget_ =
         static_cast<int>(p.deterministic ? clamp<std::int64_t>(kSequenceBytes / slot_bytes, 16, 512)
-                                         : kCallBytes / slot_bytes);
+                                         : call_bytes / slot_bytes);
     const int queries = min(p.max_decode_queries, p.queries.rows);
     const int keys = min(p.keys.rows, p.window.left + p.window.right + queries);
-    const int splits = ceil_div(keys, p.deterministic ? kFixedKeys : kLeastKeys);
+    const int splits = ceil_div(keys, p.deterministic ? c.fixed_keys_ : kLeastKeys);
+    // Stream-K can cut a sequence once more.
+    const int most_splits = splits + (p.deterministic ? 0 : 1);
     const std::int64_t rows = min(std::int64_t{queries} * p.batch, p.queries.total_rows(p.batch));
     const std::int64_t room = std::int64_t{c.budget_} * (p.deterministic ? p.batch : 1);
-    c.slots_ = splits > 1
-                   ? static_cast<int>(min<std::int64_t>(min<std::int64_t>(rows, kMaxRows) * splits,
-                                                        min<std::int64_t>(room, kMaxRows)))
-                   : 0;
+    c.slots_ =
+        splits > 1
+            ? static_cast<int>(min<std::int64_t>(min<std::int64_t>(rows, kMaxRows) * most_splits,
+                                                 min<std::int64_t>(room, kMaxRows)))
+            : 0;
     return c;
   }
 
@@ -134,19 +143,19 @@ class Splitter {
   INSTRIDE_PORTABLE Splits split(const Request& request, int split_keys) const {
     const int keys = request.keys.size();
     if (keys == 0) return Splits::of(0, 1);
-    const int wanted = ceil_div(keys, deterministic_ ? int{kFixedKeys} : split_keys);
+    const int wanted = ceil_div(keys, deterministic_ ? fixed_keys_ : split_keys);
     return Splits::of(keys, max(min(wanted, budget_ / request.queries), 1));
   }
 
  private:
   static constexpr std::int64_t kCallBytes = 32 << 20;
-  static constexpr int kLeastKeys = 64;
   /// These two hold with `deterministic`.
   static constexpr std::int64_t kSequenceBytes = 1 << 20;
   static constexpr int kFixedKeys = 256;
 
   bool deterministic_ = false;
-  int budget_ = 0;  ///< Slots for a sequence with `deterministic`, else for the call.
+  int budget_ = 0;      ///< Slots for a sequence with `deterministic`, else for the call.
+  int fixed_keys_ = 0;  ///< The shortest split with `deterministic`.
   int slots_ = 0;
   int columns_ = 0;
 };
@@ -160,6 +169,11 @@ struct CombineShape {
   static INSTRIDE_PORTABLE CombineShape of(int splits, int columns) {
     const int width_shift = 5 - min(floor_log2(2 * ceil_div(splits, 8) - 1), 4);
     return {width_shift, ((columns / 4 - 1) >> width_shift) + 1};
+  }
+
+  /// A bound on the sum of `warps` over `sequences` that have `splits` in all.
+  static int most_warps(int splits, int sequences, int columns) {
+    return ceil_div(columns, 128) * (ceil_div(splits, 4) + sequences);
   }
 };
 
@@ -190,7 +204,7 @@ struct alignas(8) MaxSum {
 
 /// The workspace. Results lie by sequence, query, head and split.
 struct Scratch {
-  Counts* counts;  ///< Null if no kernel plans.
+  Counts* counts;
   Placement* placements;
   MaxSum* max_sums;
   float* partial_out;  ///< Not yet divided by the row sum.

@@ -10,14 +10,17 @@ namespace {
 
 using Table = std::span<const NamedKernel>;
 
+bool serves_scores(const NamedKernel& kernel, const Problem& p, Decline decline) {
+  return kernel.has(table::kGeneral) || p.has_plain_scores() ||
+         decline("it takes no softcap, bias, ALiBi, dropout, E4M3 or scale of 0 or less");
+}
+
 /// For the main kernels of both directions.
 bool serves(const NamedKernel& kernel, const Problem& p, Decline decline) {
   if (kernel.has(table::kKvCache) != p.has_kv_cache()) {
     return decline("k and v are ", p.has_kv_cache() ? "" : "not ", "a paged or E4M3 KV cache");
   }
-  if (!kernel.has(table::kGeneral) && !p.has_plain_scores()) {
-    return decline("it takes no softcap, bias, ALiBi, dropout, E4M3 or scale of 0 or less");
-  }
+  if (!serves_scores(kernel, p, decline)) return false;
   if (kernel.has(table::kFused)) {
     if (p.deterministic) return decline("deterministic is set, and it adds to dq atomically");
     if (p.bias.present() && p.bias.stride[kQuery] != 0) {
@@ -188,6 +191,15 @@ ForwardKernels choose_kernels(Engine engine, const Problem& problem, const Site&
   ForwardKernels kernels{engine};
   if (engine == Engine::cpu) {
     kernels.main = first_kernel(table::kCpuForward, engine, site, explained, kAlways, kAlways);
+    return kernels;
+  }
+  if (engine == Engine::sm90 && problem.head_size > sm90::kMaxHeadSize) {
+    const auto mla_serves = [&](const NamedKernel& kernel, Decline why) {
+      return fits(kernel, problem.head_size, problem.value_size, why) &&
+             serves_scores(kernel, problem, why);
+    };
+    kernels.max_decode_queries = problem.queries.rows;
+    kernels.decode = first_kernel(table::kSm90Mla, engine, site, explained, mla_serves, kAlways);
     return kernels;
   }
   Problem p = problem;

@@ -51,6 +51,9 @@ Status launch(const ForwardKernels& kernels, Problem problem, const Launch& wher
   if (kernels.engine == Engine::cpu) return if_compiled<kCpu, cpu::forward>(problem, where);
   problem.max_decode_queries = kernels.max_decode_queries;
   if (kernels.main == nullptr) {
+    if (kernels.decode->has(table::kMla)) {
+      return INSTRIDE_BY_TYPE(kSm90, sm90::mla_forward)(*kernels.decode, problem, where);
+    }
     constexpr bool kGpu = kSm90 || kSm80;
     return INSTRIDE_BY_TYPE(kGpu, decode::forward)(*kernels.decode, problem, nullptr, where);
   }

@@ -55,9 +55,10 @@ namespace {
 using Forward = plan::OperationOf<AttentionDescription, AttentionTensors>;
 using Backward = plan::OperationOf<AttentionDescription, AttentionTensors, AttentionGradients>;
 
+template <class Operation>
 Status check_served(const AttentionDescription& description) {
   INSTRIDE_TRY(attention::check_description(description));
-  return plan::check_served<Forward>(description);
+  return plan::check_served<Operation>(description);
 }
 
 }  // namespace
@@ -66,7 +67,7 @@ template class plan::CheckedCall<AttentionDescription, AttentionTensors>;
 template class plan::CheckedCall<AttentionDescription, AttentionTensors, AttentionGradients>;
 
 Result<AttentionPlan> AttentionPlan::create(const AttentionDescription& description) {
-  INSTRIDE_TRY(check_served(description));
+  INSTRIDE_TRY(check_served<Forward>(description));
   return AttentionPlan(description);
 }
 
@@ -85,7 +86,7 @@ Status AttentionPlan::run(const AttentionTensors& tensors, Workspace workspace, 
 
 Result<AttentionBackwardPlan> AttentionBackwardPlan::create(
     const AttentionDescription& description) {
-  INSTRIDE_TRY(check_served(description));
+  INSTRIDE_TRY(check_served<Backward>(description));
   return AttentionBackwardPlan(description);
 }
 

@@ -14,10 +14,27 @@ constexpr Support kTable[] = {{Engine::sm90, sm90::kMaxHeadSize, sm90::kMaxStrid
                               {Engine::sm80, sm80::kMaxHeadSize},
                               {Engine::cpu, cpu::kMaxHeadSize}};
 
+template <class AnyProblem>
 bool serves(const Support& support, const AttentionDescription& description, Decline decline) {
-  const NamedKernel widest{"", support.max_head_size, support.max_head_size};
-  return (!support.on_gpu() || is_16_bit("q", description.dtype, decline)) &&
-         fits(widest, description.head_size, value_size_of(description), decline);
+  constexpr bool kForward = std::is_same_v<AnyProblem, Problem>;
+  if (support.on_gpu() && !is_16_bit("q", description.dtype, decline)) return false;
+  const std::int64_t head_size = description.head_size, value_size = value_size_of(description);
+  const auto has_sizes = [&](const NamedKernel& kernel) {
+    return kernel.head_size == head_size && kernel.value_size == value_size;
+  };
+  NamedKernel widest{"", support.max_head_size, support.max_head_size};
+  if (kForward && support.engine != Engine::sm90) widest.head_size = kMlaHeadSize;
+  const bool has_mla = kForward && support.engine == Engine::sm90;
+  return (has_mla && std::ranges::any_of(table::kSm90Mla, has_sizes)) ||
+         fits(widest, head_size, value_size, decline);
+}
+
+bool serves_as_mla(const Problem& p, Decline decline) {
+  if (p.v.data != p.k.data || !std::ranges::equal(p.v.stride, p.k.stride)) {
+    return decline("q has head size ", p.head_size, "; the limit is ", sm90::kMaxHeadSize,
+                   " unless v is a view of k's first columns");
+  }
+  return !p.dropout.on() || decline("the MLA kernels take no dropout");
 }
 
 /// `outer` names the first axis.
@@ -70,7 +87,9 @@ bool addresses_inputs(const Support& support, const Problem& problem, Decline de
 }
 
 bool serves(const Support& support, const Problem& problem, Decline decline) {
-  return counts(support, problem, decline) && addresses_inputs(support, problem, decline);
+  const bool is_mla = support.engine == Engine::sm90 && problem.head_size > support.max_head_size;
+  return (!is_mla || serves_as_mla(problem, decline)) && counts(support, problem, decline) &&
+         addresses_inputs(support, problem, decline);
 }
 
 bool serves(const Support& support, const BackwardProblem& problem, Decline decline) {
@@ -86,7 +105,8 @@ std::span<const Support> support_table() { return kTable; }
 std::string summary(const Support& support) {
   return text(
       "attention forward and backward: bfloat16, float16", support.on_gpu() ? "" : ", float32",
-      "; head sizes 1 to ", support.max_head_size, "; paged and E4M3 KV caches in forward; ",
+      "; head sizes 1 to ", support.max_head_size,
+      "; MLA, and paged and E4M3 KV caches, in forward; ",
       support.max_aligned_stride ? "q, k, v and dout with 16-byte-aligned rows" : "any layout",
       ". appending and merging: bfloat16, float16, float32; any layout");
 }
@@ -95,7 +115,7 @@ template <class AnyProblem>
 Result<const Support*> choose(const Site& site, const AttentionDescription& description,
                               const AnyProblem* problem, std::vector<Choice::Declined>* declined) {
   const auto serves_call = [&](const Support& support, Decline decline) {
-    return serves(support, description, decline) &&
+    return serves<AnyProblem>(support, description, decline) &&
            (problem == nullptr || serves(support, *problem, decline));
   };
   return choose_engine(support_table(), site, description.engine, serves_call, declined);
@@ -110,7 +130,7 @@ template <class AnyProblem>
 std::size_t largest_workspace(const Site& site, const AttentionDescription& description,
                               const AnyProblem& problem) {
   const auto may_serve = [&](const Support& support, Decline decline) {
-    return serves(support, description, decline) && counts(support, problem, decline);
+    return serves<AnyProblem>(support, description, decline) && counts(support, problem, decline);
   };
   return largest_among(support_table(), site, description.engine, may_serve, [&](const auto& row) {
     return workspace_bytes(choose_kernels(row.engine, problem, site, nullptr), problem, site.facts);

@@ -10,7 +10,7 @@ namespace instride::attention {
 
 struct Support {
   Engine engine;
-  int max_head_size;
+  int max_head_size;  ///< Forward also serves MLA's wider keys.
   /// When set, q, k, v and dout need aligned rows, and strides from 0 up to this.
   std::optional<std::int64_t> max_aligned_stride = {};
 

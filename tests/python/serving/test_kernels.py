@@ -59,3 +59,30 @@ def test_only_aligned_heads_take_the_aligned_merge(gpu_engine, form, stem):
     call.arguments["out_a"] = embed(call.arguments["out_a"], shift=1)
     assert call.explain().kernels == (f"{stem}_strided",)
     assert same_bits(tuple(call.run()), tuple(forced))
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize(
+    "keys",
+    [[4100], [0, 9000, 33, 700], [1 + 37 * n % 900 for n in range(70)], [200] * 129],
+    ids=["one", "uneven", "several in a share", "past the warps' limit"],
+)
+def test_few_dense_sequences_are_split_by_their_lengths(gpu_engine, keys, queries):
+    lengths = [(queries, n) for n in keys]
+    for options in (
+        {},
+        {"window": (300, 0), "e4m3": "one"},
+        {"page_size": None, "heads": 32, "kv_heads": 16},
+    ):
+        served(gpu_engine, lengths, packed=False, **options).check_each()
+
+
+@pytest.mark.parametrize("sizes", [{}, {"mla": True, "d": 576, "dv": 512}], ids=["GQA", "MLA"])
+@pytest.mark.parametrize("bad", [-1, 2**20, 2**32 + 5])
+def test_a_bad_length_among_few_dense_sequences_spoils_its_own(engine, bad, sizes):
+    call = served(engine, [(2, 900), (2, 40), (2, 300)], packed=False, index=torch.int64, **sizes)
+    good = call.run()
+    call.arguments["seqlens_k"][1] = bad
+    for found, wanted in zip(call.run(), good, strict=True):
+        assert found[1].isnan().all()
+        torch.testing.assert_close(found[::2], wanted[::2], atol=0.01, rtol=0.01)

@@ -64,6 +64,9 @@ def draw_attention(engine, rng, seed, strain=UNSTRAINED):
     ]:
         if rng.random() < chance:
             options |= extra
+    if rng.random() < 0.12 and "dropout" not in options:
+        d, dv = rng.choice([(576, 512), (320, 256)])
+        options |= {"mla": True, "d": d, "dv": dv}
     call = served(engine, lengths, spare=rng.choice([0, 1, 50]), **options)
     outputs = {
         name: embed(x, fill=GUARD, **random_layout(rng, x.dim(), rng.random() < 0.6))

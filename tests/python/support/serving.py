@@ -113,7 +113,7 @@ class Served(Forward):
     """Attention on `sequences`, with NaN in all that it should not use.
 
     `page_size` is None for no pages. `gap` unused rows follow each packed sequence, or the longest
-    dense one. The table has `spare` more columns than it needs.
+    dense one. The table has `spare` more columns than it needs. With `mla`, v is a view of k.
     """
 
     def __init__(
@@ -127,6 +127,7 @@ class Served(Forward):
         index=torch.int32,
         gap=0,
         spare=1,
+        mla=False,
         **options,
     ):
         def side(name, tensors):
@@ -138,6 +139,8 @@ class Served(Forward):
             options[f"cu_seqlens_{name}"] = engine.offsets([n + gap for n in lengths], index)
             return torch.cat([_padded(x, len(x) + gap) for x in tensors])
 
+        if mla:
+            sequences = [s._replace(v=s.k[..., : s.v.shape[-1]]) for s in sequences]
         self.sequences, self.packed, self.gap = sequences, packed, gap
         self._of_one_sequence = on_host(dict(options))
         q = embed(side("q", [s.q for s in sequences]).to(engine.device), align=8)
@@ -150,7 +153,7 @@ class Served(Forward):
         k, v = (lay_out(engine, x[(None,) * (4 - x.dim())], layout) for x in (k, v))
         if page_size is None and packed:
             k, v = k[0], v[0]
-        super().__init__(engine, q, k, v, **options)
+        super().__init__(engine, q, k, k[..., : v.shape[-1]] if mla else v, **options)
 
     def apply_rule(self, check, *arguments, **options):
         check(*on_host(arguments), **on_host(options))

@@ -1,16 +1,6 @@
-// Sparse attention's forward with wgmma. All heads share one KV head (MQA), so heads are the rows
-// of both GEMMs.
-//
-// Warp roles. One persistent block an SM takes work items, each 64 heads of one row. Warpgroup 0,
-// the QK consumer, holds Q in registers and turns keys into P. Warpgroups 1 and 2, the PV
-// consumers, each hold half of O's columns. They are the producers too, and refill each stage that
-// they finish.
-//
-// Tiles. Three stages of 64 by 576 carry an item's Q, and then its keys. A tile's P overwrites its
-// last panel, which holds no values.
-//
-// Barriers. For each stage `full`, which the QK consumer waits for, and `p_ready`, which the PV
-// consumers do. A named barrier for each kind of consumer, before it overwrites a stage.
+// Sparse attention's forward with wgmma. A work item is 64 heads of one row, and a persistent block
+// runs through its items with no pause. attention/sm90/mla/consumers.cuh has the warp roles, tiles
+// and barriers.
 #include "device/launch.cuh"
 #include "sparse/attention/sm90/forward_transposed.cuh"
 #include "sparse/launchers.hpp"
@@ -22,69 +12,34 @@ namespace {
 template <class T, int D>
 INSTRIDE_DEVICE void consume_pv(const ForwardParams& params, ForwardStorage<T, D>& shared,
                                 int warp) {
-  constexpr int kColumns = kValueSize / 2;
   const Attention& p = params.p;
   Producer<T, D> producer(params, shared, warp);
-  PipelineState<kStages> state;
-  float factors[2];
-  const auto wait_for_stage = [&] {
-    shared.p_ready[state.stage()].wait(state.parity());
-    const float* own =
-        shared.factors[state.stage()] + warp % 4 * 16 + (unhoisted(lane_index()) & 31) / 4;
-    factors[0] = own[0], factors[1] = own[8];
-  };
-  const auto refill = [&] {
-    producer.fill(state.stage());
-    state.advance();
-  };
-// Prologue: fill every stage, and refill the first once its Q is in registers.
-#pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) producer.fill(stage);
-  shared.p_ready[0].wait(0);
-  refill();
+  mla::PvConsumer consumer(shared, warp);
+  consumer.start(producer);
   for (int item = blockIdx.x; item < params.items; item += gridDim.x) {
-    Accumulator<kColumns> out = {};
-#pragma unroll 1
-    for (bool is_last = false; !is_last;) {
-      // Rescale O if a row max has moved.
-      const int stage = state.stage();
-      wait_for_stage();
-      if (warp_any(factors[0] != 1 || factors[1] != 1)) out.scale_rows(factors);
-      pin(out);
-      // O += P V.
-      wgmma_start(out, k_major(shared.p(stage)),
-                  mn_major(shared.stages[stage].template part<kColumns>(warp / 4)), true);
-      is_last = shared.is_last[stage] != 0;
-      wgmma_wait<0>(out);
-      // Both halves of V are read: gather into the stage.
-      named_sync<32 * kProducerWarps>(1);
-      refill();
-    }
-    // Epilogue. The stage of the next item's Q brings 1 / row sum.
-    wait_for_stage();
-    __syncwarp();
-    refill();
-    const auto target = [&](int half) {
-      const int head = params.first_head_of(item) + warp % 4 * 16 + out.row(half);
-      return GlobalRow<T>{p.out.at<T>(params.row_of(item), head, warp / 4 * kColumns),
-                          head < p.heads};
-    };
-    warp_store<T>(out, factors, row_format(p.out, kColumns), target, ShuffleTranspose{});
+    consumer.attend(producer, [&](const auto& out, const float(&factors)[2]) INSTRIDE_INLINED {
+      constexpr int kColumns = decltype(consumer)::kColumns;
+      const auto target = [&](int half) {
+        const int head = params.first_head_of(item) + warp % 4 * 16 + out.row(half);
+        return GlobalRow<T>{p.out.at<T>(params.row_of(item), head, warp / 4 * kColumns),
+                            head < p.heads};
+      };
+      warp_store<T>(out, factors, row_format(p.out, kColumns), target, ShuffleTranspose{});
+    });
   }
 }
 
 template <class T, int D>
-__global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
+__global__ void __launch_bounds__(mla::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardParams params) {
-  constexpr int kAtLaunch = 168, kQkRegisters = 184, kPvRegisters = 160;
   auto& shared = shared_storage<ForwardStorage<T, D>>();
   shared.block_initialize();
   const int warp = warp_index();
   if (warp < 4) {
-    set_registers<kQkRegisters, kAtLaunch>();
-    QkConsumer<T, D>(params, shared, warp).run();
+    set_registers<mla::kQkRegisters, mla::kLaunchRegisters>();
+    consume_qk<T, D>(params, shared, warp);
   } else {
-    set_registers<kPvRegisters, kAtLaunch>();
+    set_registers<mla::kPvRegisters, mla::kLaunchRegisters>();
     consume_pv<T, D>(params, shared, warp - 4);
   }
 }

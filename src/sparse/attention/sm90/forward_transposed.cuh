@@ -1,4 +1,4 @@
-// Sparse attention's forward with wgmma for up to 32 heads. Tiles and barriers are forward.cu's.
+// Sparse attention's forward with wgmma for up to 32 heads. Tiles and barriers are MLA's.
 //
 // Warp roles. Warpgroup 0, the QK consumer, has eight heads in each warp, which halves its softmax.
 // Its GEMM keeps 64 rows: with keys as the rows, Q would take the third stage. Warpgroup 1 holds
@@ -46,7 +46,7 @@ class TransposedPvConsumer {
   using Output = Accumulator<kTransposedHeads>[kPanels];
 
   INSTRIDE_DEVICE void release() {
-    shared_.empty[state_.stage()].arrive();
+    shared_.own.empty[state_.stage()].arrive();
     state_.advance();
   }
 
@@ -121,11 +121,12 @@ __global__ void __launch_bounds__(4 * kWarpgroupThreads, 1)
     transposed_forward_kernel(const __grid_constant__ ForwardParams params) {
   constexpr int kAtLaunch = 128, kQkRegisters = 200, kPvRegisters = 184, kProducerRegisters = 64;
   auto& shared = shared_storage<ForwardStorage<T, D>>();
+  if (threadIdx.x < kStages) shared.own.empty[threadIdx.x].initialize(kWarpgroupThreads);
   shared.block_initialize();
   const int warp = warp_index();
   if (warp < 4) {
     set_registers<kQkRegisters, kAtLaunch>();
-    QkConsumer<T, D, true>(params, shared, warp).run();
+    consume_qk<T, D, true>(params, shared, warp);
   } else if (warp < 8) {
     set_registers<kPvRegisters, kAtLaunch>();
     TransposedPvConsumer<T, D>(params, shared, warp - 4).run();
@@ -136,7 +137,8 @@ __global__ void __launch_bounds__(4 * kWarpgroupThreads, 1)
 #pragma unroll 1
     for (bool done = false; !done; state.advance()) {
       done = producer.done();
-      shared.empty[state.stage()].wait_idly(state.parity() ^ 1, 32);
+      shared.own.empty[state.stage()].wait_idly(state.parity() ^ 1, 32);
+      producer.prepare(state.stage());
       producer.fill(state.stage());
     }
     wait_for_copies();
