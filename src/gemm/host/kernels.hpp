@@ -14,7 +14,7 @@ struct Variant {
 };
 
 /// A row of the table. Its functions get the GEMM as `RowsContiguous` has it.
-struct GemmKernel {
+struct GemmKernel {  // NOLINT(*.Padding): the order lets most rows leave out their last fields.
   const char* name;
   Engine engine;
   Kernel<Gemm>::Rule serves = nullptr, wins = nullptr;

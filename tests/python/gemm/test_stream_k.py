@@ -126,3 +126,18 @@ def test_experts_of_any_load_with_biases_and_skipped_choices(
     with running(call, STREAM_K, tile):
         expected = call.check()
         assert all(call.gives(expected) for _ in range(3))
+
+
+@pytest.mark.small
+@pytest.mark.parametrize(
+    "kind", ["mxfp4", "nvfp4", "fp8_block-squares", "q6_k", "int4_awq-float16"]
+)
+@pytest.mark.parametrize(
+    "forced", [("tile_16x256", "no_cluster"), ("tile_64x256", "split_k_cluster_2")], ids=" ".join
+)
+def test_small(hopper, kind, forced):
+    n = 288 if kind in STORED else 139
+    call = matmul(hopper, 19, 4 * 256 + 34, n, None, kind, **options_for(kind))
+    with forcing(STREAM_K, *forced):
+        assert STREAM_K in call.explain().kernels
+        call.check()

@@ -19,7 +19,8 @@ def mla(engine, lengths, heads=16, **options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("name", "kernel", "d", "dv"), rows_of("kSm90Mla", "sm90"))
 def test_each_kernel(name, kernel, d, dv, dtype):
-    for options in [{"e4m3": "one"}, {"softcap": 5.0}] if "general" in kernel else [{}]:
+    general = [{"softcap": 5.0}, {"e4m3": "each", "kv_heads": 2, "scale": -0.05}]
+    for options in general if "general" in kernel else [{}]:
         call = mla(Engine(name), MIXES["mixed"], d=d, dv=dv, dtype=dtype, **options)
         assert call.explain().kernels == (kernel,)
         call.check_each()
